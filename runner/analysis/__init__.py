@@ -1,0 +1,1 @@
+"""Verdicts on whether something got slower."""

@@ -1,0 +1,1 @@
+"""Argument handling, and a thin function per command."""

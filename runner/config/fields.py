@@ -1,0 +1,172 @@
+"""Field types of the schema. Each reads what people write, and dumps in a form that reads back the same."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+
+from runner import expressions
+from runner.errors import BadValue, shorten, suggest
+from runner.units import parse_count, parse_duration, parse_fraction, parse_number
+
+COUNTERS = {
+    "dram_throughput": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+    "load_efficiency": "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct",
+    "store_efficiency": "smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct",
+    "l1_hit_rate": "l1tex__t_sector_hit_rate.pct",
+    "l2_hit_rate": "lts__t_sector_hit_rate.pct",
+}
+FILLS = ("normal", "randint", "uniform", "zeros", "ones", "arange", "output")
+DEFAULT_TRACE_CALLS = 10
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _json(*types: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": list(types)})
+
+
+def word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def pick(value: object, options: tuple[str, ...]) -> str:
+    if word(value) not in options:
+        raise BadValue(f"{shorten(value)} is not a valid value. {suggest(value, options)}")
+    return word(value)
+
+
+def choice(*options: str) -> PlainValidator:
+    """One of a few words, in any letter case."""
+    return PlainValidator(lambda value: pick(value, options), json_schema_input_type=Literal[options])
+
+
+def parse_flag(value: object) -> bool:
+    flag = {**_FLAGS, "1": True, "0": False}.get(word(value))
+    if flag is None:
+        raise BadValue(f"{shorten(value)} is neither true nor false")
+    return flag
+
+
+def parse_text(value: object) -> str:
+    if value is None or isinstance(value, list | dict):
+        raise BadValue(f"expected text, not {shorten(value)}")
+    if "\0" in str(value):
+        raise BadValue("text cannot hold a NUL character")
+    return word(value) if isinstance(value, bool) else str(value)
+
+
+def as_list(value: object) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _or_auto(parse: Callable[[object], int]) -> Callable[[object], int | None]:
+    return lambda value: None if word(value) == "auto" else parse(value)
+
+
+def _timeout(value: object) -> float:
+    seconds = parse_duration(value)
+    if seconds < 1e-3:
+        raise BadValue(f"{shorten(value)} is under 1ms, which torch would round to no time at all")
+    return seconds
+
+
+def _warmup(value: object) -> int | float:
+    if re.search(r"[a-zµμ]$", word(value)):
+        return parse_duration(value)
+    try:
+        return parse_count(value)
+    except BadValue:
+        raise BadValue(f"{shorten(value)} is neither a whole number of calls nor a duration such as 100ms") from None
+
+
+def _tolerance(value: object) -> float:
+    number = parse_fraction(value) if word(value).endswith("%") else parse_number(value)
+    if number < 0:
+        raise BadValue(f"{shorten(value)} is negative")
+    return float(number)
+
+
+def _expression(value: Any) -> Any:
+    expressions.names_in(value)  # parses every part
+    return value
+
+
+def _devices(value: object) -> str | tuple[str, ...]:
+    names = tuple(word(item) for item in as_list(value))
+    if len(names) == 1 and names[0] in ("auto", "all", "cpu", "cuda"):
+        return names[0]
+    for name in names or ("",):
+        if not re.fullmatch(r"cuda:\d{1,4}", name, re.ASCII):
+            options = ("auto", "all", "cpu", "cuda", "cuda:0") if len(names) < 2 else ("cuda:0", "cuda:1")
+            raise BadValue(f"{shorten(name)} is not a device here. {suggest(name, options)}")
+    if len(set(names)) < len(names):
+        raise BadValue("a device is named twice")
+    return names
+
+
+def _counters(value: object) -> tuple[str, ...]:
+    if word(value) in _FLAGS:
+        return tuple(COUNTERS) if _FLAGS[word(value)] else ()
+    names = [word(name) if word(name) in COUNTERS else str(name) for name in as_list(value)]
+    for name in names:
+        if name not in COUNTERS and not re.fullmatch(r"\w+__[\w.]+", name, re.ASCII):
+            raise BadValue(f"{shorten(name)} is no short counter name and no CUPTI metric. {suggest(name, COUNTERS)}")
+    return tuple(dict.fromkeys(names))
+
+
+def _trace(value: object) -> int:
+    return DEFAULT_TRACE_CALLS * _FLAGS[word(value)] if word(value) in _FLAGS else parse_count(value)
+
+
+def _fill(value: object) -> str | int | float:
+    return parse_number(value) if re.match(r"[+-]?\.?\d", word(value)) else pick(value, FILLS)
+
+
+def _env_value(value: object) -> str | tuple[str | None, ...] | None:
+    if not isinstance(value, list | tuple):
+        return None if value is None else parse_text(value)
+    if not value:
+        raise BadValue("the list of values is empty")
+    return tuple(dict.fromkeys(None if item is None else parse_text(item) for item in value))
+
+
+def _env_name(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", str(value), re.ASCII):
+        raise BadValue(f"{shorten(value)} is not the name of an environment variable")
+    return str(value)
+
+
+Listed = BeforeValidator(as_list, json_schema_input_type=Any)  # one item may stand for a list of one
+_AS_IS = PlainSerializer(lambda value: value)
+_NUMERIC = _json("number", "string")
+
+Flag = Annotated[bool, PlainValidator(parse_flag), _json("boolean", "string")]
+Text = Annotated[str, PlainValidator(parse_text), _json("string", "number", "boolean")]
+Count = Annotated[int, PlainValidator(parse_count), _NUMERIC]
+PositiveCount = Annotated[int, PlainValidator(lambda value: parse_count(value, 1)), _NUMERIC]
+AutoCount = Annotated[  # None is `auto`
+    int | None,
+    PlainValidator(_or_auto(lambda value: parse_count(value, 1))),
+    PlainSerializer(lambda count: "auto" if count is None else count),
+    _NUMERIC,
+]
+Seconds = Annotated[float, PlainValidator(parse_duration), _NUMERIC]
+TimeoutSeconds = Annotated[float, PlainValidator(_timeout), _NUMERIC]
+Warmup = Annotated[  # an int is calls, a float is seconds
+    int | float,
+    PlainValidator(_warmup),
+    PlainSerializer(lambda value: value if isinstance(value, int) else f"{value}s"),
+    _NUMERIC,
+]
+Share = Annotated[float, PlainValidator(parse_fraction), PlainSerializer(lambda share: f"{share * 100:g}%"), _NUMERIC]
+Tolerance = Annotated[float, PlainValidator(_tolerance), _NUMERIC]
+Expression = Annotated[Any, PlainValidator(_expression), _AS_IS]
+Devices = Annotated[str | tuple[str, ...], PlainValidator(_devices), _AS_IS, _json("string", "array")]
+Counters = Annotated[tuple[str, ...], PlainValidator(_counters), _AS_IS, _json("boolean", "string", "array")]
+TraceCalls = Annotated[
+    int, PlainValidator(_trace), PlainSerializer(lambda calls: calls or False), _json("boolean", "integer", "string")
+]
+Fill = Annotated[str | int | float, PlainValidator(_fill), _AS_IS, _NUMERIC]
+EnvName = Annotated[str, PlainValidator(_env_name, json_schema_input_type=str)]
+EnvValue = Annotated[str | tuple[str | None, ...] | None, PlainValidator(_env_value), _AS_IS]

@@ -1,0 +1,77 @@
+"""Element types by name, without importing torch."""
+
+from typing import NamedTuple
+
+from runner.errors import BadValue, shorten, suggest
+
+
+class _Facts(NamedTuple):
+    size_bytes: int
+    family: str  # float, int, complex or bool
+    ctype: str
+    aliases: str = ""
+
+
+_TABLE = {
+    "float64": _Facts(8, "float", "double", "double fp64 f64"),
+    "float32": _Facts(4, "float", "float", "float fp32 f32 single"),
+    "float16": _Facts(2, "float", "__half", "half fp16 f16"),
+    "bfloat16": _Facts(2, "float", "__nv_bfloat16", "bf16"),
+    "float8_e4m3fn": _Facts(1, "float", "__nv_fp8_e4m3", "float8_e4m3 fp8_e4m3 f8e4m3 e4m3 fp8 float8"),
+    "float8_e5m2": _Facts(1, "float", "__nv_fp8_e5m2", "fp8_e5m2 f8e5m2 e5m2"),
+    "int64": _Facts(8, "int", "long long", "long i64"),
+    "int32": _Facts(4, "int", "int", "int i32"),
+    "int16": _Facts(2, "int", "short", "short i16"),
+    "int8": _Facts(1, "int", "signed char", "i8"),
+    "uint64": _Facts(8, "int", "unsigned long long", "u64"),
+    "uint32": _Facts(4, "int", "unsigned int", "u32"),
+    "uint16": _Facts(2, "int", "unsigned short", "u16"),
+    "uint8": _Facts(1, "int", "unsigned char", "u8 byte"),
+    "bool": _Facts(1, "bool", "bool"),
+    "complex64": _Facts(8, "complex", "float2", "cfloat"),
+    "complex128": _Facts(16, "complex", "double2", "cdouble"),
+}
+_CANONICAL = {alias: name for name, facts in _TABLE.items() for alias in (name, *facts.aliases.split())}
+
+
+def _canonical(value: object) -> str | None:
+    return _CANONICAL.get(str(value).strip().lower().rpartition(".")[2])
+
+
+class Dtype(str):
+    """A canonical name that also equals its aliases and torch's dtype, so `dtype == 'fp16'` means what it says."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == _canonical(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    @property
+    def size_bytes(self) -> int:
+        return _TABLE[str(self)].size_bytes
+
+    @property
+    def family(self) -> str:
+        return _TABLE[str(self)].family
+
+    @property
+    def ctype(self) -> str:
+        return _TABLE[str(self)].ctype
+
+
+DTYPES = {alias: Dtype(name) for alias, name in _CANONICAL.items()}
+
+
+def parse_dtype(value: object) -> Dtype:
+    name = _canonical(value)
+    if name is None:
+        raise BadValue(f"{shorten(value)} is not a dtype. {suggest(value, _TABLE)}")
+    return DTYPES[name]
+
+
+def is_dtype_axis(name: str) -> bool:
+    return name == "dtype" or name.endswith("_dtype") or name.startswith("dtype_")

@@ -1,0 +1,1 @@
+"""The supervisor's side of measuring: processes, deadlines, blame and other hosts."""

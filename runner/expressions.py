@@ -1,0 +1,244 @@
+"""The expression language of `let`, `where`, `shape`, `args` and the rest."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import simpleeval
+
+from runner.dtypes import DTYPES, Dtype, parse_dtype
+from runner.errors import BadValue, shorten, suggest
+from runner.units import SIZE_PATTERN, parse_number, refuse_ambiguous
+
+MAX_LENGTH = 2_000
+MAX_DEPTH = 50
+_MAX_BITS = 4_096
+_MAX_ITEMS = 10_000
+_STRING_OR_SIZE = re.compile(rf"""'[^']*'|"[^"]*"|(?<![\w.]){SIZE_PATTERN}\b""", re.IGNORECASE | re.ASCII)
+_NODES = (
+    ast.Constant, ast.Name, ast.UnaryOp, ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call,
+    ast.Subscript, ast.Slice, ast.Attribute, ast.List, ast.Tuple,
+)  # fmt: skip
+_SYNTAX = (*_NODES, ast.keyword, ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop)
+
+
+class NeedsData(Exception):
+    """Raised by a stand-in for a tensor when an expression asks for more than its shape and dtype."""
+
+
+def _elementwise(method: str, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: plain(value) if isinstance(value, int | float) else getattr(value, method)()
+
+
+def _extreme(plain: Callable[..., Any], pairwise: str, bound: str) -> Callable[..., Any]:
+    def extreme(*values: Any) -> Any:
+        tensors = [value for value in values if hasattr(value, "shape")]
+        if not tensors:
+            return plain(*values)
+        if len(values) == 1:
+            return getattr(tensors[0], plain.__name__)()
+        result = tensors[0]
+        for value in values:
+            result = getattr(result, pairwise)(value) if hasattr(value, "shape") else result.clamp(**{bound: value})
+        return result
+
+    return extreme
+
+
+def _dtype_of(value: Any) -> Dtype:
+    return parse_dtype(getattr(value, "dtype", value))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "ceil": _elementwise("ceil", math.ceil),
+    "floor": _elementwise("floor", math.floor),
+    "sqrt": _elementwise("sqrt", math.sqrt),
+    "log2": _elementwise("log2", math.log2),
+    "abs": abs,
+    "min": _extreme(min, "minimum", "max"),
+    "max": _extreme(max, "maximum", "min"),
+    "cdiv": lambda a, b: int(-(-a // b)),
+    "next_pow2": lambda n: 1 << max(0, math.ceil(n) - 1).bit_length(),
+    "sizeof": lambda value: _dtype_of(value).size_bytes,
+    "numel": lambda tensor: math.prod(tensor.shape),
+    "nbytes": lambda tensor: math.prod(tensor.shape) * _dtype_of(tensor).size_bytes,
+    "ctype": lambda value: _dtype_of(value).ctype,
+}
+CONSTANTS: dict[str, Any] = {**DTYPES, "true": True, "false": False, "null": None, "inf": math.inf}
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int) and (abs(base).bit_length() - 1) * exponent > _MAX_BITS:
+        raise OverflowError("the power is too large")
+    return base**exponent
+
+
+def _shift(value: Any, bits: Any) -> Any:
+    if isinstance(bits, int) and bits > _MAX_BITS:
+        raise OverflowError("the shift is too large")
+    return value << bits
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    if isinstance(left, int) and isinstance(right, int):
+        if left.bit_length() + right.bit_length() > _MAX_BITS:
+            raise OverflowError("the product is too large")
+    elif isinstance(left, str | list | tuple) or isinstance(right, str | list | tuple):
+        items, times = (right, left) if isinstance(left, int) else (left, right)
+        if isinstance(times, int) and len(repr(items)) * times > _MAX_ITEMS:
+            raise OverflowError("the repetition is too long")
+    return left * right
+
+
+def _add(left: Any, right: Any) -> Any:
+    if isinstance(left, str | list | tuple) and len(repr(left)) + len(repr(right)) > _MAX_ITEMS:
+        raise OverflowError("the sum is too long")
+    return left + right
+
+
+def _modulo(left: Any, right: Any) -> Any:
+    if isinstance(left, str):
+        raise TypeError("text has no remainder")
+    return left % right
+
+
+_OPERATORS = {
+    **simpleeval.DEFAULT_OPERATORS,
+    ast.Add: _add,
+    ast.Mult: _multiply,
+    ast.Pow: _power,
+    ast.Mod: _modulo,
+    ast.LShift: _shift,
+    ast.RShift: operator.rshift,
+    ast.MatMult: operator.matmul,
+}
+
+
+def _size_literal(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None else str(parse_number(match[0]))
+
+
+def _check_syntax(node: ast.AST, text: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise BadValue(f"the expression {shorten(text)} nests more than {MAX_DEPTH} deep")
+    if not isinstance(node, _SYNTAX):
+        raise BadValue(f"{shorten(text)}: {type(node).__name__} is not part of the expression language")
+    if isinstance(node, ast.BitXor):
+        raise BadValue(f"{shorten(text)}: '^' is not a power. Write **")
+    if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+        raise BadValue(f"{shorten(text)}: only public attributes can be used")
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id not in FUNCTIONS:
+        raise BadValue(f"{shorten(text)}: unknown function '{node.func.id}'. {suggest(node.func.id, FUNCTIONS)}")
+    for child in ast.iter_child_nodes(node):
+        _check_syntax(child, text, depth + 1)
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> ast.expr:
+    if len(text) > MAX_LENGTH:
+        raise BadValue(f"the expression has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
+    refuse_ambiguous(text)
+    source = " ".join(_STRING_OR_SIZE.sub(_size_literal, text).splitlines()).strip()
+    try:
+        tree = ast.parse((source.lstrip("0") or "0") if source.isdigit() else source, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        hint = f"is not an expression ({getattr(error, 'msg', 'too deeply nested')})"
+        if text.count("(") != text.count(")") or text.count("[") != text.count("]"):
+            hint = "has an unclosed bracket. Inside [...] or {...} YAML splits a call at its comma: put it in quotes"
+        raise BadValue(f"{shorten(text)} {hint}") from None
+    _check_syntax(tree, text)
+    return tree
+
+
+def names_in(expression: object) -> set[str]:
+    """The names that an expression, or a list or mapping of them, reads."""
+    if isinstance(expression, Mapping):
+        expression = list(expression.values())
+    if isinstance(expression, list | tuple):
+        return {name for item in expression for name in names_in(item)}
+    if not isinstance(expression, str):
+        return set()
+    nodes = list(ast.walk(parse(expression)))
+    called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in called}
+
+
+def check_names(expression: object, known: Iterable[str]) -> None:
+    known = set(known)
+    for name in sorted(names_in(expression) - known - CONSTANTS.keys()):
+        quoting = f" Text needs quotes of its own: \"'{name}'\"." if name.isalpha() and len(name) > 2 else ""
+        raise BadValue(f"unknown name '{name}'. {suggest(name, known)}{quoting}")
+
+
+class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
+    """Names to evaluate against. `native` turns a Dtype into torch's where it is passed to a tensor's method."""
+
+    def __init__(self, names: Mapping[str, Any], native: Callable[[Any], Any] = lambda value: value) -> None:
+        # simpleeval's own set-up binds some twenty methods, which would be most of the cost of planning a case.
+        self.operators = _OPERATORS
+        self.names = names
+        self._native = native
+
+    def evaluate(self, expression: Any) -> Any:
+        """Text is an expression, lists and mappings are taken item by item, and anything else stands for itself."""
+        if isinstance(expression, list | tuple):
+            return [self.evaluate(item) for item in expression]
+        if isinstance(expression, dict):
+            return {key: self.evaluate(item) for key, item in expression.items()}
+        if not isinstance(expression, str):
+            return expression
+        tree = parse(expression)
+        try:
+            return self._eval(tree)
+        except (BadValue, NeedsData):
+            raise
+        except Exception as error:
+            raise BadValue(f"{shorten(expression)} cannot be evaluated: {error}") from error
+
+    def whole(self, expression: Any, minimum: int = 0) -> int:
+        return whole_number(self.evaluate(expression), expression, minimum)
+
+    def _eval(self, node: ast.AST) -> Any:
+        # parse() has vetted the syntax, so simpleeval's scan of every intermediate value is only cost.
+        return _HANDLERS[type(node)](self, node)
+
+    def _eval_list(self, node: ast.List) -> list[Any]:
+        return [self._eval(item) for item in node.elts]
+
+    def _eval_name(self, node: ast.Name) -> Any:
+        if node.id in self.names:
+            return self.names[node.id]
+        if node.id in CONSTANTS:
+            return CONSTANTS[node.id]
+        raise BadValue(f"unknown name '{node.id}'. {suggest(node.id, self.names)}")
+
+    def _eval_attribute(self, node: ast.Attribute) -> Any:
+        owner = self._eval(node.value)
+        if not hasattr(owner, "shape") and not isinstance(owner, tuple):
+            raise TypeError(f"only tensors have attributes such as .{node.attr}")
+        return getattr(owner, node.attr)
+
+    def _eval_call(self, node: ast.Call) -> Any:
+        if isinstance(node.func, ast.Name):
+            return FUNCTIONS[node.func.id](*(self._eval(argument) for argument in node.args))
+        keywords = {str(keyword.arg): self._native(self._eval(keyword.value)) for keyword in node.keywords}
+        return self._eval(node.func)(*(self._native(self._eval(argument)) for argument in node.args), **keywords)
+
+
+_HANDLERS = {kind: getattr(Scope, f"_eval_{kind.__name__.lower()}") for kind in _NODES}
+
+
+def whole_number(value: Any, expression: object, minimum: int = 0) -> int:
+    """`value` as an int. 4.0 passes and 4.5 does not: rounding is the user's decision."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        advice = " Round it with //, ceil() or floor()" if isinstance(value, float) else ""
+        raise BadValue(f"{shorten(expression)} gives {shorten(value)}, which is not a whole number.{advice}")
+    if value < minimum:
+        raise BadValue(f"{shorten(expression)} gives {value}, but must be at least {minimum}")
+    return value

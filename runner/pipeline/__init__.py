@@ -1,0 +1,1 @@
+"""The one place that ties planning, execution, storage and tracking together."""

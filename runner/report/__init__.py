@@ -1,0 +1,1 @@
+"""Results for people and other tools: console, pages, plots and exports."""

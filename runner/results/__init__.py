@@ -1,0 +1,1 @@
+"""What a measurement gives, and the run folder that keeps it."""

@@ -1,0 +1,152 @@
+"""Reading run folders."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from runner.errors import ConfigError, suggest
+from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo
+
+RUN_FILE = "run.json"
+SWEEP_FILE = "sweep.json"
+RESULTS_FILE = "results.jsonl"
+REPORT_FILE = "report.html"
+LOCK_FILE = ".lock"
+LATEST = "latest"
+
+R = TypeVar("R", bound=Record)
+
+
+class Samples(Record):
+    """A file under samples/. Times are per call, with a list per rank that took part."""
+
+    ranks: list[int]
+    times_us: list[list[float]]
+    throttled: list[int] = []  # the samples taken while a clock was held down
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run, or one job of a sweep."""
+
+    path: Path
+    info: RunInfo
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @cached_property
+    def results(self) -> list[Result]:
+        return read_results(self.path / RESULTS_FILE)
+
+    def samples(self, result: Result) -> Samples | None:
+        path = self.file(result.samples_file) if result.samples_file else None
+        return _parse(Samples, _read(path), str(path)) if path else None
+
+    def file(self, relative: str) -> Path | None:
+        """A file that a result names, if it exists. A folder from elsewhere cannot point outside itself."""
+        try:
+            path = (self.path / relative).resolve()
+            return path if path.is_relative_to(self.path.resolve()) and path.is_file() else None
+        except (OSError, ValueError):
+            return None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(record: type[R], data: bytes, place: str) -> R:
+    try:
+        return record.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ConfigError(f"{place} is damaged: {f'{field}: ' if field else ''}{first['msg']}") from None
+
+
+def is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def read_results(path: Path) -> list[Result]:
+    """The latest result for each key. A last line that a kill tore is left out; any other damage is an error."""
+    if not path.exists():
+        return []
+    lines = _read(path).split(b"\n")
+    if not is_json(lines[-1]):
+        lines.pop()
+    results: dict[tuple[str, str | None, str, int], Result] = {}
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            result = _parse(Result, line, f"{path}:{number}")
+            results.pop((result.case, result.replaces_host, result.device, result.round), None)
+            results[result.key] = result
+    return list(results.values())
+
+
+def _read_info(record: type[R], path: Path) -> R:
+    data = _read(path)
+    header = json.loads(data) if is_json(data) else None
+    if isinstance(header, dict) and isinstance(header.get("format"), int) and header["format"] > FORMAT:
+        raise ConfigError(f"{path} has format {header['format']}, which needs a newer kernrig")
+    return _parse(record, data, str(path))
+
+
+def open_run(path: Path) -> Run:
+    return Run(path, _read_info(RunInfo, path / RUN_FILE))
+
+
+def open_sweep(path: Path) -> SweepInfo | None:
+    return _read_info(SweepInfo, path / SWEEP_FILE) if (path / SWEEP_FILE).is_file() else None
+
+
+def open_runs(path: Path) -> list[Run]:
+    """A run as a list of one, or all the jobs of a sweep."""
+    if open_sweep(path) is None:
+        return [open_run(path)]
+    jobs = [job for job in path.iterdir() if job.name.isdecimal() and (job / RUN_FILE).is_file()]
+    return [open_run(job) for job in sorted(jobs, key=lambda job: int(job.name))]
+
+
+def _holds_run(path: Path) -> bool:
+    try:
+        return (path / RUN_FILE).is_file() or (path / SWEEP_FILE).is_file()
+    except (OSError, ValueError):
+        return False
+
+
+def list_folders(output_dir: Path) -> list[Path]:
+    """The runs and sweeps under `output_dir`, oldest first."""
+    if not output_dir.is_dir():
+        return []
+    return sorted(path for path in output_dir.iterdir() if path.name != LATEST and _holds_run(path))
+
+
+def find_folder(reference: str | Path, output_dir: Path) -> Path:
+    """RUN as the commands take it: a folder, an id, or `latest`."""
+    for candidate in (Path(reference).expanduser(), output_dir / reference):
+        if _holds_run(candidate):
+            return candidate.resolve()
+    folders = list_folders(output_dir)
+    if str(reference) == LATEST and folders:
+        return folders[-1].resolve()
+    hint = suggest(reference, [LATEST, *(path.name for path in folders[-10:])]) if folders else "It holds no runs."
+    raise ConfigError(f"'{reference}' is neither a run's folder nor a run in {output_dir}. {hint}")
+
+
+def output_dir_of(folder: Path) -> Path:
+    """The outputs folder that holds a run, a sweep or a sweep's job, wherever it has been moved."""
+    return folder.parent.parent if (folder.parent / SWEEP_FILE).is_file() else folder.parent

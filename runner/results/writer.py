@@ -1,0 +1,138 @@
+"""Writing run folders, so that a kill at any moment leaves them readable."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from runner.errors import ConfigError, StorageError
+from runner.results.folder import LATEST, LOCK_FILE, RESULTS_FILE, RUN_FILE, SWEEP_FILE, Run, Samples, is_json
+from runner.results.records import Result, RunInfo, SweepInfo
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with writing(path):
+        try:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def new_folder(output_dir: Path) -> Path:
+    """An empty folder whose name is a new id: unique, and in order of time (UTC)."""
+    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
+    path = output_dir.resolve() / f"{stamp}-{secrets.token_hex(2)}"
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {output_dir}: {error.strerror}. Choose another output_dir=") from None
+    return path
+
+
+def mark_latest(folder: Path) -> None:
+    draft = folder.with_name(f".{LATEST}.{folder.name}")
+    try:
+        draft.symlink_to(folder.name)
+        draft.replace(folder.with_name(LATEST))
+    except OSError:  # without links, `latest` still finds the newest folder by its name
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
+    info = SweepInfo(id=folder.name, command=command, paired=paired)
+    write_atomically(folder / SWEEP_FILE, info.model_dump_json(indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def hold(folder: Path) -> Iterator[None]:
+    """Claim a folder. The kernel drops the claim when its holder dies, so there are no stale locks."""
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
+    with writing(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(f"{folder} is in use by a run that is still going") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def in_use(folder: Path) -> bool:
+    try:
+        with hold(folder):
+            return False
+    except (ConfigError, StorageError) as error:
+        return isinstance(error, ConfigError)
+
+
+def file_stem(case: str, host: str, device: str, round_number: int) -> str:
+    """A short, safe and unique name for the files of one result."""
+    digest = hashlib.sha256(repr((case, host, device, round_number)).encode()).hexdigest()[:10]
+    return f"{re.sub(r'[^A-Za-z0-9=]+', '_', case).strip('_')[:100]}-{digest}"
+
+
+class RunWriter:
+    def __init__(self, path: Path, info: RunInfo) -> None:
+        self.path = path
+        self.info = info
+
+    @classmethod
+    def create(cls, path: Path, run_id: str, **fields: Any) -> "RunWriter":
+        writer = cls(path, RunInfo(id=run_id, status="pending", started=time.time(), **fields))
+        with writing(path):
+            for name in ("samples", "logs", "traces"):
+                (path / name).mkdir(parents=True, exist_ok=True)
+            (path / RESULTS_FILE).touch()
+        writer.update()
+        return writer
+
+    @classmethod
+    def reopen(cls, run: Run) -> "RunWriter":
+        """Mend a torn last line, which the next result would otherwise be glued to."""
+        path = run.path / RESULTS_FILE
+        with writing(path), path.open("a+b") as file:
+            file.seek(0)
+            whole, newline, tail = file.read().rpartition(b"\n")
+            if is_json(tail):
+                file.write(b"\n")
+            else:
+                file.truncate(len(whole + newline))
+        return cls(run.path, run.info)
+
+    def update(self, **changes: Any) -> None:
+        self.info = self.info.model_copy(update=changes)
+        write_atomically(self.path / RUN_FILE, self.info.model_dump_json(indent=2) + "\n")
+
+    def append(self, result: Result, samples: Samples | None = None) -> Result:
+        if samples is not None:
+            name = f"samples/{file_stem(*result.key)}.json"
+            with writing(self.path / name):
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (self.path / name).write_text(samples.model_dump_json())
+            result = result.model_copy(update={"samples_file": name})
+        with writing(self.path / RESULTS_FILE), (self.path / RESULTS_FILE).open("ab") as file:
+            file.write(result.model_dump_json().encode() + b"\n")
+        return result
+
+    def snapshot(self) -> Run:
+        return Run(self.path, self.info)

@@ -1,0 +1,203 @@
+"""Numbers, sizes, durations and ranges as people write them, and back to text."""
+
+import math
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from runner.errors import BadValue, shorten
+
+Scalar = bool | int | float | str
+
+MAX_RANGE_VALUES = 1_000_000
+_MAX_MAGNITUDE = 2**128
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_DECIMAL = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
+SIZE_PATTERN = rf"({_DECIMAL}) ?(b|[kmgt](?:i?b|i)?)"
+_FLAGS = re.IGNORECASE | re.ASCII
+_SIZE = re.compile(SIZE_PATTERN, _FLAGS)
+_NUMBER = re.compile(rf"[+-]?{_DECIMAL}", _FLAGS)
+_HEX = re.compile(r"0x[0-9a-f]{1,32}", _FLAGS)
+_DURATION = re.compile(rf"([+-]?{_DECIMAL}) ?(ns|us|ms|s|sec|min|m|h)?", _FLAGS)
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_RANGE = re.compile(r"(?P<first>[^:]+?)\s*\.\.\s*(?P<last>[^:]+?)(?:\s*:\s*(?P<step>.*))?")
+
+
+class Value(NamedTuple):
+    """An axis value, and the text that stands for it in names and tables."""
+
+    value: Scalar
+    label: str
+
+
+def _exact(text: str) -> Fraction | None:
+    """A number, a size, or a product or power of those. Fractions keep `0.1..0.3:+0.1` exact."""
+    if len(text) > 100:
+        return None
+    product = Fraction(1)
+    for factor in re.split(r"(?<!\*)\*(?!\*)", text):
+        base, is_power, exponent = (part.strip() for part in factor.partition("**"))
+        if size := _SIZE.fullmatch(base):
+            number = Fraction(size[1]) * 1024 ** _POWERS[size[2].lower().rstrip("b").rstrip("i")]
+        elif _NUMBER.fullmatch(base):
+            number = Fraction(base)
+        elif _HEX.fullmatch(base):
+            number = Fraction(int(base, 16))
+        else:
+            return None
+        if is_power:
+            if not re.fullmatch(r"-?\d+", exponent, re.ASCII):
+                return None
+            if abs(int(exponent)) > 128 or (number == 0 and int(exponent) < 0):
+                raise BadValue(f"{shorten(text)} is out of range")
+            number **= int(exponent)
+        product *= number
+    if abs(product) > _MAX_MAGNITUDE:
+        raise BadValue(f"{shorten(text)} is too large")
+    return product
+
+
+def _plain(number: Fraction) -> int | float:
+    return int(number) if number.denominator == 1 else float(number)
+
+
+def refuse_ambiguous(text: str) -> None:
+    """Stop at text that was surely meant as a number, and would otherwise pass as a word."""
+    if power := re.search(r"(?<![\w.])(\d+)\s*\^\s*(\d+)", text):
+        raise BadValue(f"{shorten(text)}: '^' is not a power. Write {power[1]}**{power[2]}")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+\s*[A-Za-z]{0,3}", text):
+        raise BadValue(
+            f"{shorten(text)} could be one number or a list. Write {text.replace(',', '')}, "
+            f"or [{text.replace(',', ', ')}] for several values"
+        )
+    if re.search("[‘’“”„]", text):
+        raise BadValue(f"{shorten(text)} has typographic quotes. Use plain ' or \"")
+
+
+def parse_number(value: object) -> int | float:
+    """A number or a size. Whole values come back as int."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = repr(value)
+    if isinstance(value, str):
+        if (number := _exact(value.strip())) is not None:
+            return _plain(number)
+        refuse_ambiguous(value)
+    raise BadValue(f"{shorten(value)} is not a number or a size such as 1024, 1e6, 2**20 or 4MiB")
+
+
+def parse_count(value: object, minimum: int = 0) -> int:
+    number = parse_number(value)
+    if not isinstance(number, int) or number < minimum:
+        raise BadValue(f"{shorten(value)} is not a whole number of at least {minimum}")
+    return number
+
+
+def parse_duration(value: object) -> float:
+    """Seconds. A bare number is seconds already."""
+    text = str(value).strip().replace("µ", "u").replace("μ", "u")
+    match = _DURATION.fullmatch(text) if len(text) < 100 else None
+    if not match:
+        raise BadValue(f"{shorten(value)} is not a duration such as 200ms, 10s or 5m")
+    seconds = float(match[1]) * _SECONDS[(match[2] or "s").lower()]
+    if not 0 <= seconds <= 365 * 86400:
+        raise BadValue(f"{shorten(value)} is {'negative' if seconds < 0 else 'longer than a year'}")
+    return seconds
+
+
+def parse_fraction(value: object) -> float:
+    """`3%` or `0.03`. A bare 3 could be either 3% or 300%, so it is refused."""
+    text = str(value).strip()
+    number = parse_number(text.removesuffix("%"))
+    if number < 0:
+        raise BadValue(f"{shorten(value)} is negative")
+    if text.endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise BadValue(f"{shorten(value)} is ambiguous. Write {text}% or a fraction below 1")
+    return float(number)
+
+
+def parse_value(value: object) -> Value:
+    """One axis value: a number, a size, a boolean, or else text."""
+    if not isinstance(value, Scalar):
+        raise BadValue(f"{shorten(value)} is not an axis value: use a number, a size, text or a boolean")
+    text = str(value).strip()
+    if text.lower() in ("true", "false"):
+        return Value(text.lower() == "true", text.lower())
+    if (number := _exact(text)) is not None:
+        if size := _SIZE.fullmatch(text):
+            text = size[1] + size[2].upper().replace("I", "i")
+        return Value(_plain(number), text.replace(" ", ""))
+    refuse_ambiguous(text)
+    if not text:
+        raise BadValue("an axis value is empty")
+    if "," in text and all(_exact(part.strip()) is not None for part in text.split(",")):
+        raise BadValue(f"{shorten(text)} needs brackets to be a list: [{text}]")
+    return Value(text, text)
+
+
+def is_range(value: object) -> bool:
+    return isinstance(value, str) and ".." in value and bool(re.match(r"\s*[+-]?\.?\d", value))
+
+
+def parse_range(text: str) -> list[Value]:
+    """`A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
+    refuse_ambiguous(text)
+    match = _RANGE.fullmatch(text.strip()) if len(text) < 300 else None
+    first, last = (_exact(match["first"]), _exact(match["last"])) if match else (None, None)
+    if match is None or first is None or last is None:
+        raise BadValue(f"{shorten(text)} is not a range such as 1KiB..1MiB, 1..64:x4 or 0..256:+64")
+    rule = (match["step"] if match["step"] is not None else "x2").lower()
+    adds = rule.startswith("+")
+    step = _exact(rule[1:].strip()) if rule[:1] in ("+", "x", "*", "×") else None
+    if step is None:
+        raise BadValue(f"the step of {shorten(text)} must be a factor such as :x4 or an increment such as :+64")
+    if first > last:
+        raise BadValue(f"the range {shorten(text)} is empty. Did you mean '{match['last']}..{match['first']}'?")
+    if step <= (0 if adds else 1) or (not adds and first <= 0):
+        raise BadValue(f"the range {shorten(text)} never grows. Start above 0 with a factor above 1, or step by :+N")
+    if adds:
+        count = int((last - first) / step) + 1
+        if count > MAX_RANGE_VALUES:
+            raise BadValue(f"the range {shorten(text)} has {count:,} values; the limit is {MAX_RANGE_VALUES:,}")
+        start, stride = (int(first), int(step)) if first.denominator == step.denominator == 1 else (first, step)
+        numbers = [start + index * stride for index in range(count)]
+    else:
+        numbers = [first]
+        while numbers[-1] * step <= last:
+            numbers.append(numbers[-1] * step)
+            if len(numbers) > 500:
+                raise BadValue(f"the range {shorten(text)} multiplies more than 500 times; use a larger factor")
+    values = [number if isinstance(number, int) else _plain(number) for number in numbers]
+    if not adds and isinstance(values[0], int):
+        values = list(dict.fromkeys(int(value) for value in values))  # 1KiB..4KiB:x1.5 stays in whole numbers
+    sized = _SIZE.fullmatch(match["first"]) or _SIZE.fullmatch(match["last"])
+    return [Value(value, format_size(value) if sized and isinstance(value, int) else str(value)) for value in values]
+
+
+def format_size(size_bytes: int) -> str:
+    """The largest unit that loses nothing, so that the text reads back as the same size."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size_bytes and size_bytes % 1024**power == 0:
+            return f"{size_bytes // 1024**power}{unit}"
+    return f"{size_bytes}B"
+
+
+def format_figure(number: float) -> str:
+    """Three significant digits, with no exponent for everyday magnitudes."""
+    if number == 0 or not 1e-4 <= abs(number) < 1e9:
+        return f"{number:.3g}"
+    rounded = float(f"{number:.3g}")
+    return f"{number:.{max(0, 2 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def format_time(time_us: float) -> str:
+    for scale, unit in ((1e6, "s"), (1e3, "ms"), (1, "µs")):
+        if time_us >= scale * 0.9995:
+            return f"{format_figure(time_us / scale)} {unit}"
+    return f"{format_figure(time_us * 1e3)} ns"
+
+
+def format_duration(seconds: float) -> str:
+    """A setting's duration, as it could be typed."""
+    return f"{seconds * 1e3:g}ms" if seconds < 1 else f"{seconds:g}s"

@@ -1,0 +1,1 @@
+"""What runs in a rank. Nothing else imports torch or CuPy."""

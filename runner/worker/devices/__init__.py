@@ -1,0 +1,1 @@
+"""Clocks, caches and health of the CPU and of GPUs."""

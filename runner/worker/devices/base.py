@@ -1,0 +1,56 @@
+"""What sampling needs of a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from runner.results.records import Metrics
+
+
+@dataclass(frozen=True)
+class Timed:
+    """The code to time. It has been called once, unmeasured, before a Timer sees it."""
+
+    call: Callable[[], object]
+    reset: Callable[[], None] | None = None  # before every call and outside the timing, so the batch is 1
+    drain: Callable[[], None] | None = None  # after a batch and inside the timing: waits for overlapped operations
+    several_ranks: bool = False  # it communicates, so no rank may make a call that the others do not
+
+
+@dataclass(frozen=True)
+class TimerReport:
+    method: dict[str, Any]  # timer and cache as they really were, and any fallback
+    metrics: Metrics = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    throttled: list[int] = field(default_factory=list)  # numbered as the samples that the report was asked about
+
+
+class Timer(Protocol):
+    @property
+    def max_batch(self) -> int | None:
+        """The largest batch that should be chosen automatically: 1 with a cold cache."""
+
+    def sample(self, batch: int) -> float:
+        """Make exactly `batch` calls, wait for them, and give the microseconds per call."""
+
+    def report(self, samples: int) -> TimerReport:
+        """How the last `samples` samples were taken; earlier ones were warm-up."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """As torch spells it: cpu or cuda:1."""
+
+    @property
+    def peak_bytes_per_s(self) -> float | None: ...
+
+    def synchronize(self) -> None: ...
+
+    def begin_case(self) -> None:
+        """Free what the last case held, and start counting memory anew."""
+
+    def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
+        """`timer`, `cache` and `batch` are the settings of those names; None and "auto" leave the choice here."""

@@ -1,0 +1,1 @@
+"""Passes beside the timing: counters, traces and profile ranges."""

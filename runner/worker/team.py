@@ -1,0 +1,138 @@
+"""The ranks of one group: the process group under test, and a gloo group of their own for agreeing."""
+
+import sys
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from runner.protocol import Beat, Join
+
+# torch cannot create a group within a timeout shorter than this, so the real one is set afterwards.
+_MIN_CREATION_S = 1.0
+
+
+def waits(function: Any) -> Any:
+    """Marks a function that does nothing but wait for other ranks, so that blame passes over a rank that is in it."""
+    WAITING_CODE.add(function.__code__)
+    return function
+
+
+WAITING_CODE: set[Any] = set()
+
+
+def is_waiting_code(code: Any) -> bool:
+    return code in WAITING_CODE or "/torch/distributed/" in code.co_filename
+
+
+def _open_store(join: Join) -> dist.Store:
+    scheme, _, place = join.store.partition(":")
+    timeout = timedelta(seconds=join.init_s)
+    if scheme == "file":
+        store = dist.FileStore(place, -1)
+        store.set_timeout(timeout)
+        return store
+    address, _, prefix = place.partition("/")
+    host, _, port = address.rpartition(":")
+    return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), is_master=False, timeout=timeout))
+
+
+class Team:
+    """A kernel is a team of one, for which meeting and agreeing cost nothing."""
+
+    def __init__(self, join: Join | None = None) -> None:
+        self.rank = join.rank if join else 0
+        self.size = join.world_size if join else 1
+        self.backend = join.backend if join else None
+        self.op_timeout = timedelta(seconds=join.op_s if join else 60)
+        self._join = join
+        self._control: Any = None
+        self._tested: Any = None
+        self._subgroups: dict[tuple[int, ...], Any] = {}
+        self._mark: tuple[int, Any, int] = (0, None, 0)  # meetings, the group under test, its number at the last one
+
+    @waits
+    def connect(self) -> None:
+        join = self._join
+        if join is None or join.backend is None:
+            return
+        # With device_id, NCCL builds its communicator now, under timeout.init, and not in the first operation.
+        bound = torch.device(join.device) if join.backend == "nccl" else None
+        dist.init_process_group(
+            join.backend,
+            store=_open_store(join),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=join.init_s),
+            device_id=bound,
+        )
+        if self.size > 1:
+            self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(join.init_s, join.case_s)))
+            self.meet()
+        self.test(dist.group.WORLD)
+
+    def begin_case(self, case_s: float) -> None:
+        if self._control is not None:
+            # Later than the supervisor's deadline, which says more about what went wrong.
+            self._control.set_timeout(timedelta(seconds=case_s + 10))
+            self.test(dist.group.WORLD)
+
+    def test(self, group: Any) -> None:
+        """Put `group` under timeout.op, and follow this rank's progress in it."""
+        group.set_timeout(self.op_timeout)
+        self._tested = group
+        self._mark = (self._mark[0], group, _sequence_number(group))
+
+    @waits
+    def subgroup(self, ranks: tuple[int, ...]) -> Any:
+        """Every rank must call this, members or not. A rank outside gets None."""
+        if ranks not in self._subgroups:
+            assert self._join is not None
+            self.meet()
+            timeout = timedelta(seconds=max(self._join.init_s, _MIN_CREATION_S))
+            group = dist.new_group(list(ranks), timeout=timeout)
+            self._subgroups[ranks] = group if self.rank in ranks else None
+        if self._subgroups[ranks] is not None:
+            self.test(self._subgroups[ranks])
+        return self._subgroups[ranks]
+
+    def _count_meeting(self) -> None:
+        self._mark = (self._mark[0] + 1, self._tested, _sequence_number(self._tested))
+
+    @waits
+    def meet(self) -> None:
+        if self._control is not None:
+            self._count_meeting()
+            self._control.barrier().wait()
+
+    @waits
+    def largest(self, values: list[float]) -> list[float]:
+        """The largest of each value over the ranks. All decide from these, so all decide alike."""
+        if self._control is None:
+            return values
+        self._count_meeting()
+        shared = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._control)
+        return shared.tolist()
+
+    def beat(self, answer: bool = False) -> Beat:
+        """Called from the side thread."""
+        meetings, group, start = self._mark
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        waiting = frame is not None and is_waiting_code(frame.f_code)
+        return Beat(progress=(meetings, _sequence_number(group) - start), waiting=waiting, answer=answer)
+
+    def close(self) -> None:
+        if self.backend is not None and dist.is_initialized():
+            self.meet()
+            self._mark = (0, None, 0)
+            dist.destroy_process_group()
+
+
+def _sequence_number(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group()) if group is not None else 0
+    except (AttributeError, RuntimeError):  # private in torch; without it blame rests on who is waiting
+        return 0

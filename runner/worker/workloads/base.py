@@ -1,0 +1,34 @@
+"""What a kind of benchmark supplies. Deadlines, sampling, profile mode and storage are the same for all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.config.schema import Benchmark
+from runner.results.records import Metrics
+from runner.worker.devices.base import Device, Timed
+from runner.worker.team import Team
+
+
+@dataclass(frozen=True)
+class Context:
+    benchmark: Benchmark
+    names: dict[str, Any]  # axes, `let`, device_type and sm_count
+    seed: int
+    device: Device
+    team: Team
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Building one never calls the code under test: profile mode promises an exact number of calls."""
+
+    timed: Timed
+    check: Callable[[], str | None] | None  # makes one call, and says what is wrong with its answer
+    work: Metrics
+    metrics: Callable[[], Metrics] = dict  # read after the timing: registers and the like
+    takes_part: bool = True  # false on a rank outside the subgroup
+    default_batch: int | None = None
+    events_per_call: int | None = None  # collective events that a trace must show
+    delay_us: float = 0.0  # a straggler's own wait in each call, which is not part of its time
+    method: dict[str, Any] = field(default_factory=dict)
