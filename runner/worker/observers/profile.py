@@ -1,0 +1,51 @@
+"""The calls of profile mode: an exact number, marked for an outside profiler, with nothing else in between."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import nvtx
+import torch
+
+from runner.worker.devices.base import Device, Timed
+from runner.worker.team import Team
+
+
+@contextmanager
+def _marked(case: str, device: Device) -> Iterator[None]:
+    on_gpu = device.name.startswith("cuda")
+    if on_gpu:
+        torch.cuda.profiler.start()
+    nvtx.push_range(case)
+    try:
+        yield
+    finally:
+        nvtx.pop_range()
+        if on_gpu:
+            torch.cuda.profiler.stop()
+
+
+def _make_calls(timed: Timed, device: Device, calls: int) -> int:
+    """Nanoseconds of wall time, without the resets."""
+    spent_ns = 0
+    for batch in [1] * calls if timed.reset else [calls]:
+        if timed.reset:
+            timed.reset()
+        device.synchronize()
+        start_ns = time.perf_counter_ns()
+        for _ in range(batch):
+            timed.call()
+        if timed.drain:
+            timed.drain()
+        device.synchronize()
+        spent_ns += time.perf_counter_ns() - start_ns
+    return spent_ns
+
+
+def run_profiled(case: str, timed: Timed, device: Device, team: Team, warmup: int, calls: int) -> float:
+    """Microseconds per profiled call, with the profiler's overhead."""
+    _make_calls(timed, device, warmup)
+    team.meet()
+    with _marked(case, device):
+        spent_ns = _make_calls(timed, device, calls)
+    return spent_ns / calls / 1e3

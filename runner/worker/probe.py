@@ -1,0 +1,213 @@
+"""What this machine has. Asking initialises CUDA, so it runs in a child that is thrown away."""
+
+import ctypes
+import ctypes.util
+import importlib
+import importlib.metadata
+import importlib.util
+import math
+import os
+import platform
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from runner import __version__
+from runner.protocol import Gpu, Machine
+
+_CUPY = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
+_NVRTC = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+_HIDING = ("", "-1", "none", "nodevfiles")  # values of CUDA_VISIBLE_DEVICES that ask for no GPU
+
+
+class Driver(NamedTuple):
+    """What NVML says, whatever torch thinks."""
+
+    version: str = ""
+    cuda: int = 0  # the newest CUDA that it runs: 12080 for 12.8
+    gpus: tuple[str, ...] = ()
+    fault: str | None = None
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _limits(name: str) -> list[list[str]]:
+    """The words of a cgroup v2 file that sets a limit, in this process's group and those above it."""
+    root = Path("/sys/fs/cgroup")
+    own = re.search(r"^0::/(.*)$", _read("/proc/self/cgroup"), re.MULTILINE)
+    group = root / (own[1] if own else "")
+    files = (_read(folder / name).split() for folder in (group, *group.parents) if folder.is_relative_to(root))
+    return [words for words in files if words and words[0].isdigit()]
+
+
+def _cores() -> int:
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+    return min([len(os.sched_getaffinity(0)), *quotas])
+
+
+def _memory_bytes() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(words[0]) for words in _limits("memory.max"))])
+
+
+def _cpu_model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _installed(*distributions: str) -> str | None:
+    for name in distributions:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def _findable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
+
+
+def read_driver() -> Driver:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return Driver()
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        names = tuple(map(pynvml.nvmlDeviceGetName, handles))
+        return Driver(pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion(), names)
+    except pynvml.NVMLError as error:
+        # Other errors mean that the libraries are installed on a machine with no GPU for this process.
+        return Driver(fault=str(error) if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else None)
+
+
+def peak_bytes_per_s(properties: Any) -> float | None:
+    """Two transfers a clock over the whole bus. None where the device does not tell, as with unified memory."""
+    clock_khz, bus_bits = getattr(properties, "memory_clock_rate", 0), getattr(properties, "memory_bus_width", 0)
+    return float(2 * clock_khz * 1000 * bus_bits / 8) if clock_khz > 0 and bus_bits > 0 else None
+
+
+def _describe(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    return Gpu(
+        index=index,
+        name=properties.name,
+        uuid=f"GPU-{properties.uuid}",
+        memory_bytes=properties.total_memory,
+        sm_count=properties.multi_processor_count,
+        capability=10 * properties.major + properties.minor,
+        l2_bytes=properties.L2_cache_size,
+        peak_bytes_per_s=peak_bytes_per_s(properties),
+    )
+
+
+def has_code_for(capability: int, architectures: list[str]) -> bool:
+    """Machine code runs within its generation, and PTX on everything later."""
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))]
+    return not built or any(
+        number <= capability and (kind == "compute" or number // 10 == capability // 10) for kind, number in built
+    )
+
+
+def explain_unused(driver: Driver, torch_cuda: str | None, visible: str | None) -> str | None:
+    """Why torch sees no GPU where the driver does, and the cure."""
+    if visible is not None and visible.strip().lower() in _HIDING:
+        return None
+    if driver.fault:
+        return f"the NVIDIA driver does not answer ({driver.fault}). Reboot, or reload its kernel module"
+    if not driver.gpus:
+        return None
+    seen = f"this machine has {len(driver.gpus)} × {driver.gpus[0]}, but"
+    newest = f"{driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
+    install = f"Install a build of torch for CUDA {newest} or earlier (see PyTorch's installation page)"
+    if torch_cuda is None:
+        return f"{seen} torch {torch.__version__} was built without CUDA. {install}"
+    if int(torch_cuda.partition(".")[0]) > driver.cuda // 1000:
+        return (
+            f"{seen} torch was built for CUDA {torch_cuda} and driver {driver.version} runs CUDA {newest} at most. "
+            f"{install}, or update the driver"
+        )
+    if visible is not None:
+        return f"{seen} torch sees none with CUDA_VISIBLE_DEVICES={visible}. Unset it, or name a GPU that exists"
+    return f"{seen} CUDA does not start. Run `python -c 'import torch; torch.cuda.init()'` to see the driver's error"
+
+
+def _find_gpus(driver: Driver) -> tuple[tuple[Gpu, ...], str | None]:
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return (), explain_unused(driver, torch.version.cuda, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    try:
+        gpus = tuple(map(_describe, range(torch.cuda.device_count())))
+    except RuntimeError as error:
+        return (), f"CUDA does not start: {str(error).splitlines()[0]}. Check the GPUs with nvidia-smi"
+    architectures = torch.cuda.get_arch_list()
+    usable = tuple(gpu for gpu in gpus if has_code_for(gpu.capability, architectures))
+    if gpus and not usable:
+        return (), (
+            f"torch {torch.__version__} has no code for {gpus[0].name} (sm_{gpus[0].capability}), only for "
+            f"{', '.join(architectures)}. Install a build of torch for a CUDA version that supports this GPU"
+        )
+    return usable, None
+
+
+def _find_missing(has_gpu: bool) -> dict[str, str]:
+    extra = "cu12" if (torch.version.cuda or "").startswith("12.") else "cu13"
+    cure = f"Install it with: pip install 'kernrig[{extra}]'"
+    missing = {}
+    if not _findable("cupy"):
+        missing["cupy"] = f"CuPy is not installed. {cure}"
+    elif has_gpu:
+        try:
+            importlib.import_module("cupy")
+        except Exception as error:
+            missing["cupy"] = f"CuPy does not import ({' '.join(str(error).split())[:200]}). {cure}"
+    if not (_findable("cuda.bindings") and (_installed(*_NVRTC) or ctypes.util.find_library("nvrtc"))):
+        missing["nvrtc"] = f"NVRTC is not installed. {cure}"
+    if not _findable("triton"):
+        missing["triton"] = "Triton is not installed. Install it with: pip install 'kernrig[triton]'"
+    if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
+        missing["nccl"] = f"torch {torch.__version__} was built without NCCL. Install a CUDA build of torch"
+    return missing
+
+
+def probe() -> Machine:
+    driver = read_driver()
+    gpus, problem = _find_gpus(driver)
+    missing = _find_missing(bool(gpus))
+    versions = {
+        "kernrig": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "driver": driver.version,
+        "nccl": None if "nccl" in missing else ".".join(map(str, torch.cuda.nccl.version())),
+        "cupy": _installed(*_CUPY),
+        "nvrtc": _installed(*_NVRTC),
+        "triton": _installed("triton", "pytorch-triton"),
+    }
+    return Machine(
+        host=socket.gethostname(),
+        cpu=_cpu_model(),
+        cores=_cores(),
+        memory_bytes=_memory_bytes(),
+        gpus=gpus,
+        gpu_problem=problem,
+        versions={name: version for name, version in versions.items() if version},
+        missing=missing,
+    )
