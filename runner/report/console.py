@@ -1,0 +1,103 @@
+"""Tables for a terminal. They are laid out here because rich takes many seconds over thousands of rows."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.cells import cell_len
+
+from runner.report.rows import gather_benchmarks, run_numbers
+from runner.report.tables import Column, Note, Table, build_table, printable
+from runner.results.folder import Run
+
+_GAP = "  "
+_MAX_NOTES = 12
+_MAX_NOTE_LINES = 12
+
+
+def _length(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def _padded(column: Column) -> list[str]:
+    """The heading, a rule and the cells, all of one width."""
+    texts = [column.heading, "", *column.cells]
+    lengths = [_length(text) for text in texts]
+    width = max(lengths)
+    pads = (" " * (width - length) for length in lengths)
+    padded = [pad + text if column.numeric else text + pad for text, pad in zip(texts, pads, strict=True)]
+    padded[1] = "-" * width
+    return padded
+
+
+def _width(columns: list[list[str]]) -> int:
+    return sum(len(_GAP) + len(column[1]) for column in columns)
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = _GAP) -> list[str]:
+    return textwrap.wrap(
+        text, width, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _grid(table: Table, width: int) -> Iterator[str]:
+    """Nothing is cut to fit: outer axes become sub-headings, then the figures continue in a further panel."""
+    keys, figures = [_padded(key) for key in table.keys], [_padded(figure) for figure in table.figures]
+    count = len(table.figures[0].cells)
+    lifted = 0
+    while len(keys) - lifted > 1 and _width(keys[lifted:] + figures) > width and _width(keys[lifted:]) > width // 4:
+        lifted += 1
+    panels = [keys[lifted:] + figures[:1]]
+    for figure in figures[1:]:
+        if _width([*panels[-1], figure]) > width:
+            panels.append(keys[lifted:])
+        panels[-1].append(figure)
+    headings = [" ".join(f"{key.heading}={key.cells[row]}" for key in table.keys[:lifted]) for row in range(count)]
+    for number, panel in enumerate(panels):
+        if number:
+            yield ""
+        for row, cells in enumerate(zip(*panel, strict=True), -2):
+            if lifted and row >= 0 and (row == 0 or headings[row] != headings[row - 1]):
+                yield from _wrap(headings[row], width, _GAP, _GAP * 2)
+            yield (_GAP + _GAP.join(cells)).rstrip()
+
+
+def _note(note: Note, width: int) -> Iterator[str]:
+    lines = note.lines
+    if len(lines) > _MAX_NOTE_LINES:  # a compiler's first lines tell most, and a traceback's last
+        kept = _MAX_NOTE_LINES // 2
+        lines = [*lines[:kept], f"[{len(lines) - 2 * kept} more lines in report.html]", *lines[-kept:]]
+    if not note.cases and lines:
+        heading, lines = lines[0], lines[1:]
+    else:
+        heading = note.cases
+    yield from _wrap(f"{note.label}: {heading}", width, _GAP, _GAP * 2)
+    for line in lines:
+        yield from _wrap(line, width, _GAP * 2, _GAP * 2)
+
+
+def _lines(table: Table, width: int) -> Iterator[str]:
+    yield from _wrap(f"{table.name}: {', '.join(table.facts)}" if table.facts else table.name, width)
+    if table.figures:
+        yield from _grid(table, width)
+    shown: dict[str, int] = {}
+    for note in table.notes:
+        shown[note.label] = shown.get(note.label, 0) + 1
+        if shown[note.label] <= _MAX_NOTES:
+            yield from _note(note, width)
+    for label, count in shown.items():
+        if count > _MAX_NOTES:
+            yield f"{_GAP}{label}: {count - _MAX_NOTES} more in report.html"
+    yield ""
+
+
+def print_tables(runs: list[Run], file: TextIO) -> None:
+    width = max(40, shutil.get_terminal_size().columns)
+    lines = [f"run {number}: {printable(run_id)}" for run_id, number in run_numbers(runs).items()]
+    if lines:
+        lines.append("")
+    for benchmark in gather_benchmarks(runs):
+        lines.extend(_lines(build_table(benchmark), width))
+    file.write("".join(line + "\n" for line in lines))
+    file.flush()

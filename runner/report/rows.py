@@ -1,0 +1,124 @@
+"""The cases of one or more runs, gathered by benchmark and told apart. Every table and chart starts here."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from runner.results.folder import Run
+from runner.results.records import Metrics, Result
+from runner.results.series import Point, gather_points, speedups
+
+SLOW_DEVICE_RATIO = 1.25
+
+
+class Key(NamedTuple):
+    """Something that tells cases apart. An axis may itself be called `run` or `host`, so the name is not enough."""
+
+    name: str
+    is_axis: bool = False
+
+
+RUN, JOB, HOST, DEVICE = Key("run"), Key("job"), Key("host"), Key("device")
+_VARIANT = Key("variant", is_axis=True)
+
+
+@dataclass(frozen=True)
+class Row:
+    run: Run
+    point: Point
+    result: Result
+    metrics: Metrics
+    labels: dict[Key, str]
+    speedup: float | None
+    slower: float | None  # its time over that of like devices, where that is far above 1
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    fixed: dict[Key, str]
+    varied: list[Key]
+    rows: list[Row]
+
+    def describe(self, row: Row, without: Key | None = None) -> str:
+        """What tells a row from the benchmark's others."""
+        return " ".join(f"{key.name}={row.labels[key]}" for key in self.varied if key in row.labels and key != without)
+
+
+def x_key(result: Result) -> Key | None:
+    return Key(result.x, is_axis=True) if result.x is not None and result.x in result.axes else None
+
+
+def _folder_id(run: Run) -> str:
+    return run.id.partition("/")[0]
+
+
+def run_numbers(runs: list[Run]) -> dict[str, str]:
+    """Ids are too long for a column, so several runs or sweeps are numbered. One needs no number."""
+    ids = dict.fromkeys(map(_folder_id, runs))
+    return {run_id: str(number) for number, run_id in enumerate(ids, 1)} if len(ids) > 1 else {}
+
+
+def _slower_than_like(run: Run, points: list[Point], metrics: list[Metrics]) -> dict[int, float]:
+    """By index, the points that are far slower than the same case on other devices of the same model."""
+    devices = run.info.environment.get("devices") or []
+    models = {(entry.get("host"), entry.get("device")): entry.get("name") for entry in devices}
+    like = defaultdict(list)
+    for index, point in enumerate(points):
+        result = point.rounds[0]
+        model = models.get((result.host, result.device))
+        if model and metrics[index].get("time_us"):
+            like[result.case, model].append(index)
+    slower = {}
+    for indices in like.values():
+        usual = statistics.median_low(metrics[index]["time_us"] for index in indices)
+        for index in indices:
+            if (ratio := metrics[index]["time_us"] / usual) >= SLOW_DEVICE_RATIO:
+                slower[index] = ratio
+    return slower
+
+
+def _rows(run: Run, number: str | None) -> list[Row]:
+    points = gather_points(run.results)
+    metrics = [point.metrics for point in points]
+    ratios = speedups(points) if any(point.rounds[0].baseline for point in points) else [None] * len(points)
+    slower = _slower_than_like(run, points, metrics)
+    rows = []
+    for index, point in enumerate(points):
+        result = point.result
+        labels = {Key(axis, True): result.label(axis) for axis in result.axes}
+        labels |= {HOST: result.host, DEVICE: result.device}
+        for name, value in run.info.swept.items():
+            if name not in result.axes and name != "bench":
+                labels.setdefault(Key(name), str(value))
+        if number:
+            labels[RUN] = number
+        rows.append(Row(run, point, result, metrics[index], labels, ratios[index], slower.get(index)))
+    return rows
+
+
+def _benchmark(name: str, rows: list[Row]) -> Benchmark:
+    if len({frozenset(row.labels.items()) for row in rows}) < len(rows):
+        rows = [replace(row, labels={**row.labels, JOB: row.run.id.partition("/")[2] or "-"}) for row in rows]
+    keys = list(dict.fromkeys(key for row in rows for key in row.labels))
+    ranks: dict[Key, dict[str | None, int]] = {}
+    for key in keys:
+        labels = dict.fromkeys(row.labels.get(key) for row in rows)
+        ranks[key] = {label: rank for rank, label in enumerate(labels)}
+    # What one compares changes fastest, so that variants, devices and runs stand next to each other.
+    x = x_key(rows[0].result)
+    varied = [key for key in keys if len(ranks[key]) > 1]
+    varied.sort(key=lambda key: (not key.is_axis, key == _VARIANT, key == x))
+    rows.sort(key=lambda row: [row.point.step if key == x else ranks[key][row.labels.get(key)] for key in varied])
+    fixed = {key: rows[0].labels[key] for key in keys if key not in varied}
+    return Benchmark(name, fixed, varied, rows)
+
+
+def gather_benchmarks(runs: list[Run]) -> list[Benchmark]:
+    numbers = run_numbers(runs)
+    rows = defaultdict(list)
+    for run in runs:
+        for row in _rows(run, numbers.get(_folder_id(run))):
+            rows[row.result.bench].append(row)
+    return [_benchmark(name, found) for name, found in rows.items()]

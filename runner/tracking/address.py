@@ -1,0 +1,103 @@
+"""Where the copy goes: which store, and which experiment in it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from runner.config.schema import Mlflow
+from runner.errors import ConfigError
+from runner.redaction import REDACTED, redact_text
+from runner.results.folder import Run
+
+DATABASE_FILE = "mlflow.db"
+ARTIFACTS_FOLDER = "mlartifacts"
+DEFAULT_EXPERIMENT = "kernrig"
+DEFAULT_PORT = 5000
+_STORED_KEYS = ("uri", "experiment")
+_SQLITE = "sqlite:///"
+_CREDENTIALS = re.compile(r"(?<=://).*@", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Address:
+    uri: str | None  # None for the embedded store. It may hold a password.
+    experiment: str
+    output_dir: Path
+
+    @property
+    def database(self) -> Path | None:
+        """The file, where the store is SQLite."""
+        if self.uri is None:
+            return self.output_dir / DATABASE_FILE
+        if self.uri.startswith(_SQLITE):
+            return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
+        return None
+
+    @property
+    def is_sql(self) -> bool:
+        return self.uri is None or bool(re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", self.uri))
+
+    @property
+    def artifacts(self) -> Path | None:
+        """A database keeps no files, so they go beside it. A server has a place of its own."""
+        if not self.is_sql:
+            return None
+        return (self.database.parent if self.database else self.output_dir) / ARTIFACTS_FOLDER
+
+    @property
+    def server(self) -> str | None:
+        """The URL of an HTTP server's own UI, without credentials."""
+        if self.uri is None or not re.match(r"https?://", self.uri):
+            return None
+        return _CREDENTIALS.sub("", self.uri).partition("?")[0].rstrip("/")
+
+    def redact(self, text: str) -> str:
+        """Libraries also quote a password on its own, outside the URI."""
+        text = redact_text(text)
+        if credentials := _CREDENTIALS.search(self.uri or ""):
+            user, colon, password = credentials[0].removesuffix("@").partition(":")
+            secret = password if colon else user
+            for part in {secret, unquote(secret), *re.split(r"[/?#@]", secret)} - {""}:
+                text = re.sub(rf"(?<![\w.]){re.escape(part)}(?!\w)", REDACTED, text)
+        return text
+
+    def __str__(self) -> str:
+        return self.server or (self.redact(self.uri) if self.uri else str(self.database))
+
+
+def resolve(settings: Mlflow, output_dir: Path) -> Address:
+    uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+    experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT
+    return Address(uri, experiment, output_dir.expanduser().resolve())
+
+
+def settings_of(run: Run, given: Mlflow) -> Mlflow:
+    """The settings that a stored run was made with, under those that are given now."""
+    stored = run.info.config.get("mlflow") or {}
+    chosen = {key: getattr(given, key) if key in given.model_fields_set else stored.get(key) for key in _STORED_KEYS}
+    uri = chosen["uri"]
+    if uri and REDACTED in uri:
+        offered = os.environ.get("MLFLOW_TRACKING_URI", "")
+        bare = _CREDENTIALS.sub("", uri)
+        if _CREDENTIALS.sub("", offered).partition("?")[0].rstrip("/") == bare.partition("?")[0].rstrip("/"):
+            chosen["uri"] = offered
+        elif REDACTED not in bare and {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"} & os.environ.keys():
+            chosen["uri"] = bare
+        else:
+            raise ConfigError(
+                f"{run.id} was logged to {uri}, whose credentials are not stored. "
+                "Give the whole URI again, as mlflow.uri= or in MLFLOW_TRACKING_URI"
+            )
+    return Mlflow.model_validate(chosen)
+
+
+def quiet_environment() -> dict[str, str]:
+    """For MLflow's processes: they call no other host unless the user asks for that."""
+    defaults = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+        "MLFLOW_DISABLE_AGENT_HINT": "1",
+    }
+    return defaults | dict(os.environ)
