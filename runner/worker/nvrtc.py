@@ -5,8 +5,10 @@ nvcc keeps them, and no disk cache can serve a kernel from before one of its hea
 """
 
 import ctypes
+import hashlib
 import importlib.util
 import re
+import tempfile
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -174,3 +176,16 @@ def compile_signature(source: KernelSource) -> Signature:
         return compile_kernel(source).signature
     except CompileError as error:
         return Signature(error=str(error))
+
+
+@lru_cache(maxsize=128)
+def load_kernel(source: KernelSource) -> Any:
+    """A cupy.RawKernel on the current device, which in a worker is always the same one."""
+    import cupy
+
+    binary = compile_kernel(source)
+    with tempfile.TemporaryDirectory() as folder:
+        # CuPy remembers modules by path, so the name says what is in it.
+        path = Path(folder, f"{hashlib.sha256(binary.cubin).hexdigest()}.cubin")
+        path.write_bytes(binary.cubin)
+        return cupy.RawModule(path=str(path)).get_function(binary.symbol)

@@ -1,0 +1,147 @@
+"""A real GPU. torch owns its memory, stream, events and graphs, and CuPy launches on that same stream."""
+
+import gc
+import time
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from runner.worker.devices.base import Timed, Timer
+from runner.worker.devices.gate import SpinGate
+from runner.worker.devices.gpu import Activity, Event, Gate, NoGate, Sensors
+from runner.worker.devices.nvml import open_sensors
+from runner.worker.devices.timers import GpuTimer
+from runner.worker.probe import peak_bytes_per_s
+
+
+class CudaDevice:
+    """Both the Device that sampling sees and the Gpu that its timers do."""
+
+    def __init__(self, name: str) -> None:
+        self._index = torch.device(name).index or 0
+        self.name = f"cuda:{self._index}"
+        torch.cuda.set_device(self._index)
+        self.properties: Any = torch.cuda.get_device_properties(self._index)
+        self.capability: int = 10 * self.properties.major + self.properties.minor
+        self.peak_bytes_per_s = peak_bytes_per_s(self.properties)
+        self._stream = torch.cuda.Stream(self._index)  # not the default stream, which cannot be captured
+        self._cupy: Any = None
+        self._no_cupy = ""
+        try:
+            import cupy
+
+            cupy.cuda.Device(self._index).use()
+            self._cupy_stream = cupy.cuda.Stream.from_external(self._stream)
+            self._cupy = cupy
+        except Exception as error:  # torch's own ops are measured all the same
+            self._no_cupy = " ".join(str(error).split())[:200]
+        self._gate: Gate | None = None
+        self._flusher: torch.Tensor | None = None
+        self._foreign_bytes = 0  # allocated, but not by this case
+        self._make_current()
+
+    def _make_current(self) -> None:
+        torch.cuda.set_device(self._index)
+        torch.cuda.set_stream(self._stream)
+        if self._cupy:
+            self._cupy_stream.use()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def begin_case(self) -> None:
+        self._make_current()  # the last case's code may have left another
+        gc.collect()
+        self.synchronize()
+        self._flusher = None
+        # Or only the first matrix product in a worker would be charged for cuBLAS's workspace.
+        getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+        torch.cuda.empty_cache()
+        self._foreign_bytes = torch.cuda.memory_allocated(self._index)
+        self.reset_peak_memory()
+
+    def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
+        self._make_current()
+        return GpuTimer(self, timed, timer, cache, batch)
+
+    @cached_property
+    def sensors(self) -> Sensors | None:
+        return open_sensors(self.properties)
+
+    def clock_ns(self) -> int:
+        return time.perf_counter_ns()
+
+    def event(self) -> Event:
+        return _StreamEvent(self._stream)
+
+    def gate(self) -> Gate:
+        if self._gate is None:
+            cure = "Run `kernrig doctor` to see what to install"
+            if self._cupy is None:
+                raise NoGate(f"CuPy cannot be used ({self._no_cupy}). {cure}")
+            try:
+                self._gate = SpinGate(self.capability)
+            except Exception as error:
+                raise NoGate(f"its kernel does not load ({' '.join(str(error).split())[:200]}). {cure}") from error
+        return self._gate
+
+    def flush_l2(self) -> None:
+        if self._flusher is None:
+            # Twice the size, since the cache does not evict strictly the oldest lines.
+            before = torch.cuda.memory_allocated(self._index)
+            self._flusher = torch.empty(self.properties.L2_cache_size // 2, dtype=torch.int32, device=self.name)
+            self._foreign_bytes += torch.cuda.memory_allocated(self._index) - before
+        self._flusher.zero_()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing a compiled kernel unloads its module, which breaks a capture
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                # thread_local: NCCL's watchdog thread queries events meanwhile.
+                with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                    work()
+        finally:
+            if collecting:
+                gc.enable()
+        return None if any("graph is empty" in str(warning.message).lower() for warning in caught) else graph.replay
+
+    def activities(self, work: Callable[[], None]) -> list[Activity]:
+        from runner.worker.observers.activities import record_activities
+
+        return record_activities(work, self.synchronize)
+
+    def reset_peak_memory(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._index)
+        if self._cupy:
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
+    def peak_memory_bytes(self) -> int:
+        pooled: int = self._cupy.get_default_memory_pool().total_bytes() if self._cupy else 0
+        return max(0, torch.cuda.max_memory_allocated(self._index) - self._foreign_bytes) + pooled
+
+
+class _StreamEvent:
+    """Tied to the shared stream, whichever stream the code under test leaves current."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._event = torch.cuda.Event(enable_timing=True)
+        self.record()  # torch creates an event when it is first recorded
+
+    def record(self) -> None:
+        self._event.record(self._stream)
+
+    def query(self) -> bool:
+        return bool(self._event.query())
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def elapsed_time(self, end: Any, /) -> float:
+        return float(self._event.elapsed_time(end._event))

@@ -1,0 +1,184 @@
+"""Timing with CUDA events behind the launch gate, for direct calls and for graphs."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from statistics import median
+from typing import Any
+
+from runner.units import format_time
+from runner.worker.devices.base import Timed
+from runner.worker.devices.gpu import GATE_TIMEOUT_S, Gate, Gpu, NoGate, TimerError
+from runner.worker.devices.laps import Findings, Lap, make_calls, total
+
+GATED_CALLS = 64  # at a time: a full launch queue would block the host behind the closed gate
+_GRAPH_CALLS = 256
+_EMPTY_LAPS = 5
+_STRIKES = 3  # a host that is paused once must not cost the gate
+_SHORTEST_WORK_US = 0.5
+_STRAY_US, _STRAY_SHARE = 20.0, 0.1
+_LAUNCH_BOUND_SHARE = 0.9
+
+_SYNCHRONISES = (
+    "the code waits for the GPU (.item(), .cpu() or a synchronize), or is too long to queue. "
+    "Take the wait out, or set measure.timer=cupti for the kernels' time alone"
+)
+_STAY_ON_STREAM = "Launch on torch's or CuPy's current stream, or set measure.timer=cupti or host"
+
+
+class Bracket:
+    """Two events round some work. While there is a gate, the GPU starts only when all three are queued."""
+
+    def __init__(self, gpu: Gpu, gated: bool) -> None:
+        self._gpu = gpu
+        self._start, self._stop = gpu.event(), gpu.event()
+        self._strikes = 0
+        self.gate: Gate | None = None
+        self.lost: str | None = None  # why a gate was wanted and is not used
+        try:
+            self.gate = gpu.gate() if gated else None
+        except NoGate as reason:
+            self.lost = str(reason)
+        self.empty = self._time_nothing()
+
+    def _time_nothing(self) -> Lap:
+        """What the events themselves read. It also tries the gate out, before any code is blamed for its failure."""
+        laps = []
+        for _ in range(_EMPTY_LAPS):
+            began_ns = self._gpu.clock_ns()
+            laps.append(self.time(lambda: None))
+            if self.gate and self._gpu.clock_ns() - began_ns > 0.9e9 * GATE_TIMEOUT_S:
+                self.drop_gate("launches block here. Unset CUDA_LAUNCH_BLOCKING, and run under no debugger")
+        return Lap(median(lap.device_us for lap in laps), 0, median(lap.stray_us for lap in laps))
+
+    def time(self, work: Callable[[], None]) -> Lap:
+        clock = self._gpu.clock_ns
+        with self.gate.closed() if self.gate else nullcontext():
+            self._start.record()
+            began_ns = clock()
+            work()
+            host_ns = clock() - began_ns
+            self._stop.record()
+            held = self.gate is not None and not self._start.query()
+        self._stop.synchronize()
+        stopped_ns = clock()
+        self._gpu.synchronize()
+        stray_ns = clock() - stopped_ns
+        return Lap(1e3 * self._start.elapsed_time(self._stop), host_ns / 1e3, stray_ns / 1e3, held)
+
+    def drop_gate(self, reason: str) -> None:
+        self.gate, self.lost = None, reason
+
+    def strike(self, lap: Lap) -> None:
+        self._strikes += self.gate is not None and not lap.gated
+        if self._strikes >= _STRIKES:
+            self.drop_gate(_SYNCHRONISES)
+
+    def gate_findings(self, laps: list[Lap]) -> Findings:
+        ungated = sum(not lap.gated for lap in laps)
+        method: dict[str, Any] = {"gate": ungated == 0}
+        if not ungated or (self.gate is None and self.lost is None):
+            return Findings(method, [])
+        reason = self.lost or "the gate timed out. Measure again on a quieter host"
+        which = "the time" if ungated == len(laps) else f"{ungated} of {len(laps)} samples"
+        warning = f"no launch gate, so the host's launch cost is in {which}: {reason}"
+        return Findings({**method, "fallback": f"no gate: {reason.partition('. ')[0]}"}, [warning])
+
+    def stream_warnings(self, laps: list[Lap]) -> list[str]:
+        device_us = median(lap.device_us for lap in laps)
+        stray_us = median(lap.stray_us - lap.brackets * self.empty.stray_us for lap in laps)
+        if stray_us > max(_STRAY_US, _STRAY_SHARE * device_us):
+            return [
+                f"the events read {format_time(device_us)}, but the GPU was busy for {format_time(stray_us)} more: "
+                f"work on another stream is missing from the time. {_STAY_ON_STREAM}"
+            ]
+        if median(lap.device_us / lap.brackets for lap in laps) < self.empty.device_us + _SHORTEST_WORK_US:
+            return [
+                "the time is that of two events with nothing between them: the code launches nothing, or works on "
+                f"another stream. {_STAY_ON_STREAM}"
+            ]
+        return []
+
+
+class EventWatch:
+    def __init__(self, gpu: Gpu, timed: Timed, prepare: Callable[[], None]) -> None:
+        self._timed = timed
+        self._chunk = GATED_CALLS
+        # Ranks would open their gates at different times, and one gate's timeout would stall all the others.
+        self.bracket = Bracket(gpu, gated=not timed.several_ranks)
+        if self.bracket.gate:
+            prepare()
+            if not self.bracket.time(partial(make_calls, timed, 1)).gated:
+                self.bracket.drop_gate(_SYNCHRONISES)
+
+    @property
+    def max_batch(self) -> int | None:
+        return self._chunk if self.bracket.gate else None
+
+    def lap(self, batch: int) -> Lap:
+        laps = []
+        while batch:
+            calls = min(batch, self._chunk) if self.bracket.gate else batch
+            laps.append(self.bracket.time(partial(make_calls, self._timed, calls)))
+            batch -= calls
+            if calls == 1:
+                self.bracket.strike(laps[-1])
+            elif not laps[-1].gated:
+                self._chunk = max(1, calls // 4)  # one call fits in the queue, but this many do not
+        return total(laps)
+
+    def findings(self, laps: list[Lap]) -> Findings:
+        method, warnings = self.bracket.gate_findings(laps)
+        warnings += self.bracket.stream_warnings(laps)
+        if self._timed.several_ranks and median(lap.host_us - _LAUNCH_BOUND_SHARE * lap.device_us for lap in laps) > 0:
+            warnings.append(
+                "the calls took as long on the host as on the GPU, so this may be the rate at which Python issues "
+                "them. Unless they wait for the GPU, as a barrier does, measure.timer=graph leaves the host out"
+            )
+        return Findings({"timer": "event", **method}, warnings)
+
+
+class GraphWatch:
+    """A batch is captured once, and replayed for each sample."""
+
+    max_batch = _GRAPH_CALLS
+
+    def __init__(self, gpu: Gpu, timed: Timed, prepare: Callable[[], None], direct: EventWatch) -> None:
+        self._gpu, self._timed, self._prepare, self._bracket = gpu, timed, prepare, direct.bracket
+        self._graph: tuple[int, Callable[[], None]] | None = None
+        # Work on another stream is left out of the graph, so only direct calls can show it.
+        self._direct_laps = []
+        for _ in range(3):
+            prepare()
+            self._direct_laps.append(direct.lap(1))
+
+    def _replayer(self, batch: int) -> Callable[[], None]:
+        if self._graph is None or self._graph[0] != batch:
+            self._graph = None
+            try:
+                replay = self._gpu.capture(partial(make_calls, self._timed, batch))
+            except RuntimeError as error:
+                # No fallback: a broken capture leaves torch's allocator and generators unfit for use.
+                cause = str(error).strip().partition("\n")[0]
+                raise TimerError(
+                    f"the code cannot be captured in a graph ({cause}). Set measure.timer=event"
+                ) from error
+            if replay is None:
+                raise TimerError(f"the captured graph is empty. {_STAY_ON_STREAM}")
+            self._graph = (batch, replay)
+            replay()  # the first replay also uploads the graph
+            self._prepare()
+        return self._graph[1]
+
+    def lap(self, batch: int) -> Lap:
+        lap = self._bracket.time(self._replayer(batch))
+        self._bracket.strike(lap)
+        return lap
+
+    def findings(self, laps: list[Lap]) -> Findings:
+        method, warnings = self._bracket.gate_findings(laps)
+        return Findings({"timer": "graph", **method}, warnings + self._bracket.stream_warnings(self._direct_laps))
+
+
+def synchronises(watch: EventWatch) -> bool:
+    return watch.bracket.lost == _SYNCHRONISES

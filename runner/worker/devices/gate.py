@@ -1,0 +1,56 @@
+"""The launch gate: one GPU thread that holds the stream until the host writes to a flag in pinned memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from runner.protocol import KernelSource
+from runner.worker.devices.gpu import GATE_TIMEOUT_S
+from runner.worker.nvrtc import load_kernel
+
+_CODE = r"""
+__device__ unsigned long long now_ns() {
+  unsigned long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+extern "C" __global__ void kernrig_gate(const volatile long long* opened, long long ticket, long long timeout_ns) {
+  const unsigned long long deadline = now_ns() + timeout_ns;
+  while (*opened < ticket && now_ns() < deadline) {
+  }
+}
+"""
+
+
+def gate_source(capability: int) -> KernelSource:
+    return KernelSource(
+        code=_CODE, path=None, include_dir=None, entry="kernrig_gate", options=(), capability=capability
+    )
+
+
+class SpinGate:
+    """Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it."""
+
+    def __init__(self, capability: int) -> None:
+        self._kernel = load_kernel(gate_source(capability))
+        # With unified addressing the GPU reaches pinned memory at the host's address.
+        self._pinned = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._opened = self._pinned.numpy()
+        self._ticket = 0
+        self._launch()  # open already: this only loads the kernel
+
+    def _launch(self) -> None:
+        arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
+        self._kernel((1,), (1,), arguments)
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        self._ticket += 1
+        try:
+            self._launch()
+            yield
+        finally:
+            self._opened[0] = self._ticket
