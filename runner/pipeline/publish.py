@@ -54,9 +54,13 @@ class Publisher:
 
     def wait(self) -> None:
         """Until the background work is over. After any later call returns, too, no CPU is being used."""
+        self.experiment_id()
+
+    def experiment_id(self) -> str | None:
         if self._active:
             with self._guarded():
-                self._connect().experiment_id()
+                return self._connect().experiment_id()
+        return None
 
     def copy(self, run: Run, series: list[Series]) -> None:
         """Copy series that have ended. One that is there already is left alone."""
@@ -82,26 +86,27 @@ class Publisher:
             current = set(self._connect().call("reconcile", run_id=run.id, digests=digests))
             self.copy(run, [one for one in series if layout.series_id(run, one) not in current])
 
-    def save_view(self, runs: list[Run]) -> tuple[str, str] | None:
-        """The experiment's id and the key of a view that overlays these runs."""
+    def save_view(self, runs: list[Run]) -> str | None:
+        """The key of a view that overlays these runs."""
         if self._active and runs:
             with self._guarded():
                 key, search, view = views.view_key(runs), views.search_filter(runs), views.build_view(runs)
                 self._connect().call("save_view", key=key, view=view, search=search, run_ids=[run.id for run in runs])
-                return self._connect().experiment_id(), key
+                return key
         return None
 
     def finish(self, runs: list[Run]) -> str | None:
         """Save the view, let go of the store, and give the line that tells where the curves are."""
-        saved = self.save_view(runs)
+        key = self.save_view(runs)
+        experiment_id = key and self.experiment_id()
         self.close()
-        if saved is None:
+        if not key or not experiment_id:
             return None
         if self.address.server:
-            return f"Curves: {views.curves_link(self.address.server, *saved)}"
+            return f"Curves: {views.curves_link(self.address.server, experiment_id, key)}"
         if not self.address.is_sql:
             return f"Curves: in the experiment {self.address.experiment!r} at {self.address}"
-        link = views.curves_link(f"http://127.0.0.1:{DEFAULT_PORT}", *saved)
+        link = views.curves_link(f"http://127.0.0.1:{DEFAULT_PORT}", experiment_id, key)
         return f"Curves: run `{self._ui_command()}` and open {link}"
 
     def _ui_command(self) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError
@@ -91,6 +91,11 @@ def settings_of(run: Run, given: Mlflow) -> Mlflow:
                 "Give the whole URI again, as mlflow.uri= or in MLFLOW_TRACKING_URI"
             )
     return Mlflow.model_validate(chosen)
+
+
+def relative_uri(database: Path) -> str:
+    """For use inside the file's folder. A `?` or `%` in a whole path would open some other file."""
+    return f"sqlite:///{quote(database.name)}"
 
 
 def quiet_environment() -> dict[str, str]:

@@ -4,16 +4,12 @@ import contextlib
 import os
 import sqlite3
 from pathlib import Path
-from urllib.parse import quote
 
 from mlflow import MlflowClient
 
+from runner.tracking.address import relative_uri
+
 OWN_ARTIFACTS_TAG = "kernrig.artifacts"  # marks the experiments whose files we placed, and so may look for
-
-
-def relative_uri(database: Path) -> str:
-    """For use inside the file's folder. A `?` or `%` in a whole path would open some other file."""
-    return f"sqlite:///{quote(database.name)}"
 
 
 def create(database: Path) -> None:

@@ -17,6 +17,7 @@ from mlflow.entities import Experiment, Metric, Param, Run
 from mlflow.exceptions import MlflowException
 
 from runner.tracking import sqlite
+from runner.tracking.address import relative_uri
 from runner.tracking.entry import DIGEST_TAG, RUN_TAG, SERIES_TAG, STATUS_TAG, VIEW_TAG, Entry
 
 _BATCH = 900  # a server takes 1,000 metrics and params in one request
@@ -38,7 +39,7 @@ class Store:
             path = Path(database)
             path.parent.mkdir(parents=True, exist_ok=True)
             os.chdir(path.parent)
-            uri = sqlite.relative_uri(path)
+            uri = relative_uri(path)
             self._lock = FileLock(path.with_name(f".{path.name}.lock"))
         mlflow.set_tracking_uri(uri or "")  # artifact repositories look there, not at the client
         with self._lock:
@@ -116,7 +117,7 @@ class Store:
             run_id = run.info.run_id
             # With a fixed timestamp, MLflow takes a metric that is logged again for the one it has.
             metrics = [Metric(name, value, entry["start_ms"], step) for name, value, step in entry["metrics"]]
-            params = [Param(name, value) for name, value in entry["params"].items()]  # type: ignore[no-untyped-call]
+            params = [Param(name, value) for name, value in entry["params"].items()]
             for start in range(0, max(len(metrics), 1), _BATCH):
                 batch = metrics[start : start + _BATCH]
                 self._client.log_batch(run_id, batch, [] if start else params, synchronous=True)

@@ -1,0 +1,79 @@
+"""`kernrig ui`: start MLflow's UI and print the link to the curves."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from runner.cli.arguments import Parser
+from runner.errors import ConfigError
+
+if TYPE_CHECKING:
+    from runner.cli.stores import Stores
+    from runner.pipeline.publish import Publisher
+
+_USAGE = "[RUN...] [--port N] [output_dir=DIR] [mlflow.uri=URI] [mlflow.experiment=NAME]"
+_DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves. Ctrl-C stops it."
+_EPILOG = """\
+RUN is a folder, a run's id, or `latest` (the default). The link overlays all the
+runs that are named. Where the store is a tracking server, the link leads to that
+server, and nothing is started.
+
+examples:
+  kernrig ui
+  kernrig ui outputs/OLD outputs/NEW --port 5050
+  ssh -L 5000:127.0.0.1:5000 gpu-host    # to look from another machine"""
+
+
+def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, str | None]":
+    """Bring the store up to date with the runs, and give its experiment's id and the key of their view."""
+    from runner.cli.stores import is_going
+    from runner.pipeline.publish import Publisher
+    from runner.results.folder import LATEST, find_folder, list_folders, open_runs
+
+    references = stores.references or ([LATEST] if list_folders(stores.output_dir) else [])
+    folders = [find_folder(word, stores.output_dir) for word in references]
+    runs = list({run.path: run for folder in folders for run in open_runs(folder)}.values())
+    publisher = Publisher(*(stores.of(runs[-1]) if runs else (stores.settings, stores.output_dir)))
+    address = publisher.address
+    if not runs and address.database and not address.database.exists():
+        raise ConfigError(f"{stores.output_dir} holds no runs. Run `kernrig` first, or give output_dir=")
+    if not address.server and not address.is_sql:
+        raise ConfigError(f"{address} is neither a database nor an HTTP server. Open that service's own UI")
+    try:
+        for run in runs if address.database else ():  # looking never uploads to a store that others share
+            publisher.complete(run, is_going(run))
+        key = publisher.save_view(runs)
+        return publisher, publisher.experiment_id(), key
+    finally:
+        publisher.close()
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("ui", _USAGE, _DESCRIPTION, _EPILOG)
+    parser.add_argument("--port", metavar="N", type=int, help="by default 5000, or the next that is free")
+    options = parser.read(arguments)
+    if options.port is not None and not 0 < options.port < 65536:
+        parser.error(f"--port {options.port} is not between 1 and 65535")
+
+    from runner.cli.stores import Stores
+    from runner.tracking import server, views
+
+    publisher, experiment_id, key = _prepare(Stores(options.words))
+    if publisher.problem or experiment_id is None:
+        print(f"kernrig: cannot use MLflow: {publisher.problem}", file=sys.stderr)
+        return 3
+
+    def print_links(base: str) -> None:
+        if key:
+            print(f"Curves: {views.curves_link(base, experiment_id, key)}")
+        print(f"All runs: {views.runs_link(base, experiment_id)}", flush=True)
+
+    if publisher.address.server:
+        print_links(publisher.address.server)
+        return 0
+    server.require_ui()
+    port = server.choose_port(options.port)
+    print(f"Starting MLflow's UI on port {port}. Ctrl-C stops it.", file=sys.stderr)
+    with server.serving(publisher.address, port) as process:
+        print_links(f"http://{server.HOST}:{port}")
+        process.wait()
+    return 0

@@ -1,0 +1,112 @@
+"""MLflow's own UI, served on loopback."""
+
+import contextlib
+import http.client
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from runner.errors import ConfigError, KernrigError
+from runner.tracking.address import DEFAULT_PORT, Address, quiet_environment, relative_uri
+
+HOST = "127.0.0.1"
+_START_S = 180
+_PORTS_TRIED = 100
+
+
+class ServerError(KernrigError):
+    exit_code = 1
+
+
+def _bind_error(port: int) -> str | None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError as error:
+            return error.strerror
+    return None
+
+
+def choose_port(asked: int | None) -> int:
+    """The port that was asked for, or else the first free one from MLflow's usual."""
+    for port in [asked] if asked else range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED):
+        if (error := _bind_error(port)) is None:
+            return port
+    raise ConfigError(f"cannot listen on port {port}: {error}. Choose another with --port")
+
+
+def require_ui() -> None:
+    spec = importlib.util.find_spec("mlflow")
+    if not (spec and spec.origin and os.path.isdir(os.path.join(os.path.dirname(spec.origin), "server/js/build"))):
+        raise ConfigError("MLflow's UI is not installed (mlflow-skinny has none). Run `pip install mlflow`")
+
+
+def _answers(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:  # never through a proxy
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+@contextlib.contextmanager
+def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
+    """Entered once the UI answers. Leaving stops it."""
+    database = address.database
+    assert address.artifacts is not None
+    environment = quiet_environment() | {
+        # Not an argument, where other users could read a password.
+        "MLFLOW_BACKEND_STORE_URI": relative_uri(database) if database else address.uri or "",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    environment.pop("MLFLOW_TRACKING_URI", None)
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            cwd=database.parent if database else None,
+            env=environment | {"PYTHONSAFEPATH": "1"},  # an outputs folder from elsewhere is no place to import from
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        family = {psutil.Process(process.pid)}
+
+        def failure(what: str) -> ServerError:
+            log.seek(0)
+            lines = log.read().decode(errors="replace").splitlines()[-8:]
+            return ServerError(address.redact("\n".join([f"MLflow's UI {what}. Its last lines:", *lines])))
+
+        try:
+            deadline = time.monotonic() + _START_S
+            while not _answers(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise failure("did not start")
+                time.sleep(0.1)
+            family |= _descendants(family)
+            yield process
+            if process.poll():
+                raise failure(f"ended with exit code {process.returncode}")
+        finally:
+            for member in family | _descendants(family):  # the launcher does not take its web server with it
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            process.wait()
+
+
+def _descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return found
