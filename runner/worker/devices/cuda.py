@@ -83,7 +83,7 @@ class CudaDevice:
             if self._cupy is None:
                 raise NoGate(f"CuPy cannot be used ({self._no_cupy}). {cure}")
             try:
-                self._gate = SpinGate(self.capability)
+                self._gate = SpinGate(self.capability, self._cupy_stream)
             except Exception as error:
                 raise NoGate(f"its kernel does not load ({' '.join(str(error).split())[:200]}). {cure}") from error
         return self._gate

@@ -34,7 +34,8 @@ def gate_source(capability: int) -> KernelSource:
 class SpinGate:
     """Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it."""
 
-    def __init__(self, capability: int) -> None:
+    def __init__(self, capability: int, cupy_stream: object) -> None:
+        self._stream = cupy_stream
         self._kernel = load_kernel(gate_source(capability))
         # With unified addressing the GPU reaches pinned memory at the host's address.
         self._pinned = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -44,7 +45,7 @@ class SpinGate:
 
     def _launch(self) -> None:
         arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
-        self._kernel((1,), (1,), arguments)
+        self._kernel((1,), (1,), arguments, stream=self._stream)
 
     @contextmanager
     def closed(self) -> Iterator[None]:

@@ -137,22 +137,33 @@ class Cupti:
         finally:
             self._undo("Profiler_DeInitialize")
 
-    def _add(self, host: int, metric: str) -> bool:
+    @contextmanager
+    def _host(self, chip: str, metrics: Sequence[str]) -> Iterator[int]:
+        host = self.call("Profiler_Host_Initialize", profilerType=RANGE_PROFILER, pChipName=chip.encode()).pHostObject
         try:
-            self.call(
-                "Profiler_Host_ConfigAddMetrics", pHostObject=host, ppMetricNames=_strings([metric]), numMetrics=1
-            )
+            if metrics:  # in one call, or each would get passes of its own
+                names = _strings(metrics)
+                self.call(
+                    "Profiler_Host_ConfigAddMetrics", pHostObject=host, ppMetricNames=names, numMetrics=len(names)
+                )
+            yield host
+        finally:
+            self._undo("Profiler_Host_Deinitialize", pHostObject=host)
+
+    def _has(self, chip: str, metric: str) -> bool:
+        """On a host object of its own, since an unknown name spoils the one that it is added to."""
+        try:
+            with self._host(chip, [metric]):
+                return True
         except CuptiError as error:
             if error.code not in (INVALID_PARAMETER, INVALID_METRIC_NAME):
                 raise
             return False
-        return True
 
     @contextmanager
     def plan(self, chip: str, metrics: Sequence[str]) -> Iterator[Plan]:
-        host = self.call("Profiler_Host_Initialize", profilerType=RANGE_PROFILER, pChipName=chip.encode()).pHostObject
-        try:
-            known = [metric for metric in metrics if self._add(host, metric)]  # singly, to tell which is unknown
+        known = [metric for metric in metrics if self._has(chip, metric)]
+        with self._host(chip, known) as host:
             image, passes = None, 0
             if known:
                 size = self.call("Profiler_Host_GetConfigImageSize", pHostObject=host).configImageSize
@@ -160,8 +171,6 @@ class Cupti:
                 self.call("Profiler_Host_GetConfigImage", pHostObject=host, configImageSize=size, pConfigImage=image)
                 passes = self.call("Profiler_Host_GetNumOfPasses", configImageSize=size, pConfigImage=image).numOfPasses
             yield Plan(host, known, image, passes)
-        finally:
-            self._undo("Profiler_Host_Deinitialize", pHostObject=host)
 
     def _configure(self, profiler: dict[str, int], plan: Plan, names: Any) -> Any:
         size = self.call(

@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+
+from runner.config.profiler_env import detect_profiler
+from runner.config.schema import Profile
+from runner.errors import ConfigError
+from runner.execute.profilers import require_tool, tool_command
+
+STEM = Path("/runs/100%/rank0")
+
+
+def test_nsys_captures_the_profiled_calls_on_a_gpu_and_everything_on_the_cpu():
+    on_gpu, on_cpu = (tool_command(Profile(mode="nsys"), STEM, on_gpu) for on_gpu in (True, False))
+    assert {"--capture-range=cudaProfilerApi", "--trace=cuda,nvtx", "--output=/runs/100%%/rank0"} <= set(on_gpu)
+    assert not any("capture" in word for word in on_cpu)  # nothing there would start the capture
+    assert tool_command(Profile(mode="external"), STEM, True) == []
+
+
+def test_the_users_flags_replace_the_defaults():
+    command = tool_command(Profile(mode="nsys", args=["-t", "osrt", "--capture-range=none"]), STEM, True)
+    assert command[-3:] == ["-t", "osrt", "--capture-range=none"]
+    assert not any(word.startswith(("--trace", "--capture-range-end")) for word in command)
+
+
+def test_ncu_leaves_the_clocks_alone_unless_asked():
+    assert "--clock-control=none" in tool_command(Profile(mode="ncu"), STEM, True)
+    assert "--clock-control=none" not in tool_command(Profile(mode="ncu", args=["--clock-control=base"]), STEM, True)
+
+
+def test_a_missing_tool_and_a_report_elsewhere_are_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    require_tool(Profile(mode="external"))
+    with pytest.raises(ConfigError, match="Install Nsight Compute"):
+        require_tool(Profile(mode="ncu"))
+    (tmp_path / "ncu").touch(0o755)
+    require_tool(Profile(mode="ncu"))
+    with pytest.raises(ConfigError, match="cannot name the report"):
+        require_tool(Profile(mode="ncu", args=["-o", "elsewhere"]))
+
+
+@pytest.mark.parametrize(
+    ("environ", "tool"),
+    [
+        ({"NSYS_PROFILING_SESSION_ID": "1011"}, "nsys"),
+        ({"NV_COMPUTE_PROFILER_PERFWORKS_DIR": "/opt"}, "ncu"),
+        ({"NSYS_PROFILING_SESSION_ID": "", "LD_PRELOAD": "libother.so"}, None),
+    ],
+)
+def test_a_profiler_is_known_by_its_variables(environ, tool):
+    assert detect_profiler(environ) == tool
