@@ -12,7 +12,6 @@ from runner.config.schema import Benchmark
 from runner.dtypes import DTYPES, Dtype, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.expressions import NeedsData, Scope, names_in, whole_number
-from runner.plan.shapes import describe_tensors
 from runner.protocol import KernelSource, Parameter, Signature
 
 Dims = tuple[int, int, int]
@@ -69,8 +68,6 @@ def _spell(scope: Scope, expression: Any, key: tuple[str | int, ...]) -> str:
         value = scope.evaluate(expression)
     except BadValue as error:
         raise BadValue(str(error), key=key) from None
-    except NeedsData:
-        raise BadValue(f"{shorten(expression)} needs a tensor's values, which the compiler cannot have", key) from None
     if isinstance(value, Dtype):
         return value.ctype
     if isinstance(value, bool):
@@ -81,9 +78,6 @@ def _spell(scope: Scope, expression: Any, key: tuple[str | int, ...]) -> str:
 
 
 def kernel_source(benchmark: Benchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
-    compiled_in = [*benchmark.template, *benchmark.defines.values()]
-    if compiled_in and (benchmark.tensors.keys() - names.keys()) & _names_in(tuple(map(str, compiled_in))):
-        names = {**names, **describe_tensors(benchmark, names)}
     scope = Scope(names)
     template = [_spell(scope, item, ("template", index)) for index, item in enumerate(benchmark.template)]
     defines = [

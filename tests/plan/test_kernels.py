@@ -111,7 +111,7 @@ def test_a_triton_grid_is_checked_unless_the_autotuner_decides_it():
 
 def test_templates_and_defines_are_spelt_in_cpp():
     case = benchmark(
-        template=["dtype", "ctype(x)", "n / 2", "n > 1"],
+        template=["dtype", "ctype(float32)", "n / 2", "n > 1"],
         defines={"SCALE": 2.0, "FAST": None, "OP": "'max'"},
         options=["-Iinclude", "-lineinfo"],
         folder="/project",
@@ -119,8 +119,8 @@ def test_templates_and_defines_are_spelt_in_cpp():
     source = kernel_source(case, NAMES, 80)
     assert source.entry == "k<__half, float, 500, true>"
     assert source.options == ("-I/project/include", "-lineinfo", "-DSCALE=2.0", "-DFAST", "-DOP=max")
-    with pytest.raises(BadValue, match="tensor's values"):
-        kernel_source(benchmark(template=["x.sum()"]), NAMES, 80)
+    with pytest.raises(BadValue, match="not a number, a type or text"):
+        kernel_source(benchmark(template=["(1, 2)"]), NAMES, 80)
 
 
 def test_source_files_follow_includes_and_an_edit_is_seen(tmp_path):

@@ -130,7 +130,8 @@ class EventWatch:
     def findings(self, laps: list[Lap]) -> Findings:
         method, warnings = self.bracket.gate_findings(laps)
         warnings += self.bracket.stream_warnings(laps)
-        if self._timed.several_ranks and median(lap.host_us - _LAUNCH_BOUND_SHARE * lap.device_us for lap in laps) > 0:
+        launch_bound = median((lap.host_us or 0) - _LAUNCH_BOUND_SHARE * lap.device_us for lap in laps) > 0
+        if self._timed.several_ranks and launch_bound:
             warnings.append(
                 "the calls took as long on the host as on the GPU, so this may be the rate at which Python issues "
                 "them. Unless they wait for the GPU, as a barrier does, measure.timer=graph leaves the host out"

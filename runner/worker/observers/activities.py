@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from runner.worker.devices.gpu import Activity
@@ -19,7 +18,7 @@ def device_work(events: Iterable[Any]) -> list[Activity]:
     return [
         Activity(event.start_ns(), event.start_ns() + event.duration_ns())
         for event in events
-        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
+        if event.device_type().name == "CUDA" and not event.is_user_annotation()
     ]
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from runner.errors import BadValue, shorten
 
@@ -46,5 +47,5 @@ def to_tensor(value: Any) -> torch.Tensor:
         return torch.from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
     if hasattr(value, "__dlpack__"):
         backwards = any(stride < 0 for stride in getattr(value, "strides", ()))
-        return torch.from_dlpack(value.copy() if backwards else value)
+        return from_dlpack(value.copy() if backwards else value)
     raise BadValue(f"the function returned {shorten(value)}, which is no tensor, array or number")

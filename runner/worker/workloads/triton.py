@@ -53,7 +53,7 @@ def _resources(compiled: Any, tuner: Any) -> Metrics:
     }
     if chosen := getattr(tuner, "best_config", None):
         metrics |= {f"tuned.{name}": value for name, value in chosen.all_kwargs().items()}
-    return {name: value for name, value in metrics.items() if type(value) in (int, float) and value is not None}
+    return {name: value + 0 for name, value in metrics.items() if isinstance(value, int | float)}  # + 0: no bools
 
 
 def build(context: Context) -> Workload:

@@ -1,4 +1,4 @@
-"""The real CudaDevice over stand-ins for the driver, so that its own lines run and keep to the libraries' signatures."""
+"""The real CudaDevice over stand-ins for the driver, so that its lines run and keep to torch's signatures."""
 
 import gc
 import sys
