@@ -108,6 +108,8 @@ class EventWatch:
         self.bracket = Bracket(gpu, gated=not timed.several_ranks)
         if self.bracket.gate:
             prepare()
+            make_calls(timed, 1)  # refills the memory pools: asking the driver for memory may wait for the gate
+            prepare()
             if not self.bracket.time(partial(make_calls, timed, 1)).gated:
                 self.bracket.drop_gate(_SYNCHRONISES)
 

@@ -82,9 +82,16 @@ def test_code_that_synchronises_costs_one_timeout_and_none_of_the_samples():
     assert "measure.timer=cupti" in report.warnings[0]
 
 
+def test_a_first_allocation_that_waits_is_not_taken_for_the_codes_habit():
+    gpu = SimulatedGpu()
+    calls = iter([syncing(gpu)])
+    _, report = measure(gpu, lambda: next(calls, lambda: gpu.launch(5))())
+    assert report.method["gate"] is True and gpu.now_us < 1e4
+
+
 def test_one_pause_of_the_host_does_not_cost_the_gate():
     gpu = SimulatedGpu()
-    pauses = iter([0, 0, 2e6])
+    pauses = iter([0, 0, 0, 2e6])
 
     def call():
         gpu.now_us += next(pauses, 0)
@@ -99,7 +106,7 @@ def test_one_pause_of_the_host_does_not_cost_the_gate():
 
 def test_code_that_starts_to_synchronise_later_loses_the_gate():
     gpu = SimulatedGpu()
-    calls = iter([lambda: gpu.launch(5)] * 3)
+    calls = iter([lambda: gpu.launch(5)] * 4)
     _, report = measure(gpu, lambda: next(calls, syncing(gpu))(), samples=30)
     assert gpu.now_us < 3.1e6
     assert "28 of 30 samples" in report.warnings[0]
