@@ -21,7 +21,7 @@ _MAX_LINE = 2000  # longer ones are someone else's
 _TYPES = r"u?int(?:8|32|64)|half|float|double|bfloat16|f8e4m3|f8e5m2|char|int"
 _REDOPS = r"sum|prod|max|min|avg|mulsum|none"
 _NOT_FIGURES = ("n/a", "inf", "nan", "-nan")
-_NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[\d+,\d+\](?:\[[^\]]*\])?<std(?:out|err)>:|\[rank\d+\]:|\ufeff")
+_NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[\d+,\d+\](?:\[[^\]]*\])?<std(?:out|err)>:|\[rank\d+\]:|[\ufeff\0]")
 _DEBUG = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN|TRACE|CALL)")
 _GLUED = re.compile(rf"-1|N/A|\d+e[+-]\d\d|0|\d+|{_REDOPS}|{_TYPES}")
 _ROW = re.compile(r"(?<![\w.,-])(\d{1,19})\s+(\d{1,19})\s+([a-z]\w*)(?!\S)")
@@ -65,10 +65,10 @@ class _Reader:
         return self.log.launches[-1]
 
     def read(self, line: str, place: str) -> None:
-        line = self._without_debug(_NOISE.sub(" ", line[:_MAX_LINE]))
+        line = self._without_debug(" ".join(_NOISE.sub(" ", line[:_MAX_LINE]).split()))
         if failure := _FAILURE.search(line):
             self.launch.failure = self.launch.failure or failure[0].strip()
-            line = line[: failure.start()]
+            line = re.sub(r"\S+( pid \d+)?: $", "", line[: failure.start()])  # its host, which may follow half a row
         if self._comment(line, place):
             return
         if self.prefix.endswith(":"):

@@ -19,11 +19,19 @@ from runner.tracking.entry import Reply
 
 SERVER_PATIENCE_S = 7.0  # for one request
 _LOCAL_PATIENCE_S = 180.0  # for the import, and for a file that other runs are writing to
+_MAX_PATIENCE_S = 86400.0
 _PARTING_S = 0.4
 
 
 class TrackingError(Exception):
     """The store cannot be used. The text is safe to print."""
+
+
+def _patience_s(address: Address) -> float:
+    if address.database:
+        return _LOCAL_PATIENCE_S
+    chosen = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
+    return min(float(chosen), _MAX_PATIENCE_S) if chosen.isdecimal() else SERVER_PATIENCE_S
 
 
 def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
@@ -44,7 +52,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._patience_s = _LOCAL_PATIENCE_S if address.database else SERVER_PATIENCE_S
+        self._patience_s = _patience_s(address)
         self._experiment_id: str | None = None
         self._unread = b""
         settings = {

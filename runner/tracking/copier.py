@@ -5,11 +5,13 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from runner.tracking.entry import Reply
 
 _MAX_ERROR_WORDS = 60
+_BLOCK_BYTES = 8192
 
 
 def describe(error: BaseException) -> str:
@@ -25,32 +27,41 @@ def describe(error: BaseException) -> str:
     return " ".join(words) or type(error).__name__
 
 
+def _report_long_calls(progress: Callable[[], None], database_server: bool) -> None:
+    """Uploading a trace and creating a database's tables are one call each, but show life all along."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "http.client.send" and isinstance(arguments[1], bytes) and len(arguments[1]) >= _BLOCK_BYTES:
+            progress()
+
+    sys.addaudithook(on_event)
+    if database_server:
+        from sqlalchemy import Engine, event
+
+        event.listen(Engine, "after_cursor_execute", lambda *_: progress())
+
+
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MLflow prints links and hints
 
     def send(reply: Reply) -> None:
-        print(json.dumps(reply), file=replies, flush=True)
+        replies.write(json.dumps(reply).encode() + b"\n")
+        replies.flush()
 
     opening = json.loads(sys.stdin.readline())
-    patience_s = opening.pop("patience_s")
-    experiment = opening.pop("experiment")
 
-    def progress(extra_s: float) -> None:
-        send({"deadline": time.monotonic() + patience_s + extra_s})
+    def progress() -> None:
+        send({"deadline": time.monotonic() + opening["patience_s"]})
 
     try:
         gc.disable()  # collections take a good part of the import's time, and find next to nothing
         from runner.tracking.store import Store
 
-        if opening["artifacts"] and not opening["database"]:
-            from sqlalchemy import Engine, event
-
-            # A database server: creating its tables is one long call, but many statements.
-            event.listen(Engine, "after_cursor_execute", lambda *_: progress(0))
-        progress(0)
-        store = Store(**opening, progress=progress)
-        experiment_id = store.open_experiment(experiment)
+        _report_long_calls(progress, bool(opening["artifacts"] and not opening["database"]))
+        progress()
+        store = Store(opening["uri"], opening["database"], opening["artifacts"], progress)
+        experiment_id = store.open_experiment(opening["experiment"])
         gc.freeze()
         gc.enable()
         send({"value": experiment_id})

@@ -21,16 +21,15 @@ from runner.tracking.address import relative_uri
 from runner.tracking.entry import DIGEST_TAG, RUN_TAG, SERIES_TAG, STATUS_TAG, VIEW_TAG, Entry
 
 _BATCH = 900  # a server takes 1,000 metrics and params in one request
-_SLOWEST_UPLOAD_BYTES_PER_S = 100_000
 _KEPT_VIEWS = 100  # they are tags of the experiment, which the UI loads whole
 _MAX_LISTED_RUNS = 300  # more ids would not fit in a tag
 
 
 class Store:
     def __init__(
-        self, uri: str | None, database: str | None, artifacts: str | None, progress: Callable[[float], None]
+        self, uri: str | None, database: str | None, artifacts: str | None, progress: Callable[[], None]
     ) -> None:
-        """`progress` is called before each request, with the extra seconds that it may fairly take."""
+        """`progress` is called before each request."""
         self._progress = progress
         self._location = Path(artifacts).as_uri() if artifacts else None
         self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -51,7 +50,7 @@ class Store:
 
     @property
     def _client(self) -> MlflowClient:
-        self._progress(0)
+        self._progress()
         return self._mlflow
 
     def open_experiment(self, name: str) -> str:
@@ -131,8 +130,7 @@ class Store:
             for name, text in entry["texts"].items():
                 files[name].write_text(text, encoding="utf-8", errors="replace")
             for name, path in (files | {name: Path(path) for name, path in entry["files"].items()}).items():
-                self._progress(path.stat().st_size / _SLOWEST_UPLOAD_BYTES_PER_S)
-                self._mlflow.log_artifact(run_id, str(path), posixpath.dirname(name) or None)
+                self._client.log_artifact(run_id, str(path), posixpath.dirname(name) or None)
 
     def save_view(self, key: str, view: dict[str, Any], search: str | None, run_ids: list[str]) -> None:
         with self._lock:

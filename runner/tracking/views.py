@@ -66,6 +66,7 @@ def build_view(runs: list[Run]) -> dict[str, Any]:
     for name in _CHARTED:
         if name in single:
             charts.append(_chart(name if name.startswith("profiled") else f"best.{name}", "BAR"))
+    steps = list(dict.fromkeys(result.x for result in results if result.x))
     axes = dict.fromkeys(axis for result in results for axis in result.axes if axis != result.x)
     params = dict.fromkeys(["bench", "device", *map(safe_key, list(axes)[:_MAX_AXIS_COLUMNS])])
     best = [f"best.{name}" for name in _CHARTED if name in along_x | single and not name.startswith("profiled")]
@@ -81,7 +82,7 @@ def build_view(runs: list[Run]) -> dict[str, Any]:
         "compareRunSections": [
             {
                 "uuid": "benchmarks",
-                "name": "Benchmarks (Step is each benchmark's x axis: bytes for a collective)",
+                "name": f"Step = {' or '.join(steps[:4])}" if steps else "Benchmarks",
                 "display": True,
                 "isReordered": True,
                 "deleted": False,

@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.config.schema import Mlflow
+from runner.errors import ConfigError
+from runner.results.series import gather_series
+from runner.tracking.address import quiet_environment, resolve, settings_of
+from runner.tracking.layout import build_entry, safe_key
+from tests.folders import all_reduce, make_run, result
+
+
+def entry(tmp_path, results, **info):
+    run = make_run(tmp_path, results, **info)
+    (series,) = gather_series(run.results)
+    return build_entry(run, series, "", None)
+
+
+@pytest.mark.parametrize(
+    ("results", "statuses"),
+    [
+        (all_reduce(), ("FINISHED", "ok")),
+        (all_reduce()[:2], ("KILLED", "interrupted")),
+        (all_reduce()[:2] + all_reduce(status="timeout")[2:3], ("FAILED", "timeout")),
+        (all_reduce(status="skipped"), ("FINISHED", "skipped")),
+    ],
+)
+def test_statuses(tmp_path, results, statuses):
+    found = entry(tmp_path, results)
+    assert (found["status"], found["tags"]["kernrig.status"]) == statuses
+
+
+def test_a_variants_own_settings_are_its_params_and_an_axis_beats_a_setting(tmp_path):
+    variant = {"measure": {"cache": "auto", "batch": 4}, "env": {"NCCL_ALGO": ["Ring", "Tree"], "HF_TOKEN": "x"}}
+    config = {"bench": {"kernel": {"measure": {"batch": 1}, "variants": {"b": variant}}}, "tags": {"kernrig.run": "x"}}
+    axes = {"variant": "b", "measure.cache": "cold", "NCCL_ALGO": "Ring", "kind": "dense"}
+    found = entry(tmp_path, [result(axes=axes)], config=config)
+    expected = {"measure.batch": "4", "measure.cache": "cold", "NCCL_ALGO": "Ring", "env.HF_TOKEN": "<redacted>"}
+    assert found["params"].items() >= (expected | {"kind": "python", "axis.kind": "dense"}).items()
+    assert "env.NCCL_ALGO" not in found["params"]
+    assert found["tags"]["kernrig.run"] != "x"
+
+
+def test_a_profiled_time_is_never_a_best_time(tmp_path):
+    found = entry(
+        tmp_path, [result(time_us=None, metrics={"profiled_time_us": 5})], config={"profile": {"mode": "ncu"}}
+    )
+    assert found["metrics"] == [("profiled_time_us", 5, 0)]
+    assert (found["tags"]["kernrig.profile"], found["tags"]["kernrig.cupti"]) == ("ncu", "off")
+
+
+@given(st.text(max_size=300) | st.text("./a ", max_size=5))
+def test_mlflow_accepts_every_key(name):
+    from mlflow.utils.validation import _validate_param
+
+    assert _validate_param(safe_key(name), "1").key == safe_key(name)
+
+
+def test_keys_that_had_to_change_stay_distinct():
+    assert len({safe_key(name) for name in ("a%", "a=", "a_")}) == 3
+
+
+def test_arguments_beat_the_environment_which_beats_the_default(tmp_path, monkeypatch):
+    assert resolve(Mlflow(), tmp_path).database == tmp_path / "mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://a")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")
+    assert (resolve(Mlflow(), tmp_path).uri, resolve(Mlflow(), tmp_path).experiment) == ("http://a", "nightly")
+    assert resolve(Mlflow(uri="http://b"), tmp_path).uri == "http://b"
+
+
+def test_a_password_is_hidden_also_outside_its_uri(tmp_path):
+    address = resolve(Mlflow(uri="https://me:s3/cr@t@host/path"), tmp_path)
+    assert address.server == "https://host/path"
+    assert "s3" not in address.redact(f"{address.uri} has the port 's3'")
+
+
+def test_a_redacted_uri_is_only_completed_for_the_same_server(tmp_path, monkeypatch):
+    run = make_run(tmp_path, [], config={"mlflow": {"uri": "http://me:<redacted>@a", "experiment": "e"}})
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:pw@b")
+    with pytest.raises(ConfigError, match="credentials are not stored"):
+        settings_of(run, Mlflow())
+    assert settings_of(run, Mlflow(uri="http://c")) == Mlflow(uri="http://c", experiment="e")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:pw@a/")
+    assert settings_of(run, Mlflow()).uri == "http://me:pw@a/"
+
+
+def test_telemetry_is_off_unless_the_user_turns_it_on(monkeypatch):
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    assert quiet_environment()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "false")
+    assert quiet_environment()["MLFLOW_DISABLE_TELEMETRY"] == "false"

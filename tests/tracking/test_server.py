@@ -1,0 +1,79 @@
+import base64
+import itertools
+import signal
+
+import psutil
+
+from runner.config.schema import Mlflow
+from runner.pipeline.publish import Publisher
+from runner.tracking import connection
+from tests.folders import SIZES, all_reduce, make_run, result
+from tests.nccl_logs import text_log
+from tests.tracking.stores import Copy, free_port, relay
+
+
+def test_a_server_gets_curves_and_artifacts_and_nobody_sees_the_password(kernrig, server):
+    with relay(server) as front:
+        host = f"127.0.0.1:{front.server_port}"
+        log = kernrig.write("a.log", text_log())
+        done = kernrig("import", log, f"mlflow.uri=http://me:hunter2@{host}", "mlflow.experiment=it's [odd]")
+        assert "credentials are not stored" in kernrig("sync", "latest", code=2).stderr
+        again = kernrig("sync", env={"MLFLOW_TRACKING_URI": f"http://me:hunter2@{host}"})
+    assert front.authorizations == {f"Basic {base64.b64encode(b'me:hunter2').decode()}"}
+    assert f"Curves: http://{host}/#/experiments/" in done.stderr
+    assert "0 series copied" in again.stdout
+
+    copy = Copy(server, "it's [odd]")
+    (logged,) = copy.runs()
+    assert copy.curve(logged) == [(one["axes"]["size"], one["metrics"]["time_us"]) for one in kernrig.results()]
+    stored = [path.read_text() for path in kernrig.latest.iterdir() if path.is_file()]
+    assert "hunter2" not in str([done.stdout, done.stderr, again.stdout, again.stderr, stored, logged.to_dictionary()])
+    assert not (kernrig.folder / "outputs/mlflow.db").exists()
+
+
+def test_sync_completes_a_copy_that_a_dying_server_left_half_made(kernrig, server):
+    long = [result("long", {"n": n}, x="n", series_length=300) for n in range(1, 301)]
+    run = make_run(kernrig.folder / "outputs", all_reduce(2) + all_reduce(3) + long)
+    uploads = itertools.count(1)
+    with relay(server, dies_at=lambda path: "mlflow-artifacts" in path and next(uploads) == 5) as front:
+        uri = f"mlflow.uri=http://127.0.0.1:{front.server_port}"
+        assert "incomplete" in kernrig("sync", uri, "mlflow.experiment=dying", code=3).stderr
+    copy = Copy(server, "dying")
+    assert copy.statuses() == ["FINISHED", "RUNNING"]
+
+    assert "2 series copied" in kernrig("sync", run.id, f"mlflow.uri={server}", "mlflow.experiment=dying").stdout
+    assert copy.statuses() == ["FINISHED"] * 3
+    assert [step for step, _ in copy.curve(copy.runs()[1])] == SIZES
+    assert len(copy.curve(copy.runs()[2])) == 300
+
+
+def test_a_server_that_is_down_costs_no_result(kernrig):
+    uri = f"mlflow.uri=http://me:hunter2@127.0.0.1:{free_port()}"
+    stderr = kernrig("import", kernrig.write("a.log", text_log()), uri, code=3).stderr
+    assert "Connection refused" in stderr
+    assert f"kernrig sync {kernrig.latest}" in stderr
+    assert "hunter2" not in stderr
+    assert len(kernrig.results()) == 4
+
+
+def test_a_server_that_hangs_is_given_up_once(tmp_path, silent_server, monkeypatch):
+    monkeypatch.setattr(connection, "SERVER_PATIENCE_S", 0.5)
+    children = psutil.Process().children()
+    publisher = Publisher(Mlflow(uri=f"http://127.0.0.1:{silent_server.getsockname()[1]}"), tmp_path)
+    publisher.wait()
+    assert publisher.problem.endswith("no answer within 0.5 s")
+    run = make_run(tmp_path, all_reduce())
+    publisher.complete(run)
+    assert psutil.Process().children() == children
+    assert publisher.finish([run]) is None
+
+
+def test_ctrl_c_gets_out_of_a_request_and_leaves_no_process(kernrig, silent_server):
+    make_run(kernrig.folder / "outputs", all_reduce())
+    process = kernrig.start("sync", f"mlflow.uri=http://127.0.0.1:{silent_server.getsockname()[1]}")
+    with silent_server.accept()[0]:
+        (child,) = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60) == ("", "")
+    assert process.returncode == 130
+    assert not child.is_running()
