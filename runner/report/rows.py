@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from runner.results.folder import Run
@@ -46,8 +47,13 @@ class Benchmark:
         return " ".join(f"{key.name}={row.labels[key]}" for key in self.varied if key in row.labels and key != without)
 
 
+@cache
+def _axis_key(name: str) -> Key:
+    return Key(name, is_axis=True)
+
+
 def x_key(result: Result) -> Key | None:
-    return Key(result.x, is_axis=True) if result.x is not None and result.x in result.axes else None
+    return _axis_key(result.x) if result.x is not None and result.x in result.axes else None
 
 
 def _folder_id(run: Run) -> str:
@@ -87,7 +93,7 @@ def _rows(run: Run, number: str | None) -> list[Row]:
     rows = []
     for index, point in enumerate(points):
         result = point.result
-        labels = {Key(axis, True): result.label(axis) for axis in result.axes}
+        labels = {_axis_key(axis): result.label(axis) for axis in result.axes}
         labels |= {HOST: result.host, DEVICE: result.device}
         for name, value in run.info.swept.items():
             if name not in result.axes and name != "bench":
@@ -99,7 +105,7 @@ def _rows(run: Run, number: str | None) -> list[Row]:
 
 
 def _benchmark(name: str, rows: list[Row]) -> Benchmark:
-    if len({frozenset(row.labels.items()) for row in rows}) < len(rows):
+    if rows[0].run is not rows[-1].run and len({frozenset(row.labels.items()) for row in rows}) < len(rows):
         rows = [replace(row, labels={**row.labels, JOB: row.run.id.partition("/")[2] or "-"}) for row in rows]
     keys = list(dict.fromkeys(key for row in rows for key in row.labels))
     ranks: dict[Key, dict[str | None, int]] = {}

@@ -9,6 +9,7 @@ from runner.report.rows import DEVICE, HOST, Benchmark, Row
 from runner.units import format_figure, format_time
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
 _PROFILED = "Times under a profiler are no measurement. Run again without profile mode to measure."
 
@@ -57,6 +58,8 @@ def _memory(size_bytes: float) -> str:
 
 def _spread_pct(row: Row) -> float | None:
     """How far apart the rounds lie, which the noise within one round does not show."""
+    if len(row.point.rounds) == 1:
+        return None
     times = [result.metrics["time_us"] for result in row.point.rounds if "time_us" in result.metrics]
     median = row.metrics.get("time_us")
     return 100 * (max(times) - min(times)) / median if len(times) > 1 and median else None
@@ -147,9 +150,9 @@ def _notes(benchmark: Benchmark, named_cases: int) -> list[Note]:
             outcomes[result.status, (result.reason or "no reason was recorded") + blame].append(row)
         if row.slower:
             slow[result.host, result.device].append(row.slower)
-        # Warnings that differ only in their figures are one warning.
+        # Warnings that differ only in their figures are one warning, unless they name different ranks.
         texts = [text for one in row.point.rounds for text in one.warnings]
-        for pattern, text in {re.sub(r"\d[\d.,]*( ?[nµm]?s\b)?", "#", text): text for text in texts}.items():
+        for pattern, text in {_FIGURE.sub(r"\1#", text): text for text in texts}.items():
             warnings.setdefault(pattern, (text, []))[1].append(row)
 
     notes = [

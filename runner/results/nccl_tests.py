@@ -81,7 +81,8 @@ def _result(launch: Launch, row: Row, op: str, ranks: int) -> Result:
         algbw, busbw = bandwidths(op, row.size, ranks, timing.time_us.value)
         if timing.busbw_gb_s and timing.busbw_gb_s.error * timing.time_us.value < timing.time_us.error * busbw:
             algbw, busbw = algbw * timing.busbw_gb_s.value / busbw, timing.busbw_gb_s.value  # it has more digits
-        metrics = {"time_us": timing.time_us.value, "size_bytes": row.size, "algbw_gb_s": algbw, "busbw_gb_s": busbw}
+        metrics = {"time_us": timing.time_us.value, "size_bytes": row.size, "algbw_gb_s": algbw}
+        metrics |= {"busbw_gb_s": busbw} if busbw else {}  # one rank has no bus
         checked = timing.wrong is not None or (timing.deviation is not None and launch.passed is not None)
         outcome = {"status": "ok", "metrics": metrics, "checked": checked}
     return Result(

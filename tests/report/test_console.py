@@ -81,6 +81,15 @@ def test_failures_have_reasons_and_culprits_and_warnings_do_not_flood(tmp_path):
     assert sum("Stop other work" in line for line in lines) == 1
 
 
+def test_warnings_about_different_ranks_stay_apart(tmp_path):
+    late = [(1, "2.00 ms"), (1, "1.10 s"), (3, "2.00 ms")]
+    results = [result(axes={"n": n}, warnings=[f"rank {rank} is late by {by}"]) for n, (rank, by) in enumerate(late)]
+    assert [line for line in rows(printed(make_run(tmp_path, results))) if "late" in line] == [
+        "The first: rank 1 is late by 2.00 ms",
+        "rank 3 is late by 2.00 ms",
+    ]
+
+
 def test_a_profiled_time_is_not_called_a_time(tmp_path):
     lines = rows(printed(make_run(tmp_path, [result(time_us=None, metrics={"profiled_time_us": 1500})])))
     assert (lines[1], lines[3]) == ("profiled time", "1.50 ms")

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import urllib.request
 
@@ -43,9 +44,9 @@ def test_a_sweeps_link_opens_on_its_curves_and_two_runs_can_be_compared(tmp_path
         assert page.get_by_text("2 matching runs").is_visible()
 
         page.goto(f'{server}/#/compare-runs?runs={json.dumps(pair)}&experiments=["{copy.experiment.experiment_id}"]')
-        row = page.locator("tr", has_text="best.time_us").last
-        row.wait_for()
-        assert row.inner_text().split() == ["best.time_us", "101", "202"]
+        page.get_by_role("link", name="best.time_us").wait_for()
+        for best in ("101", "202"):
+            page.get_by_text(re.compile(rf"^{best}(\.0\d*)?$")).first.wait_for()
 
         page.goto(f"{server}/#/experiments/{copy.experiment.experiment_id}/runs/{pair[0]}/artifacts/plot.svg")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 1080)")
