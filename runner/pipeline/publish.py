@@ -39,6 +39,7 @@ class Publisher:
             self.problem = str(error)
             self.close()
         except KeyboardInterrupt:
+            self.problem = "interrupted"
             self.close(patient=True)
             raise
 

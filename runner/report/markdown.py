@@ -36,7 +36,7 @@ def _section(table: Table, limit: int) -> Iterator[str]:
     """With at most `limit` rows and notes. The notes begin with the failures."""
     yield f"#### {_escape(table.name)}\n"
     if table.facts:
-        yield f"With {_escape(', '.join(table.facts))}.\n"
+        yield f"({_escape(', '.join(table.facts))})\n"
     if table.figures:
         columns = table.keys + table.figures
         yield f"| {' | '.join(_escape(column.heading) for column in columns)} |"

@@ -3,7 +3,9 @@
 import gc
 import json
 import os
+import select
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -41,9 +43,18 @@ def _report_long_calls(progress: Callable[[], None], database_server: bool) -> N
         event.listen(Engine, "after_cursor_execute", lambda *_: progress())
 
 
+def _leave_with_reader(descriptor: int) -> None:
+    """If the supervisor is killed, a request that hangs must not keep this process alive for minutes."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLERR)
+    poller.poll()
+    os._exit(1)
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MLflow prints links and hints
+    threading.Thread(target=_leave_with_reader, args=(replies.fileno(),), daemon=True).start()
 
     def send(reply: Reply) -> None:
         replies.write(json.dumps(reply).encode() + b"\n")

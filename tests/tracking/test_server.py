@@ -3,6 +3,7 @@ import itertools
 import signal
 
 import psutil
+import pytest
 
 from runner.config.schema import Mlflow
 from runner.pipeline.publish import Publisher
@@ -68,12 +69,13 @@ def test_a_server_that_hangs_is_given_up_once(tmp_path, silent_server, monkeypat
     assert publisher.finish([run]) is None
 
 
-def test_ctrl_c_gets_out_of_a_request_and_leaves_no_process(kernrig, silent_server):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_signal_gets_out_of_a_request_and_leaves_no_process(kernrig, silent_server, number, code):
     make_run(kernrig.folder / "outputs", all_reduce())
     process = kernrig.start("sync", f"mlflow.uri=http://127.0.0.1:{silent_server.getsockname()[1]}")
-    with silent_server.accept()[0]:
-        (child,) = psutil.Process(process.pid).children()
-        process.send_signal(signal.SIGINT)
+    with silent_server.accept()[0] as request:
+        process.send_signal(number)
         assert process.communicate(timeout=60) == ("", "")
-    assert process.returncode == 130
-    assert not child.is_running()
+        request.settimeout(60)
+        assert request.makefile("rb").read().startswith(b"GET ")  # it ends when the client's process does
+    assert process.returncode == code
