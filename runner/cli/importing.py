@@ -6,10 +6,11 @@ from pathlib import Path
 
 from runner.cli.arguments import Parser, store_arguments
 
-_USAGE = "LOG [--op OP] [--world-size N] [output_dir=DIR] [mlflow.KEY=VALUE]"
+_USAGE = "LOG [--op OP] [--world-size N] [KEY=VALUE...]"
 _DESCRIPTION = "Make a run from the text or JSON of nccl-tests,\nas a baseline for `compare` and as curves in MLflow."
 _EPILOG = """\
-LOG is a file, or - for stdin. Launchers' prefixes and NCCL's debug lines may stay in.
+LOG is a file, or - for stdin. Launchers' prefixes and NCCL's debug lines may
+stay in. KEY is output_dir, mlflow.enabled, mlflow.uri or mlflow.experiment.
 
 examples:
   kernrig import all_reduce.log

@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from runner.pipeline.publish import Publisher
     from runner.results.folder import Run
 
-_USAGE = "[RUN...] [output_dir=DIR] [mlflow.uri=URI] [mlflow.experiment=NAME]"
+_USAGE = "[RUN...] [output_dir=DIR] [mlflow.KEY=VALUE]"
 _DESCRIPTION = "Copy to MLflow whatever it lacks of stored runs. Safe to repeat."
 _EPILOG = """\
 RUN is a folder, a run's id, or `latest`; by default, every run in output_dir.
 Each goes to the store that it was made with, unless the arguments name another.
 
 examples:
-  kernrig sync               # also rebuilds a deleted store, or mends a moved one
-  kernrig sync latest mlflow.uri=http://tracker:5000"""
+  kernrig sync    # also rebuilds a deleted store, or mends a moved one
+  kernrig sync latest mlflow.uri=http://tracker:5000 mlflow.experiment=nightly"""
 
 
 def _copy(publisher: "Publisher", folders: "list[list[Run]]") -> None:

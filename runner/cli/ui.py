@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from runner.cli.stores import Stores
     from runner.pipeline.publish import Publisher
 
-_USAGE = "[RUN...] [--port N] [output_dir=DIR] [mlflow.uri=URI] [mlflow.experiment=NAME]"
-_DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves. Ctrl-C stops it."
+_USAGE = "[RUN...] [--port N] [output_dir=DIR] [mlflow.KEY=VALUE]"
+_DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves."
 _EPILOG = """\
-RUN is a folder, a run's id, or `latest` (the default). The link overlays all the
-runs that are named. Where the store is a tracking server, the link leads to that
-server, and nothing is started.
+RUN is a folder, a run's id, or `latest` (the default). The link overlays all
+the runs that are named. Where the store is a tracking server (mlflow.uri=), the
+link leads to that server, and nothing is started. Ctrl-C stops the UI.
 
 examples:
   kernrig ui

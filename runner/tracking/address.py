@@ -17,7 +17,7 @@ DEFAULT_EXPERIMENT = "kernrig"
 DEFAULT_PORT = 5000
 _STORED_KEYS = ("uri", "experiment")
 _SQLITE = "sqlite:///"
-_CREDENTIALS = re.compile(r"(?<=://).*@", re.DOTALL)
+_CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!.*://))(?!/).*@", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ That also keeps its import, its memory and its environment variables out of the 
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -100,6 +101,8 @@ class Connection:
     def _failure(self, cause: str) -> TrackingError:
         if self.address.uri is None and ("sqlite3." in cause or "schema" in cause):
             cause += ". If the file is damaged or from another MLflow, move it away: `kernrig sync` rebuilds it"
+        if self.address.uri and re.fullmatch(r"[^/]+:\d+/?", self.address.uri):
+            cause = "a server's URI starts with http:// or https://"
         return TrackingError(f"{self.address}: {self.address.redact(cause)}")
 
     def _send(self, **request: object) -> None:

@@ -24,7 +24,7 @@ def describe(error: BaseException) -> str:
             return cause.strerror
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, ImportError):
-        return f"{error}. Install it with `pip install mlflow`"
+        return f"{error}. Install it, or go without MLflow: mlflow.enabled=false"
     words = str(error).split()[:_MAX_ERROR_WORDS]  # whole words, since half a URI would escape redaction
     return " ".join(words) or type(error).__name__
 

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import mlflow
+import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, Run
@@ -40,6 +41,9 @@ class Store:
             os.chdir(path.parent)
             uri = relative_uri(path)
             self._lock = FileLock(path.with_name(f".{path.name}.lock"))
+        elif uri and artifacts:
+            # A database server. MLflow would try for minutes and not say why it fails.
+            sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
         mlflow.set_tracking_uri(uri or "")  # artifact repositories look there, not at the client
         with self._lock:
             if database:

@@ -72,6 +72,8 @@ def test_a_password_is_hidden_also_outside_its_uri(tmp_path):
     address = resolve(Mlflow(uri="https://me:s3/cr@t@host/path"), tmp_path)
     assert address.server == "https://host/path"
     assert "s3" not in address.redact(f"{address.uri} has the port 's3'")
+    assert str(resolve(Mlflow(uri="me:pw@host:5000"), tmp_path)) == "me:<redacted>@host:5000"
+    assert str(resolve(Mlflow(uri="sqlite:////me@work/a.db"), tmp_path)) == "sqlite:////me@work/a.db"
 
 
 def test_a_redacted_uri_is_only_completed_for_the_same_server(tmp_path, monkeypatch):
