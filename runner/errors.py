@@ -34,6 +34,16 @@ class ClusterError(KernrigError):
     exit_code = 1
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does."""
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 143 if isinstance(error, Terminated) else 130
+    return error.exit_code if isinstance(error, KernrigError) else 1
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else lists them."""
     options = {choice.lower(): choice for choice in choices}

@@ -206,6 +206,9 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
         # parse() has vetted the syntax, so simpleeval's scan of every intermediate value is only cost.
         return _HANDLERS[type(node)](self, node)
 
+    def _eval_constant(self, node: ast.Constant) -> Any:
+        return node.value
+
     def _eval_list(self, node: ast.List) -> list[Any]:
         return [self._eval(item) for item in node.elts]
 
@@ -218,6 +221,10 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
 
     def _eval_attribute(self, node: ast.Attribute) -> Any:
         owner = self._eval(node.value)
+        if isinstance(owner, Mapping):  # counters.l1_hit_rate
+            if node.attr not in owner:
+                raise BadValue(f"unknown name '{ast.unparse(node)}'. {suggest(node.attr, owner)}")
+            return owner[node.attr]
         if not hasattr(owner, "shape") and not isinstance(owner, tuple):
             raise TypeError(f"only tensors have attributes such as .{node.attr}")
         return getattr(owner, node.attr)

@@ -80,9 +80,9 @@ class Join(Record):
     rank: int
     world_size: int
     device: str
-    threads: int
+    threads: int | None  # None leaves it to OMP_NUM_THREADS
     backend: str | None  # None: no process group
-    store: str  # file:PATH, or tcp:HOST:PORT/PREFIX
+    store: str  # file:PATH (from the scratch folder), or tcp:HOST:PORT/PREFIX
     init_s: float
     op_s: float
     case_s: float
@@ -105,6 +105,7 @@ class Task(Record):
     values: dict[str, Scalar | None]  # every axis, defaults included, with device_type and sm_count
     seed: int
     profile: dict[str, Any]
+    passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
     batch: int | None = None  # `ab` gives both sides the same
 
 
@@ -135,24 +136,35 @@ class Measured(Record):
 class Done(Record):
     type: Literal["done"] = "done"
     observation: Observation = Field(default_factory=Observation)
-    files: list[str] = []  # in the worker's scratch folder
 
 
 class Failed(Record):
     type: Literal["failed"] = "failed"
-    # raised: its own fault. timeout, peer: it was waiting for others. memory: the tensors do not fit.
-    cause: Literal["raised", "timeout", "peer", "memory"]
+    cause: Literal["raised", "timeout", "peer"]  # its own fault, or else how its wait for the others ended
     summary: str
     traceback: str
     beat: Beat | None = None
 
 
 Message = Annotated[
-    Machine | Probe | Compile | Compiled | Join | Connect | Ready | Task | Ping | Quit | Beat | Measured | Done | Failed,
+    Machine
+    | Probe
+    | Compile
+    | Compiled
+    | Join
+    | Connect
+    | Ready
+    | Task
+    | Ping
+    | Quit
+    | Beat
+    | Measured
+    | Done
+    | Failed,
     Field(discriminator="type"),
 ]
 
-SCRATCH_VARIABLE = "KERNRIG_SCRATCH"  # a folder of the worker's own, on its host
+SCRATCH_VARIABLE = "KERNRIG_SCRATCH"  # a folder of the worker's own; what it leaves there is kept with the run
 
 
 @cache

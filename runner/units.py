@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from runner.errors import BadValue, shorten
 Scalar = bool | int | float | str
 
 MAX_RANGE_VALUES = 1_000_000
+_MAX_COMPUTED_VALUES = 1_000
 _MAX_MAGNITUDE = 2**128
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _DECIMAL = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
@@ -140,13 +142,14 @@ def is_range(value: object) -> bool:
     return isinstance(value, str) and ".." in value and bool(re.match(r"\s*[+-]?\.?\d", value))
 
 
-def parse_range(text: str) -> list[Value]:
-    """`A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
+def _read_range(text: str) -> tuple[Sequence[int | float], bool]:
+    """A range's numbers, not yet laid out where they are whole, and whether they were written as sizes."""
     refuse_ambiguous(text)
     match = _RANGE.fullmatch(text.strip()) if len(text) < 300 else None
     first, last = (_exact(match["first"]), _exact(match["last"])) if match else (None, None)
     if match is None or first is None or last is None:
         raise BadValue(f"{shorten(text)} is not a range such as 1KiB..1MiB, 1..64:x4 or 0..256:+64")
+    sized = bool(_SIZE.fullmatch(match["first"]) or _SIZE.fullmatch(match["last"]))
     rule = (match["step"] if match["step"] is not None else "x2").lower()
     adds = rule.startswith("+")
     step = _exact(rule[1:].strip()) if rule[:1] in ("+", "x", "*", "×") else None
@@ -157,22 +160,32 @@ def parse_range(text: str) -> list[Value]:
     if step <= (0 if adds else 1) or (not adds and first <= 0):
         raise BadValue(f"the range {shorten(text)} never grows. Start above 0 with a factor above 1, or step by :+N")
     if adds:
-        count = int((last - first) / step) + 1
-        if count > MAX_RANGE_VALUES:
-            raise BadValue(f"the range {shorten(text)} has {count:,} values; the limit is {MAX_RANGE_VALUES:,}")
-        start, stride = (int(first), int(step)) if first.denominator == step.denominator == 1 else (first, step)
-        numbers = [start + index * stride for index in range(count)]
-    else:
-        numbers = [first]
-        while numbers[-1] * step <= last:
-            numbers.append(numbers[-1] * step)
-            if len(numbers) > 500:
-                raise BadValue(f"the range {shorten(text)} multiplies more than 500 times; use a larger factor")
-    values = [number if isinstance(number, int) else _plain(number) for number in numbers]
-    if not adds and isinstance(values[0], int):
-        values = list(dict.fromkeys(int(value) for value in values))  # 1KiB..4KiB:x1.5 stays in whole numbers
-    sized = _SIZE.fullmatch(match["first"]) or _SIZE.fullmatch(match["last"])
-    return [Value(value, format_size(value) if sized and isinstance(value, int) else str(value)) for value in values]
+        whole = first.denominator == step.denominator == 1
+        count, limit = int((last - first) / step) + 1, MAX_RANGE_VALUES if whole else _MAX_COMPUTED_VALUES
+        if count > limit:
+            raise BadValue(f"the range {shorten(text)} has {count:,} values; the limit is {limit:,}")
+        if whole:
+            return range(int(first), math.floor(last) + 1, int(step)), sized
+        return [_plain(first + index * step) for index in range(count)], sized
+    numbers = [first]
+    while numbers[-1] * step <= last:
+        numbers.append(numbers[-1] * step)
+        if len(numbers) > _MAX_COMPUTED_VALUES:
+            raise BadValue(f"the range {shorten(text)} has more than {_MAX_COMPUTED_VALUES:,} values")
+    convert = int if first.denominator == 1 else _plain  # 1KiB..4KiB:x1.5 stays in whole numbers
+    return list(dict.fromkeys(convert(number) for number in numbers)), sized
+
+
+def outline_range(text: str) -> tuple[int, list[int | float]]:
+    """How many values a range has, and its first two, without expanding it."""
+    numbers, _ = _read_range(text)
+    return len(numbers), list(numbers[:2])
+
+
+def parse_range(text: str) -> list[Value]:
+    """`A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
+    numbers, sized = _read_range(text)
+    return [Value(item, format_size(item) if sized and isinstance(item, int) else str(item)) for item in numbers]
 
 
 def format_size(size_bytes: int) -> str:

@@ -70,7 +70,11 @@ def store_arguments(words: list[str]) -> StoreArguments:
         given[key] = value[1:-1] if quoted else value
     output_dir = Path(given.pop("output_dir", "outputs")).expanduser()
     mlflow = {
-        key.removeprefix("mlflow."): parse_flag(value) if key == "mlflow.enabled" else None if value == "null" else value
+        key.removeprefix("mlflow."): parse_flag(value)
+        if key == "mlflow.enabled"
+        else None
+        if value == "null"
+        else value
         for key, value in given.items()
     }
     return StoreArguments([word for word in words if not is_override(word)], output_dir, Mlflow.model_validate(mlflow))

@@ -4,10 +4,10 @@ import importlib
 import os
 import signal
 import sys
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NoReturn
 
-from runner.errors import KernrigError
+from runner.errors import KernrigError, Terminated, exit_code_of
 from runner.redaction import redact_text
 
 # Each is imported only when it is used, which keeps `--help` and config errors quick.
@@ -25,31 +25,35 @@ COMMANDS = {
 }
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
-
-
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, lambda *_: None)  # launchers repeat the signal, and the clean-up is brief
     raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
+def find_command(arguments: list[str]) -> tuple[ModuleType, list[str]]:
+    """The subcommand's module, and the arguments that are its own."""
+    for index, word in enumerate(arguments):
+        if word.startswith("-") or arguments[index - 1 : index] in (["--config-dir"], ["-cd"], ["--threshold"]):
+            continue
+        if word in COMMANDS:
+            return importlib.import_module(f"runner.cli.{COMMANDS[word][0]}"), arguments[:index] + arguments[
+                index + 1 :
+            ]
+        break
+    return importlib.import_module("runner.cli.run"), arguments
+
+
 def main(arguments: list[str]) -> int:
-    name = next((word for word in arguments if not word.startswith("-")), "")
-    module = "run"
-    if name in COMMANDS:
-        arguments = arguments.copy()
-        arguments.remove(name)
-        module = COMMANDS[name][0]
     try:
-        code: int = importlib.import_module(f"runner.cli.{module}").main(arguments)
+        command, rest = find_command(arguments)
+        code: int = command.main(rest)
         sys.stdout.flush()
     except KernrigError as error:
         print(f"kernrig: error: {redact_text(str(error))}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt as stop:
-        return 143 if isinstance(stop, Terminated) else 130
+        return exit_code_of(stop)
     except BrokenPipeError:  # `kernrig plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

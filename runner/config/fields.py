@@ -60,6 +60,13 @@ def as_list(value: object) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def shorthand(key: str, written: Any) -> BeforeValidator:
+    """A bare value may stand for a mapping that holds it under `key`."""
+    return BeforeValidator(
+        lambda value: {key: value} if isinstance(value, str | bool) else value, json_schema_input_type=written
+    )
+
+
 def _or_auto(parse: Callable[[object], int]) -> Callable[[object], int | None]:
     return lambda value: None if word(value) == "auto" else parse(value)
 

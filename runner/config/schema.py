@@ -24,6 +24,7 @@ from runner.config.fields import (
     TraceCalls,
     Warmup,
     choice,
+    shorthand,
 )
 
 
@@ -74,6 +75,7 @@ class Launch(Model):
 
 
 class Check(Model):
+    enabled: Flag = Field(True, description="`check: false` turns the check off, a collective's too.")
     expect: dict[str, Expression] = Field({}, description="A tensor's name, or result, to its expected value.")
     reference: Text | None = Field(None, description="A function that gets copies of the same arguments.")
     rtol: Tolerance | None = None
@@ -112,10 +114,9 @@ class Benchmark(Settings):
     args: Annotated[list[Expression], Listed] = []
     kwargs: dict[str, Expression] = {}
     reset: Annotated[list[Text], Listed] = Field([], description="Tensors restored before every call.")
-    check: Check | None = Field(None, description="false turns off a collective's own check.")
-    checked: Flag = Field(True, description="The same as check: false, when false.")
+    check: Annotated[Check | None, shorthand("enabled", Check | Flag | None)] = None
     work: Work = Field(default_factory=Work)
-    require: Annotated[list[Requirement], Listed] = []
+    require: Annotated[list[Annotated[Requirement, shorthand("that", Requirement | str)]], Listed] = []
 
     call: Text | None = Field(None, description="package.module:name, file.py:name or a dotted name.")
     setup: Text | None = Field(None, description="A function that returns the function to time.")

@@ -1,39 +1,39 @@
 """The ranks of one group: the process group under test, and a gloo group of their own for agreeing."""
 
+import os
 import sys
 import threading
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from runner.protocol import Beat, Join
+from runner.protocol import SCRATCH_VARIABLE, Beat, Join
 
 # torch cannot create a group within a timeout shorter than this, so the real one is set afterwards.
 _MIN_CREATION_S = 1.0
+_WAITING_CODE: set[Any] = set()
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def waits(function: Any) -> Any:
+def waits(function: F) -> F:
     """Marks a function that does nothing but wait for other ranks, so that blame passes over a rank that is in it."""
-    WAITING_CODE.add(function.__code__)
+    _WAITING_CODE.add(function.__code__)
     return function
 
 
-WAITING_CODE: set[Any] = set()
-
-
 def is_waiting_code(code: Any) -> bool:
-    return code in WAITING_CODE or "/torch/distributed/" in code.co_filename
+    return code in _WAITING_CODE or "/torch/distributed/" in code.co_filename
 
 
 def _open_store(join: Join) -> dist.Store:
     scheme, _, place = join.store.partition(":")
     timeout = timedelta(seconds=join.init_s)
     if scheme == "file":
-        store = dist.FileStore(place, -1)
-        store.set_timeout(timeout)
-        return store
+        return dist.FileStore(os.path.normpath(os.path.join(os.environ[SCRATCH_VARIABLE], place)), -1)
     address, _, prefix = place.partition("/")
     host, _, port = address.rpartition(":")
     return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), is_master=False, timeout=timeout))
@@ -48,6 +48,8 @@ class Team:
         self.backend = join.backend if join else None
         self.op_timeout = timedelta(seconds=join.op_s if join else 60)
         self._join = join
+        self._store = _open_store(join) if join and join.backend else None
+        self._signals = 0
         self._control: Any = None
         self._tested: Any = None
         self._subgroups: dict[tuple[int, ...], Any] = {}
@@ -62,16 +64,26 @@ class Team:
         bound = torch.device(join.device) if join.backend == "nccl" else None
         dist.init_process_group(
             join.backend,
-            store=_open_store(join),
+            store=self._store,
             rank=self.rank,
             world_size=self.size,
-            timeout=timedelta(seconds=join.init_s),
+            timeout=self._creation_timeout(),
             device_id=bound,
+        )
+        # For groups that a user's code makes: torch would give them half an hour.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = max(
+            self.op_timeout, timedelta(seconds=_MIN_CREATION_S)
         )
         if self.size > 1:
             self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(join.init_s, join.case_s)))
             self.meet()
         self.test(dist.group.WORLD)
+
+    def _creation_timeout(self) -> timedelta:
+        """gloo's blocking send and receive keep this one, so it is as close to timeout.op as creation allows."""
+        assert self._join is not None
+        needed_s = self._join.init_s if self.backend == "nccl" else self.size / 8
+        return max(self.op_timeout, timedelta(seconds=max(_MIN_CREATION_S, needed_s)))
 
     def begin_case(self, case_s: float) -> None:
         if self._control is not None:
@@ -89,10 +101,8 @@ class Team:
     def subgroup(self, ranks: tuple[int, ...]) -> Any:
         """Every rank must call this, members or not. A rank outside gets None."""
         if ranks not in self._subgroups:
-            assert self._join is not None
             self.meet()
-            timeout = timedelta(seconds=max(self._join.init_s, _MIN_CREATION_S))
-            group = dist.new_group(list(ranks), timeout=timeout)
+            group = dist.new_group(list(ranks), timeout=self._creation_timeout())
             self._subgroups[ranks] = group if self.rank in ranks else None
         if self._subgroups[ranks] is not None:
             self.test(self._subgroups[ranks])
@@ -116,6 +126,17 @@ class Team:
         shared = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._control)
         return shared.tolist()
+
+    def signal(self) -> None:
+        """Raise a flag in the store, which the other ranks can look at without waiting."""
+        assert self._store is not None
+        self._store.set(f"signal/{self._signals}", "1")
+
+    def signalled(self) -> bool:
+        return self._store is not None and self._store.check([f"signal/{self._signals}"])
+
+    def next_signal(self) -> None:
+        self._signals += 1
 
     def beat(self, answer: bool = False) -> Beat:
         """Called from the side thread."""

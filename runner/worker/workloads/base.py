@@ -17,6 +17,7 @@ class Context:
     seed: int
     device: Device
     team: Team
+    profiling: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,5 +31,5 @@ class Workload:
     takes_part: bool = True  # false on a rank outside the subgroup
     default_batch: int | None = None
     events_per_call: int | None = None  # collective events that a trace must show
-    delay_us: float = 0.0  # a straggler's own wait in each call, which is not part of its time
+    delays_us: list[float] = field(default_factory=list)  # a straggler's wait in each call: not part of its own time
     method: dict[str, Any] = field(default_factory=dict)

@@ -25,7 +25,9 @@ def poison(tensor: torch.Tensor) -> None:
     if tensor.dtype == torch.bool:
         tensor.fill_(True)
     else:
-        tensor.detach().view(-1).view(torch.uint8).fill_(0xFF if tensor.is_floating_point() or tensor.is_complex() else 0x5A)
+        tensor.detach().view(-1).view(torch.uint8).fill_(
+            0xFF if tensor.is_floating_point() or tensor.is_complex() else 0x5A
+        )
 
 
 def _make(info: TensorInfo, seed: int, device: str) -> torch.Tensor:

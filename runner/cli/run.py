@@ -1,0 +1,82 @@
+"""`kernrig [FILE] [OVERRIDE...]`."""
+
+from typing import TYPE_CHECKING
+
+from runner import __version__
+from runner.cli.arguments import Parser
+from runner.cli.main import COMMANDS
+from runner.cli.request import add_config_flags, read_request, recorded
+
+if TYPE_CHECKING:
+    from runner.pipeline.ending import Finished
+
+_DESCRIPTION = """\
+Measure GPU kernels and collectives that are described in YAML, store the
+results under outputs/, and log them to MLflow.
+
+  kernrig                                  the smoke suite, on this machine
+  kernrig bench=all_reduce world_size=[2,4] size=1KiB..64MiB
+  kernrig axpy.yaml block=[128,256] device=all        your file, on every GPU
+  kernrig -m bench=all_reduce env.NCCL_ALGO=Ring,Tree a job for each value
+  kernrig ab old/axpy.yaml new/axpy.yaml              is the new one slower?"""
+_EPILOG = """\
+overrides:
+  bench=NAME suite=NAME   built-in benchmarks; `kernrig list` shows them
+  AXIS=VALUES             a value, [a,b] or a range: 1KiB..1MiB:x4, 0..256:+64
+  device=auto|cpu|cuda:1|all    rounds=5    env.NAME=VALUE    tags.NAME=VALUE
+  measure.budget=5s    timeout.op=10s    trace=true    counters=true
+  output_dir=DIR    mlflow.uri=URL    mlflow.enabled=false
+  `kernrig --cfg job` shows every key.
+
+commands (each has its own --help):
+{commands}
+
+exit codes: 0 all is well; 1 a case failed, or nothing was measured; 2 bad
+arguments or config; 3 measured, but MLflow's copy is incomplete; 130 and 143
+interrupted."""
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+def _parser() -> Parser:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = Parser(
+        "", "[COMMAND] [FILE] [NAME=VALUE...] [-m] [--profile]", _DESCRIPTION, _EPILOG.format(commands=commands)
+    )
+    add_config_flags(parser)
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
+    parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this key")
+    parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg job always resolves")
+    parser.add_argument(
+        "--info", "-i", choices=_INFO, metavar="TOPIC", help=f"how Hydra composed it: {', '.join(_INFO)}"
+    )
+    parser.add_argument("--shell-completion", "-sc", action="store_true", help='eval "$(kernrig -sc install=bash)"')
+    parser.add_argument("--schema", action="store_true", help="print the JSON Schema of config files, for editors")
+    parser.add_argument("--version", action="version", version=f"kernrig {__version__}")
+    return parser
+
+
+def execute(arguments: list[str]) -> "Finished | None":
+    """None where a flag asked only to be shown something."""
+    # A bare --info must not take the override after it for its topic.
+    spelled = [
+        "--info=all" if word in ("--info", "-i") and following not in _INFO else word
+        for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+    options = _parser().read(spelled)
+    if options.cfg or options.info or options.shell_completion or options.schema:
+        from runner.cli.showing import show
+
+        show(options)
+        return None
+    from runner.config.jobs import Jobs
+
+    source = Jobs(read_request(options.words, options))
+    jobs = None if source.adaptive else source.expand()
+    from runner.pipeline.starting import start
+
+    return start(source, jobs, recorded(arguments))
+
+
+def main(arguments: list[str]) -> int:
+    finished = execute(arguments)
+    return finished.exit_code if finished else 0

@@ -1,0 +1,167 @@
+"""From a command's arguments to its jobs, every one validated before any runs."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.compose import Composer
+from runner.config.fields import as_list
+from runner.config.overrides import MAX_JOBS, Override, read_choices, read_value, split_word
+from runner.config.profiling import apply_profile_mode
+from runner.config.resolve import Job, resolve
+from runner.config.validation import refuse
+from runner.errors import ConfigError
+from runner.redaction import redact_variables
+from runner.units import Scalar, is_range
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path | None = None
+    overrides: list[str] = field(default_factory=list)
+    multirun: bool = False
+    config_dirs: tuple[Path, ...] = ()
+
+
+def _swept_value(override: Override) -> Scalar | None:
+    value = override.value if isinstance(override.value, Scalar | None) else override.text
+    shown: Scalar | None = redact_variables({override.key[-1] * override.is_verbatim: value}).popitem()[1]
+    return shown
+
+
+class Jobs:
+    """The jobs of one command. Files are read once, so a sweep runs from what they held at its start."""
+
+    def __init__(self, request: Request) -> None:
+        self.composer = Composer(request.file, request.config_dirs)
+        given = [split_word(word) for word in request.overrides]
+        self._refuse_repeats(given, request.multirun)
+        self.given = given
+        # Hydra's own node does not depend on which of several swept files is chosen.
+        self.choices_of_files = [
+            self._choices(override, request.multirun)[0]
+            for override in given
+            if override.is_hydras or override.is_group
+        ]
+        self.hydra: DictConfig = self.composer.compose(self.choices_of_files).config
+        self.multirun = request.multirun or "MULTIRUN" in str(self.hydra.hydra.mode)
+
+    @staticmethod
+    def _refuse_repeats(overrides: list[Override], multirun: bool) -> None:
+        """Hydra would quietly keep the last. That suits a script's defaults, but not half of a sweep."""
+        seen: dict[tuple[str, ...], Override] = {}
+        for override in overrides:
+            earlier = seen.get(override.key)
+            if multirun and earlier and earlier.text != override.text and ("," in earlier.text or earlier.is_function):
+                raise ConfigError(f"{override.word} would cancel the sweep {earlier.word}. Give {override.name} once")
+            seen[override.key] = override
+
+    def _choices(self, override: Override, multirun: bool) -> list[Override]:
+        if multirun:
+            return read_choices(override, self.composer.options)
+        if override.is_function and not override.is_verbatim and not override.is_hydras:
+            raise ConfigError(f"argument {override.word} is a sweep, which needs -m")
+        return [read_value(override)]
+
+    @property
+    def adaptive(self) -> bool:
+        return self.multirun and not self.hydra.hydra.sweeper._target_.endswith(".BasicSweeper")
+
+    @property
+    def remote(self) -> bool:
+        return self.multirun and not self.hydra.hydra.launcher._target_.endswith(".BasicLauncher")
+
+    def overrides(self) -> list[Override]:
+        """The command line's, over the sweep that a file declares."""
+        params: Any = self.hydra.hydra.sweeper.get("params") if self.multirun else None
+        declared: Any = OmegaConf.to_container(params) if params else {}
+        words = [f"{name}={_as_typed(value)}" for name, value in declared.items()]
+        last = {override.key: override for override in (*map(split_word, words), *self.given)}
+        return list(last.values())
+
+    def job(self, overrides: list[Override], swept: list[Override]) -> tuple[Job, dict[str, str]]:
+        data, origins = self.composer.data(overrides)
+        config, unused = resolve(data, origins, overrides)
+        config, notices = apply_profile_mode(config)
+        varied = {
+            override.key[1]
+            if override.key[0] in ("axes", "env") and len(override.key) == 2
+            else override.name: _swept_value(override)
+            for override in swept
+        }
+        varied = {name: value for name, value in varied.items() if name not in unused}
+        return Job(
+            config, varied, origins, tuple(notices), self.composer.file.parent if self.composer.file else Path.cwd()
+        ), unused
+
+    def single_valued(self) -> dict[str, str]:
+        """The axes that the command line sets to one value, each with that value as it was typed."""
+        values = [
+            read_value(override)
+            for override in self.overrides()
+            if override.key[0] == "axes" or "axes" in override.key[2:3]
+        ]
+        return {
+            override.key[-1]: override.text
+            for override in values
+            if len(as_list(override.value)) == 1 and not is_range(as_list(override.value)[0])
+        }
+
+    def _searched(self) -> list[Override]:
+        return [
+            override
+            for override in self.overrides()
+            if not override.is_hydras and (override.is_function or len(self._choices(override, True)) > 1)
+        ]
+
+    def search_space(self) -> list[str]:
+        """For an adaptive sweeper: the overrides that it is to choose values for."""
+        if not (searched := self._searched()):
+            raise ConfigError("the sweeper has nothing to choose. Give it a sweep such as block=choice(64,128,256)")
+        return [f"{override.name}={override.text}" for override in searched]
+
+    def trial(self, words: list[str] | None) -> Job:
+        """The job with a sweeper's choices; None gives one with the first value of each, to validate the rest by."""
+        searched = self._searched()
+        if words is None:
+            self.search_space()
+            firsts = [re.search(r"interval\(\s*([^,\s]+)", override.text) for override in searched]
+            chosen = [
+                read_value(replace(override, text=first[1])) if first else self._choices(override, True)[0]
+                for override, first in zip(searched, firsts, strict=True)
+            ]
+        else:
+            chosen = [read_value(split_word(word)) for word in words]
+        fixed = [read_value(override) for override in self.overrides() if override not in searched]
+        job, unused = self.job([*fixed, *chosen], chosen)
+        refuse(unused.values())
+        return job
+
+    def expand(self) -> list[Job]:
+        choices = [self._choices(override, self.multirun) for override in self.overrides()]
+        if (count := math.prod(map(len, choices))) > MAX_JOBS:
+            raise ConfigError(f"the sweep has {count:,} jobs; the limit is {MAX_JOBS:,}")
+        made = [
+            self.job(list(chosen), [override for override, of in zip(chosen, choices, strict=True) if len(of) > 1])
+            for chosen in itertools.product(*choices)
+        ]
+        # An axis is unknown only if no job has it: `-m bench=barrier,all_reduce size=1MiB` is fine.
+        refuse(problem for name, problem in made[0][1].items() if all(name in unused for _, unused in made))
+        distinct: dict[str, Job] = {}
+        for job, unused in made:
+            ignored = {"axes"} if unused else set()
+            distinct.setdefault(job.config.model_dump_json(exclude=ignored) + repr(job.swept), job)
+        return list(distinct.values())
+
+
+def _as_typed(value: Any) -> str:
+    """A sweep written as a YAML list is one over its items."""
+    items = value if isinstance(value, list) else [value]
+    return ",".join(
+        "null" if item is None else str(item).lower() if isinstance(item, bool) else str(item) for item in items
+    )

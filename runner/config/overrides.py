@@ -1,0 +1,204 @@
+"""NAME=VALUE words. Hydra's grammar reads the sweep functions; plain values are read here, since it refuses
+`200µs`, `~/x` and `^lo`, and would turn `12e4567` into a number."""
+
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runner.config.reader import MAX_DEPTH, plain_scalar
+from runner.config.schema import Config
+from runner.errors import BadValue, ConfigError, shorten
+from runner.redaction import redact_argument, remember
+from runner.units import refuse_ambiguous
+
+MAX_JOBS = 10_000
+GROUPS = ("bench", "suite", "profile")
+ROOT_KEYS = (*Config.model_fields, "suite", "hydra")
+# Stands for "${" where that is not OmegaConf's, until interpolation is over.
+LITERAL_INTERPOLATION = "\U000f0024{"
+_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
+_CLOSERS = {"[": "]", "{": "}", "(": ")"}
+
+
+@dataclass(frozen=True)
+class Override:
+    word: str  # as it was typed, with secrets redacted
+    name: str  # the part before `=`
+    text: str  # the part after it
+    value: Any = None
+    delete: bool = False
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        parts = tuple(self.name.split("."))
+        if parts[0] in ("env", "tags"):
+            return tuple(self.name.split(".", 1))
+        return parts if parts[0] in ROOT_KEYS else ("axes", self.name)
+
+    @property
+    def is_hydras(self) -> bool:
+        return bool(re.match(r"hydra[./]", self.name))
+
+    @property
+    def is_group(self) -> bool:
+        return self.name in GROUPS and not self.text.startswith("{")
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Text exactly as typed: no number, boolean or interpolation is read into it."""
+        key = self.key
+        return (len(key) > 1 and key[-2] in ("env", "tags")) or key[-1] == "code"
+
+    @property
+    def is_function(self) -> bool:
+        return bool(_FUNCTION.fullmatch(self.text.strip()))
+
+
+def split_word(word: str) -> Override:
+    try:
+        word.encode()
+    except UnicodeEncodeError:
+        raise ConfigError(f"the argument {word!a} is not valid UTF-8") from None
+    name, _, text = word.partition("=")
+    override = Override(redact_argument(word), name.lstrip("+~"), text, delete=name.startswith("~"))
+    if not all(override.name.split(".")):
+        raise ConfigError(f"the override {override.word} has an empty name. Write NAME=VALUE")
+    if override.is_verbatim:
+        remember({override.key[-1]: text})
+    return override
+
+
+def _split(text: str, separator: str = ",") -> list[str]:
+    """Split where the separator is outside quotes and brackets."""
+    parts, start, quote = [], 0, ""
+    expected: list[str] = []
+    for index, character in enumerate(text):
+        if quote:
+            quote = "" if character == quote and text[index - 1] != "\\" else quote
+        elif character in "'\"" and not text[index - 1 : index].isalnum():
+            quote = character
+        elif character in _CLOSERS:
+            expected.append(_CLOSERS[character])
+            if len(expected) > MAX_DEPTH:
+                raise BadValue(f"the value nests more than {MAX_DEPTH} levels deep")
+        elif expected and character == expected[-1]:
+            expected.pop()
+        elif character == separator and not expected:
+            parts.append(text[start:index])
+            start = index + 1
+    if text.lstrip()[:1] in ("[", "{") and expected:
+        raise BadValue(f"'{expected[-1]}' is missing. If the value has spaces, quote the whole argument")
+    return [*parts, text[start:]]
+
+
+def _unquoted(text: str) -> str | None:
+    match = re.fullmatch(r"""(['"])((?:\\\1|(?!\1).)*)\1""", text.strip(), re.DOTALL)
+    return match[2].replace(f"\\{match[1]}", match[1]) if match else None
+
+
+def _items(text: str) -> list[str]:
+    if thousands := re.search(r"\d+,0\d\d(?!\d)[a-zA-Z]*", text):
+        refuse_ambiguous(thousands[0])
+    return _split(text) if text.strip() else []
+
+
+def _value(text: str, verbatim: bool = False) -> Any:
+    stripped = text.strip()
+    if (inner := _unquoted(text)) is not None:
+        return _text(inner) if verbatim else inner
+    if stripped.startswith("[") and stripped.endswith("]"):
+        items = (_split if verbatim else _items)(stripped[1:-1]) if stripped[1:-1].strip() else []
+        return [_value(item.strip(), verbatim) for item in items]
+    if verbatim:
+        return None if text == "null" else _text(text)
+    if stripped.startswith("{") and stripped.endswith("}"):
+        pairs = [item.partition(":") for item in _items(stripped[1:-1])]
+        if not all(colon for _, colon, _ in pairs):
+            raise BadValue(f"{shorten(stripped)} is not a mapping such as {{m: 1, n: 2}}")
+        return {name.strip(" '\""): _value(item) for name, _, item in pairs}
+    return plain_scalar(stripped)
+
+
+def _text(text: str) -> str:
+    return text.replace("${", LITERAL_INTERPOLATION)
+
+
+def _named(override: Override, error: Exception) -> ConfigError:
+    return ConfigError(f"argument {override.word}: {str(error).splitlines()[0]}")
+
+
+def read_value(override: Override) -> Override:
+    """The override with its one value. `a,b` is the list [a, b], except where text is wanted."""
+    if override.delete or override.is_hydras:
+        return override
+    text = override.text
+    try:
+        if override.is_verbatim:
+            return replace(override, value=_value(text, verbatim=True))
+        if override.name in ("output_dir", "mlflow.uri", "mlflow.experiment"):
+            return replace(override, value=None if text == "null" else _unquoted(text) or text)
+        items = _items(text)
+        return replace(override, value=[_value(item) for item in items] if len(items) > 1 else _value(text))
+    except BadValue as error:
+        raise _named(override, error) from None
+
+
+def _function_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[str]:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.override_parser.types import RangeSweep
+    from hydra.errors import HydraException
+
+    loader: Any = type("Options", (), {"get_group_options": staticmethod(lambda name, **_: group_options(name))})
+    try:
+        parsed = OverridesParser.create(loader).parse_overrides([f"{override.name}={override.text}"])[0]
+        if not parsed.is_sweep_override():
+            return [parsed.get_value_element_as_str()]
+        if not parsed.is_discrete_sweep():
+            raise BadValue("an interval needs an optimising sweeper, such as hydra/sweeper=optuna")
+        sweep = parsed._value
+        if isinstance(sweep, RangeSweep) and abs(float(sweep.stop - sweep.start)) > MAX_JOBS * abs(float(sweep.step)):
+            raise BadValue(f"a sweep can have at most {MAX_JOBS:,} jobs")
+        return [str(choice) for choice in itertools.islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)]
+    except (HydraException, ValueError) as error:
+        raise _named(override, error) from None
+
+
+def read_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[Override]:
+    """Under -m: the override once for each value that it sweeps."""
+    if override.delete or override.is_hydras:
+        return [override]
+    try:
+        if override.is_function:
+            texts = _function_choices(override, group_options)
+        else:
+            texts = _split(override.text) if override.is_verbatim else _items(override.text) or [""]
+    except BadValue as error:
+        raise _named(override, error) from None
+    if not texts:
+        raise ConfigError(f"argument {override.word}: the sweep is empty, so there would be no jobs")
+    return [read_value(replace(override, text=text)) for text in dict.fromkeys(texts)]
+
+
+def apply(data: dict[str, Any], override: Override) -> None:
+    """Set, merge or delete one key of composed data."""
+    *parents, last = override.key
+    node: Any = data
+    try:
+        for part in parents:
+            if isinstance(node, list):
+                node = node[int(part)]
+                continue
+            if not isinstance(node.get(part), dict | list):
+                node[part] = {}
+            node = node[part]
+        place = int(last) if isinstance(node, list) else last
+        if override.delete:
+            del node[place]
+        elif isinstance(node, dict) and isinstance(override.value, dict) and isinstance(node.get(last), dict):
+            node[last] = {**node[last], **override.value}
+        else:
+            node[place] = override.value
+    except (LookupError, ValueError, AttributeError, TypeError):
+        raise ConfigError(f"argument {override.word}: the config has no {override.name}") from None

@@ -1,0 +1,82 @@
+"""Hydra's launchers and sweepers, driving jobs whose configs are already frozen."""
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from runner.config.jobs import Jobs
+
+
+class _JobNumbers:
+    """Stands in for Hydra's loader, which would read the files again. A job's whole config is its number."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = copy.deepcopy(master_config)
+        with open_dict(config):
+            config.job = int(sweep_overrides[0].partition("=")[2])
+        return config
+
+
+def _hydra_only(source: Jobs, folder: Path) -> DictConfig:
+    """Launchers write their config to disk, so it holds none of the user's: there may be secrets in it."""
+    whole = copy.deepcopy(source.hydra)
+    with read_write(whole), open_dict(whole):
+        whole.hydra.sweep.dir = str(folder).replace("${", "\\${")
+        whole.hydra.sweep.subdir = "${hydra.job.num}"
+        whole.hydra.output_subdir = None
+        whole.hydra.job.chdir = False
+        whole.hydra.job.override_dirname = ""
+        whole.hydra.job_logging = {"version": 1, "disable_existing_loggers": False}
+        whole.hydra.overrides = {"hydra": [], "task": []}
+        whole.hydra.sweeper.params = None
+        OmegaConf.resolve(whole.hydra.launcher)
+    return OmegaConf.masked_copy(whole, ["hydra"])
+
+
+def _context(config: DictConfig) -> HydraContext:
+    loader: Any = _JobNumbers()
+    return HydraContext(config_loader=loader, callbacks=Callbacks(config))
+
+
+def make_launcher(source: Jobs, folder: Path, task: Callable[[DictConfig], int]) -> Any:
+    """Its jobs are launched as `["job=N"]`, and `task` gets a config that holds that number."""
+    config = _hydra_only(source, folder)
+    return Plugins.instance().instantiate_launcher(hydra_context=_context(config), task_function=task, config=config)
+
+
+Trials = Callable[[Sequence[Sequence[str]], int], Sequence[float | None]]
+
+
+class _TrialLauncher:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        returns = []
+        for figure in self._trials(job_overrides, initial_job_idx):
+            returned = JobReturn(status=JobStatus.FAILED if figure is None else JobStatus.COMPLETED)
+            returned.return_value = RuntimeError("the trial gave no figure") if figure is None else figure
+            returns.append(returned)
+        return returns
+
+
+def drive_sweeper(source: Jobs, folder: Path, space: list[str], trials: Trials) -> None:
+    """Let an optimising sweeper search `space`. `trials` gets each batch's overrides, and gives their figures."""
+    config = _hydra_only(source, folder)
+    if config.hydra.sweeper.get("max_failure_rate") == 0:
+        config.hydra.sweeper.max_failure_rate = 1.0  # a failed trial is a result, and the search goes on
+    task: Any = None
+    # Hydra accepts only launchers from its own plugin packages.
+    with mock.patch.object(Plugins, "instantiate_launcher", return_value=_TrialLauncher(trials)):
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=_context(config), task_function=task, config=config
+        )
+    sweeper.sweep(space)

@@ -1,0 +1,40 @@
+"""Profile mode's rule, applied last so that no file or override can bring CUPTI back."""
+
+import os
+
+from runner.config.profiler_env import detect_profiler
+from runner.config.schema import Benchmark, Config, Settings
+
+
+def _asked(settings: Settings) -> list[str]:
+    wanted = {
+        "counters": settings.counters,
+        "trace": settings.trace,
+        "the cupti timer": settings.measure.timer == "cupti",
+    }
+    return [name for name, on in wanted.items() if on]
+
+
+def _changes(settings: Settings) -> dict[str, object]:
+    timer = "auto" if settings.measure.timer == "cupti" else settings.measure.timer
+    return {"counters": (), "trace": 0, "measure": settings.measure.model_copy(update={"timer": timer})}
+
+
+def _without_cupti(benchmark: Benchmark) -> Benchmark:
+    variants = {name: _without_cupti(variant) for name, variant in benchmark.variants.items()}
+    return benchmark.model_copy(update={**_changes(benchmark), "variants": variants})
+
+
+def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
+    """The config as it may run, and the notices that say what changed."""
+    notices = []
+    if (tool := detect_profiler(os.environ)) and config.profile.mode != "external":
+        notices.append(f"started under {tool}, so this run is in profile mode (as with --profile)")
+        config = config.model_copy(update={"profile": config.profile.model_copy(update={"mode": "external"})})
+    if not config.profile.active:
+        return config, notices
+    everything = [variant for bench in config.bench.values() for variant in (bench, *bench.variants.values())]
+    if dropped := list(dict.fromkeys(name for settings in everything for name in _asked(settings))):
+        notices.append(f"profile mode keeps CUPTI off for the profiler; turned off: {', '.join(dropped)}")
+    benches = {name: _without_cupti(benchmark) for name, benchmark in config.bench.items()}
+    return config.model_copy(update={**_changes(config), "bench": benches}), notices

@@ -1,0 +1,78 @@
+"""What the hosts of a launch must have in common before anything is measured."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner import __version__
+from runner.config.schema import Config
+from runner.config.stored import benchmarks_in, dump_config
+from runner.plan.sources import hash_sources
+from runner.protocol import Machine
+from runner.results.records import Record
+
+_HOSTS_OWN = ("output_dir", "mlflow", "tags")  # only the first host uses these
+_SAME_VERSIONS = ("kernrig", "torch", "cuda", "nccl", "cupy", "triton")
+
+
+class Fingerprint(Record):
+    """Values are hashed, since a config can hold secrets."""
+
+    version: str = __version__
+    keys: dict[str, str] | None = None  # None from a host that cannot know the config, as under `resume`
+    paths: list[str] = []  # the same files may lie elsewhere on each host
+    sources: dict[str, str] = {}
+
+
+def path_slots(benchmark: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The places in a dumped benchmark that hold a path."""
+    owners = {
+        **dict.fromkeys(("folder", "source", "call", "setup"), benchmark),
+        "reference": benchmark.get("check") or {},
+    }
+    return ((owner, key) for key, owner in owners.items() if str(owner.get(key)).startswith("/"))
+
+
+def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(data, dict) and data:
+        for name, value in data.items():
+            yield from _flatten(value, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
+
+
+def fingerprint(configs: Sequence[Config]) -> Fingerprint:
+    keys, paths, sources = {}, [], {}
+    for index, config in enumerate(configs):
+        data = {key: value for key, value in dump_config(config).items() if key not in _HOSTS_OWN}
+        for benchmark in benchmarks_in(data):
+            for owner, key in list(path_slots(benchmark)):
+                paths.append(owner[key])
+                owner[key] = "" if key == "folder" else Path(owner[key]).name
+        hashes = hash_sources(config)
+        data["file"] = {Path(path).name: digest for path, digest in hashes.items()}
+        keys |= dict(_flatten(data, f"job {index}" if len(configs) > 1 else ""))
+        sources |= hashes
+    return Fingerprint(keys=keys, paths=paths, sources=sources)
+
+
+def disagreement(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    if ours.version != theirs.version:
+        return f"it has kernrig {theirs.version}, not {ours.version}"
+    if theirs.keys is None or ours.keys is None:
+        return None
+    differing = [key for key in {**ours.keys, **theirs.keys} if ours.keys.get(key) != theirs.keys.get(key)]
+    differing.sort(key=lambda key: key.startswith("bench."))
+    return f"its config differs in {', '.join(differing[:4])}{', ...' * (len(differing) > 4)}" if differing else None
+
+
+def version_disagreement(machines: Sequence[Machine]) -> str | None:
+    first = machines[0]
+    for machine in machines[1:]:
+        for name in _SAME_VERSIONS:
+            ours, theirs = first.versions.get(name, "none"), machine.versions.get(name, "none")
+            if ours != theirs:
+                return f"the hosts disagree: {machine.host} has {name} {theirs}, and {first.host} has {ours}"
+    return None

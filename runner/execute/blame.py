@@ -1,0 +1,128 @@
+"""Which rank is at fault. Error texts mislead, so this goes by each rank's state."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from runner.protocol import Beat, Failed
+from runner.units import format_duration
+
+_WATCHDOG = re.compile(r"Watchdog caught collective operation timeout|Timeout at NCCL work")
+
+
+@dataclass
+class RankState:
+    beat: Beat | None = None  # the latest
+    earlier: Beat | None = None  # the latest from before the first failure
+    answered: bool = False
+    finished: bool = False  # it has done what it was last asked
+    failure: Failed | None = None
+    exit_code: int | None = None
+    moved_at: float = 0.0  # when its progress last changed
+    tail: str = ""  # the end of its output
+
+    @property
+    def gave_up(self) -> bool:
+        """It waited for the whole of timeout.op. NCCL's watchdog kills such a rank, where gloo raises."""
+        if self.failure is not None:
+            return self.failure.cause == "timeout"
+        return self.exit_code is not None and bool(_WATCHDOG.search(self.tail))
+
+    @property
+    def died(self) -> bool:
+        return self.exit_code is not None and not self.gave_up and self.failure is None
+
+    @property
+    def raised(self) -> bool:
+        return self.failure is not None and self.failure.cause == "raised"
+
+    @property
+    def stopped(self) -> bool:
+        """It can tell no more."""
+        return self.finished or self.failure is not None or self.exit_code is not None
+
+    @property
+    def waiting(self) -> bool:
+        return self.stopped or (self.beat is not None and self.beat.waiting)
+
+
+@dataclass(frozen=True)
+class Fault:
+    status: Literal["error", "crashed", "timeout"]
+    reason: str
+    culprits: list[int]
+
+
+def _named(ranks: Sequence[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+
+
+def _death(state: RankState) -> str:
+    code = state.exit_code or 0
+    cause = f"exited with code {code}"
+    if code < 0:
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        cause = f"was killed by {name}" + (", perhaps for lack of memory" if code == -signal.SIGKILL else "")
+    last = state.tail.strip().rpartition("\n")[2][-200:]
+    return f"{cause}; its last output: {last}" if last and code != -signal.SIGKILL else cause
+
+
+def _furthest_behind(beats: dict[int, Beat | None]) -> list[int]:
+    progress = {rank: beat.progress for rank, beat in beats.items() if beat is not None}
+    least = min(progress.values(), default=None)
+    return [rank for rank in progress if progress[rank] == least]
+
+
+def _late(states: Sequence[RankState]) -> list[int]:
+    """Those that others waited for. Empty where all had come equally far."""
+    unfinished = {rank: state for rank, state in enumerate(states) if not state.finished}
+    busy = {rank: state.beat for rank, state in unfinished.items() if not state.waiting}
+    if 0 < len(busy) < len(states):
+        return _furthest_behind(busy) or list(busy)
+    behind = _furthest_behind({rank: state.beat for rank, state in unfinished.items()})
+    if suspects := [rank for rank in behind if not states[rank].gave_up]:
+        if (len(suspects) < len(behind) and len(suspects) == 1) or len(behind) == 1:
+            return suspects
+        # A rank that arrived just after the timeout has caught up by now, but had not before.
+        before = _furthest_behind({rank: states[rank].earlier for rank in behind})
+        if len(before) < len(behind) and any(state.gave_up for state in states):
+            return [rank for rank in before if rank in suspects]
+        if len(behind) < len(states) and len(suspects) == len(behind):
+            return suspects
+    return []
+
+
+def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, deadline: str, moving: bool) -> Fault:
+    """`first` is the rank that failed first, or None if `deadline` passed. `moving`: all made progress until then."""
+    several = len(states) > 1
+    timed_out = first is None or states[first].gave_up
+    died = [rank for rank, state in enumerate(states) if state.died]
+    raised = [rank for rank, state in enumerate(states) if state.raised]
+    if not timed_out and died and not states[first or 0].raised:
+        culprits = [first] if first in died else died
+        return Fault(
+            "crashed", f"{_named(culprits) if several else 'the worker'} {_death(states[culprits[0]])}", culprits
+        )
+    if not timed_out and raised:
+        failure = states[first if first in raised else raised[0]].failure
+        assert failure is not None
+        # Others that raise the same are at fault too. Any that raise something else may only be following.
+        same = [rank for rank in raised if (own := states[rank].failure) and own.summary == failure.summary]
+        return Fault("error", f"{_named(same)}: {failure.summary}" if several else failure.summary, same)
+    if not several:
+        return Fault("timeout", f"still running after {deadline}", [0])
+    silent = [rank for rank, state in enumerate(states) if not state.stopped and not state.answered]
+    if first is None and moving and not silent:
+        return Fault("timeout", f"still making progress after {deadline}. Raise it, or take fewer samples", [])
+    culprits = silent if 0 < len(silent) < len(states) else _late(states)
+    conduct = "stopped answering" if culprits == silent else "did not arrive"
+    blamed = f"{_named(culprits)} {conduct}" if culprits else "no rank can be told to be behind the others"
+    if first is None:
+        return Fault("timeout", f"{blamed}; the case was ended after {deadline}", culprits)
+    if timed_out or any(state.gave_up for state in states):
+        return Fault("timeout", f"{blamed}; rank {first} gave up after timeout.op={format_duration(op_s)}", culprits)
+    failure = states[first].failure
+    return Fault("error", f"rank {first} lost its connection: {failure and failure.summary}", silent)

@@ -1,0 +1,41 @@
+"""One case's logs, traces and profiler reports, put in the run's folder."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from runner.redaction import redact_text
+from runner.results.writer import writing
+
+
+class CaseFiles:
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.folder = folder
+        self.stem = stem
+        self.logs: dict[int, str] = {}
+        self.kept: list[tuple[int, str]] = []
+
+    def log(self, rank: int, text: str) -> None:
+        path = self.folder / self.logs.setdefault(rank, f"logs/{self.stem}.rank{rank}.log")
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(redact_text(text))
+
+    def keep(self, rank: int, path: Path) -> None:
+        name = f"traces/{self.stem}.rank{rank}.{path.name}"
+        with writing(self.folder / name):
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            shutil.move(path, self.folder / name)
+        with contextlib.suppress(OSError):
+            path.parent.rmdir()
+        self.kept.append((rank, name))
+
+    @property
+    def traces(self) -> list[str]:
+        return [name for _, name in sorted(self.kept) if name.endswith(".trace.json")]
+
+    @property
+    def others(self) -> list[str]:
+        logs = [self.logs[rank] for rank in sorted(self.logs)]
+        return [*logs, *(name for _, name in sorted(self.kept) if not name.endswith(".trace.json"))]

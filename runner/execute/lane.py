@@ -1,0 +1,153 @@
+"""Measuring cases one after another, in a group that lasts as long as it safely can."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import Benchmark, Config
+from runner.config.stored import dump_benchmark
+from runner.execute.blame import Fault
+from runner.execute.files import CaseFiles
+from runner.execute.fleet import Fleet
+from runner.execute.group import Group
+from runner.execute.host import Launch
+from runner.execute.outcome import Outcome, conclude
+from runner.plan.case import Case
+from runner.protocol import Connect, Done, Join, Measured, Task
+from runner.results.folder import Samples
+from runner.results.records import Result
+from runner.results.writer import file_stem
+
+_REPORTING_TOOLS = ("nsys", "ncu")
+
+
+class Lane:
+    """`on_idle` is called when no worker of this lane is alive, just before the next ones start."""
+
+    def __init__(
+        self, fleet: Fleet, config: Config, folder: Path, on_idle: Callable[[], None] = lambda: None, sharing: int = 1
+    ) -> None:
+        self._fleet = fleet
+        self._config = config
+        self._folder = folder
+        self._on_idle = on_idle
+        self._sharing = sharing  # how many lanes run on this host at the same time
+        self._group: Group | None = None
+        self._key: object = None
+        self._began = 0.0
+        self._dumped: tuple[Benchmark | None, dict[str, Any]] = (None, {})
+
+    def _threads(self, case: Case) -> list[int | None]:
+        if case.benchmark.threads or {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
+            return [case.benchmark.threads] * len(case.seats)
+        ranks = Counter(seat.host for seat in case.seats)
+        machines = self._fleet.machines
+        return [max(1, machines[seat.machine].cores // ranks[seat.host] // self._sharing) for seat in case.seats]
+
+    def _start(self, case: Case, files: CaseFiles) -> Fault | None:
+        timeout, profile = case.benchmark.timeout, self._config.profile
+        launch = Launch(
+            env=case.env,
+            profile=profile.model_dump() if profile.active else None,
+            on_gpu=case.on_gpu,
+            spans_hosts=len({seat.host for seat in case.seats}) > 1,
+        )
+        store = self._fleet.store(len({seat.machine for seat in case.seats}) > 1)
+        group = self._group = Group(
+            [self._fleet.hosts[seat.machine] for seat in case.seats], launch, files, timeout.op_s
+        )
+        joins = [
+            Join(
+                rank=rank,
+                world_size=len(case.seats),
+                device=seat.device,
+                threads=threads,
+                backend=case.backend,
+                store=store,
+                **timeout.model_dump(),
+            )
+            for rank, (seat, threads) in enumerate(zip(case.seats, self._threads(case), strict=True))
+        ]
+        fault = group.ask(joins, timeout.init_s, "timeout.init")
+        if fault is None and case.backend:
+            fault = group.ask([Connect()] * len(joins), timeout.init_s, "timeout.init")
+        return fault and replace(fault, reason=f"at start-up: {fault.reason}")
+
+    def _pass(self, case: Case, key: object, files: CaseFiles, **task: Any) -> Outcome:
+        if self._group is None or key != self._key or not self._group.healthy:
+            self.close()
+            self._on_idle()
+            self._began, self._key = time.monotonic(), key
+            if fault := self._start(case, files):
+                self._group = None
+                return Outcome(fault=fault)
+        group, config = self._group, self._config
+        assert group is not None
+        group.sink = files
+        if self._dumped[0] is not case.benchmark:
+            dumped = dump_benchmark(case.benchmark, with_variants=False)
+            self._dumped = (
+                case.benchmark,
+                {name: value for name, value in dumped.items() if name not in ("axes", "points", "env")},
+            )
+        order = Task(
+            case=case.name,
+            benchmark=self._dumped[1],
+            values=case.values,
+            seed=config.seed,
+            profile=config.profile.model_dump(),
+            **task,
+        )
+        fault = group.ask([order] * len(case.seats), case.benchmark.timeout.case_s, "timeout.case")
+        replies = [reply for replies in group.replies for reply in replies]
+        measurements = [reply.measurement for reply in replies if isinstance(reply, Measured)]
+        observations = [reply.observation for reply in replies if isinstance(reply, Done) and not fault]
+        if fault:
+            self._group = None
+        return Outcome(measurements if len(measurements) == len(case.seats) else [], observations, fault)
+
+    def measure(self, case: Case, round_number: int, batch: int | None = None) -> tuple[Result, Samples | None]:
+        benchmark, profile = case.benchmark, self._config.profile
+        files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
+        # A user's code may change the process for good, so it shares one only with its own variant's cases.
+        owner = None if benchmark.kind == "collective" else (case.bench, case.values["variant"])
+        key = (case.seats, case.backend, case.env, benchmark.threads, benchmark.timeout.op_s, owner, round_number)
+        has_gpu = any(self._fleet.machines[seat.machine].gpus for seat in case.seats)
+        counting = bool(benchmark.counters) and case.on_gpu and len(case.seats) == 1
+        # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
+        tracing_cupti = (bool(benchmark.trace) and has_gpu) or (benchmark.measure.timer == "cupti" and case.on_gpu)
+        together = counting and not tracing_cupti and not benchmark.trace
+        passes = ("time", *(["counters"] if together else []), *(["trace"] if benchmark.trace else []))
+
+        self._began = time.monotonic()
+        outcome = self._pass(case, key, files, passes=passes, batch=batch)
+        outcome.cupti = counting or (bool(benchmark.trace) and has_gpu)
+        began, lost = self._began, outcome.fault if together and outcome.measurements else None
+        if counting and not together and not outcome.fault and not outcome.wrong:
+            self.close()  # one process has room for one user of CUPTI
+            counted = self._pass(case, key, files, passes=("counters",))
+            outcome.observations += counted.observations
+            lost = counted.fault
+        if lost:
+            outcome.fault = None
+            outcome.warnings.append(f"the counters were lost ({lost.reason}). The timing stands; try them under ncu")
+        if benchmark.counters and not counting:
+            cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
+            outcome.warnings.append(f"the counters were left out: {cause}. Drop `counters` for this benchmark")
+        if outcome.wrong or counting or tracing_cupti or profile.mode in _REPORTING_TOOLS:
+            self.close()  # CUPTI stays attached and slows what follows; a tool's report is written at the exit
+        return conclude(case, round_number, profile, outcome, files, time.monotonic() - began)
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+        self._group = None
+
+    def abandon(self) -> None:
+        """Kill the workers without waiting. Another thread may call this."""
+        if group := self._group:
+            group.abandon()

@@ -1,0 +1,171 @@
+"""The first host's side of a launch: the other processes, each as a Host."""
+
+import base64
+import contextlib
+import itertools
+import queue
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from runner import protocol
+from runner.errors import ClusterError, ConfigError
+from runner.execute.agreement import Fingerprint, disagreement
+from runner.execute.host import Deliver, Event, Exited, File, Launch, Lost, Output
+from runner.execute.launchers import Launched
+from runner.execute.link import BEAT_S, Link, Note, interface_towards
+from runner.execute.local import LocalHost
+from runner.units import format_duration
+
+
+class RemoteHost:
+    def __init__(self, leader: "Leader", index: int) -> None:
+        self.name = f"process {index}"
+        self.heard_at = time.monotonic()
+        self.workers: dict[int, Deliver] = {}
+        self._leader = leader
+        self._index = index
+        self._numbers = itertools.count()
+        self._arriving: dict[int, Path] = {}
+
+    def start(self, launch: Launch, deliver: Deliver) -> int:
+        number = next(self._numbers)
+        self.workers[number] = deliver
+        self._leader.link.send(self._index, "start", worker=number, launch=launch.model_dump())
+        if self._leader.lost:
+            deliver(Lost(self._leader.lost))
+        return number
+
+    def send(self, worker: int, message: protocol.Message) -> None:
+        self._leader.link.send(self._index, "send", worker=worker, message=message.model_dump_json())
+
+    def dump_stack(self, worker: int) -> None:
+        self._leader.link.send(self._index, "dump_stack", worker=worker)
+
+    def kill(self, worker: int) -> None:
+        self._leader.link.send(self._index, "kill", worker=worker)
+
+    def _file_piece(self, note: Note) -> File | None:
+        worker = note["worker"]
+        if worker not in self._arriving:
+            self._arriving[worker] = Path(tempfile.mkdtemp(dir=self._leader.local.scratch)) / Path(note["name"]).name
+        with self._arriving[worker].open("ab") as file:
+            file.write(base64.b64decode(note["data"]))
+        return File(self._arriving.pop(worker)) if note["last"] else None
+
+    def receive(self, note: Note) -> None:
+        event: Event | None
+        match note["kind"]:
+            case "message":
+                event = protocol.decode(note["message"])
+            case "output":
+                event = Output(note["text"], note["is_stack"])
+            case "file":
+                event = self._file_piece(note)
+            case _:
+                event = Exited(note["code"])
+        if event is not None and (deliver := self.workers.get(note["worker"])):
+            deliver(event)
+        if isinstance(event, Exited):
+            self.workers.pop(note["worker"], None)
+
+
+class Leader:
+    def __init__(self, launched: Launched, local: LocalHost, init_s: float, lost_after_s: float) -> None:
+        self.local = local
+        self.hosts = [RemoteHost(self, index) for index in range(1, launched.size)]
+        self.nodes = [launched.node] * launched.size
+        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}"
+        self.lost: str | None = None
+        self._launched = launched
+        self._init_s = init_s
+        self._lost_after_s = lost_after_s
+        self._greetings: queue.SimpleQueue[Note] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self.link = Link(launched, init_s, self._receive)
+
+    def _receive(self, note: Note) -> None:
+        kind, index = note.get("kind"), note.get("from")
+        host = self.hosts[index - 1] if isinstance(index, int) and 0 < index <= len(self.hosts) else None
+        if host:
+            host.heard_at = time.monotonic()
+        if kind == "broken":
+            self._lose(f"the store at {self._launched.address}:{self._launched.port} failed: {note['reason']}")
+        elif kind == "leaving" and host:
+            self._lose(f"{host.name} has left the run: {note['reason']}")
+        if kind in ("loaded", "hello", "broken"):
+            self._greetings.put(note)
+        elif host and "worker" in note:
+            try:
+                host.receive(note)
+            except OSError as error:
+                self._lose(f"cannot keep a file from {host.name}: {error}")
+
+    def _lose(self, reason: str) -> None:
+        self.lost = self.lost or reason
+        for host in self.hosts:
+            for deliver in list(host.workers.values()):
+                deliver(Lost(self.lost))
+
+    def _watch(self) -> None:
+        while not self._closed.wait(BEAT_S) and not self.lost:
+            for index in range(1, self._launched.size):
+                self.link.send(index, "beat")
+            if silent := [host.name for host in self.hosts if time.monotonic() - host.heard_at > self._lost_after_s]:
+                self._lose(f"lost {', '.join(silent[:8])}: nothing was heard for {format_duration(self._lost_after_s)}")
+
+    def _absent(self, hellos: dict[int, Note]) -> str:
+        launched = self._launched
+        missing = [str(index) for index in range(1, launched.size) if index not in hellos]
+        present = {launched.node, *(hello["node"] for hello in hellos.values())}
+        nodes = [name for node, name in enumerate(launched.nodes) if node not in present]
+        names = ", ".join(dict.fromkeys([socket.gethostname(), *(hello["host"] for hello in hellos.values())]))
+        return (
+            f"launched rank {', '.join(missing[:16])}{f' on {nodes}' if nodes else ''} of {launched.size} did not join "
+            f"within timeout.init={format_duration(self._init_s)}; those on {names} did"
+        )
+
+    def gather(self, ours: Fingerprint) -> None:
+        """Wait for every process, and make sure that all were given the same work."""
+        hellos: dict[int, Note] = {}
+        deadline = None  # counted from when our own relay is up
+        while len(hellos) < len(self.hosts):
+            try:
+                note = self._greetings.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                raise ClusterError(self._absent(hellos)) from None
+            if self.lost:
+                raise ClusterError(self.lost)
+            if note["kind"] == "loaded":
+                deadline = time.monotonic() + self._init_s
+            elif (
+                note["from"] in hellos or not 0 < note["from"] <= len(self.hosts) or note["size"] != self._launched.size
+            ):
+                raise ConfigError(
+                    f"{note['host']} says that it is rank {note['from']} of {note['size']}, which cannot be"
+                )
+            else:
+                hellos[note["from"]] = note
+                self.hosts[note["from"] - 1].name = f"{note['host']} (launched rank {note['from']})"
+        for index, hello in sorted(hellos.items()):
+            self.nodes[index] = hello["node"]
+            if problem := disagreement(ours, Fingerprint.model_validate(hello["fingerprint"])):
+                raise ConfigError(f"{self.hosts[index - 1].name} disagrees with the first host: {problem}")
+        # Our own address may resolve to loopback, so the way to a peer tells better which interface they all reach.
+        distant = (hello["address"] for hello in hellos.values() if hello["node"] != self._launched.node)
+        self.local.interface = interface_towards(next(filter(None, distant), self._launched.address))
+        for index, host in enumerate(self.hosts, 1):
+            host.heard_at = time.monotonic()
+            welcome = {"paths": ours.paths, "sources": ours.sources, "lost_after_s": self._lost_after_s}
+            self.link.send(index, "welcome", interface=self.local.interface, **welcome)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def close(self, exit_code: int, reason: str | None) -> None:
+        """The others leave only now, since a launcher ends every process once one of them has failed."""
+        self._closed.set()
+        for index in range(1, self._launched.size):
+            self.link.send(index, "finish", code=exit_code, reason=reason)
+        with contextlib.suppress(OSError):
+            self.link.close()

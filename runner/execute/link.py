@@ -1,0 +1,91 @@
+"""JSON messages between the supervisors of one launch, through a relay child that holds torch's store."""
+
+import contextlib
+import json
+import queue
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+
+from runner.execute.launchers import Launched
+from runner.execute.variables import worker_command, worker_environment
+
+Note = dict[str, Any]
+BEAT_S = 1.0
+
+
+def lost_after_s(op_s: float) -> float:
+    """How long a host may be silent. It follows timeout.op, within what a loaded host and a waiting user can bear."""
+    return min(max(op_s, 8.0), 60.0)
+
+
+def interface_towards(address: str) -> str | None:
+    """The interface that leads to `address`. gloo would go by the host's name, which often means loopback."""
+    with contextlib.suppress(OSError):
+        family, _, _, _, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # only looks up the route; nothing is sent
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(found.address.partition("%")[0] == own for found in addresses):
+                return name
+    return None
+
+
+def own_address(interface: str | None) -> str | None:
+    addresses = psutil.net_if_addrs().get(interface or "", [])
+    return next((found.address for found in addresses if found.family == socket.AF_INET), None)
+
+
+class Link:
+    """`receive` is called on another thread. A note of kind `broken` says that the store cannot be reached."""
+
+    def __init__(self, launched: Launched, timeout_s: float, receive: Callable[[Note], None]) -> None:
+        self._index = launched.index
+        self._receive = receive
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            self._relay = subprocess.Popen(
+                worker_command(
+                    "relay", json.dumps({**asdict(launched), "nodes": [], "timeout_s": timeout_s}), theirs.fileno()
+                ),
+                env=worker_environment({}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        for work in (self._read, self._write):
+            threading.Thread(target=work, daemon=True).start()
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):
+                    self._receive(json.loads(line))
+        self._receive({"kind": "broken", "reason": "its relay has ended"})
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (line := self._outbox.get()) is not None:
+                self._channel.sendall(line)
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def send(self, target: int, kind: str, **fields: Any) -> None:
+        self._outbox.put(b"%d %s\n" % (target, json.dumps({"kind": kind, "from": self._index, **fields}).encode()))
+
+    def close(self) -> None:
+        """Give what is still to be sent a moment."""
+        self._outbox.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._relay.wait(0.8)
+        self._relay.kill()
+        self._relay.wait()
+        self._channel.close()

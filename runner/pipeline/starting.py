@@ -1,0 +1,20 @@
+"""Who runs a command's jobs: these workers, a Hydra launcher, or an optimising sweeper."""
+
+from runner.config.jobs import Jobs
+from runner.config.resolve import Job
+from runner.pipeline.ending import Finished
+from runner.pipeline.running import run_here, vet
+
+
+def start(source: Jobs, jobs: list[Job] | None, command: list[str]) -> Finished:
+    """`jobs` is None where a sweeper will choose them."""
+    if jobs is None:
+        from runner.pipeline.tuning import tune
+
+        return tune(source, command)
+    vet(jobs, here=not source.remote)
+    if source.remote:
+        from runner.pipeline.submitting import run_elsewhere
+
+        return run_elsewhere(source, jobs, command)
+    return run_here(jobs, source.multirun, command)

@@ -1,0 +1,90 @@
+"""The CPU, timed by the host's clock."""
+
+import gc
+import time
+from collections.abc import Callable
+from functools import cache
+from itertools import repeat
+from pathlib import Path
+
+import torch
+
+from runner.units import parse_count
+from runner.worker.devices.base import Timed, Timer, TimerReport
+
+_FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
+
+
+class HostTimer:
+    """The wall time of a batch, from an idle device until it is idle again."""
+
+    def __init__(
+        self,
+        timed: Timed,
+        synchronize: Callable[[], None],
+        clock: Callable[[], int] = time.perf_counter_ns,
+        flush: Callable[[], object] | None = None,
+        report: TimerReport | None = None,
+    ) -> None:
+        self._timed = timed
+        self._synchronize = synchronize
+        self._clock = clock
+        self._flush = flush
+        self._report = report or TimerReport({"timer": "host", "cache": "warm"})
+        self.max_batch = 1 if flush or timed.reset else None
+
+    def sample(self, batch: int) -> float:
+        timed, clock, synchronize = self._timed, self._clock, self._synchronize
+        call, drain, calls = timed.call, timed.drain, repeat(None, batch)
+        for prepare in (timed.reset, self._flush):
+            if prepare:
+                prepare()
+        synchronize()
+        collecting = gc.isenabled()
+        gc.disable()  # a collection would charge this sample for everyone's garbage
+        try:
+            start = clock()
+            for _ in calls:
+                call()
+            if drain:
+                drain()
+            synchronize()
+            end = clock()
+        finally:
+            if collecting:
+                gc.enable()
+        return max(end - start, 1) / batch / 1e3
+
+    def report(self, samples: int) -> TimerReport:
+        return self._report
+
+    def close(self) -> None:
+        pass
+
+
+@cache
+def _flush_buffer() -> torch.Tensor:
+    sizes = [parse_count(path.read_text()) for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
+    least, most = _FLUSH_BYTES
+    return torch.zeros(min(max(least, 2 * max(sizes, default=0)), most) // 8, dtype=torch.int64)
+
+
+class CpuDevice:
+    name = "cpu"
+    peak_bytes_per_s = None
+
+    def synchronize(self) -> None:
+        pass
+
+    def begin_case(self) -> None:
+        pass
+
+    def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
+        method = {"timer": "host", "cache": "cold" if cache == "cold" else "warm"}
+        warnings = []
+        if timer not in ("auto", "host"):
+            method["fallback"] = f"{timer} needs a GPU"
+            warnings.append(f"the {timer} timer needs a GPU, so the host's clock was used. Leave measure.timer on auto")
+        # add_ reads as well as writes; a plain fill may bypass the cache and evict nothing.
+        flush = (lambda: _flush_buffer().add_(1)) if cache == "cold" else None
+        return HostTimer(timed, self.synchronize, flush=flush, report=TimerReport(method, warnings=warnings))

@@ -1,0 +1,64 @@
+"""A pass under torch.profiler, with its collective events counted."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile
+
+from runner.results.measurement import TraceCount
+from runner.results.traces import Event, is_backend_event
+from runner.worker.workloads.base import Context, Workload
+
+_DISPATCH_PREFIX = "c10d::"
+_SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
+
+
+def count_collectives(events: list[Event], backend: str | None) -> int:
+    """From the raw events, one by one. torch's own tree of events folds overlapping ones of one name into each other."""
+    complete = [event for event in events if event.get("ph") == "X"]
+    issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(_DISPATCH_PREFIX) for event in complete)
+    if backend != "gloo":  # NCCL records a batch of sends and receives as one
+        return issued
+    # gloo runs one or more operations for each that is issued; fewer means that the trace lost some.
+    return min(issued, sum(is_backend_event(event, backend) for event in complete))
+
+
+def _profiler(on_gpu: bool) -> Any:
+    return profile(activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])])
+
+
+@cache
+def _load_profiler(on_gpu: bool) -> None:
+    """The first start takes seconds, and would leave ranks further apart than timeout.op."""
+    with _profiler(on_gpu):
+        pass
+
+
+def record(workload: Workload, context: Context, calls: int, path: Path) -> TraceCount:
+    timed, on_gpu = workload.timed, context.device.name != "cpu"
+    _load_profiler(on_gpu)
+    context.team.meet()
+    with _profiler(on_gpu) as profiler:
+        for _ in range(calls):
+            if timed.reset:
+                timed.reset()
+            timed.call()
+        # Stopping with operations in flight loses their events, and can corrupt the heap.
+        if timed.drain:
+            timed.drain()
+        context.device.synchronize()
+    profiler.export_chrome_trace(str(path))
+    events = json.loads(path.read_bytes().decode(errors="replace"), strict=False)["traceEvents"]
+    durations: dict[str, list[float]] = {}
+    for event in events:
+        if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
+            durations.setdefault(event["name"], []).append(event["dur"])
+    per_call = workload.events_per_call if context.team.backend else 0
+    return TraceCount(
+        calls=calls,
+        expected=None if per_call is None else per_call * calls,
+        counted=count_collectives(events, context.team.backend),
+        durations_us=durations,
+    )

@@ -1,0 +1,57 @@
+"""Carries a supervisor's lines to and from other hosts through torch's store, with a queue for each process.
+
+A line from the supervisor is `<to> <json>`, and one to it is `<json>`. Nothing is pickled.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+_FOREVER = timedelta(days=365)  # the supervisor decides when a silent host is lost
+
+
+def _connect(settings: dict[str, Any], serve: bool = False) -> Any:
+    timeout = timedelta(seconds=settings["timeout_s"])
+    store = dist.TCPStore(
+        settings["address"], settings["port"], is_master=serve, timeout=timeout, wait_for_workers=False
+    )
+    store.set_timeout(_FOREVER)
+    return store
+
+
+def _fail(channel: socket.socket, error: Exception) -> NoReturn:
+    channel.sendall(json.dumps({"kind": "broken", "reason": str(error).splitlines()[0][:300]}).encode() + b"\n")
+    os._exit(1)
+
+
+def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
+    try:
+        while True:
+            channel.sendall(store.queue_pop(inbox) + b"\n")
+    except RuntimeError as error:
+        _fail(channel, error)
+
+
+def relay(encoded: str, descriptor: int) -> None:
+    settings, channel = json.loads(encoded), socket.socket(fileno=descriptor)
+    channel.sendall(b'{"kind": "loaded"}\n')
+    try:
+        store = _connect(settings, settings["serves"])
+        # A connection of its own, since a wait holds the one that it is made on.
+        arguments = (_connect(settings), f"{settings['prefix']}/{settings['index']}", channel)
+        threading.Thread(target=_receive, args=arguments, daemon=True).start()
+        for line in channel.makefile("rb"):
+            target, _, payload = line.rstrip(b"\n").partition(b" ")
+            store.queue_push(f"{settings['prefix']}/{target.decode()}", payload)
+        store.num_keys()  # answered only after all that was pushed has arrived
+    except RuntimeError as error:
+        _fail(channel, error)
+    if settings["serves"]:
+        time.sleep(0.3)  # for the others to fetch their last message
+    os._exit(0)

@@ -1,0 +1,94 @@
+"""Warm-up, batches and stopping. Every decision rests on figures that all ranks share, so all decide alike."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from runner.config.schema import Measure
+from runner.results.statistics import median_precision
+from runner.worker.devices.base import Timer
+
+MIN_SAMPLES = 10
+MAX_SAMPLES = 100_000
+TARGET_SAMPLE_US = 200.0  # long against the clock's own cost, short against the gaps between interruptions
+_MAX_BATCH = 2**20
+_MAX_GROWTH = 16
+
+
+class Agreeing(Protocol):
+    def meet(self) -> None: ...
+    def largest(self, values: list[float]) -> list[float]: ...
+
+
+@dataclass(frozen=True)
+class Sampled:
+    times_us: list[float]  # this rank's
+    batch: int
+    stop: str  # count, precision, budget or limit
+
+
+class Sampler:
+    """`timer` is None on a rank that only keeps the others company."""
+
+    def __init__(self, timer: Timer | None, team: Agreeing, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._timer = timer
+        self._team = team
+        self._clock = clock
+
+    def _take(self, batch: int, count: int, since: float) -> tuple[list[float], list[float], float]:
+        """This rank's samples, each sample's slowest rank, and the seconds gone by."""
+        own = []
+        for _ in range(count):
+            self._team.meet()
+            own.append(self._timer.sample(batch) if self._timer else 0.0)
+        *slowest, elapsed_s = self._team.largest([*own, self._clock() - since])
+        return own, slowest, elapsed_s
+
+    def _agree_on_batch(self, batch: int | None, default: int | None) -> tuple[int, int]:
+        """The batch to begin with, and the largest to grow to."""
+        own_limit = (self._timer.max_batch if self._timer else None) or _MAX_BATCH
+        limit = int(-self._team.largest([-own_limit])[0])
+        if batch is not None:
+            return (batch, batch) if limit > 1 else (1, 1)
+        return (min(default, limit),) * 2 if default else (1, limit)
+
+    def _warm_up(self, warmup: int | float, batch: int, limit: int) -> int:
+        """Gives the batch, which grows here until a sample is long enough."""
+        if isinstance(warmup, int) and warmup:
+            self._team.meet()
+            if self._timer:
+                for _ in range(warmup):
+                    self._timer.sample(1)
+        duration_s = 0.0 if isinstance(warmup, int) else warmup
+        start, elapsed_s, settled = self._clock(), 0.0, batch == limit
+        while elapsed_s < duration_s or not settled:
+            _, (time_us,), elapsed_s = self._take(batch, 1, start)
+            wanted = 2 ** max(0, math.ceil(math.log2(TARGET_SAMPLE_US / max(time_us, 1e-6))))
+            grown = max(batch, min(wanted, batch * _MAX_GROWTH, limit))
+            batch, settled = grown, grown == batch
+        return batch
+
+    def run(self, measure: Measure, batch: int | None, default_batch: int | None = None) -> Sampled:
+        batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
+        start = self._clock()
+        own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
+        while not (stop := _stop(measure, slowest, elapsed_s)):
+            affordable = math.ceil((measure.budget_s - elapsed_s) * len(own) / max(elapsed_s, 1e-9))
+            more, more_slowest, elapsed_s = self._take(
+                batch, min(affordable, len(own) // 2, MAX_SAMPLES - len(own)), start
+            )
+            own += more
+            slowest += more_slowest
+        return Sampled(own, batch, stop)
+
+
+def _stop(measure: Measure, samples: list[float], elapsed_s: float) -> str | None:
+    if measure.samples is not None:
+        return "count"
+    if median_precision(samples) <= measure.precision:
+        return "precision"
+    if elapsed_s >= measure.budget_s:
+        return "budget"
+    return "limit" if len(samples) >= MAX_SAMPLES else None

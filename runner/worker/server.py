@@ -1,0 +1,75 @@
+"""The warm server: it imports torch once, never touches CUDA, and forks a worker for each request on its stdin."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+from runner import protocol
+from runner.config.schema import Benchmark, Profile
+from runner.worker.lifetime import die_with
+from runner.worker.rank import run_worker
+
+
+def _preload() -> None:
+    for module in ("workloads.python", "workloads.collective"):
+        importlib.import_module(f"runner.worker.{module}")
+    if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
+        with contextlib.suppress(Exception):  # the probe says what is wrong with it
+            importlib.import_module("cupy")
+    # pydantic builds a model on its first use, which every worker would otherwise pay for.
+    protocol.decode(protocol.encode(protocol.Ping()))
+    for model in (Benchmark, Profile, *protocol.Record.__subclasses__()):
+        model.model_rebuild()
+    gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
+
+
+def _become_worker(address: str, request: dict[str, Any], server: int, inherited: list[int]) -> NoReturn:
+    code = 1
+    try:
+        die_with(server)
+        os.setpgid(0, 0)  # whatever the code under test starts is ended with it
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in inherited:
+            os.close(descriptor)
+        os.environ.clear()
+        os.environ.update(request["env"])
+        run_worker(address, request["number"])
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def serve(address: str, requests: int, replies: int) -> None:
+    _preload()
+    wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
+    children: dict[int, int] = {}
+    server, unread = os.getpid(), b""
+    while True:
+        readable = select.select([requests, wakeup], [], [])[0]
+        if wakeup in readable:
+            os.read(wakeup, 4096)
+        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in children:
+                os.write(replies, b"%d %d\n" % (children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
+        if requests in readable:
+            if not (received := os.read(requests, 1 << 16)):
+                return
+            *lines, unread = (unread + received).split(b"\n")
+            for request in map(json.loads, lines):
+                with warnings.catch_warnings(action="ignore"):  # of BLAS's idle threads, which are safe to fork over
+                    pid = os.fork()
+                if pid == 0:
+                    _become_worker(address, request, server, [requests, replies, wakeup, wakeup_end])
+                children[pid] = request["number"]
