@@ -44,7 +44,7 @@ class Benchmark:
 
     def describe(self, row: Row, without: Key | None = None) -> str:
         """What tells a row from the benchmark's others."""
-        return " ".join(f"{key.name}={row.labels[key]}" for key in self.varied if key in row.labels and key != without)
+        return ",".join(f"{key.name}={row.labels[key]}" for key in self.varied if key in row.labels and key != without)
 
 
 @cache

@@ -164,7 +164,7 @@ def _notes(benchmark: Benchmark, named_cases: int) -> list[Note]:
         text = f"Takes up to {format_figure(max(ratios))} times as long as other devices of its model, in {count}."
         notes.append(Note("slow", printable(f"{host} {device}"), [text]))
     for text, rows in warnings.values():
-        alike = all(text in row.result.warnings for row in rows)
+        alike = all(any(text in one.warnings for one in row.point.rounds) for row in rows)
         example = "" if alike or len(rows) == 1 else "The first: "
         notes.append(Note("warning", _cases(benchmark, rows, named_cases), _lines(example + text)))
     if any("profiled_time_us" in row.metrics for row in benchmark.rows):
