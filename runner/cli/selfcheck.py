@@ -65,7 +65,8 @@ def judge_timing(results: list[Result]) -> Iterator[Verdict]:
         elif result.bench == "large_copy":
             yield _judge_copy(result)
         elif result.bench == "one_rank":
-            yield Verdict("ok", "NCCL", "runs on one rank")
+            backend = result.method.get("backend")
+            yield Verdict("ok" if backend == "nccl" else "note", "collectives", f"{backend} runs on one rank")
         elif result.method.get("gate") is False:
             yield Verdict("ok", "synchronising", "such code is timed without the gate")
         else:

@@ -74,6 +74,7 @@ def test_the_self_check_decides_the_exit_code(monkeypatch, capsys, tmp_path, tim
             [result("s", axes={"stride": stride}, metrics={"counters.load_efficiency": 25}) for stride in (4, 1)],
             "ok FAILED",
         ),
+        (judge_timing, [result("one_rank", method={"backend": name}) for name in ("nccl", "gloo")], "ok note"),
         (judge_counters, [result("s", axes={"stride": 1}, warnings=["no counters: no permission"])], "note"),
     ],
 )

@@ -1,15 +1,8 @@
-from functools import cache
-
 import pytest
 import torch
 
 
-@cache
-def _has_gpu():
-    return torch.cuda.is_available()
-
-
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="session")  # before the fixtures that tests share
 def needs_gpu():
-    if not _has_gpu():
+    if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
