@@ -236,7 +236,7 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
         return self._eval(node.func)(*(self._native(self._eval(argument)) for argument in node.args), **keywords)
 
 
-_HANDLERS = {kind: getattr(Scope, f"_eval_{kind.__name__.lower()}") for kind in _NODES}
+_HANDLERS: dict[type, Any] = {kind: getattr(Scope, f"_eval_{kind.__name__.lower()}") for kind in _NODES}
 
 
 def whole_number(value: Any, expression: object, minimum: int = 0) -> int:

@@ -2,6 +2,7 @@
 defaults:
   - bench: [matmul, copy, saxpy, all_reduce]
 
+threads: 1  # steadier than sharing out the cores of a machine that is doing other things
 measure: {budget: 300ms}
 bench:
   matmul:

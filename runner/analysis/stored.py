@@ -55,7 +55,7 @@ def unmeasured(old: Result | None, new: Result | None, device: str) -> Verdict |
     if new is not None and new.failed:
         return Verdict(new.case, device, "failed", reason=f"{new.status}: {new.reason}")
     if new is not None and new.status == "ok":
-        return Verdict(new.case, device, "new", reason=old and f"it was {old.status} before: {old.reason}")
+        return Verdict(new.case, device, "new", reason=f"it was {old.status} before: {old.reason}" if old else None)
     if old is None or old.status == "skipped":
         return None
     return Verdict(old.case, device, "missing", reason=f"now skipped: {new.reason}" if new else "the new side lacks it")
@@ -93,7 +93,7 @@ def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: C
             )
             verdicts.append(verdict_of(after.result.case, device, estimate, threshold, times, rounds))
         else:
-            verdicts.append(unmeasured(before and before.result, after and after.result, device))
+            verdicts.append(unmeasured(before.result if before else None, after.result if after else None, device))
     return [verdict for verdict in verdicts if verdict]
 
 

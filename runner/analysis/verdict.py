@@ -64,6 +64,6 @@ def verdict_of(
 
 
 def fails(verdicts: list[Verdict], strict: bool) -> bool:
-    """Having compared nothing fails too: a gate must not pass for want of evidence. `strict` is fail_on=inconclusive."""
+    """Having compared nothing fails too: no gate passes for want of evidence. `strict` is fail_on=inconclusive."""
     bad = ("slower", "failed", "missing", *(("inconclusive",) if strict else ()))
     return any(found.verdict in bad for found in verdicts) or all(found.ratio is None for found in verdicts)

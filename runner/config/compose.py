@@ -80,7 +80,9 @@ class Composer:
                 cause = str(error) or str(error.__cause__)
                 cause = cause.partition("Config search path:")[0].strip().replace(FILE, str(self.file))
                 raise ConfigError(cause + _plugin_advice(cause)) from None
-            data: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [k for k in config if k != "hydra"]))
+            data: Any = OmegaConf.to_container(
+                OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            )
             self._cache[key] = Composition(config, data, tuple(self.loader.merged), defaults)
         return self._cache[key]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import shlex
@@ -78,7 +79,7 @@ def _candidates(line: str, commands: list[str]) -> list[str]:
     except ValueError:
         return []
     word = "" if line.endswith(" ") or not words else words.pop()
-    folders = [Path(folder) for flag, folder in zip(words, words[1:], strict=False) if flag in ("--config-dir", "-cd")]
+    folders = [Path(folder) for flag, folder in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
     loader = Composer(None, tuple(filter(Path.is_dir, folders))).loader
     groups = ("bench", "suite", "profile", "hydra/launcher", "hydra/sweeper")
     group, equals, value = word.partition("=")

@@ -25,7 +25,8 @@ def _resolve(data: dict[str, Any], origins: Origins) -> Any:
     def resolve(node: Any, key: KeyPath) -> Any:
         nonlocal budget
         resolved: Any = {} if isinstance(node, DictConfig) else [None] * len(node)
-        for name in node if isinstance(node, DictConfig) else range(len(node)):
+        names: Any = node if isinstance(node, DictConfig) else range(len(node))
+        for name in names:
             try:
                 value = "???" if OmegaConf.is_missing(node, name) else node[name]
             except (OmegaConfBaseException, RecursionError) as error:

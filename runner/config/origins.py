@@ -40,7 +40,10 @@ class Origins:
 
     def explain(self, key: Sequence[str | int], problem: str) -> str:
         origin = self.find(key)
-        return ": ".join(part for part in (origin and origin.place, dotted(key), problem) if part)
+        name = dotted(key)
+        if origin and origin.place.startswith((f"argument {name}=", f"argument {name.removeprefix('axes.')}=")):
+            name = ""  # the argument says it already
+        return ": ".join(part for part in (origin and origin.place, name, problem) if part)
 
     def explain_in(self, bench: str, variant: str | None, key: KeyPath, problem: str) -> str:
         """For a key of a resolved benchmark, which the root, the benchmark or its variant may have set."""

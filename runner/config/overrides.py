@@ -147,7 +147,6 @@ def read_value(override: Override) -> Override:
 
 def _function_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[str]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.core.override_parser.types import RangeSweep
     from hydra.errors import HydraException
 
     loader: Any = type("Options", (), {"get_group_options": staticmethod(lambda name, **_: group_options(name))})
@@ -157,8 +156,8 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
             return [parsed.get_value_element_as_str()]
         if not parsed.is_discrete_sweep():
             raise BadValue("an interval needs an optimising sweeper, such as hydra/sweeper=optuna")
-        sweep = parsed._value
-        if isinstance(sweep, RangeSweep) and abs(float(sweep.stop - sweep.start)) > MAX_JOBS * abs(float(sweep.step)):
+        sweep: Any = parsed._value
+        if parsed.is_range_sweep() and abs(float(sweep.stop - sweep.start)) > MAX_JOBS * abs(float(sweep.step)):
             raise BadValue(f"a sweep can have at most {MAX_JOBS:,} jobs")
         return [str(choice) for choice in itertools.islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)]
     except (HydraException, ValueError) as error:

@@ -36,5 +36,7 @@ def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
     everything = [variant for bench in config.bench.values() for variant in (bench, *bench.variants.values())]
     if dropped := list(dict.fromkeys(name for settings in everything for name in _asked(settings))):
         notices.append(f"profile mode keeps CUPTI off for the profiler; turned off: {', '.join(dropped)}")
+    if config.rounds > 1:
+        notices.append("profile mode runs each case once, whatever `rounds` says")
     benches = {name: _without_cupti(benchmark) for name, benchmark in config.bench.items()}
-    return config.model_copy(update={**_changes(config), "bench": benches}), notices
+    return config.model_copy(update={**_changes(config), "bench": benches, "rounds": 1}), notices

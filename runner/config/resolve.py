@@ -45,7 +45,7 @@ class Job:
 
 
 def variants_of(benchmark: Benchmark) -> dict[str | None, Benchmark]:
-    return {**benchmark.variants} if benchmark.variants else {None: benchmark}
+    return dict(benchmark.variants.items()) if benchmark.variants else {None: benchmark}
 
 
 def _layer(base: Data, over: Data) -> Data:

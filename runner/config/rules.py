@@ -64,7 +64,7 @@ def _kind(benchmark: Benchmark) -> Problems:
     for key in sorted(benchmark.model_fields_set & KIND_SPECIFIC - KIND_KEYS[kind]):
         advice = " Put it under `axes`." if key in ("world_size", "size", "dtype") else ""
         yield (key,), f"a {kind} benchmark has no `{key}`.{advice}"
-    needs = {
+    needs: dict[str, list[tuple[str, ...]]] = {
         "python": [("call", "setup")],
         "cuda": [("source", "code"), ("entry",), ("launch",)],
         "triton": [("call",), ("launch",)],

@@ -44,7 +44,9 @@ def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def fingerprint(configs: Sequence[Config]) -> Fingerprint:
-    keys, paths, sources = {}, [], {}
+    keys: dict[str, str] = {}
+    sources: dict[str, str] = {}
+    paths = []
     for index, config in enumerate(configs):
         data = {key: value for key, value in dump_config(config).items() if key not in _HOSTS_OWN}
         for benchmark in benchmarks_in(data):

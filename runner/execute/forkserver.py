@@ -59,7 +59,7 @@ class Child:
 
 
 class ForkServer:
-    """`on_exit(worker, code, text)` is called for each worker that ends; `text` is the server's if it took them along."""
+    """`on_exit(worker, code, text)` is called for each worker that ends; `text` is the server's, if that died."""
 
     def __init__(
         self,

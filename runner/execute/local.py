@@ -195,10 +195,10 @@ class LocalHost:
         if not (worker := self._workers.pop(number, None)):
             return
         _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running
-        for reader in worker.readers:
+        for reader in reversed(worker.readers):  # messages first, since each of them drains the output
             reader.drain()
-        for stream in (*worker.readers, worker.orders):
-            stream.close()
+            reader.close()
+        worker.orders.close()
         worker.output.flush()
         if text:
             worker.deliver(Output(text))

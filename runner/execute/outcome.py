@@ -94,9 +94,9 @@ def conclude(
             fields["trace"], fault = _trace(case, counts, files)
         method = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
         fields |= {"metrics": metrics, "method": method, "checked": outcome.measurements[0].checked}
-        if case.benchmark.require and not profile.active:
-            if unmet := missed(case.benchmark.require, derive_names(case.benchmark, case.values), metrics):
-                fields |= {"status": "missed", "reason": unmet}
+        required = [] if profile.active else case.benchmark.require
+        if required and (unmet := missed(required, derive_names(case.benchmark, case.values), metrics)):
+            fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
     if "reason" in fields:

@@ -93,7 +93,7 @@ class _Sides:
 
     def try_out(self, contest: _Contest) -> None:
         """A first run of each side, which finds the batch. It is kept only if it leaves nothing to compare."""
-        tried = [case and self._measure(side, case, 0, None) for side, case in enumerate(contest.cases)]
+        tried = [self._measure(side, case, 0, None) if case else None for side, case in enumerate(contest.cases)]
         if all(measured and measured[0].status == "ok" for measured in tried):
             contest.batch = max(measured[0].method["batch"] for measured in tried if measured)
             return

@@ -91,9 +91,9 @@ def plan_jobs(fleet: Fleet, jobs: Sequence[Job], to_run: bool = True) -> list[li
     for job, cases in zip(jobs, plans, strict=True):
         empty = job.config.bench.keys() - {case.bench for case in cases}
         notices += [f"`where` leaves {name} no case" for name in sorted(empty) if len(jobs) == 1]
-        if "nvrtc" in fleet.machines[0].missing and any(case.benchmark.kind == "cuda" for case in cases):
-            if not to_run or any(case.benchmark.kind == "cuda" and not case.skip for case in cases):
-                notices.append(f"could not check the CUDA sources: {fleet.machines[0].missing['nvrtc']}")
+        compiles = any(case.benchmark.kind == "cuda" and not (to_run and case.skip) for case in cases)
+        if compiles and "nvrtc" in fleet.machines[0].missing:
+            notices.append(f"could not check the CUDA sources: {fleet.machines[0].missing['nvrtc']}")
         if any(case.benchmark.counters and not case.on_gpu for case in cases):
             notices.append("counters need a GPU, so they are left out on the CPU")
     for text in dict.fromkeys(notices):

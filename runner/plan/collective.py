@@ -66,7 +66,5 @@ def why_not(collective: Collective, backend: str, on_gpu: bool, capability: int)
         return "gloo cannot send GPU tensors" if on_gpu else "gloo cannot send from a rank to itself"
     if op != "barrier" and collective.layout.count == 0:
         smallest = 16 * ranks if OPS[op].split else collective.dtype.size_bytes
-        return (
-            f"the size rounds to nothing: {op} of {collective.dtype} on {ranks} ranks needs at least {smallest} bytes"
-        )
+        return f"the size rounds to nothing: this {op} needs at least {smallest} bytes"
     return unsupported(op, backend, collective.dtype, collective.reduction, capability)

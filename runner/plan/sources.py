@@ -42,7 +42,9 @@ def _python_files(benchmark: Benchmark) -> list[Path]:
     """The files that it names, and whatever they import from beside them."""
     folders = [Path(benchmark.folder)] if benchmark.folder else []
     files: list[Path] = []
-    for reference in filter(None, (benchmark.call, benchmark.setup, benchmark.check and benchmark.check.reference)):
+    for reference in filter(
+        None, (benchmark.call, benchmark.setup, benchmark.check.reference if benchmark.check else None)
+    ):
         place = reference.rpartition(":")[0]
         if place.endswith(".py"):
             files.append(Path(place))

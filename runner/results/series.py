@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from runner.results.records import Metrics, Result, case_name
 
@@ -16,7 +17,7 @@ class Point:
 
     rounds: tuple[Result, ...]
 
-    @property
+    @cached_property
     def result(self) -> Result:
         """The round that speaks for the case: a failure is never hidden by a round that passed."""
         return min(self.rounds, key=lambda result: (not result.failed, result.status != "ok"))

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from runner import protocol
 from runner.config.schema import Benchmark, Profile
+from runner.results.records import Record
 from runner.worker.lifetime import die_with
 from runner.worker.rank import run_worker
 
@@ -25,7 +26,8 @@ def _preload() -> None:
             importlib.import_module("cupy")
     # pydantic builds a model on its first use, which every worker would otherwise pay for.
     protocol.decode(protocol.encode(protocol.Ping()))
-    for model in (Benchmark, Profile, *protocol.Record.__subclasses__()):
+    models: list[Any] = [Benchmark, Profile, *Record.__subclasses__()]
+    for model in models:
         model.model_rebuild()
     gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
 

@@ -29,7 +29,7 @@ def is_waiting_code(code: Any) -> bool:
     return code in _WAITING_CODE or "/torch/distributed/" in code.co_filename
 
 
-def _open_store(join: Join) -> dist.Store:
+def _open_store(join: Join) -> Any:
     scheme, _, place = join.store.partition(":")
     timeout = timedelta(seconds=join.init_s)
     if scheme == "file":

@@ -1,5 +1,6 @@
 """The CPU, timed by the host's clock."""
 
+import contextlib
 import gc
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from runner.units import parse_count
 from runner.worker.devices.base import Timed, Timer, TimerReport
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
+_CROWDED = 0.4
 
 
 class HostTimer:
@@ -24,13 +26,13 @@ class HostTimer:
         synchronize: Callable[[], None],
         clock: Callable[[], int] = time.perf_counter_ns,
         flush: Callable[[], object] | None = None,
-        report: TimerReport | None = None,
+        report: Callable[[], TimerReport] = lambda: TimerReport({"timer": "host", "cache": "warm"}),
     ) -> None:
         self._timed = timed
         self._synchronize = synchronize
         self._clock = clock
         self._flush = flush
-        self._report = report or TimerReport({"timer": "host", "cache": "warm"})
+        self._report = report
         self.max_batch = 1 if flush or timed.reset else None
 
     def sample(self, batch: int) -> float:
@@ -56,7 +58,7 @@ class HostTimer:
         return max(end - start, 1) / batch / 1e3
 
     def report(self, samples: int) -> TimerReport:
-        return self._report
+        return self._report()
 
     def close(self) -> None:
         pass
@@ -67,6 +69,15 @@ def _flush_buffer() -> torch.Tensor:
     sizes = [parse_count(path.read_text()) for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     least, most = _FLUSH_BYTES
     return torch.zeros(min(max(least, 2 * max(sizes, default=0)), most) // 8, dtype=torch.int64)
+
+
+def queued_s() -> float:
+    """How long this process's threads have been ready to run without a core. 0 where the kernel does not count it."""
+    total_ns = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError, IndexError):
+            total_ns += int(path.read_text().split()[1])
+    return total_ns / 1e9
 
 
 class CpuDevice:
@@ -87,4 +98,14 @@ class CpuDevice:
             warnings.append(f"the {timer} timer needs a GPU, so the host's clock was used. Leave measure.timer on auto")
         # add_ reads as well as writes; a plain fill may bypass the cache and evict nothing.
         flush = (lambda: _flush_buffer().add_(1)) if cache == "cold" else None
-        return HostTimer(timed, self.synchronize, flush=flush, report=TimerReport(method, warnings=warnings))
+        began_s, queued_before_s = time.perf_counter(), queued_s()
+
+        def report() -> TimerReport:
+            # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
+            if not timed.several_ranks and queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
+                warnings.append(
+                    "the threads had to wait for a free core, which may be in the time. Stop other work, or lower `threads`"
+                )
+            return TimerReport(method, warnings=warnings)
+
+        return HostTimer(timed, self.synchronize, flush=flush, report=report)

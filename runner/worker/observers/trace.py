@@ -16,7 +16,7 @@ _SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset"
 
 
 def count_collectives(events: list[Event], backend: str | None) -> int:
-    """From the raw events, one by one. torch's own tree of events folds overlapping ones of one name into each other."""
+    """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
     complete = [event for event in events if event.get("ph") == "X"]
     issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(_DISPATCH_PREFIX) for event in complete)
     if backend != "gloo":  # NCCL records a batch of sends and receives as one

@@ -53,7 +53,7 @@ class Operation:
         reduction = getattr(dist.ReduceOp, {"prod": "PRODUCT"}.get(plan.reduction, plan.reduction.upper()))
         whole = receive if plan.op == "gather" else send
         chunks = list(whole.chunk(len(plan.members))) if self.is_root and plan.op != "barrier" else None
-        function, *arguments = {
+        calls: dict[str, tuple[Any, ...]] = {
             "all_reduce": (dist.all_reduce, send, reduction),
             "reduce": (dist.reduce, send, plan.root, reduction),
             "broadcast": (dist.broadcast, send, plan.root),
@@ -63,7 +63,8 @@ class Operation:
             "gather": (dist.gather, send, chunks, plan.root),
             "scatter": (dist.scatter, receive, chunks, plan.root),
             "barrier": (dist.barrier,),
-        }[plan.op]
+        }
+        function, *arguments = calls[plan.op]
         bound: Callable[[], Any] = partial(function, *arguments, group=self._group, async_op=plan.overlap)
         return bound
 
