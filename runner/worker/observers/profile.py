@@ -12,15 +12,19 @@ from runner.worker.team import Team
 
 
 @contextmanager
-def _marked(case: str, device: Device) -> Iterator[None]:
+def _marked(case: str, device: Device, team: Team) -> Iterator[None]:
     on_gpu = device.name.startswith("cuda")
     if on_gpu:
         torch.cuda.profiler.start()
-    nvtx.push_range(case)
     try:
-        yield
+        team.meet()  # after the start, which takes each rank's profiler a time of its own
+        nvtx.push_range(case)
+        try:
+            yield
+        finally:
+            nvtx.pop_range()
+        team.meet()  # under one nsys for all ranks, the first stop ends the capture
     finally:
-        nvtx.pop_range()
         if on_gpu:
             torch.cuda.profiler.stop()
 
@@ -46,6 +50,6 @@ def run_profiled(case: str, timed: Timed, device: Device, team: Team, warmup: in
     """Microseconds per profiled call, with the profiler's overhead."""
     _make_calls(timed, device, warmup)
     team.meet()
-    with _marked(case, device):
+    with _marked(case, device, team):
         spent_ns = _make_calls(timed, device, calls)
     return spent_ns / calls / 1e3

@@ -5,8 +5,12 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+
+from runner.worker.devices.base import Timed
+from runner.worker.observers import profile
 
 needs_nsys = pytest.mark.skipif(not shutil.which("nsys"), reason="needs nsys")
 
@@ -86,6 +90,16 @@ def test_a_profilers_variables_turn_the_mode_on_and_deadlines_still_hold(kernrig
     fine, hung = kernrig.quick(file, "timeout.case=2s", env={"NSYS_PROFILING_SESSION_ID": "1"}, code=1)
     assert "profiled_time_us" in fine["metrics"] and hung["status"] == "timeout"
     assert "nsys" in kernrig.last.stderr and "profile mode" in kernrig.last.stderr.lower()
+
+
+def test_ranks_meet_once_their_profilers_run_and_again_before_any_stops(monkeypatch):
+    log = []
+    for name in ("start", "stop"):
+        monkeypatch.setattr(profile.torch.cuda.profiler, name, lambda name=name: log.append(name))
+    device = SimpleNamespace(name="cuda:0", synchronize=lambda: None)
+    team = SimpleNamespace(meet=lambda: log.append("meet"))
+    profile.run_profiled("case", Timed(lambda: log.append("call")), device, team, warmup=1, calls=2)
+    assert log == ["call", "meet", "start", "meet", "call", "call", "meet", "stop"]
 
 
 def ranges_in(report):
