@@ -111,10 +111,18 @@ class CudaDevice:
                 gc.enable()
         return None if any("graph is empty" in str(warning.message).lower() for warning in caught) else graph.replay
 
-    def activities(self, work: Callable[[], None]) -> list[Activity]:
-        from runner.worker.observers.activities import record_activities
+    @cached_property
+    def _record(self) -> Callable[[Callable[[], None]], list[Activity]]:
+        from runner.worker.observers.activities import Recorder
 
-        return record_activities(work, self.synchronize)
+        try:
+            gate = self.gate()
+        except NoGate:
+            gate = None
+        return Recorder(self.synchronize, gate).record
+
+    def activities(self, work: Callable[[], None]) -> list[Activity]:
+        return self._record(work)
 
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)

@@ -10,6 +10,8 @@ from runner.protocol import KernelSource
 from runner.worker.devices.gpu import GATE_TIMEOUT_S
 from runner.worker.nvrtc import load_kernel
 
+GATE_KERNEL = "kernrig_gate"
+
 _CODE = r"""
 __device__ unsigned long long now_ns() {
   unsigned long long time;
@@ -26,9 +28,7 @@ extern "C" __global__ void kernrig_gate(const volatile long long* opened, long l
 
 
 def gate_source(capability: int) -> KernelSource:
-    return KernelSource(
-        code=_CODE, path=None, include_dir=None, entry="kernrig_gate", options=(), capability=capability
-    )
+    return KernelSource(code=_CODE, path=None, include_dir=None, entry=GATE_KERNEL, options=(), capability=capability)
 
 
 class SpinGate:

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-from runner.worker.devices.gpu import Activity
+from runner.worker.devices.gate import GATE_KERNEL
+from runner.worker.devices.gpu import Activity, Gate
 
 # The profiler drops records that seem to lie outside its window, and the GPU's clock is only roughly the host's.
 _MARGIN_S = 0.002
+_SPARE_LEADERS = 16
 
 
 def device_work(events: Iterable[Any]) -> list[Activity]:
@@ -22,13 +24,38 @@ def device_work(events: Iterable[Any]) -> list[Activity]:
     ]
 
 
-def record_activities(work: Callable[[], None], synchronize: Callable[[], None]) -> list[Activity]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*clears events")
-        with profile(activities=[ProfilerActivity.CUDA]) as session:
-            time.sleep(_MARGIN_S)
-            work()
-            synchronize()
-            time.sleep(_MARGIN_S)
-    recorder: Any = session.profiler
-    return device_work(recorder.kineto_results.events())
+class Recorder:
+    """CUPTI can lose a session's first kernels, and more of them with each session of a process.
+
+    So launches of the gate's kernel lead the work. If one of those is recorded, the loss has ended before the work.
+    """
+
+    def __init__(self, synchronize: Callable[[], None], gate: Gate | None) -> None:
+        self._synchronize, self._gate = synchronize, gate
+        self._leaders = _SPARE_LEADERS
+
+    def _lead(self) -> None:
+        if self._gate is not None:
+            for _ in range(self._leaders):
+                with self._gate.closed():
+                    pass
+            self._synchronize()
+
+    def record(self, work: Callable[[], None]) -> list[Activity]:
+        """Nothing, rather than records of which some may be missing."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*clears events")
+            with profile(activities=[ProfilerActivity.CUDA]) as session:
+                time.sleep(_MARGIN_S)
+                self._lead()
+                work()
+                self._synchronize()
+                time.sleep(_MARGIN_S)
+        recorder: Any = session.profiler
+        events = recorder.kineto_results.events()
+        if self._gate is not None:
+            seen = len(device_work(event for event in events if GATE_KERNEL in event.name()))
+            self._leaders = 2 * (self._leaders - seen) + _SPARE_LEADERS
+            if not seen:
+                return []
+        return device_work(event for event in events if GATE_KERNEL not in event.name())

@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import shutil
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from torch.autograd import DeviceType
 from runner.config.fields import COUNTERS
 from runner.worker.devices.base import Timed
 from runner.worker.observers import cupti
-from runner.worker.observers.activities import device_work
+from runner.worker.observers.activities import Recorder, device_work
 from runner.worker.observers.counters import collect
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -159,3 +160,39 @@ def test_host_events_and_annotations_are_no_device_work():
 
     events = [event(DeviceType.CPU, False, 1), event(DeviceType.CUDA, True, 2), event(DeviceType.CUDA, False, 3)]
     assert device_work(events) == [(3, 8)]
+
+
+class LossyProfiler:
+    """Stands in for torch's, and for the gate. It drops the first `lost` kernels of a session."""
+
+    lost = 0
+
+    def launch(self, name):
+        start_ns = 10 * len(self.kernels)
+        facts = {"name": name, "start_ns": start_ns, "duration_ns": 5, "is_user_annotation": False}
+        facts["device_type"] = SimpleNamespace(name="CUDA")
+        self.kernels.append(SimpleNamespace(**{key: lambda fact=fact: fact for key, fact in facts.items()}))
+
+    def closed(self):
+        return nullcontext(self.launch("kernrig_gate"))
+
+    def __call__(self, activities):
+        self.kernels = []
+        results = SimpleNamespace(events=lambda: self.kernels[self.lost :])
+        return nullcontext(SimpleNamespace(profiler=SimpleNamespace(kineto_results=results)))
+
+
+def test_records_lost_at_a_sessions_start_never_shorten_the_time(monkeypatch):
+    profiler = LossyProfiler()
+    monkeypatch.setattr("runner.worker.observers.activities.profile", profiler)
+
+    def work():
+        for _ in range(3):
+            profiler.launch("saxpy")
+
+    assert len(Recorder(lambda: None, None).record(work)) == 3
+    recorder = Recorder(lambda: None, profiler)
+    for profiler.lost in range(40):
+        assert len(recorder.record(work)) == 3
+    profiler.lost = 17
+    assert Recorder(lambda: None, profiler).record(work) == []
