@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from pytest import approx
 
 from runner.cli.selfcheck import RUNS
@@ -126,6 +127,15 @@ def test_the_case_after_an_illegal_address_is_measured(known):
 def test_nccl_runs_on_one_rank(known):
     result = known["one_rank"]
     assert (result["status"], result["checked"], result["device"]) == ("ok", True, "cuda:0")
+
+
+def test_every_collective_gives_the_right_answer_and_an_exact_trace_on_two_gpus(kernrig):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    results = kernrig.quick("suite=collectives", "size=1MiB", "trace=5")
+    assert len(results) == 10
+    for result in results:
+        assert (result["status"], result["checked"], result["method"]["backend"]) == ("ok", True, "nccl"), result
 
 
 def test_work_on_another_stream_is_caught(kernrig):

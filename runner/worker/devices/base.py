@@ -15,6 +15,7 @@ class Timed:
     reset: Callable[[], None] | None = None  # before every call and outside the timing, so the batch is 1
     drain: Callable[[], None] | None = None  # after a batch and inside the timing: waits for overlapped operations
     several_ranks: bool = False  # it communicates, so no rank may make a call that the others do not
+    uncapturable: str | None = None  # why no graph can stand in for the calls; the same on every rank
 
 
 @dataclass(frozen=True)

@@ -87,9 +87,11 @@ class GpuTimer:
             self._fallback = (timer, "a kernel's duration would hold its wait for other ranks to start CUPTI")
         direct = EventWatch(gpu, timed, self._prepare)
         if timer == "graph":
-            if not synchronises(direct):
+            # Only the gate notices a wait, and ranks have none.
+            reason = "code that waits for the GPU cannot be captured" if synchronises(direct) else timed.uncapturable
+            if reason is None:
                 return GraphWatch(gpu, timed, self._prepare, direct)
-            self._fallback = (timer, "code that waits for the GPU cannot be captured")
+            self._fallback = (timer, reason)
         return direct
 
     def _prepare(self) -> None:

@@ -187,6 +187,12 @@ def test_a_graph_of_code_that_synchronises_falls_back_on_events():
     assert "not graph" in report.warnings[0]
 
 
+def test_ranks_that_cannot_be_captured_fall_back_on_events_without_trying():
+    gpu = SimulatedGpu()
+    _, report = measure(gpu, syncing(gpu), "graph", several_ranks=True, uncapturable="a barrier waits")
+    assert (report.method["timer"], report.method["fallback"]) == ("event", "no graph: a barrier waits")
+
+
 def test_a_failed_or_empty_capture_is_an_error():
     gpu = SimulatedGpu(has_gate=False)
     with pytest.raises(TimerError, match=r"not permitted when stream is capturing\). Set measure.timer=event"):
