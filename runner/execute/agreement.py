@@ -8,8 +8,10 @@ from typing import Any
 
 from runner import __version__
 from runner.config.schema import Config
+from runner.config.source import BUILT_IN
 from runner.config.stored import benchmarks_in, dump_config
-from runner.plan.sources import hash_sources
+from runner.errors import ClusterError
+from runner.plan.sources import changed_sources, hash_sources
 from runner.protocol import Machine
 from runner.results.records import Record
 
@@ -54,10 +56,32 @@ def fingerprint(configs: Sequence[Config]) -> Fingerprint:
                 paths.append(owner[key])
                 owner[key] = "" if key == "folder" else Path(owner[key]).name
         hashes = hash_sources(config)
-        data["file"] = {Path(path).name: digest for path, digest in hashes.items()}
+        data["file"] = {}
+        for path, digest in hashes.items():  # files in two folders may have one name
+            data["file"].setdefault(Path(path).name, []).append(digest)
         keys |= dict(_flatten(data, f"job {index}" if len(configs) > 1 else ""))
         sources |= hashes
     return Fingerprint(keys=keys, paths=paths, sources=sources)
+
+
+def anchors() -> list[str]:
+    """The folders by which a host that has no config can find its copies of the first host's files."""
+    return [str(BUILT_IN), str(Path.cwd())]
+
+
+def find_copies(theirs: Fingerprint, their_anchors: Sequence[str]) -> dict[str, str]:
+    """Our path for each of the first host's: the same one, or else the same from the working folder."""
+    if not changed_sources(theirs.sources):
+        return {}
+    pairs = list(zip(their_anchors, anchors(), strict=True))
+
+    def here(path: str) -> str:
+        moved = (Path(ours, Path(path).relative_to(old)) for old, ours in pairs if Path(path).is_relative_to(old))
+        return str(next(moved, path))
+
+    if changed := changed_sources({here(path): digest for path, digest in theirs.sources.items()}):
+        raise ClusterError(f"{changed[0]} is missing, or is not the same as on the first host")
+    return {path: here(path) for path in theirs.paths}
 
 
 def disagreement(ours: Fingerprint, theirs: Fingerprint) -> str | None:

@@ -17,7 +17,7 @@ _START_S = 120.0  # importing torch is not the rendezvous, which a short timeout
 
 
 class Peers(Protocol):
-    """The other launched processes."""
+    """The launched processes, this one first."""
 
     @property
     def hosts(self) -> Sequence[Host]: ...
@@ -40,11 +40,13 @@ def share_out(machines: Sequence[Machine], nodes: Sequence[int]) -> list[Machine
         seeing.setdefault((nodes[index], *(gpu.uuid for gpu in machine.gpus)), []).append(index)
     views = Counter(key[0] for key in seeing)
     shared = list(machines)
+    taken: set[tuple[object, str]] = set()  # views may overlap, and a GPU must not be counted twice
     for view, ((node, *_), indexes) in enumerate(seeing.items()):
+        free = tuple(gpu for gpu in machines[indexes[0]].gpus if (node, gpu.uuid) not in taken)
+        taken |= {(node, gpu.uuid) for gpu in free}
         for place, index in enumerate(indexes):
             machine = machines[index]
-            count = len(machine.gpus)
-            gpus = machine.gpus[-(-place * count // len(indexes)) : -(-(place + 1) * count // len(indexes))]
+            gpus = free[-(-place * len(free) // len(indexes)) : -(-(place + 1) * len(free) // len(indexes))]
             # Where Slurm binds a GPU to each task, all of a node's are called cuda:0.
             suffix = f"#{view}" if views[node] > 1 else f"#{node}" if repeated[machine.host] > 1 else ""
             shared[index] = machine.model_copy(update={"host": machine.host + suffix, "gpus": gpus})
@@ -53,7 +55,7 @@ def share_out(machines: Sequence[Machine], nodes: Sequence[int]) -> list[Machine
 
 class Fleet:
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
-        self.hosts: list[Host] = [local, *(peers.hosts if peers else ())]
+        self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self._peers = peers
         self._groups = itertools.count()
         self._machines: dict[str | None, list[Machine]] = {}

@@ -8,12 +8,11 @@ from functools import partial
 
 from runner import protocol
 from runner.errors import ClusterError, KernrigError
-from runner.execute.agreement import Fingerprint, path_slots
+from runner.execute.agreement import Fingerprint, find_copies, path_slots
 from runner.execute.host import Event, Exited, File, Launch, Lost, Output
 from runner.execute.launchers import Launched
 from runner.execute.link import BEAT_S, Link, Note, interface_towards, own_address
 from runner.execute.local import LocalHost
-from runner.plan.sources import changed_sources
 from runner.units import format_duration
 
 _PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
@@ -58,8 +57,8 @@ class _Follower:
             self._local.interface = note["interface"]
         if self._ours.keys is not None:
             self._paths = dict(zip(note["paths"], self._ours.paths, strict=True))
-        elif changed := changed_sources(note["sources"]):
-            raise ClusterError(f"{changed[0]} is not the same as on the first host")
+        else:
+            self._paths = find_copies(Fingerprint(paths=note["paths"], sources=note["sources"]), note["anchors"])
 
     def _obey(self, note: Note) -> None:
         match note["kind"]:
@@ -115,6 +114,7 @@ def follow(launched: Launched, local: LocalHost, ours: Fingerprint, init_s: floa
     follower = _Follower(launched, local, ours, init_s)
     try:
         code, reason = follower.serve()
+        follower.link.send(_LEADER, "leaving", reason="it has finished")
     except BaseException as error:
         follower.link.send(_LEADER, "leaving", reason=str(error) or "it was interrupted")
         raise

@@ -40,7 +40,7 @@ def detect_launch(environ: Mapping[str, str]) -> Launched | None:
     """None for a process on its own. A launch that cannot be joined is an error, so nobody runs alone by mistake."""
 
     def number(name: str, default: int | None = None) -> int:
-        text = environ.get(name, "" if default is None else str(default))
+        text = environ.get(name) or ("" if default is None else str(default))
         if not text.isdecimal():
             raise ConfigError(
                 f"this process is one of several, but {name} is {text or 'not set'}. Use torchrun or srun"
@@ -49,8 +49,10 @@ def detect_launch(environ: Mapping[str, str]) -> Launched | None:
 
     if number("WORLD_SIZE", 1) > 1:
         index, size = number("RANK"), number("WORLD_SIZE")
-        if index >= size or not environ.get("MASTER_ADDR"):
-            raise ConfigError(f"WORLD_SIZE is {size}, so RANK must be below that and MASTER_ADDR must be set")
+        if index >= size or not environ.get("MASTER_ADDR") or not 0 < number("MASTER_PORT") < 2**16:
+            raise ConfigError(
+                f"WORLD_SIZE is {size}, so RANK must be below that, and MASTER_ADDR and MASTER_PORT valid"
+            )
         serves = index == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         attempt = number("TORCHELASTIC_RESTART_COUNT", 0)
         node = number("GROUP_RANK", index // max(1, number("LOCAL_WORLD_SIZE", 1)))

@@ -1,9 +1,10 @@
-"""The first host's side of a launch: the other processes, each as a Host."""
+"""The first host's side of a launch: every launched process as a Host, and the watch on the others."""
 
 import base64
 import contextlib
 import itertools
 import queue
+import secrets
 import socket
 import tempfile
 import threading
@@ -11,19 +12,53 @@ import time
 from pathlib import Path
 
 from runner import protocol
-from runner.errors import ClusterError, ConfigError
-from runner.execute.agreement import Fingerprint, disagreement
-from runner.execute.host import Deliver, Event, Exited, File, Launch, Lost, Output
+from runner.errors import ClusterError, ConfigError, Terminated
+from runner.execute.agreement import Fingerprint, anchors, disagreement
+from runner.execute.host import Deliver, Event, Exited, File, Host, Launch, Lost, Output
 from runner.execute.launchers import Launched
 from runner.execute.link import BEAT_S, Link, Note, interface_towards
 from runner.execute.local import LocalHost
 from runner.units import format_duration
+
+_FAREWELL_S = 5.0
+
+
+class OwnHost:
+    """The first host's workers, whose case also ends when another host is lost."""
+
+    def __init__(self, leader: "Leader") -> None:
+        self.workers: dict[object, Deliver] = {}
+        self._leader = leader
+
+    def start(self, launch: Launch, deliver: Deliver) -> int:
+        key = object()
+
+        def pass_on(event: Event) -> None:
+            if isinstance(event, Exited):
+                self.workers.pop(key, None)
+            deliver(event)
+
+        self.workers[key] = deliver
+        if self._leader.lost:
+            deliver(Lost(self._leader.lost))
+        return self._leader.local.start(launch, pass_on)
+
+    def send(self, worker: int, message: protocol.Message) -> None:
+        self._leader.local.send(worker, message)
+
+    def dump_stack(self, worker: int) -> None:
+        self._leader.local.dump_stack(worker)
+
+    def kill(self, worker: int) -> None:
+        self._leader.local.kill(worker)
 
 
 class RemoteHost:
     def __init__(self, leader: "Leader", index: int) -> None:
         self.name = f"process {index}"
         self.heard_at = time.monotonic()
+        self.gone = threading.Event()  # it has left, is lost, or has yet to join
+        self.gone.set()
         self.workers: dict[int, Deliver] = {}
         self._leader = leader
         self._index = index
@@ -75,9 +110,12 @@ class RemoteHost:
 class Leader:
     def __init__(self, launched: Launched, local: LocalHost, init_s: float, lost_after_s: float) -> None:
         self.local = local
-        self.hosts = [RemoteHost(self, index) for index in range(1, launched.size)]
+        self._own = OwnHost(self)
+        self._others = [RemoteHost(self, index) for index in range(1, launched.size)]
+        self.hosts: list[Host] = [self._own, *self._others]
         self.nodes = [launched.node] * launched.size
-        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}"
+        # torchrun's store outlives a command, and the next one's groups must not find this one's addresses.
+        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}/{secrets.token_hex(4)}"
         self.lost: str | None = None
         self._launched = launched
         self._init_s = init_s
@@ -88,14 +126,19 @@ class Leader:
 
     def _receive(self, note: Note) -> None:
         kind, index = note.get("kind"), note.get("from")
-        host = self.hosts[index - 1] if isinstance(index, int) and 0 < index <= len(self.hosts) else None
+        host = self._others[index - 1] if isinstance(index, int) and 0 < index <= len(self._others) else None
         if host:
             host.heard_at = time.monotonic()
         if kind == "broken":
             self._lose(f"the store at {self._launched.address}:{self._launched.port} failed: {note['reason']}")
+            for other in self._others:
+                other.gone.set()
         elif kind == "leaving" and host:
             self._lose(f"{host.name} has left the run: {note['reason']}")
-        if kind in ("loaded", "hello", "broken"):
+            host.gone.set()
+        elif kind == "hello" and host:
+            host.gone.clear()
+        if kind in ("loaded", "hello", "leaving", "broken"):
             self._greetings.put(note)
         elif host and "worker" in note:
             try:
@@ -105,16 +148,24 @@ class Leader:
 
     def _lose(self, reason: str) -> None:
         self.lost = self.lost or reason
-        for host in self.hosts:
-            for deliver in list(host.workers.values()):
-                deliver(Lost(self.lost))
+        waiting = list(self._own.workers.values())
+        for host in self._others:
+            waiting += list(host.workers.values())
+        for deliver in waiting:
+            deliver(Lost(self.lost))
 
     def _watch(self) -> None:
-        while not self._closed.wait(BEAT_S) and not self.lost:
+        while not self._closed.wait(BEAT_S):
             for index in range(1, self._launched.size):
                 self.link.send(index, "beat")
-            if silent := [host.name for host in self.hosts if time.monotonic() - host.heard_at > self._lost_after_s]:
-                self._lose(f"lost {', '.join(silent[:8])}: nothing was heard for {format_duration(self._lost_after_s)}")
+            now = time.monotonic()
+            if any(now - host.heard_at > self._lost_after_s for host in self._others):
+                # Hosts that went together were not last heard in the same instant.
+                silent = [host for host in self._others if now - host.heard_at > self._lost_after_s - 3 * BEAT_S]
+                for host in silent:
+                    host.gone.set()
+                names = ", ".join(host.name for host in silent[:8]) + ", ..." * (len(silent) > 8)
+                self._lose(f"lost {names}: nothing was heard for {format_duration(self._lost_after_s)}")
 
     def _absent(self, hellos: dict[int, Note]) -> str:
         launched = self._launched
@@ -122,8 +173,9 @@ class Leader:
         present = {launched.node, *(hello["node"] for hello in hellos.values())}
         nodes = [name for node, name in enumerate(launched.nodes) if node not in present]
         names = ", ".join(dict.fromkeys([socket.gethostname(), *(hello["host"] for hello in hellos.values())]))
+        place = f" (on {', '.join(nodes[:16])})" if nodes else ""
         return (
-            f"launched rank {', '.join(missing[:16])}{f' on {nodes}' if nodes else ''} of {launched.size} did not join "
+            f"launched rank {', '.join(missing[:16])} of {launched.size}{place} did not join "
             f"within timeout.init={format_duration(self._init_s)}; those on {names} did"
         )
 
@@ -131,7 +183,7 @@ class Leader:
         """Wait for every process, and make sure that all were given the same work."""
         hellos: dict[int, Note] = {}
         deadline = None  # counted from when our own relay is up
-        while len(hellos) < len(self.hosts):
+        while len(hellos) < len(self._others):
             try:
                 note = self._greetings.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
             except queue.Empty:
@@ -140,32 +192,41 @@ class Leader:
                 raise ClusterError(self.lost)
             if note["kind"] == "loaded":
                 deadline = time.monotonic() + self._init_s
-            elif (
-                note["from"] in hellos or not 0 < note["from"] <= len(self.hosts) or note["size"] != self._launched.size
-            ):
+            elif note["kind"] != "hello":
+                continue
+            elif note["from"] in hellos or note["size"] != self._launched.size:
                 raise ConfigError(
                     f"{note['host']} says that it is rank {note['from']} of {note['size']}, which cannot be"
                 )
             else:
                 hellos[note["from"]] = note
-                self.hosts[note["from"] - 1].name = f"{note['host']} (launched rank {note['from']})"
+                self.nodes[note["from"]] = note["node"]
+                self._others[note["from"] - 1].name = f"{note['host']} (launched rank {note['from']})"
         for index, hello in sorted(hellos.items()):
-            self.nodes[index] = hello["node"]
             if problem := disagreement(ours, Fingerprint.model_validate(hello["fingerprint"])):
-                raise ConfigError(f"{self.hosts[index - 1].name} disagrees with the first host: {problem}")
+                raise ConfigError(f"{self._others[index - 1].name} disagrees with the first host: {problem}")
         # Our own address may resolve to loopback, so the way to a peer tells better which interface they all reach.
         distant = (hello["address"] for hello in hellos.values() if hello["node"] != self._launched.node)
         self.local.interface = interface_towards(next(filter(None, distant), self._launched.address))
-        for index, host in enumerate(self.hosts, 1):
+        for index, host in enumerate(self._others, 1):
             host.heard_at = time.monotonic()
             welcome = {"paths": ours.paths, "sources": ours.sources, "lost_after_s": self._lost_after_s}
-            self.link.send(index, "welcome", interface=self.local.interface, **welcome)
+            self.link.send(index, "welcome", interface=self.local.interface, anchors=anchors(), **welcome)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self, exit_code: int, reason: str | None) -> None:
         """The others leave only now, since a launcher ends every process once one of them has failed."""
         self._closed.set()
-        for index in range(1, self._launched.size):
-            self.link.send(index, "finish", code=exit_code, reason=reason)
-        with contextlib.suppress(OSError):
+        try:
+            # This node's own go last: their launcher may hold the store, which the others still have to read.
+            for on_this_node in (False, True):
+                told = [i for i, node in enumerate(self.nodes) if i and (node == self._launched.node) == on_this_node]
+                for index in told:
+                    self.link.send(index, "finish", code=exit_code, reason=reason)
+                deadline = time.monotonic() + _FAREWELL_S
+                for index in told:
+                    self._others[index - 1].gone.wait(max(0.0, deadline - time.monotonic()))
+        except Terminated:  # by the launcher, for that failure; ours is still to be told
+            pass
+        with contextlib.suppress(OSError, Terminated):
             self.link.close()

@@ -17,11 +17,13 @@ from runner.execute.variables import worker_command, worker_environment
 
 Note = dict[str, Any]
 BEAT_S = 1.0
+_FLUSH_S = 2.0
 
 
 def lost_after_s(op_s: float) -> float:
-    """How long a host may be silent. It follows timeout.op, within what a loaded host and a waiting user can bear."""
-    return min(max(op_s, 8.0), 60.0)
+    """How long a host may be silent. It follows timeout.op, but a loaded host needs some seconds, and the loss must
+    be known before a group stops waiting for its workers to end, or the case would be stored as their failure."""
+    return min(max(op_s, 8.0), 30.0)
 
 
 def interface_towards(address: str) -> str | None:
@@ -85,7 +87,7 @@ class Link:
         """Give what is still to be sent a moment."""
         self._outbox.put(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._relay.wait(0.8)
+            self._relay.wait(_FLUSH_S)
         self._relay.kill()
         self._relay.wait()
         self._channel.close()

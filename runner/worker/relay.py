@@ -7,7 +7,6 @@ import json
 import os
 import socket
 import threading
-import time
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -26,7 +25,10 @@ def _connect(settings: dict[str, Any], serve: bool = False) -> Any:
 
 
 def _fail(channel: socket.socket, error: Exception) -> NoReturn:
-    channel.sendall(json.dumps({"kind": "broken", "reason": str(error).splitlines()[0][:300]}).encode() + b"\n")
+    reason = str(error).partition("\n")[0][:300]
+    # torch's own words for this ask whether the server has crashed, and mention bytes.
+    reason = "the connection was closed" if "Connection was likely closed" in reason else reason
+    channel.sendall(json.dumps({"kind": "broken", "reason": reason}).encode() + b"\n")
     os._exit(1)
 
 
@@ -52,6 +54,4 @@ def relay(encoded: str, descriptor: int) -> None:
         store.num_keys()  # answered only after all that was pushed has arrived
     except RuntimeError as error:
         _fail(channel, error)
-    if settings["serves"]:
-        time.sleep(0.3)  # for the others to fetch their last message
     os._exit(0)
