@@ -19,6 +19,5 @@ hydra:
     direction: minimize
     n_trials: 6
     n_jobs: 1
-    sampler: {seed: 0}
     params:
       block: choice(256, 1024, 4096, 16384, 65536)

@@ -1,14 +1,16 @@
 """Hydra's launchers and sweepers, driving jobs whose configs are already frozen."""
 
+import contextlib
 import copy
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
@@ -34,8 +36,8 @@ def _hydra_only(source: Jobs, folder: Path) -> DictConfig:
         whole.hydra.output_subdir = None
         whole.hydra.job.chdir = False
         whole.hydra.job.override_dirname = ""
-        whole.hydra.job_logging = {"version": 1, "disable_existing_loggers": False}
-        whole.hydra.overrides = {"hydra": [], "task": []}
+        whole.hydra.job_logging = {"version": 1, "root": None, "disable_existing_loggers": False}
+        whole.hydra.overrides.hydra = whole.hydra.overrides.task = []
         whole.hydra.sweeper.params = None
         OmegaConf.resolve(whole.hydra.launcher)
     return OmegaConf.masked_copy(whole, ["hydra"])
@@ -55,17 +57,25 @@ def make_launcher(source: Jobs, folder: Path, task: Callable[[DictConfig], int])
 Trials = Callable[[Sequence[Sequence[str]], int], Sequence[float | None]]
 
 
+@dataclass(frozen=True)
+class _Returned:
+    """Stands in for Hydra's JobReturn, which prints a complaint of its own about a failed job."""
+
+    figure: float | None
+
+    @property
+    def return_value(self) -> float:
+        if self.figure is None:
+            raise RuntimeError("more trials failed than hydra.sweeper.max_failure_rate allows")
+        return self.figure
+
+
 class _TrialLauncher:
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
 
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        returns = []
-        for figure in self._trials(job_overrides, initial_job_idx):
-            returned = JobReturn(status=JobStatus.FAILED if figure is None else JobStatus.COMPLETED)
-            returned.return_value = RuntimeError("the trial gave no figure") if figure is None else figure
-            returns.append(returned)
-        return returns
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[_Returned]:
+        return [_Returned(figure) for figure in self._trials(job_overrides, initial_job_idx)]
 
 
 def drive_sweeper(source: Jobs, folder: Path, space: list[str], trials: Trials) -> None:
@@ -79,4 +89,11 @@ def drive_sweeper(source: Jobs, folder: Path, space: list[str], trials: Trials) 
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=_context(config), task_function=task, config=config
         )
-    sweeper.sweep(space)
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # each trial is told of already, and a storage's URI may hold a password
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.disable, before)
+        if "optuna" in config.hydra.sweeper._target_:
+            # The grid sampler calls it after the last trial, where it raises. Hydra catches that only after a success.
+            undo.enter_context(mock.patch("optuna.study.Study.stop"))
+        sweeper.sweep(space)

@@ -3,21 +3,25 @@
 import contextlib
 import json
 import os
+import shutil
+import signal
 import subprocess
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 from runner.config.jobs import Jobs
 from runner.config.plugins import make_launcher
 from runner.config.resolve import Job, variants_of
 from runner.config.schema import Mlflow
-from runner.errors import KernrigError
+from runner.errors import ConfigError, KernrigError, Terminated
 from runner.execute.fleet import Fleet
-from runner.pipeline.ending import Finished, end, interruptible
+from runner.execute.launchers import detect_launch
+from runner.pipeline.ending import Finished, end, interruptible, shown
 from runner.pipeline.measuring import Session
 from runner.pipeline.publish import Publisher
 from runner.pipeline.resuming import prepare_runs, stored_job
@@ -26,14 +30,14 @@ from runner.pipeline.survey import with_fleet
 from runner.redaction import REDACTED, redact_text, redact_variables
 from runner.report.progress import Progress, notice
 from runner.results.environment import git_state
-from runner.results.folder import open_run
+from runner.results.folder import open_run, open_runs
 from runner.results.writer import hold, mark_latest, write_atomically
 
 # A launcher pickles its task into a file, but hands the environment on without storing it.
 _SECRETS_VARIABLE = "KERNRIG_JOB_SECRETS"
 _ERROR_FILE = "logs/job.log"
 _POLL_S = 1.0
-_QUEUE_POLL_S = 20.0
+_QUEUE_POLL_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,23 @@ class _Task:
             os.environ.update({} if value is None else {name: value})
         secrets = json.loads(os.environ.pop(_SECRETS_VARIABLE, "{}")).get(str(config.job), {})
         path = self.folder / str(config.job)
+        # submitit ignores SIGTERM. The workers get it too, so a cancelled job would store its cases as crashed.
+        before = signal.signal(signal.SIGTERM, _terminate)
         try:
             return _run_stored(path, {**os.environ, **secrets}).exit_code
-        except KernrigError as error:
-            write_atomically(path / _ERROR_FILE, redact_text(str(error)))
-            return error.exit_code
+        except Terminated:
+            raise SystemExit(143) from None  # with no result, since Slurm may yet requeue the job
+        except Exception as error:
+            text = " ".join(str(error).split()) if isinstance(error, KernrigError) else traceback.format_exc()
+            write_atomically(path / _ERROR_FILE, redact_text(text))
+            return 1
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Terminated
 
 
 def _run_stored(path: Path, secrets: dict[str, Any]) -> Finished:
@@ -114,7 +130,7 @@ class Submitter:
             except _Submitted:
                 pass
             except Exception as error:
-                raise KernrigError(f"the launcher failed: {error}") from None
+                raise ConfigError(f"the launcher failed: {_brief(error)}") from None
         return handles
 
     def _show(self, number: int) -> None:
@@ -125,55 +141,75 @@ class Submitter:
         for result in fresh:
             self._progress.end(result)
 
-    def _conclude(self, number: int) -> None:
+    def _conclude(self, number: int) -> bool:
+        """Gives whether the job passed."""
         self._show(number)
         run = open_run(self._folder / str(number))
         if run.info.status not in ("finished", "failed"):
             error = run.file(_ERROR_FILE)
-            notice(f"job {number} did not finish: {error.read_text() if error else f'see {self._folder}/.submitit'}")
+            cause = "it never began" if run.info.status == "pending" else "it was cancelled or killed"
+            cause = error.read_text().strip().rpartition("\n")[2] if error else cause
+            notice(f"job {number} did not finish: {cause}. See {shown(error or self._folder / '.submitit')}")
         self._publisher.complete(run)
+        return run.info.status == "finished"
 
-    def _wait(self, handles: dict[int, Any]) -> None:
-        asked_at = time.monotonic()
+    def _wait(self, handles: dict[int, Any], fail_fast: bool) -> bool:
+        """Gives whether all jobs passed. Those that are not waited for are cancelled."""
+        began = asked_at = time.monotonic()
+        passed = True
         try:
-            while handles:
-                time.sleep(_POLL_S)
-                ask = self._queued and time.monotonic() - asked_at > _QUEUE_POLL_S
-                asked_at = time.monotonic() if ask else asked_at
+            while handles and (passed or not fail_fast):
+                time.sleep(_POLL_S if self._queued else _POLL_S / 5)
+                now, queue = time.monotonic(), None
+                # Less often as the sweep goes on, to spare the cluster's controller.
+                if self._queued and now - asked_at > min(max(2.0, (now - began) / 10), _QUEUE_POLL_S):
+                    asked_at, queue = now, _still_queued([handle.job_id for handle in handles.values()])
                 for number, handle in list(handles.items()):
                     self._show(number)
-                    if (handle.paths.result_pickle.exists() if self._queued else handle.done()) or (
-                        ask and _gone(handle)
-                    ):
-                        self._conclude(number)
+                    over = handle.paths.result_pickle.exists() if self._queued else handle.done()
+                    if over or (queue is not None and handle.job_id not in queue):
                         del handles[number]
+                        passed &= self._conclude(number)
         finally:
             for handle in handles.values():
                 _cancel(handle)
+        return passed
 
     def run(self, jobs: dict[int, Job]) -> None:
         """Slurm gets all jobs at once. On one machine they take turns, or they would measure each other."""
         self._publisher.wait()
-        secrets = json.dumps({number: _secrets_of(job) for number, job in jobs.items()})
+        fail_fast = any(job.config.fail_fast for job in jobs.values())
         for numbers in [list(jobs)] if self._queued else [[number] for number in jobs]:
+            secrets = json.dumps({number: _secrets_of(jobs[number]) for number in numbers})
             with mock.patch.dict(os.environ, {_SECRETS_VARIABLE: secrets}):
                 handles = self._launch(numbers)
+            mark_latest(self._folder)
             if self._queued:
                 notice(f"submitted to Slurm: {', '.join(handle.job_id for handle in handles)}")
-            self._wait(dict(zip(numbers, handles, strict=False)))
-            if not handles:
-                self._conclude(numbers[0])
-            if (
-                jobs[numbers[0]].config.fail_fast
-                and open_run(self._folder / str(numbers[-1])).info.status != "finished"
-            ):
+            if handles:
+                passed = self._wait(dict(zip(numbers, handles, strict=True)), fail_fast)
+            else:
+                passed = self._conclude(numbers[0])
+            if fail_fast and not passed:
                 break
 
 
-def _gone(handle: Any) -> bool:
-    """Asked of the queue itself, since a cluster need not keep the accounts that submitit reads."""
-    answer = subprocess.run(["squeue", "--noheader", "--jobs", handle.job_id], capture_output=True, text=True)
-    return not answer.stdout.strip() and (answer.returncode == 0 or "Invalid job id" in answer.stderr)
+def _brief(error: Exception) -> str:
+    if "srun" in str(error) and "Could not detect" in str(error):
+        return "there is no Slurm here. Submit from a login node, or use hydra/launcher=submitit_local"
+    return str(error).strip()
+
+
+def _still_queued(job_ids: Sequence[str]) -> set[str] | None:
+    """Asked of the queue itself, since a cluster need not keep the accounts that submitit reads. None: no answer."""
+    arrays = ",".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
+    command = ["squeue", "--noheader", "--all", "--array", "--format=%i", f"--jobs={arrays}"]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}  # filters
+    try:
+        answer = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return set(answer.stdout.split()) if answer.returncode == 0 or "Invalid job id" in answer.stderr else None
 
 
 def _cancel(handle: Any) -> None:
@@ -186,10 +222,27 @@ def create_pending(folder: Path, number: int, job: Job, command: list[str]) -> N
 
 
 @contextlib.contextmanager
+def kept_if_begun(folder: Path) -> Iterator[None]:
+    """A launcher's or sweeper's settings are tried only once there is a folder. If they are refused, it goes again."""
+    try:
+        yield
+    except ConfigError:
+        if all(run.info.status == "pending" for run in open_runs(folder)):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+@contextlib.contextmanager
 def submitting(source: Jobs, job: Job, command: list[str]) -> Iterator[tuple[Path, Publisher, Progress, Submitter]]:
-    with publishing(job) as publisher, claim_folder(job, command, sweep=True) as folder:
+    launcher = source.hydra.hydra.launcher
+    if detect_launch(os.environ):
+        raise ConfigError(
+            "each launched process would submit the whole sweep. Drop hydra/launcher, or torchrun or srun"
+        )
+    if launcher._target_.endswith(".LocalLauncher") and (launcher.get("tasks_per_node") or 1) > 1:
+        raise ConfigError("hydra.launcher.tasks_per_node must be 1 for submitit_local. Set world_size for more ranks")
+    with publishing(job) as publisher, claim_folder(job, command, sweep=True) as folder, kept_if_begun(folder):
         progress = Progress()
-        mark_latest(folder)
         yield folder, publisher, progress, Submitter(source, folder, publisher, progress)
 
 

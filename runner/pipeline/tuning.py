@@ -12,7 +12,7 @@ from runner.execute.fleet import Fleet
 from runner.pipeline.ending import Finished, end, interruptible
 from runner.pipeline.measuring import Session
 from runner.pipeline.running import announce, claim_folder, create_run, measure_job, publishing, vet
-from runner.pipeline.submitting import create_pending, submitting
+from runner.pipeline.submitting import create_pending, kept_if_begun, submitting
 from runner.pipeline.survey import plan_jobs, with_fleet
 from runner.report.progress import Progress, notice
 from runner.results.folder import RUN_FILE, Run, open_run
@@ -20,19 +20,28 @@ from runner.results.series import gather_points
 from runner.results.writer import mark_latest
 from runner.units import format_figure
 
+_RATES = ("_gb_s", "_per_s", "tflops", "bandwidth_pct")
+
 
 class _Stop(Exception):
     """fail_fast, on its way through the sweeper."""
 
 
-def objective_of(run: Run, metric: str) -> float | None:
-    """The mean over the job's measured cases. A job with a failure has none, so a wrong kernel cannot win."""
-    if run.info.status != "finished":
-        return None
-    measured = [point.metrics for point in gather_points(run.results) if point.result.status == "ok"]
-    if lacking := [metrics for metrics in measured if metric not in metrics]:
+def figures_of(run: Run, metric: str) -> list[float]:
+    """The metric of each of a job's cases. Empty if any failed or was skipped, so that doing less cannot win."""
+    points = gather_points(run.results)
+    if run.info.status != "finished" or any(point.result.status != "ok" for point in points):
+        return []
+    if lacking := [point.metrics for point in points if metric not in point.metrics]:
         raise ConfigError(f"objective: the cases have no metric '{metric}'. {suggest(metric, lacking[0])}")
-    return statistics.fmean(metrics[metric] for metrics in measured) if measured else None
+    return [point.metrics[metric] for point in points]
+
+
+def _maximises(source: Jobs) -> bool:
+    direction = str(source.hydra.hydra.sweeper.get("direction"))
+    if direction.startswith("["):
+        raise ConfigError("`objective` is one metric, so hydra.sweeper.direction is either minimize or maximize")
+    return "maximize" in direction
 
 
 class _Search:
@@ -42,7 +51,21 @@ class _Search:
         self._folder = folder
         self._measure = measure
         self._figures: list[tuple[float, Job]] = []
+        self._cases: int | None = None  # how many each trial has
         self.failed = False
+
+    def _objective(self, number: int) -> float | None:
+        path = self._folder / str(number)
+        if not (path / RUN_FILE).exists():
+            return None
+        if not (figures := figures_of(open_run(path), str(self._base.config.objective))):
+            notice(f"job {number} counts as a failed trial, since not all its cases were measured")
+            return None
+        self._cases = self._cases or len(figures)
+        if len(figures) != self._cases:
+            notice(f"job {number} counts as a failed trial: it has {len(figures)} cases, and others have {self._cases}")
+            return None
+        return statistics.fmean(figures)
 
     def _trials(self, batch: Sequence[Sequence[str]], first: int) -> list[float | None]:
         jobs = {}
@@ -57,15 +80,8 @@ class _Search:
                 jobs[number] = job
         if jobs:
             self._measure(jobs)
-        figures = []
-        for number in range(first, first + len(batch)):
-            path = self._folder / str(number)
-            figure = (
-                objective_of(open_run(path), str(self._base.config.objective)) if (path / RUN_FILE).exists() else None
-            )
-            figures.append(figure)
-            if figure is not None:
-                self._figures.append((figure, jobs[number]))
+        figures = [self._objective(number) for number in range(first, first + len(batch))]
+        self._figures += [(figure, jobs[number]) for number, figure in enumerate(figures, first) if figure is not None]
         self.failed |= None in figures
         if self.failed and self._base.config.fail_fast:
             raise _Stop
@@ -79,11 +95,12 @@ class _Search:
         except KernrigError:
             raise
         except Exception as error:
-            if not self.failed or self._figures:  # else it only complains that no trial succeeded
+            if not self.failed and not self._figures:
                 raise ConfigError(f"the sweeper failed: {error}") from None
+            self.failed = True
+            notice(f"the sweeper gave up: {error}" if self._figures else "no trial gave a figure")
         if self._figures:
-            maximise = "maximize" in str(self._source.hydra.hydra.sweeper.get("direction"))
-            figure, job = (max if maximise else min)(self._figures, key=lambda pair: pair[0])
+            figure, job = (max if _maximises(self._source) else min)(self._figures, key=lambda pair: pair[0])
             values = " ".join(f"{name}={value}" for name, value in job.swept.items())
             notice(f"Best trial: {values}, with {self._base.config.objective} {format_figure(figure)}")
 
@@ -97,6 +114,8 @@ def tune(source: Jobs, command: list[str]) -> Finished:
     vet([base], here=not source.remote)
     if base.config.objective is None:
         raise ConfigError("an optimising sweeper needs a figure from each job. Name one, such as objective=time_us")
+    if not _maximises(source) and base.config.objective.endswith(_RATES):
+        notice(f"warning: the search is for the lowest {base.config.objective}. Try hydra.sweeper.direction=maximize")
     if source.remote:
         with submitting(source, base, command) as (folder, publisher, progress, submitter):
 
@@ -114,7 +133,7 @@ def tune(source: Jobs, command: list[str]) -> Finished:
         with publishing(base) as publisher:
             plan_jobs(fleet, [base])
             session = Session(fleet, publisher, Progress())
-            with claim_folder(base, command, sweep=True) as folder:
+            with claim_folder(base, command, sweep=True) as folder, kept_if_begun(folder):
 
                 def measure(jobs: dict[int, Job]) -> None:
                     for number, job in jobs.items():
@@ -123,10 +142,10 @@ def tune(source: Jobs, command: list[str]) -> Finished:
                         except ConfigError as error:
                             refuse_trial(number, error)
                             continue
+                        mark_latest(folder)
                         session.progress.expect(len(cases) * job.config.rounds)
                         measure_job(session, job, create_run(folder, number, job, command, fleet), cases)
 
-                mark_latest(folder)
                 search = _Search(source, base, folder, measure)
                 with interruptible(folder, session.progress):
                     search.run()
