@@ -1,7 +1,7 @@
 """All the hosts of a launch, and what planning needs to ask of them."""
 
-import itertools
 import os
+import secrets
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -57,7 +57,6 @@ class Fleet:
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self._peers = peers
-        self._groups = itertools.count()
         self._machines: dict[str | None, list[Machine]] = {}
         self._signatures: dict[KernelSource, Signature] = {}
         self._compiler: Group | None = None
@@ -65,7 +64,7 @@ class Fleet:
 
     def store(self, spans_hosts: bool) -> str:
         """Where a new group's ranks meet. One host's use a file, so that nothing listens on the network."""
-        name = f"group{next(self._groups)}"
+        name = f"group-{secrets.token_hex(8)}"
         return f"{self._peers.store}/{name}" if self._peers and spans_hosts else f"file:../{name}"
 
     def _answers(self, group: Group, message: Message, timeout_s: float, task: str) -> list[Message]:
