@@ -67,7 +67,8 @@ def unsupported(op: str, backend: str, dtype: Dtype, reduction: str, capability:
         return None
     name = str(dtype)
     known = _BASE_DTYPES | _COMPLEX_DTYPES | (_FLOAT8_DTYPES if backend == "nccl" else set())
-    if name not in known or (backend, op, dtype.family) == ("gloo", "gather", "complex"):
+    no_complex = op == "gather" or (backend, op) == ("nccl", "reduce_scatter")
+    if name not in known or (no_complex and dtype.family == "complex"):
         return f"{backend} has no {op} for {name}"
     if not OPS[op].reduces:
         return None

@@ -24,7 +24,8 @@ def is_secret_name(name: str) -> bool:
 def remember(variables: Mapping[str, object]) -> None:
     """Note the secret-named values, so that they are also hidden where they turn up under another name."""
     for name, value in variables.items():
-        if isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and is_secret_name(name):
+        is_place = name.upper().endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))  # where a secret is kept is none
+        if isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and is_secret_name(name) and not is_place:
             _known.add(value)
 
 

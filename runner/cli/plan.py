@@ -20,15 +20,13 @@ def main(arguments: list[str]) -> int:
 
     source = Jobs(read_request(options.words, options))
     jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.execute.fleet import Fleet
-    from runner.pipeline.running import vet
-    from runner.pipeline.survey import local_host, plan_jobs
+    from runner.pipeline.starting import plan_only
     from runner.report.progress import notice
     from runner.report.tables import printable
 
-    vet(jobs, here=False)
-    with local_host([job.config for job in jobs]) as local:
-        cases = [case for plan in plan_jobs(Fleet(local), jobs, to_run=False) for case in plan]
+    if not (cases := plan_only(jobs)):  # this process only served the first host of a launch
+        return 0
+    several = len({case.host for case in cases}) > 1
     if options.json:
         rows = (
             json.dumps(
@@ -38,7 +36,10 @@ def main(arguments: list[str]) -> int:
         )
         print("[\n" + ",\n".join(rows) + "\n]")
     else:
-        lines = (f"{case.name}  {case.device}" + (f"  skipped: {case.skip}" if case.skip else "") for case in cases)
+        lines = (
+            f"{case.name}  {f'{case.host} ' * several}{case.device}" + (f"  skipped: {case.skip}" if case.skip else "")
+            for case in cases
+        )
         print("\n".join(map(printable, lines)))
     sys.stdout.flush()
     skipped = sum(case.skip is not None for case in cases)

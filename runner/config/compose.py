@@ -22,6 +22,11 @@ from runner.config.source import BUILT_IN, FILE, PRIMARY, Folders, profile_mode
 from runner.errors import ConfigError, suggest
 
 DEFAULT_SUITE = "smoke"
+_NOT_HYDRAS_HERE = {
+    "hydra.searchpath": "--config-dir",
+    "hydra.run.dir": "output_dir=",
+    "hydra.sweep.dir": "output_dir=",
+}
 
 
 class _Loader(ConfigLoaderImpl):
@@ -89,8 +94,8 @@ class Composer:
     def hydra_words(self, overrides: list[Override]) -> list[str]:
         words = []
         for override in overrides:
-            if override.name == "hydra.searchpath":
-                raise ConfigError("hydra.searchpath is not used here. Name the folder with --config-dir")
+            if instead := _NOT_HYDRAS_HERE.get(override.name):
+                raise ConfigError(f"{override.name} is not used here. Name the folder with {instead}")
             if override.is_hydras:
                 prefix = "~" if override.delete else "" if "/" in override.name else "++" * _is_open(override.name)
                 words.append(f"{prefix}{override.name}" + ("" if override.delete else f"={override.text}"))

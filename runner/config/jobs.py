@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,10 @@ class Jobs:
         ]
         self.hydra: DictConfig = self.composer.compose(self.choices_of_files).config
         self.multirun = request.multirun or "MULTIRUN" in str(self.hydra.hydra.mode)
+        for override in given:
+            # Hydra would ignore it, and a login node would be measured in place of the cluster.
+            if override.name in ("hydra/launcher", "hydra/sweeper") and override.text != "basic" and not self.multirun:
+                raise ConfigError(f"argument {override.word} needs -m")
 
     @staticmethod
     def _refuse_repeats(overrides: list[Override], multirun: bool) -> None:
@@ -154,9 +159,15 @@ class Jobs:
         refuse(problem for name, problem in made[0][1].items() if all(name in unused for _, unused in made))
         distinct: dict[str, Job] = {}
         for job, unused in made:
-            ignored = {"axes"} if unused else set()
-            distinct.setdefault(job.config.model_dump_json(exclude=ignored) + repr(job.swept), job)
+            distinct.setdefault(_identity(job, unused), job)
         return list(distinct.values())
+
+
+def _identity(job: Job, unused_axes: Collection[str]) -> str:
+    """Jobs that differ only in an axis that they do not use are one job."""
+    without: Any = {"axes": set(unused_axes)}
+    benches: Any = {"__all__": {**without, "variants": {"__all__": without}}}
+    return job.config.model_dump_json(exclude={**without, "bench": benches}) + repr(job.swept)
 
 
 def _as_typed(value: Any) -> str:

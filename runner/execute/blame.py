@@ -28,7 +28,7 @@ class RankState:
         """It waited for the whole of timeout.op. NCCL's watchdog kills such a rank, where gloo raises."""
         if self.failure is not None:
             return self.failure.cause == "timeout"
-        return self.exit_code is not None and bool(_WATCHDOG.search(self.tail))
+        return bool(_WATCHDOG.search(self.tail))
 
     @property
     def died(self) -> bool:
@@ -41,7 +41,7 @@ class RankState:
     @property
     def stopped(self) -> bool:
         """It can tell no more."""
-        return self.finished or self.failure is not None or self.exit_code is not None
+        return self.finished or self.failure is not None or self.exit_code is not None or self.gave_up
 
     @property
     def waiting(self) -> bool:
@@ -83,16 +83,11 @@ def _late(states: Sequence[RankState]) -> list[int]:
     if 0 < len(busy) < len(states):
         return _furthest_behind(busy) or list(busy)
     behind = _furthest_behind({rank: state.beat for rank, state in unfinished.items()})
-    if suspects := [rank for rank in behind if not states[rank].gave_up]:
-        if (len(suspects) < len(behind) and len(suspects) == 1) or len(behind) == 1:
-            return suspects
+    if len(behind) > 1 and any(state.gave_up for state in states):
         # A rank that arrived just after the timeout has caught up by now, but had not before.
-        before = _furthest_behind({rank: states[rank].earlier for rank in behind})
-        if len(before) < len(behind) and any(state.gave_up for state in states):
-            return [rank for rank in before if rank in suspects]
-        if len(behind) < len(states) and len(suspects) == len(behind):
-            return suspects
-    return []
+        behind = _furthest_behind({rank: states[rank].earlier for rank in behind}) or behind
+    # One that gave up was itself waiting for a rank that had come as far, so the fault lies between them.
+    return behind if len(behind) < len(states) and not any(states[rank].gave_up for rank in behind) else []
 
 
 def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, deadline: str, moving: bool) -> Fault:

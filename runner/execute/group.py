@@ -57,6 +57,8 @@ class Group:
                     self._dumped.add(rank)
                 else:
                     state.tail = (state.tail + event.text)[-_TAIL_CHARACTERS:]
+                    if "Watchdog" in event.text and state.gave_up:  # it takes a while longer to die
+                        self._fail(rank)
             case File():
                 self.sink.keep(rank, event.path)
             case Beat():

@@ -11,8 +11,10 @@ import runner
 _READ_LATE = ("NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "UCX_", "FI_")
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK = "lo"
-# NCCL's watchdog sleeps four times this after a timeout, which by default is a minute.
-_DEFAULTS = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
+_DEFAULTS = {
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
+    "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
+}
 
 
 def read_at_import(env: Mapping[str, str | None]) -> dict[str, str | None]:

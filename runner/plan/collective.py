@@ -64,6 +64,8 @@ def why_not(collective: Collective, backend: str, on_gpu: bool, capability: int)
     op, ranks = collective.op, len(collective.members)
     if backend == "gloo" and op == "sendrecv" and (on_gpu or ranks == 1):
         return "gloo cannot send GPU tensors" if on_gpu else "gloo cannot send from a rank to itself"
+    if backend == "nccl" and ranks == 1 and OPS[op].in_place:
+        return f"nccl's {op} does nothing on one rank, so it has no bandwidth"
     if op != "barrier" and collective.layout.count == 0:
         smallest = 16 * ranks if OPS[op].split else collective.dtype.size_bytes
         return f"the size rounds to nothing: this {op} needs at least {smallest} bytes"

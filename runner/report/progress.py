@@ -16,10 +16,9 @@ def notice(text: str) -> None:
     print(printable(redact_text(text)), file=sys.stderr, flush=True)
 
 
-def describe(result: Result) -> str:
-    place = f" on {result.device}" * (result.device not in ("cpu", "cuda")) + f" round {result.round + 1}" * (
-        result.round > 0
-    )
+def describe(result: Result, with_host: bool) -> str:
+    seat = f" on {result.host} {result.device}" if with_host else f" on {result.device}" * (":" in result.device)
+    place = seat + f" round {result.round + 1}" * (result.round > 0)
     if result.status != "ok":
         reason = str(result.reason).partition("\n")[0]
         return f"{result.case}{place}: {result.status}: {reason}"
@@ -32,6 +31,7 @@ class Progress:
     def __init__(self) -> None:
         self._total = 0
         self._done = 0
+        self._hosts: set[str] = set()
         self._bar: Any = None
         self._drawn_at = 0.0
 
@@ -69,8 +69,9 @@ class Progress:
     def end(self, result: Result, quiet: bool = False) -> None:
         """`quiet` leaves out the line for a result that did not fail."""
         self._done += 1
+        self._hosts.add(result.host)
         if result.failed or not (quiet or sys.stderr.isatty()):
-            notice(f"[{self._done}/{self._total}] {describe(result)}")
+            notice(f"[{self._done}/{self._total}] {describe(result, len(self._hosts) > 1)}")
 
     def close(self) -> None:
         if self._bar is not None:

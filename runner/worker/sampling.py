@@ -18,7 +18,7 @@ _MAX_GROWTH = 16
 
 
 class Agreeing(Protocol):
-    def meet(self) -> None: ...
+    def line_up(self) -> None: ...
     def largest(self, values: list[float]) -> list[float]: ...
 
 
@@ -41,7 +41,7 @@ class Sampler:
         """This rank's samples, each sample's slowest rank, and the seconds gone by."""
         own = []
         for _ in range(count):
-            self._team.meet()
+            self._team.line_up()
             own.append(self._timer.sample(batch) if self._timer else 0.0)
         *slowest, elapsed_s = self._team.largest([*own, self._clock() - since])
         return own, slowest, elapsed_s
@@ -57,7 +57,7 @@ class Sampler:
     def _warm_up(self, warmup: int | float, batch: int, limit: int) -> int:
         """Gives the batch, which grows here until a sample is long enough."""
         if isinstance(warmup, int) and warmup:
-            self._team.meet()
+            self._team.line_up()
             if self._timer:
                 for _ in range(warmup):
                     self._timer.sample(1)

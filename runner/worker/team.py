@@ -14,6 +14,7 @@ from runner.protocol import SCRATCH_VARIABLE, Beat, Join
 
 # torch cannot create a group within a timeout shorter than this, so the real one is set afterwards.
 _MIN_CREATION_S = 1.0
+_WATCHDOG_PERIOD_S = 0.1
 _WAITING_CODE: set[Any] = set()
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,7 +27,8 @@ def waits(function: F) -> F:
 
 
 def is_waiting_code(code: Any) -> bool:
-    return code in _WAITING_CODE or "/torch/distributed/" in code.co_filename
+    on_gpu = code.co_name == "synchronize" and "/torch/cuda/" in code.co_filename  # where NCCL's ranks wait
+    return on_gpu or code in _WAITING_CODE or "/torch/distributed/" in code.co_filename
 
 
 def _open_store(join: Join) -> Any:
@@ -76,7 +78,7 @@ class Team:
         )
         if self.size > 1:
             self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(join.init_s, join.case_s)))
-            self.meet()
+            self.line_up()
         self.test(dist.group.WORLD)
 
     def _creation_timeout(self) -> timedelta:
@@ -91,9 +93,11 @@ class Team:
             self._control.set_timeout(timedelta(seconds=case_s + 10))
             self.test(dist.group.WORLD)
 
-    def test(self, group: Any) -> None:
+    def test(self, group: Any, queued_s: float = 0.0) -> None:
         """Put `group` under timeout.op, and follow this rank's progress in it."""
-        group.set_timeout(self.op_timeout)
+        # NCCL's watchdog looks at an operation's age before its completion, and counts it from the enqueue.
+        slack_s = 2 * _WATCHDOG_PERIOD_S + queued_s if self.backend == "nccl" else 0.0
+        group.set_timeout(self.op_timeout + timedelta(seconds=slack_s))
         self._tested = group
         self._mark = (self._mark[0], group, _sequence_number(group))
 
@@ -116,6 +120,13 @@ class Team:
         if self._control is not None:
             self._count_meeting()
             self._control.barrier().wait()
+
+    @waits
+    def line_up(self) -> None:
+        """Before a sample. Ranks leave gloo's barrier further apart than a small NCCL operation takes."""
+        self.meet()
+        if self.backend == "nccl" and self.size > 1:
+            dist.barrier()
 
     @waits
     def largest(self, values: list[float]) -> list[float]:

@@ -103,9 +103,7 @@ class CpuDevice:
         def report() -> TimerReport:
             # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
             if not timed.several_ranks and queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
-                warnings.append(
-                    "the threads had to wait for a free core, which may be in the time. Stop other work, or lower `threads`"
-                )
+                warnings.append("waiting for a free core may be part of the time. Stop other work, or lower `threads`")
             return TimerReport(method, warnings=warnings)
 
         return HostTimer(timed, self.synchronize, flush=flush, report=report)

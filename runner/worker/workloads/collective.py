@@ -157,8 +157,13 @@ def _check_barrier(operation: Operation | None, timed: Timed, context: Context, 
 def _prime(timed: Timed, context: Context, group: Any) -> None:
     """NCCL connects on an operation's first call, which is start-up and so not under timeout.op."""
     group.set_timeout(_PRIMING_TIMEOUT)
+    if context.profiling:  # which allows no call of our own; the case's deadline still holds
+        return
     _call_once(timed, context)
-    context.team.test(group)
+    began_s = time.perf_counter()
+    _call_once(timed, context)
+    queued = max(context.benchmark.measure.batch or BACK_TO_BACK, context.benchmark.trace)
+    context.team.test(group, queued * (time.perf_counter() - began_s))
 
 
 def build(context: Context) -> Workload:
@@ -170,7 +175,9 @@ def build(context: Context) -> Workload:
     delays: list[float] = []
     if operation is not None:
         timed = Timed(operation.call, drain=operation.drain if plan.overlap else None, several_ranks=True)
-        if team.backend == "nccl" and not context.profiling:
+        if plan.op == "barrier" or team.backend == "gloo" or benchmark.straggler:
+            timed = replace(timed, uncapturable="a barrier, gloo or a straggler waits on the host")
+        if team.backend == "nccl":
             _prime(timed, context, group)
         if benchmark.straggler and plan.straggler == team.rank:
             timed = replace(timed, call=partial(_straggle, operation.call, benchmark.straggler.delay_s, delays))
@@ -188,7 +195,8 @@ def build(context: Context) -> Workload:
         check if benchmark.check is None or benchmark.check.enabled else None,
         work={"size_bytes": plan.layout.size_bytes, "ranks": len(plan.members)},
         takes_part=operation is not None,
-        default_batch=BACK_TO_BACK if team.backend == "nccl" or plan.overlap else 1,
+        # Behind a straggler, NCCL's queued calls would wait for all of its delays at once.
+        default_batch=BACK_TO_BACK if (not benchmark.straggler if team.backend == "nccl" else plan.overlap) else 1,
         events_per_call=OPS[plan.op].events_per_call if operation else 0,
         delays_us=delays,
         method={
