@@ -1,5 +1,6 @@
 """Fixtures for driving the installed command as a user would."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 COMMAND = [sys.executable, "-m", "runner"]
-QUICK = ["measure.warmup=1", "measure.samples=3", "mlflow.enabled=false"]
+QUICK = ["measure.warmup=1", "measure.samples=3", "timeout.case=90s", "mlflow.enabled=false"]
 
 
 class Kernrig:
@@ -70,3 +71,30 @@ class Kernrig:
 @pytest.fixture
 def kernrig(tmp_path):
     return Kernrig(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def warm_host():
+    from runner.execute.local import LocalHost
+
+    with contextlib.closing(LocalHost()) as host:
+        yield host
+
+
+@pytest.fixture
+def measure(kernrig, warm_host, monkeypatch):
+    """`runner.run`, briefly and without MLflow. Tests share one warm server, which saves an import of torch each."""
+    import runner
+
+    monkeypatch.chdir(kernrig.folder)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("runner.pipeline.survey.local_host", lambda _=(): contextlib.nullcontext(warm_host))
+
+    def run(*arguments, code=0, quick=True):
+        given = {str(argument).partition("=")[0] for argument in arguments}
+        defaults = [word for word in (QUICK if quick else QUICK[-1:]) if word.partition("=")[0] not in given]
+        finished = runner.run(*map(str, arguments), *defaults)
+        assert finished.exit_code == code, [(result.case, result.status, result.reason) for result in finished.results]
+        return finished
+
+    return run

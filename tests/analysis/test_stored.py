@@ -1,0 +1,88 @@
+"""`kernrig compare`."""
+
+import json
+import random
+
+import pytest
+
+from runner.cli.main import main
+from tests.folders import make_run, make_sweep, result
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(old, new, *words, code=0, **info):
+        folders = [make_run(tmp_path, old).path, make_run(tmp_path, new, **info).path]
+        assert main(["compare", *map(str, folders), "--json", *words]) == code
+        run.printed = capsys.readouterr()
+        return [case["verdict"] for case in json.loads(run.printed.out)["cases"]] if code != 2 else run.printed.err
+
+    return run
+
+
+def rounds(time_us, count, spread=0.002, **fields):
+    generator = random.Random(time_us)
+    return [result(time_us=time_us * generator.lognormvariate(0, spread), round=n, **fields) for n in range(count)]
+
+
+def test_one_round_is_judged_cautiously(compare):
+    assert compare(rounds(10, 1), rounds(13, 1)) == ["inconclusive"]
+    assert "weaker than `kernrig ab`" in compare.printed.err
+    assert compare(rounds(10, 1), rounds(13, 1), "fail_on=inconclusive", code=1) == ["inconclusive"]
+    assert compare(rounds(10, 1), rounds(20, 1), code=1) == ["slower"]
+    assert json.loads(compare.printed.out)["cases"][0]["ratio"] == pytest.approx(2, rel=0.02)
+
+
+def test_rounds_sharpen_it(compare):
+    assert compare(rounds(10, 5), rounds(11, 5), code=1) == ["slower"]
+    assert compare(rounds(10, 5), rounds(11, 5), "--threshold", "20%") == ["same"]
+    assert compare(rounds(10, 5), rounds(9, 5)) == ["faster"]
+    assert compare(rounds(10, 5), rounds(10.01, 5)) == ["same"]
+    assert compare(rounds(10, 5, spread=0.3), rounds(11, 5, spread=0.3)) == ["inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("now", "verdict"),
+    [
+        ([result("b", status="crashed", reason="x")], "failed"),
+        ([result("b"), result("b", status="wrong", round=1)], "failed"),
+        ([result("b", status="missed")], "failed"),
+        ([result("b", status="skipped", device="cuda", reason="no GPU")], "missing"),
+        ([], "missing"),
+    ],
+)
+def test_a_case_that_failed_vanished_or_is_skipped_fails(compare, now, verdict):
+    assert compare([result("a"), result("b")], [result("a"), *now], code=1) == ["inconclusive", verdict]
+
+
+def test_a_new_case_passes_but_having_none_in_common_does_not(compare):
+    assert compare([result("a")], [result("a"), result("b")]) == ["inconclusive", "new"]
+    assert compare([result("a", status="skipped")], [result("b")], code=1) == ["new"]
+
+
+def test_axes_can_be_ignored_unless_that_confuses_cases(compare):
+    old, new = [result(axes={"block": 128})], [result(axes={"block": 256})]
+    assert compare(old, new, code=1) == ["missing", "new"]
+    assert compare(old, new, "--ignore", "block") == ["inconclusive"]
+    assert "cannot be told apart" in compare(old + new, new, "--ignore", "block", code=2)
+    assert "Did you mean 'block'" in compare(old, new, "--ignore", "blok", code=2)
+
+
+def test_the_device_counts_only_where_a_side_has_several(compare):
+    first, second = (result(device=f"cuda:{index}") for index in range(2))
+    assert len(compare([first], [second])) == 1
+    assert compare([first, second], [second], code=1)[0] == "missing"
+
+
+def test_what_differs_is_listed_and_profile_runs_are_refused(compare):
+    old, new = ([result(method={"cache": cache})] for cache in ("cold", "warm"))
+    compare(old, new, environment={"versions": {"torch": "2.13"}})
+    assert json.loads(compare.printed.out)["differences"] == ["torch: none -> 2.13", "kernel's cache: cold -> warm"]
+    assert "profile mode" in compare(old, [result(method={"profile": "nsys"})], code=2)
+
+
+def test_a_sweep_stands_for_all_its_jobs(tmp_path, capsys):
+    for time_us in (10, 30):
+        make_sweep(tmp_path, [({"n": n}, [result(axes={"n": n}, time_us=time_us)]) for n in (1, 2)])
+    assert main(["compare", min(path.name for path in tmp_path.iterdir()), "latest", f"output_dir={tmp_path}"]) == 1
+    assert capsys.readouterr().out.count("slower") == 2
