@@ -173,8 +173,8 @@ def _explain(path: Path, text: str, error: YAMLError) -> str:
     cause = str(error.problem)
     if "\t" in line_text.partition("#")[0].rstrip() or "'\\t'" in cause:
         cause = "YAML takes no tabs here. Use spaces"
-    elif "\xa0" in line_text:
-        cause = "this line holds a non-breaking space. Use plain spaces"
+    elif space := re.search(r"^[^#\n'\"]*\xa0", text, re.MULTILINE):  # it often breaks only the next line
+        number, cause = text.count("\n", 0, space.start()), "this line holds a non-breaking space. Use plain spaces"
     elif error.context_mark is not None and error.context_mark.line != number:
         cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     elif "flow" in str(error.context):

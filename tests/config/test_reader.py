@@ -66,6 +66,7 @@ PYTHON = "kind: python\ncall: torch.sum\n"
     [
         (PYTHON + "axes:\n\tn: 1\n", 4, "no tabs"),
         (PYTHON + "axes: {n: 1}\naxes: {n: 2}\n", 4, "duplicate key 'axes'.* line 3"),
+        (PYTHON + "axes:\xa0\n  n: 1\n", 3, "non-breaking space"),
         (PYTHON + "axes: {m:1}\n", 3, "needs a space"),
         (PYTHON + "axes:\n  n: 1,024\n", 4, "one number or a list"),
         (PYTHON + "axes: {n: [1,024]}\n", 3, "one number or two"),
