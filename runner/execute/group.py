@@ -114,7 +114,8 @@ class Group:
         if not self._unfinished:
             return None
         fault = self._diagnose(f"{setting}={format_duration(timeout_s)}")
-        self.close(kill=True)
+        # A lone worker that raised can still exit normally, which keeps what a profiler has recorded of it.
+        self.close(kill=not (self._profiled and fault.status == "error" and len(self.states) == 1))
         return fault
 
     def _ping(self) -> None:

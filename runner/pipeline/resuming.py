@@ -22,7 +22,7 @@ from runner.plan.case import Case
 from runner.plan.sources import changed_sources
 from runner.report.progress import Progress, notice
 from runner.results.folder import Run, open_runs, open_sweep, output_dir_of
-from runner.results.writer import RunWriter, hold
+from runner.results.writer import RunWriter, hold, in_use
 from runner.tracking.address import settings_of
 
 
@@ -97,15 +97,13 @@ def resume(folder: Path, retry: bool, given: Mlflow, secrets: Mapping[str, Any])
     if sweep and sweep.paired:
         raise ConfigError("the sides of `ab` must be measured in one sitting. Run it again")
     with contextlib.ExitStack() as held:
-        for path in dict.fromkeys(
-            [
-                folder,
-                *(run.path for run in open_runs(folder)),
-                *([folder.parent] if sweep and not open_sweep(folder) else []),
-            ]
-        ):
-            held.enter_context(hold(path))
+        held.enter_context(hold(folder))
+        if sweep and not open_sweep(folder):  # one job of a sweep
+            held.enter_context(hold(folder.parent))
         runs = open_runs(folder)
+        for run in runs:
+            if run.path != folder and in_use(run.path):  # a job that a launcher left running
+                raise ConfigError(f"{run.path} is in use by a job that is still going")
         if not runs:
             raise ConfigError(f"{folder} holds no jobs")
         jobs = [stored_job(run, secrets) for run in runs]

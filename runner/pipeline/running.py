@@ -81,11 +81,13 @@ def run_here(jobs: list[Job], sweep: bool, command: list[str]) -> Finished:
             plans = plan_jobs(fleet, jobs)
             session = Session(fleet, publisher, Progress())
             session.progress.expect(sum(len(cases) * job.config.rounds for job, cases in zip(jobs, plans, strict=True)))
-            with claim_folder(jobs[0], command, sweep) as folder:
+            with claim_folder(jobs[0], command, sweep=False) as folder:
                 writers = [
                     create_run(folder, number if sweep else None, job, command, fleet)
                     for number, job in enumerate(jobs)
                 ]
+                if sweep:  # only now, so that a kill cannot leave a sweep that lacks some of its jobs
+                    write_sweep(folder, command)
                 mark_latest(folder)
                 with interruptible(folder, session.progress):
                     for number, (job, writer, cases) in enumerate(zip(jobs, writers, plans, strict=True)):
