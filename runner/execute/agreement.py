@@ -42,11 +42,11 @@ def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
         for name, value in data.items():
             yield from _flatten(value, f"{key}.{name}".lstrip("."))
     else:
-        yield key, hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
+        yield key, json.dumps(data)
 
 
 def fingerprint(configs: Sequence[Config]) -> Fingerprint:
-    keys: dict[str, str] = {}
+    keys = {"the number of jobs": str(len(configs))}
     sources: dict[str, str] = {}
     paths = []
     for index, config in enumerate(configs):
@@ -59,7 +59,8 @@ def fingerprint(configs: Sequence[Config]) -> Fingerprint:
         data["file"] = {}
         for path, digest in hashes.items():  # files in two folders may have one name
             data["file"].setdefault(Path(path).name, []).append(digest)
-        keys |= dict(_flatten(data, f"job {index}" if len(configs) > 1 else ""))
+        for key, text in _flatten(data, ""):  # one digest for all jobs, since a message has a limit
+            keys[key] = hashlib.sha256(f"{keys.get(key)} {index} {text}".encode()).hexdigest()[:16]
         sources |= hashes
     return Fingerprint(keys=keys, paths=paths, sources=sources)
 

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import itertools
 import queue
-import secrets
 import socket
 import tempfile
 import threading
@@ -114,8 +113,7 @@ class Leader:
         self._others = [RemoteHost(self, index) for index in range(1, launched.size)]
         self.hosts: list[Host] = [self._own, *self._others]
         self.nodes = [launched.node] * launched.size
-        # torchrun's store outlives a command, and the next one's groups must not find this one's addresses.
-        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}/{secrets.token_hex(4)}"
+        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}"
         self.lost: str | None = None
         self._launched = launched
         self._init_s = init_s

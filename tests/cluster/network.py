@@ -150,13 +150,14 @@ class Network:
         for host in self.hosts:
             host.shell(f"tc qdisc replace dev eth0 root tbf rate {mbit}mbit burst 32kb latency 50ms")
 
-    def torchrun(self, *arguments, hosts=None, each=1, env=None):
-        hosts = hosts or self.hosts
-        options = [f"--nnodes={len(hosts)}", f"--nproc-per-node={each}", f"--master-addr={hosts[0].name}"]
-        return [
-            host.start(BIN / "torchrun", *options, f"--node-rank={index}", "-m", "runner", *arguments, env=env)
-            for index, host in enumerate(hosts)
-        ]
+    def torchrun(self, *arguments, each=None, env=None):
+        """`each` has the number of processes on each host."""
+        launches = []
+        for index, host in enumerate(self.hosts):
+            place = [f"--nnodes={len(self.hosts)}", f"--node-rank={index}", "--master-addr=node0"]
+            options = [*place, f"--nproc-per-node={each[index] if each else 1}"]
+            launches.append(host.start(BIN / "torchrun", *options, "-m", "runner", *arguments, env=env))
+        return launches
 
     def by_hand(self, rank, size, *arguments, env=None):
         """With torchrun's variables but not its agent, which saves an import of torch and keeps our exit code."""

@@ -83,6 +83,18 @@ def test_configs_agree_wherever_their_files_lie(tmp_path):
     assert "env" in disagreement(ours, secret) and "swordfish" not in secret.model_dump_json()
 
 
+def test_sweeps_must_have_the_same_jobs_and_their_fingerprint_does_not_grow():
+    def sweep(seeds):
+        jobs = Jobs(Request(overrides=["bench=barrier", f"seed={seeds}"], multirun=True)).expand()
+        return fingerprint([job.config for job in jobs])
+
+    ours = sweep("1,2")
+    assert disagreement(ours, sweep("1,2")) is None
+    assert disagreement(ours, sweep("2,1")) == "its config differs in seed"
+    longer = sweep("range(20)")
+    assert "the number of jobs" in disagreement(ours, longer) and longer.keys.keys() == ours.keys.keys()
+
+
 def test_a_host_without_a_config_finds_its_copies_from_its_working_folder(tmp_path, monkeypatch):
     theirs = copy_of_work(tmp_path / "first")
     their_anchors = [anchors()[0], str(tmp_path / "first")]

@@ -25,7 +25,11 @@ def alone():
     time.sleep(0.2 if socket.gethostname() == "node2" else 0.002)
 
 def step(number):
-    while Path(f"hold{number}").exists():
+    while True:
+        hold = torch.tensor(int(Path(f"hold{number}").exists()))
+        dist.all_reduce(hold)
+        if not hold:
+            return
         Path("held").touch()
         time.sleep(0.02)
 """
@@ -34,7 +38,8 @@ bench:
   sum:
     kind: collective
     op: all_reduce
-    axes: {world_size: [2, all, 6], size: 4KiB}
+    axes: {world_size: [2, all, 8], size: 4KiB}
+  large: {kind: collective, op: all_reduce, axes: {world_size: all, size: 4MiB}}
   traced: {kind: collective, op: broadcast, axes: {world_size: all, size: 4KiB}, trace: 2}
   faults:
     kind: python
@@ -58,56 +63,45 @@ def give_files(hosts, config):
         (host.folder / "work.yaml").write_text(config)
 
 
-def test_three_hosts_give_one_run(network):
+def test_torchrun_on_three_hosts_gives_one_run(network):
     net = network(3)
     first, *others = net.hosts
     give_files(net.hosts, EVERYTHING)
-    launches = net.torchrun("-m", "work.yaml", "measure.warmup=1", "measure.samples=3")
+    net.shape(mbit=400)
+    launches = net.torchrun("-m", "work.yaml", "measure.warmup=1", "measure.samples=3", each=[2, 1, 1])
     for launch in launches:
         launch.wait(code=1)
     net.assert_nothing_is_left()
 
     found = {result["case"]: result for result in first.results() if result["bench"] != "alone"}
     hosts = {name: [rank["host"] for rank in result["ranks"]] for name, result in found.items()}
-    assert hosts["sum[world_size=2,size=4KiB,dtype=float32]"] == ["node0", "node1"]
-    assert hosts["sum[world_size=3,size=4KiB,dtype=float32]"] == ["node0", "node1", "node2"]
-    assert hosts["sum[world_size=6,size=4KiB,dtype=float32]"] == sorted(["node0", "node1", "node2"] * 2)
-    assert all(result["status"] == "ok" and result["checked"] for name, result in found.items() if "size=4" in name)
+    assert hosts["sum[world_size=2,size=4KiB,dtype=float32]"] == ["node0", "node0"]
+    everywhere = ["node0", "node0", "node1", "node2"]
+    assert hosts["sum[world_size=4,size=4KiB,dtype=float32]"] == everywhere
+    assert hosts["sum[world_size=8,size=4KiB,dtype=float32]"] == sorted(everywhere * 2)
+    assert all(result["status"] == "ok" and result["checked"] for name, result in found.items() if "faults" not in name)
+    assert 0 < found["large[world_size=4,size=4MiB,dtype=float32]"]["metrics"]["busbw_gb_s"] * 8000 <= 400
 
-    killed, hung, well = (found[f"faults[fate={fate},world_size=3]"] for fate in ("killed", "hung", "well"))
-    assert (killed["status"], killed["culprits"]) == ("crashed", [1])
-    assert (hung["status"], hung["culprits"]) == ("timeout", [2])
+    killed, hung, well = (found[f"faults[fate={fate},world_size=4]"] for fate in ("killed", "hung", "well"))
+    assert (killed["status"], killed["culprits"]) == ("crashed", [2])
+    assert (hung["status"], hung["culprits"]) == ("timeout", [3])
     assert well["status"] == "ok"
     job = first.folder / "outputs/latest/0"
-    assert [(job / name).read_text().split()[2] for name in well["files"]] == ["node0", "node1", "node2"]
-    assert "in collective" in (job / hung["files"][2]).read_text()  # its stack
+    assert [(job / name).read_text().split()[2] for name in well["files"]] == everywhere
+    assert "in collective" in (job / hung["files"][3]).read_text()  # its stack
 
-    trace = found["traced[world_size=3,size=4KiB,dtype=float32]"]["trace"]
-    assert trace["counted"] == [2, 2, 2]
-    assert [json.loads((job / name).read_text())["distributedInfo"]["rank"] for name in trace["files"]] == [0, 1, 2]
+    trace = found["traced[world_size=4,size=4KiB,dtype=float32]"]["trace"]
+    assert trace["counted"] == [2] * 4
+    assert [json.loads((job / name).read_text())["distributedInfo"]["rank"] for name in trace["files"]] == [0, 1, 2, 3]
 
     assert [result["host"] for result in first.results() if result["bench"] == "alone"] == ["node0", "node1", "node2"]
     assert re.search(r"node2.*slow", launches[0].stdout)
     assert json.loads((job / "run.json").read_text())["environment"]["hosts"] == ["node0", "node1", "node2"]
     with closing(sqlite3.connect(first.folder / "outputs/mlflow.db")) as database:
         benches = [name for (name,) in database.execute("select value from params where key = 'bench'")]
-    assert sorted(benches) == ["alone"] * 3 + ["faults"] * 3 + ["sum"] * 3 + ["traced"]
-    assert [
-        (launch.stdout, (host.folder / "outputs").exists()) for launch, host in zip(launches[1:], others, strict=True)
-    ] == [("", False)] * 2
-
-
-def test_several_processes_on_each_host_and_a_shaped_link(network):
-    net = network(2)
-    net.shape(mbit=200)
-    arguments = ["bench=all_reduce", "world_size=[2,all]", "size=4MiB", *QUICK]
-    for launch in net.torchrun(*arguments, each=2):
-        launch.wait()
-    net.assert_nothing_is_left()
-    near, far = net.hosts[0].results()
-    assert [rank["host"] for rank in near["ranks"]] == ["node0", "node0"]
-    assert [rank["host"] for rank in far["ranks"]] == ["node0", "node0", "node1", "node1"]
-    assert far["checked"] and 0 < far["metrics"]["busbw_gb_s"] * 8000 <= 200
+    assert sorted(benches) == ["alone"] * 3 + ["faults"] * 3 + ["large"] + ["sum"] * 3 + ["traced"]
+    assert [launch.stdout for launch in launches[1:]] == ["", ""]
+    assert not any((host.folder / "outputs").exists() for host in others)
 
 
 def hold(net, number):
@@ -146,9 +140,15 @@ def test_a_lost_host_ends_the_run_everywhere_and_it_can_be_resumed(network):
     net.assert_nothing_is_left()
     assert numbers() == [(1, "ok"), (2, "ok")]
 
+    # The rest on one host, which must listen on loopback only, even where its name means its network address.
+    (first.folder / ".hosts").write_text(f"127.0.0.1 localhost\n{first.address} node0\n")
+    held = hold(net, 3)
+    launch = first.start(BIN / "kernrig", "resume")
+    held()
+    listening = [line.split()[4] for line in first.shell("ss --no-header -lntu").splitlines()]
     hold(net, None)
-    for launch in [net.by_hand(rank, 2, "resume") for rank in range(2)]:
-        launch.wait()
+    launch.wait()
+    assert listening and all(address.startswith("127.0.0.1:") for address in listening)
     assert numbers() == [(1, "ok"), (2, "ok"), (3, "ok")]
 
 
@@ -164,21 +164,7 @@ def test_hosts_that_disagree_are_told_before_anything_is_measured(network):
 
 def test_a_host_that_never_joins_is_named_and_nobody_runs_alone(network):
     net = network(1)
-    told = net.by_hand(0, 2, "bench=barrier", "timeout.init=1s", *QUICK).wait(code=1).stderr
-    assert "launched rank 1 of 2 did not join within timeout.init=1" in told
+    told = net.by_hand(0, 2, "bench=barrier", "timeout.init=2s", *QUICK).wait(code=1).stderr
+    assert "launched rank 1 of 2 did not join within timeout.init=2s" in told
     assert not (net.hosts[0].folder / "outputs").exists()
     net.assert_nothing_is_left()
-
-
-def test_one_host_listens_on_loopback_only(network):
-    net = network(1)
-    (host,) = net.hosts
-    (host.folder / ".hosts").write_text(f"127.0.0.1 localhost\n{host.address} node0\n")  # which gloo would choose
-    give_files(net.hosts, STEPS)
-    held = hold(net, 1)
-    launch = host.start(BIN / "kernrig", "work.yaml", *QUICK)
-    held()
-    listening = [line.split()[4] for line in host.shell("ss --no-header -lntu").splitlines()]
-    hold(net, None)
-    launch.wait()
-    assert listening and all(address.startswith("127.0.0.1:") for address in listening)
