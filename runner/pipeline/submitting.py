@@ -1,6 +1,7 @@
 """Jobs that a Hydra launcher runs elsewhere. They write only their own folders; MLflow is written from here."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -37,6 +38,7 @@ from runner.results.writer import hold, mark_latest, write_atomically
 _SECRETS_VARIABLE = "KERNRIG_JOB_SECRETS"
 _ERROR_FILE = "logs/job.log"
 _POLL_S = 1.0
+_EXIT_S = 5.0
 _QUEUE_POLL_S = 30.0
 
 
@@ -125,6 +127,9 @@ class Submitter:
                     raise _Submitted
 
                 patches.enter_context(mock.patch.object(submitit.AutoExecutor, "map_array", submit_only))
+                # Out of Ctrl-C's reach, which submitit's local controller answers with a traceback.
+                apart = functools.partial(subprocess.Popen, start_new_session=True)
+                patches.enter_context(mock.patch.object(subprocess, "Popen", apart))
             try:
                 self._launcher.launch([[f"job={number}"] for number in numbers], initial_job_idx=numbers[0])
             except _Submitted:
@@ -172,7 +177,7 @@ class Submitter:
                         passed &= self._conclude(number)
         finally:
             for handle in handles.values():
-                _cancel(handle)
+                (_cancel if self._queued else _end_locally)(handle)
         return passed
 
     def run(self, jobs: dict[int, Job]) -> None:
@@ -215,6 +220,16 @@ def _still_queued(job_ids: Sequence[str]) -> set[str] | None:
 def _cancel(handle: Any) -> None:
     with contextlib.suppress(Exception):  # it may be over already
         handle.cancel(check=False)
+
+
+def _end_locally(handle: Any) -> None:
+    """A local job's id is that of its controller, which leads its process group."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(int(handle.job_id), number)
+        deadline = time.monotonic() + _EXIT_S
+        while not handle.done() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def create_pending(folder: Path, number: int, job: Job, command: list[str]) -> None:

@@ -1,10 +1,15 @@
 """Hydra's submitit_local launcher. Slurm itself is in tests/cluster/test_slurm.py."""
 
 import json
+import os
+import signal
 import sqlite3
 from contextlib import closing
 
+import psutil
 import pytest
+
+from tests.cluster.network import wait_for
 
 SECRET = "swordfish-0123456789"
 SUBJECTS = """
@@ -41,6 +46,22 @@ def test_local_jobs_take_turns_keep_their_gpus_and_store_no_secret(kernrig):
     assert SECRET not in kernrig.last.stdout + kernrig.last.stderr
     with closing(sqlite3.connect(kernrig.folder / "outputs/mlflow.db")) as database:
         assert sorted(status for (status,) in database.execute("select status from runs")) == ["FAILED", "FINISHED"]
+
+
+def test_ctrl_c_ends_the_job_and_stores_no_failure(kernrig):
+    kernrig.write(
+        "subjects.py",
+        "import os, time\ndef wait():\n    print(os.getpid(), file=open('pid', 'w'))\n    time.sleep(1000)\n",
+    )
+    kernrig.write("wait.yaml", "{kind: python, call: 'subjects.py:wait'}")
+    sweep = kernrig.start(*LOCAL, "wait.yaml", "seed=1,2", "mlflow.enabled=false", start_new_session=True)
+    noted = kernrig.folder / "pid"
+    worker = psutil.Process(int(wait_for(lambda: noted.exists() and noted.read_text(), "the job")))
+    os.killpg(sweep.pid, signal.SIGINT)
+    told = sweep.communicate(timeout=120)[1]
+    assert sweep.returncode == 130 and "kernrig resume" in told and "Traceback" not in told
+    assert psutil.wait_procs([worker], timeout=30)[1] == []
+    assert kernrig.results() == []
 
 
 @pytest.mark.parametrize(

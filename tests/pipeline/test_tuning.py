@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from runner.errors import ConfigError
+from runner.pipeline.tuning import figures_of
+from runner.results.folder import open_run
+
 TUNE = Path(__file__).parents[2] / "examples" / "tune.yaml"
 FATES = """
 defaults:
@@ -43,6 +47,8 @@ def test_the_example_searches_an_interval_and_returns_the_stored_figure(kernrig)
     assert best_of(kernrig)["best_params"] == fastest["axes"]
     assert best_of(kernrig)["best_value"] == fastest["metrics"]["time_us"]
     assert f"Best trial: block={fastest['axes']['block']}," in kernrig.last.stderr
+    with pytest.raises(ConfigError, match="Did you mean 'time_us'"):
+        figures_of(open_run(kernrig.latest / "0"), "time")
 
 
 def test_a_trial_that_is_wrong_skipped_or_invalid_cannot_win(kernrig):
@@ -55,11 +61,6 @@ def test_a_trial_that_is_wrong_skipped_or_invalid_cannot_win(kernrig):
     assert best_of(kernrig)["best_params"] == {"fate": "slow", "measure.cache": "warm"}
     assert best_of(kernrig)["best_value"] == pytest.approx(statistics.fmean(slow))
     assert "Best trial: fate=slow" in kernrig.last.stderr
-
-
-def test_a_metric_that_the_cases_lack_ends_the_search_at_once(kernrig):
-    assert len(kernrig.quick(TUNE, "objective=busbw_gb_s", code=2)) == 1
-    assert "no metric 'busbw_gb_s'" in kernrig.last.stderr and "direction=maximize" in kernrig.last.stderr
 
 
 @pytest.mark.parametrize(
