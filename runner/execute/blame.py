@@ -10,6 +10,7 @@ from runner.protocol import Beat, Failed
 from runner.units import format_duration
 
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout|Timeout at NCCL work")
+_SHORTEST_STALL_S = 0.6  # over two heartbeats
 
 
 @dataclass
@@ -21,7 +22,19 @@ class RankState:
     failure: Failed | None = None
     exit_code: int | None = None
     moved_at: float = 0.0  # when its progress last changed
+    longest_pause_s: float = 0.0  # between two such changes, in this case
     tail: str = ""  # the end of its output
+
+    def hear(self, beat: Beat, now: float) -> None:
+        if self.beat is None or self.beat.progress != beat.progress:
+            self.longest_pause_s = max(self.longest_pause_s, now - self.moved_at)
+            self.moved_at = now
+        self.beat = beat
+        self.answered |= beat.answer
+
+    def moving(self, now: float) -> bool:
+        """Its present pause is no longer than its own pace explains."""
+        return now - self.moved_at < max(_SHORTEST_STALL_S, 1.5 * self.longest_pause_s)
 
     @property
     def gave_up(self) -> bool:

@@ -16,7 +16,6 @@ from runner.units import format_duration
 _ANSWER_S = 0.7  # a rank that is silent for this long is stopped, or holds the GIL in C code
 _SETTLE_S = 0.25  # for other ranks to raise the same error, or to reach their next wait
 _STACKS_S = 0.3
-_MOVING_S = 1.5
 _EXIT_S = 60.0  # a killed process can take long to free a GPU's memory
 _PROFILER_EXIT_S = 600.0
 _TAIL_CHARACTERS = 20_000
@@ -62,10 +61,7 @@ class Group:
             case File():
                 self.sink.keep(rank, event.path)
             case Beat():
-                if state.beat is None or state.beat.progress != event.progress:
-                    state.moved_at = time.monotonic()
-                state.beat = event
-                state.answered |= event.answer
+                state.hear(event, time.monotonic())
                 if self._first_failed is None:
                     state.earlier = event
             case Exited():
@@ -109,6 +105,7 @@ class Group:
         self._unfinished = len(self.states)
         for state, (host, worker), message in zip(self.states, self._workers, messages, strict=True):
             state.finished, state.tail = False, ""
+            state.moved_at, state.longest_pause_s = time.monotonic(), 0.0
             host.send(worker, message)
         self._until(lambda: not self._unfinished or self._first_failed is not None, timeout_s)
         if not self._unfinished:
@@ -125,7 +122,7 @@ class Group:
 
     def _diagnose(self, deadline: str) -> Fault:
         first, states, now = self._first_failed, self.states, time.monotonic()
-        moving = all(now - state.moved_at < _MOVING_S for state in states)
+        moving = all(state.moving(now) for state in states)
         if len(states) > 1:
             self._ping()
             self._until(lambda: all(state.stopped or state.answered for state in states), _ANSWER_S)

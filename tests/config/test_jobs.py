@@ -157,6 +157,7 @@ def test_an_axis_need_only_be_in_one_job_and_repeats_no_other():
         (["seed=range(3,1)"], "empty"),
         (["seed=1,2", "seed=3"], "cancel"),
         (["seed=range(0,1000000000)"], "at most"),
+        (["seed=range(1KiB,4KiB)"], "mismatch type argument"),
         (["seed=interval(0,1)"], "optimising"),
         (["bench=barrier", "timeout.op=1s,never"], "not a duration"),
     ],

@@ -41,3 +41,12 @@ def test_a_cut_link_between_two_ranks_blames_neither():
 
 def test_all_that_raise_the_same_are_named():
     assert blame(rank(0, cause="raised"), rank(0, cause="raised")) == ("error", [0, 1])
+
+
+def test_a_stall_is_judged_by_the_ranks_own_pace():
+    quick, slow = RankState(), RankState()
+    for step in range(1, 4):
+        quick.hear(Beat(progress=(step, 0), waiting=True), now=step / 10)
+        slow.hear(Beat(progress=(step, 0), waiting=True), now=step * 10)
+    assert (quick.moving(now=0.5), quick.moving(now=1.5)) == (True, False)
+    assert (slow.moving(now=39), slow.moving(now=60)) == (True, False)

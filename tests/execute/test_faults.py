@@ -111,6 +111,13 @@ def test_the_rank_at_fault_is_named_and_not_those_that_waited(measure, fault, st
         assert "faults.py" in log_of(finished, failed, rank)
 
 
+def test_a_rank_that_hangs_between_samples_is_named_at_the_deadline(measure, kernrig):
+    kernrig.write("after.py", "import time, torch.distributed as dist\ndef call(): time.sleep(600 * dist.get_rank())")
+    path = kernrig.write("after.yaml", "kind: python\ncall: after.py:call\naxes: {world_size: 2}")
+    (result,) = measure(path, "timeout.case=2s", code=1).results
+    assert (result.status, result.culprits) == ("timeout", [1])
+
+
 def test_a_users_blocking_receive_is_under_the_op_timeout_too(measure):
     (result,) = measure("together.yaml", "fault=hang", "op=send", "timeout.case=60s", code=1).results
     assert (result.status, result.culprits, "timeout.op" in result.reason) == ("timeout", [1], True)
