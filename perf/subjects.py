@@ -1,8 +1,11 @@
 """The code that the scripts here measure."""
 
+import os
+import signal
 import time
 
 import torch
+import torch.distributed as dist
 
 
 def products(a, repeats):
@@ -18,3 +21,25 @@ def spin():
 
 def empty():
     pass
+
+
+def faulty(x, op, fault, victim, after_ms, rank):
+    """A collective of the user's own. On one rank a timer strikes, wherever that rank then is."""
+
+    def strike(*_):
+        if fault == "raise":
+            raise ValueError("injected")
+        if fault == "hang":
+            time.sleep(3600)
+        os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+
+    if rank == victim and fault != "none":
+        signal.signal(signal.SIGALRM, strike)
+        signal.setitimer(signal.ITIMER_REAL, after_ms / 1000)
+    parts = list(x.expand(dist.get_world_size(), -1).clone())
+    return {
+        "all_reduce": lambda: dist.all_reduce(x),
+        "broadcast": lambda: dist.broadcast(x, 0),
+        "all_gather": lambda: dist.all_gather(parts, x),
+        "barrier": dist.barrier,
+    }[op]

@@ -35,35 +35,27 @@ _CANONICAL = {alias: name for name, facts in _TABLE.items() for alias in (name, 
 
 
 def _canonical(value: object) -> str | None:
-    return _CANONICAL.get(str(value).strip().lower().rpartition(".")[2])
+    text = str(value)
+    return _CANONICAL.get(text) or _CANONICAL.get(text.strip().lower().rpartition(".")[2])
 
 
 class Dtype(str):
     """A canonical name that also equals its aliases and torch's dtype, so `dtype == 'fp16'` means what it says."""
 
-    __slots__ = ()
     __hash__ = str.__hash__
 
+    def __init__(self, name: str) -> None:
+        self.size_bytes, self.family, self.ctype, _ = _TABLE[name]
+
     def __eq__(self, other: object) -> bool:
-        return str(self) == _canonical(other)
+        return self is other or str(self) == _canonical(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    @property
-    def size_bytes(self) -> int:
-        return _TABLE[str(self)].size_bytes
 
-    @property
-    def family(self) -> str:
-        return _TABLE[str(self)].family
-
-    @property
-    def ctype(self) -> str:
-        return _TABLE[str(self)].ctype
-
-
-DTYPES = {alias: Dtype(name) for alias, name in _CANONICAL.items()}
+_BY_NAME = {name: Dtype(name) for name in _TABLE}
+DTYPES = {alias: _BY_NAME[name] for alias, name in _CANONICAL.items()}
 
 
 def parse_dtype(value: object) -> Dtype:

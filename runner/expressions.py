@@ -185,12 +185,14 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
 
     def evaluate(self, expression: Any) -> Any:
         """Text is an expression, lists and mappings are taken item by item, and anything else stands for itself."""
-        if isinstance(expression, list | tuple):
-            return [self.evaluate(item) for item in expression]
-        if isinstance(expression, dict):
-            return {key: self.evaluate(item) for key, item in expression.items()}
         if not isinstance(expression, str):
+            if isinstance(expression, list | tuple):
+                return [self.evaluate(item) for item in expression]
+            if isinstance(expression, dict):
+                return {key: self.evaluate(item) for key, item in expression.items()}
             return expression
+        if expression in self.names:  # most are just a name
+            return self.names[expression]
         tree = parse(expression)
         try:
             return self._eval(tree)
@@ -241,6 +243,8 @@ _HANDLERS: dict[type, Any] = {kind: getattr(Scope, f"_eval_{kind.__name__.lower(
 
 def whole_number(value: Any, expression: object, minimum: int = 0) -> int:
     """`value` as an int. 4.0 passes and 4.5 does not: rounding is the user's decision."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int):

@@ -1,9 +1,11 @@
 """Numbers, sizes, durations and ranges as people write them, and back to text."""
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 from runner.errors import BadValue, shorten
@@ -11,7 +13,7 @@ from runner.errors import BadValue, shorten
 Scalar = bool | int | float | str
 
 MAX_RANGE_VALUES = 1_000_000
-_MAX_COMPUTED_VALUES = 1_000
+_MAX_MULTIPLICATIONS = 1_000
 _MAX_MAGNITUDE = 2**128
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _DECIMAL = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
@@ -142,8 +144,33 @@ def is_range(value: object) -> bool:
     return isinstance(value, str) and ".." in value and bool(re.match(r"\s*[+-]?\.?\d", value))
 
 
-def _read_range(text: str) -> tuple[Sequence[int | float], bool]:
-    """A range's numbers, not yet laid out where they are whole, and whether they were written as sizes."""
+class _Range(NamedTuple):
+    first: Fraction
+    last: Fraction
+    step: Fraction
+    adds: bool
+    sized: bool  # its ends were written as sizes
+
+    @property
+    def length(self) -> int:
+        if self.adds:
+            return int((self.last - self.first) / self.step) + 1
+        ratio = self.last / self.first
+        doublings = math.log2(ratio.numerator) - math.log2(ratio.denominator)
+        return int(doublings / max(math.log2(self.step), 1e-12) + 1e-9) + 1
+
+    def numbers(self) -> Iterator[int | float]:
+        number, whole = self.first, self.first.denominator == 1
+        if self.adds and whole and self.step.denominator == 1:
+            yield from range(int(number), math.floor(self.last) + 1, int(self.step))
+            return
+        while number <= self.last:
+            yield int(number) if whole and not self.adds else _plain(number)  # 1KiB..4KiB:x1.5 stays in whole bytes
+            number = number + self.step if self.adds else number * self.step
+
+
+@lru_cache(maxsize=8192)  # validation reads each range several times
+def _read_range(text: str) -> _Range:
     refuse_ambiguous(text)
     match = _RANGE.fullmatch(text.strip()) if len(text) < 300 else None
     first, last = (_exact(match["first"]), _exact(match["last"])) if match else (None, None)
@@ -159,33 +186,25 @@ def _read_range(text: str) -> tuple[Sequence[int | float], bool]:
         raise BadValue(f"the range {shorten(text)} is empty. Did you mean '{match['last']}..{match['first']}'?")
     if step <= (0 if adds else 1) or (not adds and first <= 0):
         raise BadValue(f"the range {shorten(text)} never grows. Start above 0 with a factor above 1, or step by :+N")
-    if adds:
-        whole = first.denominator == step.denominator == 1
-        count, limit = int((last - first) / step) + 1, MAX_RANGE_VALUES if whole else _MAX_COMPUTED_VALUES
-        if count > limit:
-            raise BadValue(f"the range {shorten(text)} has {count:,} values; the limit is {limit:,}")
-        if whole:
-            return range(int(first), math.floor(last) + 1, int(step)), sized
-        return [_plain(first + index * step) for index in range(count)], sized
-    numbers = [first]
-    while numbers[-1] * step <= last:
-        numbers.append(numbers[-1] * step)
-        if len(numbers) > _MAX_COMPUTED_VALUES:
-            raise BadValue(f"the range {shorten(text)} has more than {_MAX_COMPUTED_VALUES:,} values")
-    convert = int if first.denominator == 1 else _plain  # 1KiB..4KiB:x1.5 stays in whole numbers
-    return list(dict.fromkeys(convert(number) for number in numbers)), sized
+    found, limit = _Range(first, last, step, adds, sized), MAX_RANGE_VALUES if adds else _MAX_MULTIPLICATIONS
+    if found.length > limit:
+        raise BadValue(f"the range {shorten(text)} has too many values; the limit is {limit:,}")
+    return found
 
 
 def outline_range(text: str) -> tuple[int, list[int | float]]:
-    """How many values a range has, and its first two, without expanding it."""
-    numbers, _ = _read_range(text)
-    return len(numbers), list(numbers[:2])
+    """How many values a range has at most, and its first two, without expanding it."""
+    found = _read_range(text)
+    return found.length, list(itertools.islice(found.numbers(), 2))
 
 
 def parse_range(text: str) -> list[Value]:
     """`A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
-    numbers, sized = _read_range(text)
-    return [Value(item, format_size(item) if sized and isinstance(item, int) else str(item)) for item in numbers]
+    found = _read_range(text)
+    return [
+        Value(number, format_size(number) if found.sized and isinstance(number, int) else str(number))
+        for number in dict.fromkeys(found.numbers())
+    ]
 
 
 def format_size(size_bytes: int) -> str:

@@ -8,6 +8,7 @@ from runner.errors import BadValue
 from runner.units import (
     format_size,
     format_time,
+    outline_range,
     parse_duration,
     parse_fraction,
     parse_number,
@@ -106,4 +107,5 @@ def test_any_text_gives_a_value_or_our_error(parse, text):
 def test_a_range_stays_within_its_ends(first, span, factor):
     values = [value.value for value in parse_range(f"{first}..{first + span}:x{factor}")]
     assert values[0] == first
+    assert outline_range(f"{first}..{first + span}:x{factor}") == (len(values), values[:2])
     assert values[-1] <= first + span < values[-1] * factor

@@ -161,7 +161,9 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
             raise BadValue(f"a sweep can have at most {MAX_JOBS:,} jobs")
         return [str(choice) for choice in itertools.islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)]
     except (HydraException, ValueError) as error:
-        lines = [line for line in str(error).splitlines() if not line.startswith(("Error parsing override", "See http"))]
+        lines = [
+            line for line in str(error).splitlines() if not line.startswith(("Error parsing override", "See http"))
+        ]
         raise ConfigError(f"argument {override.word}: {' '.join(' '.join(lines).split())}") from None
 
 

@@ -236,7 +236,8 @@ def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Co
     benches = {name: benchmark for name, benchmark in resolved.items() if benchmark is not None}
     cases = sum(count_cases(variant) for bench in benches.values() for variant in variants_of(bench).values())
     if cases * written.rounds > MAX_CASES:
-        raise ConfigError(f"the axes and rounds make {cases * written.rounds:,} cases; the limit is {MAX_CASES:,}")
+        count = f"{cases * written.rounds:,}" if cases < 10**18 else "far too many"
+        raise ConfigError(f"the axes and rounds make {count} cases; the limit is {MAX_CASES:,}")
     # From a file, a relative output_dir is relative to that file, like every path in it.
     stated = origins.find(("output_dir",))
     folder = stated.folder if stated and written.output_dir != Config().output_dir else Path.cwd()

@@ -1,6 +1,7 @@
 """Starting this host's workers, alone or as one of a launch, and planning against what they find."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -75,9 +76,13 @@ def with_fleet(configs: Sequence[Config], work: Callable[[Fleet], Finished]) -> 
 
 def plan_jobs(fleet: Fleet, jobs: Sequence[Job], to_run: bool = True) -> list[list[Case]]:
     """Each job's cases. Whatever is wrong with any of them is raised here, before the first is measured."""
+    collecting = gc.isenabled()
+    gc.disable()  # cases hold no cycles, and the collector would walk all of them again and again
     try:
         plans = [plan_job(job, fleet.survey, fleet.inspect, os.environ) for job in jobs]
     finally:
+        if collecting:
+            gc.enable()
         fleet.end_planning()
     if problem := version_disagreement(fleet.machines):
         raise ConfigError(problem)

@@ -11,7 +11,7 @@ from runner.config.resolve import Job, variants_of
 from runner.config.rules import count_cases
 from runner.config.schema import Benchmark
 from runner.errors import BadValue, ConfigError
-from runner.expressions import NeedsData, Scope
+from runner.expressions import NeedsData, Scope, names_in
 from runner.plan.case import Case, Seat, Values
 from runner.plan.collective import buffer_bytes, describe_collective, why_not
 from runner.plan.grid import Grid, Row, build_grid, env_of
@@ -47,6 +47,8 @@ class _Planner:
         self.defaults: dict[str, object] = dict(COLLECTIVE_DEFAULTS)
         with suppress(BadValue):  # no op of its own, or several
             self.defaults["op"] = read_value("op", self.benchmark.op, True).value
+        self._compiled_in = sorted(names_in([self.benchmark.template, self.benchmark.defines]))
+        self._signatures: dict[tuple[object, ...], Signature | None] = {}
         self._seatings: dict[int, list[tuple[tuple[Seat, ...], str | None]]] = {}
 
     def _shown(self, name: str, row: Row) -> bool:
@@ -133,9 +135,14 @@ class _Planner:
         with suppress(NeedsData):
             evaluate_work(benchmark, scope)
         if benchmark.kind != "python":
-            source = kernel_source(benchmark, names, capability) if benchmark.kind == "cuda" else None
-            check_launch(benchmark, scope, self.inspect(source) if source else None)
+            check_launch(benchmark, scope, self._signature(scope, capability) if benchmark.kind == "cuda" else None)
         return sum(tensor.nbytes for tensor in tensors.values())
+
+    def _signature(self, scope: Scope, capability: int) -> Signature | None:
+        key = (capability, *(repr(scope.names.get(name)) for name in self._compiled_in))
+        if key not in self._signatures:
+            self._signatures[key] = self.inspect(kernel_source(self.benchmark, scope.names, capability))
+        return self._signatures[key]
 
     def _too_large(self, needed: int, seats: tuple[Seat, ...]) -> str | None:
         sharing = Counter(seat.host for seat in seats) if len(seats) > 1 else {seats[0].host: 1}

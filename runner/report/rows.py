@@ -110,7 +110,9 @@ def _benchmark(name: str, rows: list[Row]) -> Benchmark:
     keys = list(dict.fromkeys(key for row in rows for key in row.labels))
     ranks: dict[Key, dict[str | None, int]] = {}
     for key in keys:
-        labels = dict.fromkeys(row.labels.get(key) for row in rows)
+        labels = list(dict.fromkeys(row.labels.get(key) for row in rows))
+        if key in (HOST, DEVICE):  # measured in parallel, they end in any order
+            labels.sort(key=lambda label: (len(label or ""), label))
         ranks[key] = {label: rank for rank, label in enumerate(labels)}
     # What one compares changes fastest, so that variants, devices and runs stand next to each other.
     x = x_key(rows[0].result)

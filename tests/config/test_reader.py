@@ -109,8 +109,9 @@ def bomb(first, item):
         (bomb("&a0 [1]", lambda n: "[" + f"*a{n}," * 9 + "]"), "aliases"),
         ("tags:\n  t0: x\n" + "".join(f"  t{n + 1}: '" + f"${{tags.t{n}}}" * 9 + "'\n" for n in range(12)), "expand"),
         (PYTHON + "axes: {a: 1..1e6:+1, b: 1..1e6:+1, c: 1..1e6:+1}", "limit is 1,000,000"),
+        (PYTHON + "axes:\n" + "".join(f"  a{n}: 0.{n}..99999:+0.1\n" for n in range(900)), "far too many"),
     ],
-    ids=["size", "brackets", "indents", "aliases", "interpolations", "cases"],
+    ids=["size", "brackets", "indents", "aliases", "interpolations", "cases", "ranges"],
 )
 def test_limits_refuse_before_expanding(tmp_path, text, cause):
     (tmp_path / "large.yaml").write_text(text)

@@ -1,0 +1,177 @@
+"""kernrig's own speed, each figure beside its baseline as the median of interleaved repeats."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+KERNRIG = [str(Path(sys.executable).with_name("kernrig"))]
+BASELINE = [sys.executable, str(HERE / "baselines.py")]
+NO_MLFLOW = "mlflow.enabled=false"
+# torchrun's store listens on every interface, so it gets a network of its own.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+Row = tuple[str, str, bool]  # what, the figures, whether the target is met
+
+
+def output(*command: str, code: int = 0) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != code:
+        sys.exit(f"{command} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def seconds(*command: str, code: int = 0) -> float:
+    start = time.perf_counter()
+    output(*command, code=code)
+    return time.perf_counter() - start
+
+
+def time_us(*words: str) -> float:
+    output(*KERNRIG, *words, NO_MLFLOW)
+    return json.loads(Path("outputs/latest/results.jsonl").read_text())["metrics"]["time_us"]
+
+
+def interleaved(repeats: int, *measures: Callable[[], float]) -> list[list[float]]:
+    return [list(column) for column in zip(*([measure() for measure in measures] for _ in range(repeats)), strict=True)]
+
+
+def medians(repeats: int, *measures: Callable[[], float]) -> list[float]:
+    return [statistics.median(column) for column in interleaved(repeats, *measures)]
+
+
+def benchmark(name: str, rest: str = "") -> str:
+    Path(f"{name}.yaml").write_text(f"kind: python\ncall: {HERE}/subjects.py:{name}\ndevice: cpu\n{rest}")
+    return f"{name}.yaml"
+
+
+def sweep(repeats: int) -> Iterator[Row]:
+    words = [*KERNRIG, "bench=all_reduce", "device=cpu", "world_size=[2,3,4]", "size=1KiB..1MiB"]
+    words += ["measure.warmup=5", "measure.samples=1", "measure.batch=20"]
+    torchrun = [*ISOLATED, sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    output(*words)  # makes the store
+    ours, logged, bare, launched = medians(
+        repeats,
+        lambda: seconds(*words, NO_MLFLOW),
+        lambda: seconds(*words),
+        lambda: seconds(*BASELINE, "forked"),
+        lambda: sum(seconds(*torchrun, f"--nproc-per-node={ranks}", BASELINE[1], "launched") for ranks in (2, 3, 4)),
+    )
+    yield (
+        "33 cases against torchrun",
+        f"{ours:.2f} s against {launched:.2f} s: {launched / ours:.2f} times as fast",
+        launched / ours >= 2.5,
+    )
+    yield "against bare forked loops", f"{ours:.2f} s against {bare:.2f} s: {ours / bare:.2f} times", ours / bare <= 1.4
+    yield "with MLflow", f"{logged:.2f} s against {bare:.2f} s: {logged / bare:.2f} times", logged / bare <= 2.2
+
+
+def accuracy(repeats: int) -> Iterator[Row]:
+    for name in ("spin", "empty"):
+        ours, theirs = medians(
+            repeats, lambda name=name: time_us(benchmark(name)), lambda name=name: float(output(*BASELINE, name))
+        )
+        yield (
+            name,
+            f"{ours:.3f} µs against {theirs:.3f} µs",
+            abs(ours / theirs - 1) <= 0.01 if name == "spin" else ours <= 0.1,
+        )
+    words = ("bench=all_reduce", "device=cpu", "size=16MiB", "measure.warmup=5", "measure.samples=40")
+    ours, bare = interleaved(repeats, lambda: time_us(*words) / 1e3, lambda: float(output(*BASELINE, "large")) / 1e3)
+    figures = " against ".join(
+        f"{statistics.median(side):.2f} ms ({min(side):.2f} to {max(side):.2f})" for side in (ours, bare)
+    )
+    yield "16 MiB all_reduce", figures, abs(statistics.median(ours) - statistics.median(bare)) <= max(bare) - min(bare)
+
+
+def many_cases(count: int) -> tuple[float, float]:
+    """The run's seconds, and the supervisor's peak memory in MB."""
+    words = [
+        benchmark("empty", f"axes: {{n: 1..{count}:+1}}"),
+        "measure.warmup=0",
+        "measure.samples=1",
+        "measure.batch=1",
+    ]
+    start, peak_kb = time.perf_counter(), 0
+    process = subprocess.Popen([*KERNRIG, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        peak_kb = max([peak_kb, *(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))])
+        time.sleep(0.02)
+    if process.returncode:
+        sys.exit(f"{count} cases exited with {process.returncode}")
+    return time.perf_counter() - start, peak_kb / 1e3
+
+
+def scale(repeats: int) -> Iterator[Row]:
+    runs = [[many_cases(count) for count in (1, 2000, 20_000)] for _ in range(min(repeats, 3))]
+    one, few, many = (statistics.median(run[index][0] for run in runs) for index in range(3))
+    few_ms, many_ms, peak = (few - one) / 2, (many - one) / 20, max(run[2][1] for run in runs)
+    yield (
+        "cost per case, MLflow on",
+        f"{few_ms:.2f} ms over 2,000 and {many_ms:.2f} ms over 20,000",
+        few_ms <= 5 and many_ms <= 1.25 * few_ms,
+    )
+    yield "supervisor's memory", f"{peak:.0f} MB at 20,000 cases", peak < 400
+
+    words = ["bench=barrier", "device=cpu", "world_size=4", "measure.precision=0", "measure.budget=1h"]
+    with subprocess.Popen([*KERNRIG, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        time.sleep(10)
+        share = psutil.Process(process.pid).cpu_percent(10)
+        process.terminate()
+    yield "supervisor while 4 ranks sample", f"{share:.1f}% of a core", share < 2
+
+
+def start_up(repeats: int) -> Iterator[Row]:
+    commands = {"--help": 0, "list": 0, "bench=al_reduce": 2, "wrold_size=2": 2}
+    torch_s, *ours = medians(
+        repeats,
+        lambda: seconds(sys.executable, "-c", "import torch"),
+        *(lambda word=word, code=code: seconds(*KERNRIG, word, code=code) for word, code in commands.items()),
+    )
+    for word, took in zip(commands, ours, strict=True):
+        yield (
+            f"kernrig {word}",
+            f"{took:.2f} s against {torch_s:.2f} s to import torch: {took / torch_s:.2f}",
+            took <= torch_s / 2,
+        )
+
+
+def planning(repeats: int) -> Iterator[Row]:
+    for bench, rest in (("matmul", "dtype=[fp32,bf16]"), ("saxpy", "block=[128,256]")):
+        commands = [[*KERNRIG, "plan", f"bench={bench}", rest, f"n=1..{n}:+1", "--json"] for n in (5000, 50_000)]
+        few, many = medians(repeats, *(partial(seconds, *command) for command in commands))
+        figures = f"{many:.2f} s against {few:.2f} s for 10,000: {many / few:.1f} times"
+        yield f"plan of 100,000 {bench} cases", figures, many < 10 and many / few <= 11
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (sweep, accuracy, scale, start_up, planning)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", choices=list(parts), action="append")
+    options, all_met = parser.parse_args(), True
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    folder = tempfile.mkdtemp()
+    os.chdir(folder)
+    for name in options.only or parts:
+        for what, figures, met in parts[name](options.repeats):
+            print(f"{'met' if met else 'MISSED':<8}{what}: {figures}", flush=True)
+            all_met &= met
+    shutil.rmtree(folder)
+    return not all_met
+
+
+if __name__ == "__main__":
+    sys.exit(main())
