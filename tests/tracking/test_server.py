@@ -1,6 +1,7 @@
 import base64
 import itertools
 import signal
+import socket
 
 import psutil
 import pytest
@@ -74,8 +75,9 @@ def test_a_signal_gets_out_of_a_request_and_leaves_no_process(kernrig, silent_se
     make_run(kernrig.folder / "outputs", all_reduce())
     process = kernrig.start("sync", f"mlflow.uri=http://127.0.0.1:{silent_server.getsockname()[1]}")
     with silent_server.accept()[0] as request:
+        request.settimeout(60)
+        request.recv(1, socket.MSG_PEEK)  # the request is on its way
         process.send_signal(number)
         assert process.communicate(timeout=60) == ("", "")
-        request.settimeout(60)
         assert request.makefile("rb").read().startswith(b"GET ")  # it ends when the client's process does
     assert process.returncode == code
