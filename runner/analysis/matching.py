@@ -21,6 +21,22 @@ class Placed(Protocol):
 T = TypeVar("T")
 
 
+def lone_differences(old: Sequence[Placed], new: Sequence[Placed]) -> list[str]:
+    """The axes that tell the sides apart and nothing else: no benchmark has two values of one on the same side."""
+    values: dict[str, dict[tuple[int, str], set[str]]] = {}
+    for side, items in enumerate((old, new)):
+        names = {name for item in items for name in item.axes}
+        for item in items:
+            for name in names:
+                values.setdefault(name, {}).setdefault((side, item.bench), set()).add(repr(item.axes.get(name)))
+
+    def of_side(name: str, side: int) -> set[str]:
+        return {value for (owner, _), found in values[name].items() if owner == side for value in found}
+
+    lone = (name for name, sets in values.items() if all(len(found) == 1 for found in sets.values()))
+    return sorted(name for name in lone if of_side(name, 0) != of_side(name, 1))
+
+
 def match(
     old: Sequence[T], new: Sequence[T], place: Callable[[T], Placed], ignored: Collection[str], by_name: bool = True
 ) -> list[tuple[T | None, T | None]]:

@@ -61,12 +61,9 @@ def execute(arguments: list[str]) -> "Finished":
     max_rounds = parse_count(options.max_rounds or DEFAULT_MAX_ROUNDS, 1)
     if max_rounds > MOST_ROUNDS:
         parser.error(f"--max-rounds can be {MOST_ROUNDS} at most")
-    single = [source.single_valued() for source in sources]
-    ignored = {
-        *options.ignore,
-        *(name for name in single[0].keys() & single[1].keys() if single[0][name] != single[1][name]),
-    }
-    return run_ab(jobs, Rules(options.threshold, max_rounds, ignored, options.json), recorded(["ab", *arguments]))
+    return run_ab(
+        jobs, Rules(options.threshold, max_rounds, options.ignore, options.json), recorded(["ab", *arguments])
+    )
 
 
 def main(arguments: list[str]) -> int:

@@ -11,14 +11,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.compose import Composer
-from runner.config.fields import as_list
 from runner.config.overrides import MAX_JOBS, Override, read_choices, read_value, split_word
 from runner.config.profiling import apply_profile_mode
 from runner.config.resolve import Job, resolve
 from runner.config.validation import refuse
 from runner.errors import ConfigError
 from runner.redaction import redact_variables
-from runner.units import Scalar, is_range
+from runner.units import Scalar
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,12 @@ class Request:
     config_dirs: tuple[Path, ...] = ()
 
 
-def _swept_value(override: Override) -> Scalar | None:
-    value = override.value if isinstance(override.value, Scalar | None) else override.text
-    shown: Scalar | None = redact_variables({override.key[-1] * override.is_verbatim: value}).popitem()[1]
-    return shown
+def _as_axis(override: Override) -> tuple[str, Scalar | None]:
+    """A swept override as its cases show it. A variable has its own name, as it does where it is a list."""
+    key, value = override.key, override.value if isinstance(override.value, Scalar | None) else override.text
+    if override.is_verbatim:
+        value = redact_variables({key[-1]: value})[key[-1]]
+    return key[1] if key[0] in ("axes", "env") and len(key) == 2 else override.name, value
 
 
 class Jobs:
@@ -93,29 +94,9 @@ class Jobs:
         data, origins = self.composer.data(overrides)
         config, unused = resolve(data, origins, overrides)
         config, notices = apply_profile_mode(config)
-        varied = {
-            override.key[1]
-            if override.key[0] in ("axes", "env") and len(override.key) == 2
-            else override.name: _swept_value(override)
-            for override in swept
-        }
-        varied = {name: value for name, value in varied.items() if name not in unused}
-        return Job(
-            config, varied, origins, tuple(notices), self.composer.file.parent if self.composer.file else Path.cwd()
-        ), unused
-
-    def single_valued(self) -> dict[str, str]:
-        """The axes that the command line sets to one value, each with that value as it was typed."""
-        values = [
-            read_value(override)
-            for override in self.overrides()
-            if override.key[0] == "axes" or "axes" in override.key[2:3]
-        ]
-        return {
-            override.key[-1]: override.text
-            for override in values
-            if len(as_list(override.value)) == 1 and not is_range(as_list(override.value)[0])
-        }
+        varied = {name: value for name, value in map(_as_axis, swept) if name not in unused}
+        home = self.composer.file.parent if self.composer.file else Path.cwd()
+        return Job(config, varied, origins, tuple(notices), home), unused
 
     def _searched(self) -> list[Override]:
         return [

@@ -85,7 +85,8 @@ class Measuring:
             return None if attempt.earlier else (skipped, None)  # a skip must not hide the failure before it
         result, samples = lane.measure(case, attempt.round)
         self._streaks[case.series] = self._streaks[case.series] + 1 if result.status in ("timeout", "crashed") else 0
-        self.stopped |= result.failed and self._config.fail_fast
+        if result.failed and self._config.fail_fast:
+            self.stopped = True
         return result, samples
 
     def _record(self, attempt: Attempt, measured: Measured | None) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from runner.analysis.matching import match
+from runner.analysis.matching import lone_differences, match
 from runner.analysis.paired import level, looks, paired_estimate
 from runner.analysis.stored import device_label, unmeasured
 from runner.analysis.verdict import Verdict, fails, verdict_of
@@ -152,7 +152,10 @@ def run_ab(given: Sequence[Job], rules: Rules, command: list[str]) -> Finished:
             plans = [[_shortened(case) for case in cases] for cases in plan_jobs(fleet, given)]
             # Two files of one benchmark each are two versions of it, whatever they are called.
             by_name = any(len(job.config.bench) > 1 for job in given)
-            pairs = match(plans[0], plans[1], lambda case: case, rules.ignored, by_name)
+            differing = lone_differences(plans[0], plans[1])
+            pairs = match(plans[0], plans[1], lambda case: case, {*rules.ignored, *differing}, by_name)
+            if differing:
+                notice(f"note: the sides differ in {', '.join(differing)}, so cases are matched without that")
             if not any(old and new for old, new in pairs):
                 firsts = " and ".join(cases[0].name if cases else "nothing" for cases in plans)
                 raise ConfigError(f"the sides have no case in common: they begin with {firsts}. See --ignore")

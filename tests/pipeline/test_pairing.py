@@ -64,6 +64,12 @@ def test_a_side_that_fails_fails_the_comparison(measure, sleeper, capsys, sides)
     assert verdicts(capsys) == [("failed", 0)]
 
 
+def test_two_files_may_differ_in_an_axis_of_one_value(measure, kernrig, sleeper, capsys):
+    other = kernrig.write("other.yaml", sleeper.read_text().replace("s: 0", "s: 0.0001"))
+    measure("ab", sleeper, other, "n=[1,2]", "--max-rounds=1", "--json")
+    assert verdicts(capsys) == [("inconclusive", 1)] * 2
+
+
 def test_sides_with_nothing_in_common_or_in_profile_mode_are_refused(measure, sleeper):
     with pytest.raises(ConfigError, match="no case in common"):
         measure("ab", "n=[1,2]", "n=[3,4]", sleeper)
