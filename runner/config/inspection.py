@@ -18,20 +18,10 @@ from runner.config.compose import Composer
 from runner.config.jobs import Jobs
 from runner.config.schema import Config
 from runner.config.source import PRIMARY
-from runner.config.stored import dump_config
+from runner.config.stored import as_yaml, dump_config
 from runner.config.validation import dotted_root_keys
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact, redact_argument, redact_text
-
-
-def _yaml(data: Any) -> str:
-    from ruamel.yaml import YAML
-
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.representer.sort_base_mapping_type_on_output = False
-    writer.default_flow_style = False
-    writer.dump(data, text)
-    return text.getvalue().removesuffix("...\n")
 
 
 def config_text(source: Jobs, part: str, package: str | None) -> str:
@@ -52,7 +42,7 @@ def config_text(source: Jobs, part: str, package: str | None) -> str:
                     f"the config has no {package}. {suggest(key, data if isinstance(data, dict) else ())}"
                 )
             data = data[key]
-        documents.append(_yaml(data))
+        documents.append(as_yaml(data))
     return "---\n".join(dict.fromkeys(documents))
 
 

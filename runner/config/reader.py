@@ -182,12 +182,17 @@ def _explain(path: Path, text: str, error: YAMLError) -> str:
     return f"{path}:{number + 1}: {cause}"
 
 
-def read_document(path: Path) -> Document:
+def read_start(path: Path, most_bytes: int) -> bytes:
+    """No more than this, so that a file over a limit is refused without being read."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            return file.read(most_bytes)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_document(path: Path) -> Document:
+    content = read_start(path, MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 1024} KiB")
     text = _decode(content)

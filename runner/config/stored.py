@@ -1,5 +1,6 @@
 """A Config as JSON data, for run.json and for the workers, and back."""
 
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,16 @@ def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str
 def dump_config(config: Config) -> dict[str, Any]:
     benches = {name: dump_benchmark(benchmark) for name, benchmark in config.bench.items()}
     return {"bench": benches, **config.model_dump(mode="json", by_alias=True, exclude={"bench"})}
+
+
+def as_yaml(data: Any) -> str:
+    from ruamel.yaml import YAML
+
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style = False
+    writer.representer.sort_base_mapping_type_on_output = False  # the first variant is the baseline
+    writer.dump(data, text)
+    return text.getvalue().removesuffix("...\n")
 
 
 def benchmarks_in(data: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runner.collectives import OPS, bandwidths
+from runner.collectives import OPS, bandwidths, layout
+from runner.config.reader import read_start
 from runner.errors import ConfigError
 from runner.redaction import redact_text
 from runner.results.environment import allowed_variables
@@ -20,7 +21,6 @@ from runner.units import Scalar, format_size
 
 MAX_LOG_BYTES = 256 * 2**20
 DEVICE = "cuda:0"
-_CHUNK_BYTES = 16
 
 
 class Imported(NamedTuple):
@@ -40,9 +40,9 @@ def _requested_size(launch: Launch, row: Row, op: str, ranks: int) -> int:
             asked *= step
     else:
         asked = first + max(0, -((first - row.size) // step)) * step
-    grain = _CHUNK_BYTES * ranks if OPS[op].split else row_dtype(row).size_bytes
+    rounded = layout(op, asked, row_dtype(row).size_bytes, ranks).size_bytes
     element = row_dtype(row).size_bytes * (ranks if OPS[op].split else 1)
-    return asked if row.size in (asked - asked % grain, asked - asked % element) else row.size
+    return asked if row.size in (rounded, asked - asked % element) else row.size
 
 
 def _wrong(launch: Launch, row: Row) -> str | None:
@@ -165,11 +165,7 @@ def read_log(data: bytes, name: str, op: str | None = None, world_size: int | No
 
 
 def read_file(path: Path, op: str | None = None, world_size: int | None = None) -> Imported:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_LOG_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    data = read_start(path, MAX_LOG_BYTES + 1)
     if len(data) > MAX_LOG_BYTES:
         raise ConfigError(f"{path} is over {format_size(MAX_LOG_BYTES)}. Take out the debug lines: grep -v 'NCCL INFO'")
     return read_log(data, str(path), op, world_size)

@@ -65,17 +65,17 @@ def _late_rank(times: Mapping[int, Sequence[float]], op: str | None) -> str | No
     if len(times) < 2 or count < _MIN_SAMPLES_FOR_LATENESS:
         return None
     rank = (min if op else max)(times, key=lambda rank: statistics.median(times[rank]))
-    others = [(min if op else max)(row) for row in zip(*(times[r] for r in times if r != rank), strict=True)]
-    if op and OPS[op].rooted:  # some ranks need not wait for the late one at all
-        others = [max(row) for row in zip(*(times[r] for r in times if r != rank), strict=True)]
+    rooted = op is not None and OPS[op].rooted
+    compared = min if op and not rooted else max  # in a rooted op some ranks need not wait for the late one at all
+    others = [compared(row) for row in zip(*(times[r] for r in times if r != rank), strict=True)]
     gaps = [(other - own) * (1 if op else -1) for own, other in zip(times[rank], others, strict=True)]
     # A rooted op lets some ranks finish early by design, so there the gap must be nearly all of the time.
-    share = 0.9 if op and OPS[op].rooted else 0.5
+    share = 0.9 if rooted else 0.5
     longest = map(max, times[rank], others)
     late = sum(gap > max(_MIN_LATENESS_US, share * time) for gap, time in zip(gaps, longest, strict=True))
     if late < _STEADILY * count:
         return None
-    if op and OPS[op].rooted:  # and it must be the only one that did not wait
+    if rooted:  # and it must be the only one that did not wait
         quick = [r for r in times if statistics.median(times[r]) < 0.5 * statistics.median(others)]
         if len(quick) > 1:
             return f"ranks {quick} do not wait while the others do, so one of them may be steadily late. Try op=barrier"

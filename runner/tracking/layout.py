@@ -1,11 +1,11 @@
 """A series as an MLflow run: its name, params, tags, metrics and artifacts."""
 
 import hashlib
-import io
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from runner.config.stored import as_yaml
 from runner.redaction import redact
 from runner.results.flat import as_text, flatten
 from runner.results.folder import Run
@@ -149,13 +149,7 @@ def _name(run: Run, series: Series) -> str:
 
 
 def config_text(run: Run) -> str:
-    from ruamel.yaml import YAML
-
-    yaml, text = YAML(typ="safe"), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False  # the first variant is the baseline
-    yaml.dump(redact(run.info.config), text)
-    return text.getvalue()
+    return as_yaml(redact(run.info.config))
 
 
 def build_entry(run: Run, series: Series, config: str, plot: str | None) -> Entry:

@@ -16,16 +16,13 @@ from runner.results.measurement import Measurement, Observation
 from runner.worker.devices.base import Device
 from runner.worker.sampling import Sampler
 from runner.worker.team import Team
-from runner.worker.workloads.base import Context, Workload
+from runner.worker.workloads.base import Context, Workload, call_once
 
 
 def _first_call(workload: Workload, context: Context) -> None:
     """Lazy loading and compiling happen here, before any timer can be held up by them."""
-    timed = workload.timed
     context.team.meet()
-    for step in (timed.call, timed.drain, context.device.synchronize):
-        if step:
-            step()
+    call_once(workload.timed, context)
 
 
 def _without_delays(times_us: list[float], batch: int, delays_us: list[float]) -> list[float]:

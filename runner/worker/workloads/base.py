@@ -33,3 +33,11 @@ class Workload:
     events_per_call: int | None = None  # collective events that a trace must show
     delays_us: list[float] = field(default_factory=list)  # a straggler's wait in each call: not part of its own time
     method: dict[str, Any] = field(default_factory=dict)
+
+
+def call_once(timed: Timed, context: Context) -> None:
+    """One unmeasured call, waited for."""
+    timed.call()
+    if timed.drain:
+        timed.drain()
+    context.device.synchronize()

@@ -25,10 +25,6 @@ class Pair(NamedTuple):
     sensitivity: Callable[[float], float] | None = None
 
 
-def _wide(value: Any) -> torch.Tensor:
-    return torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else to_tensor(value)
-
-
 def _expected_pairs(check: Check, inputs: Inputs, before: Tensors, result: Any) -> Iterator[Pair]:
     def evaluate(expression: Any, disturb: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> Any:
         used = {name: disturb(widen(before[name])) for name in sorted(names_in(expression) & before.keys())}
@@ -43,8 +39,8 @@ def _expected_pairs(check: Check, inputs: Inputs, before: Tensors, result: Any) 
                 return tensor
             return tensor * torch.empty_like(tensor).uniform_(1 - share, 1 + share, generator=generator)
 
-        exact = widen(_wide(evaluate(expression)))
-        moved = (widen(_wide(evaluate(expression, disturb))).sub(exact).abs().double() for _ in range(_TRIALS))
+        exact = widen(to_tensor(evaluate(expression)))
+        moved = (widen(to_tensor(evaluate(expression, disturb))).sub(exact).abs().double() for _ in range(_TRIALS))
         return max(float(change.nan_to_num(0, 0, 0).mean()) for change in moved)
 
     for name, expression in check.expect.items():
@@ -109,11 +105,13 @@ def _compare(pair: Pair, check: Check, inputs: Inputs) -> str | None:
         )
     if not (hasattr(actual, "shape") or isinstance(actual, int | float | complex)):
         return f"{name} is {'None' if actual is None else f'a {type(actual).__name__}'}, not a tensor or a number"
-    got = _wide(actual)
+    got = to_tensor(actual)
     rtol = default_rtol(got.dtype)
     if isinstance(actual, float):  # from .item(), so no more exact than the tensors that it came from
         rtol = max([rtol, *(default_rtol(tensor.dtype) for tensor in inputs.tensors.values())])
-    return difference(name, got, _wide(expected), rtol if check.rtol is None else check.rtol, check.atol, sensitivity)
+    return difference(
+        name, got, to_tensor(expected), rtol if check.rtol is None else check.rtol, check.atol, sensitivity
+    )
 
 
 def make_check(inputs: Inputs, call: Callable[[], object]) -> Callable[[], str | None] | None:

@@ -15,7 +15,7 @@ from runner.collectives import OPS
 from runner.plan.collective import Collective, describe_collective
 from runner.worker.devices.base import Timed
 from runner.worker.team import Team, waits
-from runner.worker.workloads.base import Context, Workload
+from runner.worker.workloads.base import Context, Workload, call_once
 from runner.worker.workloads.patterns import Pattern, fill, first_mismatch
 from runner.worker.workloads.tensors import native
 
@@ -115,20 +115,13 @@ class Operation:
                 yield member * count, pattern.of(member, own_offset, count)
 
 
-def _call_once(timed: Timed, context: Context) -> None:
-    timed.call()
-    if timed.drain:
-        timed.drain()
-    context.device.synchronize()
-
-
 def _check_data(operation: Operation, timed: Timed, context: Context) -> str | None:
     plan = operation.plan
     reduction = plan.reduction if OPS[plan.op].reduces else None
     pattern = Pattern(plan.dtype, reduction, len(plan.members), context.seed)
     fill(operation.send, pattern.of(operation.member, 0, len(operation.send)))
     context.team.meet()
-    _call_once(timed, context)
+    call_once(timed, context)
     rtol = 0.0
     if reduction == "avg" and plan.dtype.family != "int":  # the only one that rounds: NCCL divides before it sums
         rtol = min(0.25, torch.finfo(operation.send.dtype).eps * max(2, math.log2(len(plan.members))))
@@ -148,7 +141,7 @@ def _check_barrier(operation: Operation | None, timed: Timed, context: Context, 
             if team.rank == last:
                 time.sleep(min(0.02, team.op_timeout.total_seconds() / 10))
                 team.signal()
-            _call_once(timed, context)
+            call_once(timed, context)
             early |= not team.signalled()
         team.next_signal()
     return "it left the barrier before every rank had reached it" if early else None
@@ -159,9 +152,9 @@ def _prime(timed: Timed, context: Context, group: Any) -> None:
     group.set_timeout(_PRIMING_TIMEOUT)
     if context.profiling:  # which allows no call of our own; the case's deadline still holds
         return
-    _call_once(timed, context)
+    call_once(timed, context)
     began_s = time.perf_counter()
-    _call_once(timed, context)
+    call_once(timed, context)
     queued = max(context.benchmark.measure.batch or BACK_TO_BACK, context.benchmark.trace)
     context.team.test(group, queued * (time.perf_counter() - began_s))
 
