@@ -1,6 +1,5 @@
-# Every pair of ranks in turn, to find a slow link.
+# Every pair of ranks, to find a slow link. On a cluster, use pairs: hosts.
 kind: collective
 op: sendrecv
-axes: {world_size: 3, size: 1MiB, i: 0..2:+1, j: 0..2:+1}
-where: i < j
-group: [i, j]
+axes: {world_size: 3, size: 1MiB}
+pairs: ranks

@@ -14,7 +14,8 @@ from pathlib import Path
 import runner
 from runner import protocol
 from runner.execute.launchers import Launched
-from runner.execute.link import Link, Note
+from runner.execute.letters import Letter, WorkerMessage
+from runner.execute.link import Link
 from tests.cluster.network import PORT, Network, why_no_namespaces
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -64,9 +65,8 @@ def carry_beats() -> None:
     arrivals: list[float] = []
     done = threading.Event()
 
-    def receive(note: Note) -> None:
-        if note["kind"] == "message":
-            protocol.decode(note["message"])
+    def receive(letter: Letter) -> None:
+        if isinstance(letter, WorkerMessage):
             arrivals.append(time.perf_counter())
         if len(arrivals) == BEATS:
             done.set()
@@ -74,9 +74,9 @@ def carry_beats() -> None:
     first, second = (
         Link(Launched(index, 2, index, "localhost", PORT, index == 0, "perf"), 60, receive) for index in (0, 1)
     )
-    beat = protocol.Beat(progress=(1, 1), waiting=True).model_dump_json()
+    beat = protocol.Beat(progress=(1, 1), waiting=True)
     for _ in range(BEATS):
-        second.send(0, "message", worker=0, message=beat)
+        second.send(0, WorkerMessage(worker=0, message=beat))
     assert done.wait(120)
     print(f"the first host takes in {BEATS / (arrivals[-1] - arrivals[0]):,.0f} heartbeats a second")
     second.close()

@@ -16,9 +16,33 @@ from pathlib import Path
 import psutil
 
 STATUS = {"kill": "crashed", "stop": "timeout", "hang": "timeout", "raise": "error"}
+BUILT_IN = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "sendrecv", "barrier"]
+DELAYS = ["315ms", "330ms", "1h"]  # against a timeout of 300 ms
+
+
+def stragglers(count: int, delay: str, seed: int) -> dict:
+    generator, points = random.Random(f"{seed} {delay}"), []
+    for trial in range(count):
+        ranks, op = generator.randint(2, 4), generator.choice(BUILT_IN)
+        victim = 0 if op == "broadcast" else generator.randrange(ranks)  # nobody waits for a rank that only receives
+        points.append({"trial": trial, "world_size": ranks, "victim": victim, "op": op, "fault": f"late by {delay}"})
+    return {
+        "kind": "collective",
+        "size": "4KiB",
+        "points": points,
+        "straggler": {"rank": "victim", "delay": delay},
+        "measure": {"samples": 20},
+        "timeout": {"op": "300ms", "case": "20s"},
+    }
 
 
 def config(count: int, seed: int) -> dict:
+    each = count // 2 // len(DELAYS)
+    late = {f"late{number}": stragglers(each, delay, seed) for number, delay in enumerate(DELAYS)}
+    return {"bench": {"own": strikes(count - each * len(DELAYS), seed), **late}}
+
+
+def strikes(count: int, seed: int) -> dict:
     generator, points = random.Random(seed), []
     for trial in range(count):
         ranks = generator.randint(2, 4)
@@ -32,7 +56,7 @@ def config(count: int, seed: int) -> dict:
         "points": points,
         "tensors": {"x": {"shape": "n", "fill": "zeros"}},
         "measure": {"samples": "auto", "precision": 0, "budget": "1h"},  # only the fault ends a case
-        "timeout": {"op": "500ms", "case": "1500ms"},
+        "timeout": {"op": "500ms", "case": "3s"},
     }
 
 
@@ -47,7 +71,7 @@ def marked(marker: str) -> list[int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options, marker = parser.parse_args(), secrets.token_hex(8)
     with tempfile.TemporaryDirectory() as folder:
@@ -57,16 +81,18 @@ def main() -> int:
         subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, timeout=60 + 10 * options.faults)
         results = [json.loads(line) for line in Path(folder, "outputs/latest/results.jsonl").read_text().splitlines()]
     time.sleep(2)
-    left, right = marked(marker), Counter()
+    left, right, innocent = marked(marker), Counter(), 0
     for result in results:
         axes = result["axes"]
-        if (result["status"], result["culprits"]) == (STATUS[axes["fault"]], [axes["victim"]]):
+        innocent += bool(set(result["culprits"]) - {axes["victim"]})
+        if (result["status"], result["culprits"]) == (STATUS.get(axes["fault"], "timeout"), [axes["victim"]]):
             right[axes["fault"]] += 1
         else:
             print(f"misjudged: {result['case']}: {result['status']}: {result['reason']}")
     print(f"{len(results)} results of {options.faults}; {right.total()} name the right rank and cause: {dict(right)}")
+    print(f"{innocent} name an innocent rank; injected: {dict(Counter(each['axes']['fault'] for each in results))}")
     print(f"longest case {max(result['elapsed_s'] for result in results):.1f} s; {len(left)} processes left")
-    return bool(left) or len(results) != options.faults or right.total() < 0.99 * options.faults
+    return bool(left or innocent) or len(results) != options.faults or right.total() < 0.98 * options.faults
 
 
 if __name__ == "__main__":

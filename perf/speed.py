@@ -1,8 +1,10 @@
 """kernrig's own speed, each figure beside its baseline as the median of interleaved repeats."""
 
 import argparse
+import compileall
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -74,7 +76,7 @@ def sweep(repeats: int) -> Iterator[Row]:
         launched / ours >= 2.5,
     )
     yield "against bare forked loops", f"{ours:.2f} s against {bare:.2f} s: {ours / bare:.2f} times", ours / bare <= 1.4
-    yield "with MLflow", f"{logged:.2f} s against {bare:.2f} s: {logged / bare:.2f} times", logged / bare <= 2.2
+    yield "with MLflow", f"{logged:.2f} s against {bare:.2f} s: {logged / bare:.2f} times", logged / bare <= 1.25
 
 
 def accuracy(repeats: int) -> Iterator[Row]:
@@ -133,6 +135,31 @@ def scale(repeats: int) -> Iterator[Row]:
     yield "supervisor while 4 ranks sample", f"{share:.1f}% of a core", share < 2
 
 
+def tracking(repeats: int) -> Iterator[Row]:
+    brief = ["measure.warmup=0", "measure.samples=1", "measure.batch=1"]
+    Path("series.yaml").write_text(
+        f"{{kind: python, call: '{HERE}/subjects.py:empty', device: cpu, axes: {{n: 1, m: 1}}, x: n}}"
+    )
+    words = [*KERNRIG, "series.yaml", *brief]
+
+    def into_new_store(*more: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            return seconds(*words, f"output_dir={folder}", *more)
+
+    def with_empty_cache() -> float:
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as folder:
+            return seconds("env", f"KERNRIG_CACHE={cache}", *words, f"output_dir={folder}")
+
+    output(*words)  # makes the store
+    old, new, first = medians(repeats, partial(seconds, *words), into_new_store, with_empty_cache)
+    yield "a new store", f"{new:.2f} s against {old:.2f} s for an existing one", new - old <= 1
+    yield "the first store of a machine", f"{first:.2f} s against {old:.2f} s", first - old <= 1
+
+    on, off = medians(min(repeats, 3), *(partial(into_new_store, "m=1..2000:+1", *more) for more in ([], [NO_MLFLOW])))
+    figures = f"{(on - off) / 2:.1f} ms: 2,000 series take {on:.1f} s, against {off:.1f} s without MLflow"
+    yield "MLflow's cost per series", figures, (on - off) / 2 <= 10
+
+
 def start_up(repeats: int) -> Iterator[Row]:
     commands = {"--help": 0, "list": 0, "bench=al_reduce": 2, "wrold_size=2": 2}
     torch_s, *ours = medians(
@@ -156,13 +183,32 @@ def planning(repeats: int) -> Iterator[Row]:
         yield f"plan of 100,000 {bench} cases", figures, many < 10 and many / few <= 11
 
 
+def history(repeats: int) -> Iterator[Row]:
+    """Each run is a copy of one smoke run with 3% noise on its times. From the 600th on, they are a tenth slower."""
+    output(*KERNRIG, NO_MLFLOW)
+    info = json.loads(Path("outputs/latest/run.json").read_text())
+    lines, noise = Path("outputs/latest/results.jsonl").read_text().splitlines(), random.Random(0)
+    for number in range(1000):
+        results = [json.loads(line) for line in lines]
+        for metrics in (result["metrics"] for result in results if result["status"] == "ok"):
+            metrics["time_us"] *= noise.gauss(1.1 if number >= 600 else 1, 0.03)
+        (folder := Path("stored", f"{info['id']}-{number}")).mkdir(parents=True)
+        (folder / "run.json").write_text(json.dumps(info | {"id": folder.name, "started": info["started"] + number}))
+        (folder / "results.jsonl").write_text("".join(f"{json.dumps(result)}\n" for result in results))
+    command = [*KERNRIG, "history", "output_dir=stored", "--json"]
+    (took,) = medians(repeats, partial(seconds, *command))
+    changes = json.loads(output(*command))["changes"]
+    yield "history of 1,000 smoke runs", f"{took:.2f} s, and {len(changes)} changes", took < 5 and bool(changes)
+
+
 def main() -> int:
-    parts = {part.__name__: part for part in (sweep, accuracy, scale, start_up, planning)}
+    parts = {part.__name__: part for part in (sweep, accuracy, scale, tracking, start_up, planning, history)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=list(parts), action="append")
     options, all_met = parser.parse_args(), True
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    compileall.compile_dir(HERE.parent / "runner", quiet=1)  # as pip does for an installed copy, and has for torch
     folder = tempfile.mkdtemp()
     os.chdir(folder)
     for name in options.only or parts:

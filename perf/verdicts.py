@@ -1,72 +1,111 @@
-"""How often `kernrig ab` is wrong, on real runs of a CPU matmul: identical sides, and one with 10% more work."""
+"""How often `kernrig ab` is wrong and how soon it answers, on real runs of a CPU matmul beside a load of its own.
+
+With --against, every few trials are also made by the kernrig of that git revision, in turn with this one.
+"""
 
 import argparse
+import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
 BENCHMARK = f"""
 kind: python
-call: {Path(__file__).resolve().parent}/subjects.py:products
+call: {ROOT}/perf/subjects.py:products
 threads: 1
-axes: {{repeats: 10}}
+axes: {{repeats: 20}}
 tensors: {{a: {{shape: [96, 96]}}}}
 args: [a, repeats]
 """
+# It works for up to 0.3 s and then rests for up to 0.3 s.
+LOAD = """
+import random, time
+while True:
+    end = time.monotonic() + 0.3 * random.random()
+    while time.monotonic() < end:
+        bytes(2**22)
+    time.sleep(0.3 * random.random())
+"""
+Trial = tuple[str, int, float]
 
 
-def trial(repeats: int, seed: int) -> tuple[str, int, float]:
+def trial(code: Path, repeats: int, seed: int) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "products.yaml").write_text(BENCHMARK)
-        sides = ["repeats=10", f"repeats={repeats}"]
-        command = [
-            sys.executable,
-            "-m",
-            "runner",
-            "ab",
-            *sides,
-            "products.yaml",
-            f"seed={seed}",
-            "mlflow.enabled=false",
-        ]
-        start = time.monotonic()
-        done = subprocess.run([*command, "--json"], cwd=folder, capture_output=True, text=True)
+        Path(folder, "b.yaml").write_text(BENCHMARK)
+        words = ["ab", "repeats=20", f"repeats={repeats}", "b.yaml", f"seed={seed}", "mlflow.enabled=false", "--json"]
+        env, start = {**os.environ, "PYTHONPATH": str(code)}, time.monotonic()
+        done = subprocess.run(
+            [sys.executable, "-m", "runner", *words], cwd=folder, env=env, capture_output=True, text=True
+        )
     if not done.stdout:
         raise SystemExit(done.stderr)
     (case,) = json.loads(done.stdout)["cases"]
     return case["verdict"], case["rounds"], time.monotonic() - start
 
 
-def measure(title: str, repeats: int, trials: int) -> Counter[str]:
-    found = []
-    for seed in range(trials):
-        found.append(trial(repeats, seed))
-        print(f"{title} {seed}: {found[-1][0]} after {found[-1][1]} pairs, {found[-1][2]:.1f} s", file=sys.stderr)
-    verdicts, pairs, seconds = zip(*found, strict=True)
+@contextlib.contextmanager
+def loaded(processes: int) -> Iterator[None]:
+    started = [subprocess.Popen([sys.executable, "-c", LOAD]) for _ in range(processes)]
+    try:
+        yield
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
+def tell(title: str, trials: list[Trial]) -> None:
+    verdicts, pairs, seconds = zip(*trials, strict=True)
     print(
-        f"{title}: {dict(Counter(verdicts))} in {trials} trials; median {statistics.median(pairs):g} pairs and "
-        f"{statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s",
-        flush=True,
+        f"{title}: {dict(Counter(verdicts))} in {len(trials)} trials; median {statistics.median(pairs):g} pairs and "
+        f"{statistics.median(seconds):.1f} s, mean {statistics.fmean(seconds):.1f} s, longest {max(seconds):.1f} s"
     )
-    return Counter(verdicts)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--identical", type=int, default=150, metavar="TRIALS")
-    parser.add_argument("--slower", type=int, default=40, metavar="TRIALS")
+    parser.add_argument("--identical", type=int, default=300, metavar="TRIALS")
+    parser.add_argument("--slower", type=int, default=100, metavar="TRIALS")
+    parser.add_argument("--against", default="ac8341c", metavar="REV")
+    parser.add_argument("--every", type=int, default=10, metavar="N", help="of so many trials, REV makes one")
+    parser.add_argument(
+        "--load", type=int, default=os.cpu_count(), metavar="PROCESSES", help="each is busy half the time"
+    )
     options = parser.parse_args()
-    slower = measure("10% more work", 11, options.slower)
-    same = measure("identical", 10, options.identical)
+    found: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    kinds = {"5% more work": (21, options.slower), "identical": (20, options.identical)}
+    order = sorted((seed / count, kind, seed) for kind, (_, count) in kinds.items() for seed in range(count))
+    with tempfile.TemporaryDirectory() as old, loaded(options.load):
+        subprocess.run(
+            ["tar", "x", "-C", old],
+            input=subprocess.check_output(["git", "archive", options.against], cwd=ROOT),
+            check=True,
+        )
+        # The first release needs this library, which kernrig has since done without.
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", old, "simpleeval"], check=True)
+        for _, kind, seed in order:
+            for version, code in [("now", ROOT), *[(options.against, Path(old))] * (seed % options.every == 0)]:
+                found[version, kind].append(last := trial(code, kinds[kind][0], seed))
+                print(f"{version}, {kind} {seed}: {last[0]} after {last[1]} pairs, {last[2]:.1f} s", file=sys.stderr)
+    for (version, kind), trials in sorted(found.items()):
+        tell(f"{version}, {kind}", trials)
+    slower, same = (Counter(verdict for verdict, _, _ in found["now", kind]) for kind in kinds)
+    now, before = (
+        statistics.median(seconds for kind in kinds for _, _, seconds in found[version, kind][::step])
+        for version, step in (("now", options.every), (options.against, 1))
+    )
     targets = {
         "at least 95% of slowdowns caught": slower["slower"] >= 0.95 * options.slower,
-        "at most 2% false alarms": same["slower"] + same["faster"] <= 0.02 * options.identical,
-        "`same` in at least 75%": same["same"] >= 0.75 * options.identical,
+        "at most 1% false alarms": same["slower"] + same["faster"] <= 0.01 * options.identical,
+        f"half the median time, in the trials that both made: {now:.1f} s against {before:.1f} s": now <= before / 2,
     }
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")

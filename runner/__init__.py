@@ -1,24 +1,26 @@
 """kernrig: a declarative benchmark runner for GPU kernels and collectives."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from runner.errors import Skip
+from runner.version import __version__
 
 if TYPE_CHECKING:
     import pandas
 
-    from runner.pipeline.ending import Finished
+    from runner.commands.finished import Finished
 
-__version__ = "0.1.0"
-__all__ = ["__version__", "load", "run"]
+__all__ = ["Skip", "__version__", "bench", "load", "run"]
 
 
 def run(*arguments: "str | os.PathLike[str]") -> "Finished":
     """Do what `kernrig ARGUMENTS` does, and give the run: its `path`, `id`, `exit_code` and `results`.
 
-    A failed case is a result. A bad config raises `runner.errors.ConfigError`.
+    A failed case is a result. A bad config raises `runner.errors.ConfigError`. `runner.api` prints nothing.
     """
     from runner.cli.main import find_command
-    from runner.pipeline.ending import Finished
+    from runner.commands.finished import Finished
 
     command, rest = find_command([os.fspath(argument) for argument in arguments])
     if hasattr(command, "execute"):
@@ -26,13 +28,21 @@ def run(*arguments: "str | os.PathLike[str]") -> "Finished":
     return Finished(None, command.main(rest))
 
 
+def bench(subject: Any = None, /, **keys: Any) -> "pandas.DataFrame":
+    """Measure a function, a module or a Triton kernel, or a mapping of variant names to those, in isolated workers.
+
+    `keys` are a benchmark's and the root's, and `name`. The run is shown, stored and logged as the command's is.
+    """
+    from runner import api
+    from runner.cli.terminal import Terminal
+
+    return api.load(api.bench(subject, listener=Terminal(), **keys))
+
+
 def load(
     run: "str | os.PathLike[str]" = "latest", output_dir: "str | os.PathLike[str]" = "outputs"
 ) -> "pandas.DataFrame":
     """The results of a run or sweep, a row each. `run` is what `run()` gave, a folder, an id, or "latest"."""
-    from pathlib import Path
+    from runner import api
 
-    from runner.results.folder import find_folder, open_runs
-    from runner.results.frame import to_frame
-
-    return to_frame(open_runs(find_folder(os.fspath(run), Path(output_dir))))
+    return api.load(run, output_dir)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runner.dtypes import Dtype
 
-_CHUNK_ALIGNMENT_BYTES = 16
+CHUNK_ALIGNMENT_BYTES = 16
 
 
 class Op(NamedTuple):
@@ -46,12 +46,16 @@ class Layout(NamedTuple):
     size_bytes: int  # the larger of one rank's two buffers
 
 
+def chunk_count(chunk_bytes: int, element_bytes: int) -> int:
+    count = chunk_bytes // element_bytes
+    return count - count % max(1, CHUNK_ALIGNMENT_BYTES // element_bytes)
+
+
 def layout(op: str, requested_bytes: int, element_bytes: int, ranks: int) -> Layout:
     elements = requested_bytes // element_bytes
     if not OPS[op].split:
         return Layout(elements, elements * element_bytes)
-    count = elements // ranks
-    count -= count % max(1, _CHUNK_ALIGNMENT_BYTES // element_bytes)
+    count = chunk_count(requested_bytes // ranks, element_bytes)
     return Layout(count, count * ranks * element_bytes)
 
 

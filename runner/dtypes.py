@@ -1,5 +1,6 @@
 """Element types by name, without importing torch."""
 
+import sys
 from typing import NamedTuple
 
 from runner.errors import BadValue, shorten, suggest
@@ -19,6 +20,8 @@ _TABLE = {
     "bfloat16": _Facts(2, "float", "__nv_bfloat16", "bf16"),
     "float8_e4m3fn": _Facts(1, "float", "__nv_fp8_e4m3", "float8_e4m3 fp8_e4m3 f8e4m3 e4m3 fp8 float8"),
     "float8_e5m2": _Facts(1, "float", "__nv_fp8_e5m2", "fp8_e5m2 f8e5m2 e5m2"),
+    "float8_e8m0fnu": _Facts(1, "float", "__nv_fp8_e8m0", "float8_e8m0 fp8_e8m0 e8m0"),
+    "float4_e2m1fn_x2": _Facts(1, "float", "__nv_fp4x2_e2m1", "float4_e2m1 fp4_e2m1 e2m1 fp4 float4"),  # two to a byte
     "int64": _Facts(8, "int", "long long", "long i64"),
     "int32": _Facts(4, "int", "int", "int i32"),
     "int16": _Facts(2, "int", "short", "short i16"),
@@ -30,6 +33,13 @@ _TABLE = {
     "bool": _Facts(1, "bool", "bool"),
     "complex64": _Facts(8, "complex", "float2", "cfloat"),
     "complex128": _Facts(16, "complex", "double2", "cdouble"),
+}
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": 3.3895313892515355e38,
+    "float32": 3.4028234663852886e38,
+    "float8_e4m3fn": 448.0,
+    "float8_e5m2": 57344.0,
 }
 _CANONICAL = {alias: name for name, facts in _TABLE.items() for alias in (name, *facts.aliases.split())}
 
@@ -46,6 +56,15 @@ class Dtype(str):
 
     def __init__(self, name: str) -> None:
         self.size_bytes, self.family, self.ctype, _ = _TABLE[name]
+        bits = 1 if self.family == "bool" else 8 * self.size_bytes
+        self.least: float
+        self.most: float
+        if self.family in ("float", "complex"):
+            self.most = _LARGEST.get(name, sys.float_info.max)
+            self.least = -self.most
+        else:
+            self.least = -(2 ** (bits - 1)) if name.startswith("int") else 0
+            self.most = self.least + 2**bits - 1
 
     def __eq__(self, other: object) -> bool:
         return self is other or str(self) == _canonical(other)
@@ -59,6 +78,8 @@ DTYPES = {alias: _BY_NAME[name] for alias, name in _CANONICAL.items()}
 
 
 def parse_dtype(value: object) -> Dtype:
+    if type(value) is Dtype:
+        return value
     name = _canonical(value)
     if name is None:
         raise BadValue(f"{shorten(value)} is not a dtype. {suggest(value, _TABLE)}")

@@ -5,10 +5,8 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
-
-import simpleeval
 
 from runner.dtypes import DTYPES, Dtype, parse_dtype
 from runner.errors import BadValue, shorten, suggest
@@ -30,8 +28,11 @@ class NeedsData(Exception):
     """Raised by a stand-in for a tensor when an expression asks for more than its shape and dtype."""
 
 
+UNKNOWN = object()  # stands for a name that only a worker has a value for
+
+
 def _elementwise(method: str, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: plain(value) if isinstance(value, int | float) else getattr(value, method)()
+    return lambda value: plain(value) if isinstance(value, (int, float)) else getattr(value, method)()
 
 
 def _extreme(plain: Callable[..., Any], pairwise: str, bound: str) -> Callable[..., Any]:
@@ -53,6 +54,16 @@ def _dtype_of(value: Any) -> Dtype:
     return parse_dtype(getattr(value, "dtype", value))
 
 
+def _total(of_one: Callable[[Any], int], value: Any) -> int:
+    """Of a tensor, or of all those in a list or mapping."""
+    if not isinstance(value, (list, tuple, dict)):
+        return of_one(value)
+    items = value.values() if isinstance(value, dict) else value
+    return sum(
+        _total(of_one, item) for item in items if isinstance(item, (list, tuple, dict)) or hasattr(item, "shape")
+    )
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": _elementwise("ceil", math.ceil),
     "floor": _elementwise("floor", math.floor),
@@ -64,8 +75,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cdiv": lambda a, b: int(-(-a // b)),
     "next_pow2": lambda n: 1 << max(0, math.ceil(n) - 1).bit_length(),
     "sizeof": lambda value: _dtype_of(value).size_bytes,
-    "numel": lambda tensor: math.prod(tensor.shape),
-    "nbytes": lambda tensor: math.prod(tensor.shape) * _dtype_of(tensor).size_bytes,
+    "numel": partial(_total, lambda tensor: math.prod(tensor.shape)),
+    "nbytes": partial(_total, lambda tensor: math.prod(tensor.shape) * _dtype_of(tensor).size_bytes),
     "ctype": lambda value: _dtype_of(value).ctype,
 }
 CONSTANTS: dict[str, Any] = {**DTYPES, "true": True, "false": False, "null": None, "inf": math.inf}
@@ -87,7 +98,7 @@ def _multiply(left: Any, right: Any) -> Any:
     if isinstance(left, int) and isinstance(right, int):
         if left.bit_length() + right.bit_length() > _MAX_BITS:
             raise OverflowError("the product is too large")
-    elif isinstance(left, str | list | tuple) or isinstance(right, str | list | tuple):
+    elif isinstance(left, (str, list, tuple)) or isinstance(right, (str, list, tuple)):
         items, times = (right, left) if isinstance(left, int) else (left, right)
         if isinstance(times, int) and len(repr(items)) * times > _MAX_ITEMS:
             raise OverflowError("the repetition is too long")
@@ -95,7 +106,7 @@ def _multiply(left: Any, right: Any) -> Any:
 
 
 def _add(left: Any, right: Any) -> Any:
-    if isinstance(left, str | list | tuple) and len(repr(left)) + len(repr(right)) > _MAX_ITEMS:
+    if isinstance(left, (str, list, tuple)) and len(repr(left)) + len(repr(right)) > _MAX_ITEMS:
         raise OverflowError("the sum is too long")
     return left + right
 
@@ -106,15 +117,33 @@ def _modulo(left: Any, right: Any) -> Any:
     return left % right
 
 
-_OPERATORS = {
-    **simpleeval.DEFAULT_OPERATORS,
+_OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: _add,
+    ast.Sub: operator.sub,
     ast.Mult: _multiply,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
     ast.Pow: _power,
     ast.Mod: _modulo,
     ast.LShift: _shift,
     ast.RShift: operator.rshift,
     ast.MatMult: operator.matmul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.Invert: operator.invert,
+    ast.Not: operator.not_,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
 }
 
 
@@ -158,7 +187,7 @@ def names_in(expression: object) -> set[str]:
     """The names that an expression, or a list or mapping of them, reads."""
     if isinstance(expression, Mapping):
         expression = list(expression.values())
-    if isinstance(expression, list | tuple):
+    if isinstance(expression, (list, tuple)):
         return {name for item in expression for name in names_in(item)}
     if not isinstance(expression, str):
         return set()
@@ -174,11 +203,10 @@ def check_names(expression: object, known: Iterable[str]) -> None:
         raise BadValue(f"unknown name '{name}'. {suggest(name, known)}{quoting}")
 
 
-class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
+class Scope:
     """Names to evaluate against. `native` turns a Dtype into torch's where it is passed to a tensor's method."""
 
     def __init__(self, names: Mapping[str, Any], native: Callable[[Any], Any] = lambda value: value) -> None:
-        # simpleeval's own set-up binds some twenty methods, which would be most of the cost of planning a case.
         self.operators = _OPERATORS
         self.names = names
         self._native = native
@@ -186,13 +214,13 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
     def evaluate(self, expression: Any) -> Any:
         """Text is an expression, lists and mappings are taken item by item, and anything else stands for itself."""
         if not isinstance(expression, str):
-            if isinstance(expression, list | tuple):
+            if isinstance(expression, (list, tuple)):
                 return [self.evaluate(item) for item in expression]
             if isinstance(expression, dict):
                 return {key: self.evaluate(item) for key, item in expression.items()}
             return expression
         if expression in self.names:  # most are just a name
-            return self.names[expression]
+            return self._known(expression)
         tree = parse(expression)
         try:
             return self._eval(tree)
@@ -201,11 +229,24 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
         except Exception as error:
             raise BadValue(f"{shorten(expression)} cannot be evaluated: {error}") from error
 
+    def with_defaults(self, names: Mapping[str, Any]) -> "Scope":
+        """A scope that also has `names`, where this one has nothing by the same name."""
+        return Scope({**names, **self.names}, self._native)
+
+    def holds(self, condition: Any) -> bool:
+        """A list holds if all of its items do."""
+        value = self.evaluate(condition)
+        return all(value) if isinstance(value, (list, tuple)) else bool(value)
+
     def whole(self, expression: Any, minimum: int = 0) -> int:
         return whole_number(self.evaluate(expression), expression, minimum)
 
+    def _known(self, name: str) -> Any:
+        if (value := self.names[name]) is UNKNOWN:
+            raise NeedsData
+        return value
+
     def _eval(self, node: ast.AST) -> Any:
-        # parse() has vetted the syntax, so simpleeval's scan of every intermediate value is only cost.
         return _HANDLERS[type(node)](self, node)
 
     def _eval_constant(self, node: ast.Constant) -> Any:
@@ -214,9 +255,43 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
     def _eval_list(self, node: ast.List) -> list[Any]:
         return [self._eval(item) for item in node.elts]
 
+    def _eval_tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._eval(item) for item in node.elts)
+
+    def _eval_unaryop(self, node: ast.UnaryOp) -> Any:
+        return self.operators[type(node.op)](self._eval(node.operand))
+
+    def _eval_binop(self, node: ast.BinOp) -> Any:
+        return self.operators[type(node.op)](self._eval(node.left), self._eval(node.right))
+
+    def _eval_boolop(self, node: ast.BoolOp) -> Any:
+        for part in node.values[:-1]:
+            value = self._eval(part)
+            if bool(value) == isinstance(node.op, ast.Or):
+                return value
+        return self._eval(node.values[-1])
+
+    def _eval_compare(self, node: ast.Compare) -> Any:
+        left, outcome = self._eval(node.left), True
+        for comparison, part in zip(node.ops, node.comparators, strict=True):
+            if not outcome:
+                break
+            right = self._eval(part)
+            left, outcome = right, self.operators[type(comparison)](left, right)
+        return outcome
+
+    def _eval_ifexp(self, node: ast.IfExp) -> Any:
+        return self._eval(node.body if self._eval(node.test) else node.orelse)
+
+    def _eval_subscript(self, node: ast.Subscript) -> Any:
+        return self._eval(node.value)[self._eval(node.slice)]
+
+    def _eval_slice(self, node: ast.Slice) -> slice:
+        return slice(*(None if part is None else self._eval(part) for part in (node.lower, node.upper, node.step)))
+
     def _eval_name(self, node: ast.Name) -> Any:
         if node.id in self.names:
-            return self.names[node.id]
+            return self._known(node.id)
         if node.id in CONSTANTS:
             return CONSTANTS[node.id]
         raise BadValue(f"unknown name '{node.id}'. {suggest(node.id, self.names)}")
@@ -233,12 +308,12 @@ class Scope(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc]
 
     def _eval_call(self, node: ast.Call) -> Any:
         if isinstance(node.func, ast.Name):
-            return FUNCTIONS[node.func.id](*(self._eval(argument) for argument in node.args))
+            return FUNCTIONS[node.func.id](*map(self._eval, node.args))
         keywords = {str(keyword.arg): self._native(self._eval(keyword.value)) for keyword in node.keywords}
         return self._eval(node.func)(*(self._native(self._eval(argument)) for argument in node.args), **keywords)
 
 
-_HANDLERS: dict[type, Any] = {kind: getattr(Scope, f"_eval_{kind.__name__.lower()}") for kind in _NODES}
+_HANDLERS: dict[type, Any] = {node: getattr(Scope, f"_eval_{node.__name__.lower()}") for node in _NODES}
 
 
 def whole_number(value: Any, expression: object, minimum: int = 0) -> int:

@@ -7,10 +7,11 @@ from pydantic import Field, TypeAdapter
 
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Record
-from runner.units import Scalar
+from runner.trees import Tree
+from runner.units import AxisValue
 
 
-class Gpu(Record):
+class GpuInfo(Record):
     index: int
     name: str
     uuid: str
@@ -29,34 +30,83 @@ class Machine(Record):
     cpu: str = ""
     cores: int
     memory_bytes: int
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[GpuInfo, ...] = ()
     gpu_problem: str | None = None  # there is an NVIDIA GPU that torch cannot use: why, and the cure
     versions: dict[str, str] = {}
-    missing: dict[str, str] = {}  # cupy, nvrtc, triton or nccl -> why it cannot be used, and the cure
+    missing: dict[str, str] = {}  # cupy, nvrtc, nvcc, triton or nccl -> why it cannot be used, and the cure
 
 
 class KernelSource(Record):
-    """One compilation. Cases that share it share the compiled kernel."""
+    """One compilation of CUDA C++. Cases that share it share what is built."""
 
-    code: str
-    path: str | None  # for the compiler's messages
-    include_dir: str | None
+    type: Literal["kernel"] = "kernel"
+    files: tuple[str, ...] = ()  # included in order
+    code: str = ""  # in place of files
+    folder: str | None = None  # relative paths in the options start here
     entry: str  # with its template arguments
-    options: tuple[str, ...]  # the user's flags and -D definitions
+    parameters: str | None = None  # in C++, to tell overloads apart
+    arity: int = 0  # how many arguments it is given
+    host: bool = False  # the entry is a host function
+    compiler: str = "auto"
+    options: tuple[str, ...] = ()
+    defines: tuple[tuple[str, str], ...] = ()
+    libraries: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # the names under `globals`
     capability: int
 
 
-class Parameter(Record):
-    ctype: str  # as C++ spells it
-    dtype: str | None  # of the value or of what is pointed to; None where no dtype matches
-    pointer: bool
+class ExtensionSource(Record):
+    """One build of a torch extension."""
+
+    type: Literal["extension"] = "extension"
+    files: tuple[str, ...]
+    folder: str | None = None
+    entry: str  # the function that is called
+    options: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    capability: int | None = None  # None where there is no CUDA file
+
+
+Source = KernelSource | ExtensionSource
+
+
+class CType(Record):
+    """A C++ type, as far as it takes to make a value of it."""
+
+    spelling: str
+    dtype: str | None = None  # of a number, of an enum's integer, or of what a pointer points to
+    pointer: bool = False
+    size_bytes: int = 0
+    members: tuple[tuple[str, int, "CType"], ...] | None = None  # a struct's names, offsets and types
+    enumerators: dict[str, int] | None = None
+    element: "CType | None" = None  # of an array
+
+
+class Limits(Record):
+    """What a compiled kernel asks of its launch."""
+
+    capability: int  # that it was compiled for
+    max_threads: int | None = None  # __launch_bounds__
+    cluster: tuple[int, int, int] | None = None  # __cluster_dims__
+    needs_cluster: bool = False
+    max_cluster_blocks: int | None = None
+    syncs_grid: bool = False
+    always_syncs_grid: bool = False  # whatever its arguments are
+    uses_dynamic_shared: bool = False
 
 
 class Signature(Record):
-    parameters: tuple[Parameter, ...] = ()
-    registers: int | None = None
-    shared_bytes: int | None = None
+    compiler: str | None = None
+    parameters: tuple[CType, ...] = ()
+    returns: str = "void"
+    variables: dict[str, tuple[str, CType]] = {}  # the symbol and the type of each name under `globals`
+    has_state: bool = False  # there are __constant__ or __device__ variables, which outlast a launch
+    unfilled: tuple[str, ...] = ()  # __constant__ variables that would be read as zeros
+    unused_macros: tuple[str, ...] = ()  # under `defines`, but nowhere in the user's files
+    resources: dict[str, int] = {}  # a kernel's registers, shared_bytes and local_bytes
+    limits: Limits | None = None  # None for a host function
     error: str | None = None  # the compiler's lines
+    missing: str | None = None  # the compiler that it needs is not installed: why, and the cure
 
 
 class Probe(Record):
@@ -64,13 +114,17 @@ class Probe(Record):
 
 
 class Compile(Record):
+    """Answered by a Compiled for each source as it is ready, and then by Done."""
+
     type: Literal["compile"] = "compile"
-    kernels: list[KernelSource]
+    sources: list[Annotated[Source, Field(discriminator="type")]]
+    at_once: int
 
 
 class Compiled(Record):
     type: Literal["compiled"] = "compiled"
-    signatures: list[Signature]
+    index: int
+    signature: Signature
 
 
 class Join(Record):
@@ -98,15 +152,27 @@ class Ready(Record):
     type: Literal["ready"] = "ready"
 
 
+class Turns(Record):
+    """Two workers of `ab` take their samples in turn, on one host."""
+
+    address: str
+    is_first: bool
+    core: int  # that both move to, if their code uses one thread
+
+
 class Task(Record):
     type: Literal["task"] = "task"
     case: str
     benchmark: dict[str, Any]  # a dumped Benchmark: the variant's, with its settings
-    values: dict[str, Scalar | None]  # every axis, defaults included, with device_type and sm_count
+    values: dict[str, AxisValue | None]  # every axis, defaults included, with device_type and sm_count
     seed: int
     profile: dict[str, Any]
     passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
     batch: int | None = None  # `ab` gives both sides the same
+    brief: bool = False  # an earlier process has made the slower parts of this case's check
+    hosts: tuple[int, ...] = ()  # the number of each rank's host
+    tree: Tree | None = None
+    turns: Turns | None = None
 
 
 class Ping(Record):
@@ -124,6 +190,15 @@ class Beat(Record):
     progress: tuple[int, int]  # meetings entered, then operations entered since the last meeting
     waiting: bool  # its main thread is inside torch.distributed
     answer: bool = False  # to a Ping
+    clock_s: float = 0.0  # by its own host's clock, from just before it looked
+
+
+class LoadedCode(Record):
+    """What a worker has imported since it last said so."""
+
+    files: dict[str, str] = {}  # the user's: path -> SHA-256 of what was run
+    new: list[str] = []  # those of them that were written while it lived, perhaps by the code itself
+    packages: dict[str, str] = {}  # the installed ones, with their versions
 
 
 class Measured(Record):
@@ -131,16 +206,18 @@ class Measured(Record):
 
     type: Literal["measured"] = "measured"
     measurement: Measurement
+    loaded: LoadedCode = Field(default_factory=LoadedCode)
 
 
 class Done(Record):
     type: Literal["done"] = "done"
     observation: Observation = Field(default_factory=Observation)
+    left_state: bool = False  # the next case in this process might notice this one
 
 
 class Failed(Record):
     type: Literal["failed"] = "failed"
-    cause: Literal["raised", "timeout", "peer"]  # its own fault, or else how its wait for the others ended
+    cause: Literal["raised", "skip", "timeout", "peer"]  # its own doing, or else how its wait for the others ended
     summary: str
     traceback: str
     beat: Beat | None = None

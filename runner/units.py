@@ -3,14 +3,15 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.errors import BadValue, shorten
 
 Scalar = bool | int | float | str
+AxisValue = Scalar | tuple[Scalar | tuple[Scalar, ...], ...]  # a list, such as a shape, is held as a tuple
 
 MAX_RANGE_VALUES = 1_000_000
 _MAX_MULTIPLICATIONS = 1_000
@@ -30,7 +31,7 @@ _RANGE = re.compile(r"(?P<first>[^:]+?)\s*\.\.\s*(?P<last>[^:]+?)(?:\s*:\s*(?P<s
 class Value(NamedTuple):
     """An axis value, and the text that stands for it in names and tables."""
 
-    value: Scalar
+    value: AxisValue
     label: str
 
 
@@ -121,11 +122,29 @@ def parse_fraction(value: object) -> float:
     return float(number)
 
 
-def parse_value(value: object) -> Value:
-    """One axis value: a number, a size, a boolean, or else text."""
+def _parse_list(items: Sequence[Any], depth: int) -> Value:
+    if depth > 1:
+        raise BadValue("a value can be a list, or a list of lists, but no deeper")
+    if found := next(filter(is_range, items), None):
+        raise BadValue(f"the range {shorten(found)} stands inside a list that is one value. Give it an axis of its own")
+    values: list[Any] = [parse_value(item, depth + 1) for item in items]
+    return Value(tuple(each.value for each in values), f"[{','.join(each.label for each in values)}]")
+
+
+def as_lists(value: Any) -> Any:
+    """An axis value as expressions and the user's code see it."""
+    return [as_lists(item) for item in value] if type(value) is tuple else value
+
+
+def parse_value(value: object, depth: int = 0) -> Value:
+    """One axis value: a number, a size, a boolean, a list of values, or else text."""
+    if isinstance(value, list | tuple):
+        return _parse_list(value, depth)
     if not isinstance(value, Scalar):
-        raise BadValue(f"{shorten(value)} is not an axis value: use a number, a size, text or a boolean")
+        raise BadValue(f"{shorten(value)} is not an axis value: use a number, a size, text, a boolean or a list")
     text = str(value).strip()
+    if re.fullmatch(rf"'{_DECIMAL}'", text, _FLAGS):  # such as a version, which is text
+        return Value(text[1:-1], text[1:-1])
     if text.lower() in ("true", "false"):
         return Value(text.lower() == "true", text.lower())
     if (number := _exact(text)) is not None:
@@ -182,6 +201,8 @@ def _read_range(text: str) -> _Range:
     step = _exact(rule[1:].strip()) if rule[:1] in ("+", "x", "*", "×") else None
     if step is None:
         raise BadValue(f"the step of {shorten(text)} must be a factor such as :x4 or an increment such as :+64")
+    if "..." in text and (first + step if adds else first * step) > last:  # the third was read as a decimal point
+        raise BadValue(f"the range {shorten(text)} has three dots. Did you mean '{text.replace('...', '..')}'?")
     if first > last:
         raise BadValue(f"the range {shorten(text)} is empty. Did you mean '{match['last']}..{match['first']}'?")
     if step <= (0 if adds else 1) or (not adds and first <= 0):
@@ -233,3 +254,11 @@ def format_time(time_us: float) -> str:
 def format_duration(seconds: float) -> str:
     """A setting's duration, as it could be typed."""
     return f"{seconds * 1e3:g}ms" if seconds < 1 else f"{seconds:g}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def abridged(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items if len(items) <= most else [*items[:most], "..."]))

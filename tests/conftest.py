@@ -1,6 +1,7 @@
 """Fixtures for driving the installed command as a user would."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -12,8 +13,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
     os.environ.pop(name, None)
+
+# Tests expect the CPU on any machine. Those that are marked `gpu` get the GPUs back.
+VISIBLE_GPUS = os.environ.setdefault("KERNRIG_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +27,44 @@ settings.load_profile("seeded")
 
 COMMAND = [sys.executable, "-m", "runner"]
 QUICK = ["measure.warmup=1", "measure.samples=3", "timeout.case=90s", "mlflow.enabled=false"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mock-gpu", action="store_true", help="give the tests that are marked mock_gpu pretended GPUs")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_build_cache(tmp_path_factory):
+    os.environ["KERNRIG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@functools.cache
+def count_gpus():
+    code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+    return int(subprocess.check_output([sys.executable, "-c", code]))
+
+
+@pytest.fixture(autouse=True, scope="module")  # before the fixtures that a module's tests share
+def gpus(request, tmp_path_factory):
+    """How many GPUs the commands of this module's tests see: real ones, pretended ones, or none."""
+    marks = {mark.name for mark in request.node.iter_markers()} & {"gpu", "mock_gpu"}
+    with pytest.MonkeyPatch.context() as patch:
+        if not marks:
+            yield 0
+        elif "mock_gpu" in marks and request.config.getoption("--mock-gpu"):
+            from tests.mock_gpu.build import environment
+
+            patch.delenv("CUDA_VISIBLE_DEVICES")
+            for name, value in environment(tmp_path_factory.mktemp("mock")).items():
+                patch.setenv(name, value)
+            yield 2
+        elif "gpu" not in marks:
+            pytest.skip("needs the mock GPU: make test-mock-gpu")
+        else:
+            patch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
+            if VISIBLE_GPUS == "all":
+                patch.delenv("CUDA_VISIBLE_DEVICES")
+            yield count_gpus() or pytest.skip("needs an NVIDIA GPU")
 
 
 class Kernrig:
@@ -59,6 +102,9 @@ class Kernrig:
         path.write_text(textwrap.dedent(text).lstrip("\n"))
         return path
 
+    def by_case(self, *arguments, **options):
+        return {result["case"]: result for result in self.quick(*arguments, **options)}
+
     @property
     def latest(self):
         return (self.folder / "outputs" / "latest").resolve()
@@ -88,7 +134,7 @@ def measure(kernrig, warm_host, monkeypatch):
 
     monkeypatch.chdir(kernrig.folder)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("runner.pipeline.survey.local_host", lambda _=(): contextlib.nullcontext(warm_host))
+    monkeypatch.setattr("runner.commands.hosts.local_host", lambda _=(): contextlib.nullcontext(warm_host))
 
     def run(*arguments, code=0, quick=True):
         given = {str(argument).partition("=")[0] for argument in arguments}

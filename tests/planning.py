@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from runner.config.jobs import Jobs, Request
+from runner.config.jobs import Jobs
+from runner.config.request import Request
 from runner.plan.planner import plan_job
-from runner.protocol import Gpu, Machine
+from runner.protocol import GpuInfo, Machine
 
 
 def machine(gpus=0, host="node", **fields):
     cards = [
-        Gpu(index=index, name="Card", uuid=f"{host}-{index}", memory_bytes=80 * 2**30, sm_count=132, capability=90)
+        GpuInfo(index=index, name="Card", uuid=f"{host}-{index}", memory_bytes=80 * 2**30, sm_count=132, capability=90)
         for index in range(gpus)
     ]
     return Machine(host=host, cores=8, memory_bytes=64 * 2**30, gpus=cards, **fields)

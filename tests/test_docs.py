@@ -3,19 +3,23 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import runner
+from runner import api
 from runner.cli.arguments import Parser
 from runner.cli.main import find_command
+from runner.results.warnings import WARNINGS
 from tests.conftest import QUICK
 from tests.folders import all_reduce, make_run
-from tests.planning import plan
+from tests.planning import machine, plan
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
 # What needs something that only the reader has: a run or file of theirs, a server, a browser, a cluster, a profiler.
 ONLY_PARSED = re.compile(r"(?<![\w.=])(RUN|LOG|OLD|NEW|FILE)\b|://|\bui\b|slurm|=nsys|=ncu|cuda:\d")
 
@@ -39,14 +43,19 @@ def parse(words, monkeypatch):
         runner.run(*words)
 
 
+def command_of(words):
+    return find_command(words)[0].__name__.rpartition(".")[2]
+
+
 def briefly(words):
-    command = find_command(words)[0].__name__.rpartition(".")[2]
     given = {word.partition("=")[0] for word in words}
     extra = [word for word in QUICK if word.partition("=")[0] not in given]
-    return [*words, *{"run": extra, "ab": [*extra, "--max-rounds=2"]}.get(command, [])]
+    return [*words, *{"run": extra, "ab": [*extra, "--max-rounds=2"]}.get(command_of(words), [])]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# The tutorial has a test of its own.
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tutorial.md"], ids=lambda page: page.name)
 def test_commands_and_yaml(page, measure, kernrig, monkeypatch):
     shutil.copytree(ROOT / "examples", kernrig.folder / "examples")
     for text in blocks(page, "yaml"):
@@ -62,9 +71,35 @@ def test_commands_and_yaml(page, measure, kernrig, monkeypatch):
             parse(words, monkeypatch)
             continue
         finished = runner.run(*briefly(words))
-        needs_gpu = finished.results and all("GPU" in str(result.reason) for result in finished.results)
+        needs_gpu = finished.results and all(result.status == "skipped" for result in finished.results)
         allowed = {0, 1} if "may exit 1" in line else {1} if "exits 1" in line or needs_gpu else {0}
         assert finished.exit_code in allowed, line
+
+
+def test_the_recipes_plan_for_gpus(kernrig, monkeypatch):
+    """Also those that cannot run here, since they need a GPU, a profiler or a cluster."""
+    monkeypatch.chdir(kernrig.folder)
+    shutil.copytree(ROOT / "examples", "examples")
+    for text in blocks(RECIPES, "yaml"):
+        kernrig.write(text.splitlines()[0].removeprefix("# "), text)
+    kernrig.write("replay.yaml", "{kind: collective, op: all_reduce, size: 1KiB}")  # stands for what `import` writes
+    commands = re.findall(r"\bkernrig (.*)", "".join(blocks(RECIPES, "sh") + blocks(RECIPES, "console")))
+    commands += re.findall(r"^- \*\*.*?`[^`]*kernrig ([^`]*)`.*\]\(docs/", PAGES[0].read_text(), re.MULTILINE)
+    planned = 0
+    for line in commands:
+        words = shlex.split(line, comments=True)
+        parse(words, monkeypatch)
+        if command_of(words) in ("run", "plan"):
+            given = [Path(word) if word.endswith(".yaml") else word for word in words if word != "plan"]
+            assert plan(*given, on=[machine(gpus=8, host=host) for host in "ab"]), line
+            planned += 1
+    assert planned > len(blocks(RECIPES, "yaml"))
+
+
+def test_the_readme_shows_the_shipped_example():
+    for language in ("python", "yaml"):
+        name, _, text = blocks(PAGES[0], language)[0].partition("\n")
+        assert (ROOT / name.removeprefix("# ")).read_text().endswith(text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -78,3 +113,21 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_manual_lists_every_warning():
+    page = (ROOT / "docs/measuring.md").read_text()
+    assert [code for code in WARNINGS if f"`{code}`" not in page] == []
+
+
+def test_the_python_examples_run(measure, capsys, monkeypatch):
+    run, ab = api.run, api.ab
+
+    def quick(request):
+        return replace(request, overrides=[*request.overrides, *QUICK])
+
+    monkeypatch.setattr(api, "run", lambda request, *listener: run(quick(request), *listener))
+    monkeypatch.setattr(api, "ab", lambda a, b, **options: ab(quick(a), quick(b), **options))
+    for code in blocks(RECIPES, "python") + blocks(ROOT / "docs/python.md", "python"):
+        exec(code, {})
+    assert capsys.readouterr().out.endswith("slower\n")

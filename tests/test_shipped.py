@@ -10,8 +10,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from runner.config.inspection import json_schema
+from runner.config.json_schema import json_schema
 from runner.config.reader import read_document
+from runner.metrics import METRICS, is_metric
+from runner.plan.placement import NO_GPU
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
@@ -19,7 +21,9 @@ LAUNCHED = ("slurm.yaml", "tune.yaml")  # run by the tests of launchers and swee
 
 
 def measured_or_needs_a_gpu(results):
-    return results and all(result.status == "ok" or "GPU" in result.reason for result in results)
+    return results and all(
+        result.status == "ok" or (result.status, result.reason) == ("skipped", NO_GPU) for result in results
+    )
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
@@ -30,10 +34,17 @@ def test_examples(measure, path, capsys):
 
 
 @pytest.mark.parametrize("suite", ["smoke", "kernels", "collectives"])
+@pytest.mark.slow
 def test_suites(measure, suite):
     results = measure(f"suite={suite}", "measure.samples=1").results
     assert measured_or_needs_a_gpu(results)
     assert all(result.checked for result in results if result.status == "ok")
+    assert all(is_metric(name) for result in results for name in result.metrics)
+
+
+def test_the_manual_has_every_metric():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert [name for name in METRICS if f"`{name}`" not in manual] == []
 
 
 def test_every_built_in_is_in_a_suite():

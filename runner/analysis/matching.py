@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from runner.errors import ConfigError
-from runner.units import Scalar
+from runner.units import AxisValue
 
 
 class Placed(Protocol):
     @property
     def bench(self) -> str: ...
     @property
-    def axes(self) -> Mapping[str, Scalar | None]: ...
+    def axes(self) -> Mapping[str, AxisValue | None]: ...
     @property
     def host(self) -> str: ...
     @property

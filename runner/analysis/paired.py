@@ -1,4 +1,7 @@
-"""Wilcoxon's signed-rank test on the log ratios of pairs, as an interval, looked at a few times."""
+"""An interval for the log ratio of pairs that may be looked at after every pair, from two exact tests.
+
+The sign test decides early, and is not held up by an outlier. Wilcoxon's gets more from many noisy pairs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +11,54 @@ import numpy as np
 
 from runner.analysis.verdict import FALSE_ALARM_BUDGET, Estimate
 
-FIRST_LOOK = 12
 DEFAULT_MAX_ROUNDS = 192
 MOST_ROUNDS = 1000
+_SIGNS_SHARE = 2 / 3  # of the budget
+_FIRST_SHARE = 0.6  # of that, for the first look, where all the pairs must agree
+_SIGNS_UNTIL = 48
+_RANK_LOOKS = (24, 36, 48, 72, 96, 144, 192, 288, 384, 576, 768)
 
 
-def looks(max_rounds: int) -> list[int]:
-    """The numbers of pairs after which undecided cases are judged."""
-    doubled = [FIRST_LOOK * 2**step for step in range(max_rounds.bit_length())]
-    return [*(count for count in doubled if count < max_rounds), max_rounds]
+def _sign_bounds(alpha: float, first: int, last: int) -> dict[int, int]:
+    """For each number of pairs, the test rejects if fewer than so many lie on one side.
+
+    It follows the chance of each count among the series that have not been rejected yet.
+    """
+    chances, spent, bounds = np.ones(1), 0.0, {}
+    for pairs in range(1, last + 1):
+        chances = np.convolve(chances, [0.5, 0.5])
+        if pairs >= first:
+            later = (1 - first / pairs) / (1 - first / last) if last > first else 1.0
+            allowed = alpha / 2 * (_FIRST_SHARE + (1 - _FIRST_SHARE) * later)
+            bounds[pairs] = int(np.searchsorted(np.cumsum(chances), allowed - spent, side="right"))
+            spent += float(chances[: bounds[pairs]].sum())
+            chances[: bounds[pairs]] = 0
+    return bounds
 
 
-def level(cases: int, max_rounds: int) -> float:
-    """Each look at each case gets an equal share of the budget."""
-    return FALSE_ALARM_BUDGET / max(1, cases) / len(looks(max_rounds))
+class Sequential:
+    """Over all its looks at all the cases, the chance that an interval misses the true ratio is within the budget."""
+
+    def __init__(self, cases: int, max_rounds: int = DEFAULT_MAX_ROUNDS, least_rounds: int = 1) -> None:
+        alpha = FALSE_ALARM_BUDGET / max(1, cases)
+        self.max_rounds = max_rounds
+        self.first = min(max(least_rounds, math.ceil(1 - math.log2(alpha * _SIGNS_SHARE * _FIRST_SHARE))), max_rounds)
+        last = min(_SIGNS_UNTIL, max_rounds)
+        self._signs = _sign_bounds(alpha * _SIGNS_SHARE, self.first, last) if self.first < last else {}
+        looks = {look for look in (*_RANK_LOOKS, max_rounds) if self.first <= look <= max_rounds}
+        looks |= set() if self._signs else {self.first}
+        self._ranks = dict.fromkeys(looks, alpha * (1 - _SIGNS_SHARE if self._signs else 1) / len(looks))
+
+    def looks_at(self, pairs: int) -> bool:
+        return pairs in self._signs or pairs in self._ranks
+
+    def estimate(self, old: Sequence[float], new: Sequence[float]) -> Estimate:
+        found = paired_estimate(old, new, self._ranks.get(len(old), 0.0))
+        if not (excluded := self._signs.get(len(old))):
+            return found
+        logs = sorted(math.log(after / before) for before, after in zip(old, new, strict=True))
+        low, high = max(found.low, logs[excluded - 1]), min(found.high, logs[-excluded])
+        return Estimate(min(max(found.centre, low), high), low, high) if low <= high else found
 
 
 @cache

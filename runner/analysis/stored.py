@@ -5,12 +5,14 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from runner.analysis.definitions import changed_code, changed_definitions
 from runner.analysis.matching import match
-from runner.analysis.verdict import FALSE_ALARM_BUDGET, Estimate, Verdict, verdict_of
+from runner.analysis.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, verdict_of
 from runner.errors import ConfigError, suggest
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, gather_points
+from runner.results.verdicts import Verdict
 
 # How far the logarithm of a case's median is taken to stray from one process to the next, where a side has too few
 # rounds to tell. Samples of one process say little about it.
@@ -18,7 +20,7 @@ _ASSUMED_SPREAD = {"cpu": 0.15, "gpu": 0.02}
 # Rounds of one run share the state that the machine was in, so no number of them averages this away.
 _BETWEEN_RUNS = {"cpu": 0.01, "gpu": 0.003}
 _ENOUGH_ROUNDS = 3
-_METHOD_KEYS = ("timer", "cache", "batch", "threads", "backend", "gate", "fallback")
+_METHOD_KEYS = ("timer", "cache", "batch", "threads", "backend", "gate", "fallback", "tf32", "restored")
 
 
 def _variance_of_mean(rounds: Sequence[Result]) -> tuple[float, float]:
@@ -87,6 +89,7 @@ def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: C
         device = device_label(point.result, several_hosts)
         if before and after and _timed(before) and _timed(after) and not after.result.failed:
             estimate = unpaired_estimate(_timed(before), _timed(after), alpha)
+            estimate = allow_for_ticks(estimate, _timed(before), _timed(after))
             times, rounds = (
                 (before.metrics["time_us"], after.metrics["time_us"]),
                 min(map(len, map(_timed, (before, after)))),
@@ -111,13 +114,19 @@ def _facts(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def differences(old: Sequence[Run], new: Sequence[Run], ignored: Collection[str]) -> list[str]:
-    """What differs in environment and method, any of which can change a time."""
+    """What differs in environment, definitions, code and method, any of which can change a time."""
     before, after = _facts(old), _facts(new)
     lines = [
         f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
         for name in {**before, **after}
-        if before.get(name) != after.get(name)
+        if before.get(name) != after.get(name) and (name != "numpy" or name in before)  # which older runs lack
     ]
+    had, has = (
+        {name: version for run in side for name, version in run.info.environment.get("packages", {}).items()}
+        for side in (old, new)
+    )
+    lines += [f"{name}: {had[name]} -> {version}" for name, version in has.items() if had.get(name, version) != version]
+    lines += [*changed_definitions(old, new), *changed_code(old, new)]
     for left, right in _pairs(old, new, ignored):
         if left and right and _timed(left) and _timed(right):
             methods = [{**point.result.method, "device": point.result.device} for point in (left, right)]

@@ -1,14 +1,17 @@
 """What an interval for the ratio of new to old time says."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+
+from runner.results.records import Result
+from runner.results.verdicts import FAILING, Verdict, Word
 
 FALSE_ALARM_BUDGET = 0.01
 DEFAULT_THRESHOLD = 0.03
 SAME_MARGIN = 0.05
-
-Word = Literal["slower", "faster", "same", "inconclusive", "failed", "missing", "new"]
+_ROUNDING = 1.01  # so that a step of exactly one tick is within the slack
 
 
 @dataclass(frozen=True)
@@ -20,24 +23,22 @@ class Estimate:
     high: float = math.inf
 
 
-@dataclass(frozen=True)
-class Verdict:
-    case: str
-    device: str
-    verdict: Word
-    ratio: float | None = None
-    low: float | None = None
-    high: float | None = None
-    detectable: float | None = None  # the smallest change that could have been seen, as a share
-    old_us: float | None = None
-    new_us: float | None = None
-    rounds: int = 0
-    reason: str | None = None
+def allow_for_ticks(estimate: Estimate, old: Sequence[Result], new: Sequence[Result]) -> Estimate:
+    """Where a side's samples all read the same tick of the clock, any change of less than a tick could hide."""
+    tick_us = max(statistics.median(each.metrics.get("resolution_us", 0) for each in side) for side in (old, new))
+    shortest_us = min(statistics.median(each.metrics["time_us"] for each in side) for side in (old, new))
+    slack = _ROUNDING * math.log1p(tick_us / shortest_us)
+    return Estimate(estimate.centre, estimate.low - slack, estimate.high + slack)
+
+
+def margin_for(threshold: float) -> float:
+    """How far from no change the interval of a `same` may reach. It shrinks with the threshold below the default."""
+    return max(threshold, SAME_MARGIN * min(1.0, threshold / DEFAULT_THRESHOLD))
 
 
 def judge(estimate: Estimate, threshold: float) -> Word:
     """A change must be both significant and large enough to matter. That beats `same`."""
-    floor, margin = math.log1p(threshold), math.log1p(max(SAME_MARGIN, threshold))
+    floor, margin = math.log1p(threshold), math.log1p(margin_for(threshold))
     if estimate.low > 0 and estimate.centre > floor:
         return "slower"
     if estimate.high < 0 and estimate.centre < -floor:
@@ -65,5 +66,5 @@ def verdict_of(
 
 def fails(verdicts: list[Verdict], strict: bool) -> bool:
     """Having compared nothing fails too: no gate passes for want of evidence. `strict` is fail_on=inconclusive."""
-    bad = ("slower", "failed", "missing", *(("inconclusive",) if strict else ()))
+    bad = (*FAILING, *(("inconclusive",) if strict else ()))
     return any(found.verdict in bad for found in verdicts) or all(found.ratio is None for found in verdicts)

@@ -1,23 +1,31 @@
 """`kernrig ab`."""
 
+import argparse
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser, is_override
 from runner.cli.compare import add_verdict_flags
-from runner.cli.request import add_config_flags, read_request, recorded
+from runner.cli.outputs import read_outputs, write_outputs
+from runner.cli.request import add_config_flags, read_request
+from runner.config.request import Request
 from runner.errors import ConfigError
 from runner.units import parse_count
 
 if TYPE_CHECKING:
-    from runner.pipeline.ending import Finished
+    from runner.commands.finished import Finished
 
+REVISION = "git:"
 _DESCRIPTION = """\
 Is B slower than A? Both are measured in turn, in fresh processes and in random
 order, until each case is decided. A and B are each one shell word that holds a
-file, overrides or both; all that follows them applies to both.
+file, overrides, git:REV, or `.` for the working tree; all that follows them
+applies to both.
 
+  kernrig ab git:main . bench.yaml -o comment.md -o junit.xml
+  kernrig ab runtime.python=old/bin/python runtime.python=new/bin/python bench.yaml
   kernrig ab old/axpy.yaml new/axpy.yaml n=2**24
   kernrig ab block=128 block=256 bench=saxpy
   kernrig ab env.NCCL_ALGO=Ring env.NCCL_ALGO=Tree bench=all_reduce
@@ -40,30 +48,49 @@ def _side(word: str) -> list[str]:
     )
 
 
-def execute(arguments: list[str]) -> "Finished":
-    parser = Parser("ab", "A B [FILE] [NAME=VALUE...] [--threshold 3%%] [--json]", _DESCRIPTION)
-    add_verdict_flags(parser)
+def add_duel_flags(parser: Parser) -> None:
     parser.add_argument("--max-rounds", metavar="N", help="pairs to measure at most for an undecided case (192)")
+    parser.add_argument("--build", metavar="CMD", help="a shell command to run once in the checkout of each revision")
     add_config_flags(parser, runs=False)
+
+
+def max_rounds_in(options: argparse.Namespace) -> int | None:
+    return parse_count(options.max_rounds, 1) if options.max_rounds else None
+
+
+def _request(word: str, common: list[str], options: argparse.Namespace, arguments: list[str]) -> Request:
+    own = [word] if word.startswith(REVISION) and " " not in word else _side(word)
+    revisions = [part.removeprefix(REVISION) for part in own if part.startswith(REVISION)]
+    if len(revisions) + own.count(".") > 1 or "" in revisions:
+        raise ConfigError(f"the side {word!r} must name one revision, as in git:main")
+    words = [*common, *(part for part in own if part != "." and not part.startswith(REVISION))]
+    return replace(read_request(words, options, ["ab", *arguments]), revision=next(iter(revisions), None))
+
+
+def execute(arguments: list[str]) -> "Finished":
+    parser = Parser("ab", "A B [FILE] [NAME=VALUE...] [--threshold 3%%] [--build CMD] [-o FILE] [--json]", _DESCRIPTION)
+    add_verdict_flags(parser)
+    add_duel_flags(parser)
     options = parser.read(arguments)
     if len(options.words) < 2:
         parser.error("give two sides, A and B")
-    from runner.config.jobs import Jobs
+    from runner import api
+    from runner.cli.terminal import Terminal
 
-    sides, common = [_side(word) for word in options.words[:2]], options.words[2:]
-    sources = [Jobs(read_request([*common, *side], options)) for side in sides]
-    if any(source.multirun for source in sources):
-        raise ConfigError("a side of `ab` cannot be a sweep. Put the values on an axis")
-    jobs = [source.expand()[0] for source in sources]
-    from runner.analysis.paired import DEFAULT_MAX_ROUNDS, MOST_ROUNDS
-    from runner.pipeline.pairing import Rules, run_ab
-
-    max_rounds = parse_count(options.max_rounds or DEFAULT_MAX_ROUNDS, 1)
-    if max_rounds > MOST_ROUNDS:
-        parser.error(f"--max-rounds can be {MOST_ROUNDS} at most")
-    return run_ab(
-        jobs, Rules(options.threshold, max_rounds, options.ignore, options.json), recorded(["ab", *arguments])
+    outputs = read_outputs(options.output, "verdicts")
+    a, b = (_request(word, options.words[2:], options, arguments) for word in options.words[:2])
+    finished = api.ab(
+        a,
+        b,
+        threshold=options.threshold,
+        max_rounds=max_rounds_in(options),
+        ignore=options.ignore,
+        build=options.build,
+        listener=Terminal(verdicts_as_json=options.json),
     )
+    if finished.path:
+        write_outputs(outputs, finished.runs)
+    return finished
 
 
 def main(arguments: list[str]) -> int:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from runner.errors import ConfigError, suggest
+from runner.errors import ConfigError, likely, suggest
 
 if TYPE_CHECKING:
     from runner.config.schema import Mlflow
@@ -33,7 +33,10 @@ class Parser(argparse.ArgumentParser):
         for word in options.words:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                self.error(f"unknown flag {flag}. {suggest(flag, self._option_string_actions)}".removesuffix("."))
+                hint = suggest(flag, self._option_string_actions)
+                if "=" in word and not likely(flag, self._option_string_actions):
+                    hint = f"An override has no dashes: {word.lstrip('-')}"
+                self.error(f"unknown flag {flag}. {hint}".removesuffix("."))
         return options
 
 

@@ -1,71 +1,72 @@
 """`kernrig doctor`: what this machine can do, what is missing, and whether its GPU measures true."""
 
-import io
 import json
 import shutil
 import sys
 import tempfile
 import textwrap
 from collections.abc import Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 
-import runner
+from runner import api
 from runner.cli.arguments import Parser, store_arguments
-from runner.cli.selfcheck import RUNS, Verdict
+from runner.cli.selfcheck import RUNS, Diagnosis
+from runner.commands.hosts import probe_machine
 from runner.errors import KernrigError
-from runner.pipeline.survey import probe_machine
 from runner.protocol import Machine
 
 _NEEDED_FOR = {
     "cupy": "CUDA kernels, the launch gate and arrays: cupy",
     "nvrtc": "compiling and checking CUDA kernels",
+    "nvcc": "CUDA files with host code or host headers",
     "triton": "Triton kernels",
     "nccl": "collectives on GPUs",
 }
 _TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute"}
 
 
-def describe(machine: Machine) -> Iterator[Verdict]:
+def describe(machine: Machine) -> Iterator[Diagnosis]:
     memory = f"{machine.memory_bytes / 2**30:.0f} GiB"
-    yield Verdict("ok", "host", f"{machine.host}: {machine.cpu}, {machine.cores} usable cores, {memory}")
-    yield Verdict("ok", "versions", ", ".join(f"{name} {version}" for name, version in machine.versions.items()))
+    yield Diagnosis("ok", "host", f"{machine.host}: {machine.cpu}, {machine.cores} usable cores, {memory}")
+    yield Diagnosis("ok", "versions", ", ".join(f"{name} {version}" for name, version in machine.versions.items()))
     for gpu in machine.gpus:
         peak = f", peak {gpu.peak_bytes_per_s / 1e9:.0f} GB/s" if gpu.peak_bytes_per_s else ""
         facts = f"sm_{gpu.capability}, {gpu.sm_count} SMs, {gpu.memory_bytes / 2**30:.0f} GiB{peak}"
-        yield Verdict("ok", f"cuda:{gpu.index}", f"{gpu.name}: {facts}")
+        yield Diagnosis("ok", f"cuda:{gpu.index}", f"{gpu.name}: {facts}")
     if machine.gpu_problem:
-        yield Verdict("FAILED", "GPU", machine.gpu_problem)
+        yield Diagnosis("FAILED", "GPU", machine.gpu_problem)
     elif not machine.gpus:
-        yield Verdict("note", "GPU", "none. Python functions and gloo collectives run on the CPU; kernels are skipped")
+        yield Diagnosis(
+            "note", "GPU", "none. Python functions and gloo collectives run on the CPU; kernels are skipped"
+        )
     for name, purpose in _NEEDED_FOR.items():
         if name in machine.missing:
-            yield Verdict("note", name, f"needed for {purpose}. {machine.missing[name]}")
+            yield Diagnosis("note", name, f"needed for {purpose}. {machine.missing[name]}")
         else:
-            yield Verdict("ok", name, f"installed, for {purpose}")
+            yield Diagnosis("ok", name, f"installed, for {purpose}")
     for tool, product in _TOOLS.items():
         if path := shutil.which(tool):
-            yield Verdict("ok", tool, path)
+            yield Diagnosis("ok", tool, path)
         else:
-            yield Verdict("note", tool, f"needed for profile={tool}. Install {product}, and put {tool} on PATH")
+            yield Diagnosis("note", tool, f"needed for profile={tool}. Install {product}, and put {tool} on PATH")
 
 
-def self_check(folder: str, device: str) -> Iterator[Verdict]:
+def self_check(folder: str, device: str) -> Iterator[Diagnosis]:
     shared = [f"device={device}", f"output_dir={json.dumps(folder, ensure_ascii=False)}", "mlflow.enabled=false"]
-    for arguments, judge in RUNS:
+    for asked, judge in RUNS:
         try:
-            # One case fails on purpose, and the run's own account of it would alarm.
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                results = runner.run(*arguments, *shared, "measure.budget=200ms", "timeout.case=60s").results
+            request = replace(asked, overrides=[*asked.overrides, *shared, "measure.budget=200ms", "timeout.case=60s"])
+            results = api.run(request).results  # unheard, since one case fails on purpose and that would alarm
         except KernrigError as error:
-            yield Verdict("FAILED", "self-check", str(error))
+            yield Diagnosis("FAILED", "self-check", str(error))
         else:
             yield from judge(list(results))
 
 
-def _show(verdicts: Iterator[Verdict]) -> bool:
+def _show(diagnoses: Iterator[Diagnosis]) -> bool:
     """Print them as they come. True if none failed."""
     width, passed = max(60, shutil.get_terminal_size().columns), True
-    for state, subject, detail in verdicts:
+    for state, subject, detail in diagnoses:
         head = f"{state:<7}{subject:<19}"
         lines = textwrap.wrap(detail, width - len(head), break_long_words=False, break_on_hyphens=False)
         print(head + f"\n{' ' * len(head)}".join(lines), flush=True)

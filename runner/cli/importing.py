@@ -1,68 +1,80 @@
-"""`kernrig import`: make a run from nccl-tests' output."""
+"""`kernrig import`: make a run from the output of another tool."""
 
-import shlex
+import re
 import sys
 from pathlib import Path
 
 from runner.cli.arguments import Parser, store_arguments
 
-_USAGE = "LOG [--op OP] [--world-size N] [KEY=VALUE...]"
-_DESCRIPTION = "Make a run from the text or JSON of nccl-tests,\nas a baseline for `compare` and as curves in MLflow."
+_USAGE = "LOG... [--op OP] [--world-size N] [KEY=VALUE...]\n       kernrig import TRACE [-o FILE] [--world-size N]"
+_DESCRIPTION = """\
+Make a run from the text or JSON of nccl-tests, or the JSON of NVBench,
+as a baseline for `compare` and as curves in MLflow. From a trace of
+torch.profiler, make a config that measures the same collectives."""
 _EPILOG = """\
 LOG is a file, or - for stdin. Launchers' prefixes and NCCL's debug lines may
-stay in. KEY is output_dir, mlflow.enabled, mlflow.uri or mlflow.experiment.
+stay in. KEY is output_dir, mlflow.enabled, mlflow.uri or mlflow.experiment,
+or a label: tags.NAME or env.NAME.
 
 examples:
-  kernrig import all_reduce.log
-  kernrig import old.log --op all_gather --world-size 16"""
+  kernrig import all_reduce.log all_gather.log tags.cluster=east
+  kernrig import old.log --op all_gather --world-size 16
+  kernrig import rank0.json.gz -o replay.yaml"""
+_LABEL = re.compile(r"""\+*(tags|env)\.([\w.-]+)=(['"]?)(.*)\3""", re.DOTALL)
+
+
+def _replay(trace: str, world_size: int | None, target: Path | None) -> int:
+    from runner import api
+    from runner.cli.terminal import notice
+    from runner.report.console import print_calls
+    from runner.report.formats import write_file
+
+    replay = api.import_trace(trace, world_size=world_size)
+    print_calls(replay.calls, sys.stdout)
+    for text in replay.notices:
+        notice(f"note: {text}")
+    if target:
+        write_file(target, replay.config)
+    notice(f"Measure them with: kernrig {target}" if target else "For a config that measures them, add -o replay.yaml")
+    return 0
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("import", _USAGE, _DESCRIPTION, _EPILOG)
     parser.add_argument("--op", help="the collective, where the log does not name it")
     parser.add_argument("--world-size", metavar="N", type=int, help="the number of ranks, where it lists none")
+    parser.add_argument("-o", dest="target", metavar="FILE", type=Path, help="for a trace: the config to write")
     options = parser.read(["/dev/stdin" if word == "-" else word for word in arguments])
-    store = store_arguments(options.words)
-    if len(store.words) != 1:
-        parser.error(f"give one LOG{f', not {len(store.words)}' if store.words else ''}")
+    store = store_arguments([word for word in options.words if not _LABEL.fullmatch(word)])
+    labels: dict[str, dict[str, str]] = {"tags": {}, "env": {}}
+    for label in filter(None, map(_LABEL.fullmatch, options.words)):
+        labels[label[1]][label[2]] = label[4]
+    if not store.words:
+        parser.error("give a LOG")
     if options.world_size is not None and not 0 < options.world_size < 2**31:
         parser.error(f"--world-size {options.world_size} is not a number of ranks")
 
-    from runner.pipeline.publish import Publisher, write_report
-    from runner.redaction import redact, redact_argument
-    from runner.report.console import print_tables
-    from runner.report.tables import printable
-    from runner.results.nccl_tests import read_file
-    from runner.results.writer import RunWriter, hold, mark_latest, new_folder
+    from runner import api
+    from runner.cli.terminal import Terminal
+    from runner.importers.torch_trace import is_trace
 
-    imported = read_file(Path(store.words[0]).expanduser(), options.op, options.world_size)
-    failed = sum(result.failed for result in imported.results)
-    folder = new_folder(store.output_dir)
-    with hold(folder):
-        writer = RunWriter.create(
-            folder,
-            folder.name,
-            command=["kernrig", "import", *map(redact_argument, arguments)],
-            config=redact({"mlflow": store.mlflow.model_dump()}) if store.mlflow.model_fields_set else {},
-            environment=imported.environment,
-        )
-        for result in imported.results:
-            writer.append(result)
-        writer.update(status="failed" if failed else "finished")
-    mark_latest(folder)
-    write_report(folder)
-    run = writer.snapshot()
-    print_tables([run], sys.stdout)
-    for notice in imported.notices:
-        print(f"kernrig: {printable(notice)}", file=sys.stderr)
-
-    publisher = Publisher(store.mlflow, store.output_dir)
-    publisher.complete(run)
-    if link := publisher.finish([run]):
-        print(link, file=sys.stderr)
-    if publisher.problem:
-        print(f"kernrig: the copy to MLflow is incomplete: {publisher.problem}", file=sys.stderr)
-        print(f"Complete it with: kernrig sync {shlex.quote(str(folder))}", file=sys.stderr)
-    count = f"{len(imported.results)} result{'s' * (len(imported.results) > 1)}"
-    print(f"Imported {count}{f', {failed} failed,' if failed else ''} into {folder}", file=sys.stderr)
-    return 1 if failed else 3 if publisher.problem else 0
+    if is_trace(Path(store.words[0]).expanduser()):
+        if len(options.words) > 1 or options.op:
+            parser.error("a trace is imported alone, and takes only -o and --world-size")
+        if options.target and options.target.suffix not in (".yaml", ".yml"):
+            parser.error(f"-o {options.target} is to be a config, so it must end in .yaml")
+        return _replay(store.words[0], options.world_size, options.target)
+    if options.target:
+        parser.error(f"-o is for a trace of torch.profiler, and {store.words[0]} cannot be read as one")
+    finished = api.import_log(
+        *store.words,
+        tags=labels["tags"],
+        env=labels["env"],
+        op=options.op,
+        world_size=options.world_size,
+        output_dir=store.output_dir,
+        mlflow=store.mlflow,
+        command_line=["import", *arguments],
+        listener=Terminal(),
+    )
+    return finished.exit_code

@@ -1,28 +1,24 @@
 """The `kernrig` command: choose the subcommand, and turn failures into messages and exit codes."""
 
+import gc
 import importlib
+import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType, ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from runner.errors import KernrigError, Terminated, exit_code_of
+from runner.cli.commands import COMMANDS
+from runner.errors import KernrigError, StorageError, Terminated, exit_code_of
 from runner.redaction import redact_text
 
-# Each is imported only when it is used, which keeps `--help` and config errors quick.
-COMMANDS = {
-    "plan": ("plan", "validate and list the cases; measure nothing"),
-    "list": ("listing", "the built-in benchmarks and suites"),
-    "resume": ("resume", "finish a run that was cut short"),
-    "ab": ("ab", "run two sides interleaved, and say whether B is slower"),
-    "compare": ("compare", "verdicts from two stored runs"),
-    "report": ("report", "show or export stored runs"),
-    "import": ("importing", "make a run from nccl-tests output"),
-    "ui": ("ui", "start MLflow's UI and print the link to the curves"),
-    "sync": ("sync", "bring MLflow up to date from run folders"),
-    "doctor": ("doctor", "what this machine can do, and what is missing"),
-}
+_FLAGS_WITH_VALUES = (
+    "--config-dir", "-cd", "--config-name", "-cn", "--threshold", "--max-rounds", "--ignore", "--format", "--output",
+    "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by",
+)  # fmt: skip
 
 
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
@@ -34,12 +30,11 @@ def _stop(number: int, _frame: FrameType | None) -> NoReturn:
 def find_command(arguments: list[str]) -> tuple[ModuleType, list[str]]:
     """The subcommand's module, and the arguments that are its own."""
     for index, word in enumerate(arguments):
-        if word.startswith("-") or arguments[index - 1 : index] in (["--config-dir"], ["-cd"], ["--threshold"]):
+        if word.startswith("-") or (index and arguments[index - 1] in _FLAGS_WITH_VALUES):
             continue
         if word in COMMANDS:
-            return importlib.import_module(f"runner.cli.{COMMANDS[word][0]}"), arguments[:index] + arguments[
-                index + 1 :
-            ]
+            module = importlib.import_module(f"runner.cli.{COMMANDS[word][0]}")
+            return module, arguments[:index] + arguments[index + 1 :]
         break
     return importlib.import_module("runner.cli.run"), arguments
 
@@ -60,9 +55,40 @@ def main(arguments: list[str]) -> int:
     return code
 
 
+class _Stdout(io.TextIOWrapper):
+    """Tells a failure to write here from one of any other file. What is left unwritten is dropped."""
+
+    def write(self, text: str) -> int:
+        with self._explained():
+            return super().write(text)
+
+    def flush(self) -> None:
+        with self._explained():
+            super().flush()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            raise StorageError(f"cannot write to stdout: {error.strerror}") from None
+
+
 def entry() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # µ in an ASCII locale
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:  # closed, so the next file to be opened would get its number
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w"))
+    out: Any = sys.stdout
+    settings = {"line_buffering": out.line_buffering, "write_through": out.write_through, "encoding": out.encoding}
+    sys.stdout = _Stdout(out.buffer, errors="replace", **settings)  # µ in an ASCII locale
+    sys.stderr.reconfigure(errors="replace")  # type: ignore[union-attr]
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
-    sys.exit(main(sys.argv[1:]))
+    code = main(sys.argv[1:])
+    gc.freeze()  # or Python would spend a fifth of a second on collecting what the exit frees anyway
+    sys.exit(code)

@@ -2,9 +2,30 @@
 
 import json
 import sys
+from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser
 from runner.cli.request import add_config_flags, read_request
+from runner.units import counted
+
+if TYPE_CHECKING:
+    from runner.plan.case import Case
+
+
+def _row(case: "Case") -> dict[str, object]:
+    row = {"case": case.name, "bench": case.bench, "axes": case.axes, "device": case.device, "skip": case.skip}
+    return {**row, **(case.resources or {})}
+
+
+def _line(case: "Case", with_host: bool) -> str:
+    parts = [case.name, f"{case.host} {case.device}" if with_host else case.device]
+    if used := case.resources:
+        parts.append(
+            f"{used['registers']} registers, {used['shared_bytes']:,} B shared, {used['local_bytes']:,} B local"
+        )
+    if case.skip:
+        parts.append(f"skipped: {case.skip}")
+    return "  ".join(parts)
 
 
 def main(arguments: list[str]) -> int:
@@ -14,35 +35,29 @@ def main(arguments: list[str]) -> int:
         "Validate a run's arguments, compile its CUDA sources and list its cases.\nNothing is measured or stored.",
     )
     add_config_flags(parser)
-    parser.add_argument("--json", action="store_true", help="a list of {case, bench, axes, device, skip}")
+    parser.add_argument(
+        "--json", action="store_true", help="a list of {case, bench, axes, device, skip}, with a kernel's resources"
+    )
     options = parser.read(arguments)
-    from runner.config.jobs import Jobs
-
-    source = Jobs(read_request(options.words, options))
-    jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.pipeline.starting import plan_only
-    from runner.report.progress import notice
+    from runner import api
+    from runner.cli.terminal import Terminal, notice
     from runner.report.tables import printable
 
-    if not (cases := plan_only(jobs)):  # this process only served the first host of a launch
+    plan = api.plan(read_request(options.words, options), Terminal())
+    if not (cases := plan.cases):  # this process only served the first host of a launch
         return 0
     several = len({case.host for case in cases}) > 1
     if options.json:
-        rows = (
-            json.dumps(
-                {"case": case.name, "bench": case.bench, "axes": case.axes, "device": case.device, "skip": case.skip}
-            )
-            for case in cases
-        )
-        print("[\n" + ",\n".join(rows) + "\n]")
+        print("[\n" + ",\n".join(json.dumps(_row(case)) for case in cases) + "\n]")
     else:
-        lines = (
-            f"{case.name}  {f'{case.host} ' * several}{case.device}" + (f"  skipped: {case.skip}" if case.skip else "")
-            for case in cases
-        )
-        print("\n".join(map(printable, lines)))
+        print("\n".join(printable(_line(case, several)) for case in cases))
     sys.stdout.flush()
-    skipped = sum(case.skip is not None for case in cases)
-    shape = " (the sweeper's first choice)" if source.adaptive else f" in {len(jobs)} jobs" if len(jobs) > 1 else ""
-    notice(f"{len(cases):,} case{'s' * (len(cases) > 1)}{shape}" + f", {skipped:,} skipped here" * bool(skipped))
+    total = counted(len(cases), "case")
+    if plan.is_first_trial:
+        total += " (the sweeper's first choice)"
+    elif plan.jobs > 1:
+        total += f" in {plan.jobs} jobs"
+    if skipped := sum(case.skip is not None for case in cases):
+        total += f", {skipped:,} skipped here"
+    notice(total)
     return 0

@@ -1,16 +1,13 @@
 """The arguments that describe a run, which `plan` and `ab` take too."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser, is_override
-from runner.cli.main import COMMANDS
-from runner.errors import ConfigError, suggest
-from runner.redaction import redact_argument
-
-if TYPE_CHECKING:
-    from runner.config.jobs import Request
+from runner.cli.commands import COMMANDS
+from runner.config.request import Request
+from runner.errors import ConfigError, did_you_mean, suggest
 
 
 def add_config_flags(parser: Parser, runs: bool = True) -> None:
@@ -20,7 +17,7 @@ def add_config_flags(parser: Parser, runs: bool = True) -> None:
         action="append",
         default=[],
         metavar="DIR",
-        help="a folder with your own bench/ and suite/",
+        help="a folder with your own bench/, suite/ and other config groups",
     )
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="a FILE under --config-dir, by its name")
     if runs:
@@ -43,13 +40,12 @@ def _find_file(word: str) -> Path:
         beside = [str(path.with_name(file.name)) for file in path.parent.glob("*.y*ml")]
         raise ConfigError(f"there is no file {word}. {suggest(word, beside)}")
     built_in = {file.stem: f"{file.parent.name}={file.stem}" for file in BUILT_IN.glob("[bs]*/*.yaml")}
-    hint = f"Did you mean '{built_in[word]}'?" if word in built_in else suggest(word, COMMANDS)
+    meant = built_in | {file.stem: file.name for file in Path.cwd().glob("*.y*ml")}
+    hint = did_you_mean([meant[word]]) if word in meant else suggest(word, COMMANDS)
     raise ConfigError(f"'{word}' is no command, file or NAME=VALUE. {hint}")
 
 
-def read_request(words: list[str], options: argparse.Namespace) -> "Request":
-    from runner.config.jobs import Request
-
+def read_request(words: list[str], options: argparse.Namespace, command_line: Sequence[str] = ()) -> Request:
     files = [_find_file(word) for word in words if not is_override(word)]
     folders = tuple(Path(folder).expanduser().resolve() for folder in options.config_dir)
     if name := options.config_name:
@@ -62,8 +58,4 @@ def read_request(words: list[str], options: argparse.Namespace) -> "Request":
     overrides = [word for word in words if is_override(word)]
     if options.profile and not {"profile=nsys", "profile=ncu", "profile.mode=nsys", "profile.mode=ncu"} & {*overrides}:
         overrides.append("profile.mode=external")  # last, so that nothing takes it back
-    return Request(files[0] if files else None, overrides, getattr(options, "multirun", False), folders)
-
-
-def recorded(command: list[str]) -> list[str]:
-    return [redact_argument(word) for word in ("kernrig", *command)]
+    return Request(files[0] if files else None, overrides, getattr(options, "multirun", False), folders, command_line)

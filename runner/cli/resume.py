@@ -1,12 +1,11 @@
 """`kernrig resume`."""
 
-import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser, store_arguments
 
 if TYPE_CHECKING:
-    from runner.pipeline.ending import Finished
+    from runner.commands.finished import Finished
 
 
 def execute(arguments: list[str]) -> "Finished":
@@ -19,19 +18,17 @@ def execute(arguments: list[str]) -> "Finished":
     )
     parser.add_argument("--failed", action="store_true", help="also retry failures, and what was given up after them")
     options = parser.read(arguments)
+    from runner import api
+    from runner.cli.terminal import Terminal
     from runner.config.overrides import read_value, split_word
-    from runner.pipeline.resuming import resume
-    from runner.pipeline.survey import follow_if_launched
-    from runner.results.folder import find_folder
 
     given = [read_value(split_word(word)) for word in options.words if word.startswith("env.")]
     words, output_dir, mlflow = store_arguments([word for word in options.words if not word.startswith("env.")])
     if len(words) > 1:
         parser.error("give one RUN")
-    secrets: dict[str, Any] = {**os.environ, **{override.key[1]: override.value for override in given}}
-    # Only the first host has the folder.
-    return follow_if_launched(None) or resume(
-        find_folder(words[0] if words else "latest", output_dir), options.failed, mlflow, secrets
+    secrets = {override.key[1]: override.value for override in given}
+    return api.resume(
+        *words, failed=options.failed, secrets=secrets, output_dir=output_dir, mlflow=mlflow, listener=Terminal()
     )
 
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from runner import __version__
 from runner.cli.arguments import Parser
-from runner.cli.main import COMMANDS
-from runner.cli.request import add_config_flags, read_request, recorded
+from runner.cli.commands import COMMANDS
+from runner.cli.request import add_config_flags, read_request
+from runner.version import __version__
 
 if TYPE_CHECKING:
-    from runner.pipeline.ending import Finished
+    from runner.commands.finished import Finished
 
 _DESCRIPTION = """\
 Measure GPU kernels and collectives that are described in YAML, store the
@@ -68,13 +68,10 @@ def execute(arguments: list[str]) -> "Finished | None":
 
         show(options)
         return None
-    from runner.config.jobs import Jobs
+    from runner import api
+    from runner.cli.terminal import Terminal
 
-    source = Jobs(read_request(options.words, options))
-    jobs = None if source.adaptive else source.expand()
-    from runner.pipeline.starting import start
-
-    return start(source, jobs, recorded(arguments))
+    return api.run(read_request(options.words, options, arguments), Terminal())
 
 
 def main(arguments: list[str]) -> int:

@@ -3,15 +3,16 @@
 import argparse
 import json
 
-from runner.cli.main import COMMANDS
+from runner.cli.commands import COMMANDS
 from runner.cli.request import read_request
 from runner.config import inspection
 from runner.config.jobs import Jobs
+from runner.config.json_schema import json_schema
 
 
 def show(options: argparse.Namespace) -> None:
     if options.schema:
-        print(json.dumps(inspection.json_schema(), indent=1))
+        print(json.dumps(json_schema(), indent=1))
     elif options.shell_completion:
         inspection.complete(options.words, list(COMMANDS))
     elif options.info:

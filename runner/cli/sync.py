@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser
 from runner.errors import ConfigError
+from runner.units import counted
 
 if TYPE_CHECKING:
-    from runner.pipeline.publish import Publisher
+    from runner.commands.publishing import Publisher
     from runner.results.folder import Run
 
 _USAGE = "[RUN...] [output_dir=DIR] [mlflow.KEY=VALUE]"
@@ -41,7 +42,7 @@ def _copy(publisher: "Publisher", folders: "list[list[Run]]") -> None:
         print(f"kernrig: the copy to MLflow is incomplete: {publisher.problem}", file=sys.stderr)
         print("The run folders are unchanged. Run `kernrig sync` again once that is mended.", file=sys.stderr)
     else:
-        count = f"{len(folders)} run{'s' * (len(folders) > 1)}"
+        count = counted(len(folders), "run")
         print(f"{publisher.address} is up to date with {count}: {publisher.copied} series copied.\n{link}")
 
 
@@ -49,8 +50,8 @@ def main(arguments: list[str]) -> int:
     options = Parser("sync", _USAGE, _DESCRIPTION, _EPILOG).read(arguments)
 
     from runner.cli.stores import Stores
+    from runner.commands.publishing import Publisher
     from runner.config.schema import Mlflow
-    from runner.pipeline.publish import Publisher
     from runner.redaction import redact_text
     from runner.results.folder import find_folder, list_folders, open_runs
     from runner.tracking.address import Address, resolve
@@ -63,21 +64,24 @@ def main(arguments: list[str]) -> int:
 
     code = 0
     work: dict[Address, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    settings: dict[Address, Mlflow] = {}
     for folder in folders:
         try:
-            placed = [(resolve(*stores.of(run)), run) for run in open_runs(folder) if run.results]
+            placed = [(stores.of(run), run) for run in open_runs(folder) if run.results]
         except ConfigError as error:
             if named:
                 raise
             print(f"kernrig: left out: {redact_text(str(error))}", file=sys.stderr)  # it must not hold up the rest
             code = 3
             continue
-        for address, run in placed:
+        for (chosen, output_dir), run in placed:
+            address = resolve(chosen, output_dir)
+            settings[address] = chosen
             work[address][folder].append(run)
     if not work and not code:
         print("There are no results to copy.")
     for address, found in work.items():
-        publisher = Publisher(Mlflow(uri=address.uri, experiment=address.experiment), address.output_dir)
+        publisher = Publisher(settings[address], address.output_dir)
         _copy(publisher, list(found.values()))
         code = 3 if publisher.problem else code
     return code

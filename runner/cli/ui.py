@@ -8,7 +8,8 @@ from runner.errors import ConfigError
 
 if TYPE_CHECKING:
     from runner.cli.stores import Stores
-    from runner.pipeline.publish import Publisher
+    from runner.commands.publishing import Publisher
+    from runner.tracking.links import Links
 
 _USAGE = "[RUN...] [--port N] [output_dir=DIR] [mlflow.KEY=VALUE]"
 _DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves."
@@ -23,10 +24,10 @@ examples:
   ssh -L 5000:127.0.0.1:5000 gpu-host    # to look from another machine"""
 
 
-def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, str | None]":
-    """Bring the store up to date with the runs, and give its experiment's id and the key of their view."""
+def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, Links | None]":
+    """Bring the store up to date with the runs, and give its experiment's id and the links to their view."""
     from runner.cli.stores import is_going
-    from runner.pipeline.publish import Publisher
+    from runner.commands.publishing import Publisher
     from runner.results.folder import LATEST, find_folder, list_folders, open_runs
 
     references = stores.references or ([LATEST] if list_folders(stores.output_dir) else [])
@@ -41,8 +42,8 @@ def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, str | None]":
     try:
         for run in runs if address.database else ():  # looking never uploads to a store that others share
             publisher.complete(run, is_going(run))
-        key = publisher.save_view(runs)
-        return publisher, publisher.experiment_id(), key
+        links = publisher.save_view(runs)
+        return publisher, publisher.experiment_id(), links
     finally:
         publisher.close()
 
@@ -55,25 +56,26 @@ def main(arguments: list[str]) -> int:
         parser.error(f"--port {options.port} is not between 1 and 65535")
 
     from runner.cli.stores import Stores
-    from runner.tracking import server, views
+    from runner.tracking import ports, server
+    from runner.tracking.links import runs_link
 
-    publisher, experiment_id, key = _prepare(Stores(options.words))
+    publisher, experiment_id, links = _prepare(Stores(options.words))
     if publisher.problem or experiment_id is None:
         print(f"kernrig: cannot use MLflow: {publisher.problem}", file=sys.stderr)
         return 3
 
     def print_links(base: str) -> None:
-        if key:
-            print(f"Curves: {views.curves_link(base, experiment_id, key)}")
-        print(f"All runs: {views.runs_link(base, experiment_id)}", flush=True)
+        if links:
+            print(links.lines(base))
+        print(f"All runs: {runs_link(base, experiment_id)}", flush=True)
 
     if publisher.address.server:
         print_links(publisher.address.server)
         return 0
     server.require_ui()
-    port = server.choose_port(options.port)
+    port = ports.choose_port(options.port)
     print(f"Starting MLflow's UI on port {port}. Ctrl-C stops it.", file=sys.stderr)
     with server.serving(publisher.address, port) as process:
-        print_links(f"http://{server.HOST}:{port}")
+        print_links(f"http://{ports.HOST}:{port}")
         process.wait()
     return 0

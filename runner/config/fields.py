@@ -1,15 +1,20 @@
 """Field types of the schema. Each reads what people write, and dumps in a form that reads back the same."""
 
+import enum
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, SkipValidation, WithJsonSchema
 
 from runner import expressions
 from runner.errors import BadValue, shorten, suggest
-from runner.units import parse_count, parse_duration, parse_fraction, parse_number
+from runner.units import Scalar, parse_count, parse_duration, parse_fraction, parse_number
 
+EXTENSION_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")
+PARCEL_SUFFIX = ".pickle"  # of a function that `runner.bench` was given
+CODE_SUFFIXES = (".py", PARCEL_SUFFIX, *EXTENSION_SUFFIXES)
+DATA_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 COUNTERS = {
     "dram_throughput": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
     "load_efficiency": "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct",
@@ -17,9 +22,19 @@ COUNTERS = {
     "l1_hit_rate": "l1tex__t_sector_hit_rate.pct",
     "l2_hit_rate": "lts__t_sector_hit_rate.pct",
 }
-FILLS = ("normal", "randint", "uniform", "zeros", "ones", "arange", "output")
+FILLS = ("normal", "randint", "uniform", "zeros", "ones", "arange", "randperm", "output")
+LAYOUTS = ("contiguous", "channels_last")
 DEFAULT_TRACE_CALLS = 10
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class PathTo(enum.Enum):
+    """Marks a type whose values hold a path, which is relative to the file that it stands in."""
+
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    FUNCTION = enum.auto()  # file.py:name, or else a dotted name, which holds no path
+    DATA = enum.auto()  # a file, or file:NAME
 
 
 def _json(*types: str) -> WithJsonSchema:
@@ -48,6 +63,13 @@ def parse_flag(value: object) -> bool:
     return flag
 
 
+def _flag_or_auto(value: object) -> bool | None:
+    try:
+        return None if word(value) == "auto" else parse_flag(value)
+    except BadValue:
+        raise BadValue(f"{shorten(value)} is none of auto, true and false") from None
+
+
 def parse_text(value: object) -> str:
     if value is None or isinstance(value, list | dict):
         raise BadValue(f"expected text, not {shorten(value)}")
@@ -57,7 +79,7 @@ def parse_text(value: object) -> str:
 
 
 def as_list(value: object) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def shorthand(key: str, written: Any) -> BeforeValidator:
@@ -87,8 +109,14 @@ def _warmup(value: object) -> int | float:
         raise BadValue(f"{shorten(value)} is neither a whole number of calls nor a duration such as 100ms") from None
 
 
-def _tolerance(value: object) -> float:
-    number = parse_fraction(value) if word(value).endswith("%") else parse_number(value)
+def _tolerance(value: object) -> float | str:
+    """A number, or else an expression."""
+    try:
+        number = parse_fraction(value) if word(value).endswith("%") else parse_number(value)
+    except BadValue:
+        if not isinstance(value, str) or word(value).endswith("%"):
+            raise
+        return str(_expression(value))
     if number < 0:
         raise BadValue(f"{shorten(value)} is negative")
     return float(number)
@@ -97,6 +125,13 @@ def _tolerance(value: object) -> float:
 def _expression(value: Any) -> Any:
     expressions.names_in(value)  # parses every part
     return value
+
+
+def _paths(value: object) -> str | tuple[str, ...]:
+    paths = tuple(parse_text(item) for item in as_list(value))
+    if not paths:
+        raise BadValue("the list names no file")
+    return paths[0] if len(paths) == 1 else paths
 
 
 def _devices(value: object) -> str | tuple[str, ...]:
@@ -130,8 +165,26 @@ def _fill(value: object) -> str | int | float:
     return parse_number(value) if re.match(r"[+-]?\.?\d", word(value)) else pick(value, FILLS)
 
 
+def _layout(value: object) -> Any:
+    return _expression(value) if isinstance(value, list) else pick(value, LAYOUTS)
+
+
+def _peak(value: object) -> float | None:
+    if word(value) == "auto":
+        return None
+    if (number := parse_number(value)) <= 0:
+        raise BadValue(f"{shorten(value)} is not above 0")
+    return float(number)
+
+
+def _points(value: object) -> Any:
+    if isinstance(value, str) or (isinstance(value, list) and all(isinstance(row, dict) for row in value)):
+        return value
+    raise BadValue(f"expected rows such as [{{m: 1, n: 2}}], or the name of a file, not {shorten(value)}")
+
+
 def _env_value(value: object) -> str | tuple[str | None, ...] | None:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return None if value is None else parse_text(value)
     if not value:
         raise BadValue("the list of values is empty")
@@ -149,6 +202,12 @@ _AS_IS = PlainSerializer(lambda value: value)
 _NUMERIC = _json("number", "string")
 
 Flag = Annotated[bool, PlainValidator(parse_flag), _json("boolean", "string")]
+AutoFlag = Annotated[  # None is `auto`
+    bool | None,
+    PlainValidator(_flag_or_auto),
+    PlainSerializer(lambda flag: "auto" if flag is None else flag),
+    _json("boolean", "string"),
+]
 Text = Annotated[str, PlainValidator(parse_text), _json("string", "number", "boolean")]
 Count = Annotated[int, PlainValidator(parse_count), _NUMERIC]
 PositiveCount = Annotated[int, PlainValidator(lambda value: parse_count(value, 1)), _NUMERIC]
@@ -167,8 +226,23 @@ Warmup = Annotated[  # an int is calls, a float is seconds
     _NUMERIC,
 ]
 Share = Annotated[float, PlainValidator(parse_fraction), PlainSerializer(lambda share: f"{share * 100:g}%"), _NUMERIC]
-Tolerance = Annotated[float, PlainValidator(_tolerance), _NUMERIC]
+Tolerance = Annotated[float | str, PlainValidator(_tolerance), _AS_IS, _NUMERIC]
 Expression = Annotated[Any, PlainValidator(_expression), _AS_IS]
+File = Annotated[Text, PathTo.FILE]
+Files = Annotated[str | tuple[str, ...], PlainValidator(_paths), _AS_IS, _json("string", "array"), PathTo.FILE]
+Folder = Annotated[Text, PathTo.FOLDER]
+Function = Annotated[Text, PathTo.FUNCTION]
+DataFile = Annotated[Text, PathTo.DATA]
+Layout = Annotated[Any, PlainValidator(_layout), _AS_IS, _json("string", "array")]
+Peak = Annotated[  # None is `auto`
+    float | None, PlainValidator(_peak), PlainSerializer(lambda peak: peak or "auto"), _NUMERIC
+]
+Points = Annotated[  # a file's rows take the place of its name once the benchmark is resolved
+    list[dict[str, Any]], PlainValidator(_points), _AS_IS, _json("array", "string")
+]
+AxisValues = Annotated[  # read once the key has been moved under `axes`
+    Scalar | list[Scalar] | None, SkipValidation, _AS_IS, _json("string", "number", "boolean", "array")
+]
 Devices = Annotated[str | tuple[str, ...], PlainValidator(_devices), _AS_IS, _json("string", "array")]
 Counters = Annotated[tuple[str, ...], PlainValidator(_counters), _AS_IS, _json("boolean", "string", "array")]
 TraceCalls = Annotated[

@@ -1,4 +1,4 @@
-"""Hydra's --cfg, --info and shell completion, and the JSON Schema. Secrets stay out of all that they print."""
+"""Hydra's --cfg, --info and shell completion. Secrets stay out of all that they print."""
 
 import contextlib
 import io
@@ -8,18 +8,17 @@ import os
 import shlex
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from hydra._internal.hydra import Hydra
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from runner.config.compose import Composer
+from runner.config.hints import dotted_keys
+from runner.config.hydra_internals import Hydra
 from runner.config.jobs import Jobs
 from runner.config.schema import Config
 from runner.config.source import PRIMARY
 from runner.config.stored import as_yaml, dump_config
-from runner.config.validation import dotted_root_keys
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact, redact_argument, redact_text
 
@@ -49,17 +48,18 @@ def config_text(source: Jobs, part: str, package: str | None) -> str:
 def hydra_info(source: Jobs, topic: str) -> str:
     config = config_text(source, "job", None)
     topics = {"all": ("plugins", "searchpath", "defaults-tree", "defaults"), "config": ("searchpath", "defaults")}
-    words = source.composer.hydra_words(source.choices_of_files)
-    source.composer.source.defaults = source.composer.compose(source.choices_of_files).defaults
+    composition = source.composer.compose(source.choices_of_files)
+    source.composer.source.defaults, words = composition.defaults, composition.words
     text, root = io.StringIO(), logging.getLogger()
-    for name in topics.get(topic, (topic,)):
-        # Hydra prints through a handler that it adds to the root logger each time.
-        with (
-            contextlib.redirect_stdout(text),
-            mock.patch.object(root, "handlers", []),
-            mock.patch.object(root, "level", 0),
-        ):
-            Hydra("kernrig", source.composer.loader).show_info(name, PRIMARY, words)
+    handlers, level = root.handlers, root.level
+    try:
+        for name in topics.get(topic, (topic,)):
+            root.handlers = []  # Hydra prints through a handler that it adds to the root logger each time
+            with contextlib.redirect_stdout(text):
+                Hydra("kernrig", source.composer.loader).show_info(name, PRIMARY, words)
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)
     return redact_text(text.getvalue()) + (f"\nConfig\n******\n{config}" if topic in topics else "")
 
 
@@ -71,14 +71,14 @@ def _candidates(line: str, commands: list[str]) -> list[str]:
     word = "" if line.endswith(" ") or not words else words.pop()
     folders = [Path(folder) for flag, folder in itertools.pairwise(words) if flag in ("--config-dir", "-cd")]
     loader = Composer(None, tuple(filter(Path.is_dir, folders))).loader
-    groups = ("bench", "suite", "profile", "hydra/launcher", "hydra/sweeper")
+    groups = ("bench", "suite", "profile", "hydra/launcher", "hydra/sweeper", *loader.list_groups(""))
     group, equals, value = word.partition("=")
     if equals:
         head = f"{group}={value[: max(map(value.rfind, '[,')) + 1]}"
         options = [head + option for option in loader.get_group_options(group)] if group in groups else []
     else:
         files = [str(path) for path in Path(os.path.dirname(word)).glob("*.y*ml")]
-        options = [*(() if words else commands), *(f"{key}=" for key in (*groups, *dotted_root_keys())), *files]
+        options = [*(() if words else commands), *(f"{key}=" for key in (*groups, *dotted_keys(Config))), *files]
     return sorted({option for option in options if option.startswith(word)})
 
 
@@ -91,27 +91,3 @@ def complete(words: list[str], commands: list[str]) -> None:
         Hydra("kernrig", Composer().loader).shell_completion(PRIMARY, words)
     except (ValueError, HydraException) as error:
         raise ConfigError(f"{error}. Try: kernrig -sc install=bash") from None
-
-
-def json_schema() -> dict[str, Any]:
-    """For a file with root keys, or with one bare benchmark."""
-    schema = Config.model_json_schema()
-    definitions = schema.pop("$defs")
-    anything = {"defaults": {"type": "array"}, "hydra": {"type": "object"}}
-    profile = {"anyOf": [schema["properties"]["profile"], {"type": ["string", "boolean"]}]}
-    definitions["Config"] = {
-        **schema,
-        "properties": {**schema["properties"], **anything, "profile": profile},
-        "patternProperties": {"^(x-|_|\\.)": {}},
-    }
-    for key in definitions["Benchmark"]["properties"].values():  # in a variant, null removes a key
-        if "type" in key or "$ref" in key:
-            key["anyOf"] = [{name: key.pop(name) for name in ("type", "$ref", "enum") if name in key}, {"type": "null"}]
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "kernrig",
-        "if": {"anyOf": [{"required": ["kind"]}, {"required": ["variants"]}]},
-        "then": {"$ref": "#/$defs/Benchmark"},
-        "else": {"$ref": "#/$defs/Config"},
-        "$defs": definitions,
-    }

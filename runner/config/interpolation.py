@@ -1,6 +1,7 @@
 """Resolving `${...}`, within limits."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -12,12 +13,16 @@ from runner.config.reader import MAX_FILE_BYTES, MAX_NODES, KeyPath
 from runner.errors import ConfigError
 
 
-def interpolate(data: dict[str, Any], origins: Origins) -> dict[str, Any]:
-    resolved: dict[str, Any] = _restore_text(_resolve(data, origins))
-    return resolved
+def interpolate(data: dict[str, Any], origins: Origins, helpers: Collection[str], cache: dict[str, Any]) -> Any:
+    """`data` resolved, and without the keys in `helpers`, which are there only to be referred to.
+
+    `cache` holds what resolvers such as `now` have given, so that every job of a sweep gets the same.
+    """
+    resolved = _resolve(data, origins, helpers, cache)
+    return _restore_text({key: value for key, value in resolved.items() if key not in helpers})
 
 
-def _resolve(data: dict[str, Any], origins: Origins) -> Any:
+def _resolve(data: dict[str, Any], origins: Origins, helpers: Collection[str], cache: dict[str, Any]) -> Any:
     if "${" not in repr(data):
         return data
     budget = MAX_NODES * 10
@@ -26,7 +31,7 @@ def _resolve(data: dict[str, Any], origins: Origins) -> Any:
         nonlocal budget
         resolved: Any = {} if isinstance(node, DictConfig) else [None] * len(node)
         names: Any = node if isinstance(node, DictConfig) else range(len(node))
-        for name in names:
+        for name in (name for name in names if key or name not in helpers):
             try:
                 value = "???" if OmegaConf.is_missing(node, name) else node[name]
             except (OmegaConfBaseException, RecursionError) as error:
@@ -39,7 +44,11 @@ def _resolve(data: dict[str, Any], origins: Origins) -> Any:
 
     _refuse_bomb(data, origins)
     try:
-        return resolve(OmegaConf.create(data), ())
+        root = OmegaConf.create(data)
+        OmegaConf.get_cache(root).update(cache)
+        resolved = resolve(root, ())
+        cache.update(OmegaConf.get_cache(root))
+        return resolved
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: bad interpolation ({str(error).splitlines()[0]})") from None
 

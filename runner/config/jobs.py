@@ -4,33 +4,31 @@ import itertools
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.compose import Composer
+from runner.config.hydra_node import Hooks, unused_keys
 from runner.config.overrides import MAX_JOBS, Override, read_choices, read_value, split_word
+from runner.config.precedence import outranked
 from runner.config.profiling import apply_profile_mode
+from runner.config.request import Request
 from runner.config.resolve import Job, resolve
 from runner.config.validation import refuse
 from runner.errors import ConfigError
-from runner.redaction import redact_variables
-from runner.units import Scalar
-
-
-@dataclass(frozen=True)
-class Request:
-    file: Path | None = None
-    overrides: list[str] = field(default_factory=list)
-    multirun: bool = False
-    config_dirs: tuple[Path, ...] = ()
+from runner.redaction import redact_argument, redact_variables
+from runner.units import Scalar, parse_value
 
 
 def _as_axis(override: Override) -> tuple[str, Scalar | None]:
     """A swept override as its cases show it. A variable has its own name, as it does where it is a list."""
     key, value = override.key, override.value if isinstance(override.value, Scalar | None) else override.text
+    if key[0] == "axes" and isinstance(value, str) and value.startswith("'"):
+        value = str(parse_value(value).value)
     if override.is_verbatim:
         value = redact_variables({key[-1]: value})[key[-1]]
     return key[1] if key[0] in ("axes", "env") and len(key) == 2 else override.name, value
@@ -40,8 +38,15 @@ class Jobs:
     """The jobs of one command. Files are read once, so a sweep runs from what they held at its start."""
 
     def __init__(self, request: Request) -> None:
-        self.composer = Composer(request.file, request.config_dirs)
+        file = Path(request.file).expanduser().resolve() if request.file else None
+        folders = tuple(Path(folder).expanduser().resolve() for folder in request.config_dirs)
+        if request.data is not None:
+            if file:
+                raise ConfigError("a request has a file or data, not both")
+            file = Path.cwd() / "runner.bench"  # it is never read, but paths are relative to it
+        self.composer = Composer(file, folders, request.data)
         given = [split_word(word) for word in request.overrides]
+        given = [self.composer.classify(override, given) for override in given]
         self._refuse_repeats(given, request.multirun)
         self.given = given
         # Hydra's own node does not depend on which of several swept files is chosen.
@@ -56,6 +61,11 @@ class Jobs:
             # Hydra would ignore it, and a login node would be measured in place of the cluster.
             if override.name in ("hydra/launcher", "hydra/sweeper") and override.text != "basic" and not self.multirun:
                 raise ConfigError(f"argument {override.word} needs -m")
+        self._trials = itertools.count()
+
+    @cached_property
+    def hooks(self) -> Hooks | None:
+        return Hooks(self.hydra, self.multirun) if self.hydra.hydra.callbacks else None
 
     @staticmethod
     def _refuse_repeats(overrides: list[Override], multirun: bool) -> None:
@@ -87,16 +97,21 @@ class Jobs:
         params: Any = self.hydra.hydra.sweeper.get("params") if self.multirun else None
         declared: Any = OmegaConf.to_container(params) if params else {}
         words = [f"{name}={_as_typed(value)}" for name, value in declared.items()]
-        last = {override.key: override for override in (*map(split_word, words), *self.given)}
+        from_file = [self.composer.classify(split_word(word), self.given) for word in words]
+        last = {override.key: override for override in (*from_file, *self.given)}
         return list(last.values())
 
-    def job(self, overrides: list[Override], swept: list[Override]) -> tuple[Job, dict[str, str]]:
-        data, origins = self.composer.data(overrides)
-        config, unused = resolve(data, origins, overrides)
+    def job(self, overrides: list[Override], swept: list[Override], number: int) -> tuple[Job, dict[str, str]]:
+        data, origins, idle = self.composer.data(overrides, number)
+        hydras = {override.name: override.text for override in overrides if override.is_hydras}
+        idle += unused_keys(origins, hydras, self.multirun)
+        config, unused, losses = resolve(data, origins, overrides)
+        losses += outranked(overrides, self.given, config)
         config, notices = apply_profile_mode(config)
         varied = {name: value for name, value in map(_as_axis, swept) if name not in unused}
         home = self.composer.file.parent if self.composer.file else Path.cwd()
-        return Job(config, varied, origins, tuple(notices), home), unused
+        typed = tuple(redact_argument(f"~{o.name}" if o.delete else f"{o.name}={o.text}") for o in overrides)
+        return Job(config, varied, origins, (*idle, *losses, *notices), home, typed), unused
 
     def _searched(self) -> list[Override]:
         return [
@@ -122,9 +137,9 @@ class Jobs:
                 for override, first in zip(searched, firsts, strict=True)
             ]
         else:
-            chosen = [read_value(split_word(word)) for word in words]
+            chosen = [read_value(self.composer.classify(split_word(word), self.given)) for word in words]
         fixed = [read_value(override) for override in self.overrides() if override not in searched]
-        job, unused = self.job([*fixed, *chosen], chosen)
+        job, unused = self.job([*fixed, *chosen], chosen, 0 if words is None else next(self._trials))
         refuse(unused.values())
         return job
 
@@ -133,8 +148,10 @@ class Jobs:
         if (count := math.prod(map(len, choices))) > MAX_JOBS:
             raise ConfigError(f"the sweep has {count:,} jobs; the limit is {MAX_JOBS:,}")
         made = [
-            self.job(list(chosen), [override for override, of in zip(chosen, choices, strict=True) if len(of) > 1])
-            for chosen in itertools.product(*choices)
+            self.job(
+                list(chosen), [override for override, of in zip(chosen, choices, strict=True) if len(of) > 1], number
+            )
+            for number, chosen in enumerate(itertools.product(*choices))
         ]
         # An axis is unknown only if no job has it: `-m bench=barrier,all_reduce size=1MiB` is fine.
         refuse(problem for name, problem in made[0][1].items() if all(name in unused for _, unused in made))

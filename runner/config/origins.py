@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner.config.reader import Document, KeyPath
 
@@ -27,12 +28,33 @@ class Origins:
         for length in range(len(key), 0, -1):
             for package, document in reversed(self.files):
                 inner = key[len(package) : length]
-                if key[:length][: len(package)] == package and (not inner or inner in document.lines):
-                    return Origin(f"{_shown(document.path)}:{document.lines.get(inner, 1)}", document.path.parent)
+                if key[:length][: len(package)] == package and (
+                    not inner or not document.lines or inner in document.lines
+                ):
+                    line = f":{document.lines.get(inner, 1)}" if document.lines else ""
+                    return Origin(f"{_shown(document.path)}{line}", document.path.parent)
         for start, text in reversed(self.arguments):
             if start[: len(key)] == key:
                 return Origin(f"argument {text}", Path.cwd())
         return None
+
+    def is_set(self, key: KeyPath) -> bool:
+        """Whether the user set this key, to whatever value. The first file is the root config, with the defaults."""
+        for start, text in self.arguments:
+            if key == start or (key[: len(start)] == start and f"{key[-1]}:" in text):
+                return True
+        for package, document in self.files[1:]:
+            node: Any = document.data if key[: len(package)] == package else None
+            for part in key[len(package) :]:
+                node = node.get(part) if isinstance(node, dict) else None
+            if node is not None:
+                return True
+        return False
+
+    def is_set_in(self, bench: str, variant: str | None, key: KeyPath) -> bool:
+        """For a setting, which the root, the benchmark or its variant may have."""
+        places: list[KeyPath] = [(), ("bench", bench), ("bench", bench, "variants", variant or "")]
+        return any(self.is_set((*place, *key)) for place in places)
 
     def folder(self, key: Sequence[str | int]) -> Path:
         origin = self.find(key)

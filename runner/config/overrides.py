@@ -3,19 +3,23 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runner.config.quoting import Quoted, settle
 from runner.config.reader import MAX_DEPTH, plain_scalar
 from runner.config.schema import Config
+from runner.config.specs import specs_for
 from runner.errors import BadValue, ConfigError, shorten
 from runner.redaction import redact_argument, remember
 from runner.units import refuse_ambiguous
 
 MAX_JOBS = 10_000
 GROUPS = ("bench", "suite", "profile")
-ROOT_KEYS = (*Config.model_fields, "suite", "hydra")
+# `runtime` alone is free for an axis of the user's, and means the root's key only in runtime.python.
+ROOT_KEYS = (*(name for name in Config.model_fields if name != "runtime"), "suite", "hydra")
 # Stands for "${" where that is not OmegaConf's, until interpolation is over.
 LITERAL_INTERPOLATION = "\U000f0024{"
 _FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
@@ -29,13 +33,29 @@ class Override:
     text: str  # the part after it
     value: Any = None
     delete: bool = False
+    path: tuple[str, ...] | None = None  # where it applies, if not at its name
+    in_folder: bool = False  # it chooses a file from the config group of its name
 
     @property
     def key(self) -> tuple[str, ...]:
+        if self.path:
+            return self.path
         parts = tuple(self.name.split("."))
         if parts[0] in ("env", "tags"):
             return tuple(self.name.split(".", 1))
-        return parts if parts[0] in ROOT_KEYS else ("axes", self.name)
+        is_root = parts[0] in ROOT_KEYS or (parts[0] == "runtime" and (len(parts) > 1 or self.text.startswith("{")))
+        return parts if is_root or self.in_folder else ("axes", self.name)
+
+    @property
+    def leaves(self) -> dict[tuple[str, ...], Any]:
+        """Each key that it sets, with the value. A mapping sets only the keys that it has."""
+        return {} if self.delete or self.is_group else _leaves(self.key, self.value)
+
+    @property
+    def is_definition(self) -> bool:
+        """It gives a whole benchmark or variant as one mapping, which then ranks as a file's does."""
+        key = self.key
+        return key[0] == "bench" and (len(key) <= 2 or (key[2] == "variants" and len(key) <= 4))
 
     @property
     def is_hydras(self) -> bool:
@@ -43,7 +63,7 @@ class Override:
 
     @property
     def is_group(self) -> bool:
-        return self.name in GROUPS and not self.text.startswith("{")
+        return self.in_folder or (self.name in GROUPS and not self.text.startswith("{"))
 
     @property
     def is_verbatim(self) -> bool:
@@ -54,6 +74,12 @@ class Override:
     @property
     def is_function(self) -> bool:
         return bool(_FUNCTION.fullmatch(self.text.strip()))
+
+
+def _leaves(key: tuple[str, ...], value: Any) -> dict[tuple[str, ...], Any]:
+    if not isinstance(value, dict):
+        return {key: value}
+    return {leaf: item for name, inner in value.items() for leaf, item in _leaves((*key, name), inner).items()}
 
 
 def split_word(word: str) -> Override:
@@ -107,7 +133,7 @@ def _items(text: str) -> list[str]:
 def _value(text: str, verbatim: bool = False) -> Any:
     stripped = text.strip()
     if (inner := _unquoted(text)) is not None:
-        return _text(inner) if verbatim else inner
+        return _text(inner) if verbatim else Quoted(inner)
     if stripped.startswith("[") and stripped.endswith("]"):
         items = (_split if verbatim else _items)(stripped[1:-1]) if stripped[1:-1].strip() else []
         return [_value(item.strip(), verbatim) for item in items]
@@ -137,10 +163,11 @@ def read_value(override: Override) -> Override:
     try:
         if override.is_verbatim:
             return replace(override, value=_value(text, verbatim=True))
-        if override.name in ("output_dir", "mlflow.uri", "mlflow.experiment"):
+        if override.name in ("output_dir", "runtime.python", "mlflow.uri", "mlflow.experiment"):
             return replace(override, value=None if text == "null" else _unquoted(text) or text)
         items = _items(text)
-        return replace(override, value=[_value(item) for item in items] if len(items) > 1 else _value(text))
+        value = [_value(item) for item in items] if len(items) > 1 else _value(text)
+        return replace(override, value=settle(value, override.key))
     except BadValue as error:
         raise _named(override, error) from None
 
@@ -149,6 +176,8 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
+    from runner.config.hydra_internals import range_of
+
     loader: Any = type("Options", (), {"get_group_options": staticmethod(lambda name, **_: group_options(name))})
     try:
         parsed = OverridesParser.create(loader).parse_overrides([f"{override.name}={override.text}"])[0]
@@ -156,8 +185,8 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
             return [parsed.get_value_element_as_str()]
         if not parsed.is_discrete_sweep():
             raise BadValue("an interval needs an optimising sweeper, such as hydra/sweeper=optuna")
-        sweep: Any = parsed._value
-        if parsed.is_range_sweep() and abs(float(sweep.stop - sweep.start)) > MAX_JOBS * abs(float(sweep.step)):
+        start, stop, step = range_of(parsed) if parsed.is_range_sweep() else (0, 0, 1)
+        if abs(stop - start) > MAX_JOBS * abs(step):
             raise BadValue(f"a sweep can have at most {MAX_JOBS:,} jobs")
         return [str(choice) for choice in itertools.islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)]
     except (HydraException, ValueError) as error:
@@ -183,6 +212,45 @@ def read_choices(override: Override, group_options: Callable[[str], list[str]]) 
     return [read_value(replace(override, text=text)) for text in dict.fromkeys(texts)]
 
 
+def _node_at(node: Any, key: Sequence[str]) -> Any:
+    """None where there is none."""
+    for part in key:
+        is_item = isinstance(node, list) and part.isdecimal() and int(part) < len(node)
+        node = node[int(part)] if is_item else node.get(part) if isinstance(node, dict) else None
+    return node
+
+
+def for_variants(data: dict[str, Any], override: Override) -> list[Override]:
+    """The override again, for each variant whose own key would hide it. Call this before it is applied."""
+    if override.key[0] != "bench" or len(override.key) < 2:
+        return []
+    _, name, *inner = override.key
+    if not inner:  # bench.NAME={...} sets each of its keys
+        given = override.value.items() if isinstance(override.value, dict) else ()
+        parts = (replace(override, name=f"{override.name}.{key}", value=value) for key, value in given)
+        return [copy for part in parts for copy in for_variants(data, part)]
+    variants = _node_at(data, ("bench", name, "variants"))
+    specs = specs_for(_node_at(data, ("bench", name)))
+    alternatives = {key: other for spec in specs for key, other in spec.alternatives.items()}
+    copies = []
+    for label, variant in variants.items() if isinstance(variants, dict) and inner[0] != "variants" else ():
+        if not isinstance(variant, dict):
+            continue
+        start = ("bench", name, "variants", label)
+        is_alike = variant.get("kind") in (None, _node_at(data, ("bench", name, "kind")))
+        has_it = _node_at(variant, inner) is not None
+        has_its_place = inner[0] in variant and _node_at(variant, inner[:-1]) is not None
+        if has_it or (is_alike and has_its_place and not override.delete):
+            copies.append(replace(override, path=(*start, *inner)))
+        for other in alternatives.get(inner[0], ()) if is_alike and override.value is not None else ():
+            if other in variant:
+                copies += [
+                    replace(override, path=(*start, other), delete=True),
+                    replace(override, path=(*start, *inner)),
+                ]
+    return copies
+
+
 def apply(data: dict[str, Any], override: Override) -> None:
     """Set, merge or delete one key of composed data."""
     *parents, last = override.key
@@ -201,6 +269,6 @@ def apply(data: dict[str, Any], override: Override) -> None:
         elif isinstance(node, dict) and isinstance(override.value, dict) and isinstance(node.get(last), dict):
             node[last] = {**node[last], **override.value}
         else:
-            node[place] = override.value
+            node[place] = deepcopy(override.value)
     except (LookupError, ValueError, AttributeError, TypeError):
         raise ConfigError(f"argument {override.word}: the config has no {override.name}") from None

@@ -1,19 +1,17 @@
 """Hydra's launchers and sweepers, driving jobs whose configs are already frozen."""
 
-import contextlib
 import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from runner.config.hydra_internals import Callbacks
 from runner.config.jobs import Jobs
 
 
@@ -70,30 +68,26 @@ class _Returned:
         return self.figure
 
 
-class _TrialLauncher:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[_Returned]:
-        return [_Returned(figure) for figure in self._trials(job_overrides, initial_job_idx)]
-
-
 def drive_sweeper(source: Jobs, folder: Path, space: list[str], trials: Trials) -> None:
     """Let an optimising sweeper search `space`. `trials` gets each batch's overrides, and gives their figures."""
     config = _hydra_only(source, folder)
     if config.hydra.sweeper.get("max_failure_rate") == 0:
         config.hydra.sweeper.max_failure_rate = 1.0  # a failed trial is a result, and the search goes on
-    task: Any = None
-    # Hydra accepts only launchers from its own plugin packages.
-    with mock.patch.object(Plugins, "instantiate_launcher", return_value=_TrialLauncher(trials)):
-        sweeper = Plugins.instance().instantiate_sweeper(
-            hydra_context=_context(config), task_function=task, config=config
-        )
+    with read_write(config.hydra):
+        config.hydra.launcher = OmegaConf.create({"_target_": "hydra_plugins.kernrig_trials.TrialLauncher"})
+
+    def measure(batch: Sequence[Sequence[str]], first: int) -> list[_Returned]:
+        return [_Returned(figure) for figure in trials(batch, first)]
+
+    task: Any = measure
+    sweeper = Plugins.instance().instantiate_sweeper(hydra_context=_context(config), task_function=task, config=config)
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)  # each trial is told of already, and a storage's URI may hold a password
-    with contextlib.ExitStack() as undo:
-        undo.callback(logging.disable, before)
-        if "optuna" in config.hydra.sweeper._target_:
-            # The grid sampler calls it after the last trial, where it raises. Hydra catches that only after a success.
-            undo.enter_context(mock.patch("optuna.study.Study.stop"))
+    try:
         sweeper.sweep(space)
+    except RuntimeError as error:
+        # Optuna's grid sampler raises this after its last trial, and Hydra catches it only if that one succeeded.
+        if "Study.stop" not in str(error):
+            raise
+    finally:
+        logging.disable(before)

@@ -2,8 +2,10 @@
 
 import os
 
+from runner.config.benchmark import Benchmark
 from runner.config.profiler_env import detect_profiler
-from runner.config.schema import Benchmark, Config, Settings
+from runner.config.schema import Config
+from runner.config.settings import Settings
 
 
 def _asked(settings: Settings) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from runner.config.quoting import Quoted, settle
 from runner.errors import ConfigError, shorten
 
 MAX_FILE_BYTES = 512 * 1024
@@ -50,7 +51,7 @@ def plain_scalar(text: str) -> Any:
     return text
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
@@ -117,7 +118,7 @@ class _Builder:
         if re.search("[\ufffd\ud800-\udfff]", text):
             self.refuse(event, f"{shorten(text)} is not valid Unicode. Save the file as UTF-8")
         if event.style or tag == "str":
-            return text
+            return Quoted(text)
         if re.match("[‘’“”„]", text) and key[-1:] != ("description",):
             self.refuse(event, f"{text} has typographic quotes. Use plain ' or \"")
         start = event.start_mark.index
@@ -195,7 +196,7 @@ def read_document(path: Path) -> Document:
     content = read_start(path, MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 1024} KiB")
-    text = _decode(content)
+    text = decode_text(content)
     if run := re.search(rf"^[^#\n|>]{{0,200}}?[\[{{]{{{10 * MAX_DEPTH}}}", text, re.MULTILINE):
         # The scanner looks ahead through open brackets at a cost that grows with their square.
         line = text.count("\n", 0, run.start()) + 1
@@ -213,4 +214,4 @@ def read_document(path: Path) -> Document:
         raise ConfigError(f"{path}:1: expected keys such as `bench:` or `kind:`, but the file holds {found}")
     header = re.match(r"(?:[ \t]*(?:#.*|---|%.*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)", text)
     comment = re.match(r"#\s*([^@\s].*)", text)
-    return Document(path, data, builder.lines, header[1] if header else None, comment[1] if comment else "")
+    return Document(path, settle(data), builder.lines, header[1] if header else None, comment[1] if comment else "")

@@ -1,34 +1,42 @@
 """From composed data to a Config in which every benchmark and variant is whole."""
 
 import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from runner.config.axes import COLLECTIVE_AXES, COLLECTIVE_DEFAULTS, applies, axis_values, read_value
+from pydantic import ValidationError
+
+from runner.config.axes import AxisKeys, axis_values, read_value
+from runner.config.benchmark import Benchmark, Problems
+from runner.config.conditions import metric_problems, needing_no_baseline, requirement_problems
 from runner.config.fields import as_list, word
+from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
+from runner.config.interpreters import with_interpreter
+from runner.config.kinds import installed_kinds
+from runner.config.losses import find_losses
 from runner.config.origins import Origins
 from runner.config.overrides import Override
+from runner.config.paths import anchor_paths, path_keys
+from runner.config.points import with_rows
+from runner.config.quoting import like
 from runner.config.reader import KeyPath
-from runner.config.rules import (
-    KIND_KEYS,
-    KIND_SPECIFIC,
-    MAX_CASES,
-    count_cases,
-    env_axes,
-    find_problems,
-    ops_of,
-    order_lets,
-    point_names,
-)
-from runner.config.schema import Benchmark, Config, Settings
-from runner.config.validation import dotted_root_keys, refuse, validate
+from runner.config.rules import MAX_CASES, count_cases, find_problems, order_lets
+from runner.config.schema import Config
+from runner.config.settings import Interpreter, Settings
+from runner.config.specs import spec_of, specs_for
+from runner.config.stored import dump_embedded
+from runner.config.tensors import TensorBenchmark
+from runner.config.validation import problems_in, refuse, validate
 from runner.errors import BadValue, ConfigError, suggest
+from runner.metrics import METRICS, is_metric
 from runner.redaction import remember
-from runner.units import Scalar
+from runner.trees import Tree
+from runner.units import Scalar, Value, is_range
 
-_MERGED = ("env", "measure", "timeout", "axes")
-_ALTERNATIVES = {"call": "setup", "setup": "call", "source": "code", "code": "source"}
+_MERGED = ("env", "measure", "timeout", "runtime", "axes")
 
 Data = dict[str, Any]
 
@@ -42,6 +50,8 @@ class Job:
     origins: Origins = field(default_factory=Origins)
     notices: tuple[str, ...] = ()
     home: Path = field(default_factory=Path.cwd)  # whose git commit is recorded
+    overrides: tuple[str, ...] = ()  # this job's own, with secrets redacted
+    tree: Tree | None = None  # where its code comes from, as a side of a comparison of revisions
 
 
 def variants_of(benchmark: Benchmark) -> dict[str | None, Benchmark]:
@@ -57,73 +67,70 @@ def _present(data: Any) -> Any:
     return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-def _without_nulls(data: Data) -> Data:
-    """For validating what was written: there a null removes a key, and need not have its type."""
-
-    def clean(bench: Any) -> Any:
-        bench = _present(bench)
-        if isinstance(bench, dict) and isinstance(bench.get("variants"), dict):
-            bench["variants"] = {name: _present(variant or {}) for name, variant in bench["variants"].items()}
-        return bench
-
-    benches = _present(data.get("bench") or {})
-    return {
-        **data,
-        "bench": {name: clean(bench) for name, bench in benches.items()} if isinstance(benches, dict) else benches,
-    }
-
-
-def _anchor_paths(bench: Data, key: KeyPath, origins: Origins) -> Data:
-    """Paths made absolute, each against the file that holds it."""
-
-    def anchored(text: Any, *inner: str) -> str:
-        place, colon, name = (text, "", "") if inner[0] in ("source", "folder") else str(text).rpartition(":")
-        if inner[0] not in ("source", "folder") and not place.endswith(".py"):
-            return str(text)
-        return f"{os.path.normpath(origins.folder((*key, *inner)) / os.path.expanduser(str(place)))}{colon}{name}"
-
-    bench = dict(bench)
-    for name in ("source", "call", "setup", "folder"):
-        if bench.get(name) is not None:
-            bench[name] = anchored(bench[name], name)
-    if isinstance(bench.get("check"), dict) and bench["check"].get("reference"):
-        bench["check"] = {**bench["check"], "reference": anchored(bench["check"]["reference"], "check", "reference")}
-    if code := next((name for name in _ALTERNATIVES if bench.get(name)), None):
-        bench.setdefault("folder", str(origins.folder((*key, code))))
-    return bench
-
-
 def _vary(bench: Data, variant: Data) -> Data:
     """Keys that the variant makes meaningless go by themselves: `source` for a python variant, `call` for `setup`."""
-    dropped = {_ALTERNATIVES[key] for key in variant if key in _ALTERNATIVES and variant[key] is not None}
-    if variant.get("kind") and word(variant["kind"]) != word(bench.get("kind")):
-        dropped |= KIND_SPECIFIC - KIND_KEYS[word(variant["kind"])]
+    spec = spec_of(variant.get("kind") or bench.get("kind"))
+    changes_kind = bool(variant.get("kind")) and word(variant["kind"]) != word(bench.get("kind"))
+    dropped = spec.not_inherited(variant, changes_kind)
+    if changes_kind:
+        dropped |= bench.keys() - keys_of(spec).keys()
     whole: Data = _present({**{key: value for key, value in bench.items() if key not in dropped}, **variant})
     return whole
 
 
-def _lift_collective_axes(bench: Data) -> Data:
+def _lift_axes(bench: Data, keys: AxisKeys) -> Data:
+    """The keys that make an axis, moved under `axes`."""
     bench = dict(bench)
     axes = dict(bench.get("axes", {}))
-    for name in COLLECTIVE_AXES:
-        if name in bench:
-            axes[name] = bench.pop(name)
+    axes |= {name: bench.pop(name) for name in keys if name in bench}
     in_points = {name for row in bench.get("points", []) for name in row}
-    axes = {**{name: value for name, value in COLLECTIVE_DEFAULTS.items() if name not in in_points}, **axes}
-    if isinstance(axes.get("op"), str):
-        bench["op"] = axes["op"]  # its own op, which a case's name leaves out
-    return {**bench, "axes": axes}
+    defaults = {name: key.default for name, key in keys.items() if key.default is not None and name not in in_points}
+    defaults |= {
+        name: value for name, value in spec_of(bench.get("kind")).axis_defaults(bench).items() if name in defaults
+    }
+    staying = {name: axes[name] for name, key in keys.items() if key.stays_a_key and isinstance(axes.get(name), str)}
+    return {**bench, **staying, "axes": {**defaults, **axes}}
+
+
+def _misplaced_keys(bench: Data, spec: type[Benchmark]) -> Problems:
+    if "kind" not in bench:
+        *others, last = installed_kinds()
+        yield (), f"a benchmark needs `kind`: {', '.join(others)} or {last}"
+        return
+    for key in sorted(bench.keys() - keys_of(spec).keys()):
+        advice = " Put it under `axes`." if key in ("world_size", "size", "dtype") else ""
+        yield (key,), f"a {word(bench['kind'])} benchmark has no `{key}`.{advice}"
+
+
+def _own_names(benches: Iterable[Data]) -> set[str]:
+    """The names that benchmarks, as they are written, bring in for themselves."""
+    layers = [layer or {} for bench in benches for layer in (bench, *(bench.get("variants") or {}).values())]
+    places = [layer.get(key) or {} for layer in layers for key in ("axes", "let", "tensors", "env")]
+    return {
+        name for place in (*places, *(row for layer in layers for row in layer.get("points") or ())) for name in place
+    }
+
+
+def _is_meant(value: Value, asked: Value) -> bool:
+    """A shell takes the quotes off 3.10, so text is also known by its label."""
+    return value.label == asked.label if isinstance(value.value, str) else value.value == asked.value
 
 
 class _Resolver:
-    def __init__(self, data: Data, origins: Origins, overrides: list[Override]) -> None:
+    def __init__(self, data: Data, origins: Origins, overrides: list[Override], benches: Data) -> None:
         self.data = data
+        self.own_names = _own_names(benches.values())
+        self.specs = [spec for bench in benches.values() for spec in specs_for(bench)]
         self.origins = origins
-        self.keys = [override.key for override in overrides if not override.delete and not override.is_group]
+        self.keys = [key for override in overrides if not override.is_definition for key in override.leaves]
         self.root_axes: Data = data.get("axes") or {}
         self.problems: list[str] = []
         self.used: set[str] = set()
         self.offered: set[str] = set()
+        self.losses: list[str] = []
+        self.metric_names = list(METRICS)
+        self.variants: list[str] = []  # of the benchmark at hand, selected or not
+        self.selected: dict[tuple[str, str], bool] = {}  # whether each value that was asked of `points` has a row
 
     def _argued(self, data: Data, prefix: KeyPath, names: tuple[str, ...]) -> Data:
         """The part of `data` that the command line set."""
@@ -138,69 +145,162 @@ class _Resolver:
         return layer
 
     def _select_points(self, bench: Data, name: str, spec: Any) -> list[Data]:
-        collective = word(bench.get("kind")) == "collective"
-        rows = [(read_value(name, row.get(name), collective), row) for row in bench["points"]]
-        wanted = [value.value for value in axis_values(name, spec, "cpu", collective)]
-        kept = [row for value, row in rows if value.value in wanted]
+        keys = spec_of(bench.get("kind")).keys_among(())
+        rows = [(read_value(name, row.get(name), keys), row) for row in bench["points"]]
+        if all(isinstance(value.value, tuple) for value, _ in rows):
+            spec = like([[]], spec)
+        wanted = axis_values(name, spec, "cpu", keys)
+        kept = [row for value, row in rows if any(_is_meant(value, each) for each in wanted)]
+        if not any(map(is_range, as_list(spec))):  # a range only bounds the rows
+            for each in wanted:
+                has_row = any(_is_meant(value, each) for value, _ in rows)
+                self.selected[name, each.label] = has_row or self.selected.get((name, each.label), False)
         if not kept:
             raise BadValue(f"no row of `points` is left; they have {', '.join(value.label for value, _ in rows)}")
         return kept
 
-    def whole(self, bench_name: str, variant: str | None, bench: Data) -> Benchmark:
+    def _layered(self, bench_name: str, variant: str | None, bench: Data, axis_keys: AxisKeys) -> Data:
+        """With the root's settings under its own, and the command line's over them."""
         settings = tuple(Settings.model_fields)
         own = self._argued(bench, ("bench", bench_name), (*settings, "axes"))
-        collective = word(bench.get("kind")) == "collective"
-        if collective:
-            for name in set(COLLECTIVE_AXES) & bench.keys() & bench.get("axes", {}).keys() - own.get("axes", {}).keys():
-                if ("bench", bench_name, name) not in self.keys:
-                    self.complain(bench_name, variant, (name,), f"`{name}` is given both as a key and under `axes`")
-            bench = _lift_collective_axes(bench)
+        for name in axis_keys.keys() & bench.keys() & bench.get("axes", {}).keys() - own.get("axes", {}).keys():
+            if ("bench", bench_name, name) not in self.keys:
+                self.complain(bench_name, variant, (name,), f"`{name}` is given both as a key and under `axes`")
+        if axis_keys:
+            bench = _lift_axes(bench, axis_keys)
         bench = _layer({key: self.data[key] for key in settings if key in self.data}, bench)
         bench = _layer(bench, self._argued(self.data, (), settings))
         for name, spec in self.root_axes.items():
-            if name in bench.get("axes", {}) or (collective and name in COLLECTIVE_AXES):
+            if name in bench.get("axes", {}) or name in axis_keys:
                 if not any(name in row for row in bench.get("points", [])):
-                    bench = _layer(bench, {"axes": {name: spec}})
+                    bench = _layer(bench, {"axes": {name: like(bench.get("axes", {}).get(name), spec)}})
             elif isinstance(bench["env"].get(name), list):
                 bench = _layer(bench, {"env": {name: as_list(spec)}})
             if any(name in row for row in bench.get("points", [])):
                 try:
                     bench["points"] = self._select_points(bench, name, spec)
                 except BadValue as error:
-                    self.complain(bench_name, variant, ("axes", name), str(error))
-        benchmark = Benchmark.model_validate(_layer(bench, own))
-        found = list(find_problems(benchmark))
+                    whose = f" (in the variant {variant}; choose others with variant=)" if variant else ""
+                    self.complain(bench_name, variant, ("axes", name), f"{error}{whose}")
+        bench = _layer(bench, own)
+        return bench | {name: bench["axes"][name] for name, key in axis_keys.items() if key.on_request}
+
+    def whole(self, bench_name: str, variant: str | None, bench: Data) -> Benchmark | None:
+        """None if it has problems, which are kept."""
+        spec = spec_of(bench.get("kind"))
+        # On the command line, such a key is asked for only where no benchmark has the name as its own.
+        axis_keys = spec.keys_among({*bench, *self.root_axes.keys() - self.own_names})
+        bench = self._layered(bench_name, variant, bench, axis_keys)
+        found = list(_misplaced_keys(bench, spec))
+        try:
+            benchmark = spec.model_validate({key: bench[key] for key in keys_of(spec) if key in bench})
+        except ValidationError as error:
+            found += problems_in(spec, error)
+        else:
+            if benchmark.kind:
+                found += find_problems(benchmark)
+            found = found or [
+                *metric_problems(benchmark, self.variants),
+                *requirement_problems(benchmark, self.variants),
+            ]
+            self.offered |= {name for name in benchmark.axis_names if found or benchmark.uses_axis(name)}
         for key, problem in found:
             self.complain(bench_name, variant, key, problem)
         if found:
-            self.offered |= {*benchmark.axes, *point_names(benchmark)}
-            return benchmark
-        names = {*benchmark.axes, *point_names(benchmark), *env_axes(benchmark)}
-        self.offered |= {name for name in names if not collective or any(applies(name, op) for op in ops_of(benchmark))}
+            return None
+        self.metric_names += [*benchmark.metric_names, *benchmark.metrics]
+        self.losses += [self.origins.explain_in(bench_name, variant, *loss) for loss in find_losses(benchmark)]
+        if "seed" in benchmark.point_names and self.origins.is_set(("seed",)):
+            self.losses.append(self.origins.explain(("seed",), f"the rows of {bench_name} have seeds of their own"))
         return benchmark.model_copy(update={"let": order_lets(benchmark.let)})
 
     def complain(self, bench: str, variant: str | None, key: KeyPath, problem: str) -> None:
         self.problems.append(self.origins.explain_in(bench, variant, key, problem))
 
+    def _with_reference(
+        self, name: str, variant: str | None, benchmark: Benchmark | None, whole: Callable[[str], Benchmark | None]
+    ) -> Benchmark | None:
+        """The variant that a check names goes into that check, since it need not be among those that are selected."""
+        check = benchmark and benchmark.check
+        if not (benchmark and check and check.variant):
+            return benchmark
+        if check.variant not in self.variants:
+            if not check.against:  # a stored config has it already
+                problem = f"there is no variant '{check.variant}'. {suggest(check.variant, self.variants)}"
+                self.complain(name, variant, ("check", "variant"), problem)
+            return benchmark
+        if not (other := whole(check.variant)):
+            return None
+        if not isinstance(other, TensorBenchmark):
+            self.complain(name, variant, ("check", "variant"), f"a {other.kind} variant gives no answer to compare")
+        return benchmark.model_copy(update={"check": check.model_copy(update={"against": dump_embedded(other)})})
+
+    def _keeping_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:
+        """The first of the selected variants is the baseline, but a requirement was written for the file's first."""
+        written, first = self.variants[0], next(iter(selected))
+        if list(selected) == [written]:  # the planner cannot tell that it is the baseline
+            return {first: selected[first].model_copy(update={"require": needing_no_baseline(selected[first])})}
+        if first != written and len(selected) > 1:
+            if any(each.require != needing_no_baseline(each) for each in selected.values()):
+                problem = f"{name} requires a speed-up over '{written}', but this makes '{first}' the baseline"
+                self.problems.append(self.origins.explain(("axes", "variant"), f"{problem}. Name '{written}' first"))
+            notice = f"speed-ups in {name} are over '{first}', not over '{written}'"
+            self.losses.append(self.origins.explain(("axes", "variant"), notice))
+        return selected
+
     def benchmark(self, name: str, written: Data) -> Benchmark | None:
-        bench = _anchor_paths(_present(written), ("bench", name), self.origins)
+        keys = {key: target for spec in specs_for(written) for key, target in path_keys(spec).items()}
+
+        def anchored(layer: Data, *place: str) -> Data:
+            return anchor_paths(layer, keys, lambda key: self.origins.folder(("bench", name, *place, *key)))
+
+        bench = anchored(_present(written))
         variants = bench.pop("variants", {})
+        self.variants = list(variants)
+
+        @cache
+        def whole(variant: str) -> Benchmark | None:
+            own = anchored(variants[variant] or {}, "variants", variant)
+            if written.get("folder") and "folder" not in (variants[variant] or {}):
+                own = {**own, "folder": bench["folder"]}  # one that is set beats the default of the variant's own file
+            if own.get("variants"):
+                self.complain(name, variant, ("variants",), "a variant cannot have variants of its own")
+                return None
+            return self.whole(name, variant, _vary(bench, own))
+
         if not variants:
-            return self.whole(name, None, bench)
+            return self._with_reference(name, None, self.whole(name, None, bench), whole)
         self.offered.add("variant")
         wanted = [str(value) for value in as_list(self.root_axes.get("variant"))] or list(variants)
         self.used |= set(variants)
         resolved = {}
         for variant in filter(variants.__contains__, wanted):
-            own = _anchor_paths(variants[variant] or {}, ("bench", name, "variants", variant), self.origins)
-            if own.get("variants"):
-                self.complain(name, variant, ("variants",), "a variant cannot have variants of its own")
-                continue
-            resolved[variant] = self.whole(name, variant, _vary(bench, own))
+            if found := self._with_reference(name, variant, whole(variant), whole):
+                resolved[variant] = found
         if not resolved:
             return None
+        resolved = self._keeping_baseline(name, resolved)
         first = next(iter(resolved.values()))
         return first.model_copy(update={"variants": resolved, "description": str(bench.get("description", ""))})
+
+    def with_companions(self, name: str, benchmark: Benchmark, others: Mapping[str, Benchmark | None]) -> Benchmark:
+        """The keys of the benchmark that runs beside it go into it, since a worker is sent only one."""
+
+        def filled(variant: str | None, own: Benchmark) -> Benchmark:
+            if (wanted := own.companion_name) is None or (own.companion and wanted not in others):
+                return own  # a stored config has them already
+            if wanted not in others:
+                problem = f"'{wanted}' is not among the selected benchmarks. {suggest(wanted, others.keys() - {name})}"
+                self.complain(name, variant, ("beside",), problem)
+            elif other := others[wanted]:
+                if isinstance(other, TensorBenchmark) and not other.variants and "world_size" not in other.axis_names:
+                    return own.model_copy(update={"companion_keys": dump_embedded(other)})
+                self.complain(name, variant, ("beside",), f"'{wanted}' must run on one device, and have no variants")
+            return own
+
+        variants = {label: filled(label, variant) for label, variant in benchmark.variants.items()}
+        whole = filled(next(iter(variants), None), benchmark)
+        return whole.model_copy(update={"variants": variants}) if variants else whole
 
     def unknown_variants(self) -> None:
         for value in as_list(self.root_axes.get("variant")) if "variant" in self.offered else ():
@@ -208,29 +308,40 @@ class _Resolver:
                 problem = f"there is no variant '{value}'. {suggest(value, self.used)}"
                 self.problems.append(self.origins.explain(("axes", "variant"), problem))
 
+    def unselected_rows(self) -> list[str]:
+        return [
+            self.origins.explain(("axes", name), f"no row of `points` has {name}={label}")
+            for (name, label), has_row in self.selected.items()
+            if not has_row
+        ]
+
     def unused_axes(self) -> dict[str, str]:
         problems = {}
-        for name in self.root_axes.keys() - self.offered:
-            keys = dotted_root_keys()
-            nested = [key for key in keys if key.endswith(f".{name}")]
-            hint = f"Did you mean '{nested[0]}'?" if nested else suggest(name, [*self.offered, *keys, "suite"])
-            if not hint.startswith("Did"):
-                hint = f"The axes are: {', '.join(sorted(self.offered))}." if self.offered else "They have no axes."
+        for name in (name for name in self.root_axes if name not in self.offered):
+            hint = axis_hint(name, self.offered, self.specs)
             problems[name] = self.origins.explain(("axes", name), f"no selected benchmark has an axis '{name}'. {hint}")
         return problems
 
 
-def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Config, dict[str, str]]:
-    """The config, and a message for each overridden axis that no benchmark has."""
+def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Config, dict[str, str], list[str]]:
+    """The config, a message for each overridden axis that no benchmark has, and notices of what has no effect."""
     for bench in (data, *(data["bench"].values() if isinstance(data.get("bench"), dict) else ())):
         if isinstance(bench, dict) and isinstance(bench.get("env"), dict):
             remember(bench["env"])
-    written = validate(_without_nulls(data), origins)
-    if not written.bench:
+    written = validate(data, origins)
+    if not (selected := _present(data.get("bench") or {})):
         raise ConfigError("no benchmark is selected. Give a file, bench=NAME or suite=NAME; `kernrig list` shows them")
-    resolver = _Resolver(data, origins, overrides)
-    resolved = {name: resolver.benchmark(name, data["bench"][name]) for name in written.bench}
+    data = with_interpreter(data, (), origins)
+    selected = {name: with_interpreter(bench, ("bench", name), origins) for name, bench in selected.items()}
+    selected = {name: with_rows(bench, ("bench", name), origins) for name, bench in selected.items()}
+    resolver = _Resolver(data, origins, overrides, selected)
+    resolved = {name: resolver.benchmark(name, bench) for name, bench in selected.items()}
+    resolved = {name: each and resolver.with_companions(name, each, resolved) for name, each in resolved.items()}
     resolver.unknown_variants()
+    objective = written.objective
+    if objective is not None and not is_metric(objective) and objective not in resolver.metric_names:
+        problem = f"there is no metric '{objective}'. {suggest(objective, resolver.metric_names, EVERY_METRIC)}"
+        resolver.problems.append(origins.explain(("objective",), problem))
     if resolver.problems:
         refuse([*resolver.problems, *resolver.unused_axes().values()])
     benches = {name: benchmark for name, benchmark in resolved.items() if benchmark is not None}
@@ -239,7 +350,8 @@ def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Co
         count = f"{cases * written.rounds:,}" if cases < 10**18 else "far too many"
         raise ConfigError(f"the axes and rounds make {count} cases; the limit is {MAX_CASES:,}")
     # From a file, a relative output_dir is relative to that file, like every path in it.
-    stated = origins.find(("output_dir",))
-    folder = stated.folder if stated and written.output_dir != Config().output_dir else Path.cwd()
+    folder = origins.folder(("output_dir",)) if origins.is_set(("output_dir",)) else Path.cwd()
     output_dir = os.path.normpath(folder / os.path.expanduser(written.output_dir))
-    return written.model_copy(update={"bench": benches, "output_dir": output_dir}), resolver.unused_axes()
+    runtime = Interpreter.model_validate(data.get("runtime") or {})
+    config = written.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
+    return config, resolver.unused_axes(), [*resolver.losses, *resolver.unselected_rows()]

@@ -1,5 +1,7 @@
 """Hydra's view of config folders, through our own YAML reader."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +45,14 @@ def _protect_code(data: Any) -> Any:
 class Folders(ConfigSource):
     """Several folders as one source, the first winning. A file is read once, so editing it changes no later job."""
 
-    def __init__(self, folders: list[Path], file: Path | None) -> None:
+    def __init__(self, folders: list[Path], file: Path | None, data: Mapping[str, Any] | None = None) -> None:
         super().__init__("main", f"{self.scheme()}://{', '.join(map(str, folders))}")
         self.defaults: list[str] = []
         self._folders = folders
         self._fixed = {ROOT: BUILT_IN / "config.yaml", **({FILE: file} if file else {})}
         self._documents: dict[str, Document] = {}
+        if file and data is not None:
+            self._documents[FILE] = Document(file, dict(data), {}, None, "")
 
     def __deepcopy__(self, _memo: object) -> "Folders":
         return self
@@ -78,6 +82,10 @@ class Folders(ConfigSource):
     def is_group(self, config_path: str) -> bool:
         return any((folder / config_path).is_dir() for folder in self._folders)
 
+    def has_group(self, name: str) -> bool:
+        """Whether a folder of that name holds config files."""
+        return bool(re.fullmatch(r"[\w-]+(/[\w-]+)*", name) and self.list(name, ObjectType.CONFIG))
+
     def require(self, group: str, option: str, place: str) -> str:
         """The path of a group's option, which must exist."""
         if not self.is_config(f"{group}/{option}"):
@@ -98,6 +106,8 @@ class Folders(ConfigSource):
             elif group == "profile" and document.path != self._fixed[ROOT]:
                 self.require(group, profile_mode(value), place)
                 overriding.append({"override /profile": profile_mode(value)})
+            elif group == "measure" and value is not None:  # the root config has its values, and no file to override
+                entries.append("/" + self.require(group, str(value), place))
             elif group.startswith("hydra/"):
                 overriding.append({f"override /{group}": value})
             elif entry not in ("config", "/config") or self._find("config") not in (document.path, self._fixed[ROOT]):
@@ -122,9 +132,7 @@ class Folders(ConfigSource):
             package = "_global_"
         if package == "_global_":
             # Anchors need somewhere to stand, and a key with nothing under it says nothing.
-            data = {
-                key: value for key, value in data.items() if not key.startswith(("x-", "_", ".")) and value is not None
-            }
+            data = {key: value for key, value in data.items() if not key.startswith(("_", ".")) and value is not None}
             if "profile" in data and not isinstance(data["profile"], dict):
                 data["profile"] = {"mode": profile_mode(data["profile"])}
         try:

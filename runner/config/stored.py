@@ -1,12 +1,17 @@
 """A Config as JSON data, for run.json and for the workers, and back."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
-from runner.config.schema import Benchmark, Config, Settings
+from runner.config.benchmark import Benchmark
+from runner.config.fields import as_list
+from runner.config.schema import Config
+from runner.config.settings import Settings
+from runner.config.specs import spec_of
 from runner.errors import ConfigError
 from runner.redaction import REDACTED, remember
 
@@ -19,6 +24,12 @@ def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str
     if benchmark.variants and with_variants:
         data["variants"] = {name: dump_benchmark(variant) for name, variant in benchmark.variants.items()}
     return data
+
+
+def dump_embedded(benchmark: Benchmark) -> dict[str, Any]:
+    """For a benchmark that runs inside another's case, which has the settings and does the judging."""
+    left_out = {"check", "require", "metrics", *Settings.model_fields}
+    return {key: value for key, value in dump_benchmark(benchmark).items() if key not in left_out}
 
 
 def dump_config(config: Config) -> dict[str, Any]:
@@ -34,6 +45,36 @@ def as_yaml(data: Any) -> str:
     writer.representer.sort_base_mapping_type_on_output = False  # the first variant is the baseline
     writer.dump(data, text)
     return text.getvalue().removesuffix("...\n")
+
+
+def literally(data: Any, key: str = "") -> Any:
+    """Resolved data that gives the same again when it is read as a config, where `${` would be interpolated."""
+    if isinstance(data, dict):
+        return {name: literally(value, name) for name, value in data.items()}
+    if isinstance(data, list):
+        return [literally(item) for item in data]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) and key != "code" else data
+
+
+def repeatable(data: dict[str, Any]) -> dict[str, Any]:
+    """A dumped and redacted config as a file to run. A secret is taken from the environment."""
+    data = {**literally(data), "axes": {}}  # each benchmark has its axes already
+    for settings in (data, *benchmarks_in(data)):
+        env = settings.get("env", {})
+        env.update({name: f"${{oc.env:{name}}}" for name, value in env.items() if REDACTED in str(value)})
+    for benchmark in benchmarks_in(data):
+        for group in ("measure", "timeout"):  # so that a config group such as measure=quick still reaches it
+            benchmark[group] = {key: value for key, value in benchmark[group].items() if value != data[group][key]}
+        for name, key in spec_of(benchmark["kind"]).axis_keys.items():
+            if key.on_request and name in benchmark:
+                del benchmark["axes"][name]
+            # An axis of one word would be left out of the cases' names, so one that they show is made a list.
+            if key.stays_a_key and name in benchmark and benchmark.pop(name) != benchmark["axes"].get(name):
+                benchmark["axes"][name] = as_list(benchmark["axes"][name])
+    for name, benchmark in data["bench"].items():
+        if "variants" in benchmark:  # each is whole, and would otherwise inherit the first one's keys
+            data["bench"][name] = {key: benchmark[key] for key in ("description", "variants") if key in benchmark}
+    return data
 
 
 def benchmarks_in(data: dict[str, Any]) -> Iterator[dict[str, Any]]:

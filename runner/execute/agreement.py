@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner import __version__
+from runner.config.paths import change_paths, path_keys
+from runner.config.reader import KeyPath
 from runner.config.schema import Config
 from runner.config.source import BUILT_IN
+from runner.config.specs import spec_of
 from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ClusterError
 from runner.plan.sources import changed_sources, hash_sources
 from runner.protocol import Machine
 from runner.results.records import Record
+from runner.units import abridged
+from runner.version import __version__
 
 _HOSTS_OWN = ("output_dir", "mlflow", "tags")  # only the first host uses these
 _SAME_VERSIONS = ("kernrig", "torch", "cuda", "nccl", "cupy", "triton")
@@ -28,13 +32,13 @@ class Fingerprint(Record):
     sources: dict[str, str] = {}
 
 
-def path_slots(benchmark: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """The places in a dumped benchmark that hold a path."""
-    owners = {
-        **dict.fromkeys(("folder", "source", "call", "setup"), benchmark),
-        "reference": benchmark.get("check") or {},
-    }
-    return ((owner, key) for key, owner in owners.items() if str(owner.get(key)).startswith("/"))
+def with_paths(benchmark: dict[str, Any], change: Callable[[KeyPath, str], str]) -> dict[str, Any]:
+    changed = change_paths(benchmark, path_keys(spec_of(benchmark["kind"])), change)
+    if against := changed.get("check", {}).get("against"):
+        changed = {**changed, "check": {**changed["check"], "against": with_paths(against, change)}}
+    if companion := changed.get("companion_keys"):
+        changed = {**changed, "companion_keys": with_paths(companion, change)}
+    return changed
 
 
 def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
@@ -49,12 +53,15 @@ def fingerprint(configs: Sequence[Config]) -> Fingerprint:
     keys = {"the number of jobs": str(len(configs))}
     sources: dict[str, str] = {}
     paths = []
+
+    def note_path(key: KeyPath, path: str) -> str:
+        paths.append(path)
+        return "" if key == ("folder",) else Path(path).name
+
     for index, config in enumerate(configs):
         data = {key: value for key, value in dump_config(config).items() if key not in _HOSTS_OWN}
         for benchmark in benchmarks_in(data):
-            for owner, key in list(path_slots(benchmark)):
-                paths.append(owner[key])
-                owner[key] = "" if key == "folder" else Path(owner[key]).name
+            benchmark.update(with_paths(benchmark, note_path))
         hashes = hash_sources(config)
         data["file"] = {}
         for path, digest in hashes.items():  # files in two folders may have one name
@@ -92,7 +99,7 @@ def disagreement(ours: Fingerprint, theirs: Fingerprint) -> str | None:
         return None
     differing = [key for key in {**ours.keys, **theirs.keys} if ours.keys.get(key) != theirs.keys.get(key)]
     differing.sort(key=lambda key: key.startswith("bench."))
-    return f"its config differs in {', '.join(differing[:4])}{', ...' * (len(differing) > 4)}" if differing else None
+    return f"its config differs in {abridged(differing, 4)}" if differing else None
 
 
 def version_disagreement(machines: Sequence[Machine]) -> str | None:

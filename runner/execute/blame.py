@@ -2,21 +2,24 @@
 
 import re
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from runner.protocol import Beat, Failed
-from runner.units import format_duration
+from runner.units import abridged, format_duration
 
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout|Timeout at NCCL work")
 _SHORTEST_STALL_S = 0.6  # over two heartbeats
+_KEPT_BEATS = 400
 
 
 @dataclass
 class RankState:
     beat: Beat | None = None  # the latest
-    earlier: Beat | None = None  # the latest from before the first failure
+    heard: deque[tuple[float, Beat]] = field(default_factory=lambda: deque(maxlen=_KEPT_BEATS))  # each with when
+    stopped_at: float | None = None  # when it failed
     answered: bool = False
     finished: bool = False  # it has done what it was last asked
     failure: Failed | None = None
@@ -31,6 +34,16 @@ class RankState:
             self.moved_at = now
         self.beat = beat
         self.answered |= beat.answer
+        self.heard.append((now, beat))
+
+    def time_of(self, beat: Beat) -> float:
+        """By our clock. The beat that came quickest tells how far the two clocks are apart."""
+        return beat.clock_s + min(at - each.clock_s for at, each in self.heard)
+
+    def seen_from(self, moment: float) -> Beat | None:
+        """The first sight of it at that moment or later. At the moment itself it had come no further."""
+        ahead_s = self.time_of(self.beat) - self.beat.clock_s if self.beat and self.heard else 0.0
+        return next((beat for _, beat in self.heard if beat.clock_s + ahead_s >= moment), None)
 
     def moving(self, now: float) -> bool:
         """Its present pause is no longer than its own pace explains."""
@@ -63,14 +76,13 @@ class RankState:
 
 @dataclass(frozen=True)
 class Fault:
-    status: Literal["error", "crashed", "timeout"]
+    status: Literal["error", "crashed", "timeout", "skipped"]
     reason: str
     culprits: list[int]
 
 
 def _named(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {abridged(ranks, 8)}"
 
 
 def _death(state: RankState) -> str:
@@ -79,28 +91,46 @@ def _death(state: RankState) -> str:
     if code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         cause = f"was killed by {name}" + (", perhaps for lack of memory" if code == -signal.SIGKILL else "")
-    last = state.tail.strip().rpartition("\n")[2][-200:]
+    last = state.tail.strip().rpartition("\n")[2][-400:]
     return f"{cause}; its last output: {last}" if last and code != -signal.SIGKILL else cause
 
 
-def _furthest_behind(beats: dict[int, Beat | None]) -> list[int]:
+def _furthest_behind(beats: Mapping[int, Beat | None]) -> list[int]:
     progress = {rank: beat.progress for rank, beat in beats.items() if beat is not None}
     least = min(progress.values(), default=None)
     return [rank for rank in progress if progress[rank] == least]
 
 
-def _late(states: Sequence[RankState]) -> list[int]:
-    """Those that others waited for. Empty where all had come equally far."""
+def _late_at_the_end(states: Sequence[RankState]) -> list[int]:
+    """The one that all others are still waiting for. Several that are behind may only have been slow to start."""
     unfinished = {rank: state for rank, state in enumerate(states) if not state.finished}
     busy = {rank: state.beat for rank, state in unfinished.items() if not state.waiting}
     if 0 < len(busy) < len(states):
-        return _furthest_behind(busy) or list(busy)
+        return list(busy) if len(busy) == 1 else []
     behind = _furthest_behind({rank: state.beat for rank, state in unfinished.items()})
-    if len(behind) > 1 and any(state.gave_up for state in states):
-        # A rank that arrived just after the timeout has caught up by now, but had not before.
-        behind = _furthest_behind({rank: states[rank].earlier for rank in behind}) or behind
     # One that gave up was itself waiting for a rank that had come as far, so the fault lies between them.
-    return behind if len(behind) < len(states) and not any(states[rank].gave_up for rank in behind) else []
+    return behind if len(behind) == 1 and not states[behind[0]].gave_up else []
+
+
+def _late(states: Sequence[RankState], op_s: float) -> list[int]:
+    """Those that had not entered an operation when another had waited in it for half of timeout.op.
+
+    How the ranks stand afterwards misleads: the late one may have caught up, while the others are busy failing.
+    """
+    gave_up = [(state.stopped_at, state.beat) for state in states if state.gave_up and state.stopped_at is not None]
+    ended_at, waited = min(gave_up, key=lambda each: each[0], default=(0.0, None))
+    if waited is None:
+        return _late_at_the_end(states)
+    seen = {rank: state.seen_from(ended_at - op_s / 2) for rank, state in enumerate(states) if not state.finished}
+    behind = {rank: beat for rank, beat in seen.items() if beat and beat.progress < waited.progress}
+    if absent := {rank: beat for rank, beat in behind.items() if not beat.waiting}:
+        return _furthest_behind(absent)
+    # In a group of the user's own, operations are not counted, so only who waits can tell.
+    idle = {rank: beat for rank, beat in seen.items() if beat and not beat.waiting and not states[rank].waiting}
+    if idle := {rank: beat for rank, beat in idle.items() if beat.progress == waited.progress}:
+        return list(idle)
+    last = _furthest_behind(behind)
+    return last if len(last) == 1 and not states[last[0]].stopped else []
 
 
 def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, deadline: str, moving: bool) -> Fault:
@@ -109,6 +139,8 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
     timed_out = first is None or states[first].gave_up
     died = [rank for rank, state in enumerate(states) if state.died]
     raised = [rank for rank, state in enumerate(states) if state.raised]
+    if first is not None and (failure := states[first].failure) and failure.cause == "skip" and not (died or raised):
+        return Fault("skipped", failure.summary, [])
     if not timed_out and died and not states[first or 0].raised:
         culprits = [first] if first in died else died
         return Fault(
@@ -125,7 +157,7 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
     silent = [rank for rank, state in enumerate(states) if not state.stopped and not state.answered]
     if first is None and moving and not silent:
         return Fault("timeout", f"still making progress after {deadline}. Raise it, or take fewer samples", [])
-    culprits = silent if 0 < len(silent) < len(states) else _late(states)
+    culprits = silent if 0 < len(silent) < len(states) else _late(states, op_s)
     conduct = "stopped answering" if culprits == silent else "did not arrive"
     blamed = f"{_named(culprits)} {conduct}" if culprits else "no rank can be told to be behind the others"
     if first is None:

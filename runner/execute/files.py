@@ -1,11 +1,13 @@
 """One case's logs, traces and profiler reports, put in the run's folder."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
 from runner.redaction import redact_text
-from runner.results.writer import writing
+from runner.results.records import Metrics
+from runner.results.writer import write_atomically, writing
 
 
 class CaseFiles:
@@ -30,6 +32,12 @@ class CaseFiles:
         with contextlib.suppress(OSError):
             path.parent.rmdir()
         self.kept.append((rank, name))
+
+    def keep_windows(self, windows: list[Metrics]) -> None:
+        name = f"logs/{self.stem}.windows.json"
+        write_atomically(self.folder / name, json.dumps(windows))
+        if (0, name) not in self.kept:
+            self.kept.append((0, name))
 
     @property
     def traces(self) -> list[str]:

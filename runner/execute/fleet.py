@@ -1,19 +1,22 @@
 """All the hosts of a launch, and what planning needs to ask of them."""
 
-import os
+import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from runner.config.schema import Benchmark
+from runner.config.benchmark import Benchmark
 from runner.errors import ConfigError
 from runner.execute.group import Discard, Group
-from runner.execute.host import Host, Launch
+from runner.execute.host import Host, Startup
 from runner.execute.local import LocalHost
-from runner.protocol import Compile, Compiled, KernelSource, Machine, Message, Probe, Signature
+from runner.execute.runtime import Runtime
+from runner.protocol import Compile, Compiled, Machine, Message, Probe, Signature, Source
 
 _START_S = 120.0  # importing torch is not the rendezvous, which a short timeout.init is meant for
+_BUILD_S = 1800.0
+_BUILD_BYTES = 3 * 2**30  # what a compiler can take for a file that includes torch or CUTLASS
 
 
 class Peers(Protocol):
@@ -25,10 +28,6 @@ class Peers(Protocol):
     def nodes(self) -> Sequence[int]: ...
     @property
     def store(self) -> str: ...
-
-
-def first_env(benchmark: Benchmark) -> dict[str, str | None]:
-    return {name: value[0] if isinstance(value, tuple) else value for name, value in benchmark.env.items()}
 
 
 def share_out(machines: Sequence[Machine], nodes: Sequence[int]) -> list[Machine]:
@@ -57,10 +56,7 @@ class Fleet:
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self._peers = peers
-        self._machines: dict[str | None, list[Machine]] = {}
-        self._signatures: dict[KernelSource, Signature] = {}
-        self._compiler: Group | None = None
-        self._env: dict[str, str | None] = {}
+        self._machines: dict[Runtime, list[Machine]] = {}
 
     def store(self, spans_hosts: bool) -> str:
         """Where a new group's ranks meet. One host's use a file, so that nothing listens on the network."""
@@ -74,34 +70,31 @@ class Fleet:
 
     def survey(self, benchmark: Benchmark) -> list[Machine]:
         """The machines as this benchmark's workers will see them."""
-        env = self._env = first_env(benchmark)
-        visible = env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-        if visible not in self._machines:
-            group = Group(self.hosts, Launch(env=env), Discard())
+        if (runtime := Runtime.of(benchmark)) not in self._machines:
+            group = Group(self.hosts, Startup(env=runtime.env, python=runtime.python), Discard())
             found = self._answers(group, Probe(), max(benchmark.timeout.init_s, _START_S), "start")
             group.close()
             machines = [machine for machine in found if isinstance(machine, Machine)]
-            self._machines[visible] = share_out(machines, self._peers.nodes if self._peers else [0])
-        return self._machines[visible]
+            self._machines[runtime] = share_out(machines, self._peers.nodes if self._peers else [0])
+        return self._machines[runtime]
 
     @property
-    def machines(self) -> list[Machine]:
-        return next(iter(self._machines.values()))
+    def surveys(self) -> list[list[Machine]]:
+        """The machines as each runtime so far has seen them."""
+        return list(self._machines.values())
 
-    def inspect(self, source: KernelSource) -> Signature | None:
-        """None where NVRTC is absent."""
-        if "nvrtc" in self.machines[0].missing:
-            return None
-        if source not in self._signatures:
-            self._compiler = self._compiler or Group(self.hosts[:1], Launch(env=self._env), Discard())
-            (compiled,) = self._answers(
-                self._compiler, Compile(kernels=[source]), 5 * _START_S, f"compile {source.entry}"
-            )
-            assert isinstance(compiled, Compiled)
-            self._signatures[source] = compiled.signatures[0]
-        return self._signatures[source]
+    def build(self, sources: Sequence[Source], runtime: Runtime, on_built: Callable[[Source, Signature], None]) -> None:
+        """Build on the first host, one source to a core."""
 
-    def end_planning(self) -> None:
-        if self._compiler:
-            self._compiler.close()
-        self._compiler = None
+        def hear(reply: Message) -> None:
+            if isinstance(reply, Compiled):
+                on_built(sources[reply.index], reply.signature)
+
+        machine = self._machines[runtime][0]
+        at_once = max(1, min(machine.cores, machine.memory_bytes // _BUILD_BYTES))
+        group = Group(self.hosts[:1], Startup(env=runtime.env, python=runtime.python), Discard(), on_reply=hear)
+        try:
+            order = Compile(sources=list(sources), at_once=at_once)
+            self._answers(group, order, _BUILD_S * math.ceil(len(sources) / at_once), f"compile {sources[0].entry}")
+        finally:
+            group.close(kill=True)

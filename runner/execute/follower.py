@@ -8,10 +8,11 @@ from functools import partial
 
 from runner import protocol
 from runner.errors import ClusterError, KernrigError
-from runner.execute.agreement import Fingerprint, find_copies, path_slots
-from runner.execute.host import Event, Exited, File, Launch, Lost, Output
+from runner.execute import letters
+from runner.execute.agreement import Fingerprint, find_copies, with_paths
+from runner.execute.host import Exited, File, Lost, Output, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, Note, interface_towards, own_address
+from runner.execute.link import BEAT_S, Link, interface_towards, own_address
 from runner.execute.local import LocalHost
 from runner.units import format_duration
 
@@ -30,56 +31,55 @@ class _Follower:
         self._welcomed = False
         self._paths: dict[str, str] = {}
         self._workers: dict[int, int] = {}  # the leader's numbers to ours
-        self._inbox: queue.SimpleQueue[Note] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[letters.Letter] = queue.SimpleQueue()
         self.link = Link(launched, init_s, self._inbox.put)
 
-    def _forward(self, worker: int, event: Event) -> None:
-        send = partial(self.link.send, _LEADER, worker=worker)
+    def _forward(self, worker: int, event: WorkerEvent) -> None:
+        send = partial(self.link.send, _LEADER)
         match event:
             case Output():
-                send("output", text=event.text, is_stack=event.is_stack)
+                send(letters.WorkerOutput(worker=worker, text=event.text, is_stack=event.is_stack))
             case Exited():
-                send("exited", code=event.code)
+                send(letters.WorkerExited(worker=worker, code=event.code))
             case Lost():
-                self.link.send(_LEADER, "leaving", reason=event.reason)
+                send(letters.Leaving(reason=event.reason))
             case File():
+                piece_of_file = partial(letters.FilePiece, worker=worker, name=event.path.name)
                 with event.path.open("rb") as file:
                     while piece := file.read(_PIECE_BYTES):
-                        send("file", name=event.path.name, data=base64.b64encode(piece).decode(), last=False)
-                send("file", name=event.path.name, data="", last=True)
+                        send(piece_of_file(data=base64.b64encode(piece).decode(), is_last=False))
+                send(piece_of_file(data="", is_last=True))
                 event.path.unlink()
             case _:
-                send("message", message=event.model_dump_json())
+                send(letters.WorkerMessage(worker=worker, message=event))
 
-    def _welcome(self, note: Note) -> None:
-        self._welcomed, self._patience_s = True, note["lost_after_s"]
+    def _welcome(self, letter: letters.Welcome) -> None:
+        self._welcomed, self._patience_s = True, letter.lost_after_s
         if self._local.interface == "lo":  # we share the first host's node
-            self._local.interface = note["interface"]
+            self._local.interface = letter.interface
         if self._ours.keys is not None:
-            self._paths = dict(zip(note["paths"], self._ours.paths, strict=True))
+            self._paths = dict(zip(letter.paths, self._ours.paths, strict=True))
         else:
-            self._paths = find_copies(Fingerprint(paths=note["paths"], sources=note["sources"]), note["anchors"])
+            self._paths = find_copies(Fingerprint(paths=letter.paths, sources=letter.sources), letter.anchors)
 
-    def _obey(self, note: Note) -> None:
-        match note["kind"]:
-            case "loaded":
+    def _obey(self, letter: letters.Letter) -> None:
+        match letter:
+            case letters.Loaded():
                 self._patience_s = self._init_s + _GRACE_S
-            case "welcome":
-                self._welcome(note)
-            case "start":
-                deliver = partial(self._forward, note["worker"])
-                self._workers[note["worker"]] = self._local.start(Launch.model_validate(note["launch"]), deliver)
-            case "send":
-                message = protocol.decode(note["message"])
-                for owner, key in list(path_slots(message.benchmark)) if isinstance(message, protocol.Task) else ():
-                    owner[key] = self._paths.get(owner[key], owner[key])
-                self._local.send(self._workers[note["worker"]], message)
-            case "dump_stack":
-                self._local.dump_stack(self._workers[note["worker"]])
-            case "kill":
-                self._local.kill(self._workers[note["worker"]])
-            case "broken":
-                raise self._alone(note["reason"])
+            case letters.Welcome():
+                self._welcome(letter)
+            case letters.StartWorker():
+                self._workers[letter.worker] = self._local.start(letter.startup, partial(self._forward, letter.worker))
+            case letters.WorkerMessage(message=message):
+                if isinstance(message, protocol.Task):
+                    message.benchmark.update(with_paths(message.benchmark, lambda _, path: self._paths.get(path, path)))
+                self._local.send(self._workers[letter.worker], message)
+            case letters.DumpStack():
+                self._local.dump_stack(self._workers[letter.worker])
+            case letters.KillWorker():
+                self._local.kill(self._workers[letter.worker])
+            case letters.Broken():
+                raise self._alone(letter.reason)
 
     def _alone(self, cause: str) -> ClusterError:
         place = f"the first host at {self._launched.address}:{self._launched.port}"
@@ -90,23 +90,29 @@ class _Follower:
     def serve(self) -> tuple[int, str | None]:
         launched, interface = self._launched, interface_towards(self._launched.address)
         self._local.interface = interface
-        place = {"host": socket.gethostname(), "node": launched.node, "size": launched.size}
-        self.link.send(_LEADER, "hello", address=own_address(interface), fingerprint=self._ours.model_dump(), **place)
+        hello = letters.Hello(
+            host=socket.gethostname(),
+            node=launched.node,
+            size=launched.size,
+            address=own_address(interface),
+            fingerprint=self._ours,
+        )
+        self.link.send(_LEADER, hello)
         heard_at = beat_at = time.monotonic()
         while True:
             try:
-                note = self._inbox.get(timeout=BEAT_S / 2)
+                letter = self._inbox.get(timeout=BEAT_S / 2)
             except queue.Empty:
                 if time.monotonic() - heard_at > self._patience_s:
                     raise self._alone(f"nothing was heard for {format_duration(self._patience_s)}") from None
             else:
                 heard_at = time.monotonic()
-                if note["kind"] == "finish":
-                    return note["code"], note["reason"]
-                self._obey(note)
+                if isinstance(letter, letters.Finish):
+                    return letter.code, letter.reason
+                self._obey(letter)
             if self._welcomed and time.monotonic() - beat_at >= BEAT_S:
                 beat_at = time.monotonic()
-                self.link.send(_LEADER, "beat")
+                self.link.send(_LEADER, letters.Alive())
 
 
 def follow(launched: Launched, local: LocalHost, ours: Fingerprint, init_s: float) -> int:
@@ -114,9 +120,9 @@ def follow(launched: Launched, local: LocalHost, ours: Fingerprint, init_s: floa
     follower = _Follower(launched, local, ours, init_s)
     try:
         code, reason = follower.serve()
-        follower.link.send(_LEADER, "leaving", reason="it has finished")
+        follower.link.send(_LEADER, letters.Leaving(reason="it has finished"))
     except BaseException as error:
-        follower.link.send(_LEADER, "leaving", reason=str(error) or "it was interrupted")
+        follower.link.send(_LEADER, letters.Leaving(reason=str(error) or "it was interrupted"))
         raise
     finally:
         follower.link.close()

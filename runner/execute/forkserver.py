@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Callable
@@ -54,7 +55,9 @@ class Child:
         self._on_exit(code)
 
     def end(self) -> None:
-        self.process.kill()
+        """It ends its descendants first."""
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self._output.close()
 
 
@@ -66,6 +69,7 @@ class ForkServer:
         loop: asyncio.AbstractEventLoop,
         address: str,
         env: dict[str, str],
+        python: str | None,
         on_exit: Callable[[int, int, str], None],
     ) -> None:
         self.workers: set[int] = set()
@@ -73,7 +77,7 @@ class ForkServer:
         self._on_exit = on_exit
         self._tail = b""
         (requests, requests_end), (replies, replies_end) = os.pipe(), os.pipe()
-        command = worker_command("server", address, requests, replies_end)
+        command = worker_command("server", address, requests, replies_end, python=python)
         self.child = Child(loop, command, self._note, self._died, env=env, pass_fds=(requests, replies_end))
         os.close(requests)
         os.close(replies_end)

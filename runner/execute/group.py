@@ -9,8 +9,8 @@ from typing import Protocol
 
 from runner.errors import ClusterError
 from runner.execute.blame import Fault, RankState, assign_blame
-from runner.execute.host import Event, Exited, File, Host, Launch, Lost, Output
-from runner.protocol import Beat, Failed, Measured, Message, Ping, Quit
+from runner.execute.host import Exited, File, Host, Lost, Output, Startup, WorkerEvent
+from runner.protocol import Beat, Compiled, Failed, Measured, Message, Ping, Quit
 from runner.units import format_duration
 
 _ANSWER_S = 0.7  # a rank that is silent for this long is stopped, or holds the GIL in C code
@@ -29,23 +29,31 @@ class Sink(Protocol):
 
 
 class Group:
-    def __init__(self, hosts: Sequence[Host], launch: Launch, sink: Sink, op_s: float = 0.0) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        startup: Startup,
+        sink: Sink,
+        op_s: float = 0.0,
+        on_reply: Callable[[Message], None] = lambda _: None,
+    ) -> None:
         """A worker on each of `hosts`, which has one entry per rank."""
         self.sink = sink
+        self._on_reply = on_reply
         self.states = [RankState() for _ in hosts]
         self.replies: list[list[Message]] = [[] for _ in hosts]
         self._op_s = op_s
-        self._profiled = launch.profile is not None
-        self._inbox: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        self._profiled = startup.profile is not None
+        self._inbox: queue.SimpleQueue[tuple[int, WorkerEvent]] = queue.SimpleQueue()
         self._first_failed: int | None = None
         self._unfinished = 0
         self._dumped: set[int] = set()
-        self._workers = [(host, host.start(launch, partial(self._deliver, rank))) for rank, host in enumerate(hosts)]
+        self._workers = [(host, host.start(startup, partial(self._deliver, rank))) for rank, host in enumerate(hosts)]
 
-    def _deliver(self, rank: int, event: Event) -> None:
+    def _deliver(self, rank: int, event: WorkerEvent) -> None:
         self._inbox.put((rank, event))
 
-    def _handle(self, rank: int, event: Event) -> None:
+    def _handle(self, rank: int, event: WorkerEvent) -> None:
         state = self.states[rank]
         match event:
             case Lost():
@@ -62,22 +70,27 @@ class Group:
                 self.sink.keep(rank, event.path)
             case Beat():
                 state.hear(event, time.monotonic())
-                if self._first_failed is None:
-                    state.earlier = event
             case Exited():
                 state.exit_code = event.code
                 self._fail(rank)
             case Failed():
-                self.sink.log(rank, event.traceback)
-                state.failure, state.beat = event, event.beat or state.beat
+                if event.cause != "skip":
+                    self.sink.log(rank, event.traceback)
+                state.failure = event
+                if event.beat:
+                    state.hear(event.beat, time.monotonic())
+                    state.stopped_at = state.time_of(event.beat)
                 self._fail(rank)
             case _:
                 self.replies[rank].append(event)
-                if not isinstance(event, Measured):
+                self._on_reply(event)
+                if not isinstance(event, Measured | Compiled):
                     state.finished = True
                     self._unfinished -= 1
 
     def _fail(self, rank: int) -> None:
+        if self.states[rank].stopped_at is None:
+            self.states[rank].stopped_at = time.monotonic()
         if self._first_failed is None:
             self._first_failed = rank
 
@@ -126,9 +139,14 @@ class Group:
         if len(states) > 1:
             self._ping()
             self._until(lambda: all(state.stopped or state.answered for state in states), _ANSWER_S)
+            if first is not None and (failure := states[first].failure) and failure.cause == "peer":
+                # The rank that closed the connection may not have said why yet.
+                self._until(lambda: any(state.gave_up or state.died or state.raised for state in states), _ANSWER_S)
             if first is not None and states[first].raised:
                 self._until(lambda: all(state.stopped for state in states), _SETTLE_S)
         fault = assign_blame(states, first, self._op_s, deadline, moving)
+        if fault.status == "skipped":
+            return fault
         live = {rank for rank, state in enumerate(states) if state.exit_code is None and not state.failure}
         for rank in live:
             self.sink.log(rank, f"\n[rank {rank}'s stack when the case ended as {fault.status}]\n")

@@ -9,10 +9,11 @@ from runner.protocol import Message
 from runner.results.records import Record
 
 
-class Launch(Record):
+class Startup(Record):
     """How to start one worker."""
 
     env: dict[str, str | None] = {}
+    python: str | None = None  # None is the host's own
     profile: dict[str, Any] | None = None  # in profile mode the worker is started by exec, under the tool if any
     on_gpu: bool = False
     spans_hosts: bool = False
@@ -43,14 +44,14 @@ class Lost:
     reason: str
 
 
-Event = Message | Output | File | Exited | Lost
-Deliver = Callable[[Event], None]
+WorkerEvent = Message | Output | File | Exited | Lost
+Deliver = Callable[[WorkerEvent], None]
 
 
 class Host(Protocol):
     """No method blocks. Events arrive on another thread."""
 
-    def start(self, launch: Launch, deliver: Deliver) -> int:
+    def start(self, startup: Startup, deliver: Deliver) -> int:
         """Gives the number by which the other methods know the worker."""
 
     def send(self, worker: int, message: Message) -> None: ...

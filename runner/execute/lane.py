@@ -8,19 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.schema import Benchmark, Config
+from runner.config.benchmark import Benchmark
+from runner.config.schema import Config
 from runner.config.stored import dump_benchmark
 from runner.execute.blame import Fault
 from runner.execute.files import CaseFiles
 from runner.execute.fleet import Fleet
 from runner.execute.group import Group
-from runner.execute.host import Launch
+from runner.execute.host import Startup
+from runner.execute.ledger import Ledger
 from runner.execute.outcome import Outcome, conclude
+from runner.execute.soak import Soak
 from runner.plan.case import Case
-from runner.protocol import Connect, Done, Join, Measured, Task
+from runner.plan.kind import runs_user_code
+from runner.plan.placement import host_numbers
+from runner.protocol import Connect, Done, Join, LoadedCode, Measured, Task, Turns
 from runner.results.folder import Samples
 from runner.results.records import Result
-from runner.results.writer import file_stem
+from runner.results.warnings import warning
+from runner.results.writer import file_stem, keep_provisional
+from runner.trees import Tree
 
 _REPORTING_TOOLS = ("nsys", "ncu")
 
@@ -29,13 +36,23 @@ class Lane:
     """`on_idle` is called when no worker of this lane is alive, just before the next ones start."""
 
     def __init__(
-        self, fleet: Fleet, config: Config, folder: Path, on_idle: Callable[[], None] = lambda: None, sharing: int = 1
+        self,
+        fleet: Fleet,
+        config: Config,
+        folder: Path,
+        ledger: Ledger,
+        on_idle: Callable[[], None] = lambda: None,
+        sharing: int = 1,
+        tree: Tree | None = None,
     ) -> None:
         self._fleet = fleet
         self._config = config
         self._folder = folder
+        self._tree = tree
+        self._ledger = ledger
         self._on_idle = on_idle
         self._sharing = sharing  # how many lanes run on this host at the same time
+        self.loaded: list[LoadedCode] = []  # by the last case's workers
         self._group: Group | None = None
         self._key: object = None
         self._began = 0.0
@@ -45,20 +62,21 @@ class Lane:
         if case.benchmark.threads or {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
             return [case.benchmark.threads] * len(case.seats)
         ranks = Counter(seat.host for seat in case.seats)
-        machines = self._fleet.machines
+        machines = self._fleet.survey(case.benchmark)
         return [max(1, machines[seat.machine].cores // ranks[seat.host] // self._sharing) for seat in case.seats]
 
     def _start(self, case: Case, files: CaseFiles) -> Fault | None:
         timeout, profile = case.benchmark.timeout, self._config.profile
-        launch = Launch(
+        startup = Startup(
             env=case.env,
+            python=case.benchmark.runtime.python,
             profile=profile.model_dump() if profile.active else None,
             on_gpu=case.on_gpu,
             spans_hosts=len({seat.host for seat in case.seats}) > 1,
         )
         store = self._fleet.store(len({seat.machine for seat in case.seats}) > 1)
         group = self._group = Group(
-            [self._fleet.hosts[seat.machine] for seat in case.seats], launch, files, timeout.op_s
+            [self._fleet.hosts[seat.machine] for seat in case.seats], startup, files, timeout.op_s
         )
         joins = [
             Join(
@@ -98,25 +116,62 @@ class Lane:
             case=case.name,
             benchmark=self._dumped[1],
             values=case.values,
-            seed=config.seed,
+            seed=int(str(case.values["seed"])) if "seed" in case.benchmark.point_names else config.seed,
             profile=config.profile.model_dump(),
+            hosts=host_numbers(case.seats),
+            tree=self._tree,
             **task,
         )
         fault = group.ask([order] * len(case.seats), case.benchmark.timeout.case_s, "timeout.case")
         replies = [reply for replies in group.replies for reply in replies]
-        measurements = [reply.measurement for reply in replies if isinstance(reply, Measured)]
-        observations = [reply.observation for reply in replies if isinstance(reply, Done) and not fault]
+        measured = [reply for reply in replies if isinstance(reply, Measured)]
+        done = [reply for reply in replies if isinstance(reply, Done) and not fault]
         if fault:
             self._group = None
-        return Outcome(measurements if len(measurements) == len(case.seats) else [], observations, fault)
+        return Outcome(
+            [reply.measurement for reply in measured] if len(measured) == len(case.seats) else [],
+            [reply.observation for reply in done],
+            fault,
+            loaded=[reply.loaded for reply in measured],
+            left_state=any(reply.left_state for reply in done),
+        )
 
-    def measure(self, case: Case, round_number: int, batch: int | None = None) -> tuple[Result, Samples | None]:
+    def _soak(self, case: Case, key: object, files: CaseFiles, round_number: int) -> Outcome:
+        """Each window is a pass of its own, with its checks and its deadline, in the same processes."""
+        soak = Soak(case)
+        while not soak.is_over:
+            soak.add(self._pass(soak.next_window(), key, files, batch=soak.batch, brief=bool(soak.windows)))
+            if soak.windows:
+                files.keep_windows(soak.windows)
+                so_far = conclude(case, round_number, self._config.profile, soak.cut_short(), files, soak.elapsed_s)
+                keep_provisional(self._folder, so_far[0])
+        return soak.outcome()
+
+    def measure(
+        self,
+        case: Case,
+        round_number: int,
+        batch: int | None = None,
+        brief: bool = False,
+        baseline_us: float | None = None,
+        turns: Turns | None = None,
+    ) -> tuple[Result, Samples | None]:
+        """`brief` leaves out the slower parts of the check, which an earlier measurement of the case has made."""
         benchmark, profile = case.benchmark, self._config.profile
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
         # A user's code may change the process for good, so it shares one only with its own variant's cases.
-        owner = None if benchmark.kind == "collective" else (case.bench, case.values["variant"])
-        key = (case.seats, case.backend, case.env, benchmark.threads, benchmark.timeout.op_s, owner, round_number)
-        has_gpu = any(self._fleet.machines[seat.machine].gpus for seat in case.seats)
+        owner = (case.bench, case.values["variant"]) if runs_user_code(benchmark) else None
+        key = (
+            case.seats,
+            case.backend,
+            case.env,
+            benchmark.threads,
+            benchmark.timeout.op_s,
+            benchmark.runtime,
+            owner,
+            round_number,
+        )
+        has_gpu = any(self._fleet.survey(benchmark)[seat.machine].gpus for seat in case.seats)
         counting = bool(benchmark.counters) and case.on_gpu and len(case.seats) == 1
         # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
         tracing_cupti = (bool(benchmark.trace) and has_gpu) or (benchmark.measure.timer == "cupti" and case.on_gpu)
@@ -124,7 +179,10 @@ class Lane:
         passes = ("time", *(["counters"] if together else []), *(["trace"] if benchmark.trace else []))
 
         self._began = time.monotonic()
-        outcome = self._pass(case, key, files, passes=passes, batch=batch)
+        if benchmark.measure.duration_s and not profile.active:
+            outcome = self._soak(case, key, files, round_number)
+        else:
+            outcome = self._pass(case, key, files, passes=passes, batch=batch, brief=brief, turns=turns)
         outcome.cupti = counting or (bool(benchmark.trace) and has_gpu)
         began, lost = self._began, outcome.fault if together and outcome.measurements else None
         if counting and not together and not outcome.fault and not outcome.wrong:
@@ -134,13 +192,19 @@ class Lane:
             lost = counted.fault
         if lost:
             outcome.fault = None
-            outcome.warnings.append(f"the counters were lost ({lost.reason}). The timing stands; try them under ncu")
+            outcome.warnings.append(warning("counters_lost", why=lost.reason))
         if benchmark.counters and not counting:
             cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
-            outcome.warnings.append(f"the counters were left out: {cause}. Drop `counters` for this benchmark")
+            outcome.warnings.append(warning("counters_left_out", why=cause))
+        self.loaded = outcome.loaded
+        if changed := self._ledger.admit(benchmark, outcome.loaded):
+            reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
+            outcome = Outcome(fault=Fault("error", reason, []))
+        if changed or outcome.left_state or benchmark.measure.isolate:
+            self.close()
         if outcome.wrong or counting or tracing_cupti or profile.mode in _REPORTING_TOOLS:
             self.close()  # CUPTI stays attached and slows what follows; a tool's report is written at the exit
-        return conclude(case, round_number, profile, outcome, files, time.monotonic() - began)
+        return conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
 
     def close(self) -> None:
         if self._group:

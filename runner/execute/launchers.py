@@ -1,5 +1,6 @@
 """Telling that torchrun or Slurm started this process, and where the others are."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,6 +37,22 @@ def expand_nodelist(text: str) -> list[str]:
     return names
 
 
+def _typed_in_a_step(environ: Mapping[str, str]) -> bool:
+    """In `srun --pty bash` only the first task has a terminal, so no other task runs what is typed there.
+
+    A shell gives a typed command a process group of its own. A task, and a script that it runs, have the task's.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0":
+        return False
+    if "SLURM_TASK_PID" not in environ:
+        return True
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:  # a task of an srun that was typed there inherits the variables, but not the terminal
+        return False
+    return environ["SLURM_TASK_PID"] != str(os.getpgrp())
+
+
 def detect_launch(environ: Mapping[str, str]) -> Launched | None:
     """None for a process on its own. A launch that cannot be joined is an error, so nobody runs alone by mistake."""
 
@@ -59,6 +76,8 @@ def detect_launch(environ: Mapping[str, str]) -> Launched | None:
         return Launched(index, size, node, environ["MASTER_ADDR"], number("MASTER_PORT"), serves, f"kernrig.{attempt}")
     # A batch script has SLURM_NTASKS too, but only a step has its tasks running.
     if number("SLURM_STEP_NUM_TASKS", 1) > 1:
+        if _typed_in_a_step(environ):
+            return None
         nodes = tuple(expand_nodelist(environ.get("SLURM_STEP_NODELIST", "")))
         if not nodes or "TORCHELASTIC_RUN_ID" in environ:
             raise ConfigError(

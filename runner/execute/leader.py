@@ -12,12 +12,13 @@ from pathlib import Path
 
 from runner import protocol
 from runner.errors import ClusterError, ConfigError, Terminated
+from runner.execute import letters
 from runner.execute.agreement import Fingerprint, anchors, disagreement
-from runner.execute.host import Deliver, Event, Exited, File, Host, Launch, Lost, Output
+from runner.execute.host import Deliver, Exited, File, Host, Lost, Output, Startup, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, Note, interface_towards
+from runner.execute.link import BEAT_S, Link, interface_towards
 from runner.execute.local import LocalHost
-from runner.units import format_duration
+from runner.units import abridged, format_duration
 
 _FAREWELL_S = 5.0
 
@@ -29,10 +30,10 @@ class OwnHost:
         self.workers: dict[object, Deliver] = {}
         self._leader = leader
 
-    def start(self, launch: Launch, deliver: Deliver) -> int:
+    def start(self, startup: Startup, deliver: Deliver) -> int:
         key = object()
 
-        def pass_on(event: Event) -> None:
+        def pass_on(event: WorkerEvent) -> None:
             if isinstance(event, Exited):
                 self.workers.pop(key, None)
             deliver(event)
@@ -40,7 +41,7 @@ class OwnHost:
         self.workers[key] = deliver
         if self._leader.lost:
             deliver(Lost(self._leader.lost))
-        return self._leader.local.start(launch, pass_on)
+        return self._leader.local.start(startup, pass_on)
 
     def send(self, worker: int, message: protocol.Message) -> None:
         self._leader.local.send(worker, message)
@@ -64,46 +65,46 @@ class RemoteHost:
         self._numbers = itertools.count()
         self._arriving: dict[int, Path] = {}
 
-    def start(self, launch: Launch, deliver: Deliver) -> int:
+    def start(self, startup: Startup, deliver: Deliver) -> int:
         number = next(self._numbers)
         self.workers[number] = deliver
-        self._leader.link.send(self._index, "start", worker=number, launch=launch.model_dump())
+        self._leader.link.send(self._index, letters.StartWorker(worker=number, startup=startup))
         if self._leader.lost:
             deliver(Lost(self._leader.lost))
         return number
 
     def send(self, worker: int, message: protocol.Message) -> None:
-        self._leader.link.send(self._index, "send", worker=worker, message=message.model_dump_json())
+        self._leader.link.send(self._index, letters.WorkerMessage(worker=worker, message=message))
 
     def dump_stack(self, worker: int) -> None:
-        self._leader.link.send(self._index, "dump_stack", worker=worker)
+        self._leader.link.send(self._index, letters.DumpStack(worker=worker))
 
     def kill(self, worker: int) -> None:
-        self._leader.link.send(self._index, "kill", worker=worker)
+        self._leader.link.send(self._index, letters.KillWorker(worker=worker))
 
-    def _file_piece(self, note: Note) -> File | None:
-        worker = note["worker"]
+    def _file_piece(self, piece: letters.FilePiece) -> File | None:
+        worker = piece.worker
         if worker not in self._arriving:
-            self._arriving[worker] = Path(tempfile.mkdtemp(dir=self._leader.local.scratch)) / Path(note["name"]).name
+            self._arriving[worker] = Path(tempfile.mkdtemp(dir=self._leader.local.scratch)) / Path(piece.name).name
         with self._arriving[worker].open("ab") as file:
-            file.write(base64.b64decode(note["data"]))
-        return File(self._arriving.pop(worker)) if note["last"] else None
+            file.write(base64.b64decode(piece.data))
+        return File(self._arriving.pop(worker)) if piece.is_last else None
 
-    def receive(self, note: Note) -> None:
-        event: Event | None
-        match note["kind"]:
-            case "message":
-                event = protocol.decode(note["message"])
-            case "output":
-                event = Output(note["text"], note["is_stack"])
-            case "file":
-                event = self._file_piece(note)
-            case _:
-                event = Exited(note["code"])
-        if event is not None and (deliver := self.workers.get(note["worker"])):
+    def receive(self, letter: letters.AboutWorker) -> None:
+        event: WorkerEvent | None = None
+        match letter:
+            case letters.WorkerMessage():
+                event = letter.message
+            case letters.WorkerOutput():
+                event = Output(letter.text, letter.is_stack)
+            case letters.FilePiece():
+                event = self._file_piece(letter)
+            case letters.WorkerExited():
+                event = Exited(letter.code)
+        if event is not None and (deliver := self.workers.get(letter.worker)):
             deliver(event)
         if isinstance(event, Exited):
-            self.workers.pop(note["worker"], None)
+            self.workers.pop(letter.worker, None)
 
 
 class Leader:
@@ -118,29 +119,29 @@ class Leader:
         self._launched = launched
         self._init_s = init_s
         self._lost_after_s = lost_after_s
-        self._greetings: queue.SimpleQueue[Note] = queue.SimpleQueue()
+        self._greetings: queue.SimpleQueue[letters.Letter] = queue.SimpleQueue()
         self._closed = threading.Event()
         self.link = Link(launched, init_s, self._receive)
 
-    def _receive(self, note: Note) -> None:
-        kind, index = note.get("kind"), note.get("from")
-        host = self._others[index - 1] if isinstance(index, int) and 0 < index <= len(self._others) else None
+    def _receive(self, letter: letters.Letter) -> None:
+        index = letter.sender or 0
+        host = self._others[index - 1] if 0 < index <= len(self._others) else None
         if host:
             host.heard_at = time.monotonic()
-        if kind == "broken":
-            self._lose(f"the store at {self._launched.address}:{self._launched.port} failed: {note['reason']}")
+        if isinstance(letter, letters.Broken):
+            self._lose(f"the store at {self._launched.address}:{self._launched.port} failed: {letter.reason}")
             for other in self._others:
                 other.gone.set()
-        elif kind == "leaving" and host:
-            self._lose(f"{host.name} has left the run: {note['reason']}")
+        elif isinstance(letter, letters.Leaving) and host:
+            self._lose(f"{host.name} has left the run: {letter.reason}")
             host.gone.set()
-        elif kind == "hello" and host:
+        elif isinstance(letter, letters.Hello) and host:
             host.gone.clear()
-        if kind in ("loaded", "hello", "leaving", "broken"):
-            self._greetings.put(note)
-        elif host and "worker" in note:
+        if isinstance(letter, letters.Loaded | letters.Hello | letters.Leaving | letters.Broken):
+            self._greetings.put(letter)
+        elif host and isinstance(letter, letters.AboutWorker):
             try:
-                host.receive(note)
+                host.receive(letter)
             except OSError as error:
                 self._lose(f"cannot keep a file from {host.name}: {error}")
 
@@ -155,22 +156,22 @@ class Leader:
     def _watch(self) -> None:
         while not self._closed.wait(BEAT_S):
             for index in range(1, self._launched.size):
-                self.link.send(index, "beat")
+                self.link.send(index, letters.Alive())
             now = time.monotonic()
             if any(now - host.heard_at > self._lost_after_s for host in self._others):
                 # Hosts that went together were not last heard in the same instant.
                 silent = [host for host in self._others if now - host.heard_at > self._lost_after_s - 3 * BEAT_S]
                 for host in silent:
                     host.gone.set()
-                names = ", ".join(host.name for host in silent[:8]) + ", ..." * (len(silent) > 8)
+                names = abridged([host.name for host in silent], 8)
                 self._lose(f"lost {names}: nothing was heard for {format_duration(self._lost_after_s)}")
 
-    def _absent(self, hellos: dict[int, Note]) -> str:
+    def _absent(self, hellos: dict[int, letters.Hello]) -> str:
         launched = self._launched
         missing = [str(index) for index in range(1, launched.size) if index not in hellos]
-        present = {launched.node, *(hello["node"] for hello in hellos.values())}
+        present = {launched.node, *(hello.node for hello in hellos.values())}
         nodes = [name for node, name in enumerate(launched.nodes) if node not in present]
-        names = ", ".join(dict.fromkeys([socket.gethostname(), *(hello["host"] for hello in hellos.values())]))
+        names = ", ".join(dict.fromkeys([socket.gethostname(), *(hello.host for hello in hellos.values())]))
         place = f" (on {', '.join(nodes[:16])})" if nodes else ""
         return (
             f"launched rank {', '.join(missing[:16])} of {launched.size}{place} did not join "
@@ -179,37 +180,40 @@ class Leader:
 
     def gather(self, ours: Fingerprint) -> None:
         """Wait for every process, and make sure that all were given the same work."""
-        hellos: dict[int, Note] = {}
+        hellos: dict[int, letters.Hello] = {}
         deadline = None  # counted from when our own relay is up
         while len(hellos) < len(self._others):
             try:
-                note = self._greetings.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
+                letter = self._greetings.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
             except queue.Empty:
                 raise ClusterError(self._absent(hellos)) from None
             if self.lost:
                 raise ClusterError(self.lost)
-            if note["kind"] == "loaded":
+            if isinstance(letter, letters.Loaded):
                 deadline = time.monotonic() + self._init_s
-            elif note["kind"] != "hello":
-                continue
-            elif note["from"] in hellos or note["size"] != self._launched.size:
-                raise ConfigError(
-                    f"{note['host']} says that it is rank {note['from']} of {note['size']}, which cannot be"
-                )
-            else:
-                hellos[note["from"]] = note
-                self.nodes[note["from"]] = note["node"]
-                self._others[note["from"] - 1].name = f"{note['host']} (launched rank {note['from']})"
+            elif isinstance(letter, letters.Hello):
+                index = letter.sender or 0
+                if index in hellos or letter.size != self._launched.size:
+                    raise ConfigError(f"{letter.host} says that it is rank {index} of {letter.size}, which cannot be")
+                hellos[index] = letter
+                self.nodes[index] = letter.node
+                self._others[index - 1].name = f"{letter.host} (launched rank {index})"
         for index, hello in sorted(hellos.items()):
-            if problem := disagreement(ours, Fingerprint.model_validate(hello["fingerprint"])):
+            if problem := disagreement(ours, hello.fingerprint):
                 raise ConfigError(f"{self._others[index - 1].name} disagrees with the first host: {problem}")
         # Our own address may resolve to loopback, so the way to a peer tells better which interface they all reach.
-        distant = (hello["address"] for hello in hellos.values() if hello["node"] != self._launched.node)
+        distant = (hello.address for hello in hellos.values() if hello.node != self._launched.node)
         self.local.interface = interface_towards(next(filter(None, distant), self._launched.address))
+        welcome = letters.Welcome(
+            interface=self.local.interface,
+            anchors=anchors(),
+            paths=ours.paths,
+            sources=ours.sources,
+            lost_after_s=self._lost_after_s,
+        )
         for index, host in enumerate(self._others, 1):
             host.heard_at = time.monotonic()
-            welcome = {"paths": ours.paths, "sources": ours.sources, "lost_after_s": self._lost_after_s}
-            self.link.send(index, "welcome", interface=self.local.interface, anchors=anchors(), **welcome)
+            self.link.send(index, welcome)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self, exit_code: int, reason: str | None) -> None:
@@ -220,7 +224,7 @@ class Leader:
             for on_this_node in (False, True):
                 told = [i for i, node in enumerate(self.nodes) if i and (node == self._launched.node) == on_this_node]
                 for index in told:
-                    self.link.send(index, "finish", code=exit_code, reason=reason)
+                    self.link.send(index, letters.Finish(code=exit_code, reason=reason))
                 deadline = time.monotonic() + _FAREWELL_S
                 for index in told:
                     self._others[index - 1].gone.wait(max(0.0, deadline - time.monotonic()))

@@ -8,14 +8,13 @@ import subprocess
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 import psutil
 
 from runner.execute.launchers import Launched
+from runner.execute.letters import Broken, Letter, read_letter
 from runner.execute.variables import worker_command, worker_environment
 
-Note = dict[str, Any]
 BEAT_S = 1.0
 _FLUSH_S = 2.0
 
@@ -45,9 +44,9 @@ def own_address(interface: str | None) -> str | None:
 
 
 class Link:
-    """`receive` is called on another thread. A note of kind `broken` says that the store cannot be reached."""
+    """`receive` is called on another thread."""
 
-    def __init__(self, launched: Launched, timeout_s: float, receive: Callable[[Note], None]) -> None:
+    def __init__(self, launched: Launched, timeout_s: float, receive: Callable[[Letter], None]) -> None:
         self._index = launched.index
         self._receive = receive
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -71,8 +70,8 @@ class Link:
         with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
             for line in lines:
                 with contextlib.suppress(ValueError):
-                    self._receive(json.loads(line))
-        self._receive({"kind": "broken", "reason": "its relay has ended"})
+                    self._receive(read_letter(line))
+        self._receive(Broken(reason="its relay has ended"))
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
@@ -80,8 +79,9 @@ class Link:
                 self._channel.sendall(line)
             self._channel.shutdown(socket.SHUT_WR)
 
-    def send(self, target: int, kind: str, **fields: Any) -> None:
-        self._outbox.put(b"%d %s\n" % (target, json.dumps({"kind": kind, "from": self._index, **fields}).encode()))
+    def send(self, target: int, letter: Letter) -> None:
+        signed = letter.model_copy(update={"sender": self._index})
+        self._outbox.put(b"%d %s\n" % (target, signed.model_dump_json().encode()))
 
     def close(self) -> None:
         """Give what is still to be sent a moment."""

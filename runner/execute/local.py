@@ -20,10 +20,11 @@ from runner import protocol
 from runner.config.schema import Profile
 from runner.errors import StorageError
 from runner.execute.forkserver import Child, ForkServer
-from runner.execute.host import Deliver, Exited, File, Launch, Lost, Output
+from runner.execute.host import Deliver, Exited, File, Lost, Output, Startup
 from runner.execute.pipes import CappedText, Reader, Writer, by_line
 from runner.execute.profilers import tool_command
-from runner.execute.variables import read_at_import, worker_command, worker_environment
+from runner.execute.runtime import Runtime
+from runner.execute.variables import LOOPBACK, worker_command, worker_environment
 
 _IDLE_SERVERS = 3  # each holds an import of torch
 
@@ -54,7 +55,7 @@ class LocalHost:
             raise StorageError(f"cannot make a temporary folder: {error}. Free some space, or set TMPDIR") from None
         self._numbers = itertools.count()
         self._workers: dict[int, _Worker] = {}
-        self._servers: dict[str, ForkServer] = {}  # the least recently used first
+        self._servers: dict[Runtime, ForkServer] = {}  # the least recently used first
         self._address = f"kernrig-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self._address}")
@@ -74,13 +75,13 @@ class LocalHost:
         with contextlib.suppress(RuntimeError):  # closed, and so all workers have ended
             self._loop.call_soon_threadsafe(action, *arguments)
 
-    def warm(self, env: dict[str, str | None]) -> None:
+    def warm(self, runtime: Runtime) -> None:
         """Begin importing torch."""
-        self._later(self._server, env)
+        self._later(self._server, runtime)
 
-    def start(self, launch: Launch, deliver: Deliver) -> int:
+    def start(self, startup: Startup, deliver: Deliver) -> int:
         number = next(self._numbers)
-        self._later(self._start, number, launch, deliver)
+        self._later(self._start, number, startup, deliver)
         return number
 
     def send(self, worker: int, message: protocol.Message) -> None:
@@ -99,31 +100,36 @@ class LocalHost:
             self._loop.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _server(self, env: dict[str, str | None]) -> ForkServer:
-        early = read_at_import(env)
-        key = repr(sorted(early.items()))
-        server = self._servers.pop(key, None)
+    def _server(self, runtime: Runtime) -> ForkServer:
+        server = self._servers.pop(runtime, None)
         idle = [name for name, other in self._servers.items() if not other.workers]
         for name in idle[:-_IDLE_SERVERS]:
             self._servers.pop(name).end()
         if server is None or not server.alive:
-            server = ForkServer(self._loop, self._address, worker_environment(early), self._exited)
-        self._servers[key] = server
+            server = ForkServer(
+                self._loop,
+                self._address,
+                worker_environment(runtime.env, python=runtime.python),
+                runtime.python,
+                self._exited,
+            )
+        self._servers[runtime] = server
         return server
 
-    def _start(self, number: int, launch: Launch, deliver: Deliver) -> None:
+    def _start(self, number: int, startup: Startup, deliver: Deliver) -> None:
         output = CappedText(lambda text: deliver(Output(text)))
         worker = self._workers[number] = _Worker(deliver, self.scratch / str(number), Writer(self._loop), output)
         worker.scratch.mkdir()
-        env = worker_environment(launch.env, self.interface) if launch.spans_hosts else worker_environment(launch.env)
+        env = worker_environment(startup.env, self.interface if startup.spans_hosts else LOOPBACK, startup.python)
         env[protocol.SCRATCH_VARIABLE] = str(worker.scratch)
-        if launch.profile is None:
-            worker.parent = self._server(launch.env)
+        if startup.profile is None:
+            worker.parent = self._server(Runtime.with_env(startup.env, startup.python))
             worker.parent.fork(number, env)
             return
         # A profiler does not see what a forked process does.
-        tool = tool_command(Profile.model_validate(launch.profile), worker.scratch / "profile", launch.on_gpu)
-        command = [*tool, *worker_command("rank", self._address, number, direct=not tool)]
+        tool = tool_command(Profile.model_validate(startup.profile), worker.scratch / "profile", startup.on_gpu)
+        rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
+        command = worker_command("keeper", *tool, *rank, python=startup.python)
         worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)
 
     def _accept(self) -> None:
@@ -183,7 +189,7 @@ class LocalHost:
             return
         _signal(worker.pid, signal.SIGKILL)
         if isinstance(worker.parent, Child):
-            _signal(worker.parent.process.pid, signal.SIGKILL, group=True)
+            worker.parent.process.terminate()
         elif worker.pid is None:
             if worker.parent and not any(
                 other.pid for other in self._workers.values() if other.parent is worker.parent
@@ -194,7 +200,7 @@ class LocalHost:
     def _exited(self, number: int, code: int, text: str) -> None:
         if not (worker := self._workers.pop(number, None)):
             return
-        _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running
+        _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running, should its server have been killed
         for reader in reversed(worker.readers):  # messages first, since each of them drains the output
             reader.drain()
             reader.close()

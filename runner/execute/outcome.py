@@ -2,20 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from runner.config.benchmark import Requirement
+from runner.config.conditions import needing_no_baseline
 from runner.config.schema import Profile
+from runner.config.tensors import TensorBenchmark
 from runner.execute.blame import Fault
 from runner.execute.files import CaseFiles
+from runner.metrics import METRICS
+from runner.peaks import peak_tflops
 from runner.plan.case import Case
-from runner.plan.shapes import derive_names
+from runner.plan.kind import kind_of
+from runner.plan.shapes import describe_tensors
+from runner.protocol import LoadedCode
 from runner.redaction import redact_text
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
-from runner.results.records import RankResult, Result, Trace
-from runner.results.requirements import missed
-from runner.results.summary import summarise, summarise_ops
+from runner.results.records import Method, Metrics, RankResult, Result, Trace
+from runner.results.requirements import missed, own_metrics
+from runner.results.summary import DevicePeaks, Waiting, summarise, summarise_groups, summarise_ops
 from runner.results.traces import merge_traces
+from runner.results.warnings import CaseWarning
 
 
 @dataclass
@@ -23,8 +32,10 @@ class Outcome:
     measurements: list[Measurement] = field(default_factory=list)  # one per rank, or none
     observations: list[Observation] = field(default_factory=list)
     fault: Fault | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[CaseWarning] = field(default_factory=list)
     cupti: bool = False
+    loaded: list[LoadedCode] = field(default_factory=list)
+    left_state: bool = False
 
     @property
     def wrong(self) -> list[int]:
@@ -32,8 +43,12 @@ class Outcome:
 
 
 def new_result(case: Case, round_number: int, profile: Profile, **fields: Any) -> Result:
-    method = {**fields.pop("method", {}), "profile": profile.mode}
+    method: Method = fields.pop("method", Method()) | {"profile": profile.mode}
     method.setdefault("cupti", False)
+    if case.pair and (pairing := case.benchmark.pairing):
+        method["pairs"] = pairing.units
+        if case.pair.is_retest:
+            method["retest"] = True
     return Result(
         case=case.name,
         bench=case.bench,
@@ -42,6 +57,7 @@ def new_result(case: Case, round_number: int, profile: Profile, **fields: Any) -
         labels=case.labels,
         x=case.x,
         baseline=case.baseline,
+        baseline_case=case.baseline_case,
         host=case.host,
         device=case.device,
         round=round_number,
@@ -61,6 +77,7 @@ def _trace(case: Case, counts: Sequence[TraceCount], files: CaseFiles) -> tuple[
         files=files.traces,
         merged=merged,
         ops=summarise_ops(counts),
+        collectives=counts[0].collectives,
     )
     off = [rank for rank, count in enumerate(counts) if count.expected not in (None, count.counted)]
     if not off:
@@ -71,31 +88,75 @@ def _trace(case: Case, counts: Sequence[TraceCount], files: CaseFiles) -> tuple[
     return trace, Fault("error", reason, off)
 
 
+def _peaks(case: Case, measurement: Measurement) -> DevicePeaks:
+    dtype, measure = measurement.arithmetic, case.benchmark.measure
+    if dtype == "float32" and measurement.method.get("tf32"):
+        dtype = "tf32"
+    published = peak_tflops(case.device_name, dtype) if case.on_gpu else None
+    return DevicePeaks(measure.peak_tflops or published, measure.peak_gb_s)
+
+
+def _completed(
+    case: Case, names: dict[str, Any], metrics: Metrics, baseline_us: float | None
+) -> tuple[Metrics, list[CaseWarning]]:
+    """With the speed-up and the user's own."""
+    benchmark = case.benchmark
+    if "time_us" not in metrics:
+        return metrics, []
+    if over_us := metrics["time_us"] if case.baseline_case == case.name else baseline_us:
+        metrics = {**metrics, "speedup": over_us / metrics["time_us"]}
+    giving_way = {name for name in names if name in METRICS and METRICS[name].gives_way}
+    metrics = {name: value for name, value in metrics.items() if name not in giving_way}
+    tensors = describe_tensors(benchmark, names) if benchmark.metrics and isinstance(benchmark, TensorBenchmark) else {}
+    own, warnings = own_metrics(benchmark.metrics, {**names, **tensors}, metrics)
+    return metrics | own, warnings
+
+
+def _required_of(case: Case) -> list[Requirement]:
+    """The first variant need not be faster than itself."""
+    is_baseline = case.baseline is not None and case.axes["variant"] == case.baseline
+    return needing_no_baseline(case.benchmark) if is_baseline else case.benchmark.require
+
+
 def conclude(
-    case: Case, round_number: int, profile: Profile, outcome: Outcome, files: CaseFiles, elapsed_s: float
+    case: Case,
+    round_number: int,
+    profile: Profile,
+    outcome: Outcome,
+    files: CaseFiles,
+    elapsed_s: float,
+    baseline_us: float | None = None,
 ) -> tuple[Result, Samples | None]:
     fields: dict[str, Any] = {"status": "ok", "elapsed_s": round(elapsed_s, 4)}
     fault, warnings, samples, rank_times = outcome.fault, outcome.warnings, None, {}
+    kind, names = kind_of(case.benchmark), case.names()
+    waiting = kind.waiting(names)
     if wrong := outcome.wrong:
-        reason = f"{f'rank {wrong[0]}: ' * (len(case.seats) > 1)}{outcome.measurements[wrong[0]].wrong}"
+        reason = outcome.measurements[wrong[0]].wrong
+        if len(case.seats) > 1:
+            reason = f"rank {wrong[0]}: {reason}"
         # A wrong answer shows where it arrives, which for a collective says nothing of who spoiled it.
-        culprits = [] if case.benchmark.kind == "collective" else wrong
+        culprits = wrong if waiting is Waiting.NOBODY else []
         fields |= {"status": "wrong", "reason": reason, "culprits": culprits, "checked": True}
+        fields["method"] = outcome.measurements[wrong[0]].method
+        warnings = [*outcome.measurements[wrong[0]].warnings, *warnings]
     elif outcome.measurements:
-        summary = summarise(
-            outcome.measurements, str(case.values["op"]) if case.benchmark.kind == "collective" else None
-        )
+        peaks = _peaks(case, outcome.measurements[0])
+        summary_of = partial(summarise, waiting=waiting, own_rates=partial(kind.rates, names), peaks=peaks)
+        summary, fields["groups"] = summarise_groups(outcome.measurements, summary_of)
         metrics, samples, rank_times = dict(summary.metrics), summary.samples, summary.rank_times_us
         warnings = [*summary.warnings, *warnings]
         for observation in outcome.observations:
             metrics |= {f"counters.{name}": value for name, value in observation.counters.items()}
             warnings += observation.warnings
+        metrics, lacking = _completed(case, names, metrics, baseline_us)
+        warnings += lacking
         if counts := [observation.trace for observation in outcome.observations if observation.trace]:
             fields["trace"], fault = _trace(case, counts, files)
         method = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
-        fields |= {"metrics": metrics, "method": method, "checked": outcome.measurements[0].checked}
-        required = [] if profile.active else case.benchmark.require
-        if required and (unmet := missed(required, derive_names(case.benchmark, case.values), metrics)):
+        fields |= {"metrics": metrics, "method": method, "checked": all(each.checked for each in outcome.measurements)}
+        required = [] if profile.active else _required_of(case)
+        if required and (unmet := missed(required, names, metrics)):
             fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
@@ -105,7 +166,7 @@ def conclude(
         RankResult(rank=rank, host=seat.host, device=seat.device, time_us=rank_times.get(rank))
         for rank, seat in enumerate(case.seats)
     ]
-    result = new_result(
-        case, round_number, profile, ranks=ranks, warnings=list(dict.fromkeys(warnings)), files=files.others, **fields
-    )
+    distinct = list(dict.fromkeys(warnings))
+    fields |= {"warnings": [each.text for each in distinct], "warning_codes": [each.code for each in distinct]}
+    result = new_result(case, round_number, profile, ranks=ranks, files=files.others, **fields)
     return result, samples

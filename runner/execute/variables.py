@@ -1,30 +1,24 @@
 """The environment that a worker gets."""
 
+import json
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import runner
+from runner.version import __version__
 
-# These are read when they are used, so a forked worker can have its own. Any other may be read by an import.
-_READ_LATE = ("NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "UCX_", "FI_")
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
-_LOOPBACK = "lo"
+LOOPBACK = "lo"
 _DEFAULTS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
     "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
 }
 
 
-def read_at_import(env: Mapping[str, str | None]) -> dict[str, str | None]:
-    """The part of a benchmark's `env` that calls for a server of its own."""
-    return {
-        name: value for name, value in env.items() if not name.startswith(_READ_LATE) and os.environ.get(name) != value
-    }
-
-
-def worker_environment(env: Mapping[str, str | None], interface: str | None = _LOOPBACK) -> dict[str, str]:
+def worker_environment(
+    env: Mapping[str, str | None], interface: str | None = LOOPBACK, python: str | None = None
+) -> dict[str, str]:
     """`interface` is the one that leads to the other hosts; None leaves that choice to the libraries."""
     inherited = {
         name: value
@@ -32,16 +26,22 @@ def worker_environment(env: Mapping[str, str | None], interface: str | None = _L
         if name not in _LAUNCHERS and not name.startswith("TORCHELASTIC_")
     }
     defaults = {**_DEFAULTS, **({"GLOO_SOCKET_IFNAME": interface} if interface else {})}
-    if interface == _LOOPBACK:
-        defaults["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+    if interface == LOOPBACK:
+        defaults["NCCL_SOCKET_IFNAME"] = LOOPBACK
     merged = {name: value for name, value in {**defaults, **inherited, **env}.items() if value is not None}
     merged.pop("KINETO_USE_DAEMON", None)  # it starts CUPTI without being asked, whatever its value
-    root = str(Path(runner.__file__).parent.parent)
-    if Path(root).name not in ("site-packages", "dist-packages"):  # a checkout, which -P would hide from the worker
+    root = str(Path(__file__).parents[2])
+    if python:  # for the programs that its packages bring, and that its code starts
+        merged["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(python), merged.get("PATH"))))
+    elif Path(root).name not in ("site-packages", "dist-packages"):  # a checkout, which -P would hide from the worker
         merged["PYTHONPATH"] = os.pathsep.join(filter(None, (merged.get("PYTHONPATH"), root)))
     return merged
 
 
-def worker_command(role: str, *arguments: object, direct: bool = True) -> list[str]:
-    """`direct` is false where a profiler stands between us and the worker."""
-    return [sys.executable, "-P", "-m", "runner.worker", role, str(os.getpid() if direct else 0), *map(str, arguments)]
+def worker_command(role: str, *arguments: object, direct: bool = True, python: str | None = None) -> list[str]:
+    """`direct` is false where a keeper stands between us and the worker."""
+    start = [sys.executable, "-P", "-m", "runner.worker"]
+    if python:
+        ours = {"python": sys.version_info[:2], "kernrig": __version__, "path": list(filter(None, sys.path))}
+        start = [python, str(Path(__file__).parents[1] / "worker" / "guest.py"), json.dumps(ours)]
+    return [*start, role, str(os.getpid() if direct else 0), *map(str, arguments)]

@@ -1,23 +1,21 @@
 """One thing to measure, on the devices where it will be measured."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from runner.config.schema import Benchmark
-from runner.units import Scalar
+from runner.config.benchmark import Benchmark
+from runner.plan.pairs import UnitPair
+from runner.plan.placement import Seat, place_names
+from runner.plan.shapes import derive_names
+from runner.results.records import case_name
+from runner.results.warnings import CaseWarning
+from runner.units import AxisValue
 
-Values = dict[str, Scalar | None]
-
-
-class Seat(NamedTuple):
-    """Where one rank runs."""
-
-    machine: int  # which launched process starts it
-    host: str
-    device: str
+Values = dict[str, AxisValue | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one is slower to make, and a plan may have a million
 class Case:
     name: str
     bench: str
@@ -31,6 +29,11 @@ class Case:
     backend: str | None  # None: no process group
     env: dict[str, str | None]
     skip: str | None = None
+    resources: Mapping[str, int] | None = None  # a CUDA kernel's registers, shared_bytes and local_bytes
+    notes: tuple[CaseWarning, ...] = ()  # what is allowed, but is probably a mistake
+    device_name: str | None = None
+    baseline_case: str | None = None  # the name of the first variant's case that its speed-up is over
+    pair: UnitPair | None = None
 
     @property
     def host(self) -> str:
@@ -47,3 +50,14 @@ class Case:
     @property
     def series(self) -> tuple[object, ...]:
         return (self.bench, self.host, self.device, *(item for item in self.labels.items() if item[0] != self.x))
+
+    def names(self) -> dict[str, Any]:
+        """All that `require` sees beside the metrics."""
+        return place_names(self.seats, self.device_name) | derive_names(self.benchmark, self.values)
+
+    def between(self, pair: UnitPair) -> "Case":
+        """The same case for another pair."""
+        own: Values = {"pair": pair.label, "world_size": len(pair.seats)}
+        labels = self.labels | {name: str(value) for name, value in own.items()}
+        changes: dict[str, Any] = {"axes": self.axes | own, "values": self.values | own, "labels": labels}
+        return replace(self, name=case_name(self.bench, labels), seats=pair.seats, pair=pair, **changes)

@@ -1,14 +1,33 @@
 """Which devices a benchmark's cases land on."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from runner.config.schema import Benchmark
+from runner.config.benchmark import Benchmark
 from runner.errors import BadValue
-from runner.plan.case import Seat
-from runner.protocol import Gpu, Machine
+from runner.plan.kind import kind_of
+from runner.protocol import GpuInfo, Machine
 
 NO_GPU = "needs an NVIDIA GPU, and there is none"
+
+
+class Seat(NamedTuple):
+    """Where one rank runs."""
+
+    machine: int  # which launched process starts it
+    host: str
+    device: str
+
+
+def host_numbers(seats: Sequence[Seat]) -> tuple[int, ...]:
+    numbers: dict[str, int] = {}
+    return tuple(numbers.setdefault(seat.host, len(numbers)) for seat in seats)
+
+
+def place_names(seats: Sequence[Seat], device_name: str | None) -> dict[str, Any]:
+    return {"device_name": device_name or "", "hosts": len({seat.host for seat in seats})}
 
 
 @dataclass(frozen=True)
@@ -17,7 +36,7 @@ class Pool:
 
     machines: Sequence[Machine]
     device_type: str
-    gpus: dict[Seat, Gpu]
+    gpus: dict[Seat, GpuInfo]
     each: bool  # a one-device case runs on every device
     skip: str | None = None
 
@@ -28,6 +47,16 @@ class Pool:
 
     def sm_count(self, seat: Seat) -> int:
         return self.gpus[seat].sm_count if seat in self.gpus else self.machines[seat.machine].cores
+
+    def name_of(self, seat: Seat) -> str:
+        return self.gpus[seat].name if seat in self.gpus else self.machines[seat.machine].cpu
+
+    def memories(self, seats: Sequence[Seat]) -> Iterator[tuple[Seat, int, int]]:
+        """Each seat, with the bytes of its memory and the number of ranks that share them."""
+        sharing = Counter(seat.host for seat in seats)
+        for seat in dict.fromkeys(seats):
+            gpu = self.gpus.get(seat)
+            yield seat, (gpu or self.machines[seat.machine]).memory_bytes, 1 if gpu else sharing[seat.host]
 
     def seatings(self, ranks: int) -> list[tuple[tuple[Seat, ...], str | None]]:
         """Each way in which a case of this many ranks is run, with the reason if it cannot be."""
@@ -46,30 +75,19 @@ class Pool:
         return [(tuple(seats[rank * spread // ranks] for rank in range(ranks)), self.skip)]
 
 
-def _needs(benchmark: Benchmark, interpreted: bool) -> list[str]:
-    if benchmark.kind == "cuda":
-        return ["gpu", "cupy"]
-    if benchmark.kind == "triton":
-        return ["triton"] if interpreted else ["gpu", "triton"]
-    return ["gpu", "cupy"] if benchmark.arrays == "cupy" else []
-
-
-def pool_for(benchmark: Benchmark, machines: Sequence[Machine], interpreted: bool = False) -> Pool:
-    """`interpreted` tells that Triton's interpreter is on, which runs its kernels on the CPU."""
-    wanted, needs = benchmark.device, _needs(benchmark, interpreted)
+def pool_for(benchmark: Benchmark, machines: Sequence[Machine], environ: Mapping[str, str]) -> Pool:
+    wanted, needs = benchmark.device, kind_of(benchmark).needs(benchmark, {**environ, **benchmark.env})
     gpus = {
         Seat(index, machine.host, f"cuda:{gpu.index}"): gpu
         for index, machine in enumerate(machines)
         for gpu in machine.gpus
     }
     problem = next((machine.gpu_problem for machine in machines if machine.gpu_problem), None)
-    missing = next((machine.missing[need] for need in needs for machine in machines if need in machine.missing), None)
+    lacking = (machine.missing.get(package) for package in needs.packages for machine in machines)
+    missing = next(filter(None, lacking), None)
     each = wanted == "all" or isinstance(wanted, tuple)
-    if wanted == "cpu" or (
-        wanted in ("auto", "all")
-        and (benchmark.arrays == "numpy" or ("gpu" not in needs and benchmark.kind == "triton"))
-    ):
-        if "gpu" in needs:
+    if wanted == "cpu" or (wanted in ("auto", "all") and needs.prefers_cpu):
+        if needs.gpu:
             return Pool(machines, "cuda", {}, each, "needs a GPU, but the device is cpu")
         return Pool(machines, "cpu", {}, each, missing)
     if problem:
@@ -81,8 +99,8 @@ def pool_for(benchmark: Benchmark, machines: Sequence[Machine], interpreted: boo
             present = ", ".join(device for owner, device in seats if owner == host) or "no GPU"
             raise BadValue(f"there is no {name}: {host} has {present}", ("device",))
         gpus = {seats[host, name]: gpus[seats[host, name]] for host in hosts for name in wanted}
-    if not gpus and (wanted == "cuda" or "gpu" in needs):
+    if not gpus and (wanted == "cuda" or needs.gpu):
         return Pool(machines, "cuda", {}, each, NO_GPU)
-    if benchmark.arrays == "numpy":
-        return Pool(machines, "cuda", gpus, each, "NumPy arrays live on the CPU, but the device is a GPU")
+    if needs.why_no_gpu:
+        return Pool(machines, "cuda", gpus, each, needs.why_no_gpu)
     return Pool(machines, "cuda" if gpus else "cpu", gpus, each, missing)

@@ -1,34 +1,46 @@
 """From a job to its cases. This alone decides what is skipped."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from runner.config.axes import COLLECTIVE_DEFAULTS, applies, read_value
+from runner.config.benchmark import PLACE_NAMES, Benchmark
 from runner.config.resolve import Job, variants_of
 from runner.config.rules import count_cases
-from runner.config.schema import Benchmark
 from runner.errors import BadValue, ConfigError
-from runner.expressions import NeedsData, Scope, names_in
-from runner.plan.case import Case, Seat, Values
-from runner.plan.collective import buffer_bytes, describe_collective, why_not
-from runner.plan.grid import Grid, Row, build_grid, env_of
-from runner.plan.kernels import check_launch, kernel_source
-from runner.plan.placement import Pool, pool_for
-from runner.plan.shapes import derive_names, describe_tensors, evaluate_work
-from runner.protocol import KernelSource, Machine, Signature
+from runner.expressions import Scope
+from runner.plan.baselines import with_baselines
+from runner.plan.case import Case, Values
+from runner.plan.grid import Grid, GridRow, build_grid, env_of
+from runner.plan.kind import Examination, Site, kind_of
+from runner.plan.pairs import UnitPair, pairs_of
+from runner.plan.placement import NO_GPU, Pool, Seat, host_numbers, place_names, pool_for
+from runner.plan.shapes import derive_names
+from runner.protocol import Machine, Signature, Source
 from runner.results.records import case_name
 
 DEFAULT_CAPABILITY = 90  # what kernels are compiled for where there is no GPU
-_ALWAYS_SHOWN = ("world_size", "size", "dtype")
 _REHEARSED_CASES = 50
 _MAX_REHEARSED_VALUES = 20_000
 
 # Both are handed in, because a worker has to be asked. The machines can depend on a benchmark's `env`.
 Survey = Callable[[Benchmark], Sequence[Machine]]
-Inspect = Callable[[KernelSource], Signature | None]
+Inspect = Callable[[Source], Signature | None]
+
+
+class _Seating(NamedTuple):
+    """Where cases run, and all that follows from that alone. A plan may have a million cases, but few of these."""
+
+    seats: tuple[Seat, ...]
+    skip: str | None
+    pair: UnitPair | None
+    on_gpu: bool
+    capability: int
+    sm_count: int
+    device_name: str
+    hosts: tuple[int, ...]
+    room_bytes: int  # the most that each rank's tensors may need
 
 
 class _Planner:
@@ -43,22 +55,26 @@ class _Planner:
         self.baseline = next(iter(variants)) if len(variants) > 1 else None
         self.pool = pool
         self.inspect = inspect
-        self.collective = self.benchmark.kind == "collective"
-        self.defaults: dict[str, object] = dict(COLLECTIVE_DEFAULTS)
-        with suppress(BadValue):  # no op of its own, or several
-            self.defaults["op"] = read_value("op", self.benchmark.op, True).value
-        self._compiled_in = sorted(names_in([self.benchmark.template, self.benchmark.defines]))
+        self.kind = kind_of(self.benchmark)
+        self._unshown = {
+            name: value for name, value in self.benchmark.unshown_values().items() if name not in job.swept
+        }
+        self._is_compiled = self.kind.is_compiled(self.benchmark)
+        self._compiled_in = sorted(self.kind.compiled_names(self.benchmark))
         self._signatures: dict[tuple[object, ...], Signature | None] = {}
-        self._seatings: dict[int, list[tuple[tuple[Seat, ...], str | None]]] = {}
+        self._seatings: dict[int, list[_Seating]] = {}
 
-    def _shown(self, name: str, row: Row) -> bool:
-        if not self.collective:
-            return True
-        differs = name not in self.defaults or row[name][0] != self.defaults[name]
-        return applies(name, str(row["op"][0])) and (name in _ALWAYS_SHOWN or name in self.job.swept or differs)
+    def _shown(self, names: list[str], row: GridRow) -> GridRow:
+        """The axes that the case's name has."""
+        values, unshown = {name: value for name, (value, _) in row.items()}, self._unshown
+        return {
+            name: row[name]
+            for name in names
+            if self.benchmark.uses_axis(name, values) and (name not in unshown or values[name] != unshown[name])
+        }
 
     def cases(self, grid: Grid) -> Iterator[Case]:
-        extra: Row = {} if self.variant is None else {"variant": (self.variant, self.variant)}
+        extra: GridRow = {} if self.variant is None else {"variant": (self.variant, self.variant)}
         for name, value in self.job.swept.items():
             if name not in (*grid.names, "variant", "bench", "suite"):
                 extra[name] = (
@@ -66,29 +82,71 @@ class _Planner:
                     "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value),
                 )
         for row in grid.rows():
-            shown = {name: row[name] for name in grid.names if self._shown(name, row)} | extra
+            shown = self._shown(grid.names, row) | extra
             labels = {name: label for name, (_, label) in shown.items()}
             try:
-                yield from self._place(row, shown, labels, grid.x if grid.x in shown else None)
+                yield from self._place(row, shown, labels, grid.x if grid.x in shown else self.benchmark.fallback_x)
             except BadValue as error:
                 raise BadValue(f"{error} (in {case_name(self.bench, labels)})", error.key) from None
 
-    def _place(self, row: Row, shown: Row, labels: dict[str, str], x: str | None) -> Iterator[Case]:
+    def _seating(self, seats: tuple[Seat, ...], skip: str | None, pair: UnitPair | None = None) -> _Seating:
+        pool, first = self.pool, seats[0]
+        gpu = pool.gpus.get(first)
+        return _Seating(
+            seats=seats,
+            skip=skip,
+            pair=pair,
+            on_gpu=gpu is not None,
+            capability=gpu.capability if gpu else DEFAULT_CAPABILITY,
+            sm_count=pool.sm_count(first),
+            device_name=pool.name_of(first),
+            hosts=host_numbers(seats),
+            room_bytes=min(available // ranks for _, available, ranks in pool.memories(seats)),
+        )
+
+    def _seatings_of(self, ranks: int) -> Iterator[_Seating]:
+        for seats, skip in self.pool.seatings(ranks):
+            if skip or not (pairing := self.benchmark.pairing):
+                yield self._seating(seats, skip)
+            elif pairs := pairs_of(seats, pairing):
+                yield from (self._seating(pair.seats, None, pair) for pair in pairs)
+            else:
+                yield self._seating(seats, f"pairs need two {pairing.units}, and the case has one")
+
+    def _seated(self, row: GridRow) -> Iterator[tuple[_Seating, Values, dict[str, Any]]]:
+        """Each way to run a row that `where` leaves, with its values and all its names."""
         benchmark, pool = self.benchmark, self.pool
         ranks: Any = row["world_size"][0] if "world_size" in row else 1
         if ranks not in self._seatings:
-            self._seatings[ranks] = pool.seatings(ranks)
-        if x is None and self.collective:
-            x = "world_size"  # a barrier has no size
-        for seats, skip in self._seatings[ranks]:
+            self._seatings[ranks] = list(self._seatings_of(ranks))
+        for seating in self._seatings[ranks]:
+            seats = seating.seats
             values: Values = {name: value for name, (value, _) in row.items()}
-            values.update(variant=self.variant, device_type=pool.device_type, sm_count=pool.sm_count(seats[0]))
+            values.update(variant=self.variant, device_type=pool.device_type, sm_count=seating.sm_count)
+            if seating.pair:
+                values["world_size"] = len(seats)
             names = _at(("let",), derive_names, benchmark, values)
-            if benchmark.where is not None and not _at(("where",), _holds, benchmark.where, names):
-                continue
-            backend = self._backend(row)
-            problem = self._examine(names, seats, backend)
-            yield Case(
+            if benchmark.where is None or _at(
+                ("where",), _holds, benchmark.where, place_names(seats, seating.device_name) | names
+            ):
+                yield seating, values, names
+
+    def inspect_sources(self, grid: Grid) -> None:
+        """Show `inspect` each source that the cases need, without the cost of planning them."""
+        same_for_all = not self._compiled_in and self.benchmark.where is None and "world_size" not in grid.names
+        for row in itertools.islice(grid.rows(), 1 if same_for_all else None):
+            for seating, _, names in self._seated(row):
+                self._signature(names, seating.capability)
+
+    def _place(self, row: GridRow, shown: GridRow, labels: dict[str, str], x: str | None) -> Iterator[Case]:
+        benchmark = self.benchmark
+        for seating, values, names in self._seated(row):
+            backend = self._backend(row, names)
+            found, misfit = self._examine(names, seating, backend)
+            if found.axes:
+                shown = shown | {name: (value, str(value)) for name, value in found.axes.items()}
+                labels = {name: label for name, (_, label) in shown.items()}
+            case = Case(
                 name=case_name(self.bench, labels),
                 bench=self.bench,
                 benchmark=benchmark,
@@ -97,67 +155,61 @@ class _Planner:
                 values=values,
                 x=x,
                 baseline=self.baseline,
-                seats=seats,
+                seats=seating.seats,
                 backend=backend,
                 env=env_of(benchmark, row),
-                skip=skip or problem,
+                skip=self._skip(seating.skip, found, misfit),
+                resources=found.resources,
+                notes=found.notes,
+                device_name=seating.device_name,
             )
+            yield case.between(seating.pair) if seating.pair else case
 
-    def _backend(self, row: Row) -> str | None:
+    def _skip(self, absent: str | None, found: Examination, misfit: str | None) -> str | None:
+        """A plan on a machine with no GPU still tells which kernels would not compile or launch."""
+        if absent == NO_GPU and found.skip and self._is_compiled:
+            return f"{absent}. Besides, {found.skip}"
+        return absent or misfit
+
+    def _backend(self, row: GridRow, names: dict[str, Any]) -> str | None:
         if "world_size" not in row:
             return None
-        chosen = str(row["backend"][0]) if self.collective else "auto"
+        chosen = self.kind.backend(names)
         return chosen if chosen != "auto" else "nccl" if self.pool.device_type == "cuda" else "gloo"
 
-    def _examine(self, names: dict[str, Any], seats: tuple[Seat, ...], backend: str | None) -> str | None:
-        """Raise for what is wrong anywhere, and give the reason for what only cannot run here."""
-        benchmark, gpu = self.benchmark, self.pool.gpus.get(seats[0])
-        capability = gpu.capability if gpu else DEFAULT_CAPABILITY
-        problem = None
-        if self.collective:
-            collective = describe_collective(benchmark, names)
-            needed, problem = buffer_bytes(collective), why_not(collective, str(backend), bool(gpu), capability)
-        else:
-            needed = self._examine_kernel(names, capability)
+    def _examine(self, names: dict[str, Any], seating: _Seating, backend: str | None) -> tuple[Examination, str | None]:
+        """Raise for what is wrong anywhere. Also gives the reason if the case only cannot run here."""
+        on_gpu, capability = seating.on_gpu, seating.capability
+        signature = self._signature(names, capability) if self._is_compiled else None
+        found = self.kind.examine(self.benchmark, names, Site(on_gpu, capability, backend, signature, seating.hosts))
+        skip = found.skip
         if backend == "nccl":
             absent = (machine.missing["nccl"] for machine in self.pool.machines if "nccl" in machine.missing)
-            problem = (next(absent, None) if gpu else "nccl needs GPUs") or problem
-            if self.job.config.profile.mode == "ncu" and names["world_size"] > 1 and gpu:
+            skip = (next(absent, None) if on_gpu else "nccl needs GPUs") or skip
+            if self.job.config.profile.mode == "ncu" and names["world_size"] > 1 and on_gpu:
                 raise BadValue(
                     "ncu replays kernels one at a time, so NCCL on several ranks would hang. Use profile=nsys"
                 )
-        return problem or self._too_large(needed, seats)
+        if not skip and found.needed_bytes > seating.room_bytes:
+            skip = self._too_large(found.needed_bytes, seating.seats)
+        return found, skip
 
-    def _examine_kernel(self, names: dict[str, Any], capability: int) -> int:
-        benchmark = self.benchmark
-        tensors = describe_tensors(benchmark, names)
-        scope = Scope({**names, **tensors})
-        with suppress(NeedsData):
-            evaluate_work(benchmark, scope)
-        if benchmark.kind != "python":
-            check_launch(benchmark, scope, self._signature(scope, capability) if benchmark.kind == "cuda" else None)
-        return sum(tensor.nbytes for tensor in tensors.values())
-
-    def _signature(self, scope: Scope, capability: int) -> Signature | None:
-        key = (capability, *(repr(scope.names.get(name)) for name in self._compiled_in))
+    def _signature(self, names: dict[str, Any], capability: int) -> Signature | None:
+        key = (capability, *map(repr, map(names.get, self._compiled_in)))
         if key not in self._signatures:
-            self._signatures[key] = self.inspect(kernel_source(self.benchmark, scope.names, capability))
+            self._signatures[key] = self.inspect(self.kind.source(self.benchmark, names, capability))
         return self._signatures[key]
 
-    def _too_large(self, needed: int, seats: tuple[Seat, ...]) -> str | None:
-        sharing = Counter(seat.host for seat in seats) if len(seats) > 1 else {seats[0].host: 1}
-        for seat in dict.fromkeys(seats):
-            gpu = self.pool.gpus.get(seat)
-            total = needed if gpu else needed * sharing[seat.host]
-            available = (gpu or self.pool.machines[seat.machine]).memory_bytes
-            if total > available:
-                return f"its tensors need {total / 2**30:,.1f} GiB, and {seat.device} has {available / 2**30:,.1f} GiB"
-        return None
+    def _too_large(self, needed: int, seats: tuple[Seat, ...]) -> str:
+        return next(
+            f"its tensors need {needed * ranks / 2**30:,.1f} GiB, and {seat.device} has {available / 2**30:,.1f} GiB"
+            for seat, available, ranks in self.pool.memories(seats)
+            if needed * ranks > available
+        )
 
 
 def _holds(condition: Any, names: Mapping[str, Any]) -> bool:
-    found = Scope(names).evaluate(condition)
-    return all(found) if isinstance(found, list) else bool(found)
+    return Scope(names).holds(condition)
 
 
 def _at(key: tuple[str, ...], function: Callable[..., Any], *arguments: Any) -> Any:
@@ -168,11 +220,11 @@ def _at(key: tuple[str, ...], function: Callable[..., Any], *arguments: Any) -> 
 
 
 def _plan_variant(
-    job: Job, bench: str, variant: str | None, machines: Sequence[Machine], inspect: Inspect, interpreted: bool
+    job: Job, bench: str, variant: str | None, machines: Sequence[Machine], inspect: Inspect, environ: Mapping[str, str]
 ) -> Iterator[Case]:
     benchmark = variants_of(job.config.bench[bench])[variant]
     try:
-        pool = pool_for(benchmark, machines, interpreted)
+        pool = pool_for(benchmark, machines, environ)
         yield from _Planner(job, bench, variant, pool, inspect).cases(
             build_grid(benchmark, pool.device_type, pool.size)
         )
@@ -180,16 +232,30 @@ def _plan_variant(
         raise ConfigError(job.origins.explain_in(bench, variant, error.key, str(error))) from None
 
 
-def plan_job(job: Job, survey: Survey, inspect: Inspect, environ: Mapping[str, str]) -> list[Case]:
-    cases: dict[tuple[str, str, str], Case] = {}
+def sources_of(job: Job, survey: Survey) -> Iterator[tuple[Benchmark, Source]]:
+    """What has to be built before the job can be planned. Planning is what reports a mistake, with its case."""
     for bench, whole in job.config.bench.items():
         for variant, benchmark in variants_of(whole).items():
-            interpreted = {**environ, **benchmark.env}.get("TRITON_INTERPRET") == "1"
-            planned = _plan_variant(job, bench, variant, survey(benchmark), inspect, interpreted)
+            found: list[Source] = []
+            if kind_of(benchmark).is_compiled(benchmark):
+                with suppress(BadValue):
+                    pool = pool_for(benchmark, survey(benchmark), {})
+                    grid = build_grid(benchmark, pool.device_type, pool.size)
+                    _Planner(job, bench, variant, pool, found.append).inspect_sources(grid)
+            yield from ((benchmark, source) for source in found)
+
+
+def plan_job(job: Job, survey: Survey, inspect: Inspect, environ: Mapping[str, str]) -> list[Case]:
+    found: list[Case] = []
+    for bench, whole in job.config.bench.items():
+        cases: dict[tuple[str, str, str], Case] = {}
+        for variant, benchmark in variants_of(whole).items():
+            planned = _plan_variant(job, bench, variant, survey(benchmark), inspect, environ)
             # An axis that means nothing to an op would otherwise repeat its cases.
             for case in sorted(planned, key=lambda case: (case.seats[0].machine, len(case.device), case.device)):
                 cases.setdefault((case.name, case.host, case.device), case)
-    return list(cases.values())
+        found += with_baselines(list(cases.values())) if len(whole.variants) > 1 else cases.values()
+    return found
 
 
 def rehearse(job: Job) -> None:
@@ -198,7 +264,7 @@ def rehearse(job: Job) -> None:
     for bench, whole in job.config.bench.items():
         for variant, benchmark in variants_of(whole).items():
             text = benchmark.model_dump_json(exclude={"variants", "require"})
-            needs_machine = any(word in text for word in ("device_type", "sm_count", '"all"', "cuda:"))
+            needs_machine = any(word in text for word in ("device_type", "sm_count", '"all"', "cuda:", *PLACE_NAMES))
             if not needs_machine and count_cases(benchmark) <= _MAX_REHEARSED_VALUES:
-                planned = _plan_variant(job, bench, variant, anywhere, lambda _: None, interpreted=False)
+                planned = _plan_variant(job, bench, variant, anywhere, lambda _: None, {})
                 list(itertools.islice(planned, _REHEARSED_CASES))

@@ -2,17 +2,30 @@
 
 import ast
 import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.config.benchmark import Benchmark
+from runner.config.fields import PathTo
+from runner.config.paths import path_in, texts_of
 from runner.config.resolve import variants_of
-from runner.config.schema import Benchmark, Config
-from runner.plan.kernels import source_files
+from runner.config.schema import Config
+from runner.plan.kind import kind_of
+
+CACHE_KEPT_S = 30 * 24 * 3600
+
+
+def cache_root() -> Path:
+    """Where what is built from sources is kept."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KERNRIG_CACHE") or Path(home, "kernrig"))
 
 
 def hash_file(path: str | Path) -> str:
     try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return "missing"
 
@@ -38,29 +51,35 @@ def _imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
                     yield from _module_files(folder, f"{module}.{alias.name}")
 
 
-def _python_files(benchmark: Benchmark) -> list[Path]:
-    """The files that it names, and whatever they import from beside them."""
+def _named_files(benchmark: Benchmark) -> list[Path]:
+    """The files that its keys name, and whatever Python files those import from beside them."""
     folders = [Path(benchmark.folder)] if benchmark.folder else []
     files: list[Path] = []
-    for reference in filter(
-        None, (benchmark.call, benchmark.setup, benchmark.check.reference if benchmark.check else None)
-    ):
-        place = reference.rpartition(":")[0]
-        if place.endswith(".py"):
-            files.append(Path(place))
-            folders.append(Path(place).parent)
-        elif benchmark.folder:
-            files += _module_files(Path(benchmark.folder), place or reference)
-    for path in files:  # which grows
-        files += [found for found in dict.fromkeys(_imported_by(path, folders)) if found not in files]
-    return files
+    others: list[Path] = []
+    for _, target, text in texts_of(benchmark):
+        path = path_in(text, target)
+        if path is None and benchmark.folder:
+            files += _module_files(Path(benchmark.folder), text.rpartition(":")[0] or text)
+        elif path and path.endswith(".py"):
+            files.append(Path(path))
+            folders.append(Path(path).parent)
+        elif path and target is not PathTo.FOLDER:
+            others.append(Path(path))
+    for file in files:  # which grows
+        files += [found for found in dict.fromkeys(_imported_by(file, folders)) if found not in files]
+    return files + others
+
+
+def files_of(benchmark: Benchmark) -> list[Path]:
+    embedded = [path for other in benchmark.embedded for path in files_of(other)]
+    return [*_named_files(benchmark), *kind_of(benchmark).files(benchmark), *embedded]
 
 
 def hash_sources(config: Config) -> dict[str, str]:
     paths: list[Path] = []
     for whole in config.bench.values():
         for benchmark in variants_of(whole).values():
-            paths += [*_python_files(benchmark), *(source_files(benchmark) if benchmark.kind == "cuda" else ())]
+            paths += files_of(benchmark)
     return {str(path): hash_file(path) for path in dict.fromkeys(paths)}
 
 

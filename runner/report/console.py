@@ -2,14 +2,22 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from rich.cells import cell_len
 
-from runner.report.rows import gather_benchmarks, run_numbers
+from runner.report.cluster import suspect_lines
+from runner.report.logs import logs_of, typed
+from runner.report.means import HEADING, mean_speedups
+from runner.report.rows import gather_sections, run_numbers
 from runner.report.tables import Column, Note, Table, build_table, printable
+from runner.report.verdicts import describe, names_of
 from runner.results.folder import Run
+from runner.results.records import TracedCalls
+from runner.results.verdicts import Verdict
+from runner.units import format_size
 
 _GAP = "  "
 _MAX_NOTES = 12
@@ -75,6 +83,8 @@ def _note(note: Note, width: int) -> Iterator[str]:
     yield from _wrap(f"{note.label}: {heading}", width, _GAP, _GAP * 2)
     for line in lines:
         yield from _wrap(line, width, _GAP * 2, _GAP * 2)
+    if note.failed and (logs := next(filter(None, map(logs_of, note.rows)), None)):
+        yield f"{_GAP * 2}Log: {printable(typed(logs[0].path))}"  # on one line, so that it can be copied
 
 
 def _lines(table: Table, width: int) -> Iterator[str]:
@@ -97,7 +107,44 @@ def print_tables(runs: list[Run], file: TextIO) -> None:
     lines = [f"run {number}: {printable(run_id)}" for run_id, number in run_numbers(runs).items()]
     if lines:
         lines.append("")
-    for benchmark in gather_benchmarks(runs):
+    sections = gather_sections(runs)
+    for benchmark in sections:
         lines.extend(_lines(build_table(benchmark), width))
+    if means := mean_speedups(sections):
+        lines += [HEADING, *(line for mean in means for line in _wrap(mean, width, _GAP, _GAP * 2)), ""]
+    if suspects := suspect_lines(runs):
+        lines += [
+            *_wrap(suspects[0], width),
+            *(line for each in suspects[1:] for line in _wrap(each, width, _GAP, _GAP * 2)),
+            "",
+        ]
     file.write("".join(line + "\n" for line in lines))
     file.flush()
+
+
+def print_calls(calls: Sequence[TracedCalls], file: TextIO) -> None:
+    columns = [
+        Column("op", [each.op for each in calls], numeric=False),
+        Column("size", ["" if each.size_bytes is None else format_size(each.size_bytes) for each in calls]),
+        Column("dtype", [each.dtype or "" for each in calls], numeric=False),
+        Column("group size", [str(each.group_size) for each in calls]),
+        Column("calls", [str(each.calls) for each in calls]),
+    ]
+    totals: Counter[str] = Counter()
+    for each in calls:
+        totals[each.op] += each.calls
+    print(*map(_GAP.join, zip(*map(_padded, columns), strict=True)), sep="\n", file=file)
+    print(f"\nIn all: {', '.join(f'{count} {op}' for op, count in totals.most_common())}", file=file, flush=True)
+
+
+def print_verdicts(verdicts: Sequence[Verdict], file: TextIO, differences: list[str] | None = None) -> None:
+    indent = " " * 14
+    for found, name in zip(verdicts, names_of(verdicts), strict=True):
+        print(f"{found.verdict:<14}{name}", file=file)
+        for line in textwrap.wrap(
+            printable(describe(found)), max(40, shutil.get_terminal_size().columns) - len(indent)
+        ):
+            print(indent + line, file=file)
+    if differences:
+        print("\nThe runs differ in:", *(f"  {printable(line)}" for line in differences), sep="\n", file=file)
+    print(file=file, flush=True)

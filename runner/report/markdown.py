@@ -2,14 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
-from runner.report.rows import gather_benchmarks, run_numbers
-from runner.report.summary import outcome_counts, title
-from runner.report.tables import Note, Table, build_table, printable
+from runner.report.cluster import suspect_lines
+from runner.report.heading import outcome_counts, title
+from runner.report.means import HEADING, mean_speedups
+from runner.report.rows import gather_sections, run_numbers
+from runner.report.tables import Column, Note, Table, build_table, printable
+from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.results.folder import Run
+from runner.results.verdicts import Verdict, worst_first
 
 MAX_LENGTH = 60_000  # GitHub takes 65,536 characters
 _MAX_NOTE_LENGTH = 600
+_MAX_MEANS = 30
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _ZERO_WIDTH_SPACE = "&#8203;"
 
@@ -32,6 +38,14 @@ def _note(note: Note) -> str:
     return f"- **{note.label}**{f' ({_escape(note.cases)})' if note.cases else ''}: {_escape(text)}"
 
 
+def _grid(columns: list[Column], limit: int) -> Iterator[str]:
+    yield f"| {' | '.join(_escape(column.heading) for column in columns)} |"
+    yield f"|{'|'.join('--:' if column.numeric else ':--' for column in columns)}|"
+    for cells in zip(*(column.cells[:limit] for column in columns), strict=True):
+        yield f"| {' | '.join(map(_escape, cells))} |"
+    yield ""
+
+
 def _section(table: Table, limit: int) -> Iterator[str]:
     """With at most `limit` rows and notes. The notes begin with the failures."""
     yield f"#### {_escape(table.name)}\n"
@@ -39,11 +53,7 @@ def _section(table: Table, limit: int) -> Iterator[str]:
         yield f"({_escape(', '.join(table.facts))})\n"
     if table.figures:
         columns = table.keys + table.figures
-        yield f"| {' | '.join(_escape(column.heading) for column in columns)} |"
-        yield f"|{'|'.join('--:' if column.numeric else ':--' for column in columns)}|"
-        for cells in zip(*(column.cells[:limit] for column in columns), strict=True):
-            yield f"| {' | '.join(map(_escape, cells))} |"
-        yield ""
+        yield from _grid(columns, limit)
         if (more := len(columns[0].cells) - limit) > 0:
             yield f"{more} more rows are in report.html.\n"
     yield from map(_note, table.notes[:limit])
@@ -54,11 +64,19 @@ def _section(table: Table, limit: int) -> Iterator[str]:
 
 
 def render_markdown(runs: list[Run]) -> str:
-    benchmarks = gather_benchmarks(runs)
+    benchmarks = gather_sections(runs)
     tables = [build_table(benchmark) for benchmark in benchmarks]
     head = [f"### kernrig: {_escape(title(runs))}\n", f"{_escape(outcome_counts(runs, benchmarks))}\n"]
+    if suspects := suspect_lines(runs):
+        head += [
+            f"{_escape(suspects[0])}\n",
+            *(f"- {_escape(line[:_MAX_NOTE_LENGTH])}" for line in suspects[1:_MAX_MEANS]),
+            "",
+        ]
     if numbers := run_numbers(runs):
         head += [*(f"- run {number}: {_escape(run_id)}" for run_id, number in numbers.items()), ""]
+    if means := mean_speedups(benchmarks):
+        head += [f"{HEADING}:\n", *(f"- {_escape(mean)}" for mean in means[:_MAX_MEANS]), ""]
 
     limit = MAX_LENGTH // 10
     while True:
@@ -78,3 +96,21 @@ def render_markdown(runs: list[Run]) -> str:
             room -= size
             kept.append(sections[index])
     return "\n".join([*head, *kept, f"{len(tables) - len(kept)} more benchmarks are in report.html.\n"])
+
+
+def _side(run: Run) -> str:
+    environment = run.info.environment
+    commit = environment.get("git_commit", "")[:12] + (" with changes" if environment.get("git_dirty") else "")
+    return commit or run.id
+
+
+def render_comment(runs: list[Run], verdicts: list[Verdict], differences: list[str] | None) -> str:
+    """For a pull request. The worst come first, and so are the last to be left out for want of room."""
+    sides = " and ".join(dict.fromkeys(map(_side, (runs[0], runs[-1])))) if runs else ""
+    head = [f"### kernrig: {count_verdicts(verdicts)}\n", f"{_escape(sides)}. A ratio is the new time over the old.\n"]
+    lines = list(_grid(verdict_columns(worst_first(verdicts)), len(verdicts))) if verdicts else []
+    lines += ["The runs differ in:\n", *(f"- {_escape(line)}" for line in differences)] if differences else []
+    room = MAX_LENGTH - len("\n".join(head).encode()) - 100
+    kept = sum(used <= room for used in accumulate(len(line.encode()) + 1 for line in lines))
+    more = [f"\n{len(lines) - kept} more lines are left out."] if kept < len(lines) else []
+    return "\n".join([*head, *lines[:kept], *more]) + "\n"

@@ -5,10 +5,12 @@ They read only the tags of cold GPU times, so every time goes under those. Its d
 
 import json
 import statistics
+from dataclasses import asdict
 from typing import Any
 
 from runner.errors import ConfigError
-from runner.report.rows import DEVICE, HOST, Benchmark, Key, Row, gather_benchmarks
+from runner.report.rows import DEVICE, HOST, Key, Row, Section, gather_sections
+from runner.report.verdicts import verdicts_in
 from runner.results.flat import as_text
 from runner.results.folder import Run
 
@@ -71,7 +73,7 @@ def _value(row: Row, key: Key) -> object:
     return row.result.axes.get(key.name, "-") if key.is_axis else row.labels.get(key, "-")
 
 
-def _benchmark(index: int, benchmark: Benchmark, devices: list[tuple[str, str]], by_host: bool) -> dict[str, Any]:
+def _benchmark(index: int, benchmark: Section, devices: list[tuple[str, str]], by_host: bool) -> dict[str, Any]:
     keys = [key for key in (*benchmark.fixed, *benchmark.varied) if key not in (HOST, DEVICE)]
     keys.sort()  # states match by name, which must not depend on which axes happen to vary
     values = {key: [_value(row, key) for row in benchmark.rows] for key in keys}
@@ -114,7 +116,7 @@ def _place(row: Row, by_host: bool) -> tuple[str, str]:
 
 
 def render_nvbench(runs: list[Run]) -> str:
-    benchmarks = gather_benchmarks(runs)
+    benchmarks = gather_sections(runs)
     rows = [row for benchmark in benchmarks for row in benchmark.rows]
     if profiled := next((row for row in rows if "profiled_time_us" in row.metrics), None):
         raise ConfigError(f"{profiled.run.id} ran in profile mode, so it holds no measurement to export")
@@ -131,4 +133,6 @@ def render_nvbench(runs: list[Run]) -> str:
         "devices": [{"id": index, "name": names[place] or place[1]} for index, place in enumerate(devices)],
         "benchmarks": [_benchmark(index, benchmark, devices, by_host) for index, benchmark in enumerate(benchmarks)],
     }
+    if (verdicts := verdicts_in(runs)) is not None:
+        document["verdicts"] = list(map(asdict, verdicts))
     return json.dumps(document, indent=1) + "\n"

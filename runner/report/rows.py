@@ -21,7 +21,7 @@ class Key(NamedTuple):
 
 
 RUN, JOB, HOST, DEVICE = Key("run"), Key("job"), Key("host"), Key("device")
-_VARIANT = Key("variant", is_axis=True)
+VARIANT = Key("variant", is_axis=True)
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,33 @@ class Row:
     speedup: float | None
     slower: float | None  # its time over that of like devices, where that is far above 1
 
+    @property
+    def ties(self) -> list[str]:
+        return self.run.winners.ties[self.result.key[:3]] if self.run.winners else []
+
+    def describe(self, keys: list[Key]) -> str:
+        return ",".join([f"{key.name}={self.labels[key]}" for key in keys if key in self.labels])
+
 
 @dataclass(frozen=True)
-class Benchmark:
+class Section:
     name: str
     fixed: dict[Key, str]
     varied: list[Key]
     rows: list[Row]
 
-    def describe(self, row: Row, without: Key | None = None) -> str:
+    def name_of(self, row: Row) -> str:
+        """Its case, with whatever else it takes to tell it from the other rows."""
+        more = (f"{key.name}={row.labels[key]}" for key in self.varied if not key.is_axis and key in row.labels)
+        return " ".join([row.result.case, *more])
+
+    def describe(self, row: Row) -> str:
         """What tells a row from the benchmark's others."""
-        return ",".join(f"{key.name}={row.labels[key]}" for key in self.varied if key in row.labels and key != without)
+        return row.describe(self.varied)
+
+    def subject(self, shared: str) -> str:
+        """For the title of a chart whose cases have `shared` in common."""
+        return f"{self.name}[{shared}]" if shared else self.name
 
 
 @cache
@@ -104,26 +120,29 @@ def _rows(run: Run, number: str | None) -> list[Row]:
     return rows
 
 
-def _benchmark(name: str, rows: list[Row]) -> Benchmark:
+def _benchmark(name: str, rows: list[Row]) -> Section:
     if rows[0].run is not rows[-1].run and len({frozenset(row.labels.items()) for row in rows}) < len(rows):
         rows = [replace(row, labels={**row.labels, JOB: row.run.id.partition("/")[2] or "-"}) for row in rows]
     keys = list(dict.fromkeys(key for row in rows for key in row.labels))
     ranks: dict[Key, dict[str | None, int]] = {}
     for key in keys:
         labels = list(dict.fromkeys(row.labels.get(key) for row in rows))
-        if key in (HOST, DEVICE):  # measured in parallel, they end in any order
+        if key in (HOST, DEVICE) or (
+            key.name == "pair" and "pairs" in rows[0].result.method
+        ):  # measured in parallel, they end in any order
             labels.sort(key=lambda label: (len(label or ""), label))
         ranks[key] = {label: rank for rank, label in enumerate(labels)}
     # What one compares changes fastest, so that variants, devices and runs stand next to each other.
     x = x_key(rows[0].result)
-    varied = [key for key in keys if len(ranks[key]) > 1]
-    varied.sort(key=lambda key: (not key.is_axis, key == _VARIANT, key == x))
+    won = winners.over if (winners := rows[0].run.winners) else ()
+    varied = [key for key in keys if len(ranks[key]) > 1 or key.name in won]
+    varied.sort(key=lambda key: (key.name in won, not key.is_axis, key == VARIANT, key == x))
     rows.sort(key=lambda row: [row.point.step if key == x else ranks[key][row.labels.get(key)] for key in varied])
     fixed = {key: rows[0].labels[key] for key in keys if key not in varied}
-    return Benchmark(name, fixed, varied, rows)
+    return Section(name, fixed, varied, rows)
 
 
-def gather_benchmarks(runs: list[Run]) -> list[Benchmark]:
+def gather_sections(runs: list[Run]) -> list[Section]:
     numbers = run_numbers(runs)
     rows = defaultdict(list)
     for run in runs:

@@ -2,27 +2,37 @@
 
 import csv
 import io
+from dataclasses import asdict, fields
 
+from runner.results.flat import as_text
 from runner.results.folder import Run
-from runner.results.frame import to_records
-from runner.units import Scalar
+from runner.results.frame import Cells, to_records
+from runner.results.verdicts import Verdict
+from runner.units import AxisValue, Scalar
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def _cell(value: Scalar | None) -> Scalar | None:
+def _cell(value: AxisValue | None) -> Scalar | None:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
-    if isinstance(value, bool):
-        return str(value).lower()
+    if isinstance(value, bool | tuple):
+        return as_text(value)
     if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))):
         return f"'{value}"
     return value
 
 
-def render_csv(runs: list[Run]) -> str:
-    columns, rows = to_records(runs)
+def _render(columns: list[str], rows: list[Cells]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
+
+
+def render_csv(runs: list[Run]) -> str:
+    return _render(*to_records(runs))
+
+
+def render_verdicts(verdicts: list[Verdict]) -> str:
+    return _render([field.name for field in fields(Verdict)], [asdict(found) for found in verdicts])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.redaction import redact_variables
+from runner.results.records import Environment
 
 _PREFIXES = (
     "NCCL_", "CUDA_", "TORCH_", "PYTORCH_", "GLOO_", "OMP_", "MKL_", "OPENBLAS_", "CUBLAS_", "CUDNN_", "CUPY_",
@@ -20,7 +21,7 @@ def allowed_variables(variables: Mapping[str, Any]) -> dict[str, str]:
     return redact_variables(dict(sorted(kept.items())))
 
 
-def git_state(folder: Path) -> dict[str, Any]:
+def git_state(folder: Path) -> Environment:
     """The commit that `folder` is at, and whether tracked files differ from it. Empty outside a repository."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:

@@ -1,6 +1,8 @@
 """Reading run folders."""
 
+import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +12,18 @@ from pydantic import ValidationError
 
 from runner.errors import ConfigError, suggest
 from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo
+from runner.results.verdicts import StoredVerdicts, Verdict, place_of
 
 RUN_FILE = "run.json"
 SWEEP_FILE = "sweep.json"
 RESULTS_FILE = "results.jsonl"
 REPORT_FILE = "report.html"
+PROVISIONAL_SUFFIX = ".unfinished.json"
 LOCK_FILE = ".lock"
 LATEST = "latest"
+
+VERDICTS_FILE = "verdicts.json"
+TAGGED = "tag:"
 
 R = TypeVar("R", bound=Record)
 
@@ -29,12 +36,22 @@ class Samples(Record):
     throttled: list[int] = []  # the samples taken while a clock was held down
 
 
+@dataclass(frozen=True, eq=False)
+class Winners:
+    """The results of a run that are the fastest over some axes."""
+
+    over: tuple[str, ...]
+    results: list[Result]
+    ties: dict[tuple[str, str, str], list[str]]  # by case, host and device: the other values that are within the noise
+
+
 @dataclass(frozen=True)
 class Run:
     """A run, or one job of a sweep."""
 
     path: Path
     info: RunInfo
+    winners: Winners | None = None  # where only some of its results are to be shown
 
     @property
     def id(self) -> str:
@@ -42,7 +59,23 @@ class Run:
 
     @cached_property
     def results(self) -> list[Result]:
-        return read_results(self.path / RESULTS_FILE)
+        return self.winners.results if self.winners else read_results(self.path / RESULTS_FILE)
+
+    @cached_property
+    def verdicts(self) -> list[Verdict] | None:
+        """Those of the `ab` that it is a side of."""
+        path = self.path.parent / VERDICTS_FILE
+        return _parse(StoredVerdicts, _read(path), str(path)).cases if "/" in self.id and path.is_file() else None
+
+    @cached_property
+    def _verdicts_by_place(self) -> dict[tuple[str, str], Verdict]:
+        is_new_side = self.info.swept.get("side") == "B"
+        own = (each for each in self.verdicts or () if is_new_side != (each.verdict == "missing"))
+        return {(each.case, each.device): each for each in own}
+
+    def verdict_on(self, result: Result) -> Verdict | None:
+        """It belongs to side B, unless the case is missing there."""
+        return next(filter(None, map(self._verdicts_by_place.get, place_of(result))), None)
 
     def samples(self, result: Result) -> Samples | None:
         path = self.file(result.samples_file) if result.samples_file else None
@@ -94,6 +127,10 @@ def read_results(path: Path) -> list[Result]:
             result = _parse(Result, line, f"{path}:{number}")
             results.pop((result.case, result.replaces_host, result.device, result.round), None)
             results[result.key] = result
+    for file in sorted(path.parent.glob(f"*{PROVISIONAL_SUFFIX}")):
+        with contextlib.suppress(FileNotFoundError):  # the case has just ended
+            result = _parse(Result, file.read_bytes(), str(file))
+            results[result.key] = result
     return list(results.values())
 
 
@@ -135,8 +172,32 @@ def list_folders(output_dir: Path) -> list[Path]:
     return sorted(path for path in output_dir.iterdir() if path.name != LATEST and _holds_run(path))
 
 
-def find_folder(reference: str | Path, output_dir: Path) -> Path:
-    """RUN as the commands take it: a folder, an id, or `latest`."""
+def has_tags(run: Run, tags: Iterable[str]) -> bool:
+    """Each is NAME=VALUE, or NAME for any value."""
+    own = run.info.config.get("tags", {})
+    return all(
+        name in own and (not equals or own[name] == value)
+        for name, equals, value in (tag.partition("=") for tag in tags)
+    )
+
+
+def is_paired(folder: Path) -> bool:
+    return bool((sweep := open_sweep(folder)) and sweep.paired)
+
+
+def _latest_tagged(tag: str, output_dir: Path, other_than: Path | None) -> Path:
+    for folder in reversed(list_folders(output_dir)):
+        with contextlib.suppress(ConfigError):  # a damaged folder is no baseline
+            runs = [] if folder.resolve() == other_than or is_paired(folder) else open_runs(folder)
+            if runs and all(has_tags(run, [tag]) and run.info.status in ("finished", "failed") for run in runs):
+                return folder.resolve()
+    raise ConfigError(f"no {'other ' if other_than else ''}run in {output_dir} has ended with the tag {tag}")
+
+
+def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None = None) -> Path:
+    """RUN as the commands take it: a folder, an id, `latest`, or `tag:NAME=VALUE` for the latest with that tag."""
+    if str(reference).startswith(TAGGED):
+        return _latest_tagged(str(reference).removeprefix(TAGGED), output_dir, other_than)
     for candidate in (Path(reference).expanduser(), output_dir / reference):
         if _holds_run(candidate):
             return candidate.resolve()

@@ -1,21 +1,25 @@
 """What one rank hands back, before the ranks are put together."""
 
-from typing import Any
+from typing import Annotated
 
-from runner.results.records import Metrics, Record
+from runner.results.records import AS_WRITTEN, Method, Metrics, Record, TracedCalls
+from runner.results.warnings import CaseWarning
 
 
 class Measurement(Record):
     wrong: str | None = None  # how the check failed on this rank
     checked: bool = False
     times_us: list[float] = []  # per call, one for each sample; empty on a rank outside the subgroup
+    idle_us: float = 0.0  # how long it waited for the other ranks between samples, per call
+    extra_times_us: dict[str, list[float]] = {}  # likewise for the workload's extras
     throttled: list[int] = []
     profiled_time_us: float | None = None
     work: Metrics = {}  # bytes, flops and items per call; for a collective, size_bytes and ranks
+    arithmetic: str | None = None  # the dtype whose peak the flops are held against
     peak_bytes_per_s: float | None = None
     metrics: Metrics = {}  # stored as they are: memory_bytes, host_time_us, registers, sm_clock_mhz and so on
-    method: dict[str, Any] = {}
-    warnings: list[str] = []
+    method: Annotated[Method, *AS_WRITTEN] = {}
+    warnings: list[CaseWarning] = []
 
 
 class TraceCount(Record):
@@ -23,6 +27,7 @@ class TraceCount(Record):
     expected: int | None
     counted: int
     durations_us: dict[str, list[float]]
+    collectives: list[TracedCalls] = []
 
 
 class Observation(Record):
@@ -30,4 +35,4 @@ class Observation(Record):
 
     counters: Metrics = {}  # by the name that was asked for
     trace: TraceCount | None = None
-    warnings: list[str] = []
+    warnings: list[CaseWarning] = []

@@ -1,10 +1,13 @@
 """The stored records of format 1. Readers ignore fields that they do not know."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PlainSerializer, WrapValidator
+from typing_extensions import TypedDict
 
-from runner.units import Scalar
+from runner.units import AxisValue, Scalar
 
 FORMAT = 1
 Status = Literal["ok", "skipped", "wrong", "missed", "error", "crashed", "timeout"]
@@ -16,11 +19,107 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
 
+class Method(TypedDict, total=False):
+    """How a case was measured. A kind from outside may add keys of its own."""
+
+    timer: str  # this and the next as they really were, where `auto` was asked for
+    cache: str
+    fallback: str
+    gate: bool
+    batch: int
+    stop: str
+    threads: int
+    profile: str
+    cupti: bool
+    tf32: bool
+    held: list[str]  # inputs that the check could not give new values
+    restored: list[str]  # inputs that were put back before each call without `reset` asking for it
+    checked_calls: int  # with check.repeat: false
+    compiler: str | None
+    interpreter: bool
+    in_turns: bool  # with the other side of `ab`
+    compile: str  # this and the next two are of torch.compile
+    graphs: int
+    graph_breaks: int
+    peak_tflops: float  # that flops_pct is a share of
+    backend: str | None
+    count: int
+    root: int
+    group: list[int]
+    pairs: str  # hosts or ranks
+    retest: bool  # the pair was chosen for what the others had shown
+    source: str  # this and the next three are for an imported result
+    statistic: str
+    placement: str
+    graph: bool
+
+
+class DeviceInfo(TypedDict, total=False):
+    host: str
+    device: str
+    name: str | None
+    cores: int  # of a CPU; the rest are of a GPU
+    uuid: str
+    memory_bytes: int
+    sm_count: int
+    capability: int
+    l2_bytes: int
+    peak_bytes_per_s: float | None
+
+
+class Environment(TypedDict, total=False):
+    """Where a run was measured. A job that waits in a queue has only its commit."""
+
+    host: str
+    hosts: list[str]  # if there are several
+    cpu: str
+    cores: int
+    versions: dict[str, str]
+    packages: dict[str, str]  # the versions of the installed packages that the cases imported
+    devices: list[DeviceInfo]
+    variables: dict[str, str]
+    git_commit: str
+    git_dirty: bool
+
+
+def _checked(value: Any, validate: Callable[[Any], Any]) -> Any:
+    validate(value)
+    return value
+
+
+# The types are checked, and the keys stay as they were written: in their order, and with any that are not known here.
+AS_WRITTEN = (WrapValidator(_checked), PlainSerializer(lambda value: value))
+
+
 class RankResult(Record):
     rank: int
     host: str
     device: str
     time_us: float | None = None
+
+
+class GroupResult(Record):
+    """One of the groups that `split` runs at the same time."""
+
+    ranks: list[int]
+    time_us: float
+    busbw_gb_s: float | None = None
+
+
+class Suspect(Record):
+    host: str
+    device: str | None = None  # None where it is the host as a whole, or its link
+    reason: str
+
+
+class TracedCalls(Record):
+    """The collectives of one kind in a trace. What the trace does not tell is None."""
+
+    op: str
+    size_bytes: int | None
+    dtype: str | None
+    group_size: int | None
+    calls: int
 
 
 class Trace(Record):
@@ -30,6 +129,7 @@ class Trace(Record):
     files: list[str]
     merged: str | None = None
     ops: dict[str, Metrics] = {}  # name -> count, total_us, median_us, max_us
+    collectives: list[TracedCalls] = []  # of rank 0, in the user's own code
 
 
 class Result(Record):
@@ -38,7 +138,7 @@ class Result(Record):
     case: str
     bench: str
     kind: str
-    axes: dict[str, Scalar | None]
+    axes: dict[str, AxisValue | None]
     host: str
     device: str
     round: int = 0
@@ -48,14 +148,17 @@ class Result(Record):
     culprits: list[int] = []
     checked: bool = False
     warnings: list[str] = []  # each says what was seen, then what to do
+    warning_codes: list[str] = []  # one for each warning; none in results from before there were codes
     metrics: Metrics = {}
-    method: dict[str, Any] = {}
+    method: Annotated[Method, *AS_WRITTEN] = {}
     trace: Trace | None = None
     ranks: list[RankResult] = []
+    groups: list[GroupResult] = []
     labels: dict[str, str] = {}  # each axis value as it was written
     x: str | None = None  # the axis that the curve runs along
     series_length: int = 1  # results planned for this series over all rounds; fewer means it was cut short
     baseline: str | None = None  # the first variant
+    baseline_case: str | None = None  # the case of that variant which its speed-up is over
     given_up: bool = False  # skipped because of earlier failures, so `resume --failed` runs it
     replaces_host: str | None = None  # a retry on another host also replaces the result from this one
     samples_file: str | None = None  # this and the next are relative to the run's folder
@@ -81,10 +184,20 @@ class RunInfo(Record):
     status: RunStatus
     command: list[str] = []
     config: dict[str, Any] = {}
-    environment: dict[str, Any] = {}  # host, versions, devices, git_commit, git_dirty, variables; hosts if several
+    environment: Annotated[Environment, *AS_WRITTEN] = {}
     started: float = 0.0  # seconds since the epoch
     swept: dict[str, Scalar | None] = {}  # the settings that tell this job from the sweep's others
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
+    loaded: dict[str, str] = {}  # likewise for the user's modules, as the workers really imported them
+    suspects: list[Suspect] = []
+
+    @property
+    def started_iso(self) -> str | None:
+        return (
+            datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
+            if 0 < self.started < 2**33
+            else None
+        )
 
 
 class SweepInfo(Record):
@@ -97,4 +210,4 @@ class SweepInfo(Record):
 
 
 def case_name(bench: str, labels: dict[str, str]) -> str:
-    return f"{bench}[{','.join(f'{name}={label}' for name, label in labels.items())}]" if labels else bench
+    return f"{bench}[{','.join(map('='.join, labels.items()))}]" if labels else bench

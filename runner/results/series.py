@@ -1,5 +1,6 @@
 """Results gathered into curves."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,11 +33,23 @@ class Point:
         """Each metric's median over the rounds that have it. A case that was wrong in any round has none."""
         if any(result.status == "wrong" for result in self.rounds):
             return {}
-        values = defaultdict(list)
+        having = defaultdict(list)
         for result in self.rounds:
-            for name, value in result.metrics.items():
-                values[name].append(value)
-        return {name: found[0] if len(set(found)) == 1 else statistics.median(found) for name, found in values.items()}
+            for name in result.metrics:
+                having[name].append(result.metrics)
+        return {name: _middle(name, rounds) for name, rounds in having.items()}
+
+
+def _middle(name: str, rounds: list[Metrics]) -> int | float:
+    """A rate is that of the median time, which the median of an even number of rates is not."""
+    values, times = [each[name] for each in rounds], [each.get("time_us", 0) for each in rounds]
+    if len(set(values)) == 1:
+        return values[0]
+    if len(rounds) % 2 == 0 and all(times):
+        works = [value * time for value, time in zip(values, times, strict=True)]
+        if math.isclose(min(works), max(works), rel_tol=0.01):  # an imported rate has few digits
+            return statistics.median(works) / statistics.median(times)
+    return statistics.median(values)
 
 
 @dataclass(frozen=True)
@@ -91,5 +104,40 @@ def speedups(points: list[Point]) -> list[float | None]:
     times = [point.metrics.get("time_us") for point in points]
     results = [point.result for point in points]
     known = {identity(result, result.axes.get("variant")): time for result, time in zip(results, times, strict=True)}
-    baselines = [known.get(identity(result, result.baseline)) if result.baseline else None for result in results]
-    return [baseline / time if baseline and time else None for baseline, time in zip(baselines, times, strict=True)]
+    by_name = {result.key[:3]: time for result, time in zip(results, times, strict=True)}
+
+    def speedup(point: Point, time: float | None) -> float | None:
+        result = point.result
+        if result.baseline_case is None:  # as in results from before it was stored
+            baseline = known.get(identity(result, result.baseline)) if result.baseline else None
+        elif (key := (result.baseline_case, result.host, result.device)) in by_name:
+            baseline = by_name[key]
+        else:  # only some of the run's results are here
+            return point.metrics.get("speedup")
+        return baseline / time if baseline and time else None
+
+    return list(map(speedup, points, times))
+
+
+class Baselines:
+    """The results of each case of a first variant, while a run is measured."""
+
+    def __init__(self, results: Iterable[Result] = ()) -> None:
+        self._rounds: dict[tuple[str | None, str, str], dict[int, Result]] = {}  # each with the latest last
+        for result in results:
+            self.note(result)
+
+    def note(self, result: Result) -> None:
+        if result.baseline_case == result.case:
+            rounds = self._rounds.setdefault(result.key[:3], {})
+            rounds.pop(result.round, None)
+            rounds[result.round] = result
+
+    def time_us(self, case: str | None, host: str, device: str) -> float | None:
+        """The latest."""
+        rounds = self._rounds.get((case, host, device))
+        return next(reversed(rounds.values())).metrics.get("time_us") if rounds else None
+
+    def of(self, results: Iterable[Result]) -> list[Result]:
+        cases = {(result.baseline_case, result.host, result.device) for result in results}
+        return [result for case in cases for result in self._rounds.get(case, {}).values()]

@@ -8,16 +8,16 @@ from typing import Any
 
 from runner.results.writer import write_atomically
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 _FIRST_LANE = 10_000_000  # above any thread id
 
 
-def is_backend_event(event: Event, backend: str | None) -> bool:
+def is_backend_event(event: TraceEvent, backend: str | None) -> bool:
     """An operation as the backend ran it. These last until they are waited for, so they overlap without nesting."""
     return event.get("cat") == "user_annotation" and str(event.get("name")).startswith(f"{backend}:")
 
 
-def _spread_over_lanes(events: list[Event]) -> int:
+def _spread_over_lanes(events: list[TraceEvent]) -> int:
     """Give overlapping events rows of their own, or a viewer would draw one as another's child or drop it."""
     busy_until: list[tuple[float, int]] = []
     for event in sorted(events, key=lambda event: event["ts"]):
@@ -27,7 +27,7 @@ def _spread_over_lanes(events: list[Event]) -> int:
     return len(busy_until)
 
 
-def _name(kind: str, pid: int, tid: int, name: str) -> Event:
+def _name(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
 
 
@@ -35,7 +35,7 @@ def merge_traces(paths: Sequence[Path], backend: str | None, target: Path) -> No
     """Each rank's CPU and GPU become processes named after it, on the time base of the earliest."""
     traces = [json.loads(path.read_bytes().decode(errors="replace"), strict=False) for path in paths]
     origin_ns = min(trace.get("baseTimeNanoseconds", 0) for trace in traces)
-    merged: list[Event] = []
+    merged: list[TraceEvent] = []
     processes: dict[tuple[int, object], int] = {}
     for rank, trace in enumerate(traces):
         shift_us = (trace.get("baseTimeNanoseconds", 0) - origin_ns) / 1e3

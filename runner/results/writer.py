@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -14,7 +15,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.errors import ConfigError, StorageError
-from runner.results.folder import LATEST, LOCK_FILE, RESULTS_FILE, RUN_FILE, SWEEP_FILE, Run, Samples, is_json
+from runner.results.folder import (
+    LATEST,
+    LOCK_FILE,
+    PROVISIONAL_SUFFIX,
+    RESULTS_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    Run,
+    Samples,
+    is_json,
+    list_folders,
+)
 from runner.results.records import Result, RunInfo, SweepInfo
 
 
@@ -57,6 +69,15 @@ def mark_latest(folder: Path) -> None:
             draft.unlink()
 
 
+def discard(folder: Path) -> None:
+    """Remove a folder in which nothing was measured. `latest` goes back to the newest that is left."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if left := list_folders(folder.parent):
+        mark_latest(left[-1])
+    elif folder.with_name(LATEST).is_symlink():
+        folder.with_name(LATEST).unlink(missing_ok=True)
+
+
 def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
     info = SweepInfo(id=folder.name, command=command, paired=paired)
     write_atomically(folder / SWEEP_FILE, info.model_dump_json(indent=2) + "\n")
@@ -91,6 +112,15 @@ def file_stem(case: str, host: str, device: str, round_number: int) -> str:
     return f"{re.sub(r'[^A-Za-z0-9=]+', '_', case).strip('_')[:100]}-{digest}"
 
 
+def _provisional_file(folder: Path, result: Result) -> Path:
+    return folder / f"{file_stem(*result.key)}{PROVISIONAL_SUFFIX}"
+
+
+def keep_provisional(folder: Path, result: Result) -> None:
+    """It stands for a long case until that has its result."""
+    write_atomically(_provisional_file(folder, result), result.model_dump_json())
+
+
 class RunWriter:
     def __init__(self, path: Path, info: RunInfo) -> None:
         self.path = path
@@ -105,6 +135,11 @@ class RunWriter:
             (path / RESULTS_FILE).touch()
         writer.update()
         return writer
+
+    def keep_text(self, name: str, text: str) -> None:
+        with writing(self.path):
+            (self.path / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.path / name, text)
 
     @classmethod
     def reopen(cls, run: Run) -> "RunWriter":
@@ -132,6 +167,8 @@ class RunWriter:
             result = result.model_copy(update={"samples_file": name})
         with writing(self.path / RESULTS_FILE), (self.path / RESULTS_FILE).open("ab") as file:
             file.write(result.model_dump_json().encode() + b"\n")
+        with writing(self.path):
+            _provisional_file(self.path, result).unlink(missing_ok=True)
         return result
 
     def snapshot(self) -> Run:

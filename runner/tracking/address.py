@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError
@@ -13,8 +13,7 @@ from runner.results.folder import Run
 
 DATABASE_FILE = "mlflow.db"
 ARTIFACTS_FOLDER = "mlartifacts"
-DEFAULT_EXPERIMENT = "kernrig"
-DEFAULT_PORT = 5000
+_DEFAULT_EXPERIMENT = "kernrig"
 _STORED_KEYS = ("uri", "experiment")
 _SQLITE = "sqlite:///"
 _CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!.*://))(?!/).*@", re.DOTALL)
@@ -23,8 +22,9 @@ _CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!.*://))(?!/).*@", re.DOTALL)
 @dataclass(frozen=True)
 class Address:
     uri: str | None  # None for the embedded store. It may hold a password.
-    experiment: str
+    experiment: str | None  # None where only its id is given
     output_dir: Path
+    experiment_id: str | None = None
 
     @property
     def database(self) -> Path | None:
@@ -40,11 +40,13 @@ class Address:
         return self.uri is None or bool(re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", self.uri))
 
     @property
+    def folder(self) -> Path:
+        return self.database.parent if self.database else self.output_dir
+
+    @property
     def artifacts(self) -> Path | None:
         """A database keeps no files, so they go beside it. A server has a place of its own."""
-        if not self.is_sql:
-            return None
-        return (self.database.parent if self.database else self.output_dir) / ARTIFACTS_FOLDER
+        return self.folder / ARTIFACTS_FOLDER if self.is_sql else None
 
     @property
     def server(self) -> str | None:
@@ -69,8 +71,13 @@ class Address:
 
 def resolve(settings: Mlflow, output_dir: Path) -> Address:
     uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
-    experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT
-    return Address(uri, experiment, output_dir.expanduser().resolve())
+    experiment_id = None if settings.experiment else os.environ.get("MLFLOW_EXPERIMENT_ID") or None
+    name = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
+    if name is None and experiment_id is None:
+        name = _DEFAULT_EXPERIMENT
+    if name and not name.startswith("/") and re.match(r"databricks(-uc)?(://|$)", uri or ""):
+        name = f"/Shared/{name}"  # Databricks knows an experiment only by its path in the workspace
+    return Address(uri, name, output_dir.expanduser().resolve(), experiment_id)
 
 
 def settings_of(run: Run, given: Mlflow) -> Mlflow:
@@ -91,11 +98,6 @@ def settings_of(run: Run, given: Mlflow) -> Mlflow:
                 "Give the whole URI again, as mlflow.uri= or in MLFLOW_TRACKING_URI"
             )
     return Mlflow.model_validate(chosen)
-
-
-def relative_uri(database: Path) -> str:
-    """For use inside the file's folder. A `?` or `%` in a whole path would open some other file."""
-    return f"sqlite:///{quote(database.name)}"
 
 
 def quiet_environment() -> dict[str, str]:

@@ -13,12 +13,14 @@ import subprocess
 import sys
 import time
 import weakref
+from pathlib import Path
 from typing import Any
 
 from runner.tracking.address import Address, quiet_environment
-from runner.tracking.entry import Reply
+from runner.tracking.entry import Opening, Reply
 
-SERVER_PATIENCE_S = 7.0  # for one request
+HURRIED_PATIENCE_S = 7.0  # for one request to a server, while cases are waiting to be measured
+SERVER_PATIENCE_S = 45.0  # and while none are
 _LOCAL_PATIENCE_S = 180.0  # for the import, and for a file that other runs are writing to
 _MAX_PATIENCE_S = 86400.0
 _PARTING_S = 0.4
@@ -26,6 +28,10 @@ _PARTING_S = 0.4
 
 class TrackingError(Exception):
     """The store cannot be used. The text is safe to print."""
+
+
+class TooSlow(TrackingError):
+    """The store gave no answer in a hurry, and may yet give one to a caller that can wait."""
 
 
 def _patience_s(address: Address) -> float:
@@ -51,9 +57,10 @@ def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
 class Connection:
     """Creating one starts the import and opens the store in the background; `experiment_id` waits for that."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, cache: Path, hurried: bool = False) -> None:
         self.address = address
-        self._patience_s = _patience_s(address)
+        self._hurried = hurried and not address.database and _patience_s(address) > HURRIED_PATIENCE_S
+        self._patience_s = HURRIED_PATIENCE_S if self._hurried else _patience_s(address)
         self._experiment_id: str | None = None
         self._unread = b""
         settings = {
@@ -74,13 +81,16 @@ class Connection:
         except OSError as error:
             raise self._failure(f"cannot start a process: {error.strerror}") from None
         self._finalizer = weakref.finalize(self, _stop, self._process, 0)
-        self._send(
+        opening = Opening(
             uri=address.uri,
-            database=address.database and str(address.database),
-            artifacts=address.artifacts and str(address.artifacts),
+            database=str(address.database) if address.database else None,
+            artifacts=str(address.artifacts) if address.artifacts else None,
             experiment=address.experiment,
+            experiment_id=address.experiment_id,
+            cache=str(cache.absolute()),
             patience_s=self._patience_s,
         )
+        self._send(**opening)
 
     def experiment_id(self) -> str:
         if self._experiment_id is None:
@@ -131,7 +141,10 @@ class Connection:
                         raise self._failure(f"MLflow's client ended with exit code {self._process.wait()}")
                     self._unread += data
                 elif not self._is_computing():  # on a busy machine the delay is our own
-                    raise self._failure(f"no answer within {self._patience_s:g} s")
+                    silence = f"no answer within {self._patience_s:g} s"
+                    if self._hurried:
+                        raise TooSlow(silence)
+                    raise self._failure(f"{silence}. MLFLOW_HTTP_REQUEST_TIMEOUT sets how long to wait")
             line, _, self._unread = self._unread.partition(b"\n")
             reply: Reply = json.loads(line)
             if "error" in reply:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from runner.tracking.entry import Reply
+from runner.tracking.entry import Opening, Reply
 
 _MAX_ERROR_WORDS = 60
 _BLOCK_BYTES = 8192
@@ -60,7 +60,7 @@ def main() -> None:
         replies.write(json.dumps(reply).encode() + b"\n")
         replies.flush()
 
-    opening = json.loads(sys.stdin.readline())
+    opening: Opening = json.loads(sys.stdin.readline())
 
     def progress() -> None:
         send({"deadline": time.monotonic() + opening["patience_s"]})
@@ -70,12 +70,10 @@ def main() -> None:
         from runner.tracking.store import Store
 
         _report_long_calls(progress, bool(opening["artifacts"] and not opening["database"]))
-        progress()
-        store = Store(opening["uri"], opening["database"], opening["artifacts"], progress)
-        experiment_id = store.open_experiment(opening["experiment"])
+        store = Store(opening, progress)
         gc.freeze()
         gc.enable()
-        send({"value": experiment_id})
+        send({"value": store.experiment.id})
         for line in sys.stdin:
             request: dict[str, Any] = json.loads(line)
             send({"value": getattr(store, request.pop("call"))(**request)})

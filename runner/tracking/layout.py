@@ -1,25 +1,38 @@
-"""A series as an MLflow run: its name, params, tags, metrics and artifacts."""
+"""A series as an MLflow run: its params, tags and artifacts."""
 
-import hashlib
-import re
-from collections.abc import Iterable
+import textwrap
 from typing import Any
 
 from runner.config.stored import as_yaml
-from runner.redaction import redact
+from runner.redaction import redact, redact_text
 from runner.results.flat import as_text, flatten
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Series, fixed_labels
-from runner.tracking.entry import DIGEST_TAG, RUN_TAG, SERIES_TAG, STATUS_TAG, Entry
+from runner.results.verdicts import worst_first
+from runner.tracking import naming
+from runner.tracking.entry import (
+    DIGEST_TAG,
+    NAME_TAG,
+    ORDER_TAG,
+    REASON_TAG,
+    RUN_NAME_TAG,
+    RUN_TAG,
+    SERIES_TAG,
+    STATUS_TAG,
+    Entry,
+)
+from runner.tracking.figures import Figures
+from runner.tracking.keys import safe_pairs, short_hash
 
-RATES = ("busbw_gb_s", "algbw_gb_s", "bandwidth_gb_s", "bandwidth_pct", "tflops", "items_per_s")
+COMMIT_TAG = "mlflow.source.git.commit"
 _SETTINGS = ("measure", "timeout", "threads", "counters", "trace", "env")
-_MAX_KEY, _MAX_VALUE = 240, 5000
-
-
-def _hash(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:24]
+# These change only with other fields. Leaving them out keeps the digests of stored results that lack them.
+_ADDED_LATER: dict[str, Any] = {"warning_codes": True, "baseline_case": True, "groups": True, "trace": {"collectives"}}
+_MAX_LOGS = 64
+_MAX_LOG_BYTES = 1 << 20
+_NOTED_CASES = 10
+_NOTE_WIDTH = 60  # MLflow does not wrap a block, so on a laptop the end of a long line is out of view
 
 
 def _results(series: Series) -> list[Result]:
@@ -27,31 +40,23 @@ def _results(series: Series) -> list[Result]:
 
 
 def series_id(run: Run, series: Series) -> str:
-    return _hash((run.id, series.name, series.host, series.device))
+    return short_hash((run.id, series.name, series.host, series.device))
 
 
-def digest(series: Series) -> str:
-    """Changes when the results do, so that a stale copy can be told from a current one."""
-    return _hash(result.model_dump_json() for result in _results(series))
+def digest(figures: Figures) -> str:
+    """Changes when the results do, or their baseline's, so that a stale copy can be told from a current one."""
+    results = _results(figures.series)
+    ratios = [repr(figures.speedups)] if results[0].baseline_case else []
+    return short_hash([*(result.model_dump_json(exclude=_ADDED_LATER) for result in results), *ratios])
 
 
-def safe_key(name: str) -> str:
-    """MLflow refuses a whole batch for one bad key. A name that has to change gets a suffix, to stay distinct."""
-    key = re.sub(r"[^\w.\-: ]", "_", name)[:_MAX_KEY]
-    return (
-        name
-        if key == name and name.strip(".") and not name.startswith("..")
-        else f"{key.strip('.')}_{_hash([name])[:4]}"
-    )
+def first_failure(series: Series) -> Result | None:
+    return next((result for result in _results(series) if result.failed), None)
 
 
-def _safe(pairs: dict[str, str]) -> dict[str, str]:
-    return {safe_key(name): value.replace("\0", "\\0")[:_MAX_VALUE] for name, value in pairs.items()}
-
-
-def _statuses(series: Series) -> tuple[str, str]:
+def statuses(series: Series) -> tuple[str, str]:
     """MLflow's, and our own."""
-    if failure := next((result for result in _results(series) if result.failed), None):
+    if failure := first_failure(series):
         return "FAILED", failure.status
     if not series.complete:
         return "KILLED", "interrupted"
@@ -63,13 +68,20 @@ def _benchmark(run: Run, result: Result) -> dict[str, Any]:
     return benchmark.get("variants", {}).get(str(result.axes.get("variant"))) or benchmark
 
 
+def settings(run: Run, series: Series) -> dict[str, str]:
+    """The params that say how it was measured."""
+    config, benchmark = run.info.config, _benchmark(run, series.points[0].result)
+    chosen = {name: benchmark[name] for name in _SETTINGS if name in benchmark}
+    chosen |= {name: config[name] for name in ("rounds", "seed", "parallel") if name in config}
+    chosen["env"] = {name: value for name, value in chosen.get("env", {}).items() if not isinstance(value, list)}
+    params = flatten(redact(chosen))
+    if python := benchmark.get("runtime", {}).get("python"):
+        params["runtime.python"] = python
+    return params
+
+
 def _params(run: Run, series: Series) -> dict[str, str]:
-    first, config = series.points[0].result, run.info.config
-    benchmark = _benchmark(run, first)
-    settings = {name: benchmark[name] for name in _SETTINGS if name in benchmark}
-    settings |= {name: config[name] for name in ("rounds", "seed", "parallel") if name in config}
-    settings["env"] = {name: value for name, value in settings.get("env", {}).items() if not isinstance(value, list)}
-    params = flatten(redact(settings))
+    first, params = series.points[0].result, settings(run, series)
     for name in ("timer", "cache", "placement"):  # what `auto` turned into
         if used := sorted({as_text(result.method[name]) for result in series.results if name in result.method}):
             params[f"method.{name}"] = ", ".join(used)
@@ -80,54 +92,88 @@ def _params(run: Run, series: Series) -> dict[str, str]:
     return params | {f"axis.{name}" if name in identity else name: label for name, label in axes.items()} | identity
 
 
-def _note(run: Run, series: Series) -> str:
+def _logs(run: Run, series: Series) -> dict[str, str]:
+    """The end of each rank's log of the cases that failed, the culprits' first. A store may be shared: no secrets."""
+    names = []
+    for result in _results(series):
+        if result.failed:
+            blamed = tuple(f".rank{rank}.log" for rank in result.culprits)
+            logs = [name for name in result.files if name.startswith("logs/")]
+            names += sorted(logs, key=lambda name: not name.endswith(blamed))
+    texts = {}
+    for path in filter(None, map(run.file, names[:_MAX_LOGS])):
+        with path.open("rb") as log:
+            if skipped := log.seek(max(0, path.stat().st_size - _MAX_LOG_BYTES)):
+                skipped += len(log.readline(_MAX_LOG_BYTES // 2))  # half a line could hold half a secret
+            cut = f"[The first {skipped:,} bytes are only in the run's folder.]\n" if skipped else ""
+            texts[f"logs/{path.name}"] = cut + redact_text(log.read().decode(errors="replace"))
+    return texts
+
+
+def _note(run: Run, series: Series, has_logs: bool) -> str:
     """MLflow renders this as Markdown, and an indented block keeps the users' words as they are."""
-    lines = [_benchmark(run, series.points[0].result).get("description", "")]
     troubled = [point.result for point in series.points if point.result.status != "ok"]
-    lines += [f"{result.case}: {result.status}: {(result.reason or '')[:400]}" for result in troubled[:10]]
-    return "\n".join(f"    {line}" for line in "\n".join(filter(None, lines)).splitlines())
+    troubled.sort(key=lambda result: not result.failed)
+    lines = [f"{result.case}: {result.status}: {(result.reason or '')[:400]}" for result in troubled[:_NOTED_CASES]]
+    lines.append(_benchmark(run, series.points[0].result).get("description", ""))
+    wrap = textwrap.TextWrapper(_NOTE_WIDTH, break_long_words=False, break_on_hyphens=False).wrap
+    block = "\n".join(f"    {part}" for line in "\n".join(lines).splitlines() for part in wrap(line))
+    return f"The ranks' logs are under Artifacts.\n\n{block}" if has_logs else block
 
 
-def _tags(run: Run, series: Series, status: str) -> dict[str, str]:
-    config, environment = run.info.config, run.info.environment
-    model = next(
-        (
-            device.get("name")
-            for device in environment.get("devices") or []
-            if (device.get("host"), device.get("device")) == (series.host, series.device)
-        ),
-        None,
-    )
+def origin_tags(run: Run) -> dict[str, str]:
+    """The tags that say what was measured and with what, the user's own first."""
+    environment, sources = run.info.environment, run.info.sources
     own = {
-        RUN_TAG: run.id,
-        STATUS_TAG: status,
-        SERIES_TAG: series_id(run, series),
-        DIGEST_TAG: digest(series),
-        "kernrig.sweep": run.id.partition("/")[0] if "/" in run.id else None,
-        "kernrig.profile": config.get("profile", {}).get("mode", "none"),
-        "kernrig.cupti": "on" if any(result.method.get("cupti") for result in series.results) else "off",
-        "kernrig.device_name": model,
+        COMMIT_TAG: environment.get("git_commit"),
         "kernrig.git_dirty": environment.get("git_dirty"),
-        "mlflow.source.git.commit": environment.get("git_commit"),
-        "mlflow.source.name": "kernrig",
-        "mlflow.note.content": _note(run, series) or None,
+        **{f"version.{name}": version for name, version in environment.get("versions", {}).items()},
+        "kernrig.code": short_hash(sorted(sources.values()))[:8] if sources else None,
     }
-    users = flatten(redact({"tags": config.get("tags", {})})["tags"])
+    users = flatten(redact({"tags": run.info.config.get("tags", {})})["tags"])
     return users | {name: as_text(value) for name, value in own.items() if value is not None}
 
 
-def _metrics(series: Series) -> list[tuple[str, float, int]]:
-    metrics = [
-        (name, float(value), int(point.step))
-        for point in series.points
-        if abs(point.step) < 2**63  # a step is an int64
-        for name, value in point.metrics.items()
-    ]
-    for name in ("time_us", *RATES):
-        if values := [value for other, value, _ in metrics if other == name]:
-            metrics.append((f"best.{name}", max(values) if name in RATES else min(values), 0))
-    keys = {name: safe_key(name) for name in {metric[0] for metric in metrics}}
-    return [(keys[name], value, step) for name, value, step in metrics]
+def baseline_tag(series: Series) -> dict[str, str]:
+    """Empty for a benchmark with no variants to compare."""
+    baseline = series.points[0].result.baseline
+    return {"kernrig.baseline": baseline} if baseline else {}
+
+
+def view_tags(figures: Figures) -> dict[str, str]:
+    """The tags that views sort by and show."""
+    tags = {ORDER_TAG: naming.order(figures)} | figures.places() | baseline_tag(figures.series)
+    if failure := first_failure(figures.series):
+        tags[REASON_TAG] = " ".join((failure.reason or failure.status).split())[:400]
+    return safe_pairs(tags)
+
+
+def device_name(run: Run, series: Series) -> str | None:
+    for device in run.info.environment.get("devices") or []:
+        if (device.get("host"), device.get("device")) == (series.host, series.device):
+            return device.get("name")
+    return None
+
+
+def _tags(figures: Figures, name: str, has_logs: bool) -> dict[str, str]:
+    run, series = figures.run, figures.series
+    own = {
+        RUN_TAG: run.id,
+        STATUS_TAG: statuses(series)[1],
+        SERIES_TAG: series_id(run, series),
+        DIGEST_TAG: digest(figures),
+        NAME_TAG: name,
+        RUN_NAME_TAG: name,
+        "kernrig.sweep": run.id.partition("/")[0] if "/" in run.id else None,
+        "kernrig.profile": run.info.config.get("profile", {}).get("mode", "none"),
+        "kernrig.cupti": "on" if any(result.method.get("cupti") for result in series.results) else "off",
+        "kernrig.device_name": device_name(run, series),
+        "kernrig.verdict": next((each.verdict for each in worst_first(figures.verdicts.values())), None),
+        "mlflow.source.name": "kernrig",
+        "mlflow.note.content": _note(run, series, has_logs) or None,
+    }
+    tags = origin_tags(run) | {name: as_text(value) for name, value in own.items() if value is not None}
+    return safe_pairs(tags) | view_tags(figures)
 
 
 def _traces(run: Run, series: Series) -> dict[str, str]:
@@ -140,31 +186,22 @@ def _traces(run: Run, series: Series) -> dict[str, str]:
     return {path.relative_to(run.path.resolve()).as_posix(): str(path) for path in paths}
 
 
-def _name(run: Run, series: Series) -> str:
-    """A chart's legend shows only this, so it also tells devices, jobs and runs apart."""
-    axes = series.points[0].result.axes
-    swept = [f"{name}={as_text(value)}" for name, value in run.info.swept.items() if name not in (*axes, "bench")]
-    host = [series.host] if len(run.info.environment.get("hosts") or []) > 1 else []
-    return " ".join([series.name[:800], *swept, *host, series.device, f"#{run.id.rpartition('-')[2]}"])[:1000]
-
-
 def config_text(run: Run) -> str:
     return as_yaml(redact(run.info.config))
 
 
-def build_entry(run: Run, series: Series, config: str, plot: str | None) -> Entry:
-    mlflow_status, status = _statuses(series)
-    name = _name(run, series).replace("\0", "\\0")
-    start_ms = int(run.info.started * 1000)
+def build_entry(figures: Figures, config: str, plot: str | None) -> Entry:
+    run, series = figures.run, figures.series
+    name, logs, start_ms = naming.plain_name(figures), _logs(run, series), int(run.info.started * 1000)
     texts = {"config.yaml": config, "results.jsonl": "".join(one.model_dump_json() + "\n" for one in _results(series))}
     return Entry(
         name=name,
-        status=mlflow_status,
+        status=statuses(series)[0],
         start_ms=start_ms,
         end_ms=start_ms + int(1000 * sum(result.elapsed_s for result in series.results)),
-        params=_safe(_params(run, series)),
-        tags=_safe(_tags(run, series, status) | {"mlflow.runName": name}),
-        metrics=_metrics(series),
-        texts=texts | ({"plot.svg": plot} if plot else {}),
+        params=safe_pairs(_params(run, series)),
+        tags=_tags(figures, name, bool(logs)),
+        metrics=figures.measured() + figures.for_views(),
+        texts=texts | logs | ({"plot.svg": plot} if plot else {}),
         files=_traces(run, series),
     )

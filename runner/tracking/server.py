@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import importlib.util
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,33 +13,15 @@ from collections.abc import Iterator
 import psutil
 
 from runner.errors import ConfigError, KernrigError
-from runner.tracking.address import DEFAULT_PORT, Address, quiet_environment, relative_uri
+from runner.tracking.address import Address, quiet_environment
+from runner.tracking.ports import HOST, announcing
+from runner.tracking.sqlite import relative_uri
 
-HOST = "127.0.0.1"
 _START_S = 180
-_PORTS_TRIED = 100
 
 
 class ServerError(KernrigError):
     exit_code = 1
-
-
-def _bind_error(port: int) -> str | None:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, port))
-        except OSError as error:
-            return error.strerror
-    return None
-
-
-def choose_port(asked: int | None) -> int:
-    """The port that was asked for, or else the first free one from MLflow's usual."""
-    for port in [asked] if asked else range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED):
-        if (error := _bind_error(port)) is None:
-            return port
-    raise ConfigError(f"cannot listen on port {port}: {error}. Choose another with --port")
 
 
 def require_ui() -> None:
@@ -71,7 +52,7 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
     environment.pop("MLFLOW_TRACKING_URI", None)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, announcing(address, port):
         process = subprocess.Popen(
             command,
             cwd=database.parent if database else None,

@@ -1,42 +1,59 @@
-"""What an SQLite store needs beyond MLflow's client: safe creation, and mending after a move."""
+"""Creating an SQLite store, safely and quickly."""
 
 import contextlib
+import importlib.metadata
 import os
+import shutil
 import sqlite3
 from pathlib import Path
+from urllib.parse import quote
 
-from mlflow import MlflowClient
-
-from runner.tracking.address import relative_uri
-
-OWN_ARTIFACTS_TAG = "kernrig.artifacts"  # marks the experiments whose files we placed, and so may look for
+from runner.tracking import mlflow_internals
 
 
-def create(database: Path) -> None:
-    """MLflow's migrations leave a broken file when they are cut short, so it only gets its name once it is whole."""
+def relative_uri(database: Path) -> str:
+    """For use inside the file's folder. A `?` or `%` in a whole path would open some other file."""
+    return f"sqlite:///{quote(database.name)}"
+
+
+def _cached_store(cache: Path) -> Path | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return cache / f"mlflow-{importlib.metadata.version('mlflow-skinny')}.db"
+    return None
+
+
+def _copy_from_cache(cached: Path, draft: Path) -> bool:
+    with contextlib.suppress(OSError, sqlite3.Error):
+        shutil.copyfile(cached, draft)
+        with contextlib.closing(sqlite3.connect(draft)) as connection:
+            is_sound = connection.execute("PRAGMA quick_check").fetchone() == ("ok",)
+        if is_sound and mlflow_internals.has_known_tables(draft):
+            mlflow_internals.adopt(draft)
+            return True
+    draft.unlink(missing_ok=True)
+    return False
+
+
+def _keep_in_cache(draft: Path, cached: Path) -> None:
+    with contextlib.suppress(OSError):
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(shutil.copyfile(draft, cached.with_suffix(f".{os.getpid()}")), cached)
+
+
+def create(database: Path, cache: Path) -> None:
+    """MLflow's migrations take seconds, so the empty store that they make is kept for the next time.
+
+    They also leave a broken file when they are cut short, so it only gets its name once it is whole.
+    """
     if database.exists() and database.stat().st_size:
         return
-    draft = database.with_name(f".draft-{database.name}")
+    draft, cached = database.with_name(f".draft-{database.name}"), _cached_store(cache)
     for stale in (draft, Path(f"{draft}-journal"), Path(f"{database}-journal")):
         stale.unlink(missing_ok=True)
-    MlflowClient(relative_uri(draft))
+    if not (cached and _copy_from_cache(cached, draft)):
+        from mlflow import MlflowClient
+
+        MlflowClient(relative_uri(draft))
+        if cached:
+            _keep_in_cache(draft, cached)
     os.replace(draft, database)
-
-
-def mend_artifact_paths(database: Path, artifacts: Path) -> None:
-    """MLflow stores absolute paths, and after a move would list no files and recreate the old folder."""
-    location = artifacts.as_uri()
-    with contextlib.closing(sqlite3.connect(database, timeout=20)) as connection, connection:
-        moved = connection.execute(
-            "SELECT experiment_id, artifact_location FROM experiments JOIN experiment_tags USING (experiment_id) "
-            "WHERE key = ? AND artifact_location != ?",
-            (OWN_ARTIFACTS_TAG, location),
-        ).fetchall()
-        for experiment_id, old in moved:
-            names = {"id": experiment_id, "old": old, "new": location}
-            connection.execute(
-                "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
-                "WHERE experiment_id = :id AND substr(artifact_uri, 1, length(:old)) = :old",
-                names,
-            )
-            connection.execute("UPDATE experiments SET artifact_location = :new WHERE experiment_id = :id", names)

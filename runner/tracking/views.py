@@ -1,103 +1,134 @@
 """Saved views, which open MLflow's UI on overlaid curves. Their format is the UI's own, so a browser test guards it."""
 
+import base64
 import hashlib
+import json
 import re
+import zlib
 from typing import Any
 
 from runner.results.folder import Run
-from runner.tracking.entry import RUN_TAG, STATUS_TAG
-from runner.tracking.layout import safe_key
+from runner.results.series import gather_series
+from runner.tracking import charts, layout, naming
+from runner.tracking.differences import differences
+from runner.tracking.entry import ORDER_TAG, REASON_TAG, RUN_TAG, STATUS_TAG, VIEWS_TAG, Look
+from runner.tracking.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, Figures, figures_of
+from runner.tracking.keys import MAX_VALUE, safe_key
 
-_CHARTED = ("busbw_gb_s", "time_us", "bandwidth_gb_s", "tflops", "items_per_s", "profiled_time_us")
-_MAX_AXIS_COLUMNS = 8
-_WORKFLOW = "workflowType=machine_learning"  # without it, a new browser lands on the GenAI pages
-
-
-def folder_ids(runs: list[Run]) -> list[str]:
-    """The id of each run, or of its sweep where it is one job among several."""
-    return list(dict.fromkeys(run.id if len(runs) == 1 else run.id.partition("/")[0] for run in runs))
+_MAX_COLUMNS = 8  # of axes, and of what tells runs apart
 
 
-def view_key(runs: list[Run]) -> str:
-    """Keys sort by time, as ids do, so that the oldest views can be dropped."""
-    ids = sorted(run.id for run in runs)
-    digest = hashlib.sha256("\n".join(ids).encode()).hexdigest()[:6]
-    return f"kernrig-{re.sub(r'[^0-9]', '', ids[-1])[:14]}-{digest}"
+def _folder_id(run: Run) -> str:
+    return run.id.partition("/")[0]
 
 
-def search_filter(runs: list[Run]) -> str | None:
-    """None where it takes a list of MLflow's own run ids, since filters have no OR."""
-    ids = folder_ids(runs)
-    if len(ids) > 1 or not re.fullmatch(r"[\w./-]+", ids[0]):
-        return None
-    match = f"= '{ids[0]}'" if len(runs) == 1 else f"LIKE '{ids[0]}/%'"
-    return f"tags.`{RUN_TAG}` {match} AND tags.`{STATUS_TAG}` != 'skipped'"
+def _packed(state: dict[str, Any]) -> str:
+    """The UI also reads a view that is compressed."""
+    text = json.dumps(state, separators=(",", ":"))
+    return text if len(text) <= MAX_VALUE else f"deflate;{base64.b64encode(zlib.compress(text.encode(), 9)).decode()}"
 
 
-def _chart(metric: str, kind: str) -> dict[str, Any]:
-    return {
-        "uuid": f"{kind}-{metric}",
-        "type": kind,
-        "metricSectionId": "benchmarks",
-        "runsCountToCompare": 100,
-        "deleted": False,
-        "isGenerated": False,
-        "metricKey": metric,
-        "selectedMetricKeys": [metric],
-        "xAxisKey": "step",
-        "xAxisScaleType": "log",
-        "scaleType": "log" if metric.endswith("time_us") else "linear",
-        "useGlobalXaxisKey": False,
-        "lineSmoothness": 0,
-        "range": {},
-        "selectedXAxisMetricKey": "",
-        "yAxisKey": "metric",
-        "yAxisExpressions": [],
-        "displayPoints": True,
-    }
+class View:
+    """The series of some runs, overlaid. One that was wholly skipped is left out."""
 
+    def __init__(self, runs: list[Run]) -> None:
+        self._runs = runs
+        everything = [figures for run in runs for figures in figures_of(run, gather_series(run.results))]
+        shown = [figures for figures in everything if layout.statuses(figures.series)[1] != "skipped"]
+        self._hides_skipped = bool(shown)
+        self._shown = sorted(shown or everything, key=naming.order)
+        self._differences = differences(self._shown)
+        self.charts = charts.charts(shown)
+        self.failed = [
+            layout.series_id(figures.run, figures.series) for figures in shown if layout.first_failure(figures.series)
+        ]
 
-def build_view(runs: list[Run]) -> dict[str, Any]:
-    """All of a view but its filter."""
-    results = [result for run in runs for result in run.results if result.status != "skipped"]
-    along_x = {name for result in results if result.x for name in result.metrics}
-    single = {name for result in results if not result.x for name in result.metrics}  # step 0 is off a log scale
-    charts = [_chart(name, "LINE") for name in _CHARTED if name in along_x]
-    for name in _CHARTED:
-        if name in single:
-            charts.append(_chart(name if name.startswith("profiled") else f"best.{name}", "BAR"))
-    steps = list(dict.fromkeys(result.x for result in results if result.x))
-    axes = dict.fromkeys(axis for result in results for axis in result.axes if axis != result.x)
-    params = dict.fromkeys(["bench", "device", *map(safe_key, list(axes)[:_MAX_AXIS_COLUMNS])])
-    best = [f"best.{name}" for name in _CHARTED if name in along_x | single and not name.startswith("profiled")]
-    return {
-        "runsHiddenMode": "SHOW_ALL",
-        "orderByKey": "tags.`mlflow.runName`",
-        "orderByAsc": True,
-        "selectedColumns": [
-            *(f"metrics.`{name}`" for name in best),
+    @property
+    def key(self) -> str:
+        """Keys sort by time, as ids do, so that the oldest views can be dropped."""
+        ids = sorted(run.id for run in self._runs)
+        digest = hashlib.sha256("\n".join(ids).encode()).hexdigest()[:6]
+        return f"kernrig-{re.sub(r'[^0-9]', '', ids[-1])[:14]}-{digest}"
+
+    @property
+    def _has_several_folders(self) -> bool:
+        return len(set(map(_folder_id, self._runs))) > 1
+
+    @property
+    def needs_marks(self) -> bool:
+        """Whether no filter on the run's id can select its series."""
+        return self._has_several_folders or not re.fullmatch(r"[\w./-]+", self._runs[0].id)
+
+    def _filter(self) -> str:
+        if self.needs_marks:
+            return f"tags.`{VIEWS_TAG}` LIKE '%{self.key}%'"
+        first = self._runs[0]
+        match = f"= '{first.id}'" if len(self._runs) == 1 else f"LIKE '{_folder_id(first)}/%'"
+        return f"tags.`{RUN_TAG}` {match}" + (f" AND tags.`{STATUS_TAG}` != 'skipped'" if self._hides_skipped else "")
+
+    def _marks(self) -> list[list[str]]:
+        """The jobs of one sweep are told apart by what was swept, which their names have anyway."""
+        if not self._has_several_folders:
+            return [[] for _ in self._shown]
+        return [
+            [trait.word(value) for trait, value in own.items() if value is not None]
+            or [f"#{_folder_id(figures.run).rpartition('-')[2]}"]
+            for figures, own in zip(self._shown, self._differences, strict=True)
+        ]
+
+    def looks(self) -> list[Look]:
+        return [
+            Look(
+                series=layout.series_id(figures.run, figures.series),
+                name=name,
+                tags=layout.view_tags(figures),
+                metrics=figures.for_views(),
+            )
+            for figures, name in zip(self._shown, naming.names(self._shown, self._marks()), strict=True)
+        ]
+
+    def _columns(self) -> list[str]:
+        traits = dict.fromkeys(trait.column for own in self._differences for trait in own)
+        firsts = [figures.series.points[0].result for figures in self._shown]
+        axes = dict.fromkeys(axis for first in firsts for axis in first.axes if axis != first.x)
+        params = dict.fromkeys(["bench", "device", *map(safe_key, list(axes)[:_MAX_COLUMNS])])
+        return [
+            *list(traits)[:_MAX_COLUMNS],
+            *([f"tags.`{STATUS_TAG}`", f"tags.`{REASON_TAG}`"] if self.failed else []),
+            *_figure_columns(self._shown),
             *(f"params.`{name}`" for name in params),
-            f"tags.`{STATUS_TAG}`",
-        ],
-        "compareRunSections": [
-            {
-                "uuid": "benchmarks",
-                "name": f"Step = {' or '.join(steps[:4])}" if steps else "Benchmarks",
-                "display": True,
-                "isReordered": True,
-                "deleted": False,
-                "isGenerated": False,
-                "columns": 2,
-                "cardHeight": 520,
+        ]
+
+    def state(self) -> str:
+        """What is saved. Older servers limit it to 5,000 characters, so the last charts may have to go."""
+        columns = list(dict.fromkeys(self._columns()))
+        kept = list(self.charts)
+        while True:
+            state = {
+                "searchFilter": self._filter(),
+                "runsHiddenMode": "SHOW_ALL",
+                "orderByKey": f"tags.`{ORDER_TAG}`",
+                "orderByAsc": True,
+                "selectedColumns": columns,
+                "columnOrder": columns,
+                "isAccordionReordered": True,
+                "compareRunSections": charts.sections(kept),
+                "compareRunCharts": kept,
             }
-        ],
-        "compareRunCharts": charts,
-    }
+            if len(text := _packed(state)) <= MAX_VALUE or not kept:
+                return text
+            del kept[len(kept) * 9 // 10 :]
 
 
-def runs_link(base: str, experiment_id: str) -> str:
-    return f"{base}/#/experiments/{experiment_id}/runs?{_WORKFLOW}"
-
-
-def curves_link(base: str, experiment_id: str, key: str) -> str:
-    return f"{base}/#/experiments/{experiment_id}/runs?viewStateShareKey={key}&compareRunsMode=CHART&{_WORKFLOW}"
+def _figure_columns(shown: list[Figures]) -> list[str]:
+    """First those that compare: the mean speed-up, and the figures at the largest x. Each best says where it is."""
+    names = [name for name in CHARTED if any(name in figures.curves for figures in shown)]
+    columns = [f"metrics.`{MEAN_SPEEDUP}`"] if "speedup" in names else []
+    if any(figures.x for figures in shown):
+        columns.append(f"tags.`{LAST_AT_TAG}`")
+    columns += [f"metrics.`{name}`" for name in names if name != "speedup"]
+    for name in names:
+        has_best = name not in ("speedup", "ab.ratio", "profiled_time_us")
+        if has_best and any(len(figures.curves.get(name, ())) > 1 for figures in shown):
+            columns += [f"metrics.`best.{name}`", f"tags.`best.{name}.at`"]
+    return columns

@@ -1,14 +1,20 @@
-"""Started by the supervisor as `server`, `rank` or `relay`, with its own process id and then that role's arguments."""
+"""Started by the supervisor as `server`, `keeper`, `rank` or `relay`, with its process id and the role's arguments."""
 
+import gc
 import os
+import signal
 import sys
 
-from runner.worker.lifetime import die_with
+from runner.worker.lifetime import die_with, keep
 
 role, supervisor, *arguments = sys.argv[1:]
 # Before the slow imports. Under a profiler the parent is the tool, and the worker leaves when its socket closes.
-die_with(int(supervisor) or os.getppid())
-if role == "server":
+# A server or a keeper is only asked to end, so that it can end its descendants first.
+die_with(int(supervisor) or os.getppid(), signal.SIGTERM if role in ("server", "keeper") else signal.SIGKILL)
+if role == "keeper":
+    keep(arguments)
+elif role == "server":
+    gc.disable()  # until the imports are over, which make many objects and little garbage
     from runner.worker.server import serve
 
     serve(arguments[0], int(arguments[1]), int(arguments[2]))

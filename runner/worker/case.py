@@ -1,80 +1,99 @@
-"""One case in one rank: build, check, time, and then the passes that observe."""
+"""One case in one rank: build, check, time, check again, and then the passes that observe."""
 
-import importlib
 import os
-from collections.abc import Iterator
+import pkgutil
+import statistics
+import sys
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-
-from runner.config.schema import Benchmark, Profile
+from runner.config.benchmark import parse_benchmark
+from runner.config.schema import Profile
+from runner.config.tensors import TensorBenchmark
 from runner.dtypes import is_dtype_axis, parse_dtype
+from runner.errors import BadValue, Skip
+from runner.plan.kind import kind_of, runs_user_code
 from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.measurement import Measurement, Observation
+from runner.results.records import Method
+from runner.results.warnings import warning
+from runner.worker.checking import tf32
+from runner.worker.checking.checker import Checked, Checker
+from runner.worker.code.loading import process_code
 from runner.worker.devices.base import Device
-from runner.worker.sampling import Sampler
 from runner.worker.team import Team
-from runner.worker.workloads.base import Context, Workload, call_once
+from runner.worker.threads import busy_thread
+from runner.worker.timing import CaseTiming
+from runner.worker.unfit import why_unfit
+from runner.worker.workloads.base import Workload
+from runner.worker.workloads.calling import Caller
+from runner.worker.workloads.context import Context
 
 
-def _first_call(workload: Workload, context: Context) -> None:
+def _checker(workload: Workload, context: Context[Any], caller: Caller) -> Checker | None:
+    return Checker(workload, workload.inputs, caller) if workload.inputs and context.is_checked else None
+
+
+def _first_calls(workload: Workload, context: Context[Any], caller: Caller, checker: Checker | None) -> Checked:
     """Lazy loading and compiling happen here, before any timer can be held up by them."""
-    context.team.meet()
-    call_once(workload.timed, context)
+    if checker:
+        checker.before_timing()
+        return checker.checked
+    if workload.own_check:
+        wrong = workload.own_check()
+        return Checked(failed=context.any_rank(wrong), wrong=wrong)
+    caller()
+    return Checked(holds=False)
 
 
-def _without_delays(times_us: list[float], batch: int, delays_us: list[float]) -> list[float]:
-    """A straggler's sleep is lateness, which shows in the other ranks' times and not in its own."""
-    if not delays_us:
-        return times_us
-    slept = np.reshape(delays_us[-len(times_us) * batch :], (len(times_us), batch)).mean(axis=1)
-    return [max(time - float(delay), 1e-3) for time, delay in zip(times_us, slept, strict=True)]
+def _time(workload: Workload, context: Context[Any], task: Task) -> tuple[Measurement, Workload]:
+    """Also gives the workload with its code as that was timed."""
+    caller = Caller(workload.timed, context)
+    checker, marks = _checker(workload, context, caller), workload.inputs.marks() if workload.inputs else {}
+    checked, measurement = _first_calls(workload, context, caller, checker), Measurement()
+    warnings = caller.warnings()
+    if not checked.failed:
+        if workload.inputs and (thread := busy_thread(caller, context.any_rank)):
+            warnings.append(warning("busy_thread", thread=thread))
+        timing = CaseTiming(workload, caller.timed(), context, task, checker.spare_bytes if checker else 0)
+        measurement, workload = timing.run(marks), replace(workload, timed=timing.timed)
+    warnings = [*workload.warnings(), *warnings]  # now, since the check puts back what the calls have changed
+    late_method = workload.late_method()
+    if checker and not checked.failed:
+        checker.after_timing(statistics.median(measurement.times_us or [0.0]))
+    method: Method = {**checked.method, **workload.method, **late_method}
+    warnings += checked.warnings
+    if checked.failed:
+        return Measurement(wrong=checked.wrong, checked=True, method=method, warnings=warnings), workload
+    if workload.uses_torch and tf32.in_products(context.device.name):
+        method["tf32"] = True
+    first_call = {"first_call_us": caller.first_us} if caller.first_us else {}
+    whole = {
+        "checked": checked.holds,
+        "metrics": {**measurement.metrics, **checked.metrics, **first_call},
+        "method": {**measurement.method, **method},
+        "warnings": [*warnings, *measurement.warnings],
+    }
+    return measurement.model_copy(update=whole), workload
 
 
-def _time(workload: Workload, context: Context, batch: int | None) -> Measurement:
-    measure, device = context.benchmark.measure, context.device
-    if workload.check:
-        wrong = workload.check()
-        if context.team.largest([float(wrong is not None)])[0]:
-            return Measurement(wrong=wrong, checked=True, method=workload.method)
-    else:
-        _first_call(workload, context)
-    context.team.meet()  # a GPU timer makes calls of its own, and the check takes some ranks longer
-    timer = device.timer(workload.timed, measure.timer, measure.cache, measure.batch) if workload.takes_part else None
-    try:
-        fixed = 1 if context.benchmark.reset else measure.batch or batch
-        sampled = Sampler(timer, context.team).run(measure, fixed, workload.default_batch)
-        if timer is None:
-            return Measurement(checked=bool(workload.check))
-        times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
-        report = timer.report(len(times_us))
-    finally:
-        if timer is not None:
-            timer.close()
-    method = {"batch": sampled.batch, "stop": sampled.stop, "threads": torch.get_num_threads()}
+def _profile(task: Task, workload: Workload, context: Context[Any], profile: Profile) -> Measurement:
+    from runner.worker.observers.profile import run_profiled
+
+    caller, call = Caller(workload.timed, context), workload.timed.call
+    timed = replace(workload.timed, call=lambda: caller.settle(call())) if workload.inputs else workload.timed
+    time_us = run_profiled(task.case, timed, context.device, context.team, profile.warmup, profile.calls)
+    method: Method = {"timer": "host", "cache": "warm", "batch": profile.calls, "stop": "count", **workload.method}
     return Measurement(
-        checked=bool(workload.check),
-        times_us=times_us,
-        throttled=report.throttled,
-        work=workload.work,
-        peak_bytes_per_s=device.peak_bytes_per_s,
-        metrics={**report.metrics, **workload.metrics()},
-        method={**report.method, **method, **workload.method},
-        warnings=report.warnings,
+        profiled_time_us=time_us if workload.takes_part else None, method=method, warnings=caller.warnings()
     )
 
 
-def _profile(task: Task, workload: Workload, context: Context, profile: Profile) -> Measurement:
-    from runner.worker.observers.profile import run_profiled
-
-    time_us = run_profiled(task.case, workload.timed, context.device, context.team, profile.warmup, profile.calls)
-    method = {"timer": "host", "cache": "warm", "batch": profile.calls, "stop": "count", **workload.method}
-    return Measurement(profiled_time_us=time_us if workload.takes_part else None, method=method)
-
-
-def _observe(task: Task, workload: Workload, context: Context) -> Observation:
+def _observe(task: Task, workload: Workload, context: Context[Any]) -> Observation:
     """Imported only when asked for, which is how profile mode keeps CUPTI out of the process."""
     benchmark, observation = context.benchmark, Observation()
     if "counters" in task.passes:
@@ -93,26 +112,56 @@ def _observe(task: Task, workload: Workload, context: Context) -> Observation:
     return observation
 
 
-def run_case(task: Task, device: Device, team: Team) -> Iterator[Measured | Done]:
-    benchmark, profile = Benchmark.model_validate(task.benchmark), Profile.model_validate(task.profile)
-    values = {name: parse_dtype(value) if is_dtype_axis(name) else value for name, value in task.values.items()}
-    context = Context(benchmark, derive_names(benchmark, values), task.seed, device, team, profile.active)
-    team.begin_case(benchmark.timeout.case_s)
-    device.begin_case()
-    if benchmark.kind == "python":  # for tensors that the user's code draws itself
-        torch.default_generator.manual_seed((task.seed + team.rank) % 2**63)
-        np.random.seed((task.seed + team.rank) % 2**32)
-        if device.name != "cpu":
-            torch.cuda.manual_seed((task.seed + team.rank) % 2**63)
-    workload = importlib.import_module(f"runner.worker.workloads.{benchmark.kind}").build(context)
+def _measured(task: Task, measurement: Measurement, is_users: bool) -> Measured:
+    if not is_users:
+        return Measured(measurement=measurement)
+    code = process_code()
+    for name in sorted(code.origins.borrowed()):
+        raise BadValue(f"the code imports {name}, which is not installed for {sys.executable}. Install it there")
+    warned = measurement.model_copy(update={"warnings": [*code.warnings(), *measurement.warnings]})
+    return Measured(measurement=warned, loaded=code.origins.report(with_packages=not task.brief))
+
+
+def _passes(
+    task: Task, workload: Workload, context: Context[Any], profile: Profile
+) -> Generator[Measured, None, Observation]:
+    is_users = runs_user_code(context.benchmark)
     if profile.active:
-        yield Measured(measurement=_profile(task, workload, context, profile))
+        yield _measured(task, _profile(task, workload, context, profile), is_users)
     elif "time" in task.passes:
-        measurement = _time(workload, context, task.batch)
-        yield Measured(measurement=measurement)
-        if len(task.passes) > 1 and team.largest([float(measurement.wrong is not None)])[0]:
-            yield Done()
-            return
+        measurement, workload = _time(workload, context, task)
+        yield _measured(task, measurement, is_users)
+        if len(task.passes) > 1 and context.any_rank(measurement.wrong):
+            return Observation()
+        if len(task.passes) > 1 and workload.inputs and context.is_checked:
+            workload.inputs.refill()  # the check has left other values than those that were timed
     else:
-        _first_call(workload, context)
-    yield Done(observation=_observe(task, workload, context))
+        caller = Caller(workload.timed, context)
+        caller()
+        workload = replace(workload, timed=caller.timed())
+    return _observe(task, workload, context)
+
+
+def run_case(task: Task, device: Device, team: Team) -> Iterator[Measured | Done]:
+    benchmark, profile = parse_benchmark(task.benchmark), Profile.model_validate(task.profile)
+    values = {name: parse_dtype(value) if is_dtype_axis(name) else value for name, value in task.values.items()}
+    if isinstance(benchmark, TensorBenchmark) and "world_size" in values:
+        values.setdefault("rank", team.rank)
+    names, deadline_s = derive_names(benchmark, values), time.monotonic() + benchmark.timeout.case_s
+    context = Context(benchmark, names, task.seed, device, team, profile.active, task.brief, deadline_s, task.hosts)
+    team.begin_case(benchmark.timeout.case_s)
+    device.begin_case(benchmark.measure.timer)
+    kind = kind_of(benchmark)
+    if runs_user_code(benchmark):
+        context.reseed()
+        process_code().take_from(task.tree)
+        process_code().state.begin()
+    try:
+        with context.exits:
+            observation = yield from _passes(task, pkgutil.resolve_name(kind.builder)(context), context, profile)
+    except Exception as error:
+        if getattr(benchmark, "on_invalid", None) == "skip" and (reason := why_unfit(error)):
+            raise Skip(reason) from error
+        raise
+    is_watched = runs_user_code(benchmark) and benchmark.measure.isolate is None
+    yield Done(observation=observation, left_state=is_watched and process_code().state.has_changed())

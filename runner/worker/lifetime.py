@@ -1,14 +1,61 @@
-"""No process of ours outlives the one that started it."""
+"""No process of ours outlives the one that started it, and nor does any that the user's code starts."""
 
+import contextlib
 import ctypes
 import os
+import resource
 import signal
+import subprocess
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-def die_with(parent: int) -> None:
-    """SIGKILL, since a rank that is stopped or blocked in a collective acts on no other signal."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with(parent: int, number: signal.Signals = signal.SIGKILL) -> None:
+    """SIGKILL by default, since a rank that is stopped or blocked in a collective acts on no other signal."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:  # it died before the line above
         os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, even if it has a session of its own."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_children(spared: Collection[int] = ()) -> None:
+    """Their own children are adopted as they end, and are the next to go."""
+    while doomed := [child.pid for child in psutil.Process().children() if child.pid not in spared]:
+        ended = []
+        for pid in doomed:
+            with contextlib.suppress(OSError):  # one may run as another user
+                os.kill(pid, signal.SIGKILL)
+                ended.append(pid)
+        for pid in ended:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        if not ended:
+            return
+
+
+def end_all(*_: object) -> NoReturn:
+    end_children()
+    os._exit(1)
+
+
+def keep(command: Sequence[str]) -> NoReturn:
+    """Run a worker that no server forks, end what it leaves behind, and end as it did."""
+    adopt_orphans()
+    signal.signal(signal.SIGTERM, end_all)
+    code = subprocess.call(command)
+    end_children()
+    if code < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no other action
+            signal.signal(-code, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.kill(os.getpid(), -code)
+    os._exit(code)

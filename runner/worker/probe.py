@@ -12,15 +12,18 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from runner import __version__
-from runner.protocol import Gpu, Machine
+from runner.protocol import GpuInfo, Machine
+from runner.version import __version__
+from runner.worker.building.toolkit import install_cure, no_nvcc, nvcc_paths
 
 _CUPY = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 _NVRTC = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+_MEMORY_CLOCK_ATTRIBUTE = 36  # CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE
 _HIDING = ("", "-1", "none", "nodevfiles")  # values of CUDA_VISIBLE_DEVICES that ask for no GPU
 
 
@@ -40,12 +43,17 @@ def _read(path: str | Path) -> str:
         return ""
 
 
-def _limits(name: str) -> list[list[str]]:
-    """The words of a cgroup v2 file that sets a limit, in this process's group and those above it."""
+def _groups() -> list[Path]:
+    """This process's cgroup v2, and those above it."""
     root = Path("/sys/fs/cgroup")
     own = re.search(r"^0::/(.*)$", _read("/proc/self/cgroup"), re.MULTILINE)
     group = root / (own[1] if own else "")
-    files = (_read(folder / name).split() for folder in (group, *group.parents) if folder.is_relative_to(root))
+    return [folder for folder in (group, *group.parents) if folder.is_relative_to(root)]
+
+
+def _limits(name: str) -> list[list[str]]:
+    """The words of a file that sets a limit, in each group that has one."""
+    files = (_read(folder / name).split() for folder in _groups())
     return [words for words in files if words and words[0].isdigit()]
 
 
@@ -57,6 +65,16 @@ def _cores() -> int:
 def _memory_bytes() -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(words[0]) for words in _limits("memory.max"))])
+
+
+def memory_left_in_cgroups() -> list[int]:
+    """Under each limit. The page cache counts as free, since the kernel gives it up."""
+    left = []
+    for folder in _groups():
+        used = re.search(r"^anon (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+        if (limit := _read(folder / "memory.max").strip()).isdigit() and used:
+            left.append(int(limit) - int(used[1]))
+    return left
 
 
 def _cpu_model() -> str:
@@ -98,15 +116,24 @@ def read_driver() -> Driver:
         return Driver(fault=str(error) if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else None)
 
 
-def peak_bytes_per_s(properties: Any) -> float | None:
+def _memory_clock_khz(index: int) -> int:
+    """From the driver, since torch's properties give the current device's clock for every device."""
+    driver, device, clock_khz = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    if driver.cuDeviceGet(ctypes.byref(device), index):
+        return 0
+    failed = driver.cuDeviceGetAttribute(ctypes.byref(clock_khz), _MEMORY_CLOCK_ATTRIBUTE, device)
+    return 0 if failed else clock_khz.value
+
+
+def peak_bytes_per_s(index: int) -> float | None:
     """Two transfers a clock over the whole bus. None where the device does not tell, as with unified memory."""
-    clock_khz, bus_bits = getattr(properties, "memory_clock_rate", 0), getattr(properties, "memory_bus_width", 0)
+    bus_bits, clock_khz = torch.cuda.get_device_properties(index).memory_bus_width, _memory_clock_khz(index)
     return float(2 * clock_khz * 1000 * bus_bits / 8) if clock_khz > 0 and bus_bits > 0 else None
 
 
-def _describe(index: int) -> Gpu:
+def _describe(index: int) -> GpuInfo:
     properties = torch.cuda.get_device_properties(index)
-    return Gpu(
+    return GpuInfo(
         index=index,
         name=properties.name,
         uuid=f"GPU-{properties.uuid}",
@@ -114,7 +141,7 @@ def _describe(index: int) -> Gpu:
         sm_count=properties.multi_processor_count,
         capability=10 * properties.major + properties.minor,
         l2_bytes=properties.L2_cache_size,
-        peak_bytes_per_s=peak_bytes_per_s(properties),
+        peak_bytes_per_s=peak_bytes_per_s(index),
     )
 
 
@@ -149,7 +176,7 @@ def explain_unused(driver: Driver, torch_cuda: str | None, visible: str | None) 
     return f"{seen} CUDA does not start. Run `python -c 'import torch; torch.cuda.init()'` to see the driver's error"
 
 
-def _find_gpus(driver: Driver) -> tuple[tuple[Gpu, ...], str | None]:
+def _find_gpus(driver: Driver) -> tuple[tuple[GpuInfo, ...], str | None]:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return (), explain_unused(driver, torch.version.cuda, os.environ.get("CUDA_VISIBLE_DEVICES"))
     try:
@@ -167,8 +194,7 @@ def _find_gpus(driver: Driver) -> tuple[tuple[Gpu, ...], str | None]:
 
 
 def _find_missing(has_gpu: bool) -> dict[str, str]:
-    extra = "cu12" if (torch.version.cuda or "").startswith("12.") else "cu13"
-    cure = f"Install it with: pip install 'kernrig[{extra}]'"
+    cure = install_cure()
     missing = {}
     if not _findable("cupy"):
         missing["cupy"] = f"CuPy is not installed. {cure}"
@@ -179,6 +205,8 @@ def _find_missing(has_gpu: bool) -> dict[str, str]:
             missing["cupy"] = f"CuPy does not import ({' '.join(str(error).split())[:200]}). {cure}"
     if not (_findable("cuda.bindings") and (_installed(*_NVRTC) or ctypes.util.find_library("nvrtc"))):
         missing["nvrtc"] = f"NVRTC is not installed. {cure}"
+    if not nvcc_paths():
+        missing["nvcc"] = no_nvcc()
     if not _findable("triton"):
         missing["triton"] = "Triton is not installed. Install it with: pip install 'kernrig[triton]'"
     if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
@@ -194,6 +222,7 @@ def probe() -> Machine:
         "kernrig": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "numpy": np.__version__,
         "cuda": torch.version.cuda,
         "driver": driver.version,
         "nccl": None if "nccl" in missing else ".".join(map(str, torch.cuda.nccl.version())),

@@ -15,12 +15,13 @@ from typing import Literal, NoReturn
 import torch
 
 from runner import protocol
-from runner.errors import KernrigError
+from runner.errors import KernrigError, Skip
 from runner.worker.case import run_case
 from runner.worker.devices.base import Device
 from runner.worker.devices.cpu import CpuDevice
 from runner.worker.probe import probe
 from runner.worker.team import Team
+from runner.worker.threads import OWN_THREAD
 
 _TIMED_OUT = re.compile(r"Timed out waiting|Operation timed out|Wait timeout|operation timeout|timed out after", re.I)
 _PEER_GONE = re.compile(
@@ -28,11 +29,13 @@ _PEER_GONE = re.compile(
     r"Socket closed|remote process exited|communicator was aborted",
     re.I,
 )
-_BEAT_S = (0.02, 0.25)  # at least and at most
+_BEAT_S = (0.01, 0.25)  # at least and at most
 
 
-def classify(error: BaseException | None, several_ranks: bool) -> Literal["raised", "timeout", "peer"]:
+def classify(error: BaseException | None, several_ranks: bool) -> Literal["raised", "skip", "timeout", "peer"]:
     """Whether a rank failed by itself or for want of another. The text cannot tell which other one it was."""
+    if isinstance(error, Skip):
+        return "skip"
     while error is not None and several_ranks:
         if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
             return "timeout"
@@ -62,8 +65,8 @@ class Rank:
         try:
             while True:
                 team = self._team
-                # Often enough that a beat falls within any wait that times out. One rank waits for nobody.
-                pause_s = min(max(team.op_timeout.total_seconds() / 4, _BEAT_S[0]), _BEAT_S[1])
+                # Several beats fall within the second half of a wait that times out. One rank waits for nobody.
+                pause_s = min(max(team.op_timeout.total_seconds() / 10, _BEAT_S[0]), _BEAT_S[1])
                 if not select.select([self._channel], [], [], pause_s if self._beating else None)[0]:
                     self._send(self._team.beat())
                     continue
@@ -97,9 +100,11 @@ class Rank:
             case protocol.Probe():
                 self._send(probe())
             case protocol.Compile():
-                from runner.worker.nvrtc import compile_signature
+                from runner.worker.building.builder import build_all
 
-                self._send(protocol.Compiled(signatures=[compile_signature(kernel) for kernel in order.kernels]))
+                for index, signature in build_all(order.sources, order.at_once):
+                    self._send(protocol.Compiled(index=index, signature=signature))
+                self._send(protocol.Done())
             case protocol.Join():
                 self._join(order)
                 self._send(protocol.Ready())
@@ -112,24 +117,27 @@ class Rank:
                     self._send(message)
 
     def serve(self) -> None:
-        threading.Thread(target=self._listen, name="heartbeat", daemon=True).start()
+        threading.Thread(target=self._listen, name=OWN_THREAD, daemon=True).start()
         while not isinstance(order := self._orders.get(), protocol.Quit):
             try:
                 self._obey(order)
             except BaseException as error:  # sys.exit() in the code under test is that case's failure too
                 # The rank stays: leaving would close its connections, and make the others fail as well.
+                beat = self._team.beat()
                 _flush_output()
-                self._send(self._failure(error))
+                self._send(self._failure(error, beat))
         self._team.close()
 
-    def _failure(self, error: BaseException) -> protocol.Failed:
+    def _failure(self, error: BaseException, beat: protocol.Beat) -> protocol.Failed:
         summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
         frames = traceback.extract_tb(error.__traceback__)
         own = os.path.dirname(protocol.__file__)
         theirs = [
             frame for frame in frames if not frame.filename.startswith(own) and "-packages/" not in frame.filename
         ]
-        if isinstance(error, SyntaxError):
+        if isinstance(error, Skip):
+            summary = str(error) or "the code skipped it"
+        elif isinstance(error, SyntaxError):
             summary = f"{type(error).__name__}: {error}"
         elif theirs and not theirs[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
             summary += f" ({os.path.basename(theirs[-1].filename)}:{theirs[-1].lineno})"
@@ -137,7 +145,7 @@ class Rank:
             cause=classify(error, self._team.size > 1),
             summary=_printable(summary[:2000]),
             traceback=_printable("".join(traceback.format_exception(error))[-100_000:]),
-            beat=self._team.beat(),
+            beat=beat,
         )
 
 

@@ -28,7 +28,7 @@ def _fail(channel: socket.socket, error: Exception) -> NoReturn:
     reason = str(error).partition("\n")[0][:300]
     # torch's own words for this ask whether the server has crashed, and mention bytes.
     reason = "the connection was closed" if "Connection was likely closed" in reason else reason
-    channel.sendall(json.dumps({"kind": "broken", "reason": reason}).encode() + b"\n")
+    channel.sendall(json.dumps({"type": "broken", "reason": reason}).encode() + b"\n")
     os._exit(1)
 
 
@@ -42,7 +42,7 @@ def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
 
 def relay(encoded: str, descriptor: int) -> None:
     settings, channel = json.loads(encoded), socket.socket(fileno=descriptor)
-    channel.sendall(b'{"kind": "loaded"}\n')
+    channel.sendall(b'{"type": "loaded"}\n')
     try:
         store = _connect(settings, settings["serves"])
         # A connection of its own, since a wait holds the one that it is made on.

@@ -1,13 +1,16 @@
 """Warm-up, batches and stopping. Every decision rests on figures that all ranks share, so all decide alike."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from runner.config.schema import Measure
-from runner.results.statistics import median_precision
+from runner.config.settings import Measure
+from runner.results.statistics import drift, median_precision
+from runner.results.ticks import find_ticks
 from runner.worker.devices.base import Timer
 
 MIN_SAMPLES = 10
@@ -26,7 +29,8 @@ class Agreeing(Protocol):
 class Sampled:
     times_us: list[float]  # this rank's
     batch: int
-    stop: str  # count, precision, budget or limit
+    stop: str  # count, precision, tick, budget or limit
+    idle_us: float = 0.0  # how long this rank waited for the others between samples, per call
 
 
 class Sampler:
@@ -36,12 +40,16 @@ class Sampler:
         self._timer = timer
         self._team = team
         self._clock = clock
+        self._idle_s: deque[float] = deque(maxlen=100)
 
     def _take(self, batch: int, count: int, since: float) -> tuple[list[float], list[float], float]:
         """This rank's samples, each sample's slowest rank, and the seconds gone by."""
         own = []
-        for _ in range(count):
+        for number in range(count):
+            left_s = self._clock()
             self._team.line_up()
+            if number:
+                self._idle_s.append(self._clock() - left_s)
             own.append(self._timer.sample(batch) if self._timer else 0.0)
         *slowest, elapsed_s = self._team.largest([*own, self._clock() - since])
         return own, slowest, elapsed_s
@@ -74,21 +82,28 @@ class Sampler:
         batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
         start = self._clock()
         own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
-        while not (stop := _stop(measure, slowest, elapsed_s)):
+        while not (stop := self._stop(measure, slowest, batch, elapsed_s)):
             affordable = math.ceil((measure.budget_s - elapsed_s) * len(own) / max(elapsed_s, 1e-9))
             more, more_slowest, elapsed_s = self._take(
                 batch, min(affordable, len(own) // 2, MAX_SAMPLES - len(own)), start
             )
             own += more
             slowest += more_slowest
-        return Sampled(own, batch, stop)
+        return Sampled(own, batch, stop, statistics.median(self._idle_s or [0.0]) * 1e6 / batch)
 
+    def _moving(self, measure: Measure, samples: list[float], elapsed_s: float) -> bool:
+        """A trend counts if it would outgrow the precision within the budget."""
+        trend = abs(drift(samples)) * max(1.0, measure.budget_s / max(elapsed_s, 1e-9))
+        settling = self._timer is not None and self._timer.settling(elapsed_s)
+        return self._team.largest([float(settling)])[0] > 0 or trend > measure.precision
 
-def _stop(measure: Measure, samples: list[float], elapsed_s: float) -> str | None:
-    if measure.samples is not None:
-        return "count"
-    if median_precision(samples) <= measure.precision:
-        return "precision"
-    if elapsed_s >= measure.budget_s:
-        return "budget"
-    return "limit" if len(samples) >= MAX_SAMPLES else None
+    def _stop(self, measure: Measure, samples: list[float], batch: int, elapsed_s: float) -> str | None:
+        if measure.samples is not None:
+            return "count"
+        ticks = find_ticks(samples, batch)
+        precision = ticks.precision() if ticks else median_precision(samples)
+        if precision <= measure.precision and not self._moving(measure, samples, elapsed_s):
+            return "tick" if ticks and ticks.resolution_us() > measure.precision * ticks.median_us() else "precision"
+        if elapsed_s >= measure.budget_s:
+            return "budget"
+        return "limit" if len(samples) >= MAX_SAMPLES else None

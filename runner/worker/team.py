@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from runner.protocol import SCRATCH_VARIABLE, Beat, Join
+from runner.worker.torch_internals import operations_begun, set_default_group_timeout
 
 # torch cannot create a group within a timeout shorter than this, so the real one is set afterwards.
 _MIN_CREATION_S = 1.0
@@ -73,9 +75,7 @@ class Team:
             device_id=bound,
         )
         # For groups that a user's code makes: torch would give them half an hour.
-        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = max(
-            self.op_timeout, timedelta(seconds=_MIN_CREATION_S)
-        )
+        set_default_group_timeout(max(self.op_timeout, timedelta(seconds=_MIN_CREATION_S)))
         if self.size > 1:
             self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(join.init_s, join.case_s)))
             self.line_up()
@@ -99,7 +99,7 @@ class Team:
         slack_s = 2 * _WATCHDOG_PERIOD_S + queued_s if self.backend == "nccl" else 0.0
         group.set_timeout(self.op_timeout + timedelta(seconds=slack_s))
         self._tested = group
-        self._mark = (self._mark[0], group, _sequence_number(group))
+        self._mark = (self._mark[0], group, operations_begun(group))
 
     @waits
     def subgroup(self, ranks: tuple[int, ...]) -> Any:
@@ -113,7 +113,7 @@ class Team:
         return self._subgroups[ranks]
 
     def _count_meeting(self) -> None:
-        self._mark = (self._mark[0] + 1, self._tested, _sequence_number(self._tested))
+        self._mark = (self._mark[0] + 1, self._tested, operations_begun(self._tested))
 
     @waits
     def meet(self) -> None:
@@ -141,30 +141,26 @@ class Team:
     def signal(self) -> None:
         """Raise a flag in the store, which the other ranks can look at without waiting."""
         assert self._store is not None
-        self._store.set(f"signal/{self._signals}", "1")
+        self._store.set(f"signal/{self._signals}/{self.rank}", "1")
 
-    def signalled(self) -> bool:
-        return self._store is not None and self._store.check([f"signal/{self._signals}"])
+    def signalled(self, rank: int) -> bool:
+        return self._store is not None and self._store.check([f"signal/{self._signals}/{rank}"])
 
     def next_signal(self) -> None:
         self._signals += 1
 
     def beat(self, answer: bool = False) -> Beat:
         """Called from the side thread."""
+        clock_s = time.monotonic()
         meetings, group, start = self._mark
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         waiting = frame is not None and is_waiting_code(frame.f_code)
-        return Beat(progress=(meetings, _sequence_number(group) - start), waiting=waiting, answer=answer)
+        return Beat(
+            progress=(meetings, operations_begun(group) - start), waiting=waiting, answer=answer, clock_s=clock_s
+        )
 
     def close(self) -> None:
         if self.backend is not None and dist.is_initialized():
             self.meet()
             self._mark = (0, None, 0)
             dist.destroy_process_group()
-
-
-def _sequence_number(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group()) if group is not None else 0
-    except (AttributeError, RuntimeError):  # private in torch; without it blame rests on who is waiting
-        return 0

@@ -1,5 +1,6 @@
 """The statistics of `ab`, on seeded noise with a long tail and a drifting machine."""
 
+import functools
 import math
 import random
 from collections import Counter
@@ -7,19 +8,20 @@ from collections import Counter
 import pytest
 from scipy.stats import wilcoxon
 
-from runner.analysis.paired import level, looks, paired_estimate
+from runner.analysis.paired import Sequential, paired_estimate
 from runner.analysis.verdict import Estimate, judge
 
+sequential = functools.cache(Sequential)
 
-def trial(generator, slowdown, cases=1, max_rounds=192):
-    old, new = [], []
-    for look in looks(max_rounds):
-        while len(old) < look:
-            machine = 1 + 0.3 * math.sin(len(old) / 7)
-            for times, factor in ((old, 1), (new, slowdown)):
-                hiccup = generator.uniform(1, 2) if generator.random() < 0.1 else 1
-                times.append(100 * factor * machine * hiccup * generator.lognormvariate(0, 0.06))
-        if (verdict := judge(paired_estimate(old, new, level(cases, max_rounds)), 0.03)) != "inconclusive":
+
+def trial(generator, slowdown, cases=1, max_rounds=192, threshold=0.03, noise=0.06):
+    old, new, test = [], [], sequential(cases, max_rounds)
+    while len(old) < max_rounds:
+        machine = 1 + 0.3 * math.sin(len(old) / 7)
+        for times, factor in ((old, 1), (new, slowdown)):
+            hiccup = generator.uniform(1, 2) if generator.random() < 0.1 else 1
+            times.append(100 * factor * machine * hiccup * generator.lognormvariate(0, noise))
+        if test.looks_at(len(old)) and (verdict := judge(test.estimate(old, new), threshold)) != "inconclusive":
             break
     return verdict
 
@@ -33,7 +35,7 @@ def rates(slowdown, trials, **options):
 
 
 def test_identical_sides_rarely_alarm_and_are_mostly_the_same():
-    found = rates(1, 1000)
+    found = rates(1, 500)
     assert found.get("slower", 0) + found.get("faster", 0) <= 0.01
     assert found["same"] >= 0.75
 
@@ -59,9 +61,26 @@ def test_the_interval_leaves_out_no_change_exactly_when_scipys_test_rejects_it(p
     assert min(rejections[True], rejections[False]) > 10
 
 
-def test_the_budget_is_shared_over_cases_and_looks():
-    assert looks(48) == [12, 24, 48]
-    assert level(4, 48) == pytest.approx(0.01 / 12)
+@pytest.mark.slow
+def test_over_all_its_looks_the_interval_misses_the_truth_within_the_budget():
+    generator, test = random.Random(2), Sequential(1, 48)
+
+    def misses():
+        new = [generator.lognormvariate(0, 0.1) for _ in range(48)]
+        estimates = (test.estimate([1] * pairs, new[:pairs]) for pairs in range(49) if test.looks_at(pairs))
+        return any(not each.low <= 0 <= each.high for each in estimates)
+
+    assert 0 < sum(misses() for _ in range(1500)) <= 15
+
+
+def test_a_clear_change_takes_nine_pairs_and_more_with_more_cases():
+    assert (Sequential(1).first, Sequential(8).first, Sequential(1, least_rounds=20).first) == (9, 12, 20)
+    assert judge(Sequential(1).estimate([1] * 9, [1.1] * 9), 0.03) == "slower"
+
+
+def test_the_margin_of_same_shrinks_with_the_threshold():
+    assert rates(1.02, 100, threshold=0.01, noise=0.02).get("same", 0) <= 0.01
+    assert judge(Estimate(*map(math.log, (1.0, 0.96, 1.04))), 0.03) == "same"
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,16 @@ def test_one_round_is_judged_cautiously(compare):
     assert json.loads(compare.printed.out)["cases"][0]["ratio"] == pytest.approx(2, rel=0.02)
 
 
+def test_the_interval_widens_with_the_number_of_cases(compare):
+    def width(count):
+        sides = ([one for n in range(count) for one in rounds(time_us, 5, axes={"n": n})] for time_us in (10, 10.01))
+        compare(*sides)
+        first = json.loads(compare.printed.out)["cases"][0]
+        return first["high"] - first["low"]
+
+    assert width(30) > 1.25 * width(1)
+
+
 def test_rounds_sharpen_it(compare):
     assert compare(rounds(10, 5), rounds(11, 5), code=1) == ["slower"]
     assert compare(rounds(10, 5), rounds(11, 5), "--threshold", "20%") == ["same"]
@@ -86,3 +96,25 @@ def test_a_sweep_stands_for_all_its_jobs(tmp_path, capsys):
         make_sweep(tmp_path, [({"n": n}, [result(axes={"n": n}, time_us=time_us)]) for n in (1, 2)])
     assert main(["compare", min(path.name for path in tmp_path.iterdir()), "latest", f"output_dir={tmp_path}"]) == 1
     assert capsys.readouterr().out.count("slower") == 2
+
+
+def test_a_small_gain_is_the_same_and_nothing_below_the_threshold_is_called_detectable(compare):
+    assert compare(rounds(10, 20, device="cuda:0"), rounds(9.8, 20, device="cuda:0")) == ["same"]
+    (case,) = json.loads(compare.printed.out)["cases"]
+    assert case["high"] < 1 and case["detectable"] == 0.03
+
+
+def test_one_noisy_round_is_trusted_less_than_a_quiet_one(compare):
+    def sides(noise_pct):
+        return ([result(time_us=time_us, metrics={"noise_pct": noise_pct})] for time_us in (10, 20))
+
+    assert compare(*sides(2), code=1) == ["slower"]
+    assert compare(*sides(80)) == ["inconclusive"]
+
+
+def test_a_step_of_one_tick_is_no_verdict(compare):
+    def sides(**metrics):
+        return (rounds(time_us, 5, 0, device="cuda:0", metrics=metrics) for time_us in (5.12, 6.144))
+
+    assert compare(*sides(), code=1) == ["slower"]
+    assert compare(*sides(resolution_us=1.024)) == ["inconclusive"]

@@ -1,14 +1,13 @@
 """The doctor here, and its verdicts on results that are made up for the purpose."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
 
-import runner
+from runner import api
 from runner.cli import doctor
 from runner.cli.selfcheck import RUNS, judge_counters, judge_kernels, judge_timing
-from runner.protocol import Gpu, Machine
+from runner.protocol import GpuInfo, Machine
 from runner.results.records import Result
 
 HOST = {"host": "node", "cores": 2, "memory_bytes": 2**33}
@@ -33,8 +32,8 @@ def test_with_no_gpu_it_says_so_within_80_columns(kernrig):
     assert not (kernrig.folder / "outputs").exists()
 
 
-def test_the_self_checks_runs_are_valid_and_compile(kernrig):
-    benches = {case["bench"] for words, _ in RUNS for case in json.loads(kernrig("plan", *words, "--json").stdout)}
+def test_the_self_checks_runs_are_valid_and_compile(measure):
+    benches = {case.bench for request, _ in RUNS for case in api.plan(request).cases}
     assert benches >= {"saxpy", "transpose", "spin", "illegal_address", "one_rank"}
 
 
@@ -48,11 +47,11 @@ def test_a_gpu_that_cannot_be_used_fails_with_the_cure(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("time_us", "code"), [(203, 0), (260, 1)])
 def test_the_self_check_decides_the_exit_code(monkeypatch, capsys, tmp_path, time_us, code):
-    gpu = Gpu(index=0, name="made up", uuid="", memory_bytes=2**34, sm_count=1, capability=90)
+    gpu = GpuInfo(index=0, name="made up", uuid="", memory_bytes=2**34, sm_count=1, capability=90)
     monkeypatch.setattr(doctor, "probe_machine", lambda: Machine(**HOST, gpus=(gpu,)))
-    monkeypatch.setattr(doctor, "RUNS", [([], judge_timing)])
+    monkeypatch.setattr(doctor, "RUNS", [(api.Request(), judge_timing)])
     monkeypatch.setattr(doctor.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(runner, "run", lambda *_: SimpleNamespace(results=[spin(time_us)]))
+    monkeypatch.setattr(api, "run", lambda *_: SimpleNamespace(results=[spin(time_us)]))
     assert doctor.main([]) == code
     assert f"{time_us} µs for a kernel of 200 µs" in capsys.readouterr().out
     assert len(list(tmp_path.iterdir())) == code  # the logs stay only after a failure
@@ -64,7 +63,7 @@ def test_the_self_check_decides_the_exit_code(monkeypatch, capsys, tmp_path, tim
         (judge_kernels, [result("a", checked=True), result("b", "wrong"), result("c")], "ok FAILED FAILED"),
         (judge_kernels, [result("a", "skipped", reason="no CuPy")], "note"),
         (judge_timing, [spin(2), spin(203, fallback="no gate")], "FAILED FAILED"),
-        (judge_timing, [copy(90), copy(60), copy(130)], "ok note FAILED"),
+        (judge_timing, [copy(70), copy(50), copy(130)], "ok note FAILED"),
         (judge_timing, [result("illegal_address", "error"), copy(90)], "ok ok"),
         (judge_timing, [result("illegal_address"), copy(90)], "FAILED ok"),
         (judge_timing, [result("illegal_address", "error"), result("large_copy", "error")], "FAILED FAILED"),
@@ -75,7 +74,11 @@ def test_the_self_check_decides_the_exit_code(monkeypatch, capsys, tmp_path, tim
             "ok FAILED",
         ),
         (judge_timing, [result("one_rank", method={"backend": name}) for name in ("nccl", "gloo")], "ok note"),
-        (judge_counters, [result("s", axes={"stride": 1}, warnings=["no counters: no permission"])], "note"),
+        (
+            judge_counters,
+            [result("s", axes={"stride": 1}, warnings=["no counters: no permission"], warning_codes=["no_counters"])],
+            "note",
+        ),
     ],
 )
 def test_verdicts(judge, results, states):

@@ -8,6 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from runner.cli.main import COMMANDS, main
+from tests.support.shipped import ROOT
 
 WATCH = """
 import sys
@@ -41,6 +42,8 @@ def test_a_config_error_exits_2_and_starts_nothing(kernrig, words, cause):
     [
         (["plna"], "Did you mean 'plan'"),
         (["matmul"], "Did you mean 'bench=matmul'"),
+        (["sums"], "Did you mean 'sums.yaml'"),
+        (["--window=16"], "An override has no dashes: window=16"),
         (["--profle"], "Did you mean '--profile'"),
         (["absent.yaml"], "no file absent.yaml"),
         (["-cd", "absent"], "not a folder"),
@@ -55,6 +58,7 @@ def test_a_config_error_exits_2_and_starts_nothing(kernrig, words, cause):
 )
 def test_bad_arguments(words, cause, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "sums.yaml").touch()
     assert main(words) == 2
     assert cause in capsys.readouterr().err
 
@@ -78,7 +82,8 @@ def test_list_has_a_line_for_each_and_the_users_own(kernrig, capsys):
     kernrig.write("mine/bench/own.yaml", "own: {kind: python, description: Of my own}")
     assert main(["list", "-cd", str(kernrig.folder / "mine")]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert len(lines) == 19 + 3 + 1
+    shipped = [path for group in ("bench", "suite", "measure") for path in (ROOT / "conf" / group).glob("*.yaml")]
+    assert len(lines) == len(shipped) + 1 and "tenth of a second" in lines["measure=quick"]
     assert lines["bench=own"].endswith("Of my own")
 
 

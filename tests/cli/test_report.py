@@ -32,7 +32,7 @@ def test_several_runs_are_exported_together_and_each_once(kernrig, run):
         (["--format", "htlm"], "Did you mean 'html'"),
         (["lastest"], "Did you mean 'latest'"),
         (["-o", "outputs"], "cannot write outputs"),
-        (["-o", "outputs/latest/results.jsonl"], "part of a run's record"),
+        (["-o", "outputs/latest/results.jsonl", "--format", "csv"], "part of a run's record"),
     ],
 )
 def test_bad_arguments_are_named_and_lose_nothing(kernrig, run, arguments, message):

@@ -150,6 +150,11 @@ class Network:
         for host in self.hosts:
             host.shell(f"tc qdisc replace dev eth0 root tbf rate {mbit}mbit burst 32kb latency 50ms")
 
+    def limit(self, host, inbound_mbit, outbound_mbit):
+        queue = "root tbf burst 32kb latency 400ms rate"
+        self.switch.shell(f"tc qdisc replace dev {host.name} {queue} {inbound_mbit}mbit")
+        host.shell(f"tc qdisc replace dev eth0 {queue} {outbound_mbit}mbit")
+
     def torchrun(self, *arguments, each=None, env=None):
         """`each` has the number of processes on each host."""
         launches = []

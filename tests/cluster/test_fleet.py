@@ -2,17 +2,18 @@
 
 import pytest
 
-from runner.config.jobs import Jobs, Request
+from runner.config.jobs import Jobs
+from runner.config.request import Request
 from runner.errors import ClusterError
 from runner.execute.agreement import Fingerprint, anchors, disagreement, find_copies, fingerprint, version_disagreement
 from runner.execute.fleet import share_out
 from runner.plan.planner import plan_job
-from runner.protocol import Gpu, Machine
+from runner.protocol import GpuInfo, Machine
 
 
 def machine(host, *numbers, **versions):
     gpus = tuple(
-        Gpu(index=index, name="H100", uuid=f"{host}-{number}", memory_bytes=2**36, sm_count=132, capability=90)
+        GpuInfo(index=index, name="H100", uuid=f"{host}-{number}", memory_bytes=2**36, sm_count=132, capability=90)
         for index, number in enumerate(numbers)
     )
     return Machine(host=host, cores=8, memory_bytes=2**40, gpus=gpus, versions=versions)
@@ -101,9 +102,7 @@ def test_a_host_without_a_config_finds_its_copies_from_its_working_folder(tmp_pa
     assert find_copies(theirs, their_anchors) == {}
     (tmp_path / "first").rename(tmp_path / "second")
     monkeypatch.chdir(tmp_path / "second")
-    assert (
-        find_copies(theirs, their_anchors)[f"{tmp_path}/first/subjects.py:run"] == f"{tmp_path}/second/subjects.py:run"
-    )
+    assert find_copies(theirs, their_anchors)[f"{tmp_path}/first/subjects.py"] == f"{tmp_path}/second/subjects.py"
     (tmp_path / "second/one/__init__.py").write_text("x = 3")
     with pytest.raises(ClusterError, match="not the same"):
         find_copies(theirs, their_anchors)

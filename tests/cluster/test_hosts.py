@@ -5,8 +5,12 @@ import re
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.cluster.network import BIN, wait_for
 from tests.conftest import QUICK
+
+pytestmark = pytest.mark.slow
 
 SUBJECTS = """
 import os, signal, socket, time

@@ -42,6 +42,7 @@ def test_node_lists(text, names):
         {"WORLD_SIZE": ""},
         {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "5"},  # a batch script
         {**SRUN, "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "8"},
+        {**SRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"},  # srun --pty bash
     ],
 )
 def test_a_process_on_its_own(environ):

@@ -68,6 +68,36 @@ def hosts_of(results):
     return [[rank["host"] for rank in result["ranks"]] for result in results]
 
 
+@pytest.mark.parametrize(
+    ("step", "typed", "hosts"),
+    [
+        ("bash --norc", "{kernrig}; exit", ["node0", "node0"]),
+        ("bash --norc", "srun --overlap --nodes=2 {kernrig}; exit", ["node0", "node1"]),
+        ("{kernrig}", "", ["node0", "node1"]),
+    ],
+    ids=["typed", "typed srun", "the task itself"],
+)
+def test_what_is_typed_into_a_step_with_a_terminal_runs_locally(start, kernrig, step, typed, hosts):
+    command = " ".join([str(BIN / "kernrig"), "bench=barrier", "world_size=2", *QUICK])
+    terminal = f"""
+        import os, pty, sys
+        pid, terminal = pty.fork()
+        if not pid:
+            os.execvp("srun", "srun --nodes=2 --pty {step.format(kernrig=command)}".split())
+        shown = b""
+        try:
+            while {bool(typed)} and b"#" not in shown:
+                shown += os.read(terminal, 1000)
+            os.write(terminal, b"{typed.format(kernrig=command)}\\n")
+            while data := os.read(terminal, 1000):
+                sys.stdout.buffer.write(data)
+        except OSError:
+            os.waitpid(pid, 0)
+    """
+    done = start(BIN / "python", kernrig.write("terminal.py", terminal)).wait()
+    assert hosts_of(kernrig.results()) == [hosts], done.stdout
+
+
 @pytest.mark.parametrize("each", [1, 2])
 def test_srun_gives_one_run(start, kernrig, each):
     arguments = ["bench=all_reduce", "size=4KiB", "world_size=all", *QUICK]

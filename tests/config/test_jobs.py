@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config.jobs import Jobs, Request
+from runner.config.jobs import Jobs
 from runner.config.origins import Origins
+from runner.config.request import Request
 from runner.config.resolve import Job, resolve
-from runner.config.schema import Benchmark, Config
+from runner.config.schema import Config
+from runner.config.specs import built_in_specs
 from runner.config.stored import dump_config, load_config
 from runner.errors import ConfigError
 from runner.plan.planner import plan_job
@@ -206,7 +208,11 @@ BASES = [
 
 
 @settings(max_examples=600)
-@given(st.sampled_from(BASES), st.sampled_from(list(Benchmark.model_fields)), JUNK)
+@given(
+    st.sampled_from(BASES),
+    st.sampled_from(sorted({key for spec in built_in_specs() for key in spec.model_fields})),
+    JUNK,
+)
 def test_any_value_of_any_key_gives_a_plan_or_our_error(base, key, value):
     data = {"env": {}, "bench": {"b": {**copy.deepcopy(base), key: value}}}
     with contextlib.suppress(ConfigError):

@@ -173,3 +173,29 @@ def test_what_a_rank_started_ends_with_it(measure):
     pid = int(log_of(finished, finished.results[0], 0).split()[0])
     time.sleep(0.2)
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+DAEMON = """
+    import pathlib, subprocess, time
+
+    def start():
+        pid = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
+        pathlib.Path("pid.new").write_text(pid)
+        pathlib.Path("pid.new").rename("pid")
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("words", [[], ["--profile"]], ids=["forked", "profiled"])
+def test_a_workers_daemon_ends_when_the_supervisor_is_killed(kernrig, words):
+    kernrig.write("d.py", DAEMON)
+    file, deadline = kernrig.write("d.yaml", "kind: python\ncall: d.py:start"), time.monotonic() + 90
+    with kernrig.start(file, "mlflow.enabled=false", *words) as supervisor:
+        while not (kernrig.folder / "pid").exists() and supervisor.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        daemon = psutil.Process(int((kernrig.folder / "pid").read_text()))
+        supervisor.kill()
+    _, alive = psutil.wait_procs([daemon], timeout=20)
+    for each in alive:
+        each.kill()
+    assert not alive

@@ -7,12 +7,11 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from pytest import approx
 
-from runner.cli.selfcheck import RUNS
+from runner.cli.selfcheck import LEAST_BANDWIDTH_PCT, RUNS
 from runner.config.fields import COUNTERS
-from tests.support.cuda_on_cpu import ROOT
+from tests.support.shipped import ROOT
 
 pytestmark = pytest.mark.gpu
 needs_ncu = pytest.mark.skipif(not shutil.which("ncu"), reason="needs ncu")
@@ -62,7 +61,7 @@ def measure(kernrig, *arguments, code=0):
 def known(tmp_path_factory):
     """The results of the doctor's cases, by benchmark and variant."""
     folder = tmp_path_factory.mktemp("known")
-    command = [sys.executable, "-m", "runner", *RUNS[1][0], "mlflow.enabled=false"]
+    command = [sys.executable, "-m", "runner", RUNS[1][0].file, "mlflow.enabled=false"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     results = map(json.loads, (folder / "outputs/latest/results.jsonl").read_text().splitlines())
@@ -90,7 +89,7 @@ def test_shipped_kernels_give_the_right_answer_behind_the_gate(kernrig, what):
 
 def test_a_large_copy_comes_near_the_peak(known):
     metrics = known["large_copy"]["metrics"]
-    assert 80 < metrics["bandwidth_pct"] <= 100
+    assert LEAST_BANDWIDTH_PCT < metrics["bandwidth_pct"] <= 100
     assert metrics["memory_bytes"] == approx(2**30, rel=0.01) and metrics["sm_clock_mhz"] > 0
 
 
@@ -129,13 +128,36 @@ def test_nccl_runs_on_one_rank(known):
     assert (result["status"], result["checked"], result["device"]) == ("ok", True, "cuda:0")
 
 
-def test_every_collective_gives_the_right_answer_and_an_exact_trace_on_two_gpus(kernrig):
-    if torch.cuda.device_count() < 2:
+def test_every_collective_gives_the_right_answer_and_an_exact_trace_on_two_gpus(kernrig, gpus):
+    if gpus < 2:
         pytest.skip("needs two GPUs")
     results = kernrig.quick("suite=collectives", "size=1MiB", "trace=5")
     assert len(results) == 10
     for result in results:
         assert (result["status"], result["checked"], result["method"]["backend"]) == ("ok", True, "nccl"), result
+
+
+def test_times_between_two_ticks_of_the_clock_are_told_apart(kernrig):
+    kernrig.write(
+        "spin.cu", "__global__ void spin(long long cycles) { for (auto t = clock64(); clock64() - t < cycles;); }"
+    )
+    text = SPIN_BENCHMARK.replace("[5, 20, 100, 1000]", "[8, 8.5, 9]")  # here thousands of cycles
+    first, second, third = (result["metrics"]["time_us"] for result in measure(kernrig, kernrig.write("s.yaml", text)))
+    assert second - first == approx((third - first) / 2, rel=0.3)
+
+
+def test_a_product_that_loads_the_gpu_is_sampled_for_half_a_second(kernrig):
+    kernrig("bench=matmul", "n=8192", "dtype=bfloat16", "mlflow.enabled=false")
+    (result,) = kernrig.results()
+    assert result["metrics"]["samples"] * result["metrics"]["time_us"] > 0.15e6
+    assert result["metrics"].get("power_w", 1) > 0
+
+
+@pytest.mark.parametrize("arguments", [("bench=saxpy", "n=2**30"), ("bench=attention", "seq=16384")])
+def test_a_large_case_that_fits_is_checked_and_timed(kernrig, arguments):
+    kernrig(*arguments, "mlflow.enabled=false", "measure.samples=3", "timeout.case=20m", timeout=1500, code=0)
+    (result,) = kernrig.results()
+    assert (result["status"], result["checked"]) == ("ok", True)
 
 
 def test_work_on_another_stream_is_caught(kernrig):
@@ -168,8 +190,8 @@ def test_work_on_another_stream_is_caught(kernrig):
 
 def counted(kernrig):
     results = measure(kernrig, "bench=strided_copy", "stride=[1,4]", "n=2**25", "counters=true")
-    if any("needs permission" in warning for warning in results[0]["warnings"]):
-        pytest.skip("this user may not read counters")
+    if reason := next((warning for warning in results[0]["warnings"] if "no counters" in warning), None):
+        pytest.skip(reason)
     return [{name: result["metrics"][f"counters.{name}"] for name in COUNTERS} for result in results]
 
 
@@ -196,6 +218,7 @@ def test_profile_ncu_keeps_a_report_whose_counters_match_ours(kernrig):
 
 @needs_ncu
 def test_started_under_ncu_it_switches_to_profile_mode(kernrig):
+    counted(kernrig)  # ncu needs the same access to counters
     run = [sys.executable, "-m", "runner", "bench=saxpy", "n=1000", "counters=true", "mlflow.enabled=false"]
     subprocess.run(["ncu", "--profile-from-start=off", "--clock-control=none", *run], cwd=kernrig.folder, check=True)
     (result,) = kernrig.results()

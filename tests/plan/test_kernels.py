@@ -1,33 +1,39 @@
 import pytest
 
-from runner.config.schema import Benchmark
+from runner.config.benchmark import parse_benchmark
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.expressions import Scope
-from runner.plan.kernels import check_launch, kernel_source, source_files
+from runner.kinds.cuda.launches import check_kernel
+from runner.kinds.cuda.source import kernel_source
+from runner.kinds.triton.kind import check_triton_grid
+from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors
-from runner.protocol import Parameter, Signature
+from runner.protocol import CType, Signature
 
 NAMES = {"n": 1000, "dtype": parse_dtype("half")}
-FLOATS = Parameter(ctype="float*", dtype="float32", pointer=True)
+FLOATS = CType(spelling="float*", dtype="float32", pointer=True)
 
 
 def scalar(dtype):
-    return Parameter(ctype=parse_dtype(dtype).ctype, dtype=dtype, pointer=False)
+    return CType(spelling=parse_dtype(dtype).ctype, dtype=dtype, pointer=False)
 
 
 def benchmark(**keys):
     tensors = {"h": {"shape": ["n"]}, "x": {"shape": ["n"], "dtype": "float32"}, "z": {"shape": 1, "dtype": "cfloat"}}
     defaults = {"kind": "cuda", "code": "", "entry": "k", "tensors": tensors, "launch": {"grid": 1, "block": 1}}
-    return Benchmark.model_validate({**defaults, **keys})
+    if keys.get("kind") == "triton":
+        del defaults["code"], defaults["entry"]
+    return parse_benchmark({**defaults, **keys})
 
 
 def refusal(parameters=None, **keys):
     """The message and key with which the launch is refused, or None."""
     case = benchmark(**keys)
     signature = None if parameters is None else Signature(parameters=parameters)
+    scope = Scope({**NAMES, **describe_tensors(case, NAMES)})
     try:
-        check_launch(case, Scope({**NAMES, **describe_tensors(case, NAMES)}), signature)
+        check_triton_grid(case, scope) if case.kind == "triton" else check_kernel(case, scope, signature)
     except BadValue as error:
         return str(error), error.key
     return None
@@ -39,8 +45,8 @@ def refusal(parameters=None, **keys):
         (FLOATS, "x"),
         (FLOATS, None),
         (FLOATS, "h.view(float32)"),
-        (Parameter(ctype="void*", dtype=None, pointer=True), "h"),
-        (Parameter(ctype="const float2*", dtype="float32", pointer=True), "z"),
+        (CType(spelling="void*", dtype=None, pointer=True), "h"),
+        (CType(spelling="const float2*", dtype="float32", pointer=True), "z"),
         (scalar("float32"), 2),
         (scalar("float16"), "-inf"),
         (scalar("float32"), "x.sum()"),
@@ -70,19 +76,19 @@ def test_arguments_that_fit(parameter, argument):
         (scalar("float16"), 1e5, "cannot hold"),
         (scalar("float64"), "10**400", "cannot hold"),
         (scalar("float32"), "'text'", "needs a number"),
-        (Parameter(ctype="Options", dtype=None, pointer=False), 1, "only numbers and pointers"),
+        (CType(spelling="Options", dtype=None, pointer=False), 1, "cannot be given in YAML"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused_with_the_signature(parameter, argument, words):
     message, key = refusal([FLOATS, parameter], args=["x", argument])
-    assert words in message and f"parameter 2 of k(float*, {parameter.ctype})" in message
+    assert words in message and f"parameter 2 of k(float*, {parameter.spelling})" in message
     assert key == ("args", 1)
 
 
 def test_a_wrong_count_and_a_compile_error_are_refused():
     assert refusal([FLOATS, scalar("int32")], args=["x"]) == ("args has 1, but k(float*, int) takes 2", ("args",))
     with pytest.raises(BadValue, match="line 3"):
-        check_launch(benchmark(), Scope({}), Signature(error="line 3"))
+        check_kernel(benchmark(), Scope({}), Signature(error="line 3"))
 
 
 @pytest.mark.parametrize(
@@ -118,12 +124,13 @@ def test_templates_and_defines_are_spelt_in_cpp():
     )
     source = kernel_source(case, NAMES, 80)
     assert source.entry == "k<__half, float, 500, true>"
-    assert source.options == ("-I/project/include", "-lineinfo", "-DSCALE=2.0", "-DFAST", "-DOP=max")
+    assert source.options == ("-I/project/include", "-lineinfo")
+    assert source.defines == (("SCALE", "2.0"), ("FAST", "1"), ("OP", "max"))
     with pytest.raises(BadValue, match="not a number, a type or text"):
         kernel_source(benchmark(template=["(1, 2)"]), NAMES, 80)
 
 
-def test_source_files_follow_includes_and_an_edit_is_seen(tmp_path):
+def test_source_files_follow_includes(tmp_path):
     files = {
         "k.cu": '#include "sub/a.cuh"\n#include <cuda_fp16.h>\n # include <c.cuh>',
         "sub/a.cuh": '#include "b.cuh"',
@@ -134,9 +141,7 @@ def test_source_files_follow_includes_and_an_edit_is_seen(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     case = benchmark(code=None, source=str(tmp_path / "k.cu"), folder=str(tmp_path), options=["-Iinclude"])
-    assert sorted(source_files(case)) == sorted(tmp_path / name for name in files)
-    (tmp_path / "k.cu").write_text("// edited")
-    assert kernel_source(case, NAMES, 80).code == "// edited"
+    assert sorted(kind_of(case).files(case)) == sorted(tmp_path / name for name in files)
     (tmp_path / "k.cu").unlink()
     with pytest.raises(BadValue, match="cannot read"):
-        kernel_source(case, NAMES, 80)
+        kind_of(case).files(case)

@@ -82,6 +82,14 @@ def test_what_cannot_run_here_is_skipped_with_the_reason(words, gpus, reason):
     assert reason in case.skip
 
 
+def test_ranks_share_their_hosts_memory_but_not_their_gpus():
+    words = ("bench=all_reduce", "size=16GiB", "world_size=[2,8]")
+    few, many = plan(*words)
+    assert few.skip is None
+    assert many.skip.endswith("and cpu has 64.0 GiB")
+    assert [case.skip for case in plan(*words, on=[machine(8)])] == [None, None]
+
+
 def test_a_gpu_that_torch_cannot_use_is_never_replaced_by_the_cpu():
     broken = [machine(gpu_problem="torch was built without CUDA")]
     assert [case.skip for case in plan(*ONE_COPY, on=broken)] == ["torch was built without CUDA"]
@@ -107,3 +115,25 @@ def test_a_secret_on_an_axis_stays_out_of_names_but_reaches_the_worker():
     cases = plan("bench=barrier", "env.MY_TOKEN=[first,second]")
     assert [case.env["MY_TOKEN"] for case in cases] == ["first", "second"]
     assert [case.axes["MY_TOKEN"] for case in cases] == ["<redacted>0", "<redacted>1"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "number"),
+    [
+        ("dtype: float16, low: 0, high: 100000", "100000"),
+        ("dtype: int32, fill: 0.5", "0.5"),
+        ("dtype: uint8, fill: -1", "-1"),
+        ("dtype: int8, fill: arange", "255"),
+        ("dtype: uint8, fill: arange", None),
+        ("dtype: uint8, high: 256", None),
+        ("dtype: float16, fill: -65504", None),
+    ],
+)
+def test_a_fill_that_the_dtype_cannot_hold_is_told_of(kernrig, keys, number):
+    (case,) = plan(kernrig.write("b.yaml", f"kind: python\ncall: torch.neg\ntensors: {{x: {{shape: [256], {keys}}}}}"))
+    assert [f"cannot hold {number}," in note.text for note in case.notes] == [True] * bool(number)
+
+
+def test_a_launch_that_fits_no_gpu_is_told_of_without_one(kernrig):
+    text = "kind: cuda\ncode: k\nentry: k\non_invalid: skip\naxes: {b: [32, 2048]}\nlaunch: {grid: 1, block: b}"
+    assert ["CUDA allows 1,024" in case.skip for case in plan(kernrig.write("b.yaml", text))] == [False, True]

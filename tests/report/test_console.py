@@ -3,7 +3,7 @@ import io
 import pytest
 
 from runner.report.console import print_tables
-from runner.report.rows import gather_benchmarks
+from runner.report.rows import gather_sections
 from tests.folders import all_reduce, make_run, make_sweep, result
 
 
@@ -129,4 +129,4 @@ def test_users_text_stays_text(tmp_path):
 
 def test_devices_stand_in_their_own_order_whichever_ended_first(tmp_path):
     run = make_run(tmp_path, [result(device=f"cuda:{index}") for index in (10, 2, 0)])
-    assert [row.result.device for row in gather_benchmarks([run])[0].rows] == ["cuda:0", "cuda:2", "cuda:10"]
+    assert [row.result.device for row in gather_sections([run])[0].rows] == ["cuda:0", "cuda:2", "cuda:10"]

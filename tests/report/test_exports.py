@@ -41,7 +41,7 @@ def test_markdown_fits_a_comment_and_keeps_the_failure(tmp_path, benchmarks):
     results.append(result(f"kernel{benchmarks - 1}", {"n": -1}, status="error", reason="the one failure"))
     text = render_markdown([make_run(tmp_path, results)])
     assert 30_000 < len(text) < 65_536
-    assert "3001 cases: 3000 ok, 1 error" in text
+    assert "3,001 cases: 3,000 ok, 1 error" in text
     assert "the one failure" in text
     assert "are in report.html" in text
 

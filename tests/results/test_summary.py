@@ -1,11 +1,17 @@
+from functools import partial
+
 import pytest
 
+from runner.kinds.collective.kind import CollectiveKind
+from runner.kinds.python.kind import PythonKind
 from runner.results.measurement import Measurement
 from runner.results.summary import summarise
 
 
 def summary(*times, op=None, **fields):
-    return summarise([Measurement(times_us=row, **fields) for row in times], op)
+    kind, names = CollectiveKind() if op else PythonKind(), {"op": op}
+    measurements = [Measurement(times_us=row, **fields) for row in times]
+    return summarise(measurements, kind.waiting(names), partial(kind.rates, names))
 
 
 def test_the_headline_is_the_median_of_each_samples_slowest_rank():
@@ -39,4 +45,13 @@ def test_what_was_not_measured_is_absent():
     ],
 )
 def test_warnings(found, warning):
-    assert [warning in text for text in found.warnings] == [True] if warning else found.warnings == []
+    assert [warning in each.text for each in found.warnings] == [True] if warning else found.warnings == []
+
+
+@pytest.mark.parametrize("op", ["sendrecv", "broadcast"])
+def test_a_rank_that_is_done_early_and_then_waits_is_not_late(op):
+    def codes(idle_us):
+        ranks = [Measurement(times_us=[100] * 5, idle_us=idle_us), Measurement(times_us=[9000] * 5, idle_us=50)]
+        return [each.code for each in summarise(ranks, CollectiveKind().waiting({"op": op})).warnings]
+
+    assert (codes(8950), codes(60)) == ([], ["late_rank:0"])

@@ -50,7 +50,7 @@ class Event:
 
     def elapsed_time(self, end):
         assert end.query(), "the event has not happened yet"
-        return (end.operation.end_us - self.operation.end_us) / 1e3
+        return (self.gpu.read_clock(end.operation.end_us) - self.gpu.read_clock(self.operation.end_us)) / 1e3
 
 
 @dataclass
@@ -60,6 +60,7 @@ class SimulatedGpu:
     has_gate: bool = True
     blocking_launches: bool = False
     traceable: bool = True
+    tick_us: float = 0.0  # of the events' clock
     sensors: Sensors | None = field(default_factory=Sensors)
     now_us: float = 0.0
     cached: bool = False
@@ -67,6 +68,9 @@ class SimulatedGpu:
     pending: list = field(default_factory=list)
     captured: list | None = None
     gates: list = field(default_factory=list)
+
+    def read_clock(self, time_us):
+        return time_us // self.tick_us * self.tick_us if self.tick_us else time_us
 
     def schedule(self):
         """When each operation runs, given what the host has done so far."""

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from runner.protocol import Gpu
+from runner.protocol import GpuInfo
 from runner.worker import probe
 from runner.worker.devices import cuda
 from runner.worker.devices.timers import GpuTimer
@@ -13,7 +13,7 @@ from tests.support.simulated_gpu import CAPPED, SimulatedGpu
 
 PEAK_BYTES_PER_S = 1e12
 GPUS = tuple(
-    Gpu(index=index, name="simulated", uuid=f"none-{index}", memory_bytes=2**30, sm_count=1, capability=90)
+    GpuInfo(index=index, name="simulated", uuid=f"none-{index}", memory_bytes=2**30, sm_count=1, capability=90)
     for index in range(2)
 )
 
@@ -35,7 +35,7 @@ class SimulatedDevice(SimulatedGpu):
         if name == "cuda:1":
             self.sensors.reading = CAPPED
 
-    def begin_case(self):
+    def begin_case(self, timer):
         pass
 
     def timer(self, *settings):

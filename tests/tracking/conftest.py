@@ -12,8 +12,8 @@ import urllib.request
 
 import pytest
 
+from runner.commands.publishing import Publisher
 from runner.config.schema import Mlflow
-from runner.pipeline.publish import Publisher
 from runner.tracking.address import quiet_environment
 from tests.tracking.stores import free_port
 

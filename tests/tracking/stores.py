@@ -5,15 +5,20 @@ import http.client
 import http.server
 import socket
 import threading
+import time
 from urllib.parse import urlsplit
 
+from runner.commands.publishing import Publisher
 from runner.config.schema import Mlflow
-from runner.pipeline.publish import Publisher
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _place(run):
+    return run.data.tags.get("kernrig.order", run.info.run_name)
 
 
 class Copy:
@@ -26,7 +31,7 @@ class Copy:
         self.experiment = self.client.get_experiment_by_name(experiment)
 
     def runs(self):
-        return sorted(self.client.search_runs([self.experiment.experiment_id]), key=lambda run: run.info.run_name)
+        return sorted(self.client.search_runs([self.experiment.experiment_id]), key=_place)
 
     def statuses(self):
         return [run.info.status for run in self.runs()]
@@ -53,6 +58,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         server = self.server
         server.authorizations.add(self.headers["Authorization"])
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        time.sleep(server.delays.pop(0) if server.delays else 0)
         if server.dies_at and server.dies_at(self.path):
             server.dead = True
         if server.dead:
@@ -73,10 +79,14 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def relay(url, dies_at=None):
-    """A server in front of the real one. From the request that `dies_at` picks, it drops every connection."""
+def relay(url, dies_at=None, delays=()):
+    """A server in front of the real one. From the request that `dies_at` picks, it drops every connection.
+
+    `delays` has the seconds for which it holds each of the first requests.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as server:
         server.target, server.dies_at, server.dead, server.authorizations = urlsplit(url).netloc, dies_at, False, set()
+        server.delays = list(delays)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

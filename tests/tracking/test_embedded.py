@@ -1,13 +1,18 @@
+import re
 import shutil
+import socket
+import statistics
 
 import psutil
 import pytest
 
+from runner.commands.publishing import Publisher
 from runner.config.schema import Mlflow
-from runner.pipeline.publish import Publisher
 from runner.results.records import Trace
 from runner.results.series import gather_series
 from runner.results.writer import RunWriter, hold
+from runner.tracking import ports
+from runner.tracking.address import resolve
 from tests.folders import SIZES, all_reduce, make_run, result
 from tests.tracking.stores import Copy, publish
 
@@ -105,6 +110,55 @@ def test_a_deleted_experiment_stays_deleted_and_gives_up_its_name(outputs):
     assert old.client.get_experiment(old.experiment.experiment_id).lifecycle_stage == "deleted"
 
 
+@pytest.mark.slow
+def test_the_environment_may_choose_the_experiment_by_its_id(kernrig, outputs):
+    make_run(outputs, all_reduce())
+    chosen = {"MLFLOW_EXPERIMENT_ID": Copy(outputs).client.create_experiment("by id", outputs.as_uri())}
+    kernrig("sync", env=chosen)
+    assert (Copy(outputs, "by id").statuses(), Copy(outputs).statuses()) == (["FINISHED"], [])
+    assert "no such experiment" in kernrig("sync", env={"MLFLOW_EXPERIMENT_ID": "99"}, code=3).stderr
+    assert "Unset one" in kernrig("sync", env=chosen | {"MLFLOW_EXPERIMENT_NAME": "other"}, code=3).stderr
+
+
+def test_a_name_and_a_colour_that_the_user_gave_are_kept(outputs):
+    run = make_run(outputs, all_reduce(2) + all_reduce(4))
+    publish([run], outputs)
+    copy = Copy(outputs)
+    first = copy.runs()[0].info.run_id
+    copy.client.update_run(first, name="mine")
+    copy.client.set_tag(first, "mlflow.runColor", "#010203")
+    other = make_run(outputs, all_reduce(2))
+    publish([run, other], outputs)
+    looks = {one.info.run_id: (one.info.run_name, one.data.tags["mlflow.runColor"]) for one in copy.runs()}
+    assert looks[first] == ("mine", "#010203")
+    assert len({colour for _, colour in looks.values()}) == 3
+
+
+def test_links_name_the_port_that_the_ui_is_on(outputs):
+    run, address = make_run(outputs, all_reduce()), resolve(Mlflow(), outputs)
+    with ports.announcing(address, 5123):
+        assert publish([run], outputs).startswith("Curves: http://127.0.0.1:5123/#/")
+    assert publish([run], outputs).startswith("Curves: run `kernrig ui ")
+
+
+def test_links_avoid_a_port_that_something_else_has(outputs, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(ports, "DEFAULT_PORT", taken.getsockname()[1])
+        line = publish([make_run(outputs, all_reduce())], outputs)
+    told, linked = map(int, re.search(r"--port (\d+) .*127.0.0.1:(\d+)", line).groups())
+    assert told == linked > ports.DEFAULT_PORT
+
+
+def test_the_link_of_a_failed_run_leads_to_the_failure(outputs):
+    (line,) = publish([make_run(outputs, [result(status="error")])], outputs).splitlines()
+    (failed,) = Copy(outputs).runs()
+    assert line.startswith("Failure: ") and f"/runs/{failed.info.run_id}?" in line
+    mixed = all_reduce(2, status="error") + all_reduce(3, status="timeout") + all_reduce(4)
+    lines = publish([make_run(outputs, mixed)], outputs).splitlines()
+    assert [line.partition(":")[0] for line in lines] == ["Failures", "Curves"]
+
+
+@pytest.mark.slow
 def test_eight_runs_create_one_store_at_once(tmp_path):
     runs = [make_run(tmp_path, all_reduce()) for _ in range(8)]
     publishers = [Publisher(Mlflow(), tmp_path) for _ in runs]
@@ -128,3 +182,18 @@ def test_a_damaged_store_is_kept_and_the_cure_is_named(kernrig):
 def test_without_runs_nothing_is_created(kernrig, command):
     assert "holds no runs" in kernrig(command, code=2).stderr
     assert not any(kernrig.folder.iterdir())
+
+
+def test_a_run_logs_the_speed_up_of_its_medians_once_and_prints_each_link_on_a_line(kernrig, outputs, measure, capsys):
+    variants = "{a: {args: [0.004]}, b: {args: [0.001]}, c: {args: [never]}}"
+    file = kernrig.write("b.yaml", f"{{kind: python, call: time.sleep, axes: {{never: -1}}, variants: {variants}}}")
+    finished = measure(file, "rounds=3", "mlflow.enabled=true", code=1)
+    copy = Copy(outputs)
+    a, b, _ = copy.runs()
+    times = [
+        statistics.median(one.metrics["time_us"] for one in finished.results if one.axes["variant"] == name)
+        for name in "ab"
+    ]
+    assert (a.data.metrics["speedup"], b.data.metrics["speedup"]) == (1, times[0] / times[1])
+    assert len(copy.client.search_runs([copy.experiment.experiment_id], run_view_type=3)) == 3  # deleted ones too
+    assert re.search(r"^Failure: .*\nCurves: ", capsys.readouterr().err, re.MULTILINE)

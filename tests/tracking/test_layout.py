@@ -6,14 +6,16 @@ from runner.config.schema import Mlflow
 from runner.errors import ConfigError
 from runner.results.series import gather_series
 from runner.tracking.address import quiet_environment, resolve, settings_of
-from runner.tracking.layout import build_entry, safe_key
+from runner.tracking.figures import figures_of
+from runner.tracking.keys import safe_key
+from runner.tracking.layout import build_entry
 from tests.folders import all_reduce, make_run, result
 
 
 def entry(tmp_path, results, **info):
     run = make_run(tmp_path, results, **info)
-    (series,) = gather_series(run.results)
-    return build_entry(run, series, "", None)
+    (figures,) = figures_of(run, gather_series(run.results))
+    return build_entry(figures, "", None)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +47,28 @@ def test_a_profiled_time_is_never_a_best_time(tmp_path):
     found = entry(
         tmp_path, [result(time_us=None, metrics={"profiled_time_us": 5})], config={"profile": {"mode": "ncu"}}
     )
-    assert found["metrics"] == [("profiled_time_us", 5, 0)]
+    assert found["metrics"] == [("profiled_time_us", 5, 0), ("single/profiled_time_us", 5, 0)]
     assert (found["tags"]["kernrig.profile"], found["tags"]["kernrig.cupti"]) == ("ncu", "off")
+
+
+def test_each_figure_in_the_table_says_where_it_was_measured(tmp_path):
+    tags = entry(tmp_path, all_reduce())["tags"]
+    places = [tags[name] for name in ("best.time_us.at", "best.busbw_gb_s.at", "last.at")]
+    assert places == ["size=1KiB", "size=64KiB", "size=64KiB"]
+
+
+def test_a_failed_series_has_the_end_of_its_logs_without_secrets(tmp_path):
+    files = ["logs/a.rank0.log", "logs/a.rank1.log", "logs/lost.log"]
+    run = make_run(tmp_path, [result(status="crashed", reason="rank 1\ndied", files=files, culprits=[1])])
+    (run.path / "logs").mkdir(exist_ok=True)
+    (run.path / files[0]).write_text("first\n" + "filler\n" * 200_000 + "last\n")
+    (run.path / files[1]).write_text("fetching https://me:hunter2@host/x\n")
+    found = build_entry(figures_of(run, gather_series(run.results))[0], "", None)
+    logs = {name: text for name, text in found["texts"].items() if name.startswith("logs/")}
+    assert list(logs) == [files[1], files[0]]
+    assert "fetching" in logs[files[1]] and "hunter2" not in logs[files[1]]
+    assert logs[files[0]].startswith("[The first ") and logs[files[0]].endswith("filler\nlast\n")
+    assert found["tags"]["kernrig.reason"] == "rank 1 died"
 
 
 @given(st.text(max_size=300) | st.text("./a ", max_size=5))
@@ -66,6 +88,14 @@ def test_arguments_beat_the_environment_which_beats_the_default(tmp_path, monkey
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")
     assert (resolve(Mlflow(), tmp_path).uri, resolve(Mlflow(), tmp_path).experiment) == ("http://a", "nightly")
     assert resolve(Mlflow(uri="http://b"), tmp_path).uri == "http://b"
+
+
+@pytest.mark.parametrize(
+    ("uri", "name", "path"),
+    [("databricks", None, "/Shared/kernrig"), ("databricks://lab", "a", "/Shared/a"), ("databricks", "/b/a", "/b/a")],
+)
+def test_databricks_gets_an_absolute_path(tmp_path, uri, name, path):
+    assert resolve(Mlflow(uri=uri, experiment=name), tmp_path).experiment == path
 
 
 def test_a_password_is_hidden_also_outside_its_uri(tmp_path):

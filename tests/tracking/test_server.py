@@ -6,8 +6,8 @@ import socket
 import psutil
 import pytest
 
+from runner.commands.publishing import Publisher
 from runner.config.schema import Mlflow
-from runner.pipeline.publish import Publisher
 from runner.tracking import connection
 from tests.folders import SIZES, all_reduce, make_run, result
 from tests.nccl_logs import text_log
@@ -33,6 +33,7 @@ def test_a_server_gets_curves_and_artifacts_and_nobody_sees_the_password(kernrig
     assert not (kernrig.folder / "outputs/mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_sync_completes_a_copy_that_a_dying_server_left_half_made(kernrig, server):
     long = [result("long", {"n": n}, x="n", series_length=300) for n in range(1, 301)]
     run = make_run(kernrig.folder / "outputs", all_reduce(2) + all_reduce(3) + long)
@@ -53,7 +54,7 @@ def test_a_server_that_is_down_costs_no_result(kernrig):
     uri = f"mlflow.uri=http://me:hunter2@127.0.0.1:{free_port()}"
     stderr = kernrig("import", kernrig.write("a.log", text_log()), uri, code=3).stderr
     assert "Connection refused" in stderr
-    assert f"kernrig sync {kernrig.latest}" in stderr
+    assert f"kernrig sync outputs/{kernrig.latest.name}" in stderr
     assert "hunter2" not in stderr
     assert len(kernrig.results()) == 4
 
@@ -63,11 +64,26 @@ def test_a_server_that_hangs_is_given_up_once(tmp_path, silent_server, monkeypat
     children = psutil.Process().children()
     publisher = Publisher(Mlflow(uri=f"http://127.0.0.1:{silent_server.getsockname()[1]}"), tmp_path)
     publisher.wait()
-    assert publisher.problem.endswith("no answer within 0.5 s")
+    assert "no answer within 0.5 s. MLFLOW_HTTP_REQUEST_TIMEOUT" in publisher.problem
     run = make_run(tmp_path, all_reduce())
     publisher.complete(run)
     assert psutil.Process().children() == children
     assert publisher.finish([run]) is None
+
+
+@pytest.mark.slow
+def test_a_slow_server_gets_its_copy_after_the_last_case(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(connection, "HURRIED_PATIENCE_S", 0.5)
+    run, notices = make_run(tmp_path, all_reduce()), []
+    with relay(server, delays=[30, 1.5]) as front:
+        settings = Mlflow(uri=f"http://127.0.0.1:{front.server_port}", experiment="slow")
+        publisher = Publisher(settings, tmp_path, on_delay=notices.append)
+        publisher.complete(run)
+        assert (publisher.copied, publisher.problem) == (0, None)
+        assert publisher.finish([run]).startswith("Curves: ")
+    (notice,) = notices
+    assert notice.endswith("so the copy to MLflow is made after the last case")
+    assert (publisher.problem, Copy(server, "slow").statuses()) == (None, ["FINISHED"])
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

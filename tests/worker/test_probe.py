@@ -1,14 +1,13 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from runner.worker import probe
 from runner.worker.devices.nvml import count_others
-from runner.worker.probe import Driver, explain_unused, has_code_for, peak_bytes_per_s
+from runner.worker.probe import Driver, explain_unused, has_code_for
 
 DRIVER = Driver("570.86", 12080, ("NVIDIA H100",) * 2)
 
@@ -50,12 +49,6 @@ def test_the_problem_reaches_the_machine_record(monkeypatch):
 @pytest.mark.parametrize(("capability", "runs"), [(70, False), (75, True), (89, True), (100, False), (121, True)])
 def test_which_gpus_a_build_of_torch_has_code_for(capability, runs):
     assert has_code_for(capability, ["sm_75", "sm_80", "sm_90a", "compute_120"]) == runs
-
-
-def test_peak_bandwidth_matches_the_h100_data_sheet_or_is_absent():
-    h100 = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
-    assert peak_bytes_per_s(h100) == pytest.approx(3.35e12, rel=0.002)
-    assert peak_bytes_per_s(SimpleNamespace(memory_clock_rate=0, memory_bus_width=256)) is None
 
 
 def test_other_processes_are_counted_inside_and_outside_a_container():

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from runner.config.schema import Measure
+from runner.config.settings import Measure
 from runner.worker.devices.base import Timed
 from runner.worker.devices.cpu import HostTimer
 from runner.worker.sampling import Sampler
@@ -66,3 +66,13 @@ def test_a_rank_goes_by_the_slowest_of_its_team():
             return values if len(values) == 1 else [*(max(value, 5000) for value in values[:-1]), values[-1]]
 
     assert sample(itertools.repeat(1), warmup=0, team=WithSlowPeer())[0].batch == 1
+
+
+def test_a_batch_that_was_asked_for_gives_way_to_a_reset():
+    assert sample(itertools.repeat(2), batch=8, reset=True, warmup=0, samples=3)[0].batch == 1
+
+
+def test_sampling_ends_at_the_limit_whatever_the_budget(monkeypatch):
+    monkeypatch.setattr("runner.worker.sampling.MAX_SAMPLES", 50)
+    sampled, _ = sample(itertools.cycle([1000, 5000]), warmup=0, budget="1h")
+    assert (sampled.stop, len(sampled.times_us)) == ("limit", 50)

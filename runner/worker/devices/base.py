@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from runner.results.records import Metrics
+from runner.results.records import Method, Metrics
+from runner.results.warnings import CaseWarning
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,9 @@ class Timed:
 
 @dataclass(frozen=True)
 class TimerReport:
-    method: dict[str, Any]  # timer and cache as they really were, and any fallback
+    method: Method  # timer and cache as they really were, and any fallback
     metrics: Metrics = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[CaseWarning] = field(default_factory=list)
     throttled: list[int] = field(default_factory=list)  # numbered as the samples that the report was asked about
 
 
@@ -33,6 +34,9 @@ class Timer(Protocol):
 
     def sample(self, batch: int) -> float:
         """Make exactly `batch` calls, wait for them, and give the microseconds per call."""
+
+    def settling(self, elapsed_s: float) -> bool:
+        """Whether it is too early to trust the samples, after taking them for this long."""
 
     def report(self, samples: int) -> TimerReport:
         """How the last `samples` samples were taken; earlier ones were warm-up."""
@@ -50,8 +54,8 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def begin_case(self) -> None:
-        """Free what the last case held, and start counting memory anew."""
+    def begin_case(self, timer: str) -> None:
+        """Free what the last case held, start counting memory anew, and choose the stream that suits `timer`."""
 
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
         """`timer`, `cache` and `batch` are the settings of those names; None and "auto" leave the choice here."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from runner.results.records import Method
+from runner.results.warnings import warning
 from runner.units import parse_count
 from runner.worker.devices.base import Timed, Timer, TimerReport
 
@@ -57,6 +60,9 @@ class HostTimer:
                 gc.enable()
         return max(end - start, 1) / batch / 1e3
 
+    def settling(self, elapsed_s: float) -> bool:
+        return False
+
     def report(self, samples: int) -> TimerReport:
         return self._report()
 
@@ -74,9 +80,9 @@ def _flush_buffer() -> torch.Tensor:
 def queued_s() -> float:
     """How long this process's threads have been ready to run without a core. 0 where the kernel does not count it."""
     total_ns = 0
-    for path in Path("/proc/self/task").glob("*/schedstat"):
-        with contextlib.suppress(OSError, IndexError):
-            total_ns += int(path.read_text().split()[1])
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
+            total_ns += int(file.read().split()[1])
     return total_ns / 1e9
 
 
@@ -87,15 +93,15 @@ class CpuDevice:
     def synchronize(self) -> None:
         pass
 
-    def begin_case(self) -> None:
+    def begin_case(self, timer: str) -> None:
         pass
 
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
-        method = {"timer": "host", "cache": "cold" if cache == "cold" else "warm"}
+        method: Method = {"timer": "host", "cache": "cold" if cache == "cold" else "warm"}
         warnings = []
         if timer not in ("auto", "host"):
             method["fallback"] = f"{timer} needs a GPU"
-            warnings.append(f"the {timer} timer needs a GPU, so the host's clock was used. Leave measure.timer on auto")
+            warnings.append(warning("timer_needs_gpu", timer=timer))
         # add_ reads as well as writes; a plain fill may bypass the cache and evict nothing.
         flush = (lambda: _flush_buffer().add_(1)) if cache == "cold" else None
         began_s, queued_before_s = time.perf_counter(), queued_s()
@@ -103,7 +109,7 @@ class CpuDevice:
         def report() -> TimerReport:
             # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
             if not timed.several_ranks and queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
-                warnings.append("waiting for a free core may be part of the time. Stop other work, or lower `threads`")
+                warnings.append(warning("crowded_cores"))
             return TimerReport(method, warnings=warnings)
 
         return HostTimer(timed, self.synchronize, flush=flush, report=report)

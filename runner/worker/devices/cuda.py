@@ -1,5 +1,6 @@
 """A real GPU. torch owns its memory, stream, events and graphs, and CuPy launches on that same stream."""
 
+import ctypes
 import gc
 import time
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner.worker.devices.base import Timed, Timer
@@ -15,6 +17,7 @@ from runner.worker.devices.gpu import Activity, Event, Gate, NoGate, Sensors
 from runner.worker.devices.nvml import open_sensors
 from runner.worker.devices.timers import GpuTimer
 from runner.worker.probe import peak_bytes_per_s
+from runner.worker.torch_internals import free_cublas_workspaces
 
 
 class CudaDevice:
@@ -26,15 +29,14 @@ class CudaDevice:
         torch.cuda.set_device(self._index)
         self.properties: Any = torch.cuda.get_device_properties(self._index)
         self.capability: int = 10 * self.properties.major + self.properties.minor
-        self.peak_bytes_per_s = peak_bytes_per_s(self.properties)
-        self._stream = torch.cuda.Stream(self._index)  # not the default stream, which cannot be captured
+        self.peak_bytes_per_s = peak_bytes_per_s(self._index)
+        self._stream = torch.cuda.default_stream(self._index)
         self._cupy: Any = None
         self._no_cupy = ""
         try:
             import cupy
 
             cupy.cuda.Device(self._index).use()
-            self._cupy_stream = cupy.cuda.Stream.from_external(self._stream)
             self._cupy = cupy
         except Exception as error:  # torch's own ops are measured all the same
             self._no_cupy = " ".join(str(error).split())[:200]
@@ -43,22 +45,48 @@ class CudaDevice:
         self._foreign_bytes = 0  # allocated, but not by this case
         self._make_current()
 
+    @cached_property
+    def _capturable(self) -> torch.cuda.Stream:
+        """The default stream cannot be captured. Unlike torch's own streams this one is blocking, so it keeps its
+        order with the default stream, and work there breaks a capture instead of being left out of it."""
+        handle = ctypes.c_void_p()
+        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+        return torch.cuda.ExternalStream(handle.value, self._index)
+
+    @property
+    def stream_handle(self) -> int:
+        return int(self._stream.cuda_stream)
+
     def _make_current(self) -> None:
         torch.cuda.set_device(self._index)
         torch.cuda.set_stream(self._stream)
         if self._cupy:
+            streams = self._cupy.cuda.Stream
+            self._cupy_stream = streams.from_external(self._stream) if self.stream_handle else streams.null
             self._cupy_stream.use()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
-    def begin_case(self) -> None:
-        self._make_current()  # the last case's code may have left another
+    def write(self, address: int, values: np.ndarray) -> None:
+        """Copy into the device's memory."""
+        runtime = self._cupy.cuda.runtime
+        runtime.memcpy(address, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice)
+
+    def read(self, address: int, size_bytes: int) -> bytes:
+        runtime, values = self._cupy.cuda.runtime, np.empty(size_bytes, np.uint8)
+        runtime.memcpy(values.ctypes.data, address, size_bytes, runtime.memcpyDeviceToHost)
+        return values.tobytes()
+
+    def begin_case(self, timer: str) -> None:
+        # The default stream is where `kernel<<<grid, block>>>` goes, and all blocking streams keep order with it.
+        self._stream = self._capturable if timer == "graph" else torch.cuda.default_stream(self._index)
+        self._make_current()
         gc.collect()
         self.synchronize()
         self._flusher = None
         # Or only the first matrix product in a worker would be charged for cuBLAS's workspace.
-        getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+        free_cublas_workspaces()
         torch.cuda.empty_cache()
         self._foreign_bytes = torch.cuda.memory_allocated(self._index)
         self.reset_peak_memory()
@@ -83,7 +111,7 @@ class CudaDevice:
             if self._cupy is None:
                 raise NoGate(f"CuPy cannot be used ({self._no_cupy}). {cure}")
             try:
-                self._gate = SpinGate(self.capability, self._cupy_stream)
+                self._gate = SpinGate(self.capability, lambda: self._cupy_stream)
             except Exception as error:
                 raise NoGate(f"its kernel does not load ({' '.join(str(error).split())[:200]}). {cure}") from error
         return self._gate
@@ -97,15 +125,19 @@ class CudaDevice:
         self._flusher.zero_()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
-        graph = torch.cuda.CUDAGraph()
+        # torch uses the default stream as a capture begins, which a blocking stream forbids. So that one joins after.
+        graph, origin = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._index)
         collecting = gc.isenabled()
         gc.disable()  # freeing a compiled kernel unloads its module, which breaks a capture
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 # thread_local: NCCL's watchdog thread queries events meanwhile.
-                with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                    work()
+                with torch.cuda.graph(graph, stream=origin, capture_error_mode="thread_local"):
+                    self._stream.wait_stream(origin)
+                    with torch.cuda.stream(self._stream):
+                        work()
+                    origin.wait_stream(self._stream)
         finally:
             if collecting:
                 gc.enable()
@@ -113,7 +145,7 @@ class CudaDevice:
 
     @cached_property
     def _record(self) -> Callable[[Callable[[], None]], list[Activity]]:
-        from runner.worker.observers.activities import Recorder
+        from runner.worker.devices.activities import Recorder
 
         try:
             gate = self.gate()

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from statistics import median
-from typing import Any
 
+from runner.results.records import Method
+from runner.results.warnings import STAY_ON_STREAM, CaseWarning, warning
 from runner.units import format_time
 from runner.worker.devices.base import Timed
 from runner.worker.devices.gpu import GATE_TIMEOUT_S, Gate, Gpu, NoGate, TimerError
@@ -14,16 +15,17 @@ from runner.worker.devices.laps import Findings, Lap, make_calls, total
 GATED_CALLS = 64  # at a time: a full launch queue would block the host behind the closed gate
 _GRAPH_CALLS = 256
 _EMPTY_LAPS = 5
-_STRIKES = 3  # a host that is paused once must not cost the gate
+# A host that is paused once must not cost the gate, either before the samples or among them.
+_TRIALS, _STRIKES = 2, 3
 _SHORTEST_WORK_US = 0.5
 _STRAY_US, _STRAY_SHARE = 20.0, 0.1
 _LAUNCH_BOUND_SHARE = 0.9
 
 _SYNCHRONISES = (
-    "the code waits for the GPU (.item(), .cpu() or a synchronize), or is too long to queue. "
+    "the code waits for the GPU (a synchronize, a copy to the host or an allocation), or is too long to queue. "
     "Take the wait out, or set measure.timer=cupti for the kernels' time alone"
 )
-_STAY_ON_STREAM = "Launch on torch's or CuPy's current stream, or set measure.timer=cupti or host"
+_AFTERMATH = ("previous error during capture", "unjoined")
 
 
 class Bracket:
@@ -43,11 +45,12 @@ class Bracket:
 
     def _time_nothing(self) -> Lap:
         """What the events themselves read. It also tries the gate out, before any code is blamed for its failure."""
-        laps = []
+        laps, timeouts = [], 0
         for _ in range(_EMPTY_LAPS):
             began_ns = self._gpu.clock_ns()
             laps.append(self.time(lambda: None))
-            if self.gate and self._gpu.clock_ns() - began_ns > 0.9e9 * GATE_TIMEOUT_S:
+            timeouts += self._gpu.clock_ns() - began_ns > 0.9e9 * GATE_TIMEOUT_S
+            if self.gate and timeouts == _TRIALS:
                 self.drop_gate("launches block here. Unset CUDA_LAUNCH_BLOCKING, and run under no debugger")
         return Lap(median(lap.device_us for lap in laps), 0, median(lap.stray_us for lap in laps))
 
@@ -76,27 +79,21 @@ class Bracket:
 
     def gate_findings(self, laps: list[Lap]) -> Findings:
         ungated = sum(not lap.gated for lap in laps)
-        method: dict[str, Any] = {"gate": ungated == 0}
+        method: Method = {"gate": ungated == 0}
         if not ungated or (self.gate is None and self.lost is None):
             return Findings(method, [])
         reason = self.lost or "the gate timed out. Measure again on a quieter host"
         which = "the time" if ungated == len(laps) else f"{ungated} of {len(laps)} samples"
-        warning = f"no launch gate, so the host's launch cost is in {which}: {reason}"
-        return Findings({**method, "fallback": f"no gate: {reason.partition('. ')[0]}"}, [warning])
+        method["fallback"] = f"no gate: {reason.partition('. ')[0]}"
+        return Findings(method, [warning("no_gate", which=which, why=reason)])
 
-    def stream_warnings(self, laps: list[Lap]) -> list[str]:
+    def stream_warnings(self, laps: list[Lap]) -> list[CaseWarning]:
         device_us = median(lap.device_us for lap in laps)
         stray_us = median(lap.stray_us - lap.brackets * self.empty.stray_us for lap in laps)
         if stray_us > max(_STRAY_US, _STRAY_SHARE * device_us):
-            return [
-                f"the events read {format_time(device_us)}, but the GPU was busy for {format_time(stray_us)} more: "
-                f"work on another stream is missing from the time. {_STAY_ON_STREAM}"
-            ]
+            return [warning("other_stream", time=format_time(device_us), more=format_time(stray_us))]
         if median(lap.device_us / lap.brackets for lap in laps) < self.empty.device_us + _SHORTEST_WORK_US:
-            return [
-                "the time is that of two events with nothing between them: the code launches nothing, or works on "
-                f"another stream. {_STAY_ON_STREAM}"
-            ]
+            return [warning("empty_events")]
         return []
 
 
@@ -109,8 +106,11 @@ class EventWatch:
         if self.bracket.gate:
             prepare()
             make_calls(timed, 1)  # refills the memory pools: asking the driver for memory may wait for the gate
-            prepare()
-            if not self.bracket.time(partial(make_calls, timed, 1)).gated:
+            for _ in range(_TRIALS):
+                prepare()
+                if self.bracket.time(partial(make_calls, timed, 1)).gated:
+                    break
+            else:
                 self.bracket.drop_gate(_SYNCHRONISES)
 
     @property
@@ -133,12 +133,21 @@ class EventWatch:
         method, warnings = self.bracket.gate_findings(laps)
         warnings += self.bracket.stream_warnings(laps)
         launch_bound = median((lap.host_us or 0) - _LAUNCH_BOUND_SHARE * lap.device_us for lap in laps) > 0
-        if self._timed.several_ranks and launch_bound:
-            warnings.append(
-                "the calls took as long on the host as on the GPU, so this may be the rate at which Python issues "
-                "them. Unless they wait for the GPU, as a barrier does, measure.timer=graph leaves the host out"
-            )
+        if self._timed.several_ranks and launch_bound and self._timed.uncapturable is None:
+            warnings.append(warning("launch_bound"))
         return Findings({"timer": "event", **method}, warnings)
+
+
+def _first_cause(error: BaseException) -> str:
+    """Ending a broken capture raises an error of its own, which only says that there was an earlier one."""
+    while error.__context__ is not None and any(words in str(error) for words in _AFTERMATH):
+        error = error.__context__
+    cause = str(error).strip().partition("\n")[0]
+    if "legacy stream" in cause:
+        return "it uses the default stream, which no graph can hold"
+    if "previous error during capture" in cause:
+        return "a CUDA call in it failed unseen, as a launch on the default stream does in a capture"
+    return cause
 
 
 class GraphWatch:
@@ -160,14 +169,13 @@ class GraphWatch:
             self._graph = None
             try:
                 replay = self._gpu.capture(partial(make_calls, self._timed, batch))
-            except RuntimeError as error:
+            except Exception as error:
                 # No fallback: a broken capture leaves torch's allocator and generators unfit for use.
-                cause = str(error).strip().partition("\n")[0]
                 raise TimerError(
-                    f"the code cannot be captured in a graph ({cause}). Set measure.timer=event"
+                    f"the code cannot be captured in a graph ({_first_cause(error)}). Set measure.timer=event"
                 ) from error
             if replay is None:
-                raise TimerError(f"the captured graph is empty. {_STAY_ON_STREAM}")
+                raise TimerError(f"the captured graph is empty. {STAY_ON_STREAM}")
             self._graph = (batch, replay)
             replay()  # the first replay also uploads the graph
             self._prepare()

@@ -1,14 +1,15 @@
 """The launch gate: one GPU thread that holds the stream until the host writes to a flag in pinned memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from runner.protocol import KernelSource
+from runner.worker.building.builder import build
+from runner.worker.building.loading import load_kernel
 from runner.worker.devices.gpu import GATE_TIMEOUT_S
-from runner.worker.nvrtc import load_kernel
 
 GATE_KERNEL = "kernrig_gate"
 
@@ -28,15 +29,15 @@ extern "C" __global__ void kernrig_gate(const volatile long long* opened, long l
 
 
 def gate_source(capability: int) -> KernelSource:
-    return KernelSource(code=_CODE, path=None, include_dir=None, entry=GATE_KERNEL, options=(), capability=capability)
+    return KernelSource(code=_CODE, entry=GATE_KERNEL, compiler="nvrtc", capability=capability)
 
 
 class SpinGate:
     """Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it."""
 
-    def __init__(self, capability: int, cupy_stream: object) -> None:
+    def __init__(self, capability: int, cupy_stream: Callable[[], object]) -> None:
         self._stream = cupy_stream
-        self._kernel = load_kernel(gate_source(capability))
+        _, self._kernel = load_kernel(build(gate_source(capability)))
         # With unified addressing the GPU reaches pinned memory at the host's address.
         self._pinned = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._opened = self._pinned.numpy()
@@ -45,7 +46,7 @@ class SpinGate:
 
     def _launch(self) -> None:
         arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
-        self._kernel((1,), (1,), arguments, stream=self._stream)
+        self._kernel((1,), (1,), arguments, stream=self._stream())
 
     @contextmanager
     def closed(self) -> Iterator[None]:

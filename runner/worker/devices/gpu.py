@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from runner.errors import KernrigError
+
 GATE_TIMEOUT_S = 1.0
 
 
-class TimerError(RuntimeError):
+class TimerError(KernrigError):
     """The timer that was asked for cannot give a true number."""
 
 
@@ -48,6 +50,7 @@ class Reading(NamedTuple):
     temperature_c: float | None = None
     max_sm_clock_mhz: float | None = None
     clock_reasons: int | None = None
+    second_power_w: float | None = None  # the mean of the last second, where the power of the moment is not told
 
 
 class Sensors(Protocol):

@@ -1,7 +1,9 @@
 """What a GPU's timers have in common."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from runner.results.records import Method
+from runner.results.warnings import CaseWarning
 from runner.worker.devices.base import Timed
 
 
@@ -17,8 +19,8 @@ class Lap(NamedTuple):
 
 
 class Findings(NamedTuple):
-    method: dict[str, Any]
-    warnings: list[str]
+    method: Method
+    warnings: list[CaseWarning]
 
 
 class Watch(Protocol):

@@ -35,12 +35,17 @@ class NvmlSensors:
         self._handle = handle
         self._max_sm_clock_mhz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM)
 
+    def _power_now_mw(self) -> int | None:
+        fields = _ask(pynvml.nvmlDeviceGetFieldValues, self._handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        return fields[0].value.uiVal if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+
     def read(self) -> Reading:
         handle = self._handle
         reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
         if reasons is None:  # its name in drivers before 535
             reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
-        power_mw = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+        power_mw = self._power_now_mw()
+        second_mw = None if power_mw else _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
         return Reading(
             sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
             memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
@@ -48,6 +53,7 @@ class NvmlSensors:
             temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
             max_sm_clock_mhz=self._max_sm_clock_mhz,
             clock_reasons=reasons,
+            second_power_w=second_mw and second_mw / 1e3,
         )
 
     def other_processes(self) -> int:

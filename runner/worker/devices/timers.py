@@ -5,11 +5,16 @@ from functools import partial
 from statistics import median
 
 from runner.results.records import Metrics
+from runner.results.warnings import warning
 from runner.worker.devices.base import Timed, TimerReport
 from runner.worker.devices.events import EventWatch, GraphWatch, synchronises
 from runner.worker.devices.gpu import Activity, Gpu, TimerError
 from runner.worker.devices.health import Health
 from runner.worker.devices.laps import Findings, Lap, Watch, make_calls, total
+
+_LOADED_SHARE = 0.3  # of the time in which the GPU runs the code
+_LOADED_S = 0.5
+_ALIKE_LAPS, _ALIKE_S = 10, 0.02
 
 
 class HostWatch:
@@ -59,10 +64,7 @@ class ActivityWatch:
         counts = [lap.records_per_call for lap in laps]
         warnings = []
         if min(counts) != max(counts) or not float(counts[0]).is_integer():
-            warnings.append(
-                f"CUPTI gave {min(counts):g} to {max(counts):g} records a call. Unless the code's launches vary, "
-                "records were lost and the time is too low. Compare with measure.timer=event"
-            )
+            warnings.append(warning("lost_records", least=min(counts), most=max(counts)))
         return Findings({"timer": "cupti", "cupti": True}, warnings)
 
 
@@ -76,6 +78,7 @@ class GpuTimer:
         gpu.reset_peak_memory()  # the check's float64 copies are not the code's
         self._watch: Watch | None = self._choose(timer)
         self._health = Health(gpu.sensors, gpu.clock_ns)
+        self._first_sample_ns = gpu.clock_ns()
 
     def _choose(self, timer: str) -> Watch:
         gpu, timed = self._gpu, self._timed
@@ -117,6 +120,17 @@ class GpuTimer:
         self._health.after_sample()
         return lap.device_us / batch
 
+    def settling(self, elapsed_s: float) -> bool:
+        """A power limit lowers the clock only after a while and with no warning, so full load is waited out."""
+        busy_us = sum(lap.device_us for lap, _ in self._laps)
+        loaded = busy_us > _LOADED_SHARE * (self._gpu.clock_ns() - self._first_sample_ns) / 1e3
+        if loaded and elapsed_s < _LOADED_S:
+            return True
+        # A few samples may all read the same tick by chance, which would pass for precision.
+        recent = {round(lap.device_us, 3) for lap, _ in self._laps[-_ALIKE_LAPS:]}
+        alike = len(recent) == 1 and elapsed_s < _ALIKE_S
+        return alike or self._health.clock_is_moving()
+
     def report(self, samples: int) -> TimerReport:
         assert self._watch is not None
         kept = self._laps[-samples:]
@@ -125,7 +139,7 @@ class GpuTimer:
         if self._fallback:
             asked, reason = self._fallback
             method["fallback"] = "; ".join(filter(None, (f"no {asked}: {reason}", method.get("fallback"))))
-            warnings.insert(0, f"timed with events, not {asked}: {reason}. Set measure.timer=event to accept that")
+            warnings.insert(0, warning("timer_fallback", timer=asked, why=reason))
         health = self._health.summary(samples)
         metrics: Metrics = {**health.metrics, "memory_bytes": self._gpu.peak_memory_bytes()}
         if host_times_us := [lap.host_us / batch for lap, batch in kept if lap.host_us]:

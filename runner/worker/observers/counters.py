@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.config.fields import COUNTERS
 from runner.results.records import Metrics
+from runner.results.warnings import CaseWarning, warning
 from runner.worker.devices.base import Timed
 from runner.worker.devices.laps import make_calls
 from runner.worker.observers import cupti
@@ -51,25 +52,24 @@ def _read(metrics: list[str], timed: Timed, device: Any, cold: bool) -> tuple[st
         return chip, library.measure(plan, cupti.current_context(), prepare, work, device.synchronize)
 
 
-def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True) -> tuple[Metrics, list[str]]:
+def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True) -> tuple[Metrics, list[CaseWarning]]:
     """Values by the names that were asked for, and warnings. `cold` is how the cache was for the timing."""
     if timed.several_ranks:
-        return {}, ["no counters: ranks cannot replay their calls in step. Use trace=true or profile=nsys"]
+        return {}, [
+            warning("no_counters", why="ranks cannot replay their calls in step. Use trace=true or profile=nsys")
+        ]
     metrics = {name: COUNTERS.get(name, name) for name in names}
     try:
         chip, values = _read(list(dict.fromkeys(metrics.values())), timed, device, cold)
     except cupti.CuptiError as error:
-        return {}, [f"no counters: {_CURES[error.code]} ({error})" if error.code in _CURES else f"no counters: {error}"]
+        return {}, [warning("no_counters", why=f"{_CURES[error.code]} ({error})" if error.code in _CURES else error)]
     counters: Metrics = {}
     warnings = []
     for name, metric in metrics.items():
         if metric not in values:
-            warnings.append(
-                f"{chip} has no counter {metric}. A raw name needs its suffix, such as .sum or .pct; "
-                f"`ncu --query-metrics-mode all --chip {chip.lower()}` lists them"
-            )
+            warnings.append(warning("unknown_counter", chip=chip, name=metric, lower_chip=chip.lower()))
         elif math.isfinite(values[metric]):
             counters[name] = values[metric]
         else:
-            warnings.append(f"counter {name} has no value, as when the code does nothing that it counts. Leave it out")
+            warnings.append(warning("empty_counter", name=name))
     return counters, warnings

@@ -100,7 +100,7 @@ def _strings(names: Sequence[str]) -> Any:
     return (c_char_p * len(names))(*(name.encode() for name in names))
 
 
-class Plan(NamedTuple):
+class CounterPlan(NamedTuple):
     """How a chip collects some metrics. Making one needs no GPU."""
 
     host: int
@@ -161,7 +161,7 @@ class Cupti:
             return False
 
     @contextmanager
-    def plan(self, chip: str, metrics: Sequence[str]) -> Iterator[Plan]:
+    def plan(self, chip: str, metrics: Sequence[str]) -> Iterator[CounterPlan]:
         known = [metric for metric in metrics if self._has(chip, metric)]
         with self._host(chip, known) as host:
             image, passes = None, 0
@@ -170,9 +170,9 @@ class Cupti:
                 image = (c_uint8 * size)()
                 self.call("Profiler_Host_GetConfigImage", pHostObject=host, configImageSize=size, pConfigImage=image)
                 passes = self.call("Profiler_Host_GetNumOfPasses", configImageSize=size, pConfigImage=image).numOfPasses
-            yield Plan(host, known, image, passes)
+            yield CounterPlan(host, known, image, passes)
 
-    def _configure(self, profiler: dict[str, int], plan: Plan, names: Any) -> Any:
+    def _configure(self, profiler: dict[str, int], plan: CounterPlan, names: Any) -> Any:
         size = self.call(
             "RangeProfiler_GetCounterDataSize",
             **profiler, pMetricNames=names, numMetrics=len(names), maxNumOfRanges=1, maxNumRangeTreeNodes=1,
@@ -198,7 +198,12 @@ class Cupti:
         return bool(self.call("RangeProfiler_Stop", **profiler).isAllPassSubmitted)
 
     def measure(
-        self, plan: Plan, context: int, prepare: Callable[[], None], work: Callable[[], None], wait: Callable[[], None]
+        self,
+        plan: CounterPlan,
+        context: int,
+        prepare: Callable[[], None],
+        work: Callable[[], None],
+        wait: Callable[[], None],
     ) -> dict[str, float]:
         """Replay `work` until every counter has had its pass."""
         names = _strings(plan.metrics)

@@ -8,14 +8,16 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 from runner.results.measurement import TraceCount
-from runner.results.traces import Event, is_backend_event
-from runner.worker.workloads.base import Context, Workload
+from runner.results.traced_calls import traced_calls
+from runner.results.traces import TraceEvent, is_backend_event
+from runner.worker.workloads.base import Workload
+from runner.worker.workloads.context import Context
 
 _DISPATCH_PREFIX = "c10d::"
 _SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
 
 
-def count_collectives(events: list[Event], backend: str | None) -> int:
+def count_collectives(events: list[TraceEvent], backend: str | None) -> int:
     """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
     complete = [event for event in events if event.get("ph") == "X"]
     issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(_DISPATCH_PREFIX) for event in complete)
@@ -25,8 +27,10 @@ def count_collectives(events: list[Event], backend: str | None) -> int:
     return min(issued, sum(is_backend_event(event, backend) for event in complete))
 
 
-def _profiler(on_gpu: bool) -> Any:
-    return profile(activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])])
+def _profiler(on_gpu: bool, shapes: bool = False) -> Any:
+    return profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])], record_shapes=shapes
+    )
 
 
 @cache
@@ -36,11 +40,12 @@ def _load_profiler(on_gpu: bool) -> None:
         pass
 
 
-def record(workload: Workload, context: Context, calls: int, path: Path) -> TraceCount:
+def record(workload: Workload, context: Context[Any], calls: int, path: Path) -> TraceCount:
     timed, on_gpu = workload.timed, context.device.name != "cpu"
     _load_profiler(on_gpu)
     context.team.meet()
-    with _profiler(on_gpu) as profiler:
+    is_users = bool(context.team.backend) and workload.events_per_call is None
+    with _profiler(on_gpu, shapes=is_users) as profiler:
         for _ in range(calls):
             if timed.reset:
                 timed.reset()
@@ -61,4 +66,5 @@ def record(workload: Workload, context: Context, calls: int, path: Path) -> Trac
         expected=None if per_call is None else per_call * calls,
         counted=count_collectives(events, context.team.backend),
         durations_us=durations,
+        collectives=traced_calls(events, context.team.size) if is_users else [],
     )

@@ -1,1 +1,1 @@
-"""The kinds of benchmark."""
+"""What the worker of a kind builds with: its context, tensors and calls."""

@@ -20,7 +20,7 @@ def _view(tensor: torch.Tensor, arrays: str) -> Any:
         import cupy
 
         return cupy.from_dlpack(tensor.detach())
-    except TypeError as error:
+    except (TypeError, NotImplementedError) as error:
         raise BadValue(f"{arrays} has no {tensor.dtype} ({error}). Use another dtype, or arrays: torch") from None
 
 
@@ -30,6 +30,8 @@ def hand_over(value: Any, arrays: str) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         return _view(value, arrays)
+    if value is torch.bfloat16 and arrays == "cupy":  # CuPy has it from ml_dtypes, and NumPy alone does not
+        return _view(torch.empty(1, dtype=value, device="cuda"), arrays).dtype
     if isinstance(value, torch.dtype):
         return _view(torch.empty(0, dtype=value, device="cpu"), "numpy").dtype
     if type(value) in (list, tuple):

@@ -41,7 +41,7 @@ def test_without_a_gate_the_launch_cost_gets_in_and_the_result_says_so():
     assert time_us > gpu.launch_us
     assert report.method["gate"] is False
     assert report.method["fallback"] == "no gate: CuPy cannot be used"
-    assert "Install it" in report.warnings[0]
+    assert "Install it" in report.warnings[0].text
 
 
 @pytest.mark.parametrize("timer", ["event", "graph", "cupti"])
@@ -71,15 +71,15 @@ def test_a_reset_comes_before_each_call_and_its_flush_and_is_not_timed(timer):
     assert gpu.log == ["reset", "flush", "kernel"] * 2
 
 
-def test_code_that_synchronises_costs_one_timeout_and_none_of_the_samples():
+def test_code_that_synchronises_costs_two_timeouts_and_none_of_the_samples():
     gpu = SimulatedGpu()
     timer = GpuTimer(gpu, Timed(syncing(gpu)), "auto", "auto", None)
     times_us = [timer.sample(1) for _ in range(50)]
     report = timer.report(50)
-    assert 1e6 < gpu.now_us < 1.1e6
+    assert 2e6 < gpu.now_us < 2.1e6
     assert max(times_us) == approx(min(times_us))
     assert report.method["gate"] is False and "waits for the GPU" in report.method["fallback"]
-    assert "measure.timer=cupti" in report.warnings[0]
+    assert "measure.timer=cupti" in report.warnings[0].text
 
 
 def test_a_first_allocation_that_waits_is_not_taken_for_the_codes_habit():
@@ -100,8 +100,24 @@ def test_one_pause_of_the_host_does_not_cost_the_gate():
     timer = GpuTimer(gpu, Timed(call), "auto", "auto", None)
     times_us = [timer.sample(1) for _ in range(10)]
     assert times_us[-1] == approx(5 + EVENT_US)
-    assert "1 of 10 samples" in timer.report(10).warnings[0]
+    assert "1 of 10 samples" in timer.report(10).warnings[0].text
     assert timer.report(8).warnings == []
+
+
+@pytest.mark.parametrize("timer", ["event", "graph"])
+@pytest.mark.parametrize("paused_call", range(4))
+def test_one_pause_before_the_samples_costs_neither_the_gate_nor_the_graph(timer, paused_call):
+    gpu = SimulatedGpu()
+    pauses = iter([0] * paused_call + [2e6])
+
+    def call():
+        gpu.now_us += next(pauses, 0)
+        gpu.launch(5)
+
+    watch = GpuTimer(gpu, Timed(call), timer, "auto", None)
+    for _ in range(8):
+        watch.sample(1)
+    assert watch.report(5).method == {"timer": timer, "gate": True, "cache": "cold"}
 
 
 def test_code_that_starts_to_synchronise_later_loses_the_gate():
@@ -109,14 +125,14 @@ def test_code_that_starts_to_synchronise_later_loses_the_gate():
     calls = iter([lambda: gpu.launch(5)] * 4)
     _, report = measure(gpu, lambda: next(calls, syncing(gpu))(), samples=30)
     assert gpu.now_us < 3.1e6
-    assert "28 of 30 samples" in report.warnings[0]
+    assert "28 of 30 samples" in report.warnings[0].text
 
 
 def test_blocking_launches_are_not_blamed_on_the_code():
     gpu = SimulatedGpu(blocking_launches=True)
     _, report = measure(gpu, lambda: gpu.launch(5))
-    assert gpu.now_us < 1.1e6
-    assert "CUDA_LAUNCH_BLOCKING" in report.warnings[0]
+    assert gpu.now_us < 2.1e6
+    assert "CUDA_LAUNCH_BLOCKING" in report.warnings[0].text
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -152,14 +168,14 @@ def test_work_on_another_stream_is_warned_of(timer):
     gpu = SimulatedGpu()
     time_us, report = measure(gpu, lambda: (gpu.launch(10), gpu.launch(500, stream="other")), timer)
     assert time_us < 20
-    assert "another stream is missing" in report.warnings[0]
+    assert "another stream is missing" in report.warnings[0].text
 
 
 @pytest.mark.parametrize("batch", [None, 200])
 def test_a_kernel_on_another_stream_that_ends_at_once_is_warned_of_too(batch):
     gpu = SimulatedGpu()
     _, report = measure(gpu, lambda: gpu.launch(2, stream="other"), batch=batch)
-    assert "nothing between them" in report.warnings[0]
+    assert "nothing between them" in report.warnings[0].text
 
 
 @pytest.mark.parametrize(("timer", "low", "high"), [("cupti", 500, 500), ("host", 530, 540)])
@@ -184,7 +200,7 @@ def test_a_graph_of_code_that_synchronises_falls_back_on_events():
     _, report = measure(gpu, syncing(gpu), "graph")
     assert report.method["timer"] == "event"
     assert "no graph" in report.method["fallback"] and "no gate" in report.method["fallback"]
-    assert "not graph" in report.warnings[0]
+    assert "not graph" in report.warnings[0].text
 
 
 def test_ranks_that_cannot_be_captured_fall_back_on_events_without_trying():
@@ -215,7 +231,7 @@ def test_no_records_is_an_error_and_uneven_records_a_warning():
         measure(gpu, lambda: gpu.launch(5), "cupti")
     gpu, launches = SimulatedGpu(), iter([2, 2, 1])
     _, report = measure(gpu, lambda: [gpu.launch(5) for _ in range(next(launches, 2))], "cupti")
-    assert "1 to 2 records" in report.warnings[0]
+    assert "1 to 2 records" in report.warnings[0].text
 
 
 @pytest.mark.parametrize("timer", ["auto", "graph", "cupti", "host"])
@@ -233,7 +249,13 @@ def test_ranks_make_the_same_calls_whatever_their_gpus_do_and_are_never_gated(ti
 def test_a_collective_that_python_cannot_issue_fast_enough_is_warned_of(duration_us, warned):
     gpu = SimulatedGpu()
     _, report = measure(gpu, lambda: gpu.launch(duration_us), batch=20, several_ranks=True)
-    assert any("rate at which Python issues" in warning for warning in report.warnings) == warned
+    assert any(warning.code == "launch_bound" for warning in report.warnings) == warned
+
+
+def test_the_graph_timer_is_not_advised_for_what_cannot_be_captured():
+    gpu = SimulatedGpu()
+    _, report = measure(gpu, lambda: gpu.launch(5), batch=20, several_ranks=True, uncapturable="a straggler waits")
+    assert report.warnings == []
 
 
 def test_a_drain_is_inside_the_timing_once_a_batch():
@@ -250,8 +272,15 @@ def test_throttled_samples_are_flagged_and_kept():
         timer.sample(1)
     report = timer.report(5)
     assert report.throttled == [2, 3]
-    assert "power cap, down to 1200 MHz) in 2 of 5 samples" in report.warnings[0]
+    assert "power cap, down to 1200 MHz) in 2 of 5 samples" in report.warnings[0].text
     assert {"sm_clock_mhz": 1980, "power_w": 300, "temperature_c": 50}.items() <= report.metrics.items()
+
+
+@pytest.mark.parametrize(("samples", "power_w"), [(5, None), (50, 650)])
+def test_the_mean_power_of_a_second_counts_only_once_that_second_is_the_cases(samples, power_w):
+    gpu = SimulatedGpu(sensors=Sensors(COOL._replace(power_w=None, second_power_w=650)))
+    _, report = measure(gpu, lambda: gpu.launch(30_000), samples=samples)
+    assert report.metrics.get("power_w") == power_w
 
 
 def test_short_samples_share_a_reading():
@@ -273,5 +302,5 @@ def test_idling_a_set_clock_or_a_limit_that_costs_nothing_is_no_throttling(readi
 def test_company_and_silent_sensors_are_warned_of(sensors, words):
     gpu = SimulatedGpu(sensors=sensors)
     _, report = measure(gpu, lambda: gpu.launch(5))
-    assert words in report.warnings[0]
+    assert words in report.warnings[0].text
     assert gpu.log[0] == "reset peak" and report.metrics["memory_bytes"] == 4096

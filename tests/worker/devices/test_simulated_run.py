@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from tests.support.cuda_on_cpu import ROOT
+from tests.support.shipped import ROOT
 from tests.support.simulated_gpu import EVENT_US
 
 STARTUP = f"""

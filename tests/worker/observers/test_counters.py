@@ -13,9 +13,9 @@ import pytest
 from torch.autograd import DeviceType
 
 from runner.config.fields import COUNTERS
+from runner.worker.devices.activities import Recorder, device_work
 from runner.worker.devices.base import Timed
 from runner.worker.observers import cupti
-from runner.worker.observers.activities import Recorder, device_work
 from runner.worker.observers.counters import collect
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -112,7 +112,7 @@ def test_each_pass_starts_alike_and_values_come_back_under_the_names_asked_for(g
     names = ("dram__bytes_read.sum", "no__such.sum", "load_efficiency", "store_efficiency")
     values, (unknown, undefined) = collect(names, gpu.timed, gpu)
     assert values == {"dram__bytes_read.sum": 4096.0, "load_efficiency": 25.0}
-    assert "GH100 has no counter no__such.sum" in unknown and "store_efficiency has no value" in undefined
+    assert "GH100 has no counter no__such.sum" in unknown.text and "store_efficiency has no value" in undefined.text
     passes = gpu.log[gpu.log.index("SetConfig") + 1 : gpu.log.index("DecodeData")]
     assert passes == ["reset", "flush", "Start", "PushRange", "kernel", "PopRange", "Stop"] * 3
     assert gpu.log[-2:] == ["Disable", "ProfilerDeInitialize"]
@@ -138,19 +138,19 @@ def test_a_warm_timing_gets_warm_counters(gpu):
 def test_a_failure_gives_its_cure_and_no_values(gpu, changes, words):
     vars(gpu.cupti).update(changes, values={COUNTERS["l2_hit_rate"]: 50.0})
     values, (warning,) = collect(("l2_hit_rate",), gpu.timed, gpu)
-    assert values == {} and words in warning
+    assert values == {} and words in warning.text
     assert gpu.log[-1] == "ProfilerDeInitialize"
 
 
 def test_nothing_follows_a_failed_initialisation_since_it_would_crash(gpu):
     gpu.cupti.failures = {"ProfilerInitialize": 999}
-    assert "returned 999" in collect(("l2_hit_rate",), gpu.timed, gpu)[1][0]
+    assert "returned 999" in collect(("l2_hit_rate",), gpu.timed, gpu)[1][0].text
     assert gpu.log[-1] == "ProfilerInitialize"
 
 
 def test_several_ranks_make_no_calls_for_counters(gpu):
     values, (warning,) = collect(("l2_hit_rate",), Timed(gpu.timed.call, several_ranks=True), gpu)
-    assert (values, gpu.log) == ({}, []) and "in step" in warning
+    assert (values, gpu.log) == ({}, []) and "in step" in warning.text
 
 
 def test_host_events_and_annotations_are_no_device_work():
@@ -184,7 +184,7 @@ class LossyProfiler:
 
 def test_records_lost_at_a_sessions_start_never_shorten_the_time(monkeypatch):
     profiler = LossyProfiler()
-    monkeypatch.setattr("runner.worker.observers.activities.profile", profiler)
+    monkeypatch.setattr("runner.worker.devices.activities.profile", profiler)
 
     def work():
         for _ in range(3):

@@ -9,7 +9,7 @@ import torch
 
 from runner.collectives import OPS
 from runner.dtypes import parse_dtype
-from runner.worker.workloads.patterns import PERIOD, Pattern, fill, first_mismatch
+from runner.kinds.collective.patterns import PERIOD, Pattern, fill, first_mismatch
 
 ONCE = ("measure.warmup=0", "measure.samples=1")
 DTYPES = "[float64,float32,float16,bfloat16,int64,int32,int8,uint8,bool,complex64,int16,float8_e5m2]"

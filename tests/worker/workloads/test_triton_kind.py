@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.cuda_on_cpu import ROOT
+from tests.support.shipped import ROOT
 
 pytest.importorskip("triton")
 
@@ -80,3 +80,22 @@ print(compiled.asm["cubin"][:4], ".target sm_90" in compiled.asm["ptx"])
     command = [sys.executable, "-B", "-c", script]
     done = subprocess.run(command, cwd=ROOT / "examples", env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == r"b'\x7fELF' True", done.stderr
+
+
+def test_a_tile_that_triton_refuses_is_skipped_only_if_asked(measure, kernrig):
+    kernrig.write("tiles.py", TUNED.replace(TUNED.splitlines()[8], ""))
+    text = """
+        kind: triton
+        call: tiles.py:double
+        env: {TRITON_INTERPRET: 1}
+        axes: {block: [24, 32]}
+        tensors: {x: {shape: [32]}}
+        args: [x, 32]
+        kwargs: {TYPE: float32, BLOCK: block}
+        launch: {grid: 1}
+        reset: [x]
+    """
+    file = kernrig.write("tiles.yaml", text)
+    assert [each.status for each in measure(file, code=1).results] == ["error", "ok"]
+    refused, _ = measure(file, "bench.tiles.on_invalid=skip").results
+    assert refused.status == "skipped" and "power of 2" in refused.reason

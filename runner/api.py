@@ -1,0 +1,241 @@
+"""What the commands do, as functions that take requests, return data and print nothing.
+
+A failed case is a result. A bad request raises `runner.errors.ConfigError`. Pass a `Listener` to hear of progress.
+Each function imports what it needs, so that a mistake in a config is reported without waiting for the rest.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.analysis.verdict import DEFAULT_THRESHOLD
+from runner.commands.finished import Finished
+from runner.commands.listener import Listener
+from runner.config.request import Request
+from runner.config.schema import Mlflow
+from runner.results.folder import LATEST, Run, find_folder, open_runs
+
+if TYPE_CHECKING:
+    import pandas
+
+    from runner.commands.comparing import Comparison
+    from runner.importers.torch_trace import Replay
+    from runner.plan.case import Case
+    from runner.results.history import Trend
+
+__all__ = [
+    "Finished",
+    "Listener",
+    "Plan",
+    "Request",
+    "ab",
+    "bench",
+    "bisect",
+    "compare",
+    "history",
+    "import_log",
+    "import_trace",
+    "load",
+    "plan",
+    "resume",
+    "run",
+]
+
+Place = str | os.PathLike[str]
+_SILENT = Listener()
+
+
+@dataclass(frozen=True)
+class Plan:
+    cases: list[Case]  # empty on a host that only served the first of a launch
+    jobs: int
+    is_first_trial: bool  # an optimising sweeper will choose the jobs, and this is one that it might
+
+
+def _open(run: Place, output_dir: Place) -> list[Run]:
+    return open_runs(find_folder(os.fspath(run), Path(output_dir)))
+
+
+def run(request: Request, listener: Listener = _SILENT) -> Finished:
+    """Measure a run, a sweep or an optimising sweeper's trials, and store them."""
+    from runner.config.jobs import Jobs
+
+    source = Jobs(request)
+    jobs = [source.trial(None)] if source.adaptive else source.expand()
+    from runner.commands.running import Here, RunCommand, Venue
+    from runner.commands.session import conduct
+
+    venue: Venue = Here()
+    if source.remote:
+        from runner.commands.submitting import Submitter
+
+        venue = Submitter(source)
+    if source.adaptive:
+        from runner.commands.tuning import TuneCommand
+
+        return conduct(TuneCommand(source, jobs[0], request.recorded(), venue), listener)
+    return conduct(RunCommand(source, jobs, request.recorded(), venue), listener)
+
+
+def bench(subject: Any = None, /, *, name: str | None = None, listener: Listener = _SILENT, **keys: Any) -> Finished:
+    """Measure a function of this process, or a mapping of variants. `keys` are a benchmark's or the root's."""
+    from runner.commands.benching import request_for
+
+    return run(request_for(subject, name, keys), listener)
+
+
+def plan(request: Request, listener: Listener = _SILENT) -> Plan:
+    """Validate a request, compile its sources and list its cases. Nothing is measured or stored."""
+    from runner.config.jobs import Jobs
+
+    source = Jobs(request)
+    jobs = [source.trial(None)] if source.adaptive else source.expand()
+    from runner.commands.planning import plan_only
+    from runner.commands.running import vet
+
+    vet(jobs, here=False)
+    return Plan(plan_only(jobs, listener), len(jobs), source.adaptive)
+
+
+def resume(
+    run: Place = LATEST,
+    *,
+    failed: bool = False,
+    secrets: Mapping[str, Any] | None = None,
+    output_dir: Place = "outputs",
+    mlflow: Mlflow | None = None,
+    listener: Listener = _SILENT,
+) -> Finished:
+    """Measure what a stored run lacks; with `failed`, its failures too.
+
+    `secrets` has the values under `env` that were not stored, where the environment lacks them. The keys that `mlflow`
+    was given replace the run's own.
+    """
+    from runner.commands.hosts import follow_if_launched
+    from runner.commands.resuming import resume_command
+    from runner.commands.session import conduct
+
+    if followed := follow_if_launched(None):  # only the first host has the folder
+        return followed
+    folder = find_folder(os.fspath(run), Path(output_dir))
+    return conduct(resume_command(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})}), listener)
+
+
+def ab(
+    a: Request,
+    b: Request,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    max_rounds: int | None = None,
+    ignore: Collection[str] = (),
+    build: str | None = None,
+    listener: Listener = _SILENT,
+) -> Finished:
+    """Measure both sides in turn until each case is decided. The answer is in `verdicts`."""
+    from runner.config.jobs import Jobs
+
+    sources = (Jobs(a), Jobs(b))
+    from runner.commands.duel import Rules
+    from runner.commands.pairing import AbCommand
+    from runner.commands.session import conduct
+
+    words = a.recorded() if a.command_line else ["kernrig", "ab", a.as_word(), b.as_word()]
+    rules = Rules(threshold, max_rounds, ignore)
+    return conduct(AbCommand(sources, (a.revision, b.revision), words, rules, build), listener)
+
+
+def bisect(
+    good: str,
+    bad: str,
+    request: Request,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    max_rounds: int | None = None,
+    build: str | None = None,
+    listener: Listener = _SILENT,
+) -> Finished:
+    """Find the first commit after `good` that is slower. The answer is in `bisection`."""
+    from runner.config.jobs import Jobs
+
+    source = Jobs(request)
+    from runner.commands.bisecting import BisectCommand
+    from runner.commands.duel import Rules
+    from runner.commands.session import conduct
+
+    words = request.recorded() if request.command_line else ["kernrig", "bisect", good, bad, *request.recorded()[1:]]
+    return conduct(BisectCommand(source, (good, bad), words, Rules(threshold, max_rounds), build), listener)
+
+
+def history(
+    cases: str = "*",
+    *,
+    tags: Sequence[str] = (),
+    by: str | None = None,
+    threshold: float = DEFAULT_THRESHOLD,
+    output_dir: Place = "outputs",
+    listener: Listener = _SILENT,
+) -> list[Trend]:
+    """Each case's times over the stored runs, and where they changed. `by` is "commit" or "time"."""
+    from runner.commands.following import history_of
+
+    return history_of(cases, tags, by, threshold, Path(output_dir), listener.notice)
+
+
+def compare(
+    old: Place,
+    new: Place,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    ignore: Collection[str] = (),
+    fail_on: Collection[str] | None = None,
+    output_dir: Place = "outputs",
+) -> Comparison:
+    """Verdicts from two stored runs or sweeps. `fail_on` is by default that of the new one."""
+    from runner.commands.comparing import compare_runs
+
+    newer = find_folder(os.fspath(new), Path(output_dir))
+    older = find_folder(os.fspath(old), Path(output_dir), other_than=newer)
+    return compare_runs(open_runs(older), open_runs(newer), threshold, ignore, fail_on)
+
+
+def import_log(
+    *logs: Place,
+    op: str | None = None,
+    world_size: int | None = None,
+    tags: Mapping[str, str] | None = None,
+    env: Mapping[str, str] | None = None,
+    output_dir: Place = "outputs",
+    mlflow: Mlflow | None = None,
+    command_line: Sequence[str] = (),
+    listener: Listener = _SILENT,
+) -> Finished:
+    """Make a run from the output of nccl-tests or NVBench, with the labels `tags` and `env`.
+
+    `op` and `world_size` are for a log that does not tell them.
+    """
+    from runner.commands.importing import ImportCommand
+    from runner.commands.session import conduct
+    from runner.importers.files import read_files
+
+    imported = read_files([Path(log).expanduser() for log in logs], op, world_size)
+    words = Request(command_line=command_line or ("import", *map(str, logs))).recorded()
+    labels = {key: dict(given) for key, given in (("tags", tags), ("env", env)) if given}
+    return conduct(ImportCommand(imported, labels, mlflow or Mlflow(), Path(output_dir), words), listener)
+
+
+def import_trace(trace: Place, *, world_size: int | None = None) -> Replay:
+    """The collectives in a trace of torch.profiler, and a config that measures them."""
+    from runner.importers.torch_trace import read_trace
+
+    return read_trace(Path(trace).expanduser(), world_size)
+
+
+def load(run: Place = LATEST, output_dir: Place = "outputs") -> pandas.DataFrame:
+    """The results of a run or sweep, a row each. `run` is what `run()` gave, a folder, an id, or "latest"."""
+    from runner.results.frame import to_frame
+
+    return to_frame(_open(run, output_dir))

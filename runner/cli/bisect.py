@@ -1,0 +1,46 @@
+"""`kernrig bisect`."""
+
+from typing import TYPE_CHECKING
+
+from runner.cli.ab import REVISION, add_duel_flags, max_rounds_in
+from runner.cli.arguments import Parser
+from runner.cli.compare import add_threshold_flag
+from runner.cli.request import read_request
+
+if TYPE_CHECKING:
+    from runner.commands.finished import Finished
+
+_DESCRIPTION = """\
+Find the first commit after GOOD that is slower, with the verdicts of `ab`.
+
+  kernrig bisect v1.2 main bench.yaml --build make
+
+Exits 0 if it names a commit, and 1 if GOOD and BAD do not differ or it can
+only give a range."""
+
+
+def execute(arguments: list[str]) -> "Finished":
+    parser = Parser("bisect", "GOOD BAD [FILE] [NAME=VALUE...] [--build CMD] [--json]", _DESCRIPTION)
+    add_threshold_flag(parser)
+    add_duel_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print {commit, case, ratio, low, high, range, reason}")
+    options = parser.read(arguments)
+    if len(options.words) < 2:
+        parser.error("give two revisions, GOOD and BAD")
+    from runner import api
+    from runner.cli.terminal import Terminal
+
+    good, bad = (word.removeprefix(REVISION) for word in options.words[:2])
+    return api.bisect(
+        good,
+        bad,
+        read_request(options.words[2:], options, ["bisect", *arguments]),
+        threshold=options.threshold,
+        max_rounds=max_rounds_in(options),
+        build=options.build,
+        listener=Terminal(verdicts_as_json=options.json),
+    )
+
+
+def main(arguments: list[str]) -> int:
+    return execute(arguments).exit_code

@@ -1,0 +1,45 @@
+"""`kernrig history`."""
+
+import sys
+
+from runner.cli.arguments import Parser, store_arguments
+from runner.cli.compare import add_threshold_flag
+from runner.cli.outputs import add_output_flag, read_outputs
+from runner.errors import ConfigError
+
+_DESCRIPTION = """\
+Follow each case over the stored runs, and name the runs where its time changed.
+
+  kernrig history 'matmul*' --tag branch=main -o history.html"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("history", "[CASE_GLOB] [--tag NAME=VALUE] [--by commit|time] [--json] [-o FILE]", _DESCRIPTION)
+    parser.add_argument("--tag", metavar="NAME=VALUE", action="append", default=[], help="only the runs with this tag")
+    parser.add_argument("--by", choices=("commit", "time"), help="the order; by commit where every run has one")
+    add_threshold_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print {changes: [{case, device, run, commit, ratio}]}")
+    add_output_flag(parser, "also write it there, as .html, .json or .txt")
+    options = parser.read(arguments)
+    from runner import api
+    from runner.cli.terminal import Terminal, notice
+    from runner.report import history
+    from runner.report.formats import write_file
+
+    words, output_dir, _ = store_arguments(options.words)
+    if len(words) > 1:
+        parser.error("give one CASE_GLOB, in quotes")
+    renderers = {"table": history.render_text, "json": history.render_json, "html": history.render_page}
+    outputs = read_outputs(options.output, "json")
+    for path in (path for path, name in outputs if name not in renderers):
+        raise ConfigError(f"{path}: a history is written as .html, .json or .txt")
+    trends = api.history(
+        *words, tags=options.tag, by=options.by, threshold=options.threshold, output_dir=output_dir, listener=Terminal()
+    )
+    sys.stdout.write(renderers["json" if options.json else "table"](trends))
+    for path, name in outputs:
+        if path:
+            write_file(path, renderers[name](trends))
+            notice(f"Wrote {path}")
+    notice(history.summary(trends))
+    return 0

@@ -1,0 +1,179 @@
+"""A command's progress and its ending, as the command line shows them."""
+
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from runner.commands.finished import Bisection, Finished, fails_for_suspects, has_failed, is_over, shown
+from runner.commands.listener import Listener
+from runner.redaction import redact_text
+from runner.report.console import print_tables, print_verdicts
+from runner.report.tables import gpus_of, printable
+from runner.report.verdicts import count_verdicts, format_ratio
+from runner.results.folder import Run, open_runs
+from runner.results.records import Result
+from runner.results.verdicts import Verdict, as_json
+from runner.units import abridged, counted, format_time
+
+_REDRAW_S = 0.05
+_NAMED_FAILURES = 3
+
+
+def notice(text: str) -> None:
+    print(printable(redact_text(text)), file=sys.stderr, flush=True)
+
+
+def show_verdicts(verdicts: list[Verdict], in_json: bool, differences: list[str] | None = None) -> None:
+    if in_json:
+        print(as_json(verdicts, differences), end="", flush=True)
+    else:
+        print_verdicts(verdicts, sys.stdout, differences)
+
+
+def _show_bisection(found: Bisection, in_json: bool) -> None:
+    if in_json:
+        print(json.dumps(asdict(found), indent=2))
+    elif found.commit:
+        print(f"The first slow commit is {found.commit}\n  {printable(found.reason)}")
+        print(f"  {printable(str(found.case))}: {format_ratio(found.ratio or 1)}")
+    else:
+        print(f"No commit is named: {printable(found.reason)}.")
+        print(*(["It is one of:", *(f"  {commit}" for commit in found.range)] if found.range else []), sep="\n")
+    sys.stdout.flush()
+
+
+def _describe(result: Result, with_host: bool) -> str:
+    text = result.case
+    if gpus := gpus_of(result):
+        text += f" on {gpus}"
+    elif with_host:
+        text += f" on {result.host} {result.device}"
+    elif ":" in result.device:
+        text += f" on {result.device}"
+    if result.round:
+        text += f" round {result.round + 1}"
+    if result.status != "ok":
+        reason = str(result.reason).partition("\n")[0]
+        return f"{text}: {result.status}: {reason}"
+    return f"{text}: {format_time(result.metrics['time_us']) if 'time_us' in result.metrics else 'profiled'}"
+
+
+def _tally(runs: Sequence[Run]) -> str:
+    results = [result for run in runs for result in run.results]
+    counts = Counter(result.status for result in results)
+    text = ", ".join(f"{counts[status]:,} {status}" for status in sorted(counts, key=lambda status: status != "ok"))
+    if failed := list(dict.fromkeys(result.bench for result in results if result.failed)):
+        text += f" (failed: {abridged(failed, _NAMED_FAILURES)})"
+    elif results and has_failed(runs):
+        strict = any(map(fails_for_suspects, runs))
+        text += f" (fail_on has {'suspect' if strict else 'skipped'})" if counts["ok"] else " (nothing was measured)"
+    return text or "nothing was measured"
+
+
+class _Bar:
+    """Drawn only on a terminal, and only when asked, so that no thread of ours runs beside a measurement."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._drawn_at = 0.0
+
+    def _start(self) -> None:
+        from rich import progress
+        from rich.console import Console
+        from rich.table import Column
+
+        name = Column(ratio=1, no_wrap=True, overflow="ellipsis")
+        self._bar = progress.Progress(
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False, table_column=name),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stdout=False,
+        )
+        self._bar.add_task("")
+        self._bar.start()
+
+    def draw(self, done: int, total: int, text: str, force: bool) -> None:
+        if not sys.stderr.isatty():
+            return
+        if self._bar is None:
+            self._start()
+        if force or time.monotonic() - self._drawn_at > _REDRAW_S:
+            self._bar.update(0, total=total, completed=done, description=printable(text), refresh=True)
+            self._drawn_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar = None
+
+
+class Terminal(Listener):
+    """Tables and verdicts go to stdout. Progress goes to stderr: a bar on a terminal, or a line for each result."""
+
+    def __init__(self, verdicts_as_json: bool = False) -> None:
+        self._verdicts_as_json = verdicts_as_json
+        self._bar = _Bar()
+        self._total = self._done = 0
+        self._hosts: set[str] = set()
+
+    def notice(self, text: str) -> None:
+        notice(text)
+
+    def built(self, count: int, total: int, entry: str | None) -> None:
+        self._bar.draw(count, total, f"built {entry}" if entry else "building", force=True)
+        if count == total:
+            self._bar.close()
+
+    def expect(self, count: int) -> None:
+        self._total += count
+
+    def begin(self, case: str, new_series: bool = False) -> None:
+        self._bar.draw(self._done, self._total, case, new_series)
+
+    def measured(self, result: Result, is_one_of_many: bool = False) -> None:
+        self._done += 1
+        self._hosts.add(result.host)
+        if result.failed or not (is_one_of_many or sys.stderr.isatty()):
+            notice(f"[{self._done}/{self._total}] {_describe(result, len(self._hosts) > 1)}")
+
+    def idle(self) -> None:
+        self._bar.close()
+
+    def stopped(self, folder: Path, cause: BaseException, resumable: bool) -> None:
+        runs = open_runs(folder)
+        if resumable:
+            print_tables(runs, sys.stdout)
+        advice = f"Finish with: kernrig resume {shown(folder)}" if resumable else f"Results: {shown(folder)}"
+        notice(f"{'Interrupted' if isinstance(cause, KeyboardInterrupt) else 'Stopped'}: {_tally(runs)}. {advice}")
+
+    def finished(self, finished: Finished) -> None:
+        runs, folder = finished.runs, shown(Path(finished))
+        if found := finished.bisection:
+            _show_bisection(found, self._verdicts_as_json)
+            headline = counted(len(runs) // 2, "comparison")
+        elif finished.verdicts is None:
+            print_tables(runs, sys.stdout)
+            headline = _tally(runs)
+        else:
+            show_verdicts(finished.verdicts, self._verdicts_as_json)
+            headline = count_verdicts(finished.verdicts)
+        for link in (finished.curves or "").splitlines():
+            notice(link)
+        if problem := finished.mlflow_problem:
+            notice(f"The copy in MLflow is incomplete ({problem}). Complete it with: kernrig sync {folder}")
+        if unfinished := sum(not is_over(run) for run in runs):
+            headline += f"; {unfinished} of {counted(len(runs), 'job')} did not finish (kernrig resume)"
+        notice(f"{headline}. Results: {folder}")
+
+    def elsewhere(self) -> "Terminal":
+        return Terminal()

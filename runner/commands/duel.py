@@ -1,0 +1,218 @@
+"""Two jobs measured in pairs until every case is decided. `ab` is one duel, and `bisect` several."""
+
+import contextlib
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runner.analysis.matching import lone_differences, match
+from runner.analysis.paired import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
+from runner.analysis.sameness import Ran
+from runner.analysis.stored import device_label
+from runner.analysis.verdict import DEFAULT_THRESHOLD, fails
+from runner.commands.contest import Contest, judge_rounds
+from runner.commands.doubts import IDENTICAL, lacks_function, weigh_folders, weigh_revisions, weigh_warnings
+from runner.commands.finished import has_failed
+from runner.commands.measuring import running
+from runner.commands.planning import plan_jobs
+from runner.commands.rounds import Sides
+from runner.commands.session import Session
+from runner.config.benchmark import Benchmark
+from runner.config.resolve import Job, variants_of
+from runner.errors import ConfigError
+from runner.plan.case import Case
+from runner.results.records import Result
+from runner.results.verdicts import Verdict
+from runner.results.writer import writing
+from runner.units import Scalar, counted
+
+# Processes differ more than samples do, so the time goes into many short rounds.
+_SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
+_SHARED_BATCH = 8  # sides whose times are further apart than this keep their own batches
+_ROOM = 4  # taking turns needs the memory of both sides, and of their checks
+_TOLD_EVERY = 24  # rounds
+_SAME_MODULES = "both sides load the same code, so only data or child processes can differ"
+_ABSENT = ("No such file", "FileNotFoundError")
+_NOT_CHECKED_OUT = "A checkout lacks what git ignores: make that with --build, or give its whole path"
+
+
+@dataclass(frozen=True)
+class Rules:
+    threshold: float = DEFAULT_THRESHOLD
+    max_rounds: int | None = None
+    ignored: Collection[str] = ()
+
+
+def with_short_rounds(job: Job) -> Job:
+    """The job as `ab` measures it, which is also what it stores."""
+
+    def shortened(name: str, label: str | None, benchmark: Benchmark) -> Benchmark:
+        unset = {
+            field: value
+            for key, (field, value) in _SHORT_ROUND.items()
+            if not job.origins.is_set_in(name, label, ("measure", key))
+        }
+        return benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=unset)})
+
+    benches = {}
+    for name, whole in job.config.bench.items():
+        variants = {label: shortened(name, label, variant) for label, variant in whole.variants.items()}
+        benches[name] = shortened(name, next(iter(variants), None), whole).model_copy(update={"variants": variants})
+    measure = shortened("", None, Benchmark(measure=job.config.measure)).measure
+    return replace(job, config=job.config.model_copy(update={"bench": benches, "measure": measure}))
+
+
+def rounds_of(jobs: Sequence[Job], rules: Rules) -> tuple[int, int]:
+    """At most and at least. It also refuses what cannot be compared."""
+    if any(job.config.profile.active for job in jobs):
+        raise ConfigError("times from profile mode are no measurements, so `ab` cannot compare them")
+    variants = (each for job in jobs for whole in job.config.bench.values() for each in variants_of(whole).values())
+    if any(each.measure.duration_s for each in variants):
+        raise ConfigError("`ab` takes many short rounds, so it cannot soak. Leave out measure.duration")
+    if any("suspect" in job.config.fail_on for job in jobs):
+        raise ConfigError("`ab` names no suspects, so fail_on=suspect could never fail")
+    least = max(job.config.rounds for job in jobs)
+    most = rules.max_rounds or max(DEFAULT_MAX_ROUNDS, least)
+    if most > MOST_ROUNDS:
+        raise ConfigError(f"{'--max-rounds' if rules.max_rounds else 'in `ab`, rounds'} can be {MOST_ROUNDS} at most")
+    return most, least
+
+
+class Duel:
+    """Making one plans both sides. With `only`, the other cases are left out."""
+
+    def __init__(self, session: Session, jobs: Sequence[Job], rules: Rules, only: Verdict | None = None) -> None:
+        self._session, self._jobs, self._rules, self._only = session, jobs, rules, only
+        plans = self._plans = plan_jobs(session.fleet, jobs, session.listener)
+        # Two files of one benchmark each are two versions of it, whatever they are called.
+        by_name = any(len(job.config.bench) > 1 for job in jobs)
+        differing = lone_differences(plans[0], plans[1])
+        pairs = match(plans[0], plans[1], lambda case: case, {*rules.ignored, *differing}, by_name)
+        if differing:
+            session.listener.notice(
+                f"note: the sides differ in {', '.join(differing)}, so cases are matched without that"
+            )
+        if not any(old and new for old, new in pairs):
+            firsts = " and ".join(cases[0].name if cases else "nothing" for cases in plans)
+            raise ConfigError(f"the sides have no case in common: they begin with {firsts}. See --ignore")
+        several = any(len({case.host for case in cases}) > 1 for cases in plans)
+        self._contests = [Contest((old, new), device_label(new or old, several)) for old, new in pairs]
+        if only:
+            self._contests = [
+                each
+                for each in self._contests
+                if (new := each.cases[1]) and (new.name, each.device) == (only.case, only.device)
+            ]
+
+    def create_runs(self, number: int, logs: Sequence[Path | None], **swept: Scalar) -> None:
+        """They are the jobs `number` and the next. `logs` are those of their builds."""
+        sides = [replace(job, swept={**swept, "side": name}) for job, name in zip(self._jobs, "AB", strict=True)]
+        self.writers = [self._session.create_run_of(number + index, job) for index, job in enumerate(sides)]
+        for writer, log in zip(self.writers, logs, strict=True):
+            if log:
+                with writing(writer.path):
+                    shutil.copy(log, writer.path / "logs" / "build.log")
+
+    def _can_take_turns(self, cases: Sequence[Case], firsts: Sequence[Result]) -> bool:
+        """On a GPU, two contexts would cost memory and switches, and its times are steady anyway."""
+        machine = self._session.fleet.survey(cases[0].benchmark)[0]
+        return all(
+            [seat.machine for seat in case.seats] == [0]
+            and not (case.on_gpu or case.benchmark.measure.isolate or case.benchmark.trace)
+            and not {"restored"} & first.method.keys()
+            and "busy_thread" not in first.warning_codes
+            and first.metrics.get("memory_bytes", 0) * 2 * _ROOM < machine.memory_bytes
+            for case, first in zip(cases, firsts, strict=True)
+        )
+
+    def _try_out(self, sides: Sides, contest: Contest) -> None:
+        """A first run of each side, which finds the batch. It is kept only if it leaves nothing to compare."""
+        tried = [sides.measure(side, case, 0, None) if case else None for side, case in enumerate(contest.cases)]
+        firsts = [measured[0] for measured in tried if measured and measured[0].status == "ok"]
+        if len(firsts) == len(tried):
+            cases = [case for case in contest.cases if case]
+            batches, times = [first.method["batch"] for first in firsts], [first.metrics["time_us"] for first in firsts]
+            contest.batches = batches if max(times) > _SHARED_BATCH * min(times) else [max(batches)] * 2
+            contest.takes_turns = self._can_take_turns(cases, firsts)
+            ran = zip(cases, self._jobs, sides.loaded, strict=True)
+            contest.ran = [Ran.of(case, job.config.seed, loaded) for case, job, loaded in ran]
+            weigh_warnings(contest, firsts)
+            if contest.open:
+                return
+        old_case, old = contest.cases[0], tried[0]
+        if self._jobs[0].tree and old_case and old and firsts and lacks_function(old_case, old[0]):
+            tried[0] = old[0].model_copy(update={"status": "skipped"}), None
+        self._session.listener.expect(sum(map(bool, tried)))
+        kept = zip(range(2), contest.cases, tried, strict=True)
+        results = [sides.record(side, case, found) if case and found else None for side, case, found in kept]
+        if contest.open:
+            contest.settle(*results)
+        if self._jobs[0].tree and (found := contest.verdict) and any(each in str(found.reason) for each in _ABSENT):
+            contest.verdict = replace(found, reason=f"{found.reason}. {_NOT_CHECKED_OUT}")
+
+    def _play(self, sides: Sides, contest: Contest, number: int) -> None:
+        cases = [case for case in contest.cases if case]
+        measured = sides.in_turns(cases, number, contest.batches) if contest.takes_turns else None
+        contest.takes_turns = measured is not None
+        measured = measured or sides.one_after_the_other(cases, number, contest.batches)
+        results = [sides.record(side, cases[side], measured[side]) for side in range(2)]
+        if any(result.status != "ok" for result in results):
+            contest.settle(*results)
+            return
+        for kept, result in zip(contest.results, results, strict=True):
+            kept.append(result)
+
+    def _reached(self) -> list[Verdict]:
+        return [contest.verdict for contest in self._contests if contest.verdict]
+
+    def _undecided(self) -> list[Contest]:
+        return [contest for contest in self._contests if contest.open]
+
+    def _weigh_code(self) -> None:
+        contests, notice = self._undecided(), self._session.listener.notice
+        if self._jobs[0].tree:
+            identical, remark = weigh_revisions(contests, self._jobs, notice, bool(self._only)), _SAME_MODULES
+        else:
+            identical, remark = weigh_folders(contests), IDENTICAL
+        if identical:
+            notice(f"note: in {len(identical)} of {counted(len(contests), 'case')} {remark}")
+        for contest in identical:
+            contest.remarks.append(remark)
+
+    def _decide(self) -> None:
+        listener = self._session.listener
+        sides = Sides(self._session, self._jobs, self.writers, self._plans)
+        for contest in self._contests:
+            self._try_out(sides, contest)
+        self._weigh_code()
+        most, least = rounds_of(self._jobs, self._rules)
+        test = Sequential(len(self._undecided()), most, least)
+        if least not in (1, test.first):
+            listener.notice(
+                f"note: rounds is {least}, but the first verdict comes after {test.first}. See --max-rounds"
+            )
+        listener.expect(2 * test.first * len(self._undecided()))
+        for played in range(1, most + 1):
+            listener.expect(2 * len(self._undecided()) if played > test.first else 0)
+            for contest in self._undecided():
+                self._play(sides, contest, played - 1)
+                if contest.open and test.looks_at(played):
+                    judge_rounds(contest, test, self._rules.threshold)
+            has_failure = played >= test.first and fails(self._reached(), strict=False)
+            if not (undecided := len(self._undecided())) or (self._jobs[1].config.fail_fast and has_failure):
+                return
+            if played % _TOLD_EVERY == 0:
+                listener.notice(f"after {played} rounds, {undecided} of {len(self._contests)} undecided")
+
+    def fight(self) -> list[Verdict]:
+        session = self._session
+        session.publisher.wait()
+        with contextlib.ExitStack() as stack:
+            for job, writer in zip(self._jobs, self.writers, strict=True):
+                stack.enter_context(session.calling_back(job, writer))
+                stack.enter_context(running(writer))
+            self._decide()
+            for writer in self.writers:
+                writer.update(status="failed" if has_failed([writer.snapshot()]) else "finished")
+        return self._reached()

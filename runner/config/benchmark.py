@@ -1,0 +1,258 @@
+"""The keys that every kind has. Once resolved, each benchmark and variant is whole, with its own settings."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny
+
+from runner.config.axes import AxisKeys
+from runner.config.fields import (
+    Expression,
+    Flag,
+    Folder,
+    Function,
+    Listed,
+    Points,
+    Text,
+    Tolerance,
+    as_list,
+    shorthand,
+)
+from runner.config.kinds import load_kind, parse_kind
+from runner.config.reader import KeyPath
+from runner.config.settings import Model, Settings
+from runner.errors import BadValue
+
+PLACE_NAMES = ("device_name", "hosts")  # that `where` and `require` see, unless the benchmark has its own
+Problems = Iterator[tuple[KeyPath, str]]
+Uses = Iterator[tuple[KeyPath, Any, list[str]]]
+
+
+class Check(Model):
+    enabled: Flag = Field(
+        default=True, description="Whether the answer is checked. `check: false` is short for `enabled: false`."
+    )
+    expect: dict[str, Expression] = Field(
+        default={},
+        description="Maps a tensor's name, or `result`, to its right value. That is an expression over the inputs "
+        "as they were before the call.",
+    )
+    reference: Function | None = Field(
+        default=None,
+        description="A function or a module class that gives the right answer. It gets copies of the same arguments.",
+    )
+    variant: Text | None = Field(default=None, description="The variant whose answer the other variants must give.")
+    against: dict[str, Any] | None = Field(
+        default=None, description="Do not set this. kernrig stores the keys of `check.variant` here."
+    )
+    rtol: Tolerance | None = Field(
+        default=None, description="The relative tolerance: a number or an expression. By default it follows the dtype."
+    )
+    atol: Tolerance | None = Field(
+        default=None,
+        description="The absolute tolerance: a number or an expression. By default it is `rtol` times the usual "
+        "size of the expected values.",
+    )
+    ignore: Annotated[list[Text], Listed] = Field(
+        default=[],
+        description="What is not compared: a tensor's name, a gradient such as `x.grad`, `result`, or a part such "
+        "as `result 1`.",
+    )
+    repeat: Flag = Field(
+        default=True,
+        description="`false` checks only the first call, for code that keeps a state between calls on purpose.",
+    )
+
+
+class Requirement(Model):
+    that: Expression = Field(
+        description="A condition on the metrics and the case's names, such as `time_us < 100`. In a list, all must "
+        "hold."
+    )
+    where: Expression = Field(
+        default=None, description="A condition that chooses the cases that must meet `that`. By default all must."
+    )
+
+
+_Condition = Requirement | str | bool
+Requirements = Annotated[
+    list[Annotated[Requirement, shorthand("that", _Condition)]],
+    BeforeValidator(as_list, json_schema_input_type=list[_Condition] | _Condition | None),
+]
+
+
+class Pairing(NamedTuple):
+    """A benchmark has a case for each pair of these."""
+
+    units: str  # hosts or ranks
+    rounds: int | None  # after so many, only the doubtful are measured again
+
+
+def parse_benchmark(data: Any) -> "Benchmark":
+    """A whole benchmark, as the spec of its kind."""
+    if isinstance(data, Benchmark):
+        return data
+    if not isinstance(data, dict) or "kind" not in data:
+        raise BadValue("a benchmark needs `kind`")
+    benchmark: Benchmark = load_kind(data["kind"]).spec.model_validate(data)
+    return benchmark
+
+
+OfItsKind = (BeforeValidator(parse_benchmark), SerializeAsAny())  # type: ignore[type-arg]
+
+
+class Benchmark(Settings):
+    """A kind's spec adds its own keys, and overrides the class variables and methods."""
+
+    axis_keys: ClassVar[AxisKeys] = {}  # in the order in which they stand in a case's name
+    alternatives: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # setting the one key takes the others away
+    extension_keys: ClassVar[Collection[KeyPath]] = ()  # whose function may be in a C++ or CUDA file
+    metric_names: ClassVar[tuple[str, ...]] = ()  # of the kind's own metrics, for `require` and `objective`
+    default_x: ClassVar[str | None] = None
+    fallback_x: ClassVar[str | None] = None  # for a case that does not use the x axis
+
+    kind: Annotated[str, PlainValidator(parse_kind, json_schema_input_type=str)] | None = Field(
+        default=None,
+        description="What is measured: `python`, `cuda`, `triton`, `collective`, or a kind that a package adds. "
+        "Every benchmark needs one.",
+    )
+    description: Text = Field(
+        default="", description="One line about the benchmark, for `kernrig list`, the report and MLflow."
+    )
+    folder: Folder | None = Field(
+        default=None,
+        description="The folder in which its Python modules are looked up. By default it is the folder of the YAML "
+        "file.",
+    )
+
+    axes: dict[str, Any] = Field(
+        default={},
+        description="Maps a name to a value, a list or a range such as `1KiB..1MiB:x4`. Each combination of values "
+        "is a case.",
+    )
+    points: Points = Field(
+        default=[],
+        description="Rows of values that vary together, such as `[{m: 1, n: 2}]`, or a CSV or JSON file of rows. "
+        "Each row is combined with `axes`.",
+    )
+    let: dict[str, Expression] = Field(
+        default={}, description="Maps a name to an expression over the axes. Other expressions can then use that name."
+    )
+    where: Expression = Field(default=None, description="A condition on the axes. Only the cases that meet it are run.")
+    x: Text | None = Field(
+        default=None,
+        description="The axis that curves run along, which must have whole numbers. By default it is `size` for a "
+        "collective, and otherwise the first such axis.",
+    )
+    variants: dict[str, Annotated["Benchmark", *OfItsKind]] = Field(
+        default={},
+        description="Maps a name to keys that replace the benchmark's own. Speed-ups are over the first variant.",
+    )
+
+    check: Annotated[Check | None, shorthand("enabled", Check | Flag | None)] = Field(
+        default=None,
+        description="What the right answer is. A case that gives another is `wrong`. A collective has a check of "
+        "its own, which `false` turns off.",
+    )
+    require: Requirements = Field(
+        default=[],
+        description="Conditions on the metrics, such as `time_us < 100`. A case that does not meet one is `missed`, "
+        "and the run fails.",
+    )
+    metrics: dict[str, Expression] = Field(
+        default={},
+        description="Metrics of your own. Each is an expression over the measured metrics and the case's names.",
+    )
+
+    @classmethod
+    def keys_among(cls, requested: Collection[str]) -> AxisKeys:
+        return {name: key for name, key in cls.axis_keys.items() if not key.on_request or name in requested}
+
+    @property
+    def active_keys(self) -> AxisKeys:
+        """The keys that make an axis in this benchmark."""
+        return self.keys_among([name for name in self.axis_keys if getattr(self, name, None) is not None])
+
+    @property
+    def against(self) -> "Benchmark | None":
+        """The variant that its check holds it against."""
+        return parse_benchmark(self.check.against) if self.check and self.check.against else None
+
+    @property
+    def companion_name(self) -> str | None:
+        """Another benchmark of the config that runs in this one's cases. Its keys go under `companion_keys`."""
+        return None
+
+    @property
+    def companion(self) -> "Benchmark | None":
+        return None
+
+    @property
+    def embedded(self) -> list["Benchmark"]:
+        """The benchmarks whose code it runs beside its own."""
+        return [each for each in (self.against, self.companion) if each]
+
+    @property
+    def pairing(self) -> "Pairing | None":
+        return None
+
+    @classmethod
+    def axis_defaults(cls, written: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that depend on its other keys."""
+        return {}
+
+    def is_checked(self, names: Mapping[str, Any]) -> bool:
+        """The variant that the others are held against is not held against itself."""
+        check = self.check
+        return bool(check and check.enabled and (check.variant is None or check.variant != names.get("variant")))
+
+    @property
+    def point_names(self) -> list[str]:
+        return list(self.points[0]) if self.points else []
+
+    @property
+    def env_axes(self) -> dict[str, tuple[str | None, ...]]:
+        return {name: values for name, values in self.env.items() if isinstance(values, tuple)}
+
+    @property
+    def axis_names(self) -> list[str]:
+        return [*self.axes, *self.point_names, *self.env_axes]
+
+    @classmethod
+    def not_inherited(cls, variant: Mapping[str, Any], changes_kind: bool) -> set[str]:
+        """The keys of its benchmark that a variant of this kind does without."""
+        return {other for key, others in cls.alternatives.items() if variant.get(key) is not None for other in others}
+
+    def uses_axis(self, name: str, values: Mapping[str, Any] | None = None) -> bool:
+        """Whether the axis means anything to the case with these values, or without them, to any case."""
+        return True
+
+    def unshown_values(self) -> dict[str, object]:
+        """A case's name leaves out an axis that has this value."""
+        return {}
+
+    def declarations(self) -> Iterator[tuple[KeyPath, str]]:
+        """The names that expressions can use, each with the key that brings it in."""
+        yield from ((("axes", name), name) for name in self.axes)
+        yield from ((("points", 0, name), name) for name in self.point_names)
+        yield from ((("env", name), name) for name in self.env_axes)
+        yield from ((("let", name), name) for name in self.let)
+
+    def expressions(self, scalars: list[str]) -> Uses:
+        """Each expression with its key, and the names that it may use. `scalars` are the names of the case."""
+        yield ("where",), self.where, [*scalars, *PLACE_NAMES]
+        yield from ((("let", name), value, scalars) for name, value in self.let.items())
+
+    def problems(self) -> Problems:
+        """What is wrong beyond the types of the keys, each with its key."""
+        if self.check and self.check.enabled and self.check.model_fields_set - {"enabled"}:
+            yield ("check",), f"a {self.kind} benchmark has no tensors to check; `check` can only be true or false"
+
+    def losses(self) -> Problems:
+        """The keys that are allowed but have no effect. Each gets a notice."""
+        yield from ()
+
+    def lacks_one_of(self, *keys: str) -> Problems:
+        if sum(getattr(self, key) is not None for key in keys) != 1:
+            wanted = " or ".join(f"`{key}`" for key in keys)
+            yield (), f"a {self.kind} benchmark needs {f'either {wanted}' if len(keys) > 1 else wanted}"

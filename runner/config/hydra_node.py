@@ -1,0 +1,133 @@
+"""What kernrig does with the keys under `hydra`: a resolver, callbacks, and a notice for each key of no effect."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from runner.config.hydra_internals import Callbacks
+from runner.config.origins import Origins
+from runner.errors import ConfigError
+
+INSTEAD = {
+    "hydra.searchpath": "--config-dir",
+    "hydra.run.dir": "output_dir=",
+    "hydra.sweep.dir": "output_dir=",
+}
+_ALWAYS_USED = ("hydra.mode", "hydra.callbacks", "hydra.job.env_set", "hydra.job.env_copy", "hydra.job.name")
+_USED_IN_SWEEPS = ("hydra.launcher", "hydra.sweeper")
+# kernrig does this anyway, so there is nothing to tell.
+_AS_IT_IS = {"hydra.job.chdir": "false"}
+
+
+def for_job(config: DictConfig, number: int) -> DictConfig:
+    """The `hydra` node as one job sees it, in a config that holds nothing else."""
+    own = copy.deepcopy(OmegaConf.masked_copy(config, ["hydra"]))
+    with read_write(own.hydra), open_dict(own.hydra):
+        own.hydra.job.num, own.hydra.job.id = number, str(number)
+    return own
+
+
+@contextlib.contextmanager
+def resolving(node: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:...}` read this node. The program that imports kernrig may have a Hydra config of its own."""
+    holder = HydraConfig.instance()
+    before = holder.cfg
+    holder.set_config(node)
+    try:
+        yield
+    finally:
+        holder.cfg = before
+
+
+def variables_of(config: DictConfig) -> Any:
+    """hydra.job.env_set, with its interpolations still to be resolved."""
+    return OmegaConf.to_container(config.hydra.job.env_set)
+
+
+def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield from _leaves(value, f"{name}.{key}")
+    else:
+        yield name, node
+
+
+def unused_keys(origins: Origins, arguments: Mapping[str, str], multirun: bool) -> list[str]:
+    """`arguments` has the name and the text of each of Hydra's overrides."""
+    given = {name.replace("/", "."): (f"argument {name}={text}", text) for name, text in arguments.items()}
+    for package, document in origins.files:
+        for name, value in _leaves(document.data.get("hydra", {}) if not package else {}, "hydra"):
+            given.setdefault(name, (origins.explain(name.split("."), ""), value))
+        for entry in (each for each in document.data.get("defaults") or () if isinstance(each, dict)):
+            for group, option in entry.items():
+                if (name := group.removeprefix("override ").lstrip("/")).startswith("hydra/"):
+                    given.setdefault(name.replace("/", "."), (f"{document.path.name}: {name}", option))
+    notices = []
+    for name, (place, value) in given.items():
+        if name.startswith(_ALWAYS_USED) or _AS_IT_IS.get(name) == str(value).lower():
+            continue
+        if not name.startswith(_USED_IN_SWEEPS):
+            advice = f". Use {INSTEAD[name]}" if name in INSTEAD else ""
+            notices.append(f"{place} has no effect in kernrig{advice}")
+        elif not multirun and value != "basic":
+            notices.append(f"{'.'.join(name.split('.')[:2])} has no effect without -m")
+    return list(dict.fromkeys(notices))
+
+
+class Hooks:
+    """The callbacks under hydra.callbacks. Each gets the resolved config, with the `hydra` node."""
+
+    def __init__(self, config: DictConfig, multirun: bool) -> None:
+        self._config, self._multirun = config, multirun
+        try:
+            with resolving(for_job(config, 0)):
+                self._callbacks = Callbacks(config)
+        except (HydraException, ImportError) as error:
+            advice = ". Its module must be installed or on PYTHONPATH" if "Error locating" in str(error) else ""
+            raise ConfigError(f"hydra.callbacks: {' '.join(str(error).split())}{advice}") from None
+
+    def _whole(self, data: dict[str, Any], number: int, folder: Path | None) -> DictConfig:
+        whole = for_job(self._config, number)
+        with read_write(whole), open_dict(whole), read_write(whole.hydra):
+            whole.merge_with(data)
+            if folder is not None:
+                whole.hydra.runtime.output_dir = str(folder).replace("${", "\\${")
+        return whole
+
+    @contextlib.contextmanager
+    def around_run(self, data: dict[str, Any]) -> Iterator[None]:
+        """`data` is the first job's config."""
+        callbacks, whole = self._callbacks, self._whole(data, 0, None)
+        start, end = (callbacks.on_run_start, callbacks.on_run_end)
+        if self._multirun:
+            start, end = (callbacks.on_multirun_start, callbacks.on_multirun_end)
+        start(config=whole, config_name=None)
+        try:
+            yield
+        finally:
+            end(config=whole, config_name=None)
+
+    @contextlib.contextmanager
+    def around_job(self, data: dict[str, Any], number: int, folder: Path, result: Callable[[], Any]) -> Iterator[None]:
+        """What `result` gives afterwards is the job's return value."""
+        whole = self._whole(data, number, folder)
+        returned = JobReturn(cfg=whole, hydra_cfg=whole, working_dir=os.getcwd(), task_name="kernrig")
+        task: Any = result
+        with resolving(whole):
+            self._callbacks.on_job_start(config=whole, task_function=task)
+            try:
+                yield
+                returned.return_value, returned.status = result(), JobStatus.COMPLETED
+            except BaseException as error:
+                returned.return_value, returned.status = error, JobStatus.FAILED
+                raise
+            finally:
+                self._callbacks.on_job_end(config=whole, job_return=returned)

@@ -1,0 +1,38 @@
+"""What to run, as the command line says it."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.redaction import redact_argument
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path | None = None
+    overrides: Sequence[str] = ()  # NAME=VALUE
+    multirun: bool = False
+    config_dirs: Sequence[Path] = ()
+    command_line: Sequence[str] = ()  # the words that it was read from, if it was
+    data: Mapping[str, Any] | None = None  # in place of a file: what one would hold
+    revision: str | None = None  # for a side of `ab`: the git revision that its code is taken from
+
+    def _words(self) -> list[str]:
+        folders = [f"--config-dir={folder}" for folder in self.config_dirs]
+        return [
+            *([f"git:{self.revision}"] if self.revision else []),
+            *([str(self.file)] if self.file else []),
+            *self.overrides,
+            *folders,
+            *(["-m"] if self.multirun else []),
+        ]
+
+    def recorded(self) -> list[str]:
+        """The command that is stored with the run."""
+        return [redact_argument(word) for word in ("kernrig", *(self.command_line or self._words()))]
+
+    def as_word(self) -> str:
+        """As one side of `ab`."""
+        return shlex.join(map(redact_argument, self._words()))

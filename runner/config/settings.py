@@ -1,0 +1,150 @@
+"""What the root, a benchmark and the command line can each set."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runner.config.fields import (
+    AutoCount,
+    AutoFlag,
+    Counters,
+    Devices,
+    EnvName,
+    EnvValue,
+    Peak,
+    Seconds,
+    Share,
+    Text,
+    TimeoutSeconds,
+    TraceCalls,
+    Warmup,
+    choice,
+)
+
+
+def _written_defaults(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    """Editors offer a JSON Schema's defaults, so they must be as a file has them: `auto` where the model has None."""
+    defaults = model.model_construct().model_dump(mode="json", by_alias=True)
+    defaults |= {name: key.default for name, key in getattr(model, "axis_keys", {}).items()}
+    for name, field in model.model_fields.items():
+        key = field.alias or name
+        if "default" in schema["properties"][key]:
+            is_seconds = name == f"{key}_s" and defaults[key] is not None
+            schema["properties"][key]["default"] = f"{defaults[key]:g}s" if is_seconds else defaults[key]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, json_schema_extra=_written_defaults)
+
+
+class Measure(Model):
+    warmup: Warmup = Field(
+        default=0.1,
+        description="How long to call the code before sampling: a duration with its unit, or a whole number of calls.",
+    )
+    samples: AutoCount = Field(
+        default=None,
+        description="How many samples to take. `auto` takes at least 10, and stops once `precision` or `budget` is "
+        "reached.",
+    )
+    precision: Share = Field(
+        default=0.01,
+        description="Sampling stops once the median is known this well. It is half the width of the median's 95% "
+        "interval.",
+    )
+    budget_s: Seconds = Field(
+        default=1.0,
+        alias="budget",
+        description="Sampling of a case stops after this long, once it has 10 samples. It is not used if `samples` "
+        "is a number.",
+    )
+    duration_s: Seconds | None = Field(
+        default=None,
+        alias="duration",
+        description="Makes a soak: each case is measured and checked again and again for this long, such as `8h`.",
+    )
+    batch: AutoCount = Field(
+        default=None,
+        description="How many calls one sample times. `auto` chooses by the kind of benchmark and the length of a "
+        "call.",
+    )
+    cache: Annotated[str, choice("auto", "cold", "warm")] = Field(
+        default="auto",
+        description="`cold` flushes the cache before each sample, and `warm` does not. `auto` is cold for a case on "
+        "one GPU, unless `batch` is above 1.",
+    )
+    timer: Annotated[str, choice("auto", "host", "event", "graph", "cupti")] = Field(
+        default="auto",
+        description="The clock: `host`, or on a GPU also `event`, `graph` or `cupti`. `auto` is `event` on a GPU "
+        "and `host` on the CPU.",
+    )
+    isolate: AutoFlag = Field(
+        default=None,
+        description="`true` gives each case a fresh process, and `false` does not. `auto` starts one after a case "
+        "that left some state behind.",
+    )
+    peak_tflops: Peak = Field(
+        default=None,
+        description="The device's peak TFLOP/s, for `flops_pct`. `auto` takes the published figure, if kernrig "
+        "knows the device.",
+    )
+    peak_gb_s: Peak = Field(
+        default=None,
+        description="The device's peak memory bandwidth in GB/s, for `bandwidth_pct`. `auto` takes what the GPU "
+        "reports.",
+    )
+
+
+class Timeout(Model):
+    init_s: TimeoutSeconds = Field(
+        default=120.0,
+        alias="init",
+        description="How long the workers may take to start and find each other, and hosts to join a launch.",
+    )
+    op_s: TimeoutSeconds = Field(
+        default=60.0,
+        alias="op",
+        description="How long one collective operation may take. It is the timeout of the process group under test.",
+    )
+    case_s: TimeoutSeconds = Field(
+        default=300.0,
+        alias="case",
+        description="How long a whole case may take. It is kept from outside the worker, so it ends any hang.",
+    )
+
+
+class Interpreter(Model):
+    python: Text | None = Field(
+        default=None,
+        description="The Python that the workers run in, or the folder of its environment. By default it is "
+        "kernrig's own.",
+    )
+
+
+class Settings(Model):
+    device: Devices = Field(
+        default="auto",
+        description="Where to measure: `cpu`, `cuda`, `cuda:1`, a list of GPUs, or `all`. `auto` uses GPUs if there "
+        "are any, and otherwise the CPU.",
+    )
+    env: dict[EnvName, EnvValue] = Field(
+        default={},
+        description="Environment variables for the workers. A list of values makes an axis, and `null` unsets the "
+        "variable.",
+    )
+    threads: AutoCount = Field(
+        default=None,
+        description="CPU threads for each rank. `auto` follows OMP_NUM_THREADS, or else divides the cores among the "
+        "ranks.",
+    )
+    measure: Measure = Field(default_factory=Measure, description="How each case is timed.")
+    timeout: Timeout = Field(default_factory=Timeout, description="How long to wait before a case fails.")
+    runtime: Interpreter = Field(default_factory=Interpreter, description="The environment that the workers run in.")
+    counters: Counters = Field(
+        default=(),
+        description="Hardware counters to read after the timing: short names or CUPTI metrics. `true` reads the "
+        "five that have short names.",
+    )
+    trace: TraceCalls = Field(
+        default=0, description="How many calls to record with torch.profiler after the timing. `true` records 10."
+    )

@@ -1,0 +1,1 @@
+"""The text and JSON that nccl-tests prints."""

@@ -1,0 +1,1 @@
+"""A kernel or a host function in CUDA C++."""

@@ -1,0 +1,220 @@
+"""Whether values fit C++ types, and where each number goes in them. A launch itself checks none of this."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from runner.dtypes import DTYPES, parse_dtype
+from runner.errors import BadValue, shorten, suggest
+from runner.expressions import NeedsData, Scope
+from runner.kinds.cuda.source import split_entry
+from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark
+from runner.protocol import CType, Signature
+
+_HANDLE_TYPES = {"CUstream_st*": "stream", "cublasContext*": "cublas_handle", "cublasLtContext*": "cublas_handle"}
+_OBJECTS = re.compile(r"\b(Tensor|vector|device_vector|basic_string|function|shared_ptr|unique_ptr)\b")
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Stands for the timed stream, or for a cuBLAS handle on it, until a worker has one."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_HANDLES = {name: Handle(name) for name in HANDLE_NAMES}
+_HANDLE_WORD = re.compile("|".join(HANDLE_NAMES))
+
+
+class Part(NamedTuple):
+    """A number, a pointer, or a tensor whose values fill an array."""
+
+    offset: int
+    ctype: CType
+    value: Any
+
+
+def _pointer(ctype: CType, value: Any) -> Any:
+    if wanted := _HANDLE_TYPES.get(ctype.spelling):
+        if wanted == "stream" and (value is None or (isinstance(value, int) and value == 0)):
+            return None
+        if not (isinstance(value, Handle) and value.name == wanted):
+            raise BadValue(f"needs the word {wanted}, with no axis or tensor of that name, not {shorten(value)}")
+    elif value is not None:
+        if not hasattr(value, "shape"):
+            raise BadValue(f"needs a tensor or null, not {shorten(value)}")
+        _check_dtype(ctype.dtype, ctype.spelling.removeprefix("const ").removesuffix("*"), value)
+    return value
+
+
+def _check_dtype(wanted: str | None, element: str, tensor: Any) -> None:
+    dtype = parse_dtype(tensor.dtype)
+    is_pair = dtype.family == "complex" and element == dtype.ctype
+    if wanted is not None and str(dtype) != wanted and not is_pair:
+        raise BadValue(
+            f"needs a {wanted} tensor, not {dtype}. Change the dtype, make the kernel a template, or "
+            f"write .view({wanted}) to pass the same bytes"
+        )
+
+
+def _number(dtype_name: str, value: Any) -> bool | int | float:
+    """`value` as the type holds it. Whatever the conversion would change, beyond rounding, is refused."""
+    if hasattr(value, "shape"):
+        if tuple(value.shape):
+            raise BadValue("needs a number, not a tensor")
+        value = value.item()
+    if not isinstance(value, (int, float)):
+        raise BadValue(f"needs a number, not {shorten(value)}")
+    dtype = DTYPES[dtype_name]
+    if dtype.family == "float":
+        if dtype.most < abs(value) != math.inf:
+            raise BadValue(f"cannot hold {shorten(value)}")
+        return float(value)
+    if isinstance(value, float) and not value.is_integer():
+        raise BadValue(f"needs a whole number, not {value}. Round it with //, ceil() or floor()")
+    if not dtype.least <= value <= dtype.most:
+        raise BadValue(f"holds {dtype.least:,} to {dtype.most:,}, so {shorten(value)} would overflow")
+    return bool(value) if dtype.family == "bool" else int(value)
+
+
+def _enumerator(ctype: CType, name: str) -> int:
+    known = ctype.enumerators or {}
+    owner, _, short = name.rpartition("::")
+    # A plain enum's names also belong to the scope round it, so any of those scopes may stand in front.
+    if short not in known or (owner and owner.rpartition("::")[2] not in ctype.spelling.split("::")):
+        raise BadValue(f"has no {shorten(name)}. {suggest(short, known)}")
+    return known[short]
+
+
+def _by_name(ctype: CType, value: Any) -> Mapping[str, Any]:
+    names = [name for name, _, _ in ctype.members or ()]
+    if ctype.spelling == "dim3" and not isinstance(value, Mapping):
+        sizes = list(value) if isinstance(value, (list, tuple)) else [value]
+        value = sizes + [1] * (3 - len(sizes))
+    if isinstance(value, Mapping):
+        return value
+    if len(names) == 1 and (ctype.members or ())[0][2].element:  # such as std::array
+        return {names[0]: value}
+    if isinstance(value, (list, tuple)) and len(value) == len(names):
+        return dict(zip(names, value, strict=True))
+    given = f"{len(value)} values" if isinstance(value, (list, tuple)) else shorten(value)
+    raise BadValue(f"needs its {len(names)} fields ({', '.join(names)}) as a mapping or a list, not {given}")
+
+
+def _struct(ctype: CType, value: Any, offset: int) -> Iterator[Part]:
+    members = {name: (range(start, start + each.size_bytes), each) for name, start, each in ctype.members or ()}
+    given = _by_name(ctype, value)
+    for name in given.keys() - members.keys():
+        raise BadValue(f"has no field {shorten(name)}. {suggest(name, members)}")
+    for name, (span, member) in members.items():
+        shared = [other for other in given if other != name and _overlap(span, members[other][0])]
+        if name in given and shared:
+            raise BadValue(f"keeps {name} and {shared[0]} in the same bytes, so it takes one of them")
+        if name in given:
+            try:
+                yield from parts_of(member, given[name], offset + span.start)
+            except BadValue as error:
+                raise BadValue(f"has the field {name}, which {error}") from None
+        elif not shared and member.members != ():
+            raise BadValue(f"also needs its field {name}")
+
+
+def _overlap(left: range, right: range) -> bool:
+    return max(left.start, right.start) < min(left.stop, right.stop)
+
+
+def _array(ctype: CType, element: CType, value: Any, offset: int) -> Iterator[Part]:
+    """As in C++, what is left over is zero."""
+    if hasattr(value, "shape") and tuple(value.shape):
+        lane = element
+        while lane.element or (lane.members and len({each.spelling for _, _, each in lane.members}) == 1):
+            lane = lane.element or (lane.members or ())[0][2]
+        if parse_dtype(value.dtype).ctype != element.spelling:
+            _check_dtype(None if lane.pointer else lane.dtype, "", value)
+        if (size_bytes := math.prod(value.shape) * parse_dtype(value.dtype).size_bytes) > ctype.size_bytes:
+            raise BadValue(f"has room for {ctype.size_bytes:,} bytes, not for a tensor of {size_bytes:,}")
+        yield Part(offset, ctype, value)
+    elif isinstance(value, (list, tuple)) and len(value) * element.size_bytes <= ctype.size_bytes:
+        for index, item in enumerate(value):
+            yield from parts_of(element, item, offset + index * element.size_bytes)
+    else:
+        length = ctype.size_bytes // max(1, element.size_bytes)
+        raise BadValue(f"needs a tensor or a list of up to {length:,} values, not {shorten(value)}")
+
+
+def parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
+    if ctype.pointer:
+        yield Part(offset, ctype, _pointer(ctype, value))
+    elif ctype.dtype is not None:
+        is_name = ctype.enumerators is not None and isinstance(value, str)
+        yield Part(offset, ctype, _enumerator(ctype, value) if is_name else _number(ctype.dtype, value))
+    elif ctype.element is not None:
+        yield from _array(ctype, ctype.element, value, offset)
+    elif "at::Tensor" in ctype.spelling:
+        raise BadValue("is torch's. Use kind: python with call: FILE:FUNCTION, which builds a torch extension")
+    elif ctype.members is None or _OBJECTS.search(ctype.spelling):
+        raise BadValue("cannot be given in YAML. Add a function that takes numbers and pointers, in a second `source`")
+    else:
+        yield from _struct(ctype, value, offset)
+
+
+class _Misfit(BadValue):
+    """A value that does not fit its type. The caller says which one it is."""
+
+
+def _parts(scope: Scope, expression: Any, ctype: CType, key: tuple[str | int, ...]) -> list[Part]:
+    """What needs a tensor's values gives no parts here; the worker comes to it."""
+    try:
+        value = scope.evaluate(expression)
+    except BadValue as error:
+        raise BadValue(str(error), key) from None
+    except NeedsData:
+        return []
+    try:
+        return list(parts_of(ctype, value))
+    except BadValue as error:
+        raise _Misfit(f"{ctype.spelling} {error}", key) from None
+    except NeedsData:
+        return []
+
+
+def _declaration(benchmark: CudaBenchmark, signature: Signature) -> str:
+    return f"{split_entry(benchmark)[0]}({', '.join(parameter.spelling for parameter in signature.parameters)})"
+
+
+def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> list[list[Part]]:
+    given, wanted = len(benchmark.args), len(signature.parameters)
+    if given != wanted:
+        raise BadValue(f"args has {given}, but {_declaration(benchmark, signature)} takes {wanted}", key=("args",))
+    parts = []
+    if has_handles := _HANDLE_WORD.search(str(benchmark.args)):  # few do, and a plan may have a million cases
+        scope = scope.with_defaults(_HANDLES)
+    for index, (expression, parameter) in enumerate(zip(benchmark.args, signature.parameters, strict=True)):
+        try:
+            parts.append(_parts(scope, expression, parameter, ("args", index)))
+        except _Misfit as error:
+            place = f"{shorten(expression)} is parameter {index + 1} of {_declaration(benchmark, signature)}"
+            raise BadValue(f"{place}, and {error}", error.key) from None
+    can_make_one = benchmark.launch is None and "cublas" in benchmark.libraries
+    if has_handles and "cublas_handle" in handles_in(parts) and not can_make_one:
+        raise BadValue("cublas_handle is for a host function with libraries: [cublas]", key=("args",))
+    return parts
+
+
+def variable_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> dict[str, list[Part]]:
+    parts = {}
+    for name, expression in benchmark.globals.items():
+        try:
+            parts[name] = _parts(scope, expression, signature.variables[name][1], ("globals", name))
+        except _Misfit as error:
+            raise BadValue(f"{shorten(expression)} is to fill {name}, and {error}", error.key) from None
+    return parts
+
+
+def handles_in(arguments: list[list[Part]]) -> set[str]:
+    return {part.value.name for parts in arguments for part in parts if isinstance(part.value, Handle)}

@@ -1,0 +1,1 @@
+"""A torch op or any function."""

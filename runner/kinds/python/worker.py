@@ -1,0 +1,167 @@
+"""The `python` kind: a torch op, a module or any function."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from runner.errors import BadValue, shorten, suggest
+from runner.expressions import Scope
+from runner.kinds.python.compiling import Compilation
+from runner.kinds.python.gradients import Passes, refuse_derived, require_gradients
+from runner.kinds.python.kind import extension_source
+from runner.kinds.python.made import MadeInputs
+from runner.kinds.python.spec import WEIGHTS, PythonBenchmark
+from runner.worker.code.loading import process_code
+from runner.worker.devices.base import Timed
+from runner.worker.workloads.arrays import hand_over
+from runner.worker.workloads.base import Workload, in_turn
+from runner.worker.workloads.bits import native
+from runner.worker.workloads.calling import NEVER_RUNS
+from runner.worker.workloads.context import Context
+from runner.worker.workloads.modules import (
+    Arguments,
+    as_arguments,
+    bind,
+    declared,
+    make_module,
+    offered_names,
+    weights_of,
+)
+from runner.worker.workloads.tensors import Inputs
+from runner.worker.workloads.upstream import Upstream
+
+_NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
+
+
+def _set_up(setup: Callable[..., Any], inputs: Inputs) -> Callable[..., object]:
+    inputs.context.reseed()
+    given = declared(setup, {**offered_names(inputs.context), **inputs.tensors}, "setup")
+    return _callable(setup(**hand_over(given, inputs.arrays)), "setup")
+
+
+def _keep_prepared(inputs: Inputs, marks: dict[str, bytes]) -> None:
+    """`setup` may rewrite a tensor, or work out sizes and plans from indices, and new values would not suit those."""
+    inputs.adopt(inputs.changed_since(marks))
+    whole = {name for name in inputs.renewable() if inputs.infos[name].fill in ("randint", "randperm")}
+    if len(whole) < len(inputs.renewable()):
+        inputs.held |= whole
+
+
+def _callable(function: Any, key: str) -> Callable[..., object]:
+    if not callable(function):
+        raise BadValue(f"`{key}` gives {shorten(function)}, not a function to time")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise BadValue(NEVER_RUNS)
+    return function  # type: ignore[no-any-return]
+
+
+def _from_extension(context: Context[PythonBenchmark]) -> Any:
+    from runner.worker.building import builder, extension
+
+    source = extension_source(context.benchmark, getattr(context.device, "capability", None))
+    return extension.load_function(source, builder.build(source))
+
+
+def _init_arguments(context: Context[PythonBenchmark]) -> Arguments:
+    init = context.benchmark.init
+    if not isinstance(init, str):
+        args, kwargs = as_arguments(Scope(context.names, native).evaluate(init or []))
+        return native(args), {name: native(value) for name, value in kwargs.items()}
+    with process_code().beside(init, context.benchmark.folder) as function:
+        context.reseed()
+        made = function(**declared(function, {"seed": context.seed, **offered_names(context)}, "init"))
+    return as_arguments([] if made is None else made)
+
+
+def _module(context: Context[PythonBenchmark], maker: Any) -> torch.nn.Module:
+    benchmark = context.benchmark
+    learns = benchmark.autograd_in(context.names) not in (None, "none")
+    training = learns if benchmark.train is None else benchmark.train
+    return make_module(maker, partial(_init_arguments, context), context, training)
+
+
+def _inputs(context: Context[PythonBenchmark], function: Any, is_module: bool) -> Inputs:
+    benchmark = context.benchmark
+    inputs = MadeInputs(context, function) if benchmark.inputs else Inputs(context, benchmark.kwargs, benchmark.arrays)
+    if is_module:
+        inputs.add_weights(weights := weights_of(function))
+        inputs.groups.setdefault(WEIGHTS, list(weights))
+    known = {*inputs.named(inputs.tensors), *inputs.groups, *(f"{name}.grad" for name in inputs.tensors)}
+    for name in sorted(benchmark.open_names() - known - {WEIGHTS}):
+        raise BadValue(
+            f"'{name}' is no name of the case, and no argument. {suggest(name, [*inputs.groups, *inputs.tensors])}"
+        )
+    for name in (*benchmark.reset, *(benchmark.check.expect if benchmark.check else ())):
+        if name not in ("result", *inputs.tensors, *(inputs.groups if name in benchmark.reset else ())):
+            raise BadValue(f"'{name}' is not a tensor. {suggest(name, inputs.tensors)}")
+    return inputs
+
+
+def _with_backward(workload: Workload, inputs: Inputs, mode: str) -> Workload:
+    refuse_derived(inputs)
+    inputs.upstream = Upstream(inputs.seed_of)
+    passes, timed = Passes(workload.timed.call, inputs.upstream), workload.timed
+    if mode == "backward":
+        timed = replace(
+            timed, reset=in_turn(timed.reset, inputs.upstream.restore, passes.forward), uncapturable=_NO_GRAPH
+        )
+    elif (inputs.context.benchmark.measure.batch or 1) == 1:
+        timed = replace(timed, reset=in_turn(timed.reset, inputs.upstream.restore, passes.clear))
+    set_up = workload.set_up
+    return replace(
+        workload,
+        timed=replace(timed, call=passes.finish),
+        restore=passes.clear,
+        set_up=set_up and (lambda: Passes(set_up(), inputs.upstream).finish),  # type: ignore[arg-type]
+    )
+
+
+def build(context: Context[PythonBenchmark]) -> Workload:
+    benchmark = context.benchmark
+    autograd, mode = benchmark.autograd_in(context.names), benchmark.compile_in(context.names)
+    if benchmark.arrays == "numpy":
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(torch.get_num_threads())  # `threads` must hold for NumPy's BLAS too
+    named = benchmark.setup or benchmark.module or benchmark.call or ""
+    function = _from_extension(context) if benchmark.extension else context.load(named)
+    # An instance under `call` is left as it is, unless its gradients have to be known.
+    is_module = bool(benchmark.module) or (autograd is not None and isinstance(function, torch.nn.Module))
+    if is_module:
+        function = _module(context, function).to(context.device.name)
+    inputs = _inputs(context, function, is_module)
+    if autograd not in (None, "none"):
+        require_gradients(inputs, benchmark)
+    if benchmark.setup:
+        marks = inputs.marks()
+        callee = _set_up(function, inputs)
+        _keep_prepared(inputs, marks)
+    else:
+        callee = _callable(function, "call")
+    args, kwargs = ([], {}) if benchmark.setup else inputs.arguments()
+    if (is_module or autograd) and not context.is_reference:  # for the whole case, or each timed call would pay for it
+        context.exits.enter_context(torch.set_grad_enabled(autograd not in (None, "none")))
+    compilation = Compilation(mode, context.exits) if mode else None
+    callee = compilation.wrap(callee) if compilation else callee
+    call = partial(callee, *args, **kwargs) if args or kwargs else callee
+    workload = Workload(
+        Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.team.size > 1),
+        inputs,
+        set_up=partial(_set_up, function, inputs) if benchmark.setup else None,
+        on=None if benchmark.setup else partial(bind, function, inputs),
+        make_module=_module,
+        work=inputs.work(),
+        uses_torch=True,
+    )
+    if compilation:
+        workload = replace(
+            workload,
+            before_timing=compilation.begin_timing,
+            late_method=compilation.method,
+            warnings=compilation.warnings,
+        )
+    return _with_backward(workload, inputs, autograd) if autograd in ("backward", "full") else workload

@@ -1,0 +1,1 @@
+"""A Triton kernel, which may be autotuned."""

@@ -1,0 +1,100 @@
+"""Every metric that kernrig measures. Tables, charts, MLflow, `require` and `objective` all go by this table."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from runner.units import format_figure, format_time
+
+FAMILIES = ("counters", "tuned")  # of metrics with names such as counters.l1_hit_rate
+# No metric can have one of these names, which a table of results has for other columns.
+RESULT_COLUMNS = (
+    *("run", "case", "bench", "kind", "host", "device", "round", "status"),
+    *("checked", "reason", "culprits", "warnings", "elapsed_s"),
+)
+
+
+class Metric(NamedTuple):
+    unit: str
+    better: Literal["lower", "higher"] | None = None
+    show: Callable[[float], str] = format_figure
+    column: str | None = None  # its heading, if tables show it
+    chart: str | None = None  # its axis's title, if it is charted
+    gives_way: bool = False  # a case that has this name as one of its own does without the metric
+
+
+def _scaled(number: float, base: int, units: tuple[str, ...]) -> str:
+    power = max((power for power in range(len(units)) if number >= base**power), default=0)
+    return f"{format_figure(number / base**power)} {units[power]}".rstrip()
+
+
+def format_percent(number: float) -> str:
+    return f"{number:.1f}%"
+
+
+def format_speedup(ratio: float) -> str:
+    return f"{format_figure(ratio)}x"
+
+
+def _memory(size_bytes: float) -> str:
+    return f"{size_bytes:g} B" if size_bytes < 1024 else _scaled(size_bytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def _rate(per_s: float) -> str:
+    return _scaled(per_s, 1000, ("", "k", "M", "G", "T"))
+
+
+def _skew(skew_us: float) -> str:
+    return format_time(skew_us) if skew_us else "0"
+
+
+_TIME = Metric("µs", "lower", format_time)
+_BYTES = Metric("B", "lower", _memory)
+
+# In the order of a table's columns.
+METRICS = {
+    "time_us": _TIME._replace(column="time", chart="time per call"),
+    "profiled_time_us": _TIME._replace(column="profiled time", chart="time under a profiler: no measurement"),
+    "noise_pct": Metric("%", "lower", format_percent, "noise"),
+    "algbw_gb_s": Metric("GB/s", "higher", column="algbw GB/s"),
+    "busbw_gb_s": Metric("GB/s", "higher", column="busbw GB/s", chart="bus bandwidth, GB/s"),
+    "bandwidth_gb_s": Metric("GB/s", "higher", column="GB/s", chart="bandwidth, GB/s"),
+    "bandwidth_pct": Metric("%", "higher", format_percent, "of peak"),
+    "tflops": Metric("TFLOP/s", "higher", column="TFLOP/s", chart="TFLOP/s"),
+    "flops_pct": Metric("%", "higher", format_percent, "of peak FLOP/s", gives_way=True),
+    "roofline_pct": Metric("%", "higher", format_percent, "of roofline", gives_way=True),
+    "items_per_s": Metric("1/s", "higher", _rate, "items/s", "items/s"),
+    "forward_gb_s": Metric("GB/s", "higher", column="forward GB/s", gives_way=True),
+    "backward_gb_s": Metric("GB/s", "higher", column="backward GB/s", gives_way=True),
+    "alone_us": _TIME._replace(column="alone", gives_way=True),
+    "compute_us": _TIME._replace(column="compute", gives_way=True),
+    "overlap_pct": Metric("%", "higher", format_percent, "hidden", gives_way=True),
+    "worst_window_us": _TIME._replace(column="worst window", gives_way=True),
+    "trend_pct": Metric("%", "lower", "{:+.1f}%".format, "trend", gives_way=True),
+    "windows": Metric("", column="windows", show="{:,.0f}".format, gives_way=True),
+    "skew_us": Metric("µs", "lower", _skew, "skew"),
+    "memory_bytes": _BYTES._replace(column="memory"),
+    "speedup": Metric("", "higher", format_speedup, gives_way=True),
+    "first_call_us": _TIME._replace(gives_way=True),
+    "time_min_us": _TIME,
+    "time_mean_us": _TIME,
+    "time_p95_us": _TIME,
+    "host_time_us": _TIME,
+    "resolution_us": _TIME,
+    "samples": Metric(""),
+    "error_max": Metric("", "lower", gives_way=True),
+    "error_rms": Metric("", "lower", gives_way=True),
+    "size_bytes": _BYTES._replace(better=None),
+    "registers": Metric("", "lower"),
+    "shared_bytes": _BYTES,
+    "local_bytes": _BYTES,
+    "sm_clock_mhz": Metric("MHz"),
+    "memory_clock_mhz": Metric("MHz"),
+    "power_w": Metric("W", "lower"),
+    "temperature_c": Metric("°C", "lower"),
+}
+RATES = tuple(name for name, metric in METRICS.items() if metric.better == "higher")
+
+
+def is_metric(name: str) -> bool:
+    family, dot, _ = name.partition(".")
+    return family in FAMILIES if dot else name in METRICS

@@ -1,0 +1,130 @@
+"""A function of the caller's process as a file, from which a worker makes it anew."""
+
+import contextlib
+import functools
+import io
+import linecache
+import os
+import pickle
+import pkgutil
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from runner.errors import BadValue
+
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def _is_installed(path: str | None) -> bool:
+    return path is None or "-packages/" in path or path.startswith(sysconfig.get_path("stdlib"))
+
+
+def _decorated(name: str, options: dict[str, Any], function: Any) -> Any:
+    return pkgutil.resolve_name(name)(**options)(function)
+
+
+def _triton_kernel(kernel: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A kernel holds locks and compiled code. It is decorated again, as the worker's TRITON_INTERPRET says."""
+    if hasattr(kernel, "configs"):
+        pruning = {"early_config_prune": kernel.early_config_prune, "perf_model": kernel.perf_model}
+        options = {
+            "configs": kernel.configs,
+            "key": kernel.keys,
+            "prune_configs_by": {**pruning, "top_k": kernel.configs_top_k},
+            "reset_to_zero": kernel.reset_to_zero or None,
+            "restore_value": kernel.restore_value or None,
+            "pre_hook": kernel.pre_hook if kernel.user_defined_pre_hook else None,
+            "post_hook": kernel.post_hook if kernel.user_defined_post_hook else None,
+        }
+        return _decorated, ("triton.autotune", options, kernel.fn)
+    if hasattr(kernel, "values"):
+        return _decorated, ("triton.heuristics", {"values": kernel.values}, kernel.fn)
+    given = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter's kernel keeps them apart
+    return _decorated, ("triton.jit", {name: given[name] for name in _JIT_OPTIONS if name in given}, kernel.fn)
+
+
+def is_triton_kernel(value: object) -> bool:
+    return any(kind.__name__ == "KernelInterface" for kind in type(value).__mro__)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.sources: dict[str, list[str]] = {}  # Triton compiles from these, and tracebacks show them
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType) and not _is_installed(value.co_filename):
+            self.sources[value.co_filename] = linecache.getlines(value.co_filename)
+        if hasattr(type(value), "cache_info") and not _is_installed(
+            getattr(sys.modules.get(value.__module__), "__file__", "")
+        ):
+            return _decorated, ("functools.lru_cache", value.cache_parameters(), value.__wrapped__)
+        return _triton_kernel(value) if is_triton_kernel(value) else super().reducer_override(value)
+
+
+def _own_modules(value: Any) -> list[ModuleType]:
+    """The module that defines it, and any of the user's that a worker could not find by its name."""
+    inner = value.func if isinstance(value, functools.partial) else value
+    found = []
+    for name, module in list(sys.modules.items()):
+        path = vars(module).get("__file__") if type(module) is ModuleType else None
+        if (
+            name != "__main__"
+            and name.partition(".")[0] != "runner"
+            and not _is_installed(path)
+            and str(path).endswith(".py")
+        ):
+            is_lost = not PathFinder.find_spec(name.partition(".")[0])
+            found += (
+                [module] if module.__name__ == name and (is_lost or name == getattr(inner, "__module__", None)) else []
+            )
+    return found
+
+
+@contextlib.contextmanager
+def _by_value(modules: list[ModuleType]) -> Iterator[None]:
+    added = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _packed(value: Any, modules: list[ModuleType]) -> bytes:
+    pickler = _Pickler(body := io.BytesIO())
+    with _by_value(modules):
+        pickler.dump(value)
+    search_path = [os.path.abspath(entry) for entry in sys.path]
+    return pickle.dumps((search_path, pickler.sources)) + body.getvalue()
+
+
+def pack(value: Any) -> bytes:
+    """It goes as it is now, with the variables that it uses. If those cannot be pickled, it goes by its name."""
+    modules = _own_modules(value)
+    try:
+        return _packed(value, modules)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            if all(PathFinder.find_spec(module.__name__.partition(".")[0]) for module in modules):
+                return _packed(value, [])
+        cure = "Make such things inside it, or in a `setup`. In place of torch.compile(f), pass f and compile='default'"
+        raise BadValue(f"it cannot be sent to a worker: {error}. {cure}") from None
+
+
+def unpack(path: Path) -> Any:
+    with path.open("rb") as file:
+        search_path, sources = pickle.load(file)
+        sys.path += [entry for entry in search_path if entry not in sys.path]
+        for name, lines in sources.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+        return pickle.load(file)

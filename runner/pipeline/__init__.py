@@ -1,1 +1,0 @@
-"""The one place that ties planning, execution, storage and tracking together."""

@@ -1,0 +1,139 @@
+"""What planning and the supervisor ask of a kind of benchmark. docs/kinds.md shows how to write one."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from runner.config.benchmark import Benchmark
+from runner.config.kinds import load_kind
+from runner.config.tensors import TensorBenchmark
+from runner.errors import Unfit
+from runner.expressions import UNKNOWN, NeedsData, Scope
+from runner.plan.shapes import describe_tensors, evaluate_tolerances, evaluate_work, peak_dtype
+from runner.protocol import Signature, Source
+from runner.results.records import Metrics
+from runner.results.summary import Waiting
+from runner.results.warnings import CaseWarning, warning
+
+Spec = TypeVar("Spec", bound=Benchmark)
+TensorSpec = TypeVar("TensorSpec", bound=TensorBenchmark)
+
+
+class Needs(NamedTuple):
+    """A case whose needs the machine does not meet is skipped."""
+
+    gpu: bool = False
+    packages: tuple[str, ...] = ()  # as `kernrig doctor` names them
+    prefers_cpu: bool = False  # for device=auto and device=all
+    why_no_gpu: str | None = None
+
+
+class Site(NamedTuple):
+    """Where a case would run."""
+
+    on_gpu: bool
+    capability: int
+    backend: str | None
+    signature: Signature | None  # of what was compiled for it
+    hosts: tuple[int, ...] = ()  # the number of each rank's host
+
+
+class Examination(NamedTuple):
+    """What can be told of a case without running it."""
+
+    needed_bytes: int = 0
+    skip: str | None = None
+    resources: Mapping[str, int] | None = None
+    notes: tuple[CaseWarning, ...] = ()
+    axes: Mapping[str, int] | None = None  # that follow from its keys, and that its name must show
+
+
+class Kind(Generic[Spec]):
+    """The supervisor imports this half, so it must not import torch."""
+
+    spec: type[Spec]  # the benchmark's keys, and their validation
+    builder: str  # module:function, which takes a Context and gives a Workload. Only workers import it.
+    runs_user_code = True  # which may change its process for good, so other benchmarks do not share that
+    always_needs_gpu = False
+
+    def needs(self, benchmark: Spec, environ: Mapping[str, object]) -> Needs:
+        return Needs(gpu=self.always_needs_gpu)
+
+    def examine(self, benchmark: Spec, names: dict[str, Any], site: Site) -> Examination:
+        """Raise BadValue for what is wrong on any machine. Give `skip` for what only cannot run at this site."""
+        return Examination()
+
+    def is_compiled(self, benchmark: Spec) -> bool:
+        """If so, `source` is built before anything is measured."""
+        return False
+
+    def compiled_names(self, benchmark: Spec) -> set[str]:
+        """The names that `source` depends on. Cases that agree in them share one build."""
+        return set()
+
+    def source(self, benchmark: Spec, names: Mapping[str, Any], capability: int) -> Source:
+        raise NotImplementedError("a kind that is compiled must say what from")
+
+    def files(self, benchmark: Spec) -> list[Path]:
+        """Files of code that the benchmark's keys do not name themselves, such as headers."""
+        return []
+
+    def backend(self, names: Mapping[str, Any]) -> str:
+        """Of the process group of a case that has `world_size`."""
+        return "auto"
+
+    def waiting(self, names: Mapping[str, Any]) -> Waiting:
+        return Waiting.NOBODY
+
+    def rates(self, names: Mapping[str, Any], work: Metrics, time_us: float) -> Metrics:
+        """Metrics beside those that `work.bytes`, `work.flops` and `work.items` give. `work` has extra times too."""
+        return {}
+
+
+class TensorKind(Kind[TensorSpec]):
+    """A kind whose benchmarks declare tensors."""
+
+    def examine(self, benchmark: TensorSpec, names: dict[str, Any], site: Site) -> Examination:
+        tensors = describe_tensors(benchmark, names)
+        scope = Scope({**dict.fromkeys(benchmark.open_names(), UNKNOWN), **names, **tensors})
+        if benchmark.work.dtype is not None:
+            with suppress(NeedsData):
+                peak_dtype(benchmark, scope)
+        with suppress(NeedsData):
+            evaluate_work(benchmark, scope)
+            if benchmark.check:
+                evaluate_tolerances(benchmark.check, scope)
+        try:
+            resources, notes = self.examine_call(benchmark, scope, site.signature)
+        except Unfit as error:
+            if benchmark.on_invalid != "skip":
+                raise
+            return Examination(skip=str(error))
+        places = ("auto",) if site.on_gpu else ("auto", "cpu")
+        needed_bytes = 0
+        for name, each in tensors.items():
+            if each is not UNKNOWN:
+                needed_bytes += each.nbytes if each.place in places else 0
+                if each.fill != "normal" and (number := each.misfit()) is not None:
+                    notes += (warning("fill_misfit", name=name, dtype=each.dtype, number=number),)
+        return Examination(needed_bytes, None, resources, notes)
+
+    def needs(self, benchmark: TensorSpec, environ: Mapping[str, object]) -> Needs:
+        """Only a GPU's driver can pin memory."""
+        return Needs(gpu=self.always_needs_gpu or any(each.device == "pinned" for each in benchmark.tensors.values()))
+
+    def examine_call(
+        self, benchmark: TensorSpec, scope: Scope, signature: Signature | None
+    ) -> tuple[Mapping[str, int] | None, tuple[CaseWarning, ...]]:
+        """Gives a kernel's resources, and notes. In `scope` a tensor has a shape and a dtype, but no values."""
+        return None, ()
+
+
+def kind_of(benchmark: Benchmark) -> Kind[Any]:
+    kind: Kind[Any] = load_kind(benchmark.kind)
+    return kind
+
+
+def runs_user_code(benchmark: Benchmark) -> bool:
+    return kind_of(benchmark).runs_user_code or benchmark.companion_name is not None

@@ -1,0 +1,89 @@
+"""Every format of a report, by its name and by a file's ending."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import ConfigError, suggest
+from runner.report.verdicts import verdicts_in
+from runner.results.folder import RESULTS_FILE, RUN_FILE, SWEEP_FILE, VERDICTS_FILE, Run
+from runner.results.verdicts import Verdict, as_json
+
+FORMATS = ("table", "md", "csv", "html", "junit", "nvbench", "bencher", "github")
+_BY_SUFFIX = {
+    "": "table",
+    ".txt": "table",
+    ".md": "md",
+    ".csv": "csv",
+    ".html": "html",
+    ".htm": "html",
+    ".xml": "junit",
+}
+
+
+@dataclass(frozen=True)
+class Compared:
+    """What `compare` has found, which no run holds."""
+
+    verdicts: list[Verdict]
+    differences: list[str]
+    fail_on: Sequence[str]
+
+
+def format_of(path: Path, json_is: str) -> str:
+    endings = {**_BY_SUFFIX, ".json": json_is}
+    if path.suffix.lower() not in endings:
+        raise ConfigError(f"the name {path.name} tells no format. End it in one of {', '.join(filter(None, endings))}")
+    return endings[path.suffix.lower()]
+
+
+def render(runs: list[Run], name: str, compared: Compared | None = None, path: Path | None = None) -> str:
+    """`path` is where the text will be written. A page needs it for relative links."""
+    from runner.report import console, dashboards, html, junit, markdown, nvbench, spreadsheet
+
+    verdicts = compared.verdicts if compared else verdicts_in(runs)
+    differences = compared.differences if compared else None
+    match name:
+        case "table":
+            text = io.StringIO()
+            console.print_tables(runs, text)
+            if verdicts is not None:
+                console.print_verdicts(verdicts, text, differences)
+            return text.getvalue()
+        case "md":
+            return (
+                markdown.render_markdown(runs)
+                if verdicts is None
+                else markdown.render_comment(runs, verdicts, differences)
+            )
+        case "csv":
+            return spreadsheet.render_verdicts(compared.verdicts) if compared else spreadsheet.render_csv(runs)
+        case "html":
+            return html.render_page(runs, verdicts, path.resolve().parent if path else None)
+        case "junit":
+            fail_on = (
+                compared.fail_on if compared else [gate for run in runs for gate in run.info.config.get("fail_on", ())]
+            )
+            return junit.render_junit(runs, verdicts, fail_on)
+        case "verdicts":
+            return as_json(verdicts or [], differences)
+        case "nvbench":
+            return nvbench.render_nvbench(runs)
+        case "bencher":
+            return dashboards.render_bencher(runs)
+        case "github":
+            return dashboards.render_github(runs)
+    raise ConfigError(f"'{name}' is not a format. {suggest(name, FORMATS)}")
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        real = path.resolve()
+        in_run = (real.parent / RUN_FILE).exists() or (real.parent / SWEEP_FILE).exists()
+        if in_run and real.name in (RESULTS_FILE, RUN_FILE, SWEEP_FILE, VERDICTS_FILE):
+            raise ConfigError(f"{path} is part of a run's record. Choose another name for -o")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="replace", newline="")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

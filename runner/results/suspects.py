@@ -1,0 +1,99 @@
+"""The hosts and devices that a run's results speak against, each with its evidence."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from runner.results.pairs import SLOW_RATIO, WITNESSES, PairTable, has_enough_samples, is_slow, pair_tables
+from runner.results.records import Environment, Result, Suspect
+from runner.results.series import Point, gather_points
+from runner.units import abridged, format_figure, format_time
+
+_NAMED = 3
+_SLOW_CPU_RATIO = 2.0  # a busy twin thread of the same core can take that much
+
+
+def _slow_ratio(result: Result) -> float:
+    return _SLOW_CPU_RATIO if result.device == "cpu" else SLOW_RATIO
+
+
+def _conduct(points: Sequence[Point], usual_us: float) -> str:
+    if failed := next((point.result for point in points if point.result.failed), None):
+        return f"ends as {failed.status}"
+    time_us = statistics.median(point.metrics["time_us"] for point in points)
+    return f"takes {format_time(time_us)} where others take {format_time(usual_us)}"
+
+
+def _direction(table: PairTable, name: str) -> str:
+    if not (rates := table.rates(name)) or max(rates) < SLOW_RATIO * min(rates):
+        return ""
+    out, back = map(format_figure, rates)
+    return f"; it {'sends' if rates[0] < rates[1] else 'receives'} slowly, at {out} GB/s out and {back} GB/s in"
+
+
+def _among_pairs(table: PairTable) -> Iterator[Suspect]:
+    for name, partners in table.partners.items():
+        if len(witnesses := table.witnesses(name)) >= WITNESSES:
+            points = [partners[other] for other in witnesses]
+            result = points[0].result
+            seat = result.ranks[0 if (name, witnesses[0]) in table.points else -1]
+            of_hosts = result.method["pairs"] == "hosts"
+            whom = f"{'' if of_hosts else f'as rank {name}, '}with {abridged(witnesses, _NAMED)}"
+            reason = f"{table.name} {_conduct(points, table.usual_us)}, {whom}{_direction(table, name)}"
+            yield Suspect(host=seat.host, device=None if of_hosts else seat.device, reason=reason)
+
+
+def _among_devices(points: Sequence[Point], environment: Environment) -> Iterator[Suspect]:
+    models = {(each.get("host"), each.get("device")): each.get("name") for each in environment.get("devices", ())}
+    like = defaultdict(list)
+    for point in points:
+        result = point.result
+        if len(result.ranks) == 1 and (result.failed or "time_us" in point.metrics):
+            like[result.case, models.get((result.host, result.device))].append(point)
+    for same in like.values():
+        if times := [point.metrics["time_us"] for point in same if not point.result.failed]:
+            usual_us = statistics.median_low(times)
+            for point in (point for point in same if is_slow(point, usual_us, _slow_ratio(point.result))):
+                result = point.result
+                yield Suspect(
+                    host=result.host, device=result.device, reason=f"{result.case} {_conduct([point], usual_us)}"
+                )
+
+
+def _among_groups(point: Point) -> Iterator[Suspect]:
+    """Of groups of one size that each lie within a host. A host must be slow in every round."""
+    ratios: dict[str, list[float]] = defaultdict(list)
+    for result in point.rounds:
+        like: dict[int, dict[str, float]] = defaultdict(dict)
+        for group in result.groups:
+            if len(hosts := {result.ranks[rank].host for rank in group.ranks}) == 1:
+                like[len(group.ranks)][hosts.pop()] = group.time_us
+        for times in like.values():
+            for host, time_us in times.items():
+                ratios[host].append(time_us / statistics.median_low(times.values()))
+    for host, found in ratios.items():
+        if has_enough_samples(point) and min(found) > _slow_ratio(point.result):
+            ratio = format_figure(statistics.median(found))
+            yield Suspect(host=host, reason=f"{point.result.case} takes {ratio} times as long within it as in others")
+
+
+def _culprits(result: Result) -> Iterator[Suspect]:
+    if result.status in ("timeout", "crashed") and len({rank.host for rank in result.ranks}) > 1:
+        for seat in (result.ranks[rank] for rank in result.culprits):
+            yield Suspect(host=seat.host, device=seat.device, reason=f"{result.case}: {result.reason}")
+
+
+def find_suspects(results: Sequence[Result], environment: Environment) -> list[Suspect]:
+    points = gather_points(results)
+    found = [
+        *(suspect for table in pair_tables(results) for suspect in _among_pairs(table)),
+        *_among_devices(points, environment),
+        *(suspect for point in points for suspect in (*_among_groups(point), *_culprits(point.result))),
+    ]
+    reasons: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    for suspect in found:
+        reasons[suspect.host, suspect.device].append(suspect.reason)
+    return [
+        Suspect(host=host, device=device, reason=". ".join([*all_[:_NAMED], *["And more"] * (len(all_) > _NAMED)]))
+        for (host, device), all_ in reasons.items()
+    ]

@@ -1,0 +1,27 @@
+"""Colours for the lines of one view. MLflow's own come from a hash, and so can be the same for two lines."""
+
+import colorsys
+import itertools
+from collections.abc import Iterator
+
+_FIRST = ("#1f6fd0", "#e8590c", "#2b9348", "#c2255c", "#7048e8", "#8a5a2b", "#0fb5c4", "#c9a400", "#555f6b", "#f783ac")
+_GOLDEN_TURN = 0.381966  # each hue then falls into the widest gap that the others have left
+
+
+def _palette() -> Iterator[str]:
+    yield from _FIRST
+    for number in itertools.count():
+        lightness, saturation = (0.3, 0.68, 0.46)[number % 3], 0.9 - 0.5 * (number // 30 * _GOLDEN_TURN % 1)
+        parts = colorsys.hls_to_rgb(number * _GOLDEN_TURN % 1, lightness, saturation)
+        yield "#" + "".join(f"{round(255 * part):02x}" for part in parts)
+
+
+def distinct_colours(present: list[str | None]) -> list[str]:
+    """A line keeps the colour that it has, which the user may have chosen, unless an earlier line has it too."""
+    taken, palette, chosen = set(present), _palette(), dict[str, None]()
+    for colour in present:
+        if colour is None or colour in chosen:
+            colour = next(other for other in palette if other not in taken)
+            taken.add(colour)
+        chosen[colour] = None
+    return list(chosen)

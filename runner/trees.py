@@ -1,0 +1,44 @@
+"""A repository's working tree, and the checkout of a revision that stands in for it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+# These list the files that a checkout has for one command only.
+BORROWED = ".git/kernrig-borrowed"  # from the working tree
+RENAMED = ".git/kernrig-renamed"  # its own, under the names that they were given later
+
+
+def moved(path: str, source: str, target: str) -> str | None:
+    """The same place under `target`. None for a path that is not under `source`."""
+    for spelling in (os.path.abspath(path), os.path.realpath(path)):
+        if Path(spelling).is_relative_to(source):
+            return str(Path(target, Path(spelling).relative_to(source)))
+    return None
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: str
+    checkout: str  # the root itself, for the working tree
+    import_roots: tuple[str, ...] = ()  # the folders under the root that hold its packages
+
+    def in_checkout(self, path: str) -> str | None:
+        """None for what lies outside the working tree, and for an environment inside it."""
+        if "-packages" in path or moved(path, self.checkout, self.checkout):
+            return None
+        return moved(path, self.root, self.checkout)
+
+    def in_working_tree(self, path: str) -> str | None:
+        return None if self.root == self.checkout else moved(path, self.checkout, self.root)
+
+    def is_borrowed(self, path: str) -> bool:
+        """Whether a file is the working tree's, where it lies or as a copy in the checkout."""
+        listed = Path(self.checkout, BORROWED)
+        return bool(self.in_checkout(path)) or (listed.is_file() and path in listed.read_text().split("\0"))
+
+    def owns(self, path: str) -> bool:
+        return bool(moved(path, self.checkout, self.checkout)) and not self.is_borrowed(path)
+
+    def name_of(self, path: str) -> str:
+        return moved(path, self.checkout, "") or moved(path, self.root, "") or path

@@ -1,0 +1,1 @@
+"""Compiling what a benchmark names. None of it needs a GPU."""

@@ -1,0 +1,182 @@
+"""Compiling with nvcc: a kernel into a cubin, and a host function into a shared library."""
+
+import os
+import re
+import shlex
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.plan.includes import include_folders, scan_text
+from runner.protocol import KernelSource
+from runner.worker.building.products import CompileError, CompilerOutput, Rejected
+from runner.worker.building.program import (
+    GLOBALS_LINES,
+    LAUNCHER_HEADER,
+    entry_address,
+    has_option,
+    own_code,
+    signature_kernel,
+    types_kernel,
+    write_program,
+)
+from runner.worker.building.toolkit import Nvcc, find_library, find_nvcc, host_compiler, version_of
+
+_ENTRY_VARIABLE = "kernrig_entry"
+_ENTERED_FILE = re.compile(rb'^# 1 "((?:[^"\\]|\\.)*)" 1', re.MULTILINE)
+_UNDECLARED = re.compile(r'identifier "(u?int(8|16|32|64|ptr)_t|(FLT|DBL|U?INT\d*)_[A-Z]+)" is undefined')
+_USUAL_HEADERS = "--pre-include=stdint.h,float.h,limits.h"
+_LIBRARY_OPTION = re.compile(r"-l(?!ineinfo|to)\w+")
+_HOST_FLAGS = "-fPIC,-fvisibility=hidden,-fno-gnu-unique,-ffunction-sections,-fdata-sections"
+
+
+def identity() -> object:
+    nvcc = find_nvcc()
+    return [nvcc, version_of(nvcc.path), version_of(host_compiler("NVCC_CCBIN", "g++"))]
+
+
+def split_options(options: Sequence[str]) -> list[str]:
+    """One item may be a flag with its value, such as `-Xptxas -O2`. A path or a macro keeps its spaces."""
+    try:
+        return [word for item in options for word in ([item] if item[:2] in ("-I", "-L", "-D") else shlex.split(item))]
+    except ValueError as error:
+        raise CompileError(f"`options` cannot be split into words: {error}") from None
+
+
+def link_flags(names: Sequence[str], options: Sequence[str], folders: list[str]) -> tuple[list[str], list[str]]:
+    """The linker's flags for these libraries, and the files whose code they copy into the result."""
+    folders = [*(option[2:] for option in options if option.startswith("-L")), *folders]
+    flags, copied = [], []
+    for name in names:
+        if not (path := find_library(name, folders)):
+            flags.append(f"-l{name}")
+            continue
+        flags.append(path)
+        if path.endswith(".a"):
+            copied.append(path)
+        elif not os.path.dirname(path).endswith("/stubs"):
+            flags.append(f"-rpath={os.path.dirname(path)}")
+    return flags, copied
+
+
+def offer_runtime(nvcc: Nvcc, folder: Path) -> None:
+    """Lets -lcudart find the shared runtime in `folder`."""
+    if (runtime := find_library("cudart", nvcc.libraries)) and not (folder / "libcudart.so").exists():
+        (folder / "libcudart.so").symlink_to(runtime)
+
+
+def environment_folders() -> list[str]:
+    return [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH") for folder in os.getenv(name, "").split(":") if folder]
+
+
+def _torch_folders(source: KernelSource) -> list[str]:
+    """A kernel can be taken from a file that was written as a torch extension."""
+    names = scan_text(own_code(source).encode()).names
+    if not any(name.startswith(("torch/", "ATen/", "c10/", "pybind11/")) for name in names):
+        return []
+    from torch.utils.cpp_extension import include_paths
+
+    return [*include_paths(), sysconfig.get_path("include")]
+
+
+def _ending(source: KernelSource, for_types: bool) -> str:
+    lines = []
+    if source.host:
+        # Called by name, so that the compiler refuses a kernel, which would otherwise run with no launch.
+        passed = "static_cast<kernrig_A&&>(kernrig_a)..."
+        call = f"decltype(auto) operator()(kernrig_A&&... kernrig_a) const {{ return {source.entry}({passed}); }}"
+        lines.append(f"struct kernrig_caller {{ template <class... kernrig_A> {call} }};")
+    lines.append(f"void* kernrig_keep = (void*)&{signature_kernel(source)};")
+    if for_types:
+        lines.append(types_kernel(source))
+    elif source.host:
+        lines += [
+            "KERNRIG_EXPORT const char* kernrig_call(void** kernrig_v, long long* kernrig_r) {",
+            f"  return kernrig_run({entry_address(source)}, kernrig_caller(), kernrig_v, kernrig_r); }}",
+            f'#line 1 "{GLOBALS_LINES}"',
+        ]
+        lines += [
+            f"KERNRIG_EXPORT int kernrig_address_{index}(void** kernrig_p) "
+            f"{{ return cudaGetSymbolAddress(kernrig_p, {name}); }}"
+            for index, name in enumerate(source.variables)
+        ]
+    else:  # the PTX shows the kernel's mangled name as this variable's value
+        lines.append(f'extern "C" {{ __device__ void* {_ENTRY_VARIABLE} = (void*){entry_address(source)}; }}')
+    return "\n".join(lines)
+
+
+def _defaults(options: list[str], source: KernelSource, nvcc: Nvcc, torch_folders: list[str]) -> list[str]:
+    defaults = ["--expt-relaxed-constexpr", "--extended-lambda", "-Xptxas", "-v"]
+    if not has_option(options, "-arch", "--gpu-architecture", "-gencode", "--generate-code"):
+        defaults.append(f"-arch=sm_{source.capability}")
+    if not has_option(options, "-std", "--std"):
+        defaults.append("-std=c++20" if torch_folders else "-std=c++17")
+    if not has_option(options, "-O", "--optimize"):
+        defaults.append("-O3")
+    if torch_folders:
+        defaults.append("-DTORCH_EXTENSION_NAME=kernrig_unused")
+    # After the toolkit's own, so these only fill its gaps.
+    return [*defaults, *(f"-Xcompiler=-idirafter{shlex.quote(path)}" for path in (*nvcc.headers, *torch_folders))]
+
+
+def _library_flags(source: KernelSource, options: list[str], nvcc: Nvcc, folder: Path) -> tuple[list[str], list[str]]:
+    """What the entry does not reach is dropped, so main() and what only it needs do not have to link.
+
+    The runtime is the shared one, which is torch's too.
+    """
+    names = [*source.libraries, *(option[2:] for option in options if _LIBRARY_OPTION.fullmatch(option))]
+    libraries, copied = link_flags([*names, "cudart"], options, nvcc.libraries)
+    wrapped = re.findall(r"^KERNRIG_WATCH\w*\((\w+)\)", Path(LAUNCHER_HEADER).read_text(), re.MULTILINE)
+    linker = ["--gc-sections", "--no-undefined", *(f"--wrap={name}" for name in (*wrapped, "exit")), *libraries]
+    flags = ["-shared", f"-Xcompiler={_HOST_FLAGS}", "-cudart=none", *(f"-Xlinker={shlex.quote(x)}" for x in linker)]
+    if has_option(options, "-rdc", "--relocatable-device-code"):  # nvcc links device code only with a runtime named
+        offer_runtime(nvcc, folder)
+        flags[flags.index("-cudart=none")] = "-cudart=shared"
+    flags += [f"-L{path}" for path in (folder, *nvcc.libraries)]
+    return [*flags, *(["-DKERNRIG_CUBLAS"] if "cublas" in source.libraries else [])], copied
+
+
+def _files_read(folder: Path, home: str) -> list[str]:
+    """The preprocessor marks each file that it enters. There is a pass for the GPU, and maybe one for the host."""
+    marked = {name for path in folder.glob("*.ii") for name in _ENTERED_FILE.findall(path.read_bytes())}
+    names = (os.fsdecode(name.decode("unicode_escape").encode("latin-1")) for name in marked)
+    paths = (os.path.join(home, name) for name in names if not name.startswith("<"))
+    return sorted(path for path in paths if not path.startswith(f"{folder}/"))
+
+
+def compile_source(source: KernelSource, folder: Path, for_types: bool = False) -> CompilerOutput:
+    """`for_types` gives a cubin that is only good for its debug information."""
+    nvcc, torch_folders, home = find_nvcc(), _torch_folders(source), source.folder or str(folder)
+    text, options = write_program(source, _ending(source, for_types), nvcc.headers, folder)
+    options = split_options(options)
+    flags, copied = _library_flags(source, options, nvcc, folder) if source.host and not for_types else (["-cubin"], [])
+    if for_types and not has_option(options, "-G", "--device-debug"):
+        flags.append("-G")
+    options = [option for option in options if not _LIBRARY_OPTION.fullmatch(option)]
+    main, result = folder / "code.cu", folder / "result"
+    main.write_bytes(text)
+    flags += [*options, *_defaults(options, source, nvcc, torch_folders), "--keep", f"--keep-dir={folder}"]
+    done = subprocess.run(
+        [nvcc.path, *flags, main, "-o", result],
+        cwd=home,
+        env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    log = done.stdout.decode(errors="replace")
+    if done.returncode:
+        # Some versions of CUDA's own headers bring these in, and authors come to rely on that.
+        if _UNDECLARED.search(log) and _USUAL_HEADERS not in source.options:
+            with_headers = source.model_copy(update={"options": (*source.options, _USUAL_HEADERS)})
+            return compile_source(with_headers, folder, for_types)
+        raise Rejected(log)
+    if not (kept := sorted(folder.glob("code*.ptx"))) or not result.exists():
+        raise CompileError("the options give no machine code. Name a real architecture such as -arch=sm_90, or none")
+    ptx = kept[-1].read_text(errors="replace")
+    symbol = re.search(rf"\b{_ENTRY_VARIABLE} = (?:generic\()?([\w$]+)", ptx)
+    named = [path for option in options if os.path.isfile(path := os.path.join(home, option))]
+    read = [*source.files, *_files_read(folder, home), *copied, *named]
+    searched = [*include_folders(source), *environment_folders(), *nvcc.headers, *torch_folders]
+    return CompilerOutput(result.read_bytes(), ptx, log, symbol and symbol[1], list(dict.fromkeys(read)), searched)

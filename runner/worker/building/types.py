@@ -1,0 +1,155 @@
+"""C++ types as the compiler sees them: their names from a mangled symbol, and their layout from debug information."""
+
+import ctypes
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from runner.dtypes import DTYPES
+from runner.protocol import CType
+from runner.worker.building.products import CompileError
+from runner.worker.building.program import TYPES_KERNEL
+
+_SCALARS = {
+    **{dtype.ctype: str(dtype) for dtype in DTYPES.values() if dtype.family != "complex"},
+    "char": "int8",
+    "long": "int64",
+    "unsigned long": "uint64",
+}
+_LANES = {
+    "float": "float32", "double": "float64", "char": "int8", "uchar": "uint8", "short": "int16", "ushort": "uint16",
+    "int": "int32", "uint": "uint32", "long": "int64", "ulong": "uint64", "longlong": "int64", "ulonglong": "uint64",
+    "__half": "float16", "__nv_bfloat16": "bfloat16",
+}  # fmt: skip
+_SAME_TYPE = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
+_RECORDS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
+_POINTER_BYTES = 8
+
+
+def demangle(symbol: str) -> str:
+    """A name that is not mangled stays as it is."""
+    function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    function.restype = ctypes.c_void_p
+    if not symbol.startswith("_Z") or not (address := function(symbol.encode(), None, None, None)):
+        return symbol
+    try:
+        return ctypes.string_at(address).decode()
+    finally:
+        ctypes.CDLL(None).free(ctypes.c_void_p(address))
+
+
+def _spelt(spelling: str) -> CType:
+    """A number or a pointer is whole. Any other type has only its name."""
+    spelling = re.sub(r"( const)?&+$", "", spelling)  # a reference is given the value's address like any other
+    pointer = "*" in re.sub(r"<.*>", "", spelling)
+    base = re.sub(r"\b(const|volatile|restrict)\b", "", spelling).strip().removesuffix("*").strip()
+    dtype = _SCALARS.get(base)
+    if pointer and (vector := re.fullmatch(r"(\w+)[1-4](_\d\da)?", base)):
+        dtype = dtype or _LANES.get(vector[1])
+    return CType(
+        spelling=f"const {base}*" if spelling == f"{base} const*" else spelling,
+        dtype=dtype,
+        pointer=pointer,
+        size_bytes=_POINTER_BYTES if pointer else DTYPES[dtype].size_bytes if dtype else 0,
+    )
+
+
+def split_list(text: str) -> list[str]:
+    """At the commas that are in no brackets."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character in "<([") - (character in ">)]")
+        if character == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items if item.strip()]
+
+
+def function_types(signature_symbol: str) -> list[CType]:
+    """What the entry returns, and then its parameters."""
+    if not (listed := re.search(r"kernrig_pack<(.*)>\s*>\(\)$", demangle(signature_symbol))):
+        raise CompileError(f"the entry's parameter types cannot be read from {signature_symbol}")
+    return [_spelt(spelling) for spelling in split_list(listed[1])]
+
+
+def _attribute(entry: Any, name: str, default: Any = None) -> Any:
+    found = entry.attributes.get(f"DW_AT_{name}")
+    return default if found is None else found.value.decode() if isinstance(found.value, bytes) else found.value
+
+
+def _type_of(entry: Any) -> Any:
+    """Without its aliases and qualifiers. None is void."""
+    while "DW_AT_type" in entry.attributes:
+        entry = entry.get_DIE_from_attribute("DW_AT_type")
+        if entry.tag not in _SAME_TYPE:
+            return entry
+    return None
+
+
+def _offset(member: Any) -> int:
+    place = _attribute(member, "data_member_location", 0)
+    if isinstance(place, int):
+        return place
+    return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(place[1:]))  # DW_OP_plus_uconst and its LEB128
+
+
+def _members(record: Any) -> Iterator[tuple[str, int, CType]]:
+    for member in record.iter_children():
+        if member.tag not in ("DW_TAG_member", "DW_TAG_inheritance") or _attribute(member, "external"):
+            continue
+        name, ctype = _attribute(member, "name", ""), _laid_out(_type_of(member))
+        if _attribute(member, "bit_size"):
+            yield name, _offset(member), CType(spelling=f"{ctype.spelling} bit-field")
+        elif not name or name.startswith("__b_"):  # a base class, or a struct or union without a name
+            yield from ((inner, _offset(member) + offset, each) for inner, offset, each in ctype.members or ())
+        elif not name.startswith("__nv_no_debug_dummy"):  # which is padding
+            yield name, _offset(member), ctype
+
+
+def _enum(entry: Any, name: str, size_bytes: int) -> CType:
+    values = {
+        demangle(_attribute(each, "name")).rpartition("::")[2]: _attribute(each, "const_value")
+        for each in entry.iter_children()
+    }
+    unsigned = max(values.values(), default=0) >= 2 ** (8 * size_bytes - 1)
+    dtype = f"{'uint' if unsigned else 'int'}{8 * size_bytes}"
+    return CType(spelling=name, dtype=dtype, size_bytes=size_bytes, enumerators=values)
+
+
+def _laid_out(entry: Any) -> CType:
+    name, size_bytes = _attribute(entry, "name", ""), _attribute(entry, "byte_size", 0)
+    if entry.tag == "DW_TAG_pointer_type":
+        target = _type_of(entry)
+        return _spelt(f"{'void' if target is None else _attribute(target, 'name', 'void*')}*")
+    if name in _SCALARS:
+        return _spelt(name)
+    if entry.tag == "DW_TAG_enumeration_type":
+        return _enum(entry, name, size_bytes)
+    if entry.tag == "DW_TAG_array_type":
+        ctype = _laid_out(_type_of(entry))
+        for bound in reversed(list(entry.iter_children())):
+            count = _attribute(bound, "count", _attribute(bound, "upper_bound", -1) + 1)
+            base, bracket, inner = ctype.spelling.partition("[")
+            ctype = CType(
+                spelling=f"{base}[{count}]{bracket}{inner}", size_bytes=count * ctype.size_bytes, element=ctype
+            )
+        return ctype
+    members = tuple(_members(entry)) if entry.tag in _RECORDS else None
+    return CType(spelling=name, size_bytes=size_bytes, members=members)
+
+
+def layouts(cubin: bytes) -> list[CType]:
+    """The types that the kernel of `types_kernel` lists."""
+    from elftools.elf.elffile import ELFFile
+
+    units = ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False).iter_CUs()
+    entries = (entry for unit in units for entry in unit.iter_DIEs())
+    if not (kernel := next((entry for entry in entries if _attribute(entry, "name") == TYPES_KERNEL), None)):
+        raise CompileError("the compiler gave no debug information, so the layout of a struct cannot be read")
+    rest, found = _type_of(_type_of(next(kernel.iter_children()))), []
+    while "kernrig_head" in (parts := {_attribute(member, "name"): member for member in rest.iter_children()}):
+        found.append(_laid_out(_type_of(parts["kernrig_head"])))
+        rest = _type_of(parts["kernrig_tail"])
+    return found

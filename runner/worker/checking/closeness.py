@@ -1,0 +1,157 @@
+"""Whether a tensor holds the expected values."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from runner.worker.checking.allowance import SIXTEEN_BITS, Allowance, epsilon, is_inexact, spacing
+from runner.worker.checking.patterns import bias, lost_update
+from runner.worker.checking.sizes import survey
+from runner.worker.checking.slices import Chunk, Slices, as_floats, chunks, widen
+from runner.worker.workloads.bits import same_bits
+
+FEW = 64  # so few values say little about the size of the terms that were summed into them
+_OUTLIERS, _OUTLIERS_SLACK = 1e-3, 2.0  # the share of 16-bit values that may be further off, and by what factor
+
+# The expected values again and again, each time for inputs that are off at random by up to a share.
+Disturbed = Callable[[float], Iterator[Slices]]
+
+
+@dataclass(frozen=True)
+class Closeness:
+    problem: str | None = None
+    rtol: float = 0.0
+    atol: float = 0.0
+    error_max: float = 0.0
+    squares: float = 0.0
+    count: int = 0
+    blank: bool = True  # zeros would have passed
+    all_nan: bool = False
+    share_used: float = 0.0  # the largest error, in units of what was allowed
+
+
+class _Errors(NamedTuple):
+    differing: int
+    example: str
+    largest: float
+    squares: float
+    share_used: float
+
+
+def errors_of(wanted: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    """0 where both are the same NaN or infinity, and infinite where only one is."""
+    if not (is_inexact(wanted.dtype) or is_inexact(got.dtype)):  # float64 cannot tell large integers apart
+        return (as_floats(got) - as_floats(wanted)).abs_().clamp_(min=1) * (got != wanted)
+    wanted, got = as_floats(wanted), as_floats(got)
+    errors = (got - wanted).abs()
+    if math.isfinite(float(errors.max())):
+        return errors
+    alike = (got == wanted) | (got.isnan() & wanted.isnan())
+    return torch.where(alike, 0, torch.where(errors.isnan(), math.inf, errors))
+
+
+def _allowed(wanted: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+    return as_floats(wanted).abs().nan_to_num_(0, 0, 0).mul_(rtol).add_(atol)
+
+
+def _example(chunk: Chunk, index: int, dim: int, dtype: torch.dtype) -> str:
+    place = [int(each) for each in np.unravel_index(chunk.first + index, chunk.shape)]
+    if place:
+        place[dim] += chunk.start
+    wanted, got = (side[index].item() for side in chunk.values[:2])
+    text = f"{place or ''} is {got:.8g}, not {wanted:.8g}"
+    is_whole = not is_inexact(dtype) and dtype != torch.bool and isinstance(wanted, int)
+    if is_whole and not torch.iinfo(dtype).min <= wanted <= torch.iinfo(dtype).max:
+        name = str(dtype).removeprefix("torch.")
+        text += f". {wanted} does not fit an {name}; if it is meant to wrap round, expect (...).to({name})"
+    return text
+
+
+def _errors(actual: torch.Tensor, expected: Slices, rtol: float, atol: float) -> _Errors:
+    differing, example, largest, squares, share_used = 0, "", 0.0, 0.0, 0.0
+    for narrow in chunks(expected, actual, widened=False):
+        if same_bits(*narrow.values):  # which is far quicker to see
+            continue
+        chunk = narrow._replace(values=[widen(side) for side in narrow.values])
+        errors = errors_of(*chunk.values)
+        if not (worst := float(errors.max())):
+            continue
+        largest, squares = max(largest, worst), squares + float(errors.dot(errors))
+        shares = (errors / _allowed(chunk.values[0], rtol, atol)).nan_to_num_(0)
+        share_used = max(share_used, most := float(shares.max()))
+        if most > 1:
+            example = example or _example(chunk, int((shares > 1).byte().argmax()), expected.dim, actual.dtype)
+            differing += int((shares > 1).sum())
+    return _Errors(differing, example, largest, squares, share_used)
+
+
+def _mean_move(expected: Slices, moved: Slices) -> float:
+    moves = (errors_of(*chunk.values).nan_to_num(0, 0, 0).sum() for chunk in chunks(expected, moved))
+    return float(sum(moves)) / math.prod(expected.shape)
+
+
+def _is_explained(actual: torch.Tensor, expected: Slices, moved: Slices, rtol: float, atol: float) -> bool:
+    """Whether most of the values that are too far off move as far when the inputs are disturbed."""
+    balance = 0
+    for wanted, got, other in (chunk.values for chunk in chunks(expected, actual, moved)):
+        errors = errors_of(wanted, got)
+        beyond = errors > _allowed(wanted, rtol, atol)
+        balance += 2 * int((beyond & (errors_of(wanted, other) >= errors)).sum()) - int(beyond.sum())
+    return balance >= 0
+
+
+def _are_outliers(errors: _Errors, count: int, allowance: Allowance) -> bool:
+    """Where large terms cancel, the rounding of each step in 16 bits takes a rare value just past the tolerance."""
+    if not allowance.is_default or allowance.precision not in SIXTEEN_BITS:
+        return False
+    return errors.differing <= _OUTLIERS * count and errors.share_used * allowance.slack <= _OUTLIERS_SLACK
+
+
+def compare(
+    name: str,
+    actual: torch.Tensor,
+    expected: Slices,
+    allowance: Allowance,
+    disturbed: Disturbed = lambda share: iter(()),
+    starts: Mapping[str, torch.Tensor] | None = None,
+) -> Closeness:
+    """`starts` has the tensors of which `actual` might be an update."""
+    if actual.shape != expected.shape:
+        return Closeness(f"{name} has the shape {list(actual.shape)}, not {list(expected.shape)}")
+    if not actual.numel():
+        return Closeness()
+    sizes, share = survey(expected), allowance.rtol * allowance.slack
+    rtol = share + (epsilon(allowance.rounding) / 2 if allowance.rounding else 0.0)
+    least = spacing(allowance.rounding or allowance.precision) if rtol else 0.0
+    if allowance.atol is not None:
+        atol = widest = allowance.atol
+    else:
+        atol = widest = share * sizes.mean + least
+        if allowance.is_default:  # a huge value may excuse errors in the others only if it is seen to reach them
+            atol = min(widest, max(share * sizes.usual, epsilon(allowance.precision) * min(sizes.mean, 1)) + least)
+    errors = _errors(actual, expected, rtol, atol)
+    if errors.differing and allowance.atol is None and share and actual.numel() <= FEW:
+        move = max((_mean_move(expected, moved) for moved in disturbed(share)), default=0.0)
+        atol, widest = atol + move, widest + move
+        errors = _errors(actual, expected, rtol, atol)
+    if errors.differing and atol < widest and not (wide := _errors(actual, expected, rtol, widest)).differing:
+        explained = [_is_explained(actual, expected, moved, rtol, atol) for moved in disturbed(share)]
+        if any(explained) or not explained:
+            errors, atol = wide, widest
+    blank = sizes.largest <= (allowance.atol or 0.0)
+    found = Closeness(
+        None, rtol, atol, errors.largest, errors.squares, actual.numel(), blank, sizes.all_nan, errors.share_used
+    )
+    if errors.differing and not _are_outliers(errors, actual.numel(), allowance):
+        counted = f"{errors.differing:,} of {actual.numel():,} values of {name} differ"
+        place, _, advice = errors.example.partition(". ")
+        text = f"{counted}: {name}{place} (rtol {rtol:.2g}, atol {atol:.2g})"
+        return replace(found, problem=f"{text}. {advice}" if advice else text)
+    if allowance.is_default and errors.largest and actual.is_floating_point() and expected.dtype.is_floating_point:
+        problem = lost_update(name, actual, expected, allowance, sizes.usual, starts or {})
+        return replace(found, problem=problem or bias(name, actual, expected, allowance, sizes.usual))
+    return found

@@ -1,0 +1,128 @@
+"""Which files and installed packages a worker has loaded."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+import time
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from runner import protocol
+from runner.plan.sources import hash_file
+
+_OWN = os.path.dirname(protocol.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_SITE = re.compile(r"(.*/(?:site|dist)-packages)/(.*)")
+_MAPPED = re.compile(r" r-xp [^/\n]*(/.*\.so)$", re.M)
+_MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
+_COMPILER_CACHE = re.compile(r"/(\.triton|\.cache|torchinductor_[^/]*)/")
+
+
+def is_users(path: str) -> bool:
+    return not (path.startswith((_OWN, _STANDARD)) or _SITE.match(path))
+
+
+def file_of(module: object) -> str | None:
+    """Without asking the module, since a lazy one would import something."""
+    found = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, ModuleType) else None
+    return found if isinstance(found, str) else None
+
+
+def _libraries() -> set[str]:
+    """The user's shared libraries in this process, whether an import, ctypes or torch has loaded them."""
+    size = _MAPPED_SIZE.search(Path("/proc/self/status").read_bytes())
+    return _libraries_at(size[1] if size else object())
+
+
+@lru_cache(maxsize=1)
+def _libraries_at(mapped_size: object) -> set[str]:
+    """Listing the mappings takes a millisecond, so it is done only when the amount of mapped code has changed."""
+    others = (
+        "/usr/",
+        "/lib",
+        sys.prefix + "/",
+        sys.base_prefix + "/",
+        os.environ.get(protocol.SCRATCH_VARIABLE, "/lib"),
+    )
+    paths = set(_MAPPED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes())))
+    return {
+        path for path in paths if is_users(path) and not path.startswith(others) and not _COMPILER_CACHE.search(path)
+    }
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from (name.partition(".")[0] for name in code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _versions(files: dict[str, str]) -> dict[str, str]:
+    """Of the distributions that installed these modules' files."""
+    versions: dict[str, str] = {}
+    sought: dict[str, set[str]] = {}
+    for name, path in files.items():
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            if found := _SITE.match(path):
+                sought.setdefault(found[1], set()).add(f"\n{found[2]},")
+    for folder, lines in sought.items():  # packages_distributions() would take a second
+        for distribution in importlib.metadata.distributions(path=[folder]):
+            record = "\n" + (distribution.read_text("RECORD") or "")
+            if any(line in record for line in lines):
+                versions[distribution.name] = distribution.version
+    return {name: version for name, version in versions.items() if version}
+
+
+class CodeOrigins:
+    """Each report has only what is new since the last."""
+
+    def __init__(self) -> None:
+        self._seen = set(sys.modules)
+        self._libraries = _libraries()
+        self._began_ns = time.time_ns()
+        self._files: dict[str, str] = {}
+        self._named: set[str] = set()  # perhaps of packages that were imported before the user's code asked
+
+    def note_file(self, path: str, source: bytes, code: CodeType) -> None:
+        self._files[path] = hashlib.sha256(source).hexdigest()
+        self.note_names(_names_in(code))
+
+    def note_names(self, names: Iterable[str]) -> None:
+        self._named.update(names)
+
+    def borrowed(self) -> set[str]:
+        """What the user's code names, though its environment has it only as a loan from ours."""
+        lent = {name for finder in sys.meta_path if type(finder).__name__ == "Lender" for name in vars(finder)["lent"]}
+        return lent & self._named
+
+    def _is_new(self, path: str) -> bool:
+        try:
+            return os.stat(path).st_mtime_ns >= self._began_ns
+        except OSError:
+            return True
+
+    def report(self, with_packages: bool) -> protocol.LoadedCode:
+        packages = {}
+        imported = set(sys.modules) - self._seen
+        for name in imported | (self._named & sys.modules.keys()):
+            parent, path = name.rpartition(".")[0], file_of(sys.modules.get(name))
+            if path is None or name in sys.stdlib_module_names or path.startswith(_OWN):
+                continue
+            if not is_users(path) and not file_of(sys.modules.get(parent)):  # a package's top, or a namespace's part
+                packages[name] = path
+        for path in (mapped := _libraries()) - self._libraries:
+            self._files[path] = hash_file(path)
+        self._libraries = mapped
+        files, self._files = self._files, {}
+        self._seen |= imported
+        self._named.clear()
+        new = [path for path in files if self._is_new(path)]
+        return protocol.LoadedCode(files=files, new=new, packages=_versions(packages) if with_packages else {})

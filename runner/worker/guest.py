@@ -1,0 +1,86 @@
+"""Starts a worker in the Python that `runtime.python` names. It is run as a file, since kernrig may not be there.
+
+Of our own environment it gets kernrig, and the few libraries that only kernrig uses, where it has none of its own.
+"""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+_LENT = {
+    "annotated_types", "cloudpickle", "elftools", "nvtx", "psutil", "pydantic", "pydantic_core", "pynvml", "ruamel",
+    "safetensors", "threadpoolctl", "typing_inspection",
+}  # fmt: skip
+_NEVER_LENT = ("torch", "numpy")
+
+
+def _asker() -> str:
+    frame = sys._getframe(2)
+    while frame.f_back and "importlib" in frame.f_globals.get("__name__", ""):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+class Lender(importlib.abc.MetaPathFinder):
+    """It comes after the environment's own finders, and answers only to kernrig."""
+
+    def __init__(self, path: list[str]) -> None:
+        self._path = path
+        self.lent: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        if name not in _LENT or _asker() not in ("runner", *self.lent):
+            return None
+        if (spec := PathFinder.find_spec(name, self._path)) and spec.submodule_search_locations is not None:
+            spec.submodule_search_locations = list(spec.submodule_search_locations)  # or sys.path would decide it
+        self.lent.add(name)
+        return spec
+
+
+def _import_ours() -> None:
+    """Whichever kernrig the environment may have, the worker must speak the supervisor's protocol."""
+    spec = PathFinder.find_spec(
+        "runner", [os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))]
+    )
+    assert spec is not None and spec.loader is not None
+    sys.modules["runner"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["runner"])
+
+
+def _problem(ours: dict[str, Any]) -> str | None:
+    install = f"Install with: {sys.executable} -m pip install"
+    if list(sys.version_info[:2]) != ours["python"]:
+        if sys.version_info < (3, 11):  # noqa: UP036
+            return f"{sys.executable} is Python {sys.version_info[0]}.{sys.version_info[1]}, and workers need 3.11"
+        try:
+            from runner.version import __version__ as theirs
+        except ImportError:
+            theirs = None  # type: ignore[assignment]
+        if theirs == ours["kernrig"]:
+            return None
+        return (
+            f"a Python of another version needs kernrig {ours['kernrig']} too. {install} KERNRIG, its wheel or folder"
+        )
+    if missing := [name for name in _NEVER_LENT if not importlib.util.find_spec(name)]:
+        return f"workers need {' and '.join(missing)}. {install} {' '.join(missing)}"
+    sys.meta_path.append(Lender(ours["path"]))
+    _import_ours()
+    try:
+        importlib.import_module("runner.protocol")
+    except ImportError as error:
+        return f"a library there is too old ({str(error)[:60]}). {install} -U pydantic typing-extensions"
+    return None
+
+
+if __name__ == "__main__":
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
+    if problem := _problem(json.loads(sys.argv.pop(1))):
+        sys.exit(f"runtime.python: {problem}")
+    runpy.run_module("runner.worker", run_name="__main__", alter_sys=True)

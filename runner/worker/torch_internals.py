@@ -1,0 +1,127 @@
+"""All that kernrig uses of torch beyond its public interface.
+
+Users choose their torch, so its version has no cap. Each function does without what a version lacks.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+def operations_begun(group: Any) -> int:
+    """0 if it cannot be told. Then blame rests on who is waiting."""
+    try:
+        return int(group._get_sequence_number_for_group()) if group is not None else 0
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def set_default_group_timeout(timeout: timedelta) -> None:
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
+
+
+def free_cublas_workspaces() -> None:
+    getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+
+
+def changes_to(tensor: torch.Tensor) -> int:
+    """Counts the ops that have written to it."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+# The switches of the backends, by the names of their getters.
+_SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
+_BACKENDS = ("generic", "cuda", "mkldnn")
+_OPS = ("all", "matmul", "conv", "rnn")
+
+
+@cache
+def _getters() -> list[Callable[[], object]]:
+    getters = [getattr(torch._C, name) for name in dir(torch._C) if _SWITCH.match(name)]
+    stacks = ("_len_torch_function_stack", "_len_torch_dispatch_stack")  # the default device is on the first
+    getters += [getattr(torch._C, name) for name in stacks if hasattr(torch._C, name)]
+    if precision := getattr(torch._C, "_get_fp32_precision_getter", None):
+        getters += [partial(precision, backend, op) for backend in _BACKENDS for op in _OPS]
+    return [getter for getter in getters if _read(getter) is not None]
+
+
+def _read(getter: Callable[[], object]) -> str | None:
+    try:
+        return repr(getter())
+    except (RuntimeError, TypeError):  # it needs arguments, or old and new switches of TF32 are mixed
+        return None
+
+
+def global_state() -> list[object]:
+    """torch's switches, and what torch.compile has seen or been told."""
+    state: list[object] = [_read(getter) for getter in _getters()]
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    state.append({name: dict(counts) for name, counts in counters.items() if counts})
+    for name in ("torch._dynamo.config", "torch._inductor.config"):
+        state.append(getattr(sys.modules.get(name), "codegen_config", str)())
+    return state
+
+
+class CompileCounts(NamedTuple):
+    compiles: int  # of frames, each time anew
+    graphs: int
+    breaks: int
+    given_up: int  # frames that run eagerly, since compiling them failed
+    hit_limit: bool
+
+
+def clear_compile_counts() -> None:
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+
+
+def compile_counts() -> CompileCounts:
+    from torch._dynamo.utils import counters
+
+    frames = counters["frames"]
+    hit_limit = any(re.search("(recompile|cache_size)[_ ]limit", str(why)) for why in counters["unimplemented"])
+    graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    return CompileCounts(frames["total"], graphs, breaks, frames["total"] - frames["ok"], hit_limit)
+
+
+@contextmanager
+def without_graph_caches() -> Iterator[None]:
+    """Inductor then lowers each graph anew, unless the user's environment says otherwise."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    switches = {
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": (inductor, "fx_graph_cache"),
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": (autograd, "enable_autograd_cache"),
+    }
+    with ExitStack() as stack:
+        for variable, (config, name) in switches.items():
+            if variable not in os.environ and hasattr(config, name):
+                stack.enter_context(config.patch({name: False}))
+        yield
+
+
+def peak_allocated_bytes(work: Callable[[], object]) -> int | None:
+    """The most that torch holds at once of what it allocates on the CPU meanwhile. This profiler leaves CUPTI alone."""
+    autograd: Any = torch.autograd
+    try:
+        autograd._enable_profiler_legacy(autograd.profiler_legacy.profile(profile_memory=True).config())
+    except (AttributeError, RuntimeError):
+        return None
+    try:
+        work()
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    changes = [event for events in threads for event in events if event.kind() == "memory_alloc"]
+    changes.sort(key=lambda event: event.start_us())
+    return max(accumulate((event.cpu_memory_usage() for event in changes), initial=0))

@@ -1,0 +1,40 @@
+"""Every key is described, in the JSON Schema and in docs/keys.md alike."""
+
+import re
+
+import pytest
+
+from runner.config.json_schema import json_schema
+from runner.config.schema import Config
+from tests.config.keys_page import PAGE, flattened, with_tables
+
+
+@pytest.fixture(scope="module")
+def definitions():
+    return json_schema()["$defs"]
+
+
+def test_every_key_has_a_description(definitions):
+    keys = {f"{model}.{name}": key for model in definitions for name, key in definitions[model]["properties"].items()}
+    assert {"Launch.grid", "Requirement.that"} <= keys.keys()
+    assert [name for name, key in keys.items() if not key.get("description")] == []
+
+
+def test_the_page_has_every_key_as_the_schema_describes_it(definitions):
+    rows = re.findall(r"^\| `(.+?)` \|.*?\| (.+) \|$", PAGE.read_text(), re.MULTILINE)
+    keys = [pair for model in ("Config", "Benchmark") for pair in flattened(definitions[model], definitions).items()]
+    # A key that several kinds have has a paragraph for each.
+    described = {
+        (name, re.sub(r"^[a-z]+: ", "", part)) for name, key in keys for part in key["description"].split("\n\n")
+    }
+    assert set(rows) == described
+
+
+def test_the_pages_tables_are_up_to_date():
+    assert PAGE.read_text() == with_tables(PAGE.read_text()), "run: python -m tests.config.keys_page"
+
+
+@pytest.mark.parametrize("group", ["measure", "timeout", "profile", "mlflow"])
+def test_the_defaults_that_an_editor_offers_can_be_written(definitions, group):
+    written = {name: key["default"] for name, key in definitions[group.title()]["properties"].items()}
+    assert Config.model_validate({group: written}).model_dump() == Config().model_dump()

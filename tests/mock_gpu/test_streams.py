@@ -1,0 +1,65 @@
+"""What is launched on which stream, and what lies between the timing events."""
+
+import pytest
+
+from tests.support.shipped import ROOT
+
+pytestmark = pytest.mark.mock_gpu
+CODE = ROOT / "tests/gpu/code"
+TWICE = f"""
+kind: cuda
+source: {CODE}/program.cu
+entry: twice
+tensors: {{x: {{shape: [64]}}, out: {{shape: [64], fill: output}}}}
+args: [out, x, {{count: 64, factor: 2}}]
+globals: {{offset: 7}}
+check: {{expect: {{out: 2 * x + 7}}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("timer", "stream", "replayed"),
+    [("event", "default", False), ("graph", "blocking", True), ("cupti", None, False), ("host", None, False)],
+)
+def test_each_timer_times_the_kernel_alone(kernrig, journal, timer, stream, replayed):
+    (result,) = kernrig.quick("bench=saxpy", "n=1000", "bench.saxpy.reset=[y]", f"measure.timer={timer}")
+    assert (result["status"], result["checked"], result["method"]["timer"]) == ("ok", True, timer)
+    assert "fallback" not in result["method"] and result["method"]["cache"] == "cold"
+    assert journal.timed()[-3:] == ([[("saxpy", stream)]] * 3 if stream else [])
+    assert bool(journal.events("replay")) == replayed
+    assert bool(journal.events("cupti")) == (timer == "cupti")
+
+
+@pytest.mark.parametrize("timer", ["event", "graph"])
+def test_plain_launches_of_a_host_function_lie_between_the_events(kernrig, journal, timer):
+    (result,) = kernrig.quick(kernrig.write("twice.yaml", TWICE), f"measure.timer={timer}")
+    assert (result["method"]["timer"], result["method"]["gate"]) == ("event", True)
+    assert journal.timed()[-3:] == [[("scale", "default"), ("shift", "default")]] * 3
+
+
+def test_a_threads_own_default_stream_is_timed_too(kernrig, journal):
+    kernrig.quick(kernrig.write("twice.yaml", TWICE + "options: [--default-stream per-thread]"))
+    assert journal.timed()[-1] == [("scale", "per-thread"), ("shift", "per-thread")]
+
+
+def test_the_device_is_idle_when_the_checked_call_begins(kernrig, journal):
+    kernrig.quick(kernrig.write("twice.yaml", TWICE))
+    order = [entry.get("name", entry["event"]) for entry in journal.events("work", "synchronize")]
+    assert order[order.index("scale") - 1] == "synchronize"
+
+
+def test_a_variable_under_reset_is_filled_before_each_call_and_outside_the_events(kernrig, journal):
+    kernrig.quick(kernrig.write("twice.yaml", TWICE + "reset: [offset]"), "bench.twice.check=false")
+    order = [entry["name"] for entry in journal.events("work") if entry["name"] in ("memcpy", "scale")]
+    last = max(index for index, name in enumerate(order) if name == "scale")
+    assert order[last - 5 : last + 1] == ["memcpy", "scale"] * 3
+    assert journal.timed()[-1] == [("scale", "default"), ("shift", "default")]
+
+
+def test_without_cupy_torchs_ops_are_timed_with_no_gate(kernrig):
+    kernrig.write("hidden/cupy.py", "raise ImportError('it is broken')")
+    path = f"{kernrig.folder}/hidden:{ROOT}/tests/mock_gpu/site"
+    (result,) = kernrig.quick("bench=copy", "size=1MiB", env={"PYTHONPATH": path})
+    assert (result["status"], result["method"]["gate"]) == ("ok", False)
+    assert "it is broken" in result["method"]["fallback"]
+    assert result["metrics"]["memory_bytes"] == 2 * 2**20  # without the buffer that flushes the cache
