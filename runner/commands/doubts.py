@@ -82,7 +82,8 @@ def _novelty(contest: Contest, old: Tree, new: Tree, dropped: Sequence[str]) -> 
 
 
 def _changed_configs(job: Job, old: Tree, checkouts: Trees) -> list[str]:
-    names = {old.name_of(str(file.path)) for _, file in job.origins.files if Path(file.path).is_relative_to(old.root)}
+    paths = [*(file.path for _, file in job.origins.files), *job.point_files]
+    names = {old.name_of(str(path)) for path in paths if Path(path).is_relative_to(old.root)}
     return sorted(name for name in names if differs(checkouts, name))
 
 

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.compose import Composer
 from runner.config.hydra_node import Hooks, unused_keys
 from runner.config.overrides import MAX_JOBS, Override, read_choices, read_value, split_word
+from runner.config.points import point_files
 from runner.config.precedence import outranked
 from runner.config.profiling import apply_profile_mode
 from runner.config.request import Request
@@ -111,7 +112,8 @@ class Jobs:
         varied = {name: value for name, value in map(_as_axis, swept) if name not in unused}
         home = self.composer.file.parent if self.composer.file else Path.cwd()
         typed = tuple(redact_argument(f"~{o.name}" if o.delete else f"{o.name}={o.text}") for o in overrides)
-        return Job(config, varied, origins, (*idle, *losses, *notices), home, typed), unused
+        files = tuple(point_files(data["bench"], ("bench",), origins))
+        return Job(config, varied, origins, (*idle, *losses, *notices), home, typed, point_files=files), unused
 
     def _searched(self) -> list[Override]:
         return [

@@ -185,15 +185,28 @@ def read_points(path: Path) -> list[dict[str, Any]]:
     return settled
 
 
+def _file_of(bench: dict[str, Any], key: KeyPath, origins: Origins) -> Path | None:
+    if not isinstance(name := bench.get("points"), str):
+        return None
+    return Path(os.path.normpath(origins.folder((*key, "points")) / os.path.expanduser(name)))
+
+
+def point_files(benches: dict[str, Any], key: KeyPath, origins: Origins) -> Iterator[Path]:
+    """The files that these benchmarks, as they are written, and their variants take their rows from."""
+    for name, bench in benches.items():
+        if bench:
+            yield from filter(None, [_file_of(bench, (*key, name), origins)])
+            yield from point_files(bench.get("variants") or {}, (*key, name, "variants"), origins)
+
+
 def with_rows(bench: dict[str, Any], key: KeyPath, origins: Origins) -> dict[str, Any]:
     """A benchmark as it is written, with the rows in place of each file that it or a variant names."""
     bench = dict(bench)
-    if isinstance(name := bench.get("points"), str):
-        place = (*key, "points")
+    if path := _file_of(bench, key, origins):
         try:
-            bench["points"] = read_points(Path(os.path.normpath(origins.folder(place) / os.path.expanduser(name))))
+            bench["points"] = read_points(path)
         except ConfigError as error:
-            raise ConfigError(origins.explain(place, str(error))) from None
+            raise ConfigError(origins.explain((*key, "points"), str(error))) from None
     if variants := bench.get("variants"):
         bench["variants"] = {
             label: variant and with_rows(variant, (*key, "variants", label), origins)

@@ -52,6 +52,7 @@ class Job:
     home: Path = field(default_factory=Path.cwd)  # whose git commit is recorded
     overrides: tuple[str, ...] = ()  # this job's own, with secrets redacted
     tree: Tree | None = None  # where its code comes from, as a side of a comparison of revisions
+    point_files: tuple[Path, ...] = ()  # the config holds their rows, and not their names
 
 
 def variants_of(benchmark: Benchmark) -> dict[str | None, Benchmark]:

@@ -149,6 +149,14 @@ def test_a_function_that_was_added_to_its_file_is_new(measure, commit):
     assert added.verdict == "new" and "differ in b.yaml, but both use the working tree's" in old.reason
 
 
+@pytest.mark.parametrize("points", ["points: rows.csv", "variants: {only: {points: rows.csv}}"])
+def test_a_changed_file_of_points_is_remarked_on(measure, commit, points):
+    commit({"rows.csv": "n\n1", "b.yaml": f"kind: python\ncall: math.sqrt\nargs: [n]\n{points}"})
+    commit({"rows.csv": "n\n2"})
+    (verdict,) = measure("ab", "git:HEAD~1", ".", "b.yaml", "--max-rounds=1").verdicts
+    assert "differ in rows.csv, but both use the working tree's" in verdict.reason
+
+
 def test_a_whole_path_to_data_that_has_changed_fails(measure, commit):
     config = "kind: python\ncall: os.path.getsize\naxes: {table: '${hydra:runtime.cwd}/v.txt'}\nargs: [table]"
     commit({"v.txt": "1", "b.yaml": config})
