@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from runner.analysis.caveats import OF_THE_CODE, allow_for_the_machine, caveats, with_remarks
 from runner.analysis.definitions import changed_code, changed_definitions
 from runner.analysis.matching import match
 from runner.analysis.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, verdict_of
@@ -94,7 +95,9 @@ def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: C
                 (before.metrics["time_us"], after.metrics["time_us"]),
                 min(map(len, map(_timed, (before, after)))),
             )
-            verdicts.append(verdict_of(after.result.case, device, estimate, threshold, times, rounds))
+            verdict = verdict_of(after.result.case, device, estimate, threshold, times, rounds)
+            remarks = [*caveats("A", _timed(before), OF_THE_CODE), *caveats("B", _timed(after), OF_THE_CODE)]
+            verdicts.append(with_remarks(allow_for_the_machine(verdict, _timed(before), _timed(after)), remarks))
         else:
             verdicts.append(unmeasured(before.result if before else None, after.result if after else None, device))
     return [verdict for verdict in verdicts if verdict]

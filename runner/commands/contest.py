@@ -3,6 +3,7 @@
 import statistics
 from dataclasses import dataclass, field, replace
 
+from runner.analysis.caveats import allow_for_the_machine, with_remarks
 from runner.analysis.paired import Sequential
 from runner.analysis.sameness import Ran
 from runner.analysis.stored import unmeasured
@@ -50,5 +51,4 @@ def judge_rounds(contest: Contest, test: Sequential, threshold: float) -> None:
         contest.verdict = replace(contest.verdict, reason="the clock is too coarse for it. Set measure.batch=100")
     if contest.novelty and contest.verdict.verdict == "same":  # nothing of side A's was measured
         contest.verdict = Verdict(case.name, contest.device, "new", reason=contest.novelty)
-    reasons = filter(None, [contest.verdict.reason, *contest.remarks])
-    contest.verdict = replace(contest.verdict, reason="; ".join(reasons) or None)
+    contest.verdict = with_remarks(allow_for_the_machine(contest.verdict, *contest.results), contest.remarks)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
+from runner.analysis.caveats import OF_THE_CODE, caveats
 from runner.analysis.sameness import (
     Trees,
     differing_files,
@@ -27,17 +28,6 @@ from runner.trees import Tree
 from runner.units import abridged
 
 IDENTICAL = "both sides run the same code with the same settings"
-# Warnings that a time may not be of the work, which a verdict must not keep quiet about.
-_DOUBTS = (
-    "returns_work",
-    "busy_thread",
-    "follows_no_input",
-    "inputs_drift",
-    "ran_eagerly",
-    "recompiled",
-    "timed_by_host",
-    "shadowed",
-)
 
 
 def weigh_warnings(contest: Contest, firsts: Sequence[Result]) -> None:
@@ -45,8 +35,7 @@ def weigh_warnings(contest: Contest, firsts: Sequence[Result]) -> None:
         for code, text in zip(first.warning_codes, first.warnings, strict=True):
             if code == "remembers":
                 contest.fail(f"side {side} is {text}")
-            elif code.partition(":")[0] in _DOUBTS:
-                contest.remarks.append(f"side {side}: {text.partition('. ')[0]}")
+        contest.remarks += caveats(side, [first], OF_THE_CODE)
 
 
 def weigh_folders(contests: Sequence[Contest]) -> list[Contest]:

@@ -30,9 +30,10 @@ def _interval(found: Verdict) -> str:
 
 def remarks_on(found: Verdict) -> str:
     remarks = []
-    if found.verdict == "inconclusive":
-        seen = f"the smallest change that could have been seen is {found.detectable:.1%}" if found.detectable else None
-        remarks.append(seen or "too few rounds to see any change")
+    if found.verdict == "inconclusive" and found.detectable:
+        remarks.append(f"the smallest change that could have been seen is {found.detectable:.1%}")
+    elif found.verdict == "inconclusive" and found.low is None:
+        remarks.append("too few rounds to see any change")
     return "; ".join(filter(None, [*remarks, found.reason]))
 
 

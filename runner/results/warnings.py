@@ -26,7 +26,9 @@ WARNINGS = {
     "into whole elements, and into 16 bytes a rank where each has a chunk",
     "unaligned_size": "{size:,} bytes are no multiple of 16, which can make a collective much slower. Use one that is",
     # The machine
-    "crowded_cores": "waiting for a free core may be part of the time. Stop other work, or lower `threads`",
+    "crowded_cores": "waiting for a free core may be part of the time. Stop other work",
+    "crowded_threads": "its threads waited for a free core, which can make a call many times as long. "
+    "Stop other work, or lower `threads`",
     "throttled": "the GPU was throttled ({causes}) in {count} of {samples} samples, which are kept. "
     "Let it cool, or lock a clock that it can hold with `nvidia-smi -lgc`",
     "shared_gpu": "{who} on this GPU and may have slowed it. See nvidia-smi, or pick a free GPU with device=",

@@ -7,6 +7,7 @@ import time
 
 from runner.protocol import Turns
 from runner.worker.code.state import has_living_children
+from runner.worker.devices.cpu import ThreadUse
 
 _TURN_S = 0.001
 _RETRY_S = 0.002
@@ -38,8 +39,7 @@ class TurnTaking:
         self._other = _meet(self._turns)
         if not self._turns.is_first:
             self._wait()
-        self._began_s, self._elsewhere_s = time.perf_counter(), time.process_time() - time.thread_time()
-        self._own_s = time.thread_time()
+        self._began_s, self._threads = time.perf_counter(), ThreadUse()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,10 +62,8 @@ class TurnTaking:
 
     def _share_the_core(self) -> None:
         """Only code that has kept to this thread, since threads and children would inherit the one core."""
-        own_s = time.thread_time() - self._own_s
-        elsewhere_s = time.process_time() - time.thread_time() - self._elsewhere_s
         has_children = any(os.times()[2:4]) or has_living_children()
-        if elsewhere_s < _OTHER_THREADS * own_s and not has_children and self._turns.core in self._cores:
+        if self._threads.others_took_under(_OTHER_THREADS) and not has_children and self._turns.core in self._cores:
             os.sched_setaffinity(0, {self._turns.core})
 
     def clock(self) -> float:

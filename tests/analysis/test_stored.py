@@ -118,3 +118,33 @@ def test_a_step_of_one_tick_is_no_verdict(compare):
 
     assert compare(*sides(), code=1) == ["slower"]
     assert compare(*sides(resolution_us=1.024)) == ["inconclusive"]
+
+
+def warned(results, code, count=None):
+    update = {"warning_codes": [code], "warnings": ["what was seen. What to do"]}
+    return [each.model_copy(update=update) for each in results[:count]] + results[count or len(results) :]
+
+
+@pytest.mark.parametrize(
+    ("new_us", "crowded", "count", "verdict"),
+    [
+        (5, 0, 3, "inconclusive"),
+        (5, 0, 2, "faster"),
+        (5, 1, 5, "faster"),
+        (10.01, 0, 5, "inconclusive"),
+        (10.01, 1, 5, "inconclusive"),
+        (20, 0, 5, "slower"),
+        (20, 1, 5, "slower"),
+    ],
+)
+def test_threads_that_waited_for_a_core_cannot_hide_a_slowdown(compare, new_us, crowded, count, verdict):
+    sides = [rounds(time_us, 5, device="cuda:0") for time_us in (10, new_us)]
+    sides[crowded] = warned(sides[crowded], "crowded_threads", count)
+    assert compare(*sides, code=int(verdict == "slower")) == [verdict]
+    assert (f"side {'AB'[crowded]}: what was seen" in compare.printed.out) == (count > 2)
+
+
+@pytest.mark.parametrize("code", ["other_stream", "empty_events", "lost_records", "returns_work", "shared_gpu"])
+def test_a_verdict_repeats_a_warning_that_bears_on_it(compare, code):
+    assert compare(rounds(10, 5), warned(rounds(5, 5), code)) == ["faster"]
+    assert json.loads(compare.printed.out)["cases"][0]["reason"] == "side B: what was seen"

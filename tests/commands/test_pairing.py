@@ -140,3 +140,30 @@ def test_compare_lists_a_changed_definition_and_changed_code(measure, kernrig):
         runs.append(measure(file).path)
     told = "\n".join(api.compare(*runs).differences)
     assert "b's tensors.x.shape: [8] -> [9]" in told and f"the code in {kernrig.folder}/b.py" in told
+
+
+ON_ONE_CORE = """
+    import hashlib, os, subprocess
+    from concurrent.futures import ThreadPoolExecutor
+
+    def prepare(pool, hogs, blocks):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        for _ in range(hogs):
+            subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        each = ThreadPoolExecutor(pool).map if pool > 1 else map
+        data = [bytes(2**20)] * blocks
+        return lambda: list(each(hashlib.md5, data))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "code", "verdict"),
+    [("pool=4 hogs=0", "crowded_threads", "inconclusive"), ("pool=1 hogs=3", "crowded_cores", "faster")],
+)
+def test_threads_that_wait_for_a_core_are_no_baseline(measure, kernrig, old, code, verdict):
+    kernrig.write("crowd.py", ON_ONE_CORE)
+    config = "kind: python\nsetup: crowd:prepare\naxes: {pool: 1, hogs: 0, blocks: 0}"
+    finished = measure("ab", f"{old} blocks=4", "blocks=0", kernrig.write("b.yaml", config), "measure.isolate=true")
+    (found,) = finished.verdicts
+    assert found.verdict == verdict and ("side A: its threads waited" in str(found.reason)) == (verdict != "faster")
+    assert all(code in result.warning_codes for result in finished.results if result.axes["blocks"])

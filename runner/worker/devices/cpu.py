@@ -18,6 +18,7 @@ from runner.worker.devices.base import Timed, Timer, TimerReport
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
 _CROWDED = 0.4
+_HOUSEKEEPING = 0.2  # of the timed thread's time: other threads that take less have no part in the work
 
 
 class HostTimer:
@@ -86,6 +87,18 @@ def queued_s() -> float:
     return total_ns / 1e9
 
 
+class ThreadUse:
+    """Which of this process's threads have had time on a core since this was made."""
+
+    def __init__(self) -> None:
+        self._all_s, self._own_s = time.process_time(), time.thread_time()
+
+    def others_took_under(self, share: float) -> bool:
+        """`share` is of this thread's time."""
+        own_s = time.thread_time() - self._own_s
+        return time.process_time() - self._all_s - own_s < share * own_s
+
+
 class CpuDevice:
     name = "cpu"
     peak_bytes_per_s = None
@@ -104,12 +117,13 @@ class CpuDevice:
             warnings.append(warning("timer_needs_gpu", timer=timer))
         # add_ reads as well as writes; a plain fill may bypass the cache and evict nothing.
         flush = (lambda: _flush_buffer().add_(1)) if cache == "cold" else None
-        began_s, queued_before_s = time.perf_counter(), queued_s()
+        began_s, queued_before_s, threads = time.perf_counter(), queued_s(), ThreadUse()
 
         def report() -> TimerReport:
             # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
             if not timed.several_ranks and queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
-                warnings.append(warning("crowded_cores"))
+                is_alone = threads.others_took_under(_HOUSEKEEPING)
+                warnings.append(warning("crowded_cores" if is_alone else "crowded_threads"))
             return TimerReport(method, warnings=warnings)
 
         return HostTimer(timed, self.synchronize, flush=flush, report=report)
