@@ -115,12 +115,15 @@ class Duel:
                     shutil.copy(log, writer.path / "logs" / "build.log")
 
     def _can_take_turns(self, cases: Sequence[Case], firsts: Sequence[Result]) -> bool:
-        """On a GPU, two contexts would cost memory and switches, and its times are steady anyway."""
+        """On a GPU, two contexts would cost memory and switches, and its times are steady anyway.
+
+        A pool's threads spin on after a call, so they would take the cores of the other side during its turn.
+        """
         machine = self._session.fleet.survey(cases[0].benchmark)[0]
         return all(
             [seat.machine for seat in case.seats] == [0]
             and not (case.on_gpu or case.benchmark.measure.isolate or case.benchmark.trace)
-            and not {"restored"} & first.method.keys()
+            and not {"restored", "threaded"} & first.method.keys()
             and "busy_thread" not in first.warning_codes
             and first.metrics.get("memory_bytes", 0) * 2 * _ROOM < machine.memory_bytes
             for case, first in zip(cases, firsts, strict=True)

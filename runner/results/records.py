@@ -37,6 +37,7 @@ class Method(TypedDict, total=False):
     checked_calls: int  # with check.repeat: false
     compiler: str | None
     interpreter: bool
+    threaded: bool  # on the CPU, threads beside the calling one were at work during the samples
     in_turns: bool  # with the other side of `ab`
     compile: str  # this and the next two are of torch.compile
     graphs: int

@@ -60,6 +60,15 @@ def test_sides_that_cannot_live_together_are_measured_one_after_the_other(measur
     assert [(result.status, "in_turns" in result.method) for result in finished.results] == [("ok", False)] * 4
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "in_turns"), [(1, 1, True), (2, 1, False), (1, 2, False)], ids=["neither", "old", "new"]
+)
+def test_code_on_several_threads_takes_no_turns(measure, kernrig, old, new, in_turns):
+    config = "kind: python\ncall: torch.exp\ntensors: {x: {shape: [1048576]}}\nargs: [x]"
+    finished = measure("ab", f"threads={old}", f"threads={new}", kernrig.write("b.yaml", config), "--max-rounds=2")
+    assert [(each.status, "in_turns" in each.method) for each in finished.results] == [("ok", in_turns)] * 4
+
+
 @pytest.fixture
 def sleeper(kernrig):
     return kernrig.write("s.yaml", "kind: python\ncall: time.sleep\naxes: {n: 1, s: 0}\nargs: [s * n]")

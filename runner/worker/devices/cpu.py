@@ -120,10 +120,13 @@ class CpuDevice:
         began_s, queued_before_s, threads = time.perf_counter(), queued_s(), ThreadUse()
 
         def report() -> TimerReport:
+            if timed.several_ranks:
+                return TimerReport(method, warnings=warnings)
+            if not threads.others_took_under(_HOUSEKEEPING):
+                method["threaded"] = True
             # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
-            if not timed.several_ranks and queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
-                is_alone = threads.others_took_under(_HOUSEKEEPING)
-                warnings.append(warning("crowded_cores" if is_alone else "crowded_threads"))
+            if queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
+                warnings.append(warning("crowded_threads" if "threaded" in method else "crowded_cores"))
             return TimerReport(method, warnings=warnings)
 
         return HostTimer(timed, self.synchronize, flush=flush, report=report)
