@@ -10,6 +10,8 @@ from typing import Any
 
 from runner.dtypes import DTYPES, Dtype, parse_dtype
 from runner.errors import BadValue, shorten, suggest
+from runner.rank_lists import fit_ranks
+from runner.tensor_maps import tensor_map
 from runner.units import SIZE_PATTERN, parse_number, refuse_ambiguous
 
 MAX_LENGTH = 2_000
@@ -78,7 +80,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "numel": partial(_total, lambda tensor: math.prod(tensor.shape)),
     "nbytes": partial(_total, lambda tensor: math.prod(tensor.shape) * _dtype_of(tensor).size_bytes),
     "ctype": lambda value: _dtype_of(value).ctype,
+    "tensor_map": tensor_map,
+    "fit_ranks": fit_ranks,
 }
+_KEYWORDS = {"tensor_map": ("box", "swizzle", "l2_promotion", "padding")}
 CONSTANTS: dict[str, Any] = {**DTYPES, "true": True, "false": False, "null": None, "inf": math.inf}
 
 
@@ -160,8 +165,12 @@ def _check_syntax(node: ast.AST, text: str, depth: int = 0) -> None:
         raise BadValue(f"{shorten(text)}: '^' is not a power. Write **")
     if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
         raise BadValue(f"{shorten(text)}: only public attributes can be used")
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id not in FUNCTIONS:
-        raise BadValue(f"{shorten(text)}: unknown function '{node.func.id}'. {suggest(node.func.id, FUNCTIONS)}")
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        if (name := node.func.id) not in FUNCTIONS:
+            raise BadValue(f"{shorten(text)}: unknown function '{name}'. {suggest(name, FUNCTIONS)}")
+        for keyword in (str(each.arg) for each in node.keywords if each.arg not in _KEYWORDS.get(name, ())):
+            offer = suggest(keyword, _KEYWORDS.get(name, ()))
+            raise BadValue(f"{shorten(text)}: {name} has no keyword '{keyword}'. {offer}".strip())
     for child in ast.iter_child_nodes(node):
         _check_syntax(child, text, depth + 1)
 
@@ -194,6 +203,18 @@ def names_in(expression: object) -> set[str]:
     nodes = list(ast.walk(parse(expression)))
     called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
     return {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in called}
+
+
+def calls_in(expression: object, function: str) -> list[ast.Call]:
+    """The calls of one function in an expression, or in a list or mapping of them."""
+    if isinstance(expression, Mapping):
+        expression = list(expression.values())
+    if isinstance(expression, (list, tuple)):
+        return [call for item in expression for call in calls_in(item, function)]
+    if not isinstance(expression, str) or function not in expression:
+        return []
+    calls = (node for node in ast.walk(parse(expression)) if isinstance(node, ast.Call))
+    return [call for call in calls if isinstance(call.func, ast.Name) and call.func.id == function]
 
 
 def check_names(expression: object, known: Iterable[str]) -> None:
@@ -308,7 +329,8 @@ class Scope:
 
     def _eval_call(self, node: ast.Call) -> Any:
         if isinstance(node.func, ast.Name):
-            return FUNCTIONS[node.func.id](*map(self._eval, node.args))
+            named = {str(keyword.arg): self._eval(keyword.value) for keyword in node.keywords}
+            return FUNCTIONS[node.func.id](*map(self._eval, node.args), **named)
         keywords = {str(keyword.arg): self._native(self._eval(keyword.value)) for keyword in node.keywords}
         return self._eval(node.func)(*(self._native(self._eval(argument)) for argument in node.args), **keywords)
 

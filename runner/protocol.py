@@ -1,5 +1,7 @@
 """The JSON messages between a supervisor and its workers, one to a line."""
 
+import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -12,9 +14,11 @@ from runner.units import AxisValue
 
 
 class GpuInfo(Record):
-    index: int
+    index: int  # among its host's
+    own_index: int | None = None  # among those that its process sees, where processes have shared a host's out
     name: str
     uuid: str
+    bus_id: str = ""
     memory_bytes: int
     sm_count: int
     capability: int  # 90 for sm_90
@@ -36,11 +40,16 @@ class Machine(Record):
     missing: dict[str, str] = {}  # cupy, nvrtc, nvcc, triton or nccl -> why it cannot be used, and the cure
 
 
+def asks_for_rdc(options: Sequence[str]) -> bool:
+    """Whether nvcc's options ask for relocatable device code."""
+    return re.findall(r"(?:^| )(?:-rdc|--relocatable-device-code)[= ](\w+)", " ".join(options))[-1:] == ["true"]
+
+
 class KernelSource(Record):
     """One compilation of CUDA C++. Cases that share it share what is built."""
 
     type: Literal["kernel"] = "kernel"
-    files: tuple[str, ...] = ()  # included in order
+    files: tuple[str, ...] = ()  # included in order, or else compiled apart and linked
     code: str = ""  # in place of files
     folder: str | None = None  # relative paths in the options start here
     entry: str  # with its template arguments
@@ -53,6 +62,10 @@ class KernelSource(Record):
     libraries: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()  # the names under `globals`
     capability: int
+
+    @property
+    def is_relocatable(self) -> bool:
+        return asks_for_rdc(self.options)
 
 
 class ExtensionSource(Record):
@@ -80,6 +93,8 @@ class CType(Record):
     members: tuple[tuple[str, int, "CType"], ...] | None = None  # a struct's names, offsets and types
     enumerators: dict[str, int] | None = None
     element: "CType | None" = None  # of an array
+    target: "CType | None" = None  # what a pointer points to, where that is a pointer or a tensor map
+    alignment_bytes: int = 1  # of what a pointer points to
 
 
 class Limits(Record):
@@ -97,6 +112,7 @@ class Limits(Record):
 
 class Signature(Record):
     compiler: str | None = None
+    capability: int = 0  # of the GPU that it was built for, whatever architecture the options name
     parameters: tuple[CType, ...] = ()
     returns: str = "void"
     variables: dict[str, tuple[str, CType]] = {}  # the symbol and the type of each name under `globals`
@@ -135,6 +151,7 @@ class Join(Record):
     world_size: int
     device: str
     threads: int | None  # None leaves it to OMP_NUM_THREADS
+    threads_are_a_share: bool = False  # of the host's cores, and not the user's number
     backend: str | None  # None: no process group
     store: str  # file:PATH (from the scratch folder), or tcp:HOST:PORT/PREFIX
     init_s: float
@@ -169,6 +186,7 @@ class Task(Record):
     profile: dict[str, Any]
     passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
     batch: int | None = None  # `ab` gives both sides the same
+    full_budget_s: float | None = None  # where `ab` has cut measure.budget short: what it would have been
     brief: bool = False  # an earlier process has made the slower parts of this case's check
     hosts: tuple[int, ...] = ()  # the number of each rank's host
     tree: Tree | None = None

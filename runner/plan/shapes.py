@@ -1,9 +1,8 @@
 """A case's tensors and work, worked out without making the tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from runner.config.benchmark import Benchmark, Check
@@ -13,68 +12,15 @@ from runner.dtypes import Dtype, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.expressions import UNKNOWN, NeedsData, Scope, whole_number
 from runner.plan.datafiles import form_in
+from runner.plan.tensor_info import TensorInfo, contiguous_strides
 from runner.results.records import Metrics
 from runner.units import as_lists, counted
 
 _DEFAULT_HIGH = 100
+_MAX_INT64 = 2**63 - 1
 
 
 Form = tuple[tuple[int, ...], Dtype]  # the shape and dtype that a `value` or a `file` has by itself
-
-
-def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
-
-
-@dataclass(slots=True)
-class TensorInfo:
-    """Stands in for a tensor in expressions. Whatever needs the values raises NeedsData."""
-
-    shape: tuple[int, ...]
-    dtype: Dtype
-    fill: str | int | float
-    high: int | float = 1
-    requires_grad: bool = False
-    low: int | float = 0
-    mean_std: tuple[float, float] = (0.0, 1.0)
-    strides: tuple[int, ...] | None = None  # None is contiguous
-    place: str = "auto"  # or cpu, or pinned
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel() * self.dtype.size_bytes
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def stride(self, dim: int | None = None) -> Any:
-        strides = self.strides or _contiguous(self.shape)
-        return strides if dim is None else strides[dim]
-
-    def misfit(self) -> int | float | None:
-        """A number that its fill asks for and its dtype cannot hold."""
-        asked: tuple[int | float, ...]
-        if not isinstance(self.fill, str):
-            asked = (self.fill,) if math.isfinite(self.fill) or self.dtype.family == "int" else ()
-        elif self.fill in ("uniform", "randint"):
-            asked = (self.low, self.high - (self.fill == "randint"))
-        elif self.fill == "arange":
-            asked = (max(0, self.numel() - 1),)
-        else:
-            return None
-        is_whole = self.dtype.family == "int" and not isinstance(self.fill, str)
-        return next((n for n in asked if not self.dtype.least <= n <= self.dtype.most or (is_whole and n % 1)), None)
-
-    def _needs_data(self, *_: object) -> Any:
-        raise NeedsData
-
-    __getattr__ = __getitem__ = __neg__ = __abs__ = __invert__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_data
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _needs_data
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _needs_data
-    __and__ = __or__ = __lshift__ = __rshift__ = _needs_data
 
 
 def derive_names(benchmark: Benchmark, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +87,7 @@ def _strides(tensor: Tensor, shape: tuple[int, ...], scope: Scope) -> tuple[int,
     if tensor.layout == "channels_last":
         if len(shape) not in (4, 5):
             raise BadValue(f"channels_last is for 4 or 5 dimensions, not {len(shape)}")
-        first, *inner, channels = _contiguous((shape[0], *shape[2:], shape[1]))
+        first, *inner, channels = contiguous_strides((shape[0], *shape[2:], shape[1]))
         return (first, channels, *inner)
     strides = _sizes(tensor.layout, scope)
     if len(strides) != len(shape):
@@ -179,6 +125,9 @@ def describe_tensor(tensor: Tensor, scope: Scope, found: Form | None = None) -> 
     if fill == "randperm" and shape and shape[-1] > _whole_numbers_in(dtype):
         raise BadValue(f"randperm needs the numbers up to {shape[-1] - 1:,}, which do not all fit {dtype}")
     mean_std, strides = (_number(tensor, "mean", scope, 0), std), _strides(tensor, shape, scope)
+    span = sum(stride * size for stride, size in zip(strides, shape, strict=True) if size > 1) if strides else 0
+    if max(math.prod(filter(None, shape)), span, *(strides or ())) > _MAX_INT64:
+        raise BadValue(f"the shape {shorten(list(shape))} or its `layout` has a size, a stride or a count beyond int64")
     return TensorInfo(shape, dtype, fill, high, bool(tensor.requires_grad), low, mean_std, strides, tensor.device)
 
 

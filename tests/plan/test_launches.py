@@ -21,7 +21,13 @@ SYNCS = GROUPS + "__noinline__ __device__ void meet() { this_grid().sync(); }\n_
 TYPES = """
 enum class Mode : unsigned char { Slow, Fast = 200 };
 struct Job { int rows; float* data; union { int whole; float part; }; Mode mode; };
+typedef void (*Callback)(int);
 struct Pair { int both[2]; };
+struct alignas(16) Packed { float values[4]; };
+struct Lanes { float4* wide; float** rows; float* both[2]; };
+struct CUtensorMap_st { alignas(64) unsigned long long opaque[16]; };
+typedef CUtensorMap_st CUtensorMap;
+struct Maps { CUtensorMap both[2]; };
 struct Flags { unsigned low : 3; };
 __constant__ float4 taps[2];
 __constant__ Job next;
@@ -30,7 +36,13 @@ __constant__ Job next;
 
 def planned(code, capability=90, args=("x",), globals=None, **launch):
     keys = {"kind": "cuda", "code": code, "entry": "k", "args": list(args), "globals": globals or {}}
-    tensors = {"x": {"shape": [8]}, "long": {"shape": [9]}, "half": {"shape": [8], "dtype": "float16"}}
+    tensors = {
+        "m": {"shape": [512, 64]},
+        "x": {"shape": [8]},
+        "host": {"shape": [8], "device": "cpu"},
+        "long": {"shape": [9]},
+        "half": {"shape": [8], "dtype": "float16"},
+    }
     case = parse_benchmark({**keys, "tensors": tensors, "launch": {"grid": 4, "block": 32, **launch}})
     signature = signature_of(kernel_source(case, {}, capability))
     return check_kernel(case, Scope(describe_tensors(case, {})), signature)
@@ -49,6 +61,7 @@ def bounded(attribute):
         (bounded("__cluster_dims__(2)"), {"cluster": 4}, "__cluster_dims__ are"),
         (PLAIN, {"cluster": [4, 8], "grid": [4, 8]}, "CUDA allows 16"),
         (PLAIN, {"cluster": 2, "capability": 80}, "need sm_90"),
+        ("__global__ void k(void*) {}", {"args": ["tensor_map(x, [4])"], "capability": 89}, "maps need sm_90"),
         (PLAIN, {"shared": 227 * 1024 + 1}, "sm_90 has 232,448"),
         (PLAIN, {"shared": "100KiB", "capability": 86}, "sm_86 has 101,376"),
         (SYNCS, {}, "grid.sync"),
@@ -91,6 +104,8 @@ def test_an_empty_constant_and_an_empty_shared_array_are_told_of():
     assert planned(code, globals={"a::c": 1}, shared=4)[1] == ()
 
 
+LANES = {"wide": "x", "rows": ["x"], "both": ["x", "long"]}
+MAP = "tensor_map(m, [64, 32], swizzle=128)"
 JOB = {"rows": 1, "data": "x", "part": 0.5, "mode": 200}
 
 
@@ -115,6 +130,40 @@ JOB = {"rows": 1, "data": "x", "part": 0.5, "mode": 200}
         ("dim3", -1, "overflow"),
         ("int", "stream", "needs a number"),
         ("struct CUstream_st*", "x", "needs the word stream"),
+        ("float**", "x", "needs a list of tensors"),
+        ("void* const*", "x.view(int64)", "needs a list of tensors"),
+        ("const float* const*", ["x", "long", None], None),
+        ("float**", ["x", "half"], "element 1, which needs a float32 tensor"),
+        ("float**", None, None),
+        ("Lanes", LANES, None),
+        ("Lanes", {**LANES, "rows": "x"}, "needs a list of tensors"),
+        ("Lanes", {**LANES, "both": "x[:4]"}, "needs a list of up to 2"),
+        ("Lanes", {**LANES, "wide": "x[2:]"}, "aligned to 16 bytes"),
+        ("const float4*", "x[4:]", None),
+        ("const float4*", "m[1, 1:]", "aligned to 16 bytes, but this view starts 260 bytes"),
+        ("float2*", "x.view(2, 4).T[1]", "aligned to 8 bytes"),
+        ("float3*", "x[1:]", None),
+        ("Packed*", "x[1:]", "aligned to 16 bytes"),
+        ("struct Opaque*", "x[1:]", None),
+        ("Callback", "x", "points to a function"),
+        ("const __grid_constant__ CUtensorMap", MAP, None),
+        ("const CUtensorMap*", MAP, None),
+        ("const CUtensorMap*", "tensor_map(host, [4])", "cannot reach"),
+        ("const CUtensorMap*", [MAP, MAP], None),
+        ("const void*", MAP, None),
+        ("Maps", [MAP, MAP], None),
+        ("CUtensorMap", "x.view(uint64)", "needs a tensor map"),
+        ("const CUtensorMap*", "m", "needs a tensor map"),
+        ("Maps", "x.view(uint64)", "needs a list of up to 2"),
+        ("float*", MAP, "not a tensor map"),
+        ("Job", MAP, "is no CUtensorMap"),
+        ("int", MAP, "is no CUtensorMap"),
+        ("CUtensorMap", "tensor_map(m, [257, 32])", "256 at most"),
+        ("CUtensorMap", "tensor_map(m, [64, 64], swizzle=128)", "may have 128 bytes at most"),
+        ("CUtensorMap", "tensor_map(m, [64, 2])", "multiple of 16 bytes"),
+        ("CUtensorMap", "tensor_map(m[:, 1:], [64, 32])", "aligned to 16 bytes"),
+        ("CUtensorMap", "tensor_map(long.view(3, 3), [1, 4])", "one is 12 bytes"),
+        ("CUtensorMap", "tensor_map(m.view(-1, 256), [256, 256])", "fit in shared memory"),
     ],
 )
 def test_structs_enums_and_vectors(parameter, value, words):
@@ -141,6 +190,10 @@ def test_globals_are_checked_against_their_types(values, words):
     ("text", "words"),
     [
         ("{kind: cuda, code: x, entry: f, compiler: nvrtc}", "NVRTC compiles no host function"),
+        (
+            "{kind: cuda, code: x, entry: f, compiler: nvrtc, launch: {grid: 1, block: 1}, options: -rdc=true}",
+            "links no",
+        ),
         ("{kind: cuda, source: [], entry: f}", "names no file"),
         ("{kind: cuda, code: x, entry: f, globals: {'a)': 1}}", "not the name of a variable"),
         ("{kind: python, call: torch.neg, options: [-O2]}", "has no `options`"),

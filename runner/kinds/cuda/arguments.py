@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from runner.dtypes import DTYPES, parse_dtype
-from runner.errors import BadValue, shorten, suggest
+from runner.errors import BadValue, Unfit, shorten, suggest
 from runner.expressions import NeedsData, Scope
 from runner.kinds.cuda.source import split_entry
 from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark
 from runner.protocol import CType, Signature
+from runner.tensor_maps import MAP_BYTES, MAP_TYPES, TensorMap, offset_bytes
 
 _HANDLE_TYPES = {"CUstream_st*": "stream", "cublasContext*": "cublas_handle", "cublasLtContext*": "cublas_handle"}
 _OBJECTS = re.compile(r"\b(Tensor|vector|device_vector|basic_string|function|shared_ptr|unique_ptr)\b")
@@ -32,11 +34,49 @@ _HANDLE_WORD = re.compile("|".join(HANDLE_NAMES))
 
 
 class Part(NamedTuple):
-    """A number, a pointer, or a tensor whose values fill an array."""
+    """A number, a pointer, a tensor map, or a tensor whose values fill an array."""
 
     offset: int
     ctype: CType
     value: Any
+
+
+class GpuArray(NamedTuple):
+    """Pointers or tensor maps that kernrig puts in the GPU's memory, for a pointer to them."""
+
+    size_bytes: int
+    parts: list[Part]
+
+
+_MAP = CType(spelling=MAP_TYPES[0], size_bytes=MAP_BYTES)
+
+
+def _is_map(ctype: CType) -> bool:
+    return ctype.spelling in MAP_TYPES
+
+
+def _tensor_map(ctype: CType, value: Any) -> TensorMap:
+    if not isinstance(value, TensorMap):
+        given = "a plain tensor" if hasattr(value, "shape") else shorten(value)
+        raise BadValue(f'needs a tensor map, such as "tensor_map(x, [64, 64])", not {given}')
+    if ctype.size_bytes != MAP_BYTES or not (_is_map(ctype) or len(ctype.members or ()) == 1):
+        raise BadValue("is no CUtensorMap, so it takes no tensor map")
+    return value
+
+
+def _table(target: CType, value: Any) -> GpuArray:
+    is_list = type(value) in (list, tuple)
+    if not (is_list and value) and not _is_map(target):
+        given = "one tensor" if hasattr(value, "shape") else shorten(value)
+        raise BadValue(f"points to pointers, so it needs a list of tensors such as [a, b], or null, not {given}")
+    items = value if is_list and value else [value]
+    parts: list[Part] = []
+    for index, item in enumerate(items):
+        try:
+            parts += parts_of(target, item, index * target.size_bytes)
+        except BadValue as error:
+            raise type(error)(f"has the element {index}, which {error}" if is_list else str(error)) from None
+    return GpuArray(len(items) * target.size_bytes, parts)
 
 
 def _pointer(ctype: CType, value: Any) -> Any:
@@ -45,10 +85,21 @@ def _pointer(ctype: CType, value: Any) -> Any:
             return None
         if not (isinstance(value, Handle) and value.name == wanted):
             raise BadValue(f"needs the word {wanted}, with no axis or tensor of that name, not {shorten(value)}")
-    elif value is not None:
-        if not hasattr(value, "shape"):
-            raise BadValue(f"needs a tensor or null, not {shorten(value)}")
+    elif value is None:
+        pass
+    elif ctype.target is not None:
+        return _table(ctype.target, value)
+    elif isinstance(value, TensorMap) and ctype.spelling.removeprefix("const ") == "void*":
+        return _table(_MAP, value)
+    elif "*)(" in ctype.spelling:
+        raise BadValue("points to a function, so it takes only null. Add a wrapper in a second `source`")
+    elif not hasattr(value, "shape"):
+        raise BadValue(f"needs a tensor or null, not {shorten(value)}")
+    else:
         _check_dtype(ctype.dtype, ctype.spelling.removeprefix("const ").removesuffix("*"), value)
+        if ctype.alignment_bytes > 1 and (offset := offset_bytes(value)) % ctype.alignment_bytes:
+            where = f"this view starts {offset:,} bytes into its tensor"
+            raise Unfit(f"must be aligned to {ctype.alignment_bytes} bytes, but {where}")
     return value
 
 
@@ -119,7 +170,7 @@ def _struct(ctype: CType, value: Any, offset: int) -> Iterator[Part]:
             try:
                 yield from parts_of(member, given[name], offset + span.start)
             except BadValue as error:
-                raise BadValue(f"has the field {name}, which {error}") from None
+                raise type(error)(f"has the field {name}, which {error}") from None
         elif not shared and member.members != ():
             raise BadValue(f"also needs its field {name}")
 
@@ -130,26 +181,30 @@ def _overlap(left: range, right: range) -> bool:
 
 def _array(ctype: CType, element: CType, value: Any, offset: int) -> Iterator[Part]:
     """As in C++, what is left over is zero."""
-    if hasattr(value, "shape") and tuple(value.shape):
-        lane = element
-        while lane.element or (lane.members and len({each.spelling for _, _, each in lane.members}) == 1):
-            lane = lane.element or (lane.members or ())[0][2]
+    lane = element
+    while lane.element or (lane.members and len({each.spelling for _, _, each in lane.members}) == 1):
+        lane = lane.element or (lane.members or ())[0][2]
+    holds_values = not (lane.pointer or _is_map(lane))  # a tensor's values are no addresses
+    if hasattr(value, "shape") and tuple(value.shape) and holds_values:
         if parse_dtype(value.dtype).ctype != element.spelling:
-            _check_dtype(None if lane.pointer else lane.dtype, "", value)
+            _check_dtype(lane.dtype, "", value)
         if (size_bytes := math.prod(value.shape) * parse_dtype(value.dtype).size_bytes) > ctype.size_bytes:
             raise BadValue(f"has room for {ctype.size_bytes:,} bytes, not for a tensor of {size_bytes:,}")
         yield Part(offset, ctype, value)
-    elif isinstance(value, (list, tuple)) and len(value) * element.size_bytes <= ctype.size_bytes:
+    elif type(value) in (list, tuple) and len(value) * element.size_bytes <= ctype.size_bytes:
         for index, item in enumerate(value):
             yield from parts_of(element, item, offset + index * element.size_bytes)
     else:
         length = ctype.size_bytes // max(1, element.size_bytes)
-        raise BadValue(f"needs a tensor or a list of up to {length:,} values, not {shorten(value)}")
+        given = "a tensor" if hasattr(value, "shape") else shorten(value)
+        raise BadValue(f"needs {'a tensor or ' if holds_values else ''}a list of up to {length:,} values, not {given}")
 
 
 def parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
     if ctype.pointer:
         yield Part(offset, ctype, _pointer(ctype, value))
+    elif _is_map(ctype) or (isinstance(value, TensorMap) and ctype.element is None):
+        yield Part(offset, ctype, _tensor_map(ctype, value))
     elif ctype.dtype is not None:
         is_name = ctype.enumerators is not None and isinstance(value, str)
         yield Part(offset, ctype, _enumerator(ctype, value) if is_name else _number(ctype.dtype, value))
@@ -163,22 +218,26 @@ def parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
         yield from _struct(ctype, value, offset)
 
 
-class _Misfit(BadValue):
-    """A value that does not fit its type. The caller says which one it is."""
+def every_part(parts: Iterable[Part]) -> Iterator[Part]:
+    """With those in the tables among them."""
+    for part in parts:
+        yield from every_part(part.value.parts) if isinstance(part.value, GpuArray) else [part]
 
 
-def _parts(scope: Scope, expression: Any, ctype: CType, key: tuple[str | int, ...]) -> list[Part]:
-    """What needs a tensor's values gives no parts here; the worker comes to it."""
+def _parts(
+    scope: Scope, expression: Any, ctype: CType, key: tuple[str | int, ...], place: Callable[[], str]
+) -> list[Part]:
+    """What needs a tensor's values gives no parts here; the worker comes to it. `place` says where the value goes."""
     try:
         value = scope.evaluate(expression)
     except BadValue as error:
-        raise BadValue(str(error), key) from None
+        raise type(error)(str(error), key) from None
     except NeedsData:
         return []
     try:
         return list(parts_of(ctype, value))
     except BadValue as error:
-        raise _Misfit(f"{ctype.spelling} {error}", key) from None
+        raise type(error)(f"{shorten(expression)} {place()}, and {ctype.spelling} {error}", key) from None
     except NeedsData:
         return []
 
@@ -191,15 +250,15 @@ def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature)
     given, wanted = len(benchmark.args), len(signature.parameters)
     if given != wanted:
         raise BadValue(f"args has {given}, but {_declaration(benchmark, signature)} takes {wanted}", key=("args",))
+
+    def place(index: int) -> str:
+        return f"is parameter {index + 1} of {_declaration(benchmark, signature)}"
+
     parts = []
     if has_handles := _HANDLE_WORD.search(str(benchmark.args)):  # few do, and a plan may have a million cases
         scope = scope.with_defaults(_HANDLES)
     for index, (expression, parameter) in enumerate(zip(benchmark.args, signature.parameters, strict=True)):
-        try:
-            parts.append(_parts(scope, expression, parameter, ("args", index)))
-        except _Misfit as error:
-            place = f"{shorten(expression)} is parameter {index + 1} of {_declaration(benchmark, signature)}"
-            raise BadValue(f"{place}, and {error}", error.key) from None
+        parts.append(_parts(scope, expression, parameter, ("args", index), partial(place, index)))
     can_make_one = benchmark.launch is None and "cublas" in benchmark.libraries
     if has_handles and "cublas_handle" in handles_in(parts) and not can_make_one:
         raise BadValue("cublas_handle is for a host function with libraries: [cublas]", key=("args",))
@@ -207,13 +266,12 @@ def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature)
 
 
 def variable_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> dict[str, list[Part]]:
-    parts = {}
-    for name, expression in benchmark.globals.items():
-        try:
-            parts[name] = _parts(scope, expression, signature.variables[name][1], ("globals", name))
-        except _Misfit as error:
-            raise BadValue(f"{shorten(expression)} is to fill {name}, and {error}", error.key) from None
-    return parts
+    return {
+        name: _parts(
+            scope, expression, signature.variables[name][1], ("globals", name), partial("is to fill {}".format, name)
+        )
+        for name, expression in benchmark.globals.items()
+    }
 
 
 def handles_in(arguments: list[list[Part]]) -> set[str]:

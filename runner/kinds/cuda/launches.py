@@ -1,17 +1,21 @@
 """A kernel's launch, and whether the compiled kernel and its architecture allow it."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from runner.errors import BadValue, Unfit, shorten
 from runner.expressions import NeedsData, Scope
 from runner.kinds.compiled import check_built
-from runner.kinds.cuda.arguments import argument_parts, variable_parts
+from runner.kinds.cuda.arguments import Part, argument_parts, every_part, variable_parts
 from runner.kinds.cuda.spec import CudaBenchmark
 from runner.kinds.launch import Dims, Launch, dimensions
+from runner.plan.tensor_info import TensorInfo
 from runner.protocol import Limits, Signature
 from runner.results.warnings import CaseWarning, warning
+from runner.tensor_maps import FIRST_CAPABILITY, TensorMap, driver_misfits, refuse_misfits
 
 _MAX_CLUSTER_BLOCKS = 16
 _FIRST_WITH_CLUSTERS = 90
@@ -95,6 +99,18 @@ def _check_limits(launch: Geometry, limits: Limits, resources: dict[str, int]) -
         raise BadValue("the kernel calls grid.sync(), which needs `cooperative: true` in `launch`", key=("launch",))
 
 
+def _check_maps(parts: Iterable[Part], signature: Signature, key: str) -> None:
+    for part in every_part(parts):
+        if isinstance(part.value, TensorMap):
+            if signature.capability < FIRST_CAPABILITY:
+                raise Unfit(
+                    f"tensor maps need sm_{FIRST_CAPABILITY} or later, and this is sm_{signature.capability}", (key,)
+                )
+            if isinstance(tensor := part.value.tensor, TensorInfo) and tensor.place == "cpu":
+                raise BadValue("the GPU cannot reach a tensor with `device: cpu` through a tensor map", (key,))
+            refuse_misfits(driver_misfits(part.value), (key,))
+
+
 def check_kernel(
     benchmark: CudaBenchmark, scope: Scope, signature: Signature | None
 ) -> tuple[dict[str, int] | None, tuple[CaseWarning, ...]]:
@@ -104,9 +120,9 @@ def check_kernel(
     """
     if signature is not None:
         check_built(signature, "source" if benchmark.source else "code")
-        argument_parts(benchmark, scope, signature)
+        _check_maps(chain(*argument_parts(benchmark, scope, signature)), signature, "args")
         if benchmark.globals:
-            variable_parts(benchmark, scope, signature)
+            _check_maps(chain(*variable_parts(benchmark, scope, signature).values()), signature, "globals")
     launch = None
     with suppress(NeedsData):
         launch = geometry(benchmark.launch, scope) if benchmark.launch else None

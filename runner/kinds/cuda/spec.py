@@ -9,6 +9,7 @@ from runner.config.fields import Expression, Listed, Text, choice
 from runner.errors import suggest
 from runner.kinds.compiled import CompiledBenchmark
 from runner.kinds.launch import Launch
+from runner.protocol import asks_for_rdc
 
 HANDLE_NAMES = ("stream", "cublas_handle")  # for a host function's arguments, unless the user has such a name
 
@@ -63,6 +64,8 @@ class CudaBenchmark(CompiledBenchmark):
             yield ("compiler",), "NVRTC compiles no host function. Add `launch` for a kernel, or set compiler: nvcc"
         if self.compiler == "nvrtc" and self.libraries:
             yield ("libraries",), "NVRTC links no libraries. Set compiler: nvcc"
+        if self.compiler == "nvrtc" and asks_for_rdc(self.options):
+            yield ("options",), "NVRTC links no relocatable code. Set compiler: nvcc"
         for name in self.globals:
             if not all(part.isidentifier() for part in name.split("::")):
                 yield ("globals", name), f"'{name}' is not the name of a variable"

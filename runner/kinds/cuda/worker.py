@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from runner.kinds.cuda.arguments import Part, argument_parts, handles_in, variable_parts
+from runner.kinds.cuda.arguments import Part, argument_parts, every_part, handles_in, variable_parts
 from runner.kinds.cuda.host_function import HostFunction
 from runner.kinds.cuda.kernel import Kernel
 from runner.kinds.cuda.launches import check_kernel, geometry
-from runner.kinds.cuda.packing import pack
+from runner.kinds.cuda.packing import Packer
 from runner.kinds.cuda.source import kernel_source
 from runner.kinds.cuda.spec import CudaBenchmark
 from runner.protocol import Signature
 from runner.results.warnings import CaseWarning, warning
+from runner.tensor_maps import TensorMap
 from runner.worker.building import builder
 from runner.worker.devices.base import Timed
 from runner.worker.workloads.base import Workload
 from runner.worker.workloads.context import Context
+from runner.worker.workloads.derived import tensors_in
 from runner.worker.workloads.tensors import Inputs
 
 
@@ -37,8 +39,9 @@ class _Variables:
     def __init__(self, code: Kernel | HostFunction, signature: Signature, inputs: Inputs) -> None:
         self._device: Any = inputs.context.device
         self.parts = variable_parts(inputs.context.benchmark, inputs.scope, signature)
+        self._packer = Packer(self._device, {})
         self._values = {
-            name: (code.address_of(name), pack(signature.variables[name][1], parts, self._device.name, {}))
+            name: (code.address_of(name), self._packer.pack(signature.variables[name][1].size_bytes, parts))
             for name, parts in self.parts.items()
         }
 
@@ -76,9 +79,10 @@ def build(context: Context[CudaBenchmark]) -> Workload:
     handles = {"stream": device.stream_handle}
     if isinstance(code, HostFunction) and "cublas_handle" in handles_in(arguments):
         handles["cublas_handle"] = code.cublas_handle(device.stream_handle)
+    packer = Packer(device, handles, on_host=benchmark.launch is None)
+    context.exits.callback(lambda: packer)  # keeps it alive until the case is over
     values = [
-        pack(*pair, device.name, handles, benchmark.launch is None)
-        for pair in zip(signature.parameters, arguments, strict=True)
+        packer.pack(ctype.size_bytes, parts) for ctype, parts in zip(signature.parameters, arguments, strict=True)
     ]
     if isinstance(code, HostFunction):
         call = code.caller(values)
@@ -90,8 +94,9 @@ def build(context: Context[CudaBenchmark]) -> Workload:
     variables = _Variables(code, signature, inputs)
     variables.fill()
     # The scope keeps alive what the code reaches only by its address, such as the value of the argument 2 * x.
-    parts = chain(*arguments, *variables.parts.values())
-    inputs.hold_all_but(part.value for part in parts if part.ctype.pointer)
+    parts = every_part(chain(*arguments, *variables.parts.values()))
+    addressed = [part.value for part in parts if part.ctype.pointer or isinstance(part.value, TensorMap)]
+    inputs.hold_all_but(tensors_in(addressed))
 
     def warnings() -> list[CaseWarning]:
         changed = (name for name in variables.changed() if name not in benchmark.reset)

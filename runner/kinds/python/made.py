@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from runner.dtypes import parse_dtype
 from runner.expressions import Scope
 from runner.kinds.python.spec import ALL_INPUTS, PythonBenchmark
-from runner.plan.shapes import TensorInfo
+from runner.plan.tensor_info import TensorInfo
 from runner.worker.code.loading import process_code
 from runner.worker.workloads.arrays import hand_over, to_tensor
 from runner.worker.workloads.bits import Tensors, poison, same_bits

@@ -21,9 +21,10 @@ from runner.config.fields import (
 )
 from runner.config.settings import Model
 from runner.errors import BadValue, shorten
-from runner.expressions import CONSTANTS, names_in
+from runner.expressions import CONSTANTS, calls_in, names_in
 from runner.kinds.compiled import CompiledBenchmark
 from runner.kinds.python.reading import mistake_in
+from runner.protocol import asks_for_rdc
 from runner.units import Scalar
 
 _BUILD_KEYS = {"source", "options", "libraries"}  # only for a torch extension
@@ -185,4 +186,11 @@ class PythonBenchmark(CompiledBenchmark):
                 yield (key,), f"a python benchmark has no `{key}`, unless `call` names a C++ or CUDA file"
         elif self.arrays != "torch":
             yield ("arrays",), "a torch extension takes torch's tensors"
+        elif asks_for_rdc(self.options):
+            yield ("options",), "torch's builder links no relocatable code. Leave out -rdc=true, or use kind: cuda"
+        for key in (key for key in ("args", "kwargs") if calls_in(getattr(self, key), "tensor_map")):
+            yield (
+                (key,),
+                "tensor_map is for the kinds cuda and triton. Pass the tensor, and make the map in the function",
+            )
         yield from super().problems()

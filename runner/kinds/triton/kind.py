@@ -5,11 +5,12 @@ from contextlib import suppress
 from functools import lru_cache
 
 from runner.errors import BadValue
-from runner.expressions import NeedsData, Scope, names_in
+from runner.expressions import NeedsData, Scope, calls_in, names_in
 from runner.kinds.launch import dimensions
 from runner.kinds.triton.spec import TritonBenchmark
 from runner.plan.kind import Needs, TensorKind
 from runner.protocol import Signature
+from runner.tensor_maps import TensorMap, refuse_misfits, replace_maps, triton_misfits
 
 
 @lru_cache(maxsize=256)
@@ -29,6 +30,22 @@ def check_triton_grid(benchmark: TritonBenchmark, scope: Scope) -> None:
             dimensions(Scope(known), grid, "grid")
 
 
+def check_descriptor(made: TensorMap) -> None:
+    refuse_misfits(triton_misfits(made))
+
+
+def _check_descriptors(benchmark: TritonBenchmark, scope: Scope) -> None:
+    for key, expressions in (("args", enumerate(benchmark.args)), ("kwargs", benchmark.kwargs.items())):
+        for place, expression in expressions:
+            if not calls_in(expression, "tensor_map"):
+                continue
+            try:
+                with suppress(NeedsData):
+                    replace_maps(scope.evaluate(expression), check_descriptor)
+            except BadValue as error:
+                raise type(error)(str(error), (key, place)) from None
+
+
 class TritonKind(TensorKind[TritonBenchmark]):
     spec = TritonBenchmark
     builder = "runner.kinds.triton.worker:build"
@@ -43,4 +60,5 @@ class TritonKind(TensorKind[TritonBenchmark]):
         self, benchmark: TritonBenchmark, scope: Scope, signature: Signature | None
     ) -> tuple[None, tuple[()]]:
         check_triton_grid(benchmark, scope)
+        _check_descriptors(benchmark, scope)
         return None, ()

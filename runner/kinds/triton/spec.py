@@ -5,7 +5,7 @@ from pydantic import Field
 from runner.config.benchmark import Problems, Uses
 from runner.config.fields import Expression, Function
 from runner.config.tensors import TensorBenchmark
-from runner.expressions import names_in
+from runner.expressions import calls_in, names_in
 from runner.kinds.launch import Launch
 
 
@@ -29,6 +29,10 @@ class TritonBenchmark(TensorBenchmark):
     def losses(self) -> Problems:
         if self.launch and self.launch.shared:
             yield ("launch", "shared"), "`shared` has no effect, since Triton works out its own shared memory"
+        for key in ("args", "kwargs"):
+            for call in calls_in(getattr(self, key), "tensor_map"):
+                if len(call.args) > 2 or {each.arg for each in call.keywords} & {"swizzle", "l2_promotion"}:
+                    yield (key,), "a tensor map's swizzle and l2_promotion have no effect, since Triton chooses them"
 
     def problems(self) -> Problems:
         yield from self.lacks_one_of("call")

@@ -8,8 +8,10 @@ import torch
 from runner.errors import BadValue
 from runner.expressions import Scope, names_in
 from runner.kinds.launch import Dims, dimensions
+from runner.kinds.triton.kind import check_descriptor
 from runner.kinds.triton.spec import TritonBenchmark
 from runner.results.records import Metrics
+from runner.tensor_maps import TensorMap, replace_maps
 from runner.worker.devices.base import Timed
 from runner.worker.workloads.base import Workload
 from runner.worker.workloads.bits import native
@@ -38,11 +40,18 @@ def _grid(expression: Any, scope: Scope) -> Dims | Callable[[Mapping[str, Any]],
     return grid
 
 
+def _descriptor(made: TensorMap) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    check_descriptor(made)
+    return TensorDescriptor.from_tensor(made.tensor, list(made.box), made.padding)
+
+
 def _in_triton(value: Any) -> Any:
     import triton.language as tl
 
-    if not isinstance(value, torch.dtype):
-        return value
+    if not isinstance(value := native(value), torch.dtype):
+        return replace_maps(value, _descriptor)
     name = str(value).removeprefix("torch.")
     return getattr(tl, {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5", "bool": "int1"}.get(name, name))
 
@@ -70,9 +79,9 @@ def build(context: Context[TritonBenchmark]) -> Workload:
     interpreted = type(layers[-1]).__name__ == "InterpretedFunction"
 
     inputs = Inputs(context)
-    values = [_in_triton(value) for value in inputs.arguments()[0]]
+    values = [_in_triton(value) for value in inputs.scope.evaluate(benchmark.args)]
     # Not among the inputs, since they are launch settings that a reference does not take.
-    keywords = {name: _in_triton(native(value)) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
+    keywords = {name: _in_triton(value) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
     launch = kernel[_grid(benchmark.launch.grid, inputs.scope)]
     compiled = None
 

@@ -19,10 +19,12 @@ import torch
 from runner.errors import BadValue, suggest
 from runner.plan.includes import include_folders
 from runner.protocol import ExtensionSource, Signature
+from runner.worker.building.linking import LIBRARY_OPTION, STUBS, cuda_folders, library_names, link_flags, offer_runtime
 from runner.worker.building.messages import excerpt, unlinked
-from runner.worker.building.nvcc import environment_folders, link_flags, offer_runtime, split_options
+from runner.worker.building.nvcc import environment_folders, split_options
 from runner.worker.building.products import Build, CompileError, CompilerOutput, NoCompiler
 from runner.worker.building.program import own_code
+from runner.worker.building.targets import gencode, target_of, with_target
 from runner.worker.building.toolkit import find_nvcc, host_compiler, version_of
 from runner.worker.building.types import demangle
 
@@ -74,23 +76,37 @@ def _sources(source: ExtensionSource, folder: Path, bound: bool) -> list[str]:
     return list(map(str, paths))
 
 
-def _cuda_settings(source: ExtensionSource, folder: Path) -> tuple[dict[str, str], list[str], list[str]]:
+def _default_target(capability: int) -> list[str]:
+    """The GPU's own, unless TORCH_CUDA_ARCH_LIST names exactly one. Containers set it to every GPU that there is."""
+    if not (named := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip())):
+        return [gencode(target_of(capability))]
+    target = named[1] + named[2]
+    return [gencode(target), *([f"-gencode=arch=compute_{target},code=compute_{target}"] if named[3] else [])]
+
+
+def _cuda_settings(
+    source: ExtensionSource, names: list[str], folder: Path
+) -> tuple[dict[str, str], list[str], list[str]]:
     """The builder's variables, and the folders of CUDA's headers and libraries."""
     if not source.capability:
         return {}, [], []
     nvcc = find_nvcc()
     offer_runtime(nvcc, folder)
-    architecture = os.environ.get("TORCH_CUDA_ARCH_LIST") or f"{source.capability // 10}.{source.capability % 10}"
-    return {"CUDA_HOME": nvcc.home, "TORCH_CUDA_ARCH_LIST": architecture}, nvcc.headers, nvcc.libraries
+    # The builder loads what it built, which must work with no driver too.
+    loaded_from = os.pathsep.join(filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(folder / STUBS))))
+    return {"CUDA_HOME": nvcc.home, "LD_LIBRARY_PATH": loaded_from}, nvcc.headers, cuda_folders(nvcc, names, folder)
 
 
 def build_extension(source: ExtensionSource, folder: Path) -> tuple[Build, CompilerOutput]:
     modules, namespaces = _bindings(source)
     name = next((module for module in modules if module != "TORCH_EXTENSION_NAME"), _DEFAULT_NAME)
-    variables, headers, libraries = _cuda_settings(source, folder)
     options = split_options(source.options)
-    linked, copied = link_flags(source.libraries, options, libraries)
-    compiled = [shlex.quote(option) for option in options if not option.startswith("-L")]
+    names = library_names(source.libraries, options)
+    variables, headers, libraries = _cuda_settings(source, names, folder)
+    linked, copied = link_flags(names, options, libraries)
+    if source.capability:  # the builder then adds no architecture of its own
+        options = with_target(options, source.capability, _default_target(source.capability))
+    compiled = [shlex.quote(each) for each in options if not (each.startswith("-L") or LIBRARY_OPTION.fullmatch(each))]
     spare = [shlex.quote(f"-idirafter{path}") for path in headers]
     own = [option for option in compiled if option.lstrip("'").startswith(_FOR_ANY_COMPILER) or not source.capability]
     settings = {
@@ -107,7 +123,7 @@ def build_extension(source: ExtensionSource, folder: Path) -> tuple[Build, Compi
     run: dict[str, Any] = {"env": env, "cwd": folder, "capture_output": True, "text": True, "errors": "replace"}
     done = subprocess.run([sys.executable, "-c", _BUILDER, json.dumps(settings)], stdin=subprocess.DEVNULL, **run)
     if done.returncode:
-        raise CompileError(_explain(done.stderr))
+        raise CompileError(_explain(done.stderr.replace(f"{folder}/", "")))
     listed = re.findall(r"^    (.+)$", subprocess.run(["ninja", "-t", "deps"], **run).stdout, re.MULTILINE)
     read = [path for path in dict.fromkeys(listed) if os.path.isabs(path) and not path.startswith(f"{folder}/")]
     binary = (folder / f"{name}.so").read_bytes()

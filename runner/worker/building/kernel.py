@@ -29,13 +29,13 @@ def compilers_for(source: KernelSource) -> list[str]:
     """In the order in which they are tried."""
     if source.compiler != "auto":
         return [source.compiler]
-    return ["nvcc"] if source.host else ["nvrtc", "nvcc"]
+    return ["nvcc"] if source.host or source.is_relocatable else ["nvrtc", "nvcc"]
 
 
 def _unfilled(source: KernelSource, output: CompilerOutput, ptx: Ptx, folder: Path) -> tuple[str, ...]:
     kernels = [output.symbol] if output.symbol else list(ptx.functions)
     if source.host and ptx.zero_constants(ptx.code_of(kernels)):
-        reached = set(map(plain_name, reached_from("kernrig_call", folder / "code.o")))
+        reached = set(map(plain_name, reached_from("kernrig_call", sorted(folder.glob("unit*.o")))))
         if any(name.startswith(_FILLING) for name in reached):
             return ()
         kernels = [name for name in kernels if plain_name(name) in reached]
@@ -87,6 +87,7 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
         ]
     signature = Signature(
         compiler=compiler,
+        capability=source.capability,
         parameters=tuple(parameters),
         returns=returns.spelling,
         variables={
@@ -95,7 +96,7 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
         has_state=bool(ptx.variables),
         unfilled=_unfilled(source, output, ptx, folder),
         unused_macros=_unused_macros(compiler, source),
-        resources=resources(output.log, output.symbol) if output.symbol else {},
+        resources=resources(output.log, output.symbol, ptx.capability) if output.symbol else {},
         limits=ptx.limits(output.symbol) if output.symbol else None,
     )
     return Build(output.binary, output.symbol, signature), output
@@ -110,7 +111,9 @@ def give_up(source: KernelSource, failures: dict[str, Rejected | NoCompiler]) ->
         hint = "NVRTC takes no host code and no host headers, which nvcc does"
         cure = f"{hint}, but {failures['nvcc']}" if "nvcc" in failures else f"{hint}. Try compiler: auto"
         message = explain(source, logs["nvrtc"])
-        return CompileError(f"{message}\n{cure}" if "does not compile" in message else message)
+        return CompileError(
+            f"{message}\n{cure}" if "does not compile" in message and "\nptxas" not in message else message
+        )
     message = explain(source, logs["nvcc"])
     # Code that was written for NVRTC fails in nvcc for other reasons than its real fault.
     quick = errors_in(logs.get("nvrtc", ""))

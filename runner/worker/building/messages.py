@@ -5,13 +5,17 @@ import re
 from runner.protocol import KernelSource
 from runner.worker.building.overloads import overloads
 from runner.worker.building.program import ENTRY_LINES, GLOBALS_LINES, REPLACED, own_code
+from runner.worker.building.types import demangle
 
 _MAX_LINES = 12
 _NOISE = re.compile(
-    r"\s*(ptxas\s+(info|\.)|\d+ bytes stack frame|\d+ (catastrophic )?errors? detected|Remark:|Compilation t)"
+    r"\s*((ptxas|nvlink)\s+info|\d+ bytes stack frame|\d+ (catastrophic )?errors? detected|Remark:|Compilation t)"
 )
-_STARTS = re.compile(r"^(?=\S.*\b(?:error|warning|fatal)\b)", re.MULTILINE)
+_LINKER = r"\S*\bld(?:\.\w+)?: "  # whose complaints do not say that they are errors
+_STARTS = re.compile(rf"^(?=\S.*\b(?:[Ee]rror|warning|fatal)\b|{_LINKER})", re.MULTILINE)
+_ERROR = re.compile(rf"(?!.*\bwarning\b ?[:# ])(?:{_LINKER})|.*\b([Ee]rror|fatal)\b ?[:# ]")
 _OURS = re.compile(rf"{ENTRY_LINES}|__nv_name_map|.*/launcher\.h")
+_OWN_NAME = re.compile(rf"kernrig_|{ENTRY_LINES}|{GLOBALS_LINES}")
 _FROM_LIBRARY = {"cublasLt": "cublasLt", "cublas": "cublas", "cusparse": "cusparse", "cusolver": "cusolver"}
 _FROM_LIBRARY |= {"cufft": "cufft", "curand": "curand", "cudnn": "cudnn", "nccl": "nccl", "cu[A-Z]": "cuda"}
 
@@ -19,11 +23,15 @@ _FROM_LIBRARY |= {"cufft": "cufft", "curand": "curand", "cudnn": "cudnn", "nccl"
 def errors_in(log: str) -> list[str]:
     """Each error with the lines that belong to it."""
     text = "\n".join(line for line in log.splitlines() if line.strip() and not _NOISE.match(line))
-    return [part.rstrip() for part in _STARTS.split(text) if re.match(r".*\b(error|fatal)\b ?(:|#| )", part)]
+    return [part.rstrip() for part in _STARTS.split(text) if _ERROR.match(part)]
 
 
 def excerpt(log: str) -> str:
-    lines = "\n".join(errors_in(log) or [log.strip()]).splitlines()
+    """The first errors, without their lines about kernrig's own code. A log that names no error shows its end."""
+    lines = []
+    for first, *more in map(str.splitlines, errors_in(log)):
+        lines += [first, *(line for line in more if not _OWN_NAME.search(line))]
+    lines = lines or log.strip().splitlines()[-_MAX_LINES:]
     return "\n".join(line[:300] for line in lines[:_MAX_LINES])
 
 
@@ -34,7 +42,11 @@ def cause_of(error: str) -> str:
 def unlinked(log: str) -> str | None:
     if absent := re.search(r"cannot find -l([^\s:]+)", log):
         return f"there is no library {absent[1]}. Install it, or name its folder with -L in `options`"
-    if not (names := list(dict.fromkeys(re.findall(r"undefined reference to [`‘](.*)['’]", log)))):
+    if twice := re.search(r"[Mm]ultiple definition of [`‘']([^'’]*)", log):
+        return f"{demangle(twice[1])} is defined in more than one file. Make it static or inline, or leave a file out"
+    if extern := re.search(r"Unresolved extern function '([^']*)", log):
+        return f"nothing defines {demangle(extern[1])}. Add the file that has the definition to `source`"
+    if not (names := list(dict.fromkeys(map(demangle, re.findall(r"[Uu]ndefined reference to [`‘']([^'’]*)", log))))):
         return None
     needed = {next((lib for start, lib in _FROM_LIBRARY.items() if re.match(start, name)), None) for name in names}
     cure = "Add the file that has the definition to `source`, or its library to `libraries`"
@@ -81,7 +93,7 @@ def only_the_entry_fails(log: str) -> bool:
 
 def explain(source: KernelSource, log: str) -> str:
     if problem := unlinked(log):
-        return f"the host function does not link: {problem}"
+        return f"the {'host function' if source.host else 'kernel'} does not link: {problem}"
     if macro := re.search(rf'failed\W+(?:with "|){REPLACED} (\w+)', log):
         return replaced(macro[1])
     errors = errors_in(log)
@@ -90,7 +102,7 @@ def explain(source: KernelSource, log: str) -> str:
         if errors[0].startswith(GLOBALS_LINES):
             return f"`globals` names something that is no __constant__ or __device__ variable: {cause_of(errors[0])}"
         return _bad_entry(source, errors)
-    lines = [line for line in excerpt("\n".join(own) or log).splitlines() if not re.search("kernrig[-_]", line)]
+    lines = excerpt("\n".join(own) or log).splitlines()
     if absent := re.search(r"fatal error: (\S+): No such file", log):
         is_nvidias = re.match(r"cu(blas|sparse|solver|fft|rand|dnn)", absent[1])
         cure = f"Install nvidia-{is_nvidias[0]} with pip, or name" if is_nvidias else "Name"

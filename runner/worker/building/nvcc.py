@@ -10,6 +10,7 @@ from pathlib import Path
 
 from runner.plan.includes import include_folders, scan_text
 from runner.protocol import KernelSource
+from runner.worker.building.linking import LIBRARY_OPTION, cuda_folders, library_names, link_flags, offer_runtime
 from runner.worker.building.products import CompileError, CompilerOutput, Rejected
 from runner.worker.building.program import (
     GLOBALS_LINES,
@@ -17,17 +18,19 @@ from runner.worker.building.program import (
     entry_address,
     has_option,
     own_code,
+    prepare_options,
+    program_text,
     signature_kernel,
     types_kernel,
-    write_program,
 )
-from runner.worker.building.toolkit import Nvcc, find_library, find_nvcc, host_compiler, version_of
+from runner.worker.building.targets import target_of, with_target
+from runner.worker.building.toolkit import Nvcc, find_nvcc, host_compiler, version_of
+from runner.worker.building.units import units_of
 
 _ENTRY_VARIABLE = "kernrig_entry"
 _ENTERED_FILE = re.compile(rb'^# 1 "((?:[^"\\]|\\.)*)" 1', re.MULTILINE)
 _UNDECLARED = re.compile(r'identifier "(u?int(8|16|32|64|ptr)_t|(FLT|DBL|U?INT\d*)_[A-Z]+)" is undefined')
 _USUAL_HEADERS = "--pre-include=stdint.h,float.h,limits.h"
-_LIBRARY_OPTION = re.compile(r"-l(?!ineinfo|to)\w+")
 _HOST_FLAGS = "-fPIC,-fvisibility=hidden,-fno-gnu-unique,-ffunction-sections,-fdata-sections"
 
 
@@ -42,28 +45,6 @@ def split_options(options: Sequence[str]) -> list[str]:
         return [word for item in options for word in ([item] if item[:2] in ("-I", "-L", "-D") else shlex.split(item))]
     except ValueError as error:
         raise CompileError(f"`options` cannot be split into words: {error}") from None
-
-
-def link_flags(names: Sequence[str], options: Sequence[str], folders: list[str]) -> tuple[list[str], list[str]]:
-    """The linker's flags for these libraries, and the files whose code they copy into the result."""
-    folders = [*(option[2:] for option in options if option.startswith("-L")), *folders]
-    flags, copied = [], []
-    for name in names:
-        if not (path := find_library(name, folders)):
-            flags.append(f"-l{name}")
-            continue
-        flags.append(path)
-        if path.endswith(".a"):
-            copied.append(path)
-        elif not os.path.dirname(path).endswith("/stubs"):
-            flags.append(f"-rpath={os.path.dirname(path)}")
-    return flags, copied
-
-
-def offer_runtime(nvcc: Nvcc, folder: Path) -> None:
-    """Lets -lcudart find the shared runtime in `folder`."""
-    if (runtime := find_library("cudart", nvcc.libraries)) and not (folder / "libcudart.so").exists():
-        (folder / "libcudart.so").symlink_to(runtime)
 
 
 def environment_folders() -> list[str]:
@@ -106,10 +87,8 @@ def _ending(source: KernelSource, for_types: bool) -> str:
     return "\n".join(lines)
 
 
-def _defaults(options: list[str], source: KernelSource, nvcc: Nvcc, torch_folders: list[str]) -> list[str]:
+def _defaults(options: list[str], nvcc: Nvcc, torch_folders: list[str]) -> list[str]:
     defaults = ["--expt-relaxed-constexpr", "--extended-lambda", "-Xptxas", "-v"]
-    if not has_option(options, "-arch", "--gpu-architecture", "-gencode", "--generate-code"):
-        defaults.append(f"-arch=sm_{source.capability}")
     if not has_option(options, "-std", "--std"):
         defaults.append("-std=c++20" if torch_folders else "-std=c++17")
     if not has_option(options, "-O", "--optimize"):
@@ -125,16 +104,38 @@ def _library_flags(source: KernelSource, options: list[str], nvcc: Nvcc, folder:
 
     The runtime is the shared one, which is torch's too.
     """
-    names = [*source.libraries, *(option[2:] for option in options if _LIBRARY_OPTION.fullmatch(option))]
-    libraries, copied = link_flags([*names, "cudart"], options, nvcc.libraries)
+    names = library_names(source.libraries, options)
+    libraries, copied = link_flags([*names, "cudart"], options, cuda_folders(nvcc, names, folder))
     wrapped = re.findall(r"^KERNRIG_WATCH\w*\((\w+)\)", Path(LAUNCHER_HEADER).read_text(), re.MULTILINE)
     linker = ["--gc-sections", "--no-undefined", *(f"--wrap={name}" for name in (*wrapped, "exit")), *libraries]
     flags = ["-shared", f"-Xcompiler={_HOST_FLAGS}", "-cudart=none", *(f"-Xlinker={shlex.quote(x)}" for x in linker)]
-    if has_option(options, "-rdc", "--relocatable-device-code"):  # nvcc links device code only with a runtime named
+    if source.is_relocatable:  # nvcc links device code only with a runtime named
         offer_runtime(nvcc, folder)
         flags[flags.index("-cudart=none")] = "-cudart=shared"
+        flags += copied  # they may hold device code too
     flags += [f"-L{path}" for path in (folder, *nvcc.libraries)]
     return [*flags, *(["-DKERNRIG_CUBLAS"] if "cublas" in source.libraries else [])], copied
+
+
+def _cubin_flags(source: KernelSource, options: list[str], nvcc: Nvcc) -> tuple[list[str], list[str]]:
+    """The flags for a kernel, and the static libraries whose device code they link."""
+    if not source.is_relocatable:
+        return ["-cubin"], []
+    _, copied = link_flags(library_names(source.libraries, options), options, nvcc.libraries)
+    return ["-dlink", "-cubin", "-Xnvlink", "-v", *copied, *(f"-L{path}" for path in nvcc.libraries)], copied
+
+
+def _write_units(source: KernelSource, nvcc: Nvcc, folder: Path, for_types: bool) -> list[Path]:
+    first, *others = units_of(source)
+    texts = [program_text(first, _ending(source, for_types), nvcc.headers)]
+    if not for_types:
+        for index, unit in enumerate(others):  # each file may have a main() of its own, and none is run
+            text = program_text(unit.model_copy(update={"host": False}), "", nvcc.headers)
+            texts.append(f"#define main(...) kernrig_main_{index}(__VA_ARGS__)\n".encode() + text)
+    paths = [folder / f"unit{index}.cu" for index in range(len(texts))]
+    for path, text in zip(paths, texts, strict=True):
+        path.write_bytes(text)
+    return paths
 
 
 def _files_read(folder: Path, home: str) -> list[str]:
@@ -148,33 +149,37 @@ def _files_read(folder: Path, home: str) -> list[str]:
 def compile_source(source: KernelSource, folder: Path, for_types: bool = False) -> CompilerOutput:
     """`for_types` gives a cubin that is only good for its debug information."""
     nvcc, torch_folders, home = find_nvcc(), _torch_folders(source), source.folder or str(folder)
-    text, options = write_program(source, _ending(source, for_types), nvcc.headers, folder)
-    options = split_options(options)
-    flags, copied = _library_flags(source, options, nvcc, folder) if source.host and not for_types else (["-cubin"], [])
-    if for_types and not has_option(options, "-G", "--device-debug"):
-        flags.append("-G")
-    options = [option for option in options if not _LIBRARY_OPTION.fullmatch(option)]
-    main, result = folder / "code.cu", folder / "result"
-    main.write_bytes(text)
-    flags += [*options, *_defaults(options, source, nvcc, torch_folders), "--keep", f"--keep-dir={folder}"]
+    options = split_options(prepare_options(source, nvcc.headers, folder))
+    options = with_target(options, source.capability, [f"-arch=sm_{target_of(source.capability)}"])
+    copied: list[str] = []
+    if for_types:
+        flags = ["-cubin"] if has_option(options, "-G", "--device-debug") else ["-cubin", "-G"]
+    elif source.host:
+        flags, copied = _library_flags(source, options, nvcc, folder)
+    else:
+        flags, copied = _cubin_flags(source, options, nvcc)
+    options = [option for option in options if not LIBRARY_OPTION.fullmatch(option)]
+    units, result = _write_units(source, nvcc, folder, for_types), folder / "result"
+    flags += [*options, *_defaults(options, nvcc, torch_folders), "--keep", f"--keep-dir={folder}"]
     done = subprocess.run(
-        [nvcc.path, *flags, main, "-o", result],
+        [nvcc.path, *units, *flags, "-o", result],
         cwd=home,
         env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    log = done.stdout.decode(errors="replace")
+    log = done.stdout.decode(errors="replace").replace(f"{folder}/", "")
     if done.returncode:
         # Some versions of CUDA's own headers bring these in, and authors come to rely on that.
         if _UNDECLARED.search(log) and _USUAL_HEADERS not in source.options:
             with_headers = source.model_copy(update={"options": (*source.options, _USUAL_HEADERS)})
             return compile_source(with_headers, folder, for_types)
-        raise Rejected(log)
-    if not (kept := sorted(folder.glob("code*.ptx"))) or not result.exists():
+        raise Rejected(log if log.strip() else f"nvcc printed nothing, and ended with the status {done.returncode}")
+    kept = [max(folder.glob(f"{unit.stem}.*ptx"), default=None) for unit in units]
+    if None in kept or not result.exists():
         raise CompileError("the options give no machine code. Name a real architecture such as -arch=sm_90, or none")
-    ptx = kept[-1].read_text(errors="replace")
+    ptx = "\n".join(path.read_text(errors="replace") for path in kept if path)
     symbol = re.search(rf"\b{_ENTRY_VARIABLE} = (?:generic\()?([\w$]+)", ptx)
     named = [path for option in options if os.path.isfile(path := os.path.join(home, option))]
     read = [*source.files, *_files_read(folder, home), *copied, *named]

@@ -12,7 +12,15 @@ from typing import Any
 from runner.plan.includes import include_folders, included_files, own_files, scan, scan_text
 from runner.protocol import KernelSource
 from runner.worker.building.products import CompileError, CompilerOutput, NoCompiler, Rejected
-from runner.worker.building.program import entry_address, has_option, signature_kernel, types_kernel, write_program
+from runner.worker.building.program import (
+    entry_address,
+    has_option,
+    prepare_options,
+    program_text,
+    signature_kernel,
+    types_kernel,
+)
+from runner.worker.building.targets import target_of
 from runner.worker.building.toolkit import headers_for, install_cure
 
 # From then on NVRTC caches through the driver. That starts CUDA, and a hit has no report of registers.
@@ -53,7 +61,7 @@ def identity() -> object:
 def _defaults(options: list[str], capability: int) -> list[str]:
     defaults = ["--ptxas-options=-v", *(f"-I{folder}" for folder in toolkit_folders())]
     if not has_option(options, "-arch", "--gpu-architecture"):
-        defaults.append(f"-arch=sm_{capability}")
+        defaults.append(f"-arch=sm_{target_of(capability)}")
     if not has_option(options, "-std", "--std"):
         defaults.append("--std=c++17")
     if not has_option(options, "-default-device", "--device-as-default"):
@@ -83,7 +91,8 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     toolkit = toolkit_folders()
     from cuda.bindings import nvrtc
 
-    text, options = write_program(source, types_kernel(source) if for_types else "", toolkit, folder)
+    text = program_text(source, types_kernel(source) if for_types else "", toolkit)
+    options = prepare_options(source, toolkit, folder)
     flags = [flag.encode() for flag in (*options, *_defaults(options, source.capability))]
     if for_types and not has_option(options, "-G", "--device-debug"):
         flags.append(b"-G")
@@ -94,7 +103,7 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
         for name in (entry_address(source), signature_kernel(source)):
             nvrtc.nvrtcAddNameExpression(program, name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).replace(b"\0", b"")
         if status:
             raise Rejected(log.decode(errors="replace") or status.name)
         symbol = nvrtc.nvrtcGetLoweredName(program, entry_address(source).encode())[1].decode()

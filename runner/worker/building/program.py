@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from runner.plan.includes import include_folders, locate, own_files, scan_text
 from runner.protocol import KernelSource, Source
@@ -26,8 +25,15 @@ _BOM = b"\xef\xbb\xbf"
 # Every name here has a prefix, since any other could be a macro of the user's.
 _TEMPLATES = f"""
 template <class...> struct kernrig_pack {{}};
+template <int...> struct kernrig_numbers {{}};
+template <class kernrig_T, class = void> struct kernrig_alignment {{ static const int kernrig_bytes = 1; }};
+template <class kernrig_T> struct kernrig_alignment<kernrig_T*, decltype(void(sizeof(kernrig_T)))> {{
+  static const int kernrig_bytes = alignof(kernrig_T);
+}};
 template <class kernrig_R, class... kernrig_P>
-__host__ __device__ kernrig_pack<kernrig_R, kernrig_P...> kernrig_pack_of(kernrig_R (*)(kernrig_P...));
+__host__ __device__
+kernrig_pack<kernrig_numbers<kernrig_alignment<kernrig_P>::kernrig_bytes...>, kernrig_R, kernrig_P...>
+kernrig_pack_of(kernrig_R (*)(kernrig_P...));
 template <class> __global__ void {SIGNATURE_KERNEL}() {{}}
 template <class kernrig_T> struct kernrig_value {{ typedef kernrig_T type; }};
 template <class kernrig_T> struct kernrig_value<kernrig_T&> {{ typedef kernrig_T type; }};
@@ -45,11 +51,6 @@ constexpr __host__ __device__ bool kernrig_same(const char* kernrig_a, const cha
 #define kernrig_quote(...) #__VA_ARGS__
 #define kernrig_text(...) kernrig_quote(__VA_ARGS__)
 """
-
-
-class Program(NamedTuple):
-    text: bytes
-    options: list[str]  # the user's, with the include folders and the macros that go with them
 
 
 def entry_address(source: KernelSource) -> str:
@@ -138,8 +139,11 @@ def _include(path: str) -> bytes:
     return b'#include "%s"\n' % os.fsencode(path)
 
 
-def write_program(source: KernelSource, ending: str, toolkit: Sequence[str], folder: Path) -> Program:
-    """`ending` follows the user's code. `toolkit` has the compiler's include folders, and `folder` is for scratch."""
+def prepare_options(source: KernelSource, toolkit: Sequence[str], folder: Path) -> list[str]:
+    """The user's options, with the include folders and the macros that go with them.
+
+    `toolkit` has the compiler's include folders, and `folder` is for scratch.
+    """
     options = [f"-I{home}" for home in include_folders(source) if f"-I{home}" not in source.options]
     options += source.options
     own = own_macros(source, toolkit)
@@ -147,13 +151,18 @@ def write_program(source: KernelSource, ending: str, toolkit: Sequence[str], fol
     if own:
         _write_shields(source, own, toolkit, folder / "shields")
         options.append(f"-I{folder / 'shields'}")
+    return options
+
+
+def program_text(source: KernelSource, ending: str, toolkit: Sequence[str]) -> bytes:
+    """One translation unit, in which `ending` follows the user's code."""
     from_config = " ".join((source.entry, *source.options, *(value for _, value in source.defines)))
     lines = [f"#include <{header}>" for ctype, header in _HEADERS.items() if ctype in from_config]
     lines += [_TEMPLATES, *([f'#include "{LAUNCHER_HEADER}"'] if source.host else [])]
-    lines += [*own.values(), f"#define {_MACROS_ON}"]
+    lines += [*own_macros(source, toolkit).values(), f"#define {_MACROS_ON}"]
     ending = _still_as_given(source) + ending
     code = b"".join(map(_include, source.files)) or f'#line 1 "code"\n{source.code}\n'.encode()
-    return Program("\n".join([*lines, ""]).encode() + code + f'\n#line 1 "{ENTRY_LINES}"\n{ending}\n'.encode(), options)
+    return "\n".join([*lines, ""]).encode() + code + f'\n#line 1 "{ENTRY_LINES}"\n{ending}\n'.encode()
 
 
 def has_option(options: Sequence[str], *prefixes: str) -> bool:

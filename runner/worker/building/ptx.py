@@ -11,7 +11,9 @@ _NAME = r"[A-Za-z_$][\w$]*"
 _FUNCTION = re.compile(
     rf"^(?:\.\w+[ \t]+)*\.(entry|func)\s+(?:\([^)]*\)\s*)?({_NAME})([^{{;]*)\{{(.*?)^\}}", re.M | re.S
 )
-_VARIABLE = re.compile(rf"^(?:\.\w+[ \t]+)*?\.(const|global)\b[^=;\n]*?[ \t]({_NAME})(?:\[\d*\])*\s*(=|;)", re.M)
+_VARIABLE = re.compile(
+    rf"^(?!\.extern)(?:\.\w+[ \t]+)*?\.(const|global)\b[^=;\n]*?[ \t]({_NAME})(?:\[\d*\])*\s*(=|;)", re.M
+)
 _DYNAMIC_SHARED = re.compile(rf"^\.extern[ \t]+\.shared\b[^;\n]*[ \t]({_NAME})\[\]", re.M)
 _HIDDEN_SCOPE = re.compile(r"(\(anonymous namespace\)|_INTERNAL_\w+)::")
 
@@ -36,6 +38,7 @@ class Variable(NamedTuple):
 class Ptx:
     def __init__(self, text: str) -> None:
         self._text = text = re.sub(r"//.*", "", text)
+        self.capability = int(target[1]) if (target := re.search(r"\.target\s+sm_(\d+)", text)) else 0
         self.functions = {
             name: Function(kind == "entry", head, body) for kind, name, head, body in _FUNCTION.findall(text)
         }
@@ -97,11 +100,10 @@ class Ptx:
 
         cluster, threads = numbers("reqnctapercluster"), numbers("maxntid")
         x, y, z = [*cluster, 1, 1, 1][:3]
-        target = re.search(r"\.target\s+sm_(\d+)", self._text)
         # grid.sync() finds its barrier through %envreg, which only a cooperative launch sets, and else traps.
         syncs_grid = "%envreg" in code and "trap;" in code and "atom." in code
         return Limits(
-            capability=int(target[1]) if target else 0,
+            capability=self.capability,
             max_threads=math.prod(threads) if threads else None,
             cluster=(x, y, z) if cluster else None,
             needs_cluster=".explicitcluster" in head,
@@ -112,8 +114,17 @@ class Ptx:
         )
 
 
-def resources(log: str, symbol: str) -> dict[str, int]:
-    """From the report of `ptxas -v`."""
+def resources(log: str, symbol: str, capability: int) -> dict[str, int]:
+    """From the report of `ptxas -v`, or from nvlink's, which also counts what the kernel calls in other units."""
+    used = r"used (\d+) registers.*?(\d+) stack, (\d+) bytes smem"
+    if linked := re.search(rf"properties for '{re.escape(symbol)}':\nnvlink info\s*: {used}", log):
+        registers, stack_bytes, shared_bytes = map(int, linked.groups())
+        reserved_bytes = 1024 if capability >= 90 else 0  # CUDA's own, which ptxas and the limits leave out
+        return {
+            "registers": registers,
+            "shared_bytes": max(0, shared_bytes - reserved_bytes),
+            "local_bytes": stack_bytes,
+        }
     report = re.search(rf"entry function '{re.escape(symbol)}'.*?Used \d+ registers[^\n]*", log, re.DOTALL)
 
     def amount(*units: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.dtypes import DTYPES
 from runner.protocol import CType
+from runner.tensor_maps import MAP_BYTES, MAP_TYPES
 from runner.worker.building.products import CompileError
 from runner.worker.building.program import TYPES_KERNEL
 
@@ -25,6 +26,7 @@ _LANES = {
 _SAME_TYPE = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
 _RECORDS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
 _POINTER_BYTES = 8
+_WIDEST_LOAD_BYTES = 16
 
 
 def demangle(symbol: str) -> str:
@@ -39,19 +41,31 @@ def demangle(symbol: str) -> str:
         ctypes.CDLL(None).free(ctypes.c_void_p(address))
 
 
+def _vector(name: str) -> tuple[str | None, int]:
+    """The dtype and the alignment of a vector type such as float4, as CUDA's headers declare it."""
+    if not (vector := re.fullmatch(r"(\w+)([1-4])(?:_(\d\d)a)?", name)) or not (dtype := _LANES.get(vector[1])):
+        return None, 1
+    lanes = 1 if vector[2] == "3" else int(vector[2])
+    return dtype, int(vector[3] or min(_WIDEST_LOAD_BYTES, lanes * DTYPES[dtype].size_bytes))
+
+
 def _spelt(spelling: str) -> CType:
-    """A number or a pointer is whole. Any other type has only its name."""
+    """A number, a pointer or a tensor map is whole. Any other type has only its name."""
     spelling = re.sub(r"( const)?&+$", "", spelling)  # a reference is given the value's address like any other
-    pointer = "*" in re.sub(r"<.*>", "", spelling)
-    base = re.sub(r"\b(const|volatile|restrict)\b", "", spelling).strip().removesuffix("*").strip()
-    dtype = _SCALARS.get(base)
-    if pointer and (vector := re.fullmatch(r"(\w+)[1-4](_\d\da)?", base)):
-        dtype = dtype or _LANES.get(vector[1])
+    plain = re.sub(r"\s*\b(const|volatile|restrict)\b", "", spelling).strip()
+    if "*" not in re.sub(r"<.*>", "", plain):
+        dtype = _SCALARS.get(plain)
+        size_bytes = DTYPES[dtype].size_bytes if dtype else MAP_BYTES if plain in MAP_TYPES else 0
+        return CType(spelling=spelling, dtype=dtype, size_bytes=size_bytes)
+    base = plain.removesuffix("*").strip()
+    dtype, alignment_bytes = (_SCALARS[base], 1) if base in _SCALARS else _vector(base)
     return CType(
         spelling=f"const {base}*" if spelling == f"{base} const*" else spelling,
         dtype=dtype,
-        pointer=pointer,
-        size_bytes=_POINTER_BYTES if pointer else DTYPES[dtype].size_bytes if dtype else 0,
+        pointer=True,
+        size_bytes=_POINTER_BYTES,
+        target=_spelt(base) if base.endswith("*") or base in MAP_TYPES else None,
+        alignment_bytes=alignment_bytes,
     )
 
 
@@ -71,7 +85,12 @@ def function_types(signature_symbol: str) -> list[CType]:
     """What the entry returns, and then its parameters."""
     if not (listed := re.search(r"kernrig_pack<(.*)>\s*>\(\)$", demangle(signature_symbol))):
         raise CompileError(f"the entry's parameter types cannot be read from {signature_symbol}")
-    return [_spelt(spelling) for spelling in split_list(listed[1])]
+    numbers, returns, *parameters = split_list(listed[1])
+    aligned = zip(map(_spelt, parameters), map(int, re.findall(r"\d+", numbers)), strict=True)
+    return [
+        _spelt(returns),
+        *(each.model_copy(update={"alignment_bytes": max(each.alignment_bytes, least)}) for each, least in aligned),
+    ]
 
 
 def _attribute(entry: Any, name: str, default: Any = None) -> Any:
@@ -118,12 +137,18 @@ def _enum(entry: Any, name: str, size_bytes: int) -> CType:
     return CType(spelling=name, dtype=dtype, size_bytes=size_bytes, enumerators=values)
 
 
+def _pointer_spelling(entry: Any) -> str:
+    target = _type_of(entry)
+    if target is not None and target.tag == "DW_TAG_pointer_type":
+        return f"{_pointer_spelling(target)}*"
+    return f"{'void' if target is None else _attribute(target, 'name', 'void')}*"
+
+
 def _laid_out(entry: Any) -> CType:
     name, size_bytes = _attribute(entry, "name", ""), _attribute(entry, "byte_size", 0)
     if entry.tag == "DW_TAG_pointer_type":
-        target = _type_of(entry)
-        return _spelt(f"{'void' if target is None else _attribute(target, 'name', 'void*')}*")
-    if name in _SCALARS:
+        return _spelt(_pointer_spelling(entry))
+    if name in _SCALARS or name in MAP_TYPES:
         return _spelt(name)
     if entry.tag == "DW_TAG_enumeration_type":
         return _enum(entry, name, size_bytes)

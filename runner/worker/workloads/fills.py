@@ -6,7 +6,7 @@ import torch
 
 from runner.errors import BadValue, shorten
 from runner.plan.datafiles import choose, open_array, reading, split_name
-from runner.plan.shapes import TensorInfo
+from runner.plan.tensor_info import TensorInfo
 from runner.worker.workloads.bits import PACKED_FP4, poison, write
 
 RANDOM_FILLS = ("normal", "uniform", "randint", "randperm")

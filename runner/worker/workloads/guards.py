@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 
 from runner.dtypes import DTYPES
-from runner.plan.shapes import TensorInfo
+from runner.plan.tensor_info import TensorInfo
 from runner.worker.workloads.bits import PACKED_FP4, native
 
 # A multiple of the page size, so that a tensor is aligned as the allocator would have it.

@@ -9,8 +9,10 @@ import torch
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.expressions import NeedsData, Scope, names_in
-from runner.plan.shapes import TensorInfo, about_tensor, describe_tensor, evaluate_work, peak_dtype
+from runner.plan.shapes import about_tensor, describe_tensor, evaluate_work, peak_dtype
+from runner.plan.tensor_info import TensorInfo
 from runner.results.records import Metrics
+from runner.tensor_maps import replace_maps
 from runner.worker.workloads.arrays import hand_over
 from runner.worker.workloads.bits import PACKED_FP4, Tensors, mark_of, native, write
 from runner.worker.workloads.context import Context
@@ -135,9 +137,10 @@ class Inputs:
         return Scope(self.named(self.tensors if tensors is None else tensors), native)
 
     def arguments(self, scope: Scope | None = None) -> tuple[list[Any], dict[str, Any]]:
+        """For a Python function, which gets the tensor of each tensor map."""
         scope = scope or self.scope
         keywords = {name: native(value) for name, value in scope.evaluate(self._keywords).items()}
-        values = native(scope.evaluate(self.context.benchmark.args))
+        values = replace_maps(native(scope.evaluate(self.context.benchmark.args)), lambda made: made.tensor)
         return hand_over(values, self.arrays), hand_over(keywords, self.arrays)
 
     def work(self) -> Metrics:
@@ -171,11 +174,11 @@ class Inputs:
             found |= self.reads(specs[name].value) if name in found else set()
         return found
 
-    def refresh(self, draw: int = 0) -> set[str]:
-        """Bring what is worked out from tensors into step. Gives the tensors that something could not follow."""
+    def refresh(self, draw: int = 0, keep: Collection[str] = ()) -> set[str]:
+        """Update what is made from tensors, but for `keep`. Gives the tensors that something could not follow."""
         stuck = set()
         for name, info in self.infos.items():
-            if info.fill == "value" and name not in self.adopted:
+            if info.fill == "value" and name not in self.adopted and name not in keep:
                 values, tensor = self._value(name, draw), self.tensors[name].data
                 is_spread = self.context.benchmark.tensors[name].shape is not None or tensor.dtype == PACKED_FP4
                 if values.shape == tensor.shape or is_spread:

@@ -1,6 +1,9 @@
 """The real NVRTC and nvcc, which need no GPU."""
 
+import io
+
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from runner.config.benchmark import parse_benchmark
 from runner.dtypes import parse_dtype
@@ -8,7 +11,7 @@ from runner.errors import BadValue
 from runner.kinds.cuda.source import kernel_source
 from runner.protocol import KernelSource
 from runner.worker.building import kernel as building
-from runner.worker.building import nvrtc, toolkit
+from runner.worker.building import nvrtc, toolkit, types
 from runner.worker.building.builder import build, signature_of
 from runner.worker.building.products import NoCompiler
 from runner.worker.devices.gate import gate_source
@@ -252,3 +255,92 @@ def test_the_drivers_cache_is_off_where_nvrtc_has_one(version, off, monkeypatch)
     nvrtc.toolkit_folders()
     monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: version)
     assert ("--no-cache" in nvrtc._defaults([], 90)) == off
+
+
+WGMMA = '__global__ void k(float* x) { asm volatile("wgmma.fence.sync.aligned;"); }\n'
+FALLS_BACK = "#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)\n#error slow\n#endif\n"
+LAUNCHES = "void f(float* x) { k<<<1, 128>>>(x); }"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"compiler": "nvrtc"},
+        {"compiler": "nvcc"},
+        HOST,
+        {"options": ("-arch=sm_90a",), **HOST},
+        {"options": ("--gpu-architecture sm_90a", "-rdc=true"), **HOST},
+        {"options": ("--generate-code=arch=compute_90a,code=[compute_90a,sm_90a]",)},
+        {"options": tuple(f"-gencode arch=compute_{each},code=sm_{each}" for each in ("80", "90a", "90", "100a"))},
+    ],
+    ids=str,
+)
+def test_hoppers_own_instructions_are_compiled(keys):
+    assert signature_of(source(FALLS_BACK + WGMMA + LAUNCHES * ("host" in keys), **keys)).error is None
+
+
+def test_native_is_the_cases_gpu_whatever_the_compiler_finds():
+    code = "#ifdef __CUDA_ARCH__\nstatic_assert(__CUDA_ARCH__ == 900);\n#endif\n" + KERNEL
+    assert signature_of(source(code, compiler="nvcc", options=("-arch=native",))).error is None
+
+
+@pytest.mark.parametrize("flags", [{"libraries": ("cuda",)}, {"options": ("-lcuda", "--default-stream per-thread")}])
+def test_the_drivers_library_links_with_no_driver_and_no_stub(flags):
+    code = "#include <cuda.h>\nvoid f(CUdeviceptr at) { cuInit(0); cuMemFree(at); cuMemsetD8Async(at, 0, 1, 0); }"
+    dynamic = ELFFile(io.BytesIO(build(source(code, **flags, **HOST)).binary)).get_section_by_name(".dynamic")
+    assert "libcuda.so.1" in [tag.needed for tag in dynamic.iter_tags("DT_NEEDED")]
+    assert not any("stubs" in getattr(tag, "runpath", getattr(tag, "rpath", "")) for tag in dynamic.iter_tags())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (source(WGMMA, options=("-arch=sm_90",)), "'wgmma.fence' not supported on .target 'sm_90'"),
+        (source(WGMMA + LAUNCHES, options=("-arch=sm_80",), **HOST), "'wgmma.fence' not supported"),
+        (source("__global__ void k(int* x) { __shared__ int s[1 << 20]; *x = s[*x]++; }"), "too much shared data"),
+        (source('void f() { asm("nonsense"); }', **HOST), "no such instruction"),
+        (source("void f() {}", options=("-Xlinker=--nonsense",), **HOST), "unrecognized option '--nonsense'"),
+        (source("__device__ int g();\n__global__ void k(int* x) { *x = g(); }", options=("-rdc=true",)), "defines g()"),
+    ],
+)
+def test_every_tool_of_the_compiler_gets_its_cause_shown(kernel, words, tmp_path, monkeypatch):
+    (tmp_path / "kernrig-scratch").mkdir()
+    monkeypatch.setenv("KERNRIG_SCRATCH", str(tmp_path / "kernrig-scratch"))  # as in a worker
+    error = signature_of(kernel).error
+    assert words in error and "scratch" not in error and "\0" not in error
+
+
+UNITS = {
+    "types.cuh": "#pragma once\nstruct Job { REAL* data; };",
+    "callee.cu": """
+        __constant__ float gain;
+        __global__ void k(Job);
+        static __device__ float helper(float x) { __shared__ float s[1000]; return s[int(x)] += gain; }
+        __device__ float g(float x) { return helper(x); }
+        void f(Job job) { k<<<1, 1>>>(job); }
+        int main() {}""",
+    "caller.cu": """
+        static __device__ float helper(float x) { return x; }
+        __device__ float g(float);
+        __global__ void k(Job job) { job.data[0] = helper(g(job.data[1])); }
+        int main(int, char**) { return 1; }""",
+}
+
+
+@pytest.mark.parametrize("order", [("callee.cu", "caller.cu"), ("caller.cu", "callee.cu")])
+@pytest.mark.parametrize("keys", [{}, HOST], ids=["kernel", "host"])
+def test_relocatable_files_are_units_of_their_own(tmp_path, order, keys):
+    for name, text in UNITS.items():
+        (tmp_path / name).write_text(text)
+    files = tuple(str(tmp_path / name) for name in ("types.cuh", *order))
+    signature = signature_of(source("", files=files, options=("-rdc=true",), defines=(("REAL", "float"),), **keys))
+    assert signature.error is None and signature.parameters[0].members[0][2].dtype == "float32"
+    assert signature.unfilled == ("gain",)
+    assert keys or signature.resources["shared_bytes"] == 4000
+
+
+def test_the_alignment_of_each_vector_type_is_the_compilers():
+    names = [f"{lane}{count}" for lane in types._LANES if lane[0] != "_" for count in range(1, 5)]
+    names += ["__half2", "__nv_bfloat162", "double4_32a"]
+    checks = "".join(f'static_assert(alignof({name}) == {types._vector(name)[1]}, "{name}");' for name in names)
+    assert signature_of(source(f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n{checks}{KERNEL}")).error is None

@@ -99,3 +99,8 @@ def test_a_tile_that_triton_refuses_is_skipped_only_if_asked(measure, kernrig):
     assert [each.status for each in measure(file, code=1).results] == ["error", "ok"]
     refused, _ = measure(file, "bench.tiles.on_invalid=skip").results
     assert refused.status == "skipped" and "power of 2" in refused.reason
+
+
+def test_a_kernel_that_takes_descriptors_is_checked_in_the_interpreter(kernrig):
+    (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", "bench=descriptors", "env.TRITON_INTERPRET=1")
+    assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
