@@ -32,6 +32,11 @@ class Method(TypedDict, total=False):
     profile: str
     cupti: bool
     tf32: bool
+    fp8_sums: bool  # the check allowed for an FP8 accumulator of 13 bits
+    fine_clock: bool  # the GPU's clock is known to have no coarse ticks
+    numa_node: int  # the GPU's
+    cpus: str  # that the worker ran on, as in 0-15,32-47
+    numa_local: bool  # its memory comes from the GPU's node
     held: list[str]  # inputs that the check could not give new values
     restored: list[str]  # inputs that were put back before each call without `reset` asking for it
     checked_calls: int  # with check.repeat: false
@@ -61,6 +66,7 @@ class DeviceInfo(TypedDict, total=False):
     name: str | None
     cores: int  # of a CPU; the rest are of a GPU
     uuid: str
+    bus_id: str
     memory_bytes: int
     sm_count: int
     capability: int
@@ -81,6 +87,7 @@ class Environment(TypedDict, total=False):
     variables: dict[str, str]
     git_commit: str
     git_dirty: bool
+    git_problem: str  # why there is no commit, though the folder is in a repository
 
 
 def _checked(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -97,6 +104,7 @@ class RankResult(Record):
     host: str
     device: str
     time_us: float | None = None
+    numa_node: int | None = None  # that a GPU's rank was bound to
 
 
 class GroupResult(Record):
@@ -121,6 +129,7 @@ class TracedCalls(Record):
     dtype: str | None
     group_size: int | None
     calls: int
+    ranks: str | None = None  # of the group, as in 0-7 or 0-120:8; for a send or a receive, its two ends
 
 
 class Trace(Record):

@@ -12,7 +12,7 @@ WARNINGS = {
     "drift_slower": "drift: the calls got slower while they were sampled. "
     "Look for heat, other work, or inputs that change (`reset`)",
     "drift_faster": "drift: the calls got faster while they were sampled. Raise measure.warmup",
-    "coarse_clock": "coarse clock: it ticks every {tick} a call and nearly all samples read the same, "
+    "coarse_clock": "coarse clock: it ticks every {tick} a call and the samples are too alike or too few, "
     "so the time may be off by a tick. Set measure.batch=100, or measure.timer=cupti on a GPU",
     "above_peak": "the bandwidth is above the device's peak. Check `work.bytes`, and use measure.cache=cold "
     "if the data may have stayed in the cache",
@@ -32,6 +32,8 @@ WARNINGS = {
     "throttled": "the GPU was throttled ({causes}) in {count} of {samples} samples, which are kept. "
     "Let it cool, or lock a clock that it can hold with `nvidia-smi -lgc`",
     "shared_gpu": "{who} on this GPU and may have slowed it. See nvidia-smi, or pick a free GPU with device=",
+    "far_memory": "the worker may use neither the cores nor the memory of its GPU's NUMA node, {node}, which slows "
+    "copies from the host. Give the job cores on that node",
     "no_nvml": "NVML does not answer, so throttling would go unseen. Check that nvidia-smi works",
     # The timer
     "timer_needs_gpu": "the {timer} timer needs a GPU, so the host's clock was used. Leave measure.timer on auto",
@@ -54,6 +56,8 @@ WARNINGS = {
     "so the code seems to remember its answer, and the time is not that of the work. Turn its cache off",
     "follows_no_input": "not checked: the answer follows none of the inputs once `setup` is over, so the work may be "
     "done there and not in the timed call. Let the function that it returns read an input",
+    "fp8_tolerance": "not checked: the answer is within the error of an FP8 accumulator, but so could a fault be, and "
+    "the code could not be tried on sparse values. Let it read random FP8 inputs in each call, or set check.rtol",
     "changes_input": "the code changes {name}, which the check does not expect. "
     "If that is meant, as for scratch space, set check.ignore: [{name}]",
     "unchecked_output": "the code writes {name}, which nothing is compared with. "

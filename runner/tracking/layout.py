@@ -28,7 +28,13 @@ from runner.tracking.keys import safe_pairs, short_hash
 COMMIT_TAG = "mlflow.source.git.commit"
 _SETTINGS = ("measure", "timeout", "threads", "counters", "trace", "env")
 # These change only with other fields. Leaving them out keeps the digests of stored results that lack them.
-_ADDED_LATER: dict[str, Any] = {"warning_codes": True, "baseline_case": True, "groups": True, "trace": {"collectives"}}
+_ADDED_LATER: dict[str, Any] = {
+    "warning_codes": True,
+    "baseline_case": True,
+    "groups": True,
+    "trace": {"collectives"},
+    "ranks": {"__all__": {"numa_node"}},
+}
 _MAX_LOGS = 64
 _MAX_LOG_BYTES = 1 << 20
 _NOTED_CASES = 10

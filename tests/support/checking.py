@@ -16,9 +16,11 @@ def inputs_of(tensors, check=None, seed=0):
     return Inputs(Context(benchmark, {}, seed, CpuDevice(), Team()))
 
 
-def check_of(inputs, call):
-    """What the check finds before the timing."""
+def check_of(inputs, call, whole=False):
+    """What the check finds before the timing, or with `whole` also after it."""
     workload = Workload(Timed(call), inputs)
     checker = Checker(workload, inputs, Caller(workload.timed, inputs.context))
     checker.before_timing()
+    if whole:
+        checker.after_timing(time_us=1e9)
     return checker.checked

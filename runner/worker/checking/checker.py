@@ -11,7 +11,7 @@ from typing import NamedTuple
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.units import abridged, format_time
-from runner.worker.checking import caches, tf32
+from runner.worker.checking import caches, fp8, tf32
 from runner.worker.checking.answers import Trial
 from runner.worker.checking.edges import dropped_tail
 from runner.worker.checking.judging import Ruling
@@ -61,7 +61,8 @@ class Checker:
         self._workload, self._inputs, self._context = workload, inputs, inputs.context
         self._trials = Trials(workload, inputs, caller)
         self._goes_on = self._context.benchmark.check.repeat
-        self._can_fail, self._rests_on = False, ""
+        self._can_fail, self._rests_on, self._owes_short_sums = False, "", False
+        self._values = 1  # of the largest output
         self._new_values_us = math.inf  # the quickest call on values that the code had not seen
 
     def _warn(self, code: str, **values: object) -> None:
@@ -98,6 +99,40 @@ class Checker:
             self._inputs.refill()
             return not self._trials.rule(self._trials.play(0)).wrong
 
+    def _may_be_fp8_product(self) -> bool:
+        benchmark = self._context.benchmark
+        may_be_product = tf32.may_explain(benchmark) or benchmark.check.variant
+        return bool(may_be_product and self._trials.judge.is_default and fp8.operands(self._inputs))
+
+    def _rule(self, trial: Trial, slack: float = 1.0) -> Ruling:
+        """The first answer that needs the tolerance of an FP8 accumulator gets it, and then owes a proof."""
+        judge, ruling = self._trials.judge, self._trials.rule(trial, slack)
+        if judge.most_truncation or not (self._may_be_fp8_product() and self._context.any_rank(ruling.wrong)):
+            return ruling
+        judge.most_truncation, self.checked.method["fp8_sums"] = fp8.MOST_RTOL, True
+        self._owes_short_sums = not self._context.brief
+        return self._trials.rule(trial, slack)
+
+    def _try_short_sums(self) -> None:
+        """What was put down to an FP8 accumulator must be gone where that has little to cut off."""
+        judge, context = self._trials.judge, self._context
+        if not self._owes_short_sums:
+            return
+        probes = fp8.probes(self._inputs, self._values)
+        (most,) = context.team.largest([len(probes)])
+        if context.any_rank(len(probes) < max(1, most)) or not self._has_time(len(probes) + _RULINGS_TO_SPARE[1]):
+            return
+        for draw, probe in enumerate(probes, 1):
+            if context.any_rank(not fp8.fill(self._inputs, probe, draw)):
+                return
+            judge.most_truncation = probe.rtol
+            try:
+                wrong = self._trials.rule(self._trials.play(1), _LATER_SLACK).wrong
+            finally:
+                judge.most_truncation = fp8.MOST_RTOL
+            self._require(wrong, f"{probe.describe()}, {{}}")
+        self._owes_short_sums = False
+
     def _first(self) -> tuple[Trial, Ruling]:
         inputs, trials = self._inputs, self._trials
         if self._workload.tunes:
@@ -105,7 +140,7 @@ class Checker:
             inputs.refill()
         for name in inputs.outputs:
             poison(inputs.tensors[name])  # again, since `setup` may have run the code already
-        ruling = trials.rule(trial := trials.play(0))
+        ruling = self._rule(trial := trials.play(0))
         may_be_tf32 = self._context.device.name != "cpu" and tf32.may_explain(self._context.benchmark)
         if may_be_tf32 and self._context.any_rank(ruling.tf32):
             if not self._excuses_tf32():
@@ -130,6 +165,7 @@ class Checker:
         errors = zip(("error_max", "error_rms"), self._context.team.largest(list(ruling.errors())), strict=True)
         self.checked.metrics = {name: value for name, value in errors if math.isfinite(value)}
         self._can_fail, self._rests_on = ruling.can_fail, ruling.rests_on
+        self._values = max((found.count for found in ruling.found.values()), default=1)
         self._note_changes(trial, ruling)
         if self._inputs.upstream:
             self._note_gradients(ruling)
@@ -174,7 +210,7 @@ class Checker:
             if not (draw and self._workload.set_up and self._context.team.size == 1) or isinstance(error, NoRoom):
                 raise
             return None, Ruling(f"the call raised {error!r}")
-        return trial, self._trials.rule(trial, _LATER_SLACK)
+        return trial, self._rule(trial, _LATER_SLACK)
 
     def _passes(self, draw: int, only: Collection[str] | None = None, call: Callable[[], object] | None = None) -> bool:
         return not self._context.any_rank(self._try(draw, True, only, call)[1].wrong)
@@ -240,7 +276,7 @@ class Checker:
             trial = trials.play(draw, poisoned)
             differs = not trials.gave(trial, answer or {})
             if self._context.any_rank(differs):  # which is no fault by itself, since sums may come in any order
-                self._require(trials.rule(trial, _LATER_SLACK).wrong, f"{when} was wrong: {{}}")
+                self._require(self._rule(trial, _LATER_SLACK).wrong, f"{when} was wrong: {{}}")
             (spent_s,) = self._context.team.largest([time.monotonic() - began_s])
             if not any(count < calls and spent_s < seconds for calls, seconds in _REPEATS):
                 break
@@ -301,6 +337,7 @@ class Checker:
                     del trial
                     if not context.brief:
                         self._repeat([first, second], "a later call")
+                        self._try_short_sums()
                         if first.answer and trials.judge.is_default and context.team.size == 1:
                             self._require(dropped_tail(trials, ruling, first.answer))
                         if first.answer and context.team.size == 1:
@@ -324,10 +361,14 @@ class Checker:
                 if not self._context.brief:
                     if not self._context.any_rank(self._trials.cost_s > _CHEAP_S):
                         self._repeat([*known, self._on_new_values(3, False, when)[0]], when)
+                    self._try_short_sums()
                     self._look_for_a_cache(time_us)
         if self.checked.holds and not self._context.any_rank(self._can_fail):
             self.checked.holds = False
             self._warn("cannot_fail", why=self._rests_on)
+        if self._owes_short_sums and not self.checked.failed:
+            self.checked.holds = False
+            self._warn("fp8_tolerance")
         if held := sorted(name for name in self._inputs.held if not name.startswith(WEIGHTS)):
             self.checked.method["held"] = held
         if not self._context.benchmark.check.repeat:

@@ -11,7 +11,7 @@ import torch
 from runner.config.benchmark import Check
 from runner.errors import BadValue
 from runner.plan.shapes import evaluate_tolerances
-from runner.worker.checking import tf32
+from runner.worker.checking import fp8, tf32
 from runner.worker.checking.allowance import Allowance, coarsest, default_rtol, is_inexact, precision_for
 from runner.worker.checking.answers import RESULT, ByExpect, ByReference, Mismatch, Oracle, Pair, Trial
 from runner.worker.checking.closeness import Closeness, compare
@@ -89,6 +89,7 @@ class Judge:
         self._rtol, self._atol = evaluate_tolerances(self._check, inputs.plain_scope())
         self.is_default = self._rtol is None and self._atol is None
         self.allows_tf32 = False
+        self.most_truncation = 0.0  # that is allowed to an FP8 accumulator
         given = (tensor for name, tensor in inputs.reachable().items() if name not in inputs.outputs)
         self.inputs_precision = coarsest(tensor.dtype for tensor in given)
 
@@ -122,7 +123,9 @@ class Judge:
         if self._rtol is not None:
             return Allowance(dtype, self._rtol, self._atol, is_default=False)
         slack = slack if self.is_default else 1.0
-        return Allowance(precision, default_rtol(precision), self._atol, self.is_default, rounding, slack)
+        cut = self.most_truncation if is_inexact(precision) else 0.0
+        cut = cut and min(cut, fp8.accumulation_rtol(fp8.operands(self._inputs), actual.numel()))
+        return Allowance(precision, default_rtol(precision) + cut, self._atol, self.is_default, rounding, slack, cut)
 
     def _again(self, oracle: Oracle, name: str, change: Change) -> Slices | None:
         """An expected value for other inputs. None if the oracle cannot take those."""
@@ -150,7 +153,7 @@ class Judge:
         """Also whether a wrong value would be right for TF32."""
         name, actual, expected = pair.name, as_tensor(pair.actual), expected_values(pair)
         allowance = self._allowance(pair, actual, expected, slack)
-        as_tf32 = allowance._replace(rtol=tf32.RTOL)
+        as_tf32 = allowance._replace(rtol=max(tf32.RTOL, allowance.rtol))
         may_be_tf32 = self._rtol is None and allowance.precision in (torch.float32, torch.complex64)
         starts = {name: trial.before[name]} if name in trial.before else trial.before
         starts = {

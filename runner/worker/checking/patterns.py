@@ -20,7 +20,7 @@ _FEWEST_UPDATES = 4
 
 
 def bias(name: str, actual: torch.Tensor, expected: Slices, allowance: Allowance, usual: float) -> str | None:
-    """Only for 16 bits. Right code in float32 has a bias of tens of units, which its tolerance is near already."""
+    """Only for 16 bits. Right code in float32 has a bias of tens of units, near its tolerance."""
     if allowance.precision not in SIXTEEN_BITS or actual.numel() < _FEWEST_VALUES:
         return None
     smallest, sums = torch.finfo(allowance.precision).tiny, []
@@ -33,6 +33,7 @@ def bias(name: str, actual: torch.Tensor, expected: Slices, allowance: Allowance
     outwards, upwards, weights = torch.stack(sums).cpu().T
     are_many = actual.numel() >= max(_MANY_VALUES, _FEW_ROWS * actual.shape[-1])
     limit = allowance.slack * epsilon(allowance.precision) * (_BIAS_EPS if are_many else _BIAS_EPS_OF_FEW_ROWS)
+    limit += allowance.slack * allowance.truncation
     if (weight_in_all := float(weights.sum())) < min(actual.numel(), _MANY_VALUES) / 8:
         return None
     for errors, words in ((outwards, ("large", "small")), (upwards, ("high", "low"))):

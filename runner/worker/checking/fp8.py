@@ -1,0 +1,81 @@
+"""FP8 products, which Hopper and Ada accumulate with 13 bits of mantissa, cutting off the rest.
+
+The error grows with the length K of the sums, until it could hide a fault. So code that needs the wider tolerance
+must also be right, to a narrow one, on values that leave such an accumulator little or nothing to cut off.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from runner.worker.workloads.bits import Tensors
+from runner.worker.workloads.fills import RANDOM_FILLS
+from runner.worker.workloads.tensors import Inputs
+
+_FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+# Each step of 32 terms cuts up to 2**-13 off the sum so far, and as much again off its terms.
+_LEAST_RTOL, _RTOL_PER_TERM, MOST_RTOL = 2**-7, 2**-17, 0.25
+_WHOLE_TERMS = 1024  # that are not zero in a sum of whole numbers, which then stays within a few hundred
+_FEW_TERMS, _RTOL_OF_FEW = 32, 2**-8
+_CALLS = 8  # where one operand is fixed, so that the other must be very sparse
+_COVERED = 0.25  # values that are not zero, for each place in the sums. A tile of 32 places then has eight
+
+
+class Sparsity(NamedTuple):
+    """Sparse values for the operands that can take others."""
+
+    names: Collection[str]
+    density: float
+    is_whole: bool  # only -1, 0 and 1, where otherwise the usual values are thinned out
+    rtol: float  # for what the accumulator may still cut off
+
+    def describe(self) -> str:
+        if self.is_whole:
+            return "with FP8 values of -1, 0 and 1, which every accumulator adds exactly"
+        return "with most FP8 values set to 0, so that no accumulator loses much"
+
+
+def operands(inputs: Inputs) -> Tensors:
+    given = inputs.reachable().items()
+    return {name: each for name, each in given if each.dtype in _FORMATS and each.dim() and name not in inputs.outputs}
+
+
+def _terms(factors: Tensors, outputs: int) -> float:
+    """K, for a product of the two largest `factors` that has so many values. A batch makes it seem longer."""
+    counts = sorted(each.numel() for each in factors.values())
+    longest = max(size for each in factors.values() for size in each.shape)
+    return max(1, min(longest, math.sqrt(counts[-1] * counts[-2:][0] / max(1, outputs))))
+
+
+def accumulation_rtol(factors: Tensors, outputs: int) -> float:
+    return _LEAST_RTOL + _terms(factors, outputs) * _RTOL_PER_TERM
+
+
+def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
+    """Empty if the operands that can take other values are too few to reach every part of the sums."""
+    factors, tensors = operands(inputs), inputs.tensors
+    # An argument such as x.to(fp8) takes its values from the largest tensor that it is made from.
+    names = {max(sorted(inputs.sources_of([name])), key=lambda each: tensors[each].numel()) for name in factors}
+    free = sorted(name for name in names - inputs.held if inputs.infos[name].fill in (*RANDOM_FILLS, "value", "file"))
+    terms = _terms(factors, outputs)
+    if len(free) == len(names):
+        whole = Sparsity(free, min(2 / 3, math.sqrt(_WHOLE_TERMS / terms)), True, 0.0)
+        return [whole, Sparsity(free, math.sqrt(_FEW_TERMS / terms), False, _RTOL_OF_FEW)]
+    if not free or len(names) - len(free) > 1:
+        return []
+    density = _FEW_TERMS / terms
+    reached = _CALLS * density * min(tensors[name].numel() for name in free)
+    return [Sparsity(free, density, False, _RTOL_OF_FEW)] * _CALLS if reached >= _COVERED * terms else []
+
+
+def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:
+    """False if something that is made from the operands cannot follow them."""
+    inputs.refill()
+    for name in probe.names:
+        tensor = inputs.tensors[name].data
+        generator = torch.Generator(tensor.device).manual_seed(inputs.seed_of(name, draw))
+        drawn = torch.empty(tensor.shape, device=tensor.device).uniform_(-1, 1, generator=generator)
+        tensor.copy_(torch.where(drawn.abs() < probe.density, drawn.sign() if probe.is_whole else tensor.float(), 0))
+    return inputs.refresh(keep=probe.names).isdisjoint(probe.names)

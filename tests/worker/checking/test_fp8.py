@@ -1,0 +1,111 @@
+"""FP8 products on two models of an accumulator with 13 bits of mantissa."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.checking import check_of, inputs_of
+
+
+def cut(values, largest):
+    """Towards zero, to 13 bits after the leading one of `largest`."""
+    unit = torch.exp2(largest.abs().clamp(min=2**-40).log2().floor() - 13)
+    return (values / unit).trunc() * unit
+
+
+def cutting_sums(a, b):
+    total = torch.zeros(len(a), b.shape[1])
+    for left, right in zip(a.float().split(32, 1), b.float().split(32), strict=True):
+        total += left @ right
+        total = cut(total, total)
+    return total
+
+
+def cutting_terms(a, b):
+    """Each term is first aligned with the largest of its step."""
+    total = torch.zeros(len(a), b.shape[1])
+    for left, right in zip(a.float().split(32, 1), b.float().split(32), strict=True):
+        terms = torch.cat([total[:, None], left[:, :, None] * right], 1)
+        total = cut(terms, terms.abs().amax(1, keepdim=True)).sum(1)
+        total = cut(total, total)
+    return total
+
+
+def checked(product, k, dtype="float32", operands="float8_e4m3fn", **b):
+    tensors = {
+        "a": {"shape": [24, k], "dtype": operands},
+        "b": {"shape": [k, 24], "dtype": operands, **b},
+        "out": {"shape": [24, 24], "dtype": dtype, "fill": "output"},
+    }
+    inputs = inputs_of(tensors, {"expect": {"out": "a @ b"}})
+    a, b, out = inputs.tensors.values()
+    return check_of(inputs, lambda: out.copy_(product(a, b)))
+
+
+lengths, dtypes = st.sampled_from([64, 512, 4096, 16384]), st.sampled_from(["float32", "float16", "bfloat16"])
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([cutting_sums, cutting_terms]), lengths, dtypes, st.sampled_from(["e4m3", "e5m2"]))
+def test_a_right_product_passes(product, k, dtype, operands):
+    assert checked(product, k, dtype, operands).wrong is None
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([512, 16384, 65536]), dtypes, st.floats(0, 1))
+def test_a_dropped_tile_is_caught_however_long_the_sums(k, dtype, place):
+    start = 32 * round(place * (k // 32 - 1))
+
+    def product(a, b):
+        return cutting_sums(a.float().index_fill(1, torch.arange(start, start + 32), 0), b)
+
+    assert checked(product, k, dtype).wrong
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float32", 1.002), ("float16", 0.98), ("bfloat16", 1.03), ("bfloat16", 2)]
+)
+@pytest.mark.parametrize("k", [512, 16384])
+def test_a_wrong_scale_is_caught(k, dtype, scale):
+    assert checked(lambda a, b: scale * cutting_sums(a, b), k, dtype).wrong
+
+
+@pytest.mark.parametrize("b", [{}, {"fill": 0.875}])
+@pytest.mark.parametrize(
+    "change",
+    [lambda a: a.clamp(-2.5, 2.5), lambda a: 0.98 * a, lambda a: a.index_fill(1, torch.arange(32), 0), None],
+    ids=["clamped", "scaled", "dropped", "right"],
+)
+def test_faults_that_the_wide_tolerance_hides_show_in_short_sums_also_beside_a_constant(change, b):
+    found = checked(lambda a, b: cutting_terms(change(a.float()) if change else a, b), 16384, **b)
+    assert bool(found.wrong) == bool(change) and (change or found.holds)
+
+
+def test_the_loss_of_positive_sums_is_no_bias():
+    positive = {"shape": [24, 1024], "dtype": "fp8", "low": 0, "high": 1}
+    inputs = inputs_of({"a": positive}, {"expect": {"result": "a @ a.T"}})
+    a = inputs.tensors["a"]
+    found = check_of(inputs, lambda: cutting_terms(a, a.T))
+    assert found.wrong is None and found.holds
+
+
+def test_where_sparse_values_cannot_reach_all_of_the_sums_it_is_not_checked():
+    tensors = {"a": {"shape": [1, 16384], "dtype": "fp8"}, "b": {"shape": [16384, 8], "dtype": "fp8", "fill": 0.875}}
+    inputs = inputs_of(tensors, {"expect": {"result": "a @ b"}})
+    found = check_of(inputs, lambda: cutting_terms(*inputs.tensors.values()), whole=True)
+    assert (found.wrong, found.holds, [each.code for each in found.warnings]) == (None, False, ["fp8_tolerance"])
+
+
+def test_the_allowance_is_given_also_where_only_a_later_call_needs_it():
+    calls = itertools.count()
+    found = checked(lambda a, b: cutting_sums(a, b) if next(calls) else a.float() @ b.float(), 4096)
+    assert (found.wrong, found.method) == (None, {"fp8_sums": True})
+
+
+def test_the_allowance_is_only_for_fp8_and_is_stored_where_it_was_needed():
+    assert checked(cutting_sums, 4096, operands="float16").wrong
+    assert checked(cutting_sums, 4096).method == {"fp8_sums": True}
+    assert checked(lambda a, b: a.float() @ b.float(), 4096).method == {}
