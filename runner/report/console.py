@@ -128,6 +128,11 @@ def print_calls(calls: Sequence[TracedCalls], file: TextIO) -> None:
         Column("size", ["" if each.size_bytes is None else format_size(each.size_bytes) for each in calls]),
         Column("dtype", [each.dtype or "" for each in calls], numeric=False),
         Column("group size", [str(each.group_size) for each in calls]),
+        *(
+            [Column("ranks", [each.ranks or "" for each in calls], numeric=False)]
+            if any(each.ranks for each in calls)
+            else []
+        ),
         Column("calls", [str(each.calls) for each in calls]),
     ]
     totals: Counter[str] = Counter()

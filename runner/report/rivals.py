@@ -10,7 +10,7 @@ from typing import Any
 from runner.dtypes import is_dtype_axis
 from runner.report.rows import VARIANT, Key, Row, Section
 
-_OF_THE_PROBLEM = ("size", "world_size", "op", "root", "split", "pair", "calls", "steps", "mode")
+_OF_THE_PROBLEM = ("size", "world_size", "op", "root", "split", "pair", "ranks", "calls", "steps", "mode")
 _RATES = ("bandwidth_gb_s", "tflops", "items_per_s", "algbw_gb_s")
 _PROOF_OF_WORK = {"bandwidth_gb_s", "tflops"}  # a deeper model handles as many items as a shallow one
 _NAME = re.compile(r"[A-Za-z_]\w*")

@@ -15,7 +15,7 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 _FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
 _NAMED_HOSTS = 8
-_OF_A_CALL = ("op", "world_size", "size", "dtype", "calls")
+_OF_A_CALL = ("op", "ranks", "size", "dtype", "calls")
 _PROFILED = "Times under a profiler are no measurement. Run again without profile mode to measure."
 
 
@@ -196,13 +196,16 @@ def _step_times(benchmark: Section) -> Iterator[Note]:
     steps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in benchmark.rows:
         if type(row.result.axes.get("calls")) is int and "world_size" in row.result.axes:
-            others = (key for key in benchmark.varied if key.name not in (*_OF_A_CALL, "host", "device"))
+            # Without `ranks`, the size of the world is what tells one call's group from another's.
+            own = (*_OF_A_CALL, "host", "device", *([] if "ranks" in row.result.axes else ["world_size"]))
+            others = (key for key in benchmark.varied if key.name not in own)
             steps[tuple(f"{key.name}={row.labels.get(key, '-')}" for key in others)].append(row)
     for labels, rows in steps.items():
         calls = [float(str(row.result.axes["calls"])) / _steps(row.result) for row in rows]
         times = [count * row.metrics.get("time_us", 0) for count, row in zip(calls, rows, strict=True)]
         lacking = sum(count for count, time in zip(calls, times, strict=True) if not time)
-        text = f"One step's {sum(calls):g} calls take {format_time(sum(times))}, one after the other"
+        take = "call takes" if sum(calls) == 1 else "calls take"
+        text = f"One step's {sum(calls):g} {take} {format_time(sum(times))}, one after the other"
         if any(times):
             yield Note(
                 "note",

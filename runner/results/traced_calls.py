@@ -1,116 +1,150 @@
-"""The collectives in the events of torch.profiler, by op, size, dtype and group size.
+"""The collectives in the events of torch.profiler, by op, size, dtype and group.
 
-A call is its `c10d::` event, so overlapping calls count once each. The dtype of a list of tensors is only in
-the backend's own event, and only NCCL's `record_param_comms` names the group.
+Each event of a backend is part of a call, is a call itself, or is told of as left over.
 """
 
-import contextlib
-import math
-import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runner.collectives import OPS
 from runner.dtypes import parse_dtype
-from runner.errors import BadValue
+from runner.rank_lists import format_ranks
 from runner.results.records import TracedCalls
+from runner.results.trace_events import DISPATCH, RECORD, STEP, CallEvent, Tensors, is_nccl_kernel, read_event
 from runner.units import counted, format_size
 
-# By how a name begins once its underscores are gone, so the longer ones come first.
-_OPS = {op.replace("_", ""): op for op in ("reduce_scatter", *OPS, "send", "recv")} | {"monitoredbarrier": "barrier"}
-_TYPES = {
-    "unsigned char": "uint8",
-    "signed char": "int8",
-    "short int": "int16",
-    "long int": "int64",
-    "long": "int64",
-    "int": "int32",
-    "complex<float>": "complex64",
-    "complex<double>": "complex128",
-}
-_KEPT = ("c10d::", "nccl:", "gloo:", "record_param_comms", "ProfilerStep#")
-_SEARCHED = 1000  # backend events after a call, among which its own is looked for
+_SEARCHED = 1000  # gloo's events after a call, among which its own is looked for
+_BATCH = "nccl:coalesced"  # follows the calls that NCCL ran as one, as those of batch_isend_irecv
+_GATHERS = ("all_gather", "gather")
 
 
-class _Tensors(NamedTuple):
-    elements: int | None
-    dtype: str | None
+class World(NamedTuple):
+    """What a trace says of its process groups beside its events."""
+
+    size: int | None = None
+    rank: int | None = None
+    groups: Mapping[str, Sequence[int]] = {}
 
 
-class _Event(NamedTuple):
-    start: float
-    end: float
-    thread: object
+class Found(NamedTuple):
+    calls: list[TracedCalls]
+    assumed: set[str]  # the ops whose group the trace does not tell, and which were taken to be over the world
+    uneven: Counter[str]  # calls, by op
+    left_over: Counter[str]  # events, by name
+
+
+@dataclass
+class _Call:
     op: str
-    inputs: tuple[_Tensors, ...] = ()
-    group_size: int | None = None
-    is_uneven: bool = False
+    first: CallEvent  # the outermost of its events
+    record: CallEvent | None = None
+    run: CallEvent | None = None  # the backend's
+    shares: list[CallEvent] = field(default_factory=list)  # NCCL runs an op with uneven ones as a call for each
+    is_batched: bool = False
+
+    def add(self, event: CallEvent) -> None:
+        if event.name == RECORD:
+            self.record = self.record or event
+        elif not event.name.startswith(DISPATCH):
+            self.run = self.run or event
+            self.is_batched |= event.name == _BATCH
+            if event.name.endswith("_oop") and _is_shared_out(self.op):
+                self.shares.append(event)
+
+    @property
+    def awaits_batch(self) -> bool:
+        return not self.is_batched and (self.run is None or "coalesced" in self.run.name)
+
+    def dispatched(self) -> tuple[Tensors, Tensors]:
+        """What this rank has or gets, and what all ranks do. In a dispatcher's event the output comes first."""
+        first, second = (*(self.first.inputs if self.first.name.startswith(DISPATCH) else ()), Tensors(), Tensors())[:2]
+        return (second, first) if self.op in (*_GATHERS, "all_to_all") else (first, second)
 
 
-def _op_in(name: str) -> str | None:
-    plain = name.rpartition(":")[2].replace("_", "").lower()
-    return next((op for start, op in _OPS.items() if plain.startswith(start)), None)
+def _total(event: CallEvent | None) -> Tensors:
+    inputs = event.inputs if event else ()
+    counts = [each.elements for each in inputs if each.elements is not None]
+    return Tensors(sum(counts) if counts else None, inputs[0].dtype if inputs else None)
 
 
-def _dtype(name: object) -> str | None:
-    plain = str(name).removeprefix("c10::").lower()
-    with contextlib.suppress(BadValue):
-        return str(parse_dtype(_TYPES.get(plain, plain)))
-    return None
+def _is_shared_out(op: str) -> bool:
+    """Whether a rank's own part of the buffer is one of as many as there are ranks."""
+    return op in OPS and OPS[op].split and op != "all_to_all"
 
 
-def _elements(dims: Any) -> int | None:
-    """Of a tensor's sizes, or of a list of them."""
-    if isinstance(dims, list) and all(type(size) is int and size >= 0 for size in dims):
-        return math.prod(dims)
-    if isinstance(dims, list) and all(isinstance(each, list) for each in dims):
-        counts = list(map(_elements, dims))
-        return None if None in counts else sum(count or 0 for count in counts)
-    return None
+def _group(call: _Call, world: World) -> tuple[int | None, Sequence[int]]:
+    """Its size and its ranks, as far as the trace tells them."""
+    record = call.record or call.first
+    if call.op in ("send", "recv"):
+        return 2, () if record.peer is None or world.rank is None else sorted({world.rank, record.peer})
+    if record.group_size:
+        ranks = record.ranks or world.groups.get(str(record.group_name), ())
+        return record.group_size, ranks if len(ranks) == record.group_size else ()
+    own, whole = call.dispatched()
+    if _is_shared_out(call.op) and own.elements and whole.elements and not whole.elements % own.elements:
+        return whole.elements // own.elements, ()
+    return None, ()
 
 
-def _inputs(arguments: dict[str, Any]) -> tuple[_Tensors, ...]:
-    dims, types = (
-        found if isinstance(found := arguments.get(key), list) else [] for key in ("Input Dims", "Input type")
-    )
-    given = [(sizes, _dtype(kind)) for sizes, kind in zip(dims, types, strict=False)]
-    return tuple(_Tensors(_elements(sizes) if sizes or dtype else None, dtype) for sizes, dtype in given)
+def _buffer(call: _Call, ranks: int | None) -> Tensors:
+    """The larger of a rank's two buffers, which is what `size` means."""
+    if shares := list(map(_total, call.shares)):  # the record would take every share to be as large as this rank's
+        return Tensors(sum(share.elements or 0 for share in shares) or None, shares[0].dtype)
+    if call.record and None not in (counts := [each.elements for each in call.record.inputs]):
+        larger = max(count or 0 for count in counts)
+        is_part = _is_shared_out(call.op) and min(count or 0 for count in counts) in (0, larger)
+        return Tensors(ranks and larger * ranks if is_part else larger, call.record.inputs[0].dtype)
+    (own, whole), run = call.dispatched(), _total(call.run)
+    elements = run.elements if own.elements is None else own.elements
+    if elements is not None and call.op == "all_to_all":
+        elements = max(elements, whole.elements or 0)
+    elif elements is not None and _is_shared_out(call.op) and (own.elements is not None or call.op in _GATHERS):
+        elements = ranks and elements * ranks  # a backend's event has the input, which is a part only in a gather
+    return Tensors(elements, own.dtype or run.dtype)
+
+
+def _claim_gloo_runs(call: _Call, runs: dict[str | None, list[CallEvent]], world: World) -> None:
+    """gloo runs a call later and on another thread: as the next event of its op, and of its size if that is known.
+
+    It runs a reduce_scatter as an all_reduce of each input.
+    """
+    own, whole = call.dispatched()
+    is_reduced = call.op == "reduce_scatter" and not runs[call.op]
+    waiting = runs["all_reduce" if is_reduced else call.op]
+    due = (whole.elements or (own.elements or 0) * (world.size or 1)) if is_reduced else 0
+    index = bisect_left(waiting, call.first.start, key=lambda run: run.start)
+    for _ in range(_SEARCHED):
+        if index == len(waiting):
+            return
+        elements = _total(waiting[index]).elements
+        fits = elements == own.elements or call.op in ("scatter", "barrier") or (is_reduced and (elements or 0) <= due)
+        if own.elements is None or fits:
+            call.add(waiting.pop(index))
+            if (due := due - (elements or due)) <= 0:
+                return
+        else:
+            index += 1
 
 
 @dataclass
 class Traced:
     """Only the events of collectives are kept, so a trace of any length fits."""
 
-    _steps: dict[str, _Event] = field(default_factory=dict)
-    _calls: list[_Event] = field(default_factory=list)
-    _runs: dict[str, list[_Event]] = field(default_factory=lambda: defaultdict(list))
-    _groups: list[_Event] = field(default_factory=list)
+    _steps: dict[str, CallEvent] = field(default_factory=dict)
+    _events: list[CallEvent] = field(default_factory=list)
+    _kernels: int = 0
+    processes: set[str] = field(default_factory=set)  # that took part in collectives
 
-    def add(self, event: Any) -> None:
-        if not isinstance(event, dict) or event.get("ph") != "X" or not isinstance(name := event.get("name"), str):
-            return
-        if not name.startswith(_KEPT) or str(event.get("cat")).startswith("gpu"):
-            return
-        start, length = float(event["ts"]), float(event.get("dur") or 0)
-        found = _Event(start, start + length, str(event.get("tid")), _op_in(name) or "")
-        arguments = given if isinstance(given := event.get("args"), dict) else {}
-        if name.startswith("ProfilerStep#"):
-            self._steps[name] = found
-        elif name == "record_param_comms":
-            if type(size := arguments.get("Group size")) is int and size > 0:
-                self._groups.append(found._replace(group_size=size))
-        elif found.op and name.startswith("c10d::"):
-            shares = (
-                re.findall(r"\d+", str((arguments.get("Concrete Inputs") or [])[3:5]))
-                if "alltoall_base" in name
-                else []
-            )
-            self._calls.append(found._replace(inputs=_inputs(arguments)[:2], is_uneven=len(set(shares)) > 1))
-        elif found.op:
-            self._runs[found.op].append(found._replace(inputs=_inputs(arguments)))
+    def add(self, raw: Any) -> None:
+        self._kernels += is_nccl_kernel(raw)
+        if (event := read_event(raw)) and event.name.startswith(STEP):
+            self._steps[event.name] = event
+        elif event:
+            self._events.append(event)
+            self.processes.add(str(raw.get("pid")))
 
     @property
     def steps(self) -> int:
@@ -118,79 +152,85 @@ class Traced:
         steps = sorted(self._steps.values(), key=lambda step: step.start)
         return len(steps) - (len(steps) > 1 and self._is_empty(steps[-1], steps[:-1]))
 
-    def _is_empty(self, last: _Event, others: list[_Event]) -> bool:
+    def _is_empty(self, last: CallEvent, others: list[CallEvent]) -> bool:
         """A whole step may have no collective either, as when gradients are accumulated."""
         is_brief = last.end - last.start < min(step.end - step.start for step in others) / 2
-        return is_brief and all(call.start < last.start for call in self._calls)
+        return is_brief and all(each.start < last.start for each in self._events if not each.name.startswith("gloo:"))
 
-    @property
-    def uneven(self) -> int:
-        return sum(call.is_uneven for call in self._calls)
+    def _nest(self, runs: dict[str | None, list[CallEvent]], left_over: Counter[str]) -> list[_Call]:
+        """The events of one call lie within each other, on the thread that made it. gloo's others go to `runs`."""
+        calls: list[_Call] = []
+        latest: dict[object, _Call] = {}  # on each thread
+        for event in sorted(self._events, key=lambda event: (event.start, _depth(event))):
+            call = latest.get(event.thread)
+            # Only the outer sorts hold others. Asynchronous calls overlap, and each of those counts.
+            if call and _depth(call.first) < _depth(event) and call.first.holds(event):
+                call.add(event)
+            elif event.name.startswith("gloo:"):
+                runs[event.op].append(event)
+            elif event.op:
+                calls.append(_Call(event.op, event))
+                calls[-1].add(event)
+                latest[event.thread] = calls[-1]
+            elif event.name == _BATCH and call and call.awaits_batch:
+                call.add(event)
+            else:
+                left_over[event.name] += 1
+        return calls
 
-    def _run_of(self, call: _Event, elements: int | None) -> _Tensors:
-        """Takes the backend's event for a call: the next of its op, and of its size if that is known."""
-        as_run = "all_reduce" if call.op == "reduce_scatter" else call.op  # by gloo
-        runs = self._runs[call.op] or self._runs[as_run]
-        first = bisect_left(runs, call.start, key=lambda run: run.start)
-        for index in range(first, min(len(runs), first + _SEARCHED)):
-            counts = [each.elements for each in runs[index].inputs if each.elements is not None]
-            if elements is None or elements == sum(counts) or call.op in ("reduce_scatter", "scatter"):
-                inputs = runs.pop(index).inputs
-                return _Tensors(sum(counts) if counts else None, inputs[0].dtype if inputs else None)
-        return _Tensors(None, None)
+    def _join(self, world: World) -> tuple[list[_Call], Counter[str]]:
+        left_over: Counter[str] = Counter()
+        runs: dict[str | None, list[CallEvent]] = defaultdict(list)
+        calls = self._nest(runs, left_over)
+        on_gloo = [call for call in calls if not call.record and (not call.run or call.run.name.startswith("gloo:"))]
+        for call in (call for call in on_gloo if not call.run):
+            _claim_gloo_runs(call, runs, world)
+        dispatched = {op for call in on_gloo for op in (call.op, call.run and call.run.op)}
+        for op, unclaimed in runs.items():
+            if op is None or op in dispatched:  # as the end of a call from before the trace began
+                left_over.update(run.name for run in unclaimed)
+            else:  # an old torch dispatches only some ops
+                calls += [_Call(op, run, run=run) for run in unclaimed]
+        if (unexplained := self._kernels - sum(event.name.startswith("nccl:") for event in self._events)) > 0:
+            left_over["NCCL kernel"] = unexplained
+        return calls, left_over
 
-    def _group_of(self, call: _Event) -> int | None:
-        for index in range(bisect_left(self._groups, call.start, key=lambda each: each.start), len(self._groups)):
-            if (group := self._groups[index]).start > call.end:
-                break
-            if group.thread == call.thread:
-                return group.group_size
-        return None
-
-    def _describe(self, call: _Event, world_size: int | None) -> tuple[str, int | None, str | None, int | None, bool]:
-        op, group = call.op, self._group_of(call)
-        first, second = (*call.inputs, *[_Tensors(None, None)] * 2)[:2]
-        if op == "barrier":
-            return op, None, None, group or world_size, not group
-        is_split = op in OPS and OPS[op].split
-        # The output comes first. `own` is what this rank has or gets, and `whole` what all ranks do.
-        own, whole = (second, first) if op in ("all_gather", "gather", "all_to_all") else (first, second)
-        run = self._run_of(call, own.elements)
-        dtype, elements = own.dtype or run.dtype, run.elements if own.elements is None else own.elements
-        if op in ("send", "recv"):
-            group = 2
-        elif is_split and op != "all_to_all" and elements and whole.elements and not whole.elements % elements:
-            group = whole.elements // elements
-        ranks = group or world_size
-        if op == "all_to_all" and elements is not None:
-            elements = max(elements, whole.elements or 0)
-        elif is_split and elements is not None:
-            is_whole = own.elements is None and op == "reduce_scatter"
-            elements = elements if is_whole else ranks and elements * ranks
-        size = elements * parse_dtype(dtype).size_bytes if elements is not None and dtype else None
-        return op, size, dtype, ranks, not group
-
-    def calls(self, world_size: int | None) -> tuple[list[TracedCalls], set[str]]:
-        """Also the ops whose group the trace does not tell, and which were taken to be over the world."""
-        for events in (self._calls, self._groups, *self._runs.values()):
-            events.sort(key=lambda event: event.start)
-        described = [self._describe(call, world_size) for call in self._calls]
-        counts = Counter(each[:4] for each in described)
+    def find(self, world: World) -> Found:
+        calls, left_over = self._join(world)
+        counts: Counter[tuple[str, int | None, str | None, int | None, str | None]] = Counter()
+        assumed = set()
+        for call in calls:
+            size, ranks = _group(call, world)
+            if size is None:
+                assumed.add(call.op)
+            elements, dtype = Tensors() if call.op == "barrier" else _buffer(call, size or world.size)
+            size_bytes = elements * parse_dtype(dtype).size_bytes if elements is not None and dtype else None
+            counts[call.op, size_bytes, dtype, size or world.size, format_ranks(ranks) or None] += 1
         found = [
-            TracedCalls(op=op, size_bytes=size, dtype=dtype, group_size=ranks, calls=count)
-            for (op, size, dtype, ranks), count in counts.items()
+            TracedCalls(op=op, size_bytes=size_bytes, dtype=dtype, group_size=size, ranks=ranks, calls=count)
+            for (op, size_bytes, dtype, size, ranks), count in counts.items()
         ]
         found.sort(key=lambda each: (each.op, -(each.size_bytes or 0)))
-        return found, {op for op, *_, is_assumed in described if is_assumed}
+        uneven = Counter(
+            call.op
+            for call in calls
+            if call.shares or (call.op == "all_to_all" and (call.record or call.first).is_uneven)
+        )
+        return Found(found, assumed, uneven, left_over)
 
 
-def traced_calls(events: Iterable[Any], world_size: int) -> list[TracedCalls]:
+def _depth(event: CallEvent) -> int:
+    return 0 if event.name.startswith(DISPATCH) else 1 if event.name == RECORD else 2
+
+
+def traced_calls(events: Iterable[Any], world: World) -> list[TracedCalls]:
     traced = Traced()
     for event in events:
         traced.add(event)
-    return traced.calls(world_size)[0]
+    return traced.find(world).calls
 
 
 def describe_calls(each: TracedCalls) -> str:
     size = "" if each.size_bytes is None else f" of {format_size(each.size_bytes)} {each.dtype}"
-    return f"{each.calls:,} × {each.op}{size}" + (f" on {counted(each.group_size, 'rank')}" if each.group_size else "")
+    group = f" on {counted(each.group_size, 'rank')}" if each.group_size else ""
+    return f"{each.calls:,} × {each.op}{size}{group}" + (f" ({each.ranks})" if each.ranks else "")

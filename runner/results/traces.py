@@ -1,7 +1,8 @@
-"""The ranks' Chrome traces merged into one."""
+"""Chrome traces as torch writes them, and the ranks' traces merged into one."""
 
 import heapq
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,30 @@ from runner.results.writer import write_atomically
 
 TraceEvent = dict[str, Any]
 _FIRST_LANE = 10_000_000  # above any thread id
+STEPS_KEY = "kernrig_steps"  # in a trace of kernrig's own: how many calls of the benchmark it holds
+# A line that has an event's name, with a quote in it. Older versions have more of the event on that line.
+_QUOTED_NAME = re.compile(
+    rb'^( *(?:"ph": "\w", "cat": "\w*", )?"name": )"(.*".*)"((?:, "pid": \d+, "tid": \d+)?,\r?)$', re.MULTILINE
+)
+_CONTROL = bytes.maketrans(bytes(range(32)), b" " * 32)
+
+
+def _escaped(line: re.Match[bytes]) -> bytes:
+    try:
+        json.loads(b'{%s "": 0}' % line[0])
+    except ValueError:
+        return line[1] + json.dumps(line[2].decode(errors="replace")).encode() + line[3]
+    return line[0]
+
+
+def as_json(lines: bytes) -> bytes:
+    """Whole lines of a trace. torch writes names as they are, with their quotes and control characters."""
+    return _QUOTED_NAME.sub(_escaped, lines).translate(_CONTROL)
+
+
+def load_trace(path: Path) -> dict[str, Any]:
+    trace: dict[str, Any] = json.loads(as_json(path.read_bytes()).decode(errors="replace"))
+    return trace
 
 
 def is_backend_event(event: TraceEvent, backend: str | None) -> bool:
@@ -33,7 +58,7 @@ def _name(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
 
 def merge_traces(paths: Sequence[Path], backend: str | None, target: Path) -> None:
     """Each rank's CPU and GPU become processes named after it, on the time base of the earliest."""
-    traces = [json.loads(path.read_bytes().decode(errors="replace"), strict=False) for path in paths]
+    traces = list(map(load_trace, paths))
     origin_ns = min(trace.get("baseTimeNanoseconds", 0) for trace in traces)
     merged: list[TraceEvent] = []
     processes: dict[tuple[int, object], int] = {}

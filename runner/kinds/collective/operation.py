@@ -28,8 +28,10 @@ class Collective(NamedTuple):
 
 
 def _ranks(scope: Scope, expression: Any, world_size: int, key: tuple[str, ...]) -> list[int]:
+    """A group that works out as null has no ranks here, and is the whole world."""
     try:
-        found = scope.evaluate(expression)
+        if (found := scope.evaluate(expression)) is None and key == ("group",):
+            return []
         ranks = [whole_number(rank, expression) for rank in (found if isinstance(found, list | tuple) else [found])]
         if not ranks or len(set(ranks)) < len(ranks):
             raise BadValue(f"{shorten(ranks)} must name at least one rank, and each only once")
@@ -96,13 +98,16 @@ def describe_collectives(
     """One for each group that runs. `hosts` has the number of each rank's host."""
     op, world_size, scope, dtype = names["op"], names["world_size"], Scope(names), parse_dtype(names["dtype"])
     groups, is_split = [tuple(range(world_size))], benchmark.split is not None
+    chosen = _ranks(scope, benchmark.group, world_size, ("group",))
     if is_split:
         groups = _split(benchmark.split, names, hosts)
-    elif benchmark.group is not None:
-        groups = [tuple(sorted(_ranks(scope, benchmark.group, world_size, ("group",))))]
+    elif chosen:
+        groups = [tuple(sorted(chosen))]
     straggler = None
     if benchmark.straggler is not None:
         straggler = _ranks(scope, benchmark.straggler.rank, world_size, ("straggler", "rank"))[0]
+        if not any(straggler in members for members in groups):
+            raise BadValue(f"rank {straggler} takes no part in the op, so it cannot be late", ("straggler", "rank"))
     if benchmark.beside and names["overlap"]:
         raise BadValue("`beside` waits for each call together with its kernel, so overlap must be false", ("beside",))
     found = []
@@ -110,7 +115,7 @@ def describe_collectives(
         even = Collective(
             op,
             members,
-            subgroup=is_split or benchmark.group is not None,
+            subgroup=is_split or bool(chosen),
             root=_root(members, names, is_split),
             dtype=dtype,
             reduction=names["reduce"],

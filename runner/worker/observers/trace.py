@@ -1,6 +1,5 @@
 """A pass under torch.profiler, with its collective events counted."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 from runner.results.measurement import TraceCount
-from runner.results.traced_calls import traced_calls
-from runner.results.traces import TraceEvent, is_backend_event
+from runner.results.trace_events import DISPATCH
+from runner.results.traced_calls import World, traced_calls
+from runner.results.traces import STEPS_KEY, TraceEvent, is_backend_event, load_trace
 from runner.worker.workloads.base import Workload
 from runner.worker.workloads.context import Context
 
-_DISPATCH_PREFIX = "c10d::"
 _SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
 
 
 def count_collectives(events: list[TraceEvent], backend: str | None) -> int:
     """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
     complete = [event for event in events if event.get("ph") == "X"]
-    issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(_DISPATCH_PREFIX) for event in complete)
+    issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH) for event in complete)
     if backend != "gloo":  # NCCL records a batch of sends and receives as one
         return issued
     # gloo runs one or more operations for each that is issued; fewer means that the trace lost some.
@@ -45,7 +44,8 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
     _load_profiler(on_gpu)
     context.team.meet()
     is_users = bool(context.team.backend) and workload.events_per_call is None
-    with _profiler(on_gpu, shapes=is_users) as profiler:
+    with _profiler(on_gpu, shapes=bool(context.team.backend)) as profiler:
+        profiler.add_metadata_json(STEPS_KEY, str(calls))
         for _ in range(calls):
             if timed.reset:
                 timed.reset()
@@ -55,7 +55,7 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
             timed.drain()
         context.device.synchronize()
     profiler.export_chrome_trace(str(path))
-    events = json.loads(path.read_bytes().decode(errors="replace"), strict=False)["traceEvents"]
+    events = load_trace(path)["traceEvents"]
     durations: dict[str, list[float]] = {}
     for event in events:
         if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
@@ -66,5 +66,5 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
         expected=None if per_call is None else per_call * calls,
         counted=count_collectives(events, context.team.backend),
         durations_us=durations,
-        collectives=traced_calls(events, context.team.size) if is_users else [],
+        collectives=traced_calls(events, World(context.team.size, context.team.rank)) if is_users else [],
     )
