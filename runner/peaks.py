@@ -52,3 +52,8 @@ def peak_tflops(device_name: str | None, dtype: str | None) -> float | None:
     peaks = next((each for each in PEAKS if re.search(rf"\b({each.pattern})\b", device_name)), None)
     peak: float | None = getattr(peaks, _COLUMNS.get(dtype, dtype.partition("_")[0]), None)
     return peak
+
+
+def headroom(device_name: str | None) -> float:
+    """How many times its published peak a device may reach. A GeForce raises its clock well above the rated boost."""
+    return 1.3 if "RTX" in (device_name or "") else 1.0

@@ -114,7 +114,7 @@ def describe_environment(fleet: Fleet, job: Job) -> Environment:
     devices = [DeviceInfo(host=host, device="cpu", name=each.cpu, cores=each.cores) for host, each in hosts.items()]
     for machine in machines:
         for gpu in machine.gpus:
-            facts = cast(DeviceInfo, gpu.model_dump(exclude={"index"}))
+            facts = cast(DeviceInfo, gpu.model_dump(exclude={"index", "own_index"}))
             devices.append({"host": machine.host, "device": f"cuda:{gpu.index}", **facts})
     variables = {**os.environ, **{name: value for name, value in job.config.env.items() if isinstance(value, str)}}
     environment = Environment(

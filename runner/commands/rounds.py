@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from runner.commands.measuring import Concluded
 from runner.commands.session import Session
 from runner.config.resolve import Job
+from runner.config.settings import Measure
 from runner.execute.lane import Lane
 from runner.execute.outcome import new_result
 from runner.plan.case import Case
@@ -38,14 +39,19 @@ class Sides:
         job = self._jobs[side]
         return Lane(self._session.fleet, job.config, self._writers[side].path, self._ledgers[side], tree=job.tree)
 
+    def _full_budget_s(self, side: int, case: Case) -> float | None:
+        """A short round is `ab`'s own choice, and gives way to a GPU that needs longer. The user's budget does not."""
+        variant = None if (label := case.values["variant"]) is None else str(label)
+        is_users = self._jobs[side].origins.is_set_in(case.bench, variant, ("measure", "budget"))
+        return Measure().budget_s if case.on_gpu and not is_users else None
+
     def _measure_in(
         self, lane: Lane, side: int, case: Case, number: int, batch: int | None, turns: Turns | None
     ) -> Concluded:
         try:
             baseline_us = self._baselines[side].time_us(case.baseline_case, case.host, case.device)
-            measured = lane.measure(
-                case, number, batch, batch is not None, baseline_us, turns
-            )  # a try-out has no batch
+            is_brief = batch is not None  # a try-out has no batch
+            measured = lane.measure(case, number, batch, is_brief, baseline_us, turns, self._full_budget_s(side, case))
             lane.close()
         finally:
             lane.abandon()

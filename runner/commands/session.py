@@ -82,6 +82,8 @@ class Session:
         """A job that will run elsewhere describes its machine once it is there."""
         config = redact(dump_config(job.config))
         environment = describe_environment(self._fleet, job) if self._fleet else git_state(job.home)
+        if number == 0 and (problem := environment.get("git_problem")):
+            self.listener.notice(f"note: no commit is recorded, since git says: {problem}")
         writer = self.create_run(
             number, config=config, environment=environment, swept=job.swept, sources=hash_sources(job.config)
         )

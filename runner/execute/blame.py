@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from runner.execute.last_words import NcclError, last_words, nccl_error, profiler_error
 from runner.protocol import Beat, Failed
 from runner.units import abridged, format_duration
 
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout|Timeout at NCCL work")
 _SHORTEST_STALL_S = 0.6  # over two heartbeats
 _KEPT_BEATS = 400
+_TAIL_CHARACTERS = 20_000
 
 
 @dataclass
@@ -27,6 +29,15 @@ class RankState:
     moved_at: float = 0.0  # when its progress last changed
     longest_pause_s: float = 0.0  # between two such changes, in this case
     tail: str = ""  # the end of its output
+    nccl_error: NcclError | None = None
+    profiler_error: str | None = None
+
+    def read(self, output: str) -> None:
+        """Errors are noted as they pass, since stacks and summaries soon push them out of the tail."""
+        text = self.tail + output
+        self.nccl_error = nccl_error(text) or self.nccl_error
+        self.profiler_error = self.profiler_error or profiler_error(text)
+        self.tail = text[-_TAIL_CHARACTERS:]
 
     def hear(self, beat: Beat, now: float) -> None:
         if self.beat is None or self.beat.progress != beat.progress:
@@ -57,17 +68,24 @@ class RankState:
         return bool(_WATCHDOG.search(self.tail))
 
     @property
+    def lost_connection(self) -> bool:
+        """That says nothing of which end is at fault. NCCL's watchdog kills such a rank too."""
+        is_nccls = self.nccl_error is not None and self.nccl_error.is_of_the_network
+        return is_nccls or (self.failure is not None and self.failure.cause == "peer")
+
+    @property
     def died(self) -> bool:
-        return self.exit_code is not None and not self.gave_up and self.failure is None
+        return self.exit_code is not None and not self.gave_up and not self.lost_connection and self.failure is None
 
     @property
     def raised(self) -> bool:
-        return self.failure is not None and self.failure.cause == "raised"
+        return self.failure is not None and self.failure.cause == "raised" and not self.lost_connection
 
     @property
     def stopped(self) -> bool:
         """It can tell no more."""
-        return self.finished or self.failure is not None or self.exit_code is not None or self.gave_up
+        has_ended = self.finished or self.failure is not None or self.exit_code is not None
+        return has_ended or self.gave_up or self.lost_connection
 
     @property
     def waiting(self) -> bool:
@@ -85,13 +103,15 @@ def _named(ranks: Sequence[int]) -> str:
     return f"{'ranks' if len(ranks) > 1 else 'rank'} {abridged(ranks, 8)}"
 
 
-def _death(state: RankState) -> str:
+def describe_exit(state: RankState) -> str:
     code = state.exit_code or 0
     cause = f"exited with code {code}"
     if code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         cause = f"was killed by {name}" + (", perhaps for lack of memory" if code == -signal.SIGKILL else "")
-    last = state.tail.strip().rpartition("\n")[2][-400:]
+    if said := state.profiler_error or (state.nccl_error and state.nccl_error.text):
+        return f"{cause}: {said}"
+    last = last_words(state.tail)
     return f"{cause}; its last output: {last}" if last and code != -signal.SIGKILL else cause
 
 
@@ -144,7 +164,7 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
     if not timed_out and died and not states[first or 0].raised:
         culprits = [first] if first in died else died
         return Fault(
-            "crashed", f"{_named(culprits) if several else 'the worker'} {_death(states[culprits[0]])}", culprits
+            "crashed", f"{_named(culprits) if several else 'the worker'} {describe_exit(states[culprits[0]])}", culprits
         )
     if not timed_out and raised:
         failure = states[first if first in raised else raised[0]].failure
@@ -152,6 +172,9 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
         # Others that raise the same are at fault too. Any that raise something else may only be following.
         same = [rank for rank in raised if (own := states[rank].failure) and own.summary == failure.summary]
         return Fault("error", f"{_named(same)}: {failure.summary}" if several else failure.summary, same)
+    gave_up = [rank for rank, state in enumerate(states) if state.gave_up]
+    if first is not None and not gave_up and (error := states[first].nccl_error) and error.is_of_the_network:
+        return Fault("error", f"NCCL failed, at rank {first} or at a peer or link of it. {error.text}", [])
     if not several:
         return Fault("timeout", f"still running after {deadline}", [0])
     silent = [rank for rank, state in enumerate(states) if not state.stopped and not state.answered]
@@ -162,7 +185,8 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
     blamed = f"{_named(culprits)} {conduct}" if culprits else "no rank can be told to be behind the others"
     if first is None:
         return Fault("timeout", f"{blamed}; the case was ended after {deadline}", culprits)
-    if timed_out or any(state.gave_up for state in states):
-        return Fault("timeout", f"{blamed}; rank {first} gave up after timeout.op={format_duration(op_s)}", culprits)
+    if gave_up:  # a late rank may then wait in vain itself, but it is not that wait which ended the case
+        waited = _named([rank for rank in gave_up if rank not in culprits] or gave_up)
+        return Fault("timeout", f"{blamed}; {waited} gave up after timeout.op={format_duration(op_s)}", culprits)
     failure = states[first].failure
     return Fault("error", f"rank {first} lost its connection: {failure and failure.summary}", silent)

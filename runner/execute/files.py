@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+from runner.execute.profilers import REPORT_STEM
 from runner.redaction import redact_text
 from runner.results.records import Metrics
 from runner.results.writer import write_atomically, writing
@@ -32,6 +33,10 @@ class CaseFiles:
         with contextlib.suppress(OSError):
             path.parent.rmdir()
         self.kept.append((rank, name))
+
+    def has_report(self, rank: int) -> bool:
+        reports = (name for owner, name in self.kept if owner == rank and f".rank{rank}.{REPORT_STEM}" in name)
+        return any((self.folder / name).stat().st_size for name in reports if name.endswith("rep"))
 
     def keep_windows(self, windows: list[Metrics]) -> None:
         name = f"logs/{self.stem}.windows.json"

@@ -30,25 +30,41 @@ class Peers(Protocol):
     def store(self) -> str: ...
 
 
+def _numbered(machines: Sequence[Machine]) -> dict[str, int]:
+    """A number for each GPU of one node. Where Slurm binds a GPU to each task, all of them call theirs cuda:0."""
+    gpus = {gpu.uuid: gpu for machine in machines for gpu in machine.gpus}
+    if len({machine.gpus for machine in machines if machine.gpus}) < 2:
+        return {uuid: gpu.index for uuid, gpu in gpus.items()}
+    return {uuid: number for number, uuid in enumerate(sorted(gpus, key=lambda uuid: gpus[uuid].bus_id))}
+
+
 def share_out(machines: Sequence[Machine], nodes: Sequence[int]) -> list[Machine]:
     """Give each node a name of its own, and each GPU to one of the processes that see it."""
-    names = {node: machine.host for node, machine in zip(nodes, machines, strict=True)}
-    repeated = Counter(names.values())
-    seeing: dict[tuple[object, ...], list[int]] = {}
+    members: dict[int, list[Machine]] = {}
+    seeing: dict[tuple[str, ...], list[int]] = {}
     for index, machine in enumerate(machines):
-        seeing.setdefault((nodes[index], *(gpu.uuid for gpu in machine.gpus)), []).append(index)
-    views = Counter(key[0] for key in seeing)
+        members.setdefault(nodes[index], []).append(machine)
+        seeing.setdefault(tuple(gpu.uuid for gpu in machine.gpus), []).append(index)
+    repeated = Counter(found[0].host for found in members.values())
+    names = {
+        node: f"{found[0].host}#{place}" if repeated[found[0].host] > 1 else found[0].host
+        for place, (node, found) in enumerate(members.items())
+    }
+    numbers = {node: _numbered(found) for node, found in members.items()}
     shared = list(machines)
-    taken: set[tuple[object, str]] = set()  # views may overlap, and a GPU must not be counted twice
-    for view, ((node, *_), indexes) in enumerate(seeing.items()):
-        free = tuple(gpu for gpu in machines[indexes[0]].gpus if (node, gpu.uuid) not in taken)
-        taken |= {(node, gpu.uuid) for gpu in free}
+    taken: set[str] = set()  # views may overlap, and a GPU must not be counted twice
+    for view, indexes in seeing.items():
+        free = [uuid for uuid in view if uuid not in taken]
+        taken.update(free)
         for place, index in enumerate(indexes):
-            machine = machines[index]
-            gpus = free[-(-place * len(free) // len(indexes)) : -(-(place + 1) * len(free) // len(indexes))]
-            # Where Slurm binds a GPU to each task, all of a node's are called cuda:0.
-            suffix = f"#{view}" if views[node] > 1 else f"#{node}" if repeated[machine.host] > 1 else ""
-            shared[index] = machine.model_copy(update={"host": machine.host + suffix, "gpus": gpus})
+            machine, node = machines[index], nodes[index]
+            own = free[-(-place * len(free) // len(indexes)) : -(-(place + 1) * len(free) // len(indexes))]
+            gpus = tuple(
+                gpu.model_copy(update={"index": numbers[node][gpu.uuid], "own_index": gpu.index})
+                for gpu in machine.gpus
+                if gpu.uuid in own
+            )
+            shared[index] = machine.model_copy(update={"host": names[node], "gpus": gpus})
     return shared
 
 

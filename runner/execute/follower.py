@@ -12,7 +12,7 @@ from runner.execute import letters
 from runner.execute.agreement import Fingerprint, find_copies, with_paths
 from runner.execute.host import Exited, File, Lost, Output, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, interface_towards, own_address
+from runner.execute.link import BEAT_S, Link, interface_towards, machine_id, own_address
 from runner.execute.local import LocalHost
 from runner.units import format_duration
 
@@ -92,6 +92,7 @@ class _Follower:
         self._local.interface = interface
         hello = letters.Hello(
             host=socket.gethostname(),
+            machine=machine_id(launched.address),
             node=launched.node,
             size=launched.size,
             address=own_address(interface),

@@ -10,6 +10,7 @@ from typing import Protocol
 from runner.errors import ClusterError
 from runner.execute.blame import Fault, RankState, assign_blame
 from runner.execute.host import Exited, File, Host, Lost, Output, Startup, WorkerEvent
+from runner.execute.last_words import nccl_error
 from runner.protocol import Beat, Compiled, Failed, Measured, Message, Ping, Quit
 from runner.units import format_duration
 
@@ -17,8 +18,6 @@ _ANSWER_S = 0.7  # a rank that is silent for this long is stopped, or holds the 
 _SETTLE_S = 0.25  # for other ranks to raise the same error, or to reach their next wait
 _STACKS_S = 0.3
 _EXIT_S = 60.0  # a killed process can take long to free a GPU's memory
-_PROFILER_EXIT_S = 600.0
-_TAIL_CHARACTERS = 20_000
 
 
 class Sink(Protocol):
@@ -36,8 +35,10 @@ class Group:
         sink: Sink,
         op_s: float = 0.0,
         on_reply: Callable[[Message], None] = lambda _: None,
+        quit_s: float = 0.0,
     ) -> None:
-        """A worker on each of `hosts`, which has one entry per rank."""
+        """A worker on each of `hosts`, which has one entry per rank. In profile mode they have `quit_s` to exit."""
+        self._quit_s = quit_s
         self.sink = sink
         self._on_reply = on_reply
         self.states = [RankState() for _ in hosts]
@@ -63,8 +64,8 @@ class Group:
                 if event.is_stack:
                     self._dumped.add(rank)
                 else:
-                    state.tail = (state.tail + event.text)[-_TAIL_CHARACTERS:]
-                    if "Watchdog" in event.text and state.gave_up:  # it takes a while longer to die
+                    state.read(event.text)
+                    if ("Watchdog" in event.text and state.gave_up) or state.lost_connection:  # it dies only later
                         self._fail(rank)
             case File():
                 self.sink.keep(rank, event.path)
@@ -77,6 +78,7 @@ class Group:
                 if event.cause != "skip":
                     self.sink.log(rank, event.traceback)
                 state.failure = event
+                state.nccl_error = state.nccl_error or nccl_error(event.traceback)
                 if event.beat:
                     state.hear(event.beat, time.monotonic())
                     state.stopped_at = state.time_of(event.beat)
@@ -139,7 +141,7 @@ class Group:
         if len(states) > 1:
             self._ping()
             self._until(lambda: all(state.stopped or state.answered for state in states), _ANSWER_S)
-            if first is not None and (failure := states[first].failure) and failure.cause == "peer":
+            if first is not None and states[first].lost_connection:
                 # The rank that closed the connection may not have said why yet.
                 self._until(lambda: any(state.gave_up or state.died or state.raised for state in states), _ANSWER_S)
             if first is not None and states[first].raised:
@@ -158,16 +160,22 @@ class Group:
     def _ended(self) -> bool:
         return all(state.exit_code is not None for state in self.states)
 
-    def close(self, kill: bool = False) -> None:
-        """Wait for the workers to be gone, so that the next group has their devices to itself."""
+    def close(self, kill: bool = False) -> list[int]:
+        """Wait for the workers to be gone, so that the next group has their devices to itself.
+
+        Gives the ranks that were asked to exit and did not.
+        """
+        lingering = []
         if self._profiled and not kill:  # a profiler writes its report only after a normal exit
             for host, worker in self._workers:
                 host.send(worker, Quit())
-            self._until(self._ended, _PROFILER_EXIT_S)
+            self._until(self._ended, self._quit_s)
+            lingering = [rank for rank, state in enumerate(self.states) if state.exit_code is None]
         elif not kill:
             self.sink = Discard()  # of ranks that see each other go
         self.abandon()
         self._until(self._ended, _EXIT_S)
+        return lingering
 
     def abandon(self) -> None:
         for host, worker in self._workers:

@@ -18,6 +18,7 @@ from runner.execute.group import Group
 from runner.execute.host import Startup
 from runner.execute.ledger import Ledger
 from runner.execute.outcome import Outcome, conclude
+from runner.execute.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.execute.soak import Soak
 from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
@@ -28,8 +29,6 @@ from runner.results.records import Result
 from runner.results.warnings import warning
 from runner.results.writer import file_stem, keep_provisional
 from runner.trees import Tree
-
-_REPORTING_TOOLS = ("nsys", "ncu")
 
 
 class Lane:
@@ -75,15 +74,15 @@ class Lane:
             spans_hosts=len({seat.host for seat in case.seats}) > 1,
         )
         store = self._fleet.store(len({seat.machine for seat in case.seats}) > 1)
-        group = self._group = Group(
-            [self._fleet.hosts[seat.machine] for seat in case.seats], startup, files, timeout.op_s
-        )
+        hosts = [self._fleet.hosts[seat.machine] for seat in case.seats]
+        group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)
         joins = [
             Join(
                 rank=rank,
                 world_size=len(case.seats),
-                device=seat.device,
+                device=seat.own_device or seat.device,
                 threads=threads,
+                threads_are_a_share=case.benchmark.threads is None,
                 backend=case.backend,
                 store=store,
                 **timeout.model_dump(),
@@ -93,6 +92,7 @@ class Lane:
         fault = group.ask(joins, timeout.init_s, "timeout.init")
         if fault is None and case.backend:
             fault = group.ask([Connect()] * len(joins), timeout.init_s, "timeout.init")
+        fault = fault and start_fault(profile.mode, group.states, fault)
         return fault and replace(fault, reason=f"at start-up: {fault.reason}")
 
     def _pass(self, case: Case, key: object, files: CaseFiles, **task: Any) -> Outcome:
@@ -147,6 +147,14 @@ class Lane:
                 keep_provisional(self._folder, so_far[0])
         return soak.outcome()
 
+    def _collect_reports(self, case: Case, group: Group, outcome: Outcome, files: CaseFiles) -> Outcome:
+        """A profiler writes its report as the worker exits, and the case is worth nothing without it."""
+        lingering, self._group = group.close(), None
+        profiled = [rank for rank, measurement in enumerate(outcome.measurements) if measurement.profiled_time_us]
+        lacking = [rank for rank in profiled if not files.has_report(rank)]
+        fault = report_fault(self._config.profile.mode, group.states, lingering, lacking, case.benchmark.timeout.case_s)
+        return Outcome(fault=fault) if fault and not outcome.fault else outcome
+
     def measure(
         self,
         case: Case,
@@ -155,6 +163,7 @@ class Lane:
         brief: bool = False,
         baseline_us: float | None = None,
         turns: Turns | None = None,
+        full_budget_s: float | None = None,
     ) -> tuple[Result, Samples | None]:
         """`brief` leaves out the slower parts of the check, which an earlier measurement of the case has made."""
         benchmark, profile = case.benchmark, self._config.profile
@@ -182,7 +191,9 @@ class Lane:
         if benchmark.measure.duration_s and not profile.active:
             outcome = self._soak(case, key, files, round_number)
         else:
-            outcome = self._pass(case, key, files, passes=passes, batch=batch, brief=brief, turns=turns)
+            outcome = self._pass(
+                case, key, files, passes=passes, batch=batch, brief=brief, turns=turns, full_budget_s=full_budget_s
+            )
         outcome.cupti = counting or (bool(benchmark.trace) and has_gpu)
         began, lost = self._began, outcome.fault if together and outcome.measurements else None
         if counting and not together and not outcome.fault and not outcome.wrong:
@@ -200,10 +211,12 @@ class Lane:
         if changed := self._ledger.admit(benchmark, outcome.loaded):
             reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
             outcome = Outcome(fault=Fault("error", reason, []))
+        if profile.mode in REPORTING_TOOLS and self._group:
+            outcome = self._collect_reports(case, self._group, outcome, files)
         if changed or outcome.left_state or benchmark.measure.isolate:
             self.close()
-        if outcome.wrong or counting or tracing_cupti or profile.mode in _REPORTING_TOOLS:
-            self.close()  # CUPTI stays attached and slows what follows; a tool's report is written at the exit
+        if outcome.wrong or counting or tracing_cupti:
+            self.close()  # CUPTI stays attached and slows what follows
         return conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
 
     def close(self) -> None:

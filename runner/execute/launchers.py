@@ -15,12 +15,12 @@ _STEPS_APART = 16
 class Launched:
     index: int  # 0 leads: it plans, stores and reports
     size: int
-    node: int
     address: str
     port: int
     serves: bool  # this process holds the store; under torchrun the agent does
     prefix: str  # keeps a restart's messages from those of the attempt before
     nodes: tuple[str, ...] = ()  # by name, where the launcher tells
+    node: int | None = None  # this process's, among those
 
 
 def expand_nodelist(text: str) -> list[str]:
@@ -53,40 +53,53 @@ def _typed_in_a_step(environ: Mapping[str, str]) -> bool:
     return environ["SLURM_TASK_PID"] != str(os.getpgrp())
 
 
+def _number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+    text = environ.get(name) or ("" if default is None else str(default))
+    if not text.isdecimal():
+        raise ConfigError(f"this process is one of several, but {name} is {text or 'not set'}. Use torchrun or srun")
+    return int(text)
+
+
+def _port(environ: Mapping[str, str], default: int | None = None) -> int:
+    if not 0 < (port := _number(environ, "MASTER_PORT", default)) < 2**16:
+        raise ConfigError(f"MASTER_PORT is {port}, which is no port")
+    return port
+
+
+def _by_torch(environ: Mapping[str, str]) -> Launched:
+    index, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+    if index >= size or not environ.get("MASTER_ADDR"):
+        raise ConfigError(f"WORLD_SIZE is {size}, so RANK must be below that, and MASTER_ADDR must be set")
+    serves = index == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    prefix = f"kernrig.{_number(environ, 'TORCHELASTIC_RESTART_COUNT', 0)}"
+    return Launched(index, size, environ["MASTER_ADDR"], _port(environ), serves, prefix)
+
+
+def _by_slurm(environ: Mapping[str, str]) -> Launched:
+    nodes = tuple(expand_nodelist(environ.get("SLURM_STEP_NODELIST", "")))
+    if not nodes or "TORCHELASTIC_RUN_ID" in environ:
+        raise ConfigError(
+            "this step has several tasks that cannot find each other. Use `srun kernrig`, or give torchrun --nnodes"
+        )
+    index, size = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_NUM_TASKS")
+    job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID", 0)
+    port = _port(environ, _FIRST_PORT + (job * _STEPS_APART + step % _STEPS_APART) % _PORTS)
+    address, node = environ.get("MASTER_ADDR") or nodes[0], _number(environ, "SLURM_NODEID")
+    return Launched(index, size, address, port, index == 0, f"kernrig.{job}.{step}", nodes, node)
+
+
 def detect_launch(environ: Mapping[str, str]) -> Launched | None:
     """None for a process on its own. A launch that cannot be joined is an error, so nobody runs alone by mistake."""
-
-    def number(name: str, default: int | None = None) -> int:
-        text = environ.get(name) or ("" if default is None else str(default))
-        if not text.isdecimal():
-            raise ConfigError(
-                f"this process is one of several, but {name} is {text or 'not set'}. Use torchrun or srun"
-            )
-        return int(text)
-
-    if number("WORLD_SIZE", 1) > 1:
-        index, size = number("RANK"), number("WORLD_SIZE")
-        if index >= size or not environ.get("MASTER_ADDR") or not 0 < number("MASTER_PORT") < 2**16:
-            raise ConfigError(
-                f"WORLD_SIZE is {size}, so RANK must be below that, and MASTER_ADDR and MASTER_PORT valid"
-            )
-        serves = index == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        attempt = number("TORCHELASTIC_RESTART_COUNT", 0)
-        node = number("GROUP_RANK", index // max(1, number("LOCAL_WORLD_SIZE", 1)))
-        return Launched(index, size, node, environ["MASTER_ADDR"], number("MASTER_PORT"), serves, f"kernrig.{attempt}")
-    # A batch script has SLURM_NTASKS too, but only a step has its tasks running.
-    if number("SLURM_STEP_NUM_TASKS", 1) > 1:
-        if _typed_in_a_step(environ):
-            return None
-        nodes = tuple(expand_nodelist(environ.get("SLURM_STEP_NODELIST", "")))
-        if not nodes or "TORCHELASTIC_RUN_ID" in environ:
-            raise ConfigError(
-                "this step has several tasks that cannot find each other. Use `srun kernrig`, or give torchrun --nnodes"
-            )
-        index, job, step = number("SLURM_PROCID"), number("SLURM_JOB_ID"), number("SLURM_STEP_ID", 0)
-        port = _FIRST_PORT + (job * _STEPS_APART + step % _STEPS_APART) % _PORTS
-        size = number("SLURM_STEP_NUM_TASKS")
-        return Launched(index, size, number("SLURM_NODEID"), nodes[0], port, index == 0, f"kernrig.{job}.{step}", nodes)
-    if number("OMPI_COMM_WORLD_SIZE", 1) > 1 or number("PMI_SIZE", 1) > 1:
+    if "TORCHELASTIC_RUN_ID" not in environ and _typed_in_a_step(environ):
+        return None
+    # Batch scripts export some of torch's variables for all their steps, and leave each task's rank to Slurm.
+    is_whole = all(map(environ.get, ("RANK", "MASTER_ADDR", "MASTER_PORT")))
+    in_step = _number(environ, "SLURM_STEP_NUM_TASKS", 1) > 1  # a batch script has SLURM_NTASKS too
+    is_slurms = in_step or ("SLURM_JOB_ID" in environ and not environ.get("RANK"))
+    if _number(environ, "WORLD_SIZE", 1) > 1 and (is_whole or not is_slurms):
+        return _by_torch(environ)
+    if in_step:
+        return _by_slurm(environ)
+    if _number(environ, "OMPI_COMM_WORLD_SIZE", 1) > 1 or _number(environ, "PMI_SIZE", 1) > 1:
         raise ConfigError("under mpirun each process would run alone. Use torchrun or srun")
     return None

@@ -16,7 +16,7 @@ from runner.execute import letters
 from runner.execute.agreement import Fingerprint, anchors, disagreement
 from runner.execute.host import Deliver, Exited, File, Host, Lost, Output, Startup, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, interface_towards
+from runner.execute.link import BEAT_S, Link, interface_towards, machine_id
 from runner.execute.local import LocalHost
 from runner.units import abridged, format_duration
 
@@ -113,7 +113,7 @@ class Leader:
         self._own = OwnHost(self)
         self._others = [RemoteHost(self, index) for index in range(1, launched.size)]
         self.hosts: list[Host] = [self._own, *self._others]
-        self.nodes = [launched.node] * launched.size
+        self.nodes = [0] * launched.size  # the number of each one's machine
         self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}"
         self.lost: str | None = None
         self._launched = launched
@@ -181,6 +181,7 @@ class Leader:
     def gather(self, ours: Fingerprint) -> None:
         """Wait for every process, and make sure that all were given the same work."""
         hellos: dict[int, letters.Hello] = {}
+        numbers = {machine_id(self._launched.address): 0}
         deadline = None  # counted from when our own relay is up
         while len(hellos) < len(self._others):
             try:
@@ -196,13 +197,13 @@ class Leader:
                 if index in hellos or letter.size != self._launched.size:
                     raise ConfigError(f"{letter.host} says that it is rank {index} of {letter.size}, which cannot be")
                 hellos[index] = letter
-                self.nodes[index] = letter.node
+                self.nodes[index] = numbers.setdefault(letter.machine, len(numbers))
                 self._others[index - 1].name = f"{letter.host} (launched rank {index})"
         for index, hello in sorted(hellos.items()):
             if problem := disagreement(ours, hello.fingerprint):
                 raise ConfigError(f"{self._others[index - 1].name} disagrees with the first host: {problem}")
         # Our own address may resolve to loopback, so the way to a peer tells better which interface they all reach.
-        distant = (hello.address for hello in hellos.values() if hello.node != self._launched.node)
+        distant = (hello.address for index, hello in hellos.items() if self.nodes[index])
         self.local.interface = interface_towards(next(filter(None, distant), self._launched.address))
         welcome = letters.Welcome(
             interface=self.local.interface,
@@ -222,7 +223,7 @@ class Leader:
         try:
             # This node's own go last: their launcher may hold the store, which the others still have to read.
             for on_this_node in (False, True):
-                told = [i for i, node in enumerate(self.nodes) if i and (node == self._launched.node) == on_this_node]
+                told = [i for i, node in enumerate(self.nodes) if i and (node == 0) == on_this_node]
                 for index in told:
                     self.link.send(index, letters.Finish(code=exit_code, reason=reason))
                 deadline = time.monotonic() + _FAREWELL_S

@@ -31,7 +31,8 @@ class Broken(Letter):
 class Hello(Letter):
     type: Literal["hello"] = "hello"
     host: str
-    node: int
+    machine: str
+    node: int | None  # as Slurm numbers them
     size: int
     address: str | None
     fingerprint: Fingerprint

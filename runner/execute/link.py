@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import queue
 import socket
 import subprocess
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 
 import psutil
 
@@ -41,6 +43,18 @@ def interface_towards(address: str) -> str | None:
 def own_address(interface: str | None) -> str | None:
     addresses = psutil.net_if_addrs().get(interface or "", [])
     return next((found.address for found in addresses if found.family == socket.AF_INET), None)
+
+
+def machine_id(first_host: str) -> str:
+    """The same for processes that share a kernel and a network, in whatever containers they run.
+
+    Launchers often do not tell who shares a node, and host names can be alike or differ for no such reason.
+    """
+    try:
+        kernel = f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        kernel = socket.gethostname()
+    return f"{kernel} {own_address(interface_towards(first_host))}"  # clones of a running machine share the rest
 
 
 class Link:

@@ -22,7 +22,7 @@ from runner.errors import StorageError
 from runner.execute.forkserver import Child, ForkServer
 from runner.execute.host import Deliver, Exited, File, Lost, Output, Startup
 from runner.execute.pipes import CappedText, Reader, Writer, by_line
-from runner.execute.profilers import tool_command
+from runner.execute.profilers import REPORT_STEM, tool_command
 from runner.execute.runtime import Runtime
 from runner.execute.variables import LOOPBACK, worker_command, worker_environment
 
@@ -127,7 +127,7 @@ class LocalHost:
             worker.parent.fork(number, env)
             return
         # A profiler does not see what a forked process does.
-        tool = tool_command(Profile.model_validate(startup.profile), worker.scratch / "profile", startup.on_gpu)
+        tool = tool_command(Profile.model_validate(startup.profile), worker.scratch / REPORT_STEM, startup.on_gpu)
         rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
         command = worker_command("keeper", *tool, *rank, python=startup.python)
         worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)

@@ -12,7 +12,7 @@ from runner.config.tensors import TensorBenchmark
 from runner.execute.blame import Fault
 from runner.execute.files import CaseFiles
 from runner.metrics import METRICS
-from runner.peaks import peak_tflops
+from runner.peaks import headroom, peak_tflops
 from runner.plan.case import Case
 from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors
@@ -93,7 +93,9 @@ def _peaks(case: Case, measurement: Measurement) -> DevicePeaks:
     if dtype == "float32" and measurement.method.get("tf32"):
         dtype = "tf32"
     published = peak_tflops(case.device_name, dtype) if case.on_gpu else None
-    return DevicePeaks(measure.peak_tflops or published, measure.peak_gb_s)
+    if measure.peak_tflops:
+        return DevicePeaks(measure.peak_tflops, measure.peak_gb_s)
+    return DevicePeaks(published, measure.peak_gb_s, headroom(case.device_name))
 
 
 def _completed(
@@ -162,8 +164,12 @@ def conclude(
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
     if "reason" in fields:
         fields["reason"] = redact_text(fields["reason"])
+    methods = (measurement.method for measurement in outcome.measurements)
+    nodes = {rank: method.get("numa_node") for rank, method in enumerate(methods) if method.get("numa_local")}
     ranks = [
-        RankResult(rank=rank, host=seat.host, device=seat.device, time_us=rank_times.get(rank))
+        RankResult(
+            rank=rank, host=seat.host, device=seat.device, time_us=rank_times.get(rank), numa_node=nodes.get(rank)
+        )
         for rank, seat in enumerate(case.seats)
     ]
     distinct = list(dict.fromkeys(warnings))

@@ -19,6 +19,7 @@ class Seat(NamedTuple):
     machine: int  # which launched process starts it
     host: str
     device: str
+    own_device: str | None = None  # what its process calls that device, where it sees only some of its host's
 
 
 def host_numbers(seats: Sequence[Seat]) -> tuple[int, ...]:
@@ -78,7 +79,7 @@ class Pool:
 def pool_for(benchmark: Benchmark, machines: Sequence[Machine], environ: Mapping[str, str]) -> Pool:
     wanted, needs = benchmark.device, kind_of(benchmark).needs(benchmark, {**environ, **benchmark.env})
     gpus = {
-        Seat(index, machine.host, f"cuda:{gpu.index}"): gpu
+        Seat(index, machine.host, f"cuda:{gpu.index}", None if gpu.own_index is None else f"cuda:{gpu.own_index}"): gpu
         for index, machine in enumerate(machines)
         for gpu in machine.gpus
     }

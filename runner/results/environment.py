@@ -1,6 +1,8 @@
 """What is recorded of the surroundings of a run."""
 
+import os
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ _PREFIXES = (
     "TRITON_", "UCX_", "FI_", "NVIDIA_TF32_", "NVIDIA_VISIBLE_",
 )  # fmt: skip
 _NAMES = ("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_JOB_PARTITION")
+_STATUS = ("status", "--porcelain=v2", "--branch", "--untracked-files=no")
+_GIT_S = 5
 
 
 def allowed_variables(variables: Mapping[str, Any]) -> dict[str, str]:
@@ -21,14 +25,41 @@ def allowed_variables(variables: Mapping[str, Any]) -> dict[str, str]:
     return redact_variables(dict(sorted(kept.items())))
 
 
+def _git(folder: Path, *words: str, env: Mapping[str, str] | None = None) -> list[str]:
+    command = ["git", "--no-optional-locks", *words]
+    environ = {**os.environ, **(env or {})}
+    done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, timeout=_GIT_S, check=True)
+    return os.fsdecode(done.stdout).splitlines()
+
+
+def _status_of_anothers(folder: Path) -> list[str]:
+    """The status of a checkout that git distrusts because it belongs to another user.
+
+    Its settings can name programs that `git status` would run. So they are read only to find its commit and its
+    files, and the status comes from an empty repository that borrows those.
+    """
+    places = ("--path-format=absolute", "--show-toplevel", "--git-path", "index", "--git-path", "objects")
+    root, index, objects, commit = _git(folder, "-c", "safe.directory=*", "rev-parse", *places, "HEAD")
+    with tempfile.TemporaryDirectory() as empty:
+        Path(empty, "refs").mkdir()
+        Path(empty, "HEAD").write_text(commit)
+        env = {"GIT_DIR": empty, "GIT_WORK_TREE": root, "GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": objects}
+        return _git(Path(root), *_STATUS, "--ignore-submodules=dirty", env=env)
+
+
 def git_state(folder: Path) -> Environment:
-    """The commit that `folder` is at, and whether tracked files differ from it. Empty outside a repository."""
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    """The commit that `folder` is at and whether tracked files differ from it, or why that is not known."""
     try:
-        lines = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return {}
-    commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid")), "(initial)")
+        try:
+            lines = _git(folder, *_STATUS)
+        except subprocess.CalledProcessError:
+            lines = _status_of_anothers(folder)
+    except (OSError, subprocess.SubprocessError) as error:
+        if not any(os.path.lexists(each / ".git") for each in (folder, *folder.parents)):
+            return {}
+        said = os.fsdecode(getattr(error, "stderr", None) or b"").strip()
+        return {"git_problem": said.partition("\n")[0] or str(error)}
+    commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
     if commit == "(initial)":
         return {}
-    return {"git_commit": commit, "git_dirty": any(not line.startswith(b"#") for line in lines)}
+    return {"git_commit": commit, "git_dirty": any(not line.startswith("#") for line in lines)}

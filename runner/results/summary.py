@@ -10,12 +10,11 @@ from runner.results.folder import Samples
 from runner.results.measurement import Measurement, TraceCount
 from runner.results.records import GroupResult, Method, Metrics
 from runner.results.statistics import drift, quantile, relative_noise
-from runner.results.ticks import Ticks, find_ticks
+from runner.results.ticks import COARSE, Ticks, clock_of, find_ticks
 from runner.results.warnings import CaseWarning, warning
 from runner.units import format_figure, format_time
 
 _HIGH_NOISE = 0.25
-_COARSE = 0.01
 _LARGE_DRIFT = 0.10
 _MIN_SAMPLES_FOR_DRIFT = 30
 _MIN_SAMPLES_FOR_LATENESS = 3
@@ -42,7 +41,7 @@ class Summary:
 
 
 def _ticks(samples: Sequence[float], method: Method) -> Ticks | None:
-    return find_ticks(samples, method.get("batch", 1), on_gpu=method.get("timer", "host") != "host")
+    return find_ticks(samples, method.get("batch", 1), clock_of(method))
 
 
 def _median(samples: Sequence[float], method: Method) -> float:
@@ -69,6 +68,7 @@ def _time_metrics(samples: Sequence[float], method: Method) -> Metrics:
 class DevicePeaks(NamedTuple):
     tflops: float | None = None
     gb_s: float | None = None  # None leaves it to what the device says
+    headroom: float = 1.0  # the device can be this many times as fast as `tflops`
 
 
 def _rates(measurement: Measurement, time_us: float, peaks: DevicePeaks) -> Metrics:
@@ -115,16 +115,16 @@ def _late_rank(
     return warning("late_rank", rank=rank, lateness=format_time(statistics.median(gaps)))
 
 
-def _warnings(slowest: Sequence[float], metrics: Metrics, method: Method) -> Iterator[CaseWarning]:
+def _warnings(slowest: Sequence[float], metrics: Metrics, method: Method, peaks: DevicePeaks) -> Iterator[CaseWarning]:
     if metrics.get("noise_pct", 0) > 100 * _HIGH_NOISE and len(slowest) >= 10:
         yield warning("high_noise", share=_HIGH_NOISE)
     if len(slowest) >= _MIN_SAMPLES_FOR_DRIFT and abs(change := drift(slowest)) > _LARGE_DRIFT:
         yield warning("drift_slower" if change > 0 else "drift_faster")
-    if metrics.get("resolution_us", 0) > _COARSE * metrics["time_us"]:
+    if metrics.get("resolution_us", 0) > COARSE * metrics["time_us"]:
         yield warning("coarse_clock", tick=format_time(metrics["resolution_us"]))
     if metrics.get("bandwidth_pct", 0) > 100:
         yield warning("above_peak")
-    if metrics.get("flops_pct", 0) > 100:
+    if metrics.get("flops_pct", 0) > 100 * peaks.headroom:
         yield warning("above_peak_flops", peak=format_figure(method["peak_tflops"]))
     if method.get("interpreter"):
         yield warning("interpreter")
@@ -137,6 +137,7 @@ def summarise(
     peaks: DevicePeaks | None = None,
 ) -> Summary:
     """`measurements` has one per rank. The next two come from the benchmark's kind."""
+    peaks = peaks or DevicePeaks()
     times = {rank: found.times_us for rank, found in enumerate(measurements) if found.times_us}
     first = measurements[min(times, default=0)]
     warnings = list(dict.fromkeys(each for found in measurements for each in found.warnings))
@@ -153,17 +154,15 @@ def summarise(
         for name in first.extra_times_us
     }
     metrics |= (
-        own_rates(first.work | extras, metrics["time_us"])
-        | _rates(first, metrics["time_us"], peaks or DevicePeaks())
-        | first.metrics
+        own_rates(first.work | extras, metrics["time_us"]) | _rates(first, metrics["time_us"], peaks) | first.metrics
     )
     method = first.method.copy()
-    if peaks and peaks.tflops and "flops_pct" in metrics:
+    if peaks.tflops and "flops_pct" in metrics:
         method["peak_tflops"] = peaks.tflops
     if len(times) > 1:
         metrics["skew_us"] = statistics.median(max(row) - min(row) for row in rows)
     idle_us = {rank: measurements[rank].idle_us for rank in times}
-    warnings += filter(None, [_late_rank(times, idle_us, waiting), *_warnings(slowest, metrics, method)])
+    warnings += filter(None, [_late_rank(times, idle_us, waiting), *_warnings(slowest, metrics, method, peaks)])
     throttled = sorted({index for found in measurements for index in found.throttled})
     samples = Samples(ranks=list(times), times_us=list(times.values()), throttled=throttled)
     return Summary(

@@ -48,7 +48,8 @@ def _among_devices(points: Sequence[Point], environment: Environment) -> Iterato
     like = defaultdict(list)
     for point in points:
         result = point.result
-        if len(result.ranks) == 1 and (result.failed or "time_us" in point.metrics):
+        is_comparable = "far_memory" not in result.warning_codes  # or the job's own cores would be the cause
+        if len(result.ranks) == 1 and is_comparable and (result.failed or "time_us" in point.metrics):
             like[result.case, models.get((result.host, result.device))].append(point)
     for same in like.values():
         if times := [point.metrics["time_us"] for point in same if not point.result.failed]:

@@ -12,7 +12,7 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -132,11 +132,12 @@ def peak_bytes_per_s(index: int) -> float | None:
 
 
 def _describe(index: int) -> GpuInfo:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     return GpuInfo(
         index=index,
         name=properties.name,
         uuid=f"GPU-{properties.uuid}",
+        bus_id=f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0",
         memory_bytes=properties.total_memory,
         sm_count=properties.multi_processor_count,
         capability=10 * properties.major + properties.minor,
@@ -180,8 +181,9 @@ def _find_gpus(driver: Driver) -> tuple[tuple[GpuInfo, ...], str | None]:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return (), explain_unused(driver, torch.version.cuda, os.environ.get("CUDA_VISIBLE_DEVICES"))
     try:
+        torch.cuda.init()  # until then torch gives NVML's count, which on a MIG node is higher than CUDA's
         gpus = tuple(map(_describe, range(torch.cuda.device_count())))
-    except RuntimeError as error:
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         return (), f"CUDA does not start: {str(error).splitlines()[0]}. Check the GPUs with nvidia-smi"
     architectures = torch.cuda.get_arch_list()
     usable = tuple(gpu for gpu in gpus if has_code_for(gpu.capability, architectures))
@@ -214,6 +216,12 @@ def _find_missing(has_gpu: bool) -> dict[str, str]:
     return missing
 
 
+def _loaded_nccl() -> str:
+    """torch.cuda.nccl.version() is that of the headers which torch was compiled against."""
+    backend: Any = torch.distributed.ProcessGroupNCCL
+    return ".".join(map(str, backend.get_runtime_nccl_version()))
+
+
 def probe() -> Machine:
     driver = read_driver()
     gpus, problem = _find_gpus(driver)
@@ -225,7 +233,7 @@ def probe() -> Machine:
         "numpy": np.__version__,
         "cuda": torch.version.cuda,
         "driver": driver.version,
-        "nccl": None if "nccl" in missing else ".".join(map(str, torch.cuda.nccl.version())),
+        "nccl": None if "nccl" in missing else _loaded_nccl(),
         "cupy": _installed(*_CUPY),
         "nvrtc": _installed(*_NVRTC),
         "triton": _installed("triton", "pytorch-triton"),

@@ -84,12 +84,13 @@ class Rank:
         os._exit(1)  # the supervisor is gone
 
     def _join(self, join: protocol.Join) -> None:
-        if join.threads:
-            torch.set_num_threads(join.threads)
         if join.device != "cpu":
             from runner.worker.devices.cuda import CudaDevice
 
             self._device = CudaDevice(join.device)
+        if join.threads:  # a GPU's worker may now have fewer cores than its host
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(min(join.threads, cores) if join.threads_are_a_share else join.threads)
         if join.backend:
             os.environ.update(RANK=str(join.rank), WORLD_SIZE=str(join.world_size))
             os.environ["LOCAL_RANK"] = join.device.partition(":")[2] or str(join.rank)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from runner.config.settings import Measure
 from runner.results.statistics import drift, median_precision
-from runner.results.ticks import find_ticks
+from runner.results.ticks import COARSE, Clock, find_ticks
 from runner.worker.devices.base import Timer
 
 MIN_SAMPLES = 10
@@ -40,6 +40,7 @@ class Sampler:
         self._timer = timer
         self._team = team
         self._clock = clock
+        self._ticking = Clock.HOST
         self._idle_s: deque[float] = deque(maxlen=100)
 
     def _take(self, batch: int, count: int, since: float) -> tuple[list[float], list[float], float]:
@@ -78,11 +79,19 @@ class Sampler:
             batch, settled = grown, grown == batch
         return batch
 
-    def run(self, measure: Measure, batch: int | None, default_batch: int | None = None) -> Sampled:
+    def run(
+        self, measure: Measure, batch: int | None, default_batch: int | None = None, full_budget_s: float | None = None
+    ) -> Sampled:
+        """`full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks."""
+        self._ticking = Clock(int(self._team.largest([self._timer.clock if self._timer else Clock.HOST])[0]))
         batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
         start = self._clock()
         own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
-        while not (stop := self._stop(measure, slowest, batch, elapsed_s)):
+        while True:
+            if full_budget_s and measure.budget_s <= elapsed_s and self._needs_longer(slowest, batch, elapsed_s):
+                measure, full_budget_s = measure.model_copy(update={"budget_s": full_budget_s}), None
+            if stop := self._stop(measure, slowest, batch, elapsed_s):
+                break
             affordable = math.ceil((measure.budget_s - elapsed_s) * len(own) / max(elapsed_s, 1e-9))
             more, more_slowest, elapsed_s = self._take(
                 batch, min(affordable, len(own) // 2, MAX_SAMPLES - len(own)), start
@@ -91,16 +100,22 @@ class Sampler:
             slowest += more_slowest
         return Sampled(own, batch, stop, statistics.median(self._idle_s or [0.0]) * 1e6 / batch)
 
+    def _is_settling(self, elapsed_s: float) -> bool:
+        return self._team.largest([float(self._timer is not None and self._timer.settling(elapsed_s))])[0] > 0
+
+    def _needs_longer(self, samples: list[float], batch: int, elapsed_s: float) -> bool:
+        ticks = find_ticks(samples, batch, self._ticking) if self._ticking is not Clock.HOST else None
+        return self._is_settling(elapsed_s) or bool(ticks and ticks.resolution_us() > COARSE * ticks.median_us())
+
     def _moving(self, measure: Measure, samples: list[float], elapsed_s: float) -> bool:
         """A trend counts if it would outgrow the precision within the budget."""
         trend = abs(drift(samples)) * max(1.0, measure.budget_s / max(elapsed_s, 1e-9))
-        settling = self._timer is not None and self._timer.settling(elapsed_s)
-        return self._team.largest([float(settling)])[0] > 0 or trend > measure.precision
+        return self._is_settling(elapsed_s) or trend > measure.precision
 
     def _stop(self, measure: Measure, samples: list[float], batch: int, elapsed_s: float) -> str | None:
         if measure.samples is not None:
             return "count"
-        ticks = find_ticks(samples, batch)
+        ticks = find_ticks(samples, batch, self._ticking)
         precision = ticks.precision() if ticks else median_precision(samples)
         if precision <= measure.precision and not self._moving(measure, samples, elapsed_s):
             return "tick" if ticks and ticks.resolution_us() > measure.precision * ticks.median_us() else "precision"

@@ -41,6 +41,7 @@ class CaseTiming:
         self._spare_bytes = spare_bytes
         self.timed = timed  # as the samples that count were taken
         self._workload, self._context, self._batch, self._turns = workload, context, task.batch, task.turns
+        self._full_budget_s = task.full_budget_s
         self._timer: str = context.benchmark.measure.timer
         self._method = Method()
         self._warnings: list[CaseWarning] = []
@@ -61,7 +62,7 @@ class CaseTiming:
         batch = 1 if self.timed.reset else measure.batch or self._batch
         turns, self._turns = self._turns, None  # the other side would not be there for a second set of samples
         if turns is None:
-            return Sampler(timer, self._context.team).run(measure, batch, default_batch)
+            return Sampler(timer, self._context.team).run(measure, batch, default_batch, self._full_budget_s)
         with TurnTaking(turns) as taking:
             self._method["in_turns"] = True
             return Sampler(timer, taking, taking.clock).run(measure, batch, default_batch)
@@ -142,6 +143,9 @@ class CaseTiming:
         self._workload.before_timing()
         measurement = self._sample()
         if inputs := self._workload.inputs:
+            is_on_host = any(tensor.is_cpu for tensor in inputs.tensors.values())
+            if is_on_host and measurement.method.get("numa_local") is False:
+                self._warnings.append(warning("far_memory", node=measurement.method["numa_node"]))
             reasons = [self._leaves_the_stream(measurement), self._needs_restoring(inputs, marks)]
             measurement = self._sample() if any(reasons) else measurement
             metrics = {**measurement.metrics, **self._memory_on_cpu(inputs, max(measurement.times_us))}

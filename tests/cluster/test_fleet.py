@@ -1,6 +1,8 @@
 """Sharing GPUs out among launched processes, and what the hosts must agree on."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from runner.config.jobs import Jobs
 from runner.config.request import Request
@@ -42,7 +44,21 @@ def test_views_that_overlap_count_no_gpu_twice():
 def test_gpus_that_slurm_binds_to_tasks_stay_apart():
     shared = share_out([machine(host, number) for host in "ab" for number in (0, 1)], [0, 0, 1, 1])
     cases = plan(shared, "bench=copy", "size=1MiB", "device=all")
-    assert len({(case.host, case.device) for case in cases}) == 4
+    places = [(case.host, case.device, case.seats[0].own_device) for case in cases]
+    assert places == [(host, f"cuda:{number}", "cuda:0") for host in "ab" for number in (0, 1)]
+    (within,) = plan(shared, "suite=acceptance", "bench=within_hosts")
+    assert within.axes["split"] == 2 and within.skip is None
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 3), unique=True)), min_size=1, max_size=6))
+def test_whatever_each_process_sees_each_gpu_has_one_owner_and_one_name(processes):
+    machines = [machine(f"n{node}", *numbers) for node, numbers in processes]
+    shared = share_out(machines, [node for node, _ in processes])
+    owned = [(each, seen, gpu) for each, seen in zip(shared, machines, strict=True) for gpu in each.gpus]
+    assert sorted(gpu.uuid for *_, gpu in owned) == sorted({gpu.uuid for each in machines for gpu in each.gpus})
+    assert len({(each.host, gpu.index) for each, _, gpu in owned}) == len(owned)
+    assert all(seen.gpus[gpu.own_index].uuid == gpu.uuid for _, seen, gpu in owned)
+    assert [each.host for each in shared] == [each.host for each in machines]
 
 
 def test_nodes_with_one_name_are_told_apart():

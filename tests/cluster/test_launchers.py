@@ -43,6 +43,8 @@ def test_node_lists(text, names):
         {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_ID": "5"},  # a batch script
         {**SRUN, "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "8"},
         {**SRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"},  # srun --pty bash
+        {**SRUN, **TORCHRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"},  # the same under enroot's hook
+        {**SRUN, "SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "8", "MASTER_ADDR": "head"},
     ],
 )
 def test_a_process_on_its_own(environ):
@@ -53,7 +55,7 @@ def test_the_first_process_holds_the_store_unless_torchrun_does():
     assert detect_launch(TORCHRUN).serves
     assert not detect_launch({**TORCHRUN, "TORCHELASTIC_USE_AGENT_STORE": "True"}).serves
     third = detect_launch({**TORCHRUN, "RANK": "2"})
-    assert (third.index, third.size, third.node, third.serves) == (2, 4, 1, False)
+    assert (third.index, third.size, third.serves) == (2, 4, False)
     assert detect_launch({**TORCHRUN, "TORCHELASTIC_RESTART_COUNT": "1"}).prefix != third.prefix
 
 
@@ -63,6 +65,13 @@ def test_srun_meets_on_the_first_node_at_a_port_of_the_steps_own():
     steps = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(900, 1000) for step in range(4)]
     ports = {detect_launch({**SRUN, **step}).port for step in steps}
     assert len(ports) == len(steps) and all(1024 < port < 32768 for port in ports)
+
+
+@pytest.mark.parametrize("more", [{}, {"MASTER_PORT": "12340"}, {"RANK": "2"}, {"WORLD_SIZE": "16"}])
+def test_what_a_batch_script_exports_leaves_the_ranks_to_slurm(more):
+    launched = detect_launch({**SRUN, "WORLD_SIZE": "4", "MASTER_ADDR": "gpu09-ib", **more})
+    assert (launched.index, launched.size, launched.address) == (2, 4, "gpu09-ib")
+    assert launched.port == int(more.get("MASTER_PORT", detect_launch(SRUN).port))
 
 
 def test_torchrun_inside_srun_goes_by_torchrun():

@@ -106,6 +106,20 @@ def test_srun_gives_one_run(start, kernrig, each):
     assert len(list(kernrig.folder.glob("outputs/2*"))) == 1 and done.stderr.count("Results:") == 1
 
 
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "export WORLD_SIZE=4 MASTER_ADDR=node0; srun {}",
+        "srun sh -c 'RANK=$SLURM_PROCID WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29511 exec {}'",
+    ],
+    ids=["exported by the script", "set by enroot's hook"],
+)
+def test_torchs_variables_under_srun(start, kernrig, launch):
+    script = launch.format(" ".join([str(BIN / "kernrig"), "bench=barrier", "world_size=all", *QUICK]))
+    start("sbatch", "--wait", "--nodes=2", "--ntasks-per-node=2", f"--wrap={script}").wait()
+    assert hosts_of(kernrig.results()) == [["node0", "node0", "node1", "node1"]]
+
+
 def test_a_step_of_one_task_and_a_batch_script_are_local_runs(start, kernrig):
     arguments = [BIN / "kernrig", "bench=barrier", *QUICK]
     start("salloc", "--nodes=2", "srun", "--nodes=1", "--ntasks=1", "--nodelist=node1", *arguments).wait()

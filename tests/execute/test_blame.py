@@ -1,5 +1,7 @@
 """States that real ranks reach only on a GPU, or by a race."""
 
+import pytest
+
 from runner.execute.blame import RankState, assign_blame
 from runner.protocol import Beat, Failed
 
@@ -88,3 +90,33 @@ def test_a_rank_that_raises_something_else_may_only_be_following():
 def test_a_silent_rank_is_named_even_if_all_had_been_moving():
     fault = assign_blame([rank(5), RankState()], None, 1.0, "timeout.case=5s", moving=True)
     assert fault.culprits == [1]
+
+
+def said(output, **fields):
+    state = rank(5, **fields)
+    state.read(output)
+    state.read("frame #1: <unknown function>\n" * 2000)
+    return state
+
+
+NCCL = "[Rank 0] NCCL error: it failed, NCCL version 2.29.7\n{}: A call failed.\nLast error:\nNET/IB: peer 10.0.0.2\n"
+
+
+def test_a_network_error_names_nobody_unless_another_rank_died():
+    reporter = said(NCCL.format("ncclRemoteError"), exit_code=-6)
+    fault = assign_blame([reporter, RankState()], 0, 1.0, "", moving=False)
+    assert (fault.status, fault.culprits) == ("error", [])
+    assert fault.reason.endswith("ncclRemoteError: NET/IB: peer 10.0.0.2")
+    assert blame(reporter, rank(5, exit_code=-9)) == ("crashed", [1])
+
+
+def test_an_error_of_a_ranks_own_gpu_names_it_with_nccls_words():
+    fault = assign_blame([said(NCCL.format("ncclUnhandledCudaError"), exit_code=-6), rank(5)], 0, 1.0, "", False)
+    assert fault.culprits == [0] and "ncclUnhandledCudaError" in fault.reason and "frame" not in fault.reason
+
+
+@pytest.mark.parametrize("cause", ["peer", "timeout"])
+def test_the_rank_that_is_said_to_have_given_up_is_the_one_that_waited(cause):
+    late = rank(5, cause=cause, earlier=[(9.8, 4, False)])
+    fault = assign_blame([rank(5, cause="timeout"), late], 1, 1.0, "", moving=False)
+    assert fault.reason == "rank 1 did not arrive; rank 0 gave up after timeout.op=1s"

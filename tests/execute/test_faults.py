@@ -138,6 +138,11 @@ def test_a_late_peer_times_the_op_out(measure, kernrig, op, group, late):
     assert result.elapsed_s >= 0.3
 
 
+def test_a_straggler_outside_the_group_is_refused(kernrig):
+    text = "{kind: collective, op: barrier, world_size: 3, group: [0, 2], straggler: {rank: 1, delay: 1s}}"
+    assert "rank 1 takes no part" in kernrig("plan", kernrig.write("b.yaml", text), code=2).stderr
+
+
 def test_a_short_op_timeout_does_not_break_a_slow_start_and_init_has_its_own(measure, kernrig):
     slow = """
         import itertools, os, time

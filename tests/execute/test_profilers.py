@@ -1,3 +1,5 @@
+import json
+import os
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,40 @@ def test_a_missing_tool_and_a_report_elsewhere_are_refused(monkeypatch, tmp_path
 )
 def test_a_profiler_is_known_by_its_variables(environ, tool):
     assert detect_profiler(environ) == tool
+
+
+STAND_IN = """
+#!/bin/bash
+while [[ $1 == --* ]]; do [[ $1 == --export=* ]] && report=${1#*=}.ncu-rep; shift; done
+[ "$FATE" = refuses ] || [ "$FATE" = unable ] && printf '==ERROR== ERR_NVGPUCTRPERM\\n==ERROR== An error occurred\\n'
+[ "$FATE" = unable ] && exit 1
+"$@"
+case $FATE in
+  writes) echo data > "$report";;
+  raw) echo data > "${report%.*}.qdstrm";;
+  empty) : > "$report";;
+  fails) echo data > "$report"; printf '==ERROR== LaunchFailed\\n==ERROR== The application failed\\n'; exit 9;;
+  hangs) exec sleep 300;;
+esac
+"""
+
+
+def test_a_case_is_ok_only_with_its_profilers_report(kernrig):
+    kernrig.write("bin/ncu", STAND_IN).chmod(0o755)
+    fates = {
+        "writes": ("ok", ""),
+        "silent": ("error", "ncu wrote no report"),
+        "empty": ("error", "ncu wrote no report"),
+        "raw": ("error", "ncu wrote no report"),
+        "refuses": ("error", "ncu wrote no report: ==ERROR== ERR_NVGPUCTRPERM"),
+        "unable": ("error", "ncu did not start the worker, and exited with code 1: ==ERROR== ERR_NVGPUCTRPERM"),
+        "fails": ("error", "ncu exited with code 9: ==ERROR== LaunchFailed"),
+        "hangs": ("timeout", "after timeout.case=8s"),
+    }
+    variants = {fate: {"env": {"FATE": fate}} for fate in fates}
+    variants["hangs"]["timeout"] = {"case": "8s"}
+    file = kernrig.write("b.yaml", json.dumps({"kind": "python", "call": "time.time", "variants": variants}))
+    kernrig(file, "profile=ncu", "mlflow.enabled=false", env={"PATH": f"{kernrig.folder}/bin:{os.defpath}"}, code=1)
+    for result, (status, words) in zip(kernrig.results(), fates.values(), strict=True):
+        assert result["status"] == status and (result["reason"] or "").endswith(words), result
+        assert bool(result["metrics"]) == (status == "ok")

@@ -66,7 +66,7 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, measure):
     run = open_run(folder)
     stored = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
     for line, opened in zip(stored, run.results, strict=True):
-        assert opened.model_dump(mode="json", include=set(line)) == line
+        assert opened.model_dump(mode="json", exclude_unset=True) == line
     assert [one.status for one in run.results] == ["ok", "ok", "skipped", "ok", "wrong"]
     assert [len(row) for row in run.samples(run.results[0]).times_us] == [3, 3]
     assert list(runner.load(folder)["time_us"].dropna()) == [

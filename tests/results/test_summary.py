@@ -4,8 +4,9 @@ import pytest
 
 from runner.kinds.collective.kind import CollectiveKind
 from runner.kinds.python.kind import PythonKind
+from runner.peaks import headroom, peak_tflops
 from runner.results.measurement import Measurement
-from runner.results.summary import summarise
+from runner.results.summary import DevicePeaks, summarise
 
 
 def summary(*times, op=None, **fields):
@@ -55,3 +56,13 @@ def test_a_rank_that_is_done_early_and_then_waits_is_not_late(op):
         return [each.code for each in summarise(ranks, CollectiveKind().waiting({"op": op})).warnings]
 
     assert (codes(8950), codes(60)) == ([], ["late_rank:0"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops", "warns"),
+    [("NVIDIA GeForce RTX 5090", 224, False), ("NVIDIA GeForce RTX 5090", 419, True), ("NVIDIA A100", 330, True)],
+)
+def test_only_a_geforce_may_run_above_its_published_peak(name, tflops, warns):
+    peaks = DevicePeaks(peak_tflops(name, "bfloat16"), headroom=headroom(name))
+    found = summarise([Measurement(times_us=[1.0], work={"flops": tflops * 1e6})], peaks=peaks)
+    assert found.metrics["flops_pct"] > 100 and bool(found.warnings) == warns

@@ -1,5 +1,6 @@
 """An asynchronous GPU on a virtual clock. Launches cost the host time and return at once; streams run in order."""
 
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -50,7 +51,8 @@ class Event:
 
     def elapsed_time(self, end):
         assert end.query(), "the event has not happened yet"
-        return (self.gpu.read_clock(end.operation.end_us) - self.gpu.read_clock(self.operation.end_us)) / 1e3
+        ticked_us = self.gpu.read_clock(end.operation.end_us) - self.gpu.read_clock(self.operation.end_us)
+        return (ticked_us + self.gpu.scatter()) / 1e3
 
 
 @dataclass
@@ -61,6 +63,7 @@ class SimulatedGpu:
     blocking_launches: bool = False
     traceable: bool = True
     tick_us: float = 0.0  # of the events' clock
+    scatter: Callable[[], float] = float  # what is added to each time between two events
     sensors: Sensors | None = field(default_factory=Sensors)
     now_us: float = 0.0
     cached: bool = False

@@ -40,7 +40,7 @@ class SimulatedDevice(SimulatedGpu):
 
     def timer(self, *settings):
         note("timer")
-        return GpuTimer(self, *settings)
+        return GpuTimer(self, *settings, facts={"fine_clock": True})
 
 
 def kernel(duration_us):

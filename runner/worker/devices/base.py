@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from runner.results.records import Method, Metrics
+from runner.results.ticks import Clock
 from runner.results.warnings import CaseWarning
 
 
@@ -31,6 +32,9 @@ class Timer(Protocol):
     @property
     def max_batch(self) -> int | None:
         """The largest batch that should be chosen automatically: 1 with a cold cache."""
+
+    @property
+    def clock(self) -> Clock: ...
 
     def sample(self, batch: int) -> float:
         """Make exactly `batch` calls, wait for them, and give the microseconds per call."""

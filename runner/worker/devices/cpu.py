@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from runner.results.records import Method
+from runner.results.ticks import Clock
 from runner.results.warnings import warning
 from runner.units import parse_count
 from runner.worker.devices.base import Timed, Timer, TimerReport
@@ -23,6 +24,8 @@ _HOUSEKEEPING = 0.2  # of the timed thread's time: other threads that take less 
 
 class HostTimer:
     """The wall time of a batch, from an idle device until it is idle again."""
+
+    clock = Clock.HOST
 
     def __init__(
         self,

@@ -11,13 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.results.records import Method
 from runner.worker.devices.base import Timed, Timer
 from runner.worker.devices.gate import SpinGate
 from runner.worker.devices.gpu import Activity, Event, Gate, NoGate, Sensors
-from runner.worker.devices.nvml import open_sensors
+from runner.worker.devices.numa import bind_to
+from runner.worker.devices.nvml import numa_node_of, open_sensors
 from runner.worker.devices.timers import GpuTimer
 from runner.worker.probe import peak_bytes_per_s
 from runner.worker.torch_internals import free_cublas_workspaces
+
+_FINE_CLOCKS = (90,)  # capabilities whose published event times show no steps
 
 
 class CudaDevice:
@@ -26,9 +30,13 @@ class CudaDevice:
     def __init__(self, name: str) -> None:
         self._index = torch.device(name).index or 0
         self.name = f"cuda:{self._index}"
-        torch.cuda.set_device(self._index)
         self.properties: Any = torch.cuda.get_device_properties(self._index)
         self.capability: int = 10 * self.properties.major + self.properties.minor
+        # Before there is a context, which has buffers on the host too.
+        self._facts = bind_to(*node) if (node := numa_node_of(self.properties)) else Method()
+        if self.capability in _FINE_CLOCKS:
+            self._facts["fine_clock"] = True
+        torch.cuda.set_device(self._index)
         self.peak_bytes_per_s = peak_bytes_per_s(self._index)
         self._stream = torch.cuda.default_stream(self._index)
         self._cupy: Any = None
@@ -93,7 +101,7 @@ class CudaDevice:
 
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
         self._make_current()
-        return GpuTimer(self, timed, timer, cache, batch)
+        return GpuTimer(self, timed, timer, cache, batch, self._facts)
 
     @cached_property
     def sensors(self) -> Sensors | None:

@@ -1,4 +1,4 @@
-"""Reading a GPU's sensors through NVML. Nothing is ever set."""
+"""Reading a GPU's sensors and its place through NVML. Nothing is ever set."""
 
 import os
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import psutil
 import pynvml
 
 from runner.worker.devices.gpu import Reading
+
+_MASK_WORDS = 64  # of 64 cores or nodes each
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,11 +63,26 @@ class NvmlSensors:
         return count_others({process.pid for process in processes})
 
 
-def open_sensors(properties: Any) -> NvmlSensors | None:
+def _handle(properties: Any) -> Any:
     """By bus address or UUID, since NVML numbers GPUs in its own order and ignores CUDA_VISIBLE_DEVICES."""
     _ask(pynvml.nvmlInit)
     address = f"{properties.pci_domain_id:08x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
     handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{properties.uuid}")
-    if handle is None:
-        handle = _ask(pynvml.nvmlDeviceGetHandleByPciBusId, address)
-    return None if handle is None else NvmlSensors(handle)
+    return _ask(pynvml.nvmlDeviceGetHandleByPciBusId, address) if handle is None else handle
+
+
+def open_sensors(properties: Any) -> NvmlSensors | None:
+    return None if (handle := _handle(properties)) is None else NvmlSensors(handle)
+
+
+def _members(mask: Any) -> set[int]:
+    return {64 * index + bit for index, word in enumerate(mask or ()) for bit in range(64) if word >> bit & 1}
+
+
+def numa_node_of(properties: Any) -> tuple[int, set[int]] | None:
+    """The node that is nearest to a GPU, and its cores. None where NVML does not tell."""
+    if (handle := _handle(properties)) is None:
+        return None
+    nodes = _members(_ask(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE))
+    cpus = _members(_ask(pynvml.nvmlDeviceGetCpuAffinity, handle, _MASK_WORDS))
+    return (nodes.pop(), cpus) if len(nodes) == 1 else None

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from runner.results.records import Metrics
+from runner.results.records import Method, Metrics
+from runner.results.ticks import clock_of
 from runner.results.warnings import warning
 from runner.worker.devices.base import Timed, TimerReport
 from runner.worker.devices.events import EventWatch, GraphWatch, synchronises
@@ -69,14 +70,19 @@ class ActivityWatch:
 
 
 class GpuTimer:
-    def __init__(self, gpu: Gpu, timed: Timed, timer: str, cache: str, batch: int | None) -> None:
-        self._gpu, self._timed = gpu, timed
+    def __init__(
+        self, gpu: Gpu, timed: Timed, timer: str, cache: str, batch: int | None, facts: Method | None = None
+    ) -> None:
+        """`facts` are those of the device that belong in a result's method."""
+        self._gpu, self._timed, self._facts = gpu, timed, facts or Method()
         self._cold = cache == "cold" or (cache == "auto" and not timed.several_ranks and (batch or 1) == 1)
         self._singly = self._cold or timed.reset is not None
         self._laps: list[tuple[Lap, int]] = []
         self._fallback: tuple[str, str] | None = None  # the timer that was asked for, and why it is not used
         gpu.reset_peak_memory()  # the check's float64 copies are not the code's
         self._watch: Watch | None = self._choose(timer)
+        used = "event" if self._fallback else timer
+        self.clock = clock_of({"timer": used, **self._facts})
         self._health = Health(gpu.sensors, gpu.clock_ns)
         self._first_sample_ns = gpu.clock_ns()
 
@@ -135,6 +141,7 @@ class GpuTimer:
         assert self._watch is not None
         kept = self._laps[-samples:]
         method, warnings = self._watch.findings([lap for lap, _ in kept])
+        method |= self._facts
         method["cache"] = "cold" if self._cold else "warm"
         if self._fallback:
             asked, reason = self._fallback

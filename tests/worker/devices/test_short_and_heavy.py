@@ -18,16 +18,12 @@ from runner.worker.team import Team
 from tests.support.simulated_gpu import COOL, EVENT_US, SimulatedGpu
 
 
-def measure(gpu, duration_us, batch=None, **settings):
-    timer = GpuTimer(gpu, Timed(lambda: gpu.launch(duration_us() - EVENT_US)), "auto", "auto", batch)
-    sampled = Sampler(timer, Team(), lambda: gpu.now_us / 1e6).run(Measure.model_validate(settings), batch)
-    return summarise(
-        [
-            Measurement(
-                times_us=sampled.times_us, method={"timer": "event", "batch": sampled.batch, "stop": sampled.stop}
-            )
-        ],
-    )
+def measure(gpu, duration_us, batch=None, facts=None, full_budget_s=None, **settings):
+    timer = GpuTimer(gpu, Timed(lambda: gpu.launch(duration_us() - EVENT_US)), "auto", "auto", batch, facts)
+    sampler = Sampler(timer, Team(), lambda: gpu.now_us / 1e6)
+    sampled = sampler.run(Measure.model_validate(settings), batch, full_budget_s=full_budget_s)
+    method = {**timer.report(1).method, "batch": sampled.batch, "stop": sampled.stop}
+    return summarise([Measurement(times_us=sampled.times_us, method=method)])
 
 
 def ticking(true_us, jitter_us, seed=0, tick_us=1.024):
@@ -62,6 +58,47 @@ def test_without_jitter_it_warns_and_no_verdict_claims_more_than_the_clock_can_t
     assert verdict.low < new_us / old_us < verdict.high
 
 
+def on_a_b200(true_us, seed, in_step=False, **settings):
+    """As in its published times, three readings in four lie within 0.13 µs of a tick, and all on a grid of 32 ns."""
+    generator = random.Random(seed)
+
+    def scatter():
+        return 0.032 * round(generator.gauss(0, 2.2) if generator.random() < 0.75 else generator.uniform(-32, 32))
+
+    def duration_us():
+        gpu.now_us += -gpu.now_us % 2.048 if in_step else generator.uniform(0, 10)
+        return generator.gauss(true_us, 0.02)
+
+    gpu = SimulatedGpu(tick_us=2.048, scatter=scatter)
+    return measure(gpu, duration_us, **settings).metrics
+
+
+@pytest.mark.parametrize("true_us", [10.5, 11.0, 11.5])
+def test_a_time_between_two_scattered_ticks_is_read_within_two_percent(true_us):
+    for seed in range(3):
+        metrics = on_a_b200(true_us, seed)
+        assert metrics["time_us"] == approx(true_us, rel=0.02) and "resolution_us" not in metrics
+
+
+@pytest.mark.parametrize("samples", [1, 3, 10, 50, 400])
+def test_on_scattered_ticks_a_time_is_right_or_has_its_resolution(samples):
+    for seed in range(min(300, 8000 // samples)):
+        true_us = random.Random(-seed).uniform(4, 60)
+        metrics = on_a_b200(true_us, seed, samples=samples, warmup=1)
+        assert metrics["time_us"] == approx(true_us, rel=0.02) or metrics["resolution_us"] >= 1.024
+
+
+@pytest.mark.parametrize("true_us", [10.5, 11.0, 11.5])
+def test_a_kernel_that_starts_in_step_with_scattered_ticks_has_its_resolution(true_us):
+    assert on_a_b200(true_us, 0, in_step=True)["resolution_us"] == approx(2.048)
+
+
+def test_on_a_fine_clock_a_steady_time_near_a_multiple_of_a_tick_is_no_tick():
+    generator = random.Random(0)
+    summary = measure(SimulatedGpu(tick_us=0.032), lambda: generator.gauss(10.3, 0.05), facts={"fine_clock": True})
+    assert summary.metrics["time_us"] == approx(10.3, abs=0.03) and "resolution_us" not in summary.metrics
+
+
 def test_outliers_and_readings_off_the_ticks_do_not_move_the_time():
     samples = [5.12] * 600 + [6.144] * 360 + [5.088, 6.112] * 15 + [900.0] * 10
     assert find_ticks(samples, 1).median_us() == approx(5.51, abs=0.03)
@@ -79,6 +116,15 @@ def test_a_power_limit_that_sets_in_late_is_waited_for(kernel_us):
     gpu = SimulatedGpu()
     summary = measure(gpu, lambda: kernel_us * (1 if gpu.now_us < 0.25e6 else 1.3))
     assert summary.metrics["time_us"] == approx(1.3 * kernel_us)
+
+
+def test_a_short_round_gives_way_to_a_heavy_kernel_and_to_ticks_but_not_to_noise():
+    short = {"warmup": "10ms", "budget": "50ms", "full_budget_s": 1.0}
+    gpu, generator = SimulatedGpu(), random.Random(0)
+    assert measure(gpu, lambda: 1000 if gpu.now_us < 0.25e6 else 1300, **short).metrics["time_us"] == approx(1300)
+    assert "resolution_us" not in on_a_b200(4.9, 0, **short)
+    light = SimulatedGpu()
+    assert measure(light, lambda: generator.uniform(10, 40), **short).method["stop"] == "budget" and light.now_us < 1e5
 
 
 def test_sampling_goes_on_while_the_clock_moves_and_stops_soon_where_nothing_does():
