@@ -8,6 +8,7 @@ CUPY := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cu12,cu13))
 # The tests compile kernels, which needs no GPU.
 TEST_CUPY := $(or $(CUPY),cu13)
 MOCK := .venv-mock-gpu
+GPU_RECORD ?= outputs/gpu-tests.json
 
 ifeq ($(CUPY),cu12)
 # The pinned versions are those of CUDA 13, and nvcc is a Python package only from CUDA 13 on.
@@ -39,7 +40,7 @@ lint: .venv/.dev-$(TEST_CUPY)
 	$(BIN)/lint-imports
 
 test-gpu: .venv/.dev-$(TEST_CUPY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest tests/gpu -m gpu --gpu-record $(GPU_RECORD)
 
 test-slurm: .venv/.dev-$(TEST_CUPY)
 	$(BIN)/pytest -m slurm
@@ -77,6 +78,6 @@ $(MOCK)/.installed: pyproject.toml constraints.txt
 	$(MOCK)/bin/pip install --quiet --constraint constraints.txt "$$(sed -n 's/^torch==/torch===/p' constraints.txt)" --editable ".[mock-gpu]"
 	@touch $@
 
-$(MOCK)/.built: $(MOCK)/.installed tests/mock_gpu/build.py $(wildcard tests/mock_gpu/native/*)
+$(MOCK)/.built: $(MOCK)/.installed tests/mock_gpu/build.py $(wildcard tests/mock_gpu/native/*) tests/mock_gpu/site/tensor_map.h
 	$(MOCK)/bin/python -m tests.mock_gpu.build
 	@touch $@

@@ -31,6 +31,17 @@ QUICK = ["measure.warmup=1", "measure.samples=3", "timeout.case=90s", "mlflow.en
 
 def pytest_addoption(parser):
     parser.addoption("--mock-gpu", action="store_true", help="give the tests that are marked mock_gpu pretended GPUs")
+    parser.addoption("--gpu-record", metavar="FILE", help="where the GPU tests' card, figures and samples are written")
+
+
+def pytest_configure(config):
+    from tests.support.gpu_record import GpuRecord
+
+    path, is_mock = config.getoption("--gpu-record"), config.getoption("--mock-gpu")
+    if path or not is_mock:
+        config.pluginmanager.register(
+            GpuRecord(path or config.rootpath / "outputs/gpu-tests.json", is_mock), "gpu-record"
+        )
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -39,32 +50,44 @@ def own_build_cache(tmp_path_factory):
 
 
 @functools.cache
-def count_gpus():
-    code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    return int(subprocess.check_output([sys.executable, "-c", code]))
+def describe_machine():
+    """As the tests that have GPUs see it."""
+    code = "from runner.worker.probe import probe; print(probe().model_dump_json())"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def describe_gpu():
+    return describe_machine()["gpus"][0]
 
 
 @pytest.fixture(autouse=True, scope="module")  # before the fixtures that a module's tests share
 def gpus(request, tmp_path_factory):
     """How many GPUs the commands of this module's tests see: real ones, pretended ones, or none."""
     marks = {mark.name for mark in request.node.iter_markers()} & {"gpu", "mock_gpu"}
+    if not marks:
+        yield 0
+        return
     with pytest.MonkeyPatch.context() as patch:
-        if not marks:
-            yield 0
-        elif "mock_gpu" in marks and request.config.getoption("--mock-gpu"):
+        if "mock_gpu" in marks and request.config.getoption("--mock-gpu"):
             from tests.mock_gpu.build import environment
 
             patch.delenv("CUDA_VISIBLE_DEVICES")
             for name, value in environment(tmp_path_factory.mktemp("mock")).items():
                 patch.setenv(name, value)
-            yield 2
         elif "gpu" not in marks:
             pytest.skip("needs the mock GPU: make test-mock-gpu")
+        elif request.config.getoption("--mock-gpu"):
+            pytest.skip("needs a real GPU: make test-gpu")
         else:
             patch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
             if VISIBLE_GPUS == "all":
                 patch.delenv("CUDA_VISIBLE_DEVICES")
-            yield count_gpus() or pytest.skip("needs an NVIDIA GPU")
+        if not (machine := describe_machine())["gpus"]:
+            assert not request.config.getoption("--mock-gpu"), "the mock GPU is not seen"
+            pytest.skip(machine["gpu_problem"] or "needs an NVIDIA GPU")
+        if record := request.config.pluginmanager.get_plugin("gpu-record"):
+            record.begin(machine, tmp_path_factory.getbasetemp())
+        yield len(machine["gpus"])
 
 
 class Kernrig:

@@ -1,11 +1,8 @@
 """Kernels and their values, on a GPU and on the mock."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.conftest import Kernrig
+from tests.conftest import Kernrig, describe_gpu
 from tests.support.shipped import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mock_gpu]
@@ -64,8 +61,7 @@ def test_a_variable_that_the_code_changes_is_warned_of_or_reset(results, variant
 
 
 def test_blocks_are_launched_in_clusters(kernrig):
-    asks = "import torch; print(torch.cuda.get_device_capability()[0])"
-    if int(subprocess.check_output([sys.executable, "-c", asks])) < 9:
+    if describe_gpu()["capability"] < 90:
         pytest.skip("needs sm_90 or later")
     text = f"""
         kind: cuda

@@ -60,13 +60,8 @@ def test_a_failure_inside_is_an_error_with_its_cause(results, fault, words):
     assert result["status"] == "error" and words in result["reason"]
 
 
-def test_a_cuda_file_is_built_as_a_torch_extension(kernrig):
-    text = f"""
-        kind: python
-        call: {CODE}/extension.cu:triple
-        tensors: {{x: {{shape: [64]}}}}
-        args: [x]
-        check: {{expect: {{result: 3 * x}}}}
-    """
-    (result,) = kernrig.quick(kernrig.write("extension.yaml", text), timeout=600)
-    assert (result["status"], result["checked"], result["device"]) == ("ok", True, "cuda:0")
+def test_relocatable_files_are_linked_and_a_list_of_tensors_is_a_table_of_pointers(kernrig):
+    kernel, host = kernrig.quick(CODE / "units.yaml")
+    for result in (kernel, host):
+        assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
+        assert "held" not in result["method"] and not any("__constant__" in text for text in result["warnings"])

@@ -57,3 +57,10 @@ def test_a_hung_rank_is_named_in_a_split_with_weights_beside_a_kernel(kernrig):
     """
     hung, _ = kernrig.quick(kernrig.write("hangs.yaml", text), code=1)
     assert (hung["status"], hung["culprits"]) == ("timeout", [1]), hung["reason"]
+
+
+@pytest.mark.parametrize("reporter", "01")
+def test_a_network_error_is_quoted_and_its_reporter_is_not_blamed(kernrig, reporter):
+    (result,) = kernrig.quick("bench=all_reduce", "size=4KiB", env={"MOCK_GPU_LINK_DOWN": reporter}, code=1)
+    assert (result["status"], result["culprits"]) == ("error", []), result["reason"]
+    assert "ncclRemoteError: NET/IB: Got completion from peer 10.77.0.9" in result["reason"]

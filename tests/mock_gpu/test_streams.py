@@ -63,3 +63,23 @@ def test_without_cupy_torchs_ops_are_timed_with_no_gate(kernrig):
     assert (result["status"], result["method"]["gate"]) == ("ok", False)
     assert "it is broken" in result["method"]["fallback"]
     assert result["metrics"]["memory_bytes"] == 2 * 2**20  # without the buffer that flushes the cache
+
+
+def test_checked_work_that_the_events_never_see_is_timed_by_the_host(kernrig):
+    kernrig.write(
+        "side.py",
+        """
+        import torch
+
+        def setup(x, out):
+            side = torch.cuda.Stream()
+            def call():
+                with torch.cuda.stream(side):
+                    torch.neg(x, out=out)  # so brief that it has ended before the stop event
+            return call
+        """,
+    )
+    tensors = "{x: {shape: [64]}, out: {shape: [64], fill: output}}"
+    text = f"kind: python\nsetup: side.py:setup\ntensors: {tensors}\ncheck: {{expect: {{out: -x}}}}"
+    (result,) = kernrig.quick(kernrig.write("side.yaml", text))
+    assert result["method"]["timer"] == "host" and "timed_by_host" in result["warning_codes"]

@@ -12,7 +12,7 @@ bench:
   product:
     kind: python
     call: torch.matmul
-    tensors: {a: {shape: [64, 64], dtype: bfloat16}}
+    tensors: {a: {shape: [64, 64], dtype: float16}}
     args: [a, a]
     work: {flops: 2 * 64**3, bytes: 3 * nbytes(a)}
   tiles:

@@ -1,5 +1,6 @@
 // Devices, contexts, errors, and the journal that tests read.
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -39,6 +40,12 @@ void journal(const std::string& event, const std::string& fields) {
   close(file);
 }
 
+int host_number() {
+  struct stat network = {};
+  stat("/proc/self/ns/net", &network);
+  return network.st_ino & 0xffffff;
+}
+
 int gpu_count() { return setting("COUNT", 2); }
 int memory_clock_mhz(int gpu) { return gpu == 0 ? 2619 : 2500; }
 
@@ -53,6 +60,7 @@ static const std::vector<int>& visible() {
       if (gpu >= gpu_count()) break;
       found.push_back(gpu);
     }
+    if (setting("MIG", 0) && found.size() > 1) found.resize(1);  // CUDA takes one slice, while NVML counts every GPU
     return found;
   }();
   return gpus;
@@ -144,8 +152,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int index) {
   *out = {};
   strcpy(out->name, "Mock GPU");
   memset(out->uuid.bytes, 0xa0 + gpu_of(index), sizeof out->uuid.bytes);
+  const int host = host_number();  // no two GPUs in the world share a UUID
+  memcpy(out->uuid.bytes + 12, &host, sizeof host);
   out->pciBusID = 0x10 + gpu_of(index);
-  out->major = 9;
+  out->major = setting("CAPABILITY", 90) / 10, out->minor = setting("CAPABILITY", 90) % 10;
   out->totalGlobalMem = setting("MEMORY", 8LL << 30);
   out->l2CacheSize = 1 << 20;
   out->memoryBusWidth = 5120;
@@ -169,6 +179,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ind
   TRY(cudaGetDeviceProperties(&card, index));
   std::map<cudaDeviceAttr, int> known = {
       {cudaDevAttrComputeCapabilityMajor, card.major},
+      {cudaDevAttrComputeCapabilityMinor, card.minor},
       {cudaDevAttrMemoryClockRate, 1000 * memory_clock_mhz(gpu_of(index))},
       {cudaDevAttrClockRate, 1980000},
       {cudaDevAttrGlobalMemoryBusWidth, card.memoryBusWidth},

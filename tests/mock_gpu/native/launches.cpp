@@ -157,7 +157,8 @@ cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute attribute, 
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};
-  out->maxThreadsPerBlock = 1024, out->numRegs = 32, out->ptxVersion = out->binaryVersion = 90;
+  out->maxThreadsPerBlock = 1024, out->numRegs = 32;
+  out->ptxVersion = out->binaryVersion = setting("CAPABILITY", 90);
   return cudaSuccess;
 }
 

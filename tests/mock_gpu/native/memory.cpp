@@ -47,6 +47,7 @@ using namespace mock;
 
 extern "C" {
 cudaError_t cudaMalloc(void** address, size_t size) { return allocate(address, size, current_device()); }
+cudaError_t cudaMallocManaged(void** address, size_t size, unsigned) { return cudaMalloc(address, size); }
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) { return allocate(address, size, kPinned); }
 
 cudaError_t cudaFree(void* address) {

@@ -29,6 +29,7 @@ long long setting(const char* name, long long otherwise);
 std::string state_path(const std::string& name);
 void journal(const std::string& event, const std::string& fields = "");
 std::string quoted(const std::string& text);
+int host_number();  // each network namespace stands for a machine
 int gpu_count();
 int memory_clock_mhz(int gpu);
 int gpu_of(int device);  // its number without CUDA_VISIBLE_DEVICES

@@ -15,7 +15,7 @@ using namespace mock;
 struct ncclComm {
   std::string id;
   int rank, size, splits = 0;
-  std::atomic<bool> aborted{false};
+  std::atomic<bool> aborted{false}, link_is_down{false};
   std::map<int, long> sent, received;
 
   std::string path(int from, int to, long number) const {
@@ -30,7 +30,12 @@ struct ncclComm {
     rename(partial.c_str(), whole.c_str());
   }
 
+  // With MOCK_GPU_LINK_DOWN=RANK the link fails after some messages. Only that rank's network card reports it.
   void take(int from, void* data, size_t bytes) {
+    if (setting("LINK_DOWN", -1) >= 0 && received[from] >= setting("LINK_DOWN_AFTER", 5)) {
+      for (link_is_down = rank == setting("LINK_DOWN", -1); !aborted;) usleep(1000);
+      return;
+    }
     const std::string name = path(from, rank, received[from]++);
     FILE* file;
     while (!(file = fopen(name.c_str(), "rb"))) {
@@ -101,10 +106,16 @@ ncclResult_t reduce(const char* name, const void* from, size_t step, void* to, s
 }  // namespace
 
 extern "C" {
-ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
-const char* ncclGetErrorString(ncclResult_t) { return "an error of the mock NCCL"; }
-const char* ncclGetLastError(ncclComm_t) { return ""; }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
+ncclResult_t ncclGetVersion(int* version) { return *version = setting("NCCL_VERSION", NCCL_VERSION_CODE), ncclSuccess; }
+const char* ncclGetErrorString(ncclResult_t error) {
+  return error == ncclRemoteError ? "remote process exited or there was a network error" : "an error of the mock NCCL";
+}
+const char* ncclGetLastError(ncclComm_t) {
+  return setting("LINK_DOWN", -1) < 0 ? "" : "NET/IB: Got completion from peer 10.77.0.9<40001> with status=12";
+}
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  return *error = comm->link_is_down ? ncclRemoteError : ncclSuccess, ncclSuccess;
+}
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) { return *size = comm->size, ncclSuccess; }
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { return *rank = comm->rank, ncclSuccess; }
 ncclResult_t ncclCommAbort(ncclComm_t comm) { return comm->aborted = true, ncclSuccess; }
@@ -119,7 +130,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
   *comm = new ncclComm{id.internal, rank, size};
-  const int own = gpu_of(current_device());
+  const int own = 16 * host_number() + gpu_of(current_device());
   std::vector<int> gpus(size);
   (*comm)->exchange(&own, 0, gpus.data(), sizeof own);
   return std::set<int>(gpus.begin(), gpus.end()).size() < gpus.size() ? ncclInvalidUsage : ncclSuccess;

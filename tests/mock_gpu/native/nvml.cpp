@@ -35,6 +35,20 @@ Status nvmlDeviceGetTemperature(long, int, unsigned* celsius) { return *celsius 
 Status nvmlDeviceGetMaxClockInfo(long, int, unsigned* mhz) { return *mhz = 1980, kSuccess; }
 Status nvmlDeviceGetCurrentClocksEventReasons(long, unsigned long long* reasons) { return *reasons = setting("THROTTLE", 0), kSuccess; }
 
+// With MOCK_GPU_NUMA, each GPU has a node of its own, and the cores are dealt out among those.
+Status nvmlDeviceGetMemoryAffinity(long handle, unsigned words, unsigned long* nodes, int) {
+  memset(nodes, 0, words * sizeof *nodes);
+  return *nodes = 1ul << (setting("NUMA", 0) ? handle - 1 : 0), kSuccess;
+}
+
+Status nvmlDeviceGetCpuAffinity(long handle, unsigned words, unsigned long* cpus) {
+  memset(cpus, 0, words * sizeof *cpus);
+  for (unsigned cpu = 0; cpu < 64 * words; ++cpu) {
+    if (!setting("NUMA", 0) || cpu % gpu_count() == handle - 1) cpus[cpu / 64] |= 1ul << cpu % 64;
+  }
+  return kSuccess;
+}
+
 Status nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) {
   if (strlen(uuid) != 40 || strncmp(uuid, "GPU-a", 5)) return kNotFound;
   return *handle = uuid[5] - '0' + 1, kSuccess;

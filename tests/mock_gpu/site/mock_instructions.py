@@ -123,7 +123,13 @@ class Translator:
 
     def address(self, operand):
         in_shared = any(word.startswith("shared") for word in self.words)
-        return f"u64 at = {'u32' if in_shared else 'u64'}({self.value(operand)});"
+        at = f"{'u32' if in_shared else 'u64'}({self.value(operand)})"
+        lanes = next((word[1:] for word in self.words if re.fullmatch(r"v\d", word)), None)
+        return (
+            f"u64 at = vector_at({at}, {lanes} * sizeof({self.types[0]}));"
+            if lanes and "global" in self.words
+            else f"u64 at = {at};"
+        )
 
     def do_ld(self, result, address, *_):
         ctype = self.types[0]
@@ -215,6 +221,39 @@ class Translator:
         return "sync_block();"
 
     do_barrier = do_bar
+
+    def do_mbarrier(self, *operands):
+        action, values = self.words[0], [self.value(each) for each in operands if each != "_"]
+        if action == "init":
+            return f"barrier_at({values[0]}) = {{u16({values[1]}), u16({values[1]})}};"
+        if action == "inval":
+            return ""
+        if action == "expect_tx":
+            return f"barrier_at({values[0]}).bytes += s32({values[1]});"
+        result, barrier, *given = self.target(operands[0]), *map(self.value, operands[1:])
+        if action == "arrive":
+            counts = f"1, {given[0]}" if "expect_tx" in self.words else f"{given[0] if given else 1}, 0"
+            return f"{result} = barrier_at({barrier}).arrive({counts});"
+        if action in ("try_wait", "test_wait"):
+            return f"{result} = barrier_at({barrier}).has_left({given[0]});"
+        raise NotImplementedError(f"the mock GPU has no mbarrier.{action}")
+
+    def do_cp(self, *operands):
+        if self.words[:2] == ["async", "bulk"] and self.words[2] in ("commit_group", "wait_group"):
+            return ""
+        if self.words[:3] != ["async", "bulk", "tensor"] or {"im2col", "multicast::cluster"} & set(self.words):
+            raise NotImplementedError("the mock GPU copies asynchronously only through a tiled tensor map")
+        loads = self.words[4].startswith("shared")
+        shared, boxed = operands[:2] if loads else operands[1::-1]
+        tensor_map, _, corner = boxed.strip("[]").partition(",")
+        at = ", ".join(f"s32({self.value(each)})" for each in items(corner.strip()))
+        copy = f"copy_box({self.value(tensor_map)}, {{{at}}}, {self.value(shared)}, {int(loads)})"
+        return f"barrier_at({self.value(operands[2])}).arrive(0, -{copy});" if loads else f"{copy};"
+
+    def do_elect(self, result, mask):
+        lane, _, is_chosen = result.partition("|")
+        first = f"std::countr_zero(u32({self.value(mask)}))"
+        return f"{self.target(lane)} = {first}; {self.target(is_chosen)} = self->number % 32 == {first};"
 
     def do_bra(self, label):
         return f"goto {identifier(label)};"

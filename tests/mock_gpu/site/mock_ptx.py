@@ -39,6 +39,7 @@ class Module:
             parameters = [DECLARATION.search(each.strip())["name"] for each in listed.split(",") if each.strip()]
             self.functions[head[2]] = (parameters, head[4], text[head.end() : position])
         lines = (outside + text[position:]).splitlines()
+        lines = [line for line in lines if not re.match(r"\.extern\s+\.(const|global)", line)]  # another unit has it
         declared = [found for line in lines if (found := DECLARATION.search(line)) and found["space"] != "param"]
         self._shared = [each for each in declared if each["space"] == "shared"]
         self.variables = {each["name"]: self._allocate(each) for each in declared if each["space"] != "shared"}
@@ -72,6 +73,7 @@ class Module:
         used, offset = set(re.findall(NAME, bodies)), 0
         for each in sorted([*self._shared, *inner], key=lambda each: not size_of(each)):  # the dynamic ones come last
             if each["name"] in used:
+                offset += -offset % int((re.search(r"\.align (\d+)", each[0]) or [0, 1])[1])
                 places[each["name"]] = f"(self->block->shared + {offset})"
                 offset += -(-size_of(each) // 128) * 128
         return places, offset
@@ -100,7 +102,7 @@ class Module:
         names = self._reached(kernel)
         places, shared_bytes = self._places("".join(self.functions[name][2] for name in names))
         code = "\n".join(self._function(name, places) for name in names)
-        waits = "true" if re.search(r"\b(sync_\w+|across_warp|let_others_run)\(", code) else "false"
+        waits = "true" if re.search(r"\b(sync_\w+|across_warp|let_others_run|has_left)\(", code) else "false"
         cluster = ", ".join(map(str, self._directive(kernel, "reqnctapercluster")))
         return "\n".join(
             [

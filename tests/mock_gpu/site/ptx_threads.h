@@ -27,6 +27,8 @@ static u64 grid_workspace() { return shape.cooperative ? u64(workspace) : 0; }
 static u32 rank_in_cluster() { return self->block - blocks.data(); }
 static void let_others_run() { swapcontext(&self->context, &scheduler); }
 
+#include "ptx_copies.h"
+
 // `expected` is asked again and again, since a thread that has ended counts as having arrived.
 template <class Count> void wait(Barrier& barrier, Count expected) {
   const u32 round = barrier.round;

@@ -40,6 +40,8 @@ template <class T, class V> u64 put(V value) {
 // A GPU faults on an address that is not a multiple of the size.
 template <class T> char* aligned(u64 at, int index) { return at % sizeof(T) ? nullptr : reinterpret_cast<char*>(at) + index * sizeof(T); }
 
+static u64 vector_at(u64 at, u64 bytes) { return at % bytes ? 0 : at; }
+
 template <class T> u64 load(u64 at, int index) {
   u64 bits = 0;
   memcpy(&bits, aligned<T>(at, index), sizeof(T));
