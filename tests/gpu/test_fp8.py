@@ -15,8 +15,11 @@ def product(a, b, one, k):
 BENCHMARK = """
 kind: python
 call: products.py:product
-axes: {k: [512, 16384]}
-tensors: {a: {shape: [256, k], dtype: fp8}, b: {shape: [256, k], dtype: fp8}, one: {shape: [], fill: ones}}
+axes: {k: [512, 16384], least: [-1, 0]}
+tensors:
+  a: {shape: [256, k], dtype: fp8, low: least, high: 1}
+  b: {shape: [256, k], dtype: fp8, low: least, high: 1}
+  one: {shape: [], fill: ones}
 check: {expect: {result: a @ b.T}}
 variants:
   right: {args: [a, b, one, k]}

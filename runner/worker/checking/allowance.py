@@ -41,7 +41,7 @@ class Allowance(NamedTuple):
     is_default: bool = True  # the user has set neither, so errors that are small but systematic count too
     rounding: torch.dtype | None = None  # a format to which the right value may have been rounded once
     slack: float = 1.0
-    truncation: float = 0.0  # the part of rtol that is for an accumulator which cuts off bits
+    truncation: float = 0.0  # the share of a value that an accumulator may cut off. No slack widens it
 
 
 def precision_for(actual: torch.dtype, expected: torch.dtype, inputs: torch.dtype | None) -> torch.dtype:

@@ -109,7 +109,7 @@ class Checker:
         judge, ruling = self._trials.judge, self._trials.rule(trial, slack)
         if judge.most_truncation or not (self._may_be_fp8_product() and self._context.any_rank(ruling.wrong)):
             return ruling
-        judge.most_truncation, self.checked.method["fp8_sums"] = fp8.MOST_RTOL, True
+        judge.most_truncation, self.checked.method["fp8_sums"] = fp8.MOST_LOSS, True
         self._owes_short_sums = not self._context.brief
         return self._trials.rule(trial, slack)
 
@@ -125,11 +125,11 @@ class Checker:
         for draw, probe in enumerate(probes, 1):
             if context.any_rank(not fp8.fill(self._inputs, probe, draw)):
                 return
-            judge.most_truncation = probe.rtol
+            judge.most_truncation = probe.loss
             try:
                 wrong = self._trials.rule(self._trials.play(1), _LATER_SLACK).wrong
             finally:
-                judge.most_truncation = fp8.MOST_RTOL
+                judge.most_truncation = fp8.MOST_LOSS
             self._require(wrong, f"{probe.describe()}, {{}}")
         self._owes_short_sums = False
 

@@ -125,7 +125,7 @@ def compare(
     if not actual.numel():
         return Closeness()
     sizes, share = survey(expected), allowance.rtol * allowance.slack
-    rtol = share + (epsilon(allowance.rounding) / 2 if allowance.rounding else 0.0)
+    rtol = max(share, allowance.truncation) + (epsilon(allowance.rounding) / 2 if allowance.rounding else 0.0)
     least = spacing(allowance.rounding or allowance.precision) if rtol else 0.0
     if allowance.atol is not None:
         atol = widest = allowance.atol

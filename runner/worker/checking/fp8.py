@@ -16,9 +16,11 @@ from runner.worker.workloads.tensors import Inputs
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Each step of 32 terms cuts up to 2**-13 off the sum so far, and as much again off its terms.
-_LEAST_RTOL, _RTOL_PER_TERM, MOST_RTOL = 2**-7, 2**-17, 0.25
+_LEAST_RTOL, _RTOL_PER_TERM = 2**-7, 2**-17
+# Where all terms have one sign, each loses up to 2**-13 of the sum so far, which on average is half of the whole.
+_LOSS_PER_TERM, MOST_LOSS = 2**-14, 0.5
 _WHOLE_TERMS = 1024  # that are not zero in a sum of whole numbers, which then stays within a few hundred
-_FEW_TERMS, _RTOL_OF_FEW = 32, 2**-8
+_FEW_TERMS, _LOSS_OF_FEW = 32, 2**-7
 _CALLS = 8  # where one operand is fixed, so that the other must be very sparse
 _COVERED = 0.25  # values that are not zero, for each place in the sums. A tile of 32 places then has eight
 
@@ -29,7 +31,7 @@ class Sparsity(NamedTuple):
     names: Collection[str]
     density: float
     is_whole: bool  # only -1, 0 and 1, where otherwise the usual values are thinned out
-    rtol: float  # for what the accumulator may still cut off
+    loss: float  # the share of a sum that the accumulator may still cut off
 
     def describe(self) -> str:
         if self.is_whole:
@@ -49,8 +51,11 @@ def _terms(factors: Tensors, outputs: int) -> float:
     return max(1, min(longest, math.sqrt(counts[-1] * counts[-2:][0] / max(1, outputs))))
 
 
-def accumulation_rtol(factors: Tensors, outputs: int) -> float:
-    return _LEAST_RTOL + _terms(factors, outputs) * _RTOL_PER_TERM
+def tolerances(factors: Tensors, outputs: int, most_loss: float) -> tuple[float, float]:
+    """What is added to rtol, and so to atol, for terms that cancel; and the share that a sum of one sign may lose."""
+    terms = _terms(factors, outputs)
+    rtol, loss = (_LEAST_RTOL + terms * each for each in (_RTOL_PER_TERM, _LOSS_PER_TERM))
+    return min(rtol, most_loss / 2), min(loss, most_loss)
 
 
 def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
@@ -62,12 +67,13 @@ def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
     terms = _terms(factors, outputs)
     if len(free) == len(names):
         whole = Sparsity(free, min(2 / 3, math.sqrt(_WHOLE_TERMS / terms)), True, 0.0)
-        return [whole, Sparsity(free, math.sqrt(_FEW_TERMS / terms), False, _RTOL_OF_FEW)]
+        # In a @ a.T, the zeros of the two factors fall together on the diagonal.
+        return [whole, Sparsity(free, (_FEW_TERMS / terms) ** (1 / min(2, len(free))), False, _LOSS_OF_FEW)]
     if not free or len(names) - len(free) > 1:
         return []
     density = _FEW_TERMS / terms
     reached = _CALLS * density * min(tensors[name].numel() for name in free)
-    return [Sparsity(free, density, False, _RTOL_OF_FEW)] * _CALLS if reached >= _COVERED * terms else []
+    return [Sparsity(free, density, False, _LOSS_OF_FEW)] * _CALLS if reached >= _COVERED * terms else []
 
 
 def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:

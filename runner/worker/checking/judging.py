@@ -123,9 +123,10 @@ class Judge:
         if self._rtol is not None:
             return Allowance(dtype, self._rtol, self._atol, is_default=False)
         slack = slack if self.is_default else 1.0
-        cut = self.most_truncation if is_inexact(precision) else 0.0
-        cut = cut and min(cut, fp8.accumulation_rtol(fp8.operands(self._inputs), actual.numel()))
-        return Allowance(precision, default_rtol(precision) + cut, self._atol, self.is_default, rounding, slack, cut)
+        more = loss = 0.0
+        if self.most_truncation and is_inexact(precision):
+            more, loss = fp8.tolerances(fp8.operands(self._inputs), actual.numel(), self.most_truncation)
+        return Allowance(precision, default_rtol(precision) + more, self._atol, self.is_default, rounding, slack, loss)
 
     def _again(self, oracle: Oracle, name: str, change: Change) -> Slices | None:
         """An expected value for other inputs. None if the oracle cannot take those."""

@@ -33,7 +33,7 @@ def bias(name: str, actual: torch.Tensor, expected: Slices, allowance: Allowance
     outwards, upwards, weights = torch.stack(sums).cpu().T
     are_many = actual.numel() >= max(_MANY_VALUES, _FEW_ROWS * actual.shape[-1])
     limit = allowance.slack * epsilon(allowance.precision) * (_BIAS_EPS if are_many else _BIAS_EPS_OF_FEW_ROWS)
-    limit += allowance.slack * allowance.truncation
+    limit += allowance.truncation
     if (weight_in_all := float(weights.sum())) < min(actual.numel(), _MANY_VALUES) / 8:
         return None
     for errors, words in ((outwards, ("large", "small")), (upwards, ("high", "low"))):

@@ -84,12 +84,34 @@ def test_faults_that_the_wide_tolerance_hides_show_in_short_sums_also_beside_a_c
     assert bool(found.wrong) == bool(change) and (change or found.holds)
 
 
-def test_the_loss_of_positive_sums_is_no_bias():
-    positive = {"shape": [24, 1024], "dtype": "fp8", "low": 0, "high": 1}
-    inputs = inputs_of({"a": positive}, {"expect": {"result": "a @ a.T"}})
-    a = inputs.tensors["a"]
-    found = check_of(inputs, lambda: cutting_terms(a, a.T))
+def of_one_sign(product, k, dtype, form):
+    """Also a @ a.T of values of both signs, whose diagonal has sums of squares."""
+    fill = {} if form == "squares" else {"low": 0, "high": 1}
+    tensors = {name: {"shape": [24, k], "dtype": "fp8", **fill} for name in ("ab" if form == "two" else "a")}
+    tensors["out"] = {"shape": [24, 24], "dtype": dtype, "fill": "output"}
+    inputs = inputs_of(tensors, {"expect": {"out": "a @ b.T" if form == "two" else "a @ a.T"}})
+    *factors, out = inputs.tensors.values()
+    return check_of(inputs, lambda: out.copy_(product(factors[0].float(), factors[-1].float().T)))
+
+
+forms = st.sampled_from(["two", "one", "squares"])
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([cutting_sums, cutting_terms]), st.sampled_from([1024, 4096, 16384]), dtypes, forms)
+def test_sums_of_one_sign_pass_though_they_lose_more(product, k, dtype, form):
+    found = of_one_sign(product, k, dtype, form)
     assert found.wrong is None and found.holds
+
+
+@settings(max_examples=15)
+@given(st.sampled_from(["scaled", "dropped", "clamped"]), st.sampled_from([4096, 16384]), dtypes, forms)
+def test_faults_are_caught_in_sums_of_one_sign(fault, k, dtype, form):
+    def product(a, b):
+        changed = {"scaled": 0.95 * a, "dropped": a.index_fill(1, torch.arange(32), 0), "clamped": a.clamp(max=0.75)}
+        return cutting_sums(changed[fault], b)
+
+    assert of_one_sign(product, k, dtype, form).wrong
 
 
 def test_where_sparse_values_cannot_reach_all_of_the_sums_it_is_not_checked():
