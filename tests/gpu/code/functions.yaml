@@ -22,6 +22,7 @@ bench:
   convolution:
     kind: python
     call: torch.nn.functional.conv1d
+    threads: 1  # the mock convolves on the host, where threads that wait for a core make some calls far slower
     tensors: {x: {shape: [8, 64, 32]}, w: {shape: [64, 64, 3]}}
     args: [x, w]
     check: {reference: "functions.py:exact_convolution"}
