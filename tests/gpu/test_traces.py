@@ -32,3 +32,13 @@ def test_a_trace_without_shapes_is_replayed_with_its_batch_of_sends(kernrig, gpu
         "sendrecv": (64, 1),
         "barrier": (None, 1),
     }
+
+
+def test_our_own_trace_of_sharded_training_is_replayed_per_step(kernrig, gpus):
+    if gpus < 2:
+        pytest.skip("needs two GPUs")
+    kernrig.quick(ROOT / "examples/fsdp.yaml", "trace=2")
+    kernrig("import", next(kernrig.folder.rglob("*.rank0.trace.json")), "-o", "replay.yaml")
+    rows = [result["axes"] for result in kernrig.quick("replay.yaml")]
+    # Each of three layers is gathered for the forward pass and for the backward one, and scattered once.
+    assert {row["op"]: row["calls"] / row["steps"] for row in rows} == {"all_gather": 6, "reduce_scatter": 3}

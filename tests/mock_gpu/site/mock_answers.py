@@ -56,6 +56,10 @@ class Mirror(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(hasattr(each, "__tensor_flatten__") for each in types):
+            return NotImplemented  # a wrapper such as DTensor has no memory, and comes back with the tensors inside it
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # only shapes are being worked out
+            return op(*args, **kwargs or {})
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         given = tree_leaves((args, kwargs))
         places = (getattr(value, "device", value) for value in given)
