@@ -16,9 +16,9 @@ def inputs_of(tensors, check=None, seed=0):
     return Inputs(Context(benchmark, {}, seed, CpuDevice(), Team()))
 
 
-def check_of(inputs, call, whole=False):
+def check_of(inputs, call, whole=False, **more):
     """What the check finds before the timing, or with `whole` also after it."""
-    workload = Workload(Timed(call), inputs)
+    workload = Workload(Timed(call), inputs, **more)
     checker = Checker(workload, inputs, Caller(workload.timed, inputs.context))
     checker.before_timing()
     if whole:

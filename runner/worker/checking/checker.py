@@ -104,14 +104,44 @@ class Checker:
         may_be_product = tf32.may_explain(benchmark) or benchmark.check.variant
         return bool(may_be_product and self._trials.judge.is_default and fp8.operands(self._inputs))
 
+    def _allow_fp8(self, allows: bool) -> None:
+        self._trials.judge.most_truncation = fp8.MOST_LOSS if allows else 0.0
+        self._owes_short_sums = allows and not self._context.brief
+        if allows:
+            self.checked.method["fp8_sums"] = True
+        else:
+            del self.checked.method["fp8_sums"]
+
     def _rule(self, trial: Trial, slack: float = 1.0) -> Ruling:
-        """The first answer that needs the tolerance of an FP8 accumulator gets it, and then owes a proof."""
+        """The first answer that is right only with the tolerance of an FP8 accumulator gets it, and owes a proof."""
         judge, ruling = self._trials.judge, self._trials.rule(trial, slack)
         if judge.most_truncation or not (self._may_be_fp8_product() and self._context.any_rank(ruling.wrong)):
             return ruling
-        judge.most_truncation, self.checked.method["fp8_sums"] = fp8.MOST_LOSS, True
-        self._owes_short_sums = not self._context.brief
-        return self._trials.rule(trial, slack)
+        self._allow_fp8(True)
+        if self._context.any_rank((ruling := self._trials.rule(trial, slack)).wrong):
+            self._allow_fp8(False)
+        return ruling
+
+    def _is_stale(self, probe: fp8.Sparsity, name: str) -> bool:
+        """Whether sparse values in an operand give the answer to its usual ones."""
+        self._inputs.refill()
+        usual = self._inputs.tensors[name].detach().to("cpu", copy=True)
+        fp8.fill(self._inputs, probe._replace(names=[name]), 1)
+        trial = self._trials.play(1)
+        for tensor in (self._inputs.tensors[name].data, trial.before[name]):
+            tensor.copy_(usual)
+        return not self._context.any_rank(self._trials.rule(trial, _LATER_SLACK).wrong)
+
+    def _excuses_stale(self, probe: fp8.Sparsity) -> bool:
+        """With values of one sign, the wide tolerance hides that an operand was prepared once, as `_excuse` allows."""
+        stale = [name for name in probe.names if name not in self._trials.announced and self._is_stale(probe, name)]
+        if self._workload.set_up:
+            self._inputs.held.update(stale)
+        elif len(stale) + len(self._trials.announced) < len(probe.names):
+            self._trials.announced += stale
+        else:
+            return False
+        return bool(stale)
 
     def _try_short_sums(self) -> None:
         """What was put down to an FP8 accumulator must be gone where that has little to cut off."""
@@ -130,6 +160,11 @@ class Checker:
                 wrong = self._trials.rule(self._trials.play(1), _LATER_SLACK).wrong
             finally:
                 judge.most_truncation = fp8.MOST_LOSS
+            if context.any_rank(wrong) and self._excuses_stale(probe):
+                self._allow_fp8(False)  # it may have been needed for that alone
+                self._on_new_values(1, True, "a later call")
+                self._try_short_sums()
+                return
             self._require(wrong, f"{probe.describe()}, {{}}")
         self._owes_short_sums = False
 
@@ -150,7 +185,7 @@ class Checker:
             ruling = trials.rule(trial := trials.play(0))
         if (reference := trials.judge.reference) and self._context.any_rank(ruling.wrong):
             if self._context.any_rank(reference.keep_own_weights()):
-                ruling = second if not (second := trials.rule(trial)).wrong else ruling
+                ruling = second if not (second := self._rule(trial)).wrong else ruling
             self._require(ruling.wrong, "{}" + reference.advice())
         self._require(ruling.wrong)
         return trial, ruling

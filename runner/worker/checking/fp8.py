@@ -83,5 +83,7 @@ def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:
         tensor = inputs.tensors[name].data
         generator = torch.Generator(tensor.device).manual_seed(inputs.seed_of(name, draw))
         drawn = torch.empty(tensor.shape, device=tensor.device).uniform_(-1, 1, generator=generator)
-        tensor.copy_(torch.where(drawn.abs() < probe.density, drawn.sign() if probe.is_whole else tensor.float(), 0))
+        # Signs keep a sum small beside each of its terms, so that one which is dropped shows.
+        values = drawn.sign() if probe.is_whole else drawn.sign() * tensor.float()
+        tensor.copy_(torch.where(drawn.abs() < probe.density, values, 0))
     return inputs.refresh(keep=probe.names).isdisjoint(probe.names)

@@ -131,3 +131,47 @@ def test_the_allowance_is_only_for_fp8_and_is_stored_where_it_was_needed():
     assert checked(cutting_sums, 4096, operands="float16").wrong
     assert checked(cutting_sums, 4096).method == {"fp8_sums": True}
     assert checked(lambda a, b: a.float() @ b.float(), 4096).method == {}
+
+
+def exactly(a, b):
+    return a.float() @ b.float()
+
+
+def with_packed_weights(product, rows=24, low=0, made=False):
+    """`setup` copies b, whose old values give nearly the answer to new ones if all are positive."""
+    fill = {"dtype": "fp8", "low": low, "high": 1}
+    tensors = {"a": {"shape": [rows, 4096], **fill}, "b": {"shape": [4096, 24], **fill}}
+    if made:
+        tensors = {"a": tensors["a"], "w": {**tensors["b"], "dtype": "float32"}, "b": {"value": "w.to(float8_e4m3fn)"}}
+    inputs = inputs_of(tensors, {"expect": {"result": "a @ b"}})
+
+    def set_up():
+        packed = inputs.tensors["b"].clone()
+        return lambda: product(inputs.tensors["a"], packed)
+
+    return check_of(inputs, set_up(), whole=True, set_up=set_up)
+
+
+@pytest.mark.parametrize("made", [False, True])
+@pytest.mark.parametrize("product", [exactly, cutting_terms])
+def test_positive_weights_that_are_packed_once_are_held(product, made):
+    found = with_packed_weights(product, made=made)
+    assert found.wrong is None and found.holds and "b" in found.method["held"]
+    assert with_packed_weights(lambda a, b: product(a[:, 32:], b[32:]), made=made).wrong
+
+
+@pytest.mark.parametrize("low", [-1, 0])
+def test_packed_weights_alone_earn_no_allowance(low):
+    found = with_packed_weights(exactly, rows=1, low=low)
+    assert (found.wrong, found.holds, found.method) == (None, True, {"held": ["b"]})
+
+
+def test_a_dropped_tile_of_positive_values_shows_beside_a_constant():
+    tensors = {
+        "a": {"shape": [64, 4096], "dtype": "fp8", "low": 1, "high": 2},
+        "b": {"shape": [4096, 8], "dtype": "fp8", "fill": "ones"},
+        "out": {"shape": [64, 8], "dtype": "bfloat16", "fill": "output"},
+    }
+    inputs = inputs_of(tensors, {"expect": {"out": "a @ b"}})
+    a, b, out = inputs.tensors.values()
+    assert check_of(inputs, lambda: out.copy_(cutting_terms(a[:, 32:], b[32:]))).wrong
