@@ -51,9 +51,10 @@ def with_target(options: Sequence[str], capability: int, default: Sequence[str])
     joined: list[str] = []
     for option in options:
         joined.append(f"{joined.pop()}={option}" if joined and joined[-1] in (*_ARCH, *_GENCODE) else option)
-    # For nvcc, `native` is whichever GPUs it finds, or an old one where it finds none.
-    native = {f"{flag}=native": f"-arch=sm_{capability}" for flag in _ARCH}
-    joined = [native.get(option, option) for option in _for_the_gpu(joined, capability)]
+    # For nvcc these are several targets, or whichever GPUs it finds. Only the one that this GPU would run is built.
+    words = {"native": capability, "all": capability, "all-major": capability // 10 * 10}
+    meant = {f"{flag}={word}": f"-arch=sm_{target}" for flag in _ARCH for word, target in words.items()}
+    joined = [meant.get(option, option) for option in _for_the_gpu(joined, capability)]
     if not has_option(joined, *_ARCH, *_GENCODE):
         joined += default
     if has_option(joined, "-code", "--gpu-code", "-dlto", "--dlink-time-opt"):  # nvcc takes these only with -arch

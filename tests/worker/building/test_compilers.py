@@ -279,9 +279,10 @@ def test_hoppers_own_instructions_are_compiled(keys):
     assert signature_of(source(FALLS_BACK + WGMMA + LAUNCHES * ("host" in keys), **keys)).error is None
 
 
-def test_native_is_the_cases_gpu_whatever_the_compiler_finds():
+@pytest.mark.parametrize("arch", ["native", "all", "all-major"])
+def test_a_word_for_the_architecture_means_the_cases_gpu(arch):
     code = "#ifdef __CUDA_ARCH__\nstatic_assert(__CUDA_ARCH__ == 900);\n#endif\n" + KERNEL
-    assert signature_of(source(code, compiler="nvcc", options=("-arch=native",))).error is None
+    assert signature_of(source(code, compiler="nvcc", options=(f"-arch={arch}",))).error is None
 
 
 @pytest.mark.parametrize("flags", [{"libraries": ("cuda",)}, {"options": ("-lcuda", "--default-stream per-thread")}])
