@@ -1,11 +1,13 @@
 """The `triton` kind: a JIT kernel, which may be autotuned."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from runner.errors import BadValue
+from runner.errors import BadValue, Unfit
 from runner.expressions import Scope, names_in
 from runner.kinds.launch import Dims, dimensions
 from runner.kinds.triton.kind import check_descriptor
@@ -13,10 +15,13 @@ from runner.kinds.triton.spec import TritonBenchmark
 from runner.results.records import Metrics
 from runner.tensor_maps import TensorMap, replace_maps
 from runner.worker.devices.base import Timed
+from runner.worker.unfit import why_unfit
 from runner.worker.workloads.base import Workload
 from runner.worker.workloads.bits import native
 from runner.worker.workloads.context import Context
 from runner.worker.workloads.tensors import Inputs
+
+_AS_DESCRIPTOR = re.compile(r"\b(\w+)\.(?:load\(|store\(\s*\[)")  # a pointer has no load, and stores no list
 
 
 def _layers(kernel: Any) -> list[Any]:
@@ -56,6 +61,13 @@ def _in_triton(value: Any) -> Any:
     return getattr(tl, {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5", "bool": "int1"}.get(name, name))
 
 
+def _plain_descriptors(function: Any, values: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
+    """Only a hint after a failure, since a kernel may make descriptors of its pointers."""
+    given = dict(zip(inspect.signature(function).parameters, values, strict=False)) | dict(keywords)
+    used = _AS_DESCRIPTOR.findall(inspect.getsource(function))
+    return [name for name, value in given.items() if name in used and isinstance(value, torch.Tensor)]
+
+
 def _resources(compiled: Any, tuner: Any) -> Metrics:
     metrics = {
         "registers": getattr(compiled, "n_regs", None),
@@ -67,6 +79,7 @@ def _resources(compiled: Any, tuner: Any) -> Metrics:
 
 
 def build(context: Context[TritonBenchmark]) -> Workload:
+    from triton import CompilationError, InterpreterError
     from triton.runtime import KernelInterface
 
     benchmark = context.benchmark
@@ -87,7 +100,13 @@ def build(context: Context[TritonBenchmark]) -> Workload:
 
     def call() -> None:
         nonlocal compiled
-        compiled = launch(*values, **keywords)
+        try:
+            compiled = launch(*values, **keywords)
+        except (CompilationError, InterpreterError) as error:
+            if not (names := _plain_descriptors(layers[-1].fn, values, keywords)):
+                raise
+            hint = f"the kernel uses {', '.join(names)} as a descriptor, but got a plain tensor"
+            raise Unfit(f"{why_unfit(error)}. Also, {hint}. Unless it makes one, pass tensor_map(...)") from error
 
     return Workload(
         timed=Timed(call, reset=inputs.restorer(benchmark.reset)),

@@ -104,3 +104,12 @@ def test_a_tile_that_triton_refuses_is_skipped_only_if_asked(measure, kernrig):
 def test_a_kernel_that_takes_descriptors_is_checked_in_the_interpreter(kernrig):
     (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", "bench=descriptors", "env.TRITON_INTERPRET=1")
     assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
+
+
+@pytest.mark.parametrize(("place", "name"), [(0, "x"), (1, "y")])
+def test_a_plain_tensor_for_a_descriptor_is_named(kernrig, place, name):
+    args = ["tensor_map(x, [32, 32])", "tensor_map(y, [32, 32])"]
+    args[place] = name
+    words = ("bench=descriptors", "env.TRITON_INTERPRET=1", f"bench.descriptors.args={args}")
+    (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", *words, code=1)
+    assert f"the kernel uses {name} as a descriptor" in result["reason"] and "tensor_map(" in result["reason"]
