@@ -55,7 +55,9 @@ def is_trace(path: Path) -> bool:
     try:
         with _open(path) if path.is_file() else open("/dev/null", "rb") as file:
             return b'"traceEvents"' in file.read(_START_BYTES)
-    except (OSError, EOFError, zlib.error):
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        return True  # only traces are read packed, and reading this one will tell of its damage
+    except OSError:
         return False
 
 

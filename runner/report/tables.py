@@ -187,10 +187,6 @@ def _group_lines(result: Result) -> list[str]:
     ]
 
 
-def _steps(result: Result) -> int:
-    return steps if isinstance(steps := result.axes.get("steps"), int) and steps > 0 else 1
-
-
 def _step_times(benchmark: Section) -> Iterator[Note]:
     """Where each case stands for some calls of a traced step, the sum of them all."""
     steps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
@@ -201,7 +197,10 @@ def _step_times(benchmark: Section) -> Iterator[Note]:
             others = (key for key in benchmark.varied if key.name not in own)
             steps[tuple(f"{key.name}={row.labels.get(key, '-')}" for key in others)].append(row)
     for labels, rows in steps.items():
-        calls = [float(str(row.result.axes["calls"])) / _steps(row.result) for row in rows]
+        if type(traced := rows[0].result.axes.get("steps", 1)) is not int or traced < 1:
+            yield Note("note", ",".join(labels), [f"steps={traced} is no number of steps, so no step's time is given."])
+            continue
+        calls = [float(str(row.result.axes["calls"])) / traced for row in rows]
         times = [count * row.metrics.get("time_us", 0) for count, row in zip(calls, rows, strict=True)]
         lacking = sum(count for count, time in zip(calls, times, strict=True) if not time)
         take = "call takes" if sum(calls) == 1 else "calls take"

@@ -24,6 +24,27 @@ def test_a_real_ddp_step_replays_with_exact_counts_and_sizes(measure, kernrig, c
     (replayed,) = measure("replay.yaml").results
     assert (replayed.axes["calls"], replayed.metrics["size_bytes"], replayed.checked) == (3, size, True)
     assert "One step's 1 call takes" in capsys.readouterr().out
+    measure("replay.yaml", "steps=0")
+    assert "steps=0 is no number of steps" in (out := capsys.readouterr().out) and "One step's" not in out
+    packed.write_bytes(packed.read_bytes()[:-77])
+    assert "cut short" in kernrig("import", packed, code=2).stderr
+
+
+SUBGROUPS = """
+import torch.distributed as dist
+
+def step(x, world_size, parts):
+    group = dist.new_subgroups(world_size // parts)[0]
+    return lambda: dist.all_reduce(x, group=group)
+"""
+
+
+@pytest.mark.parametrize(("parts", "size"), [(1, 4), (2, None)])
+def test_our_own_summary_guesses_no_group(measure, kernrig, parts, size):
+    kernrig.write("groups.py", SUBGROUPS)
+    text = "{kind: python, setup: 'groups.py:step', tensors: {x: {shape: [8], fill: zeros}}, trace: 2, axes: %s}"
+    (result,) = measure(kernrig.write("groups.yaml", text % {"world_size": 4, "parts": parts})).results
+    assert [(each.calls, each.size_bytes, each.group_size) for each in result.trace.collectives] == [(2, 32, size)]
 
 
 def event(name, start, length=10, dims=None, types=None, **arguments):

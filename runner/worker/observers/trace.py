@@ -39,6 +39,12 @@ def _load_profiler(on_gpu: bool) -> None:
         pass
 
 
+def _world(trace: dict[str, Any], context: Context[Any]) -> World:
+    """gloo records no call's group. Where there are smaller ones, the world's size would be a guess at it."""
+    size, groups = context.team.size, trace.get("distributedInfo", {}).get("pg_config", ())
+    return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.team.rank)
+
+
 def record(workload: Workload, context: Context[Any], calls: int, path: Path) -> TraceCount:
     timed, on_gpu = workload.timed, context.device.name != "cpu"
     _load_profiler(on_gpu)
@@ -55,7 +61,8 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
             timed.drain()
         context.device.synchronize()
     profiler.export_chrome_trace(str(path))
-    events = load_trace(path)["traceEvents"]
+    trace = load_trace(path)
+    events = trace["traceEvents"]
     durations: dict[str, list[float]] = {}
     for event in events:
         if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
@@ -66,5 +73,5 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
         expected=None if per_call is None else per_call * calls,
         counted=count_collectives(events, context.team.backend),
         durations_us=durations,
-        collectives=traced_calls(events, World(context.team.size, context.team.rank)) if is_users else [],
+        collectives=traced_calls(events, _world(trace, context)) if is_users else [],
     )
