@@ -50,11 +50,17 @@ def test_the_worker_is_bound_to_its_gpus_node(known):
     assert method["numa_local"] and known["large_copy"]["ranks"][0]["numa_node"] == method["numa_node"]
 
 
-@pytest.mark.parametrize("name", ["cuda_kernel", "cuda_inline", "triton_kernel", "cupy_arrays"])
-def test_shipped_kernels_give_the_right_answer_behind_the_gate(kernrig, name):
-    if name == "triton_kernel" and describe_gpu()["capability"] < 80:
+@pytest.mark.parametrize(
+    "what",
+    [
+        "bench=[saxpy,reduce_sum,transpose,strided_copy]",
+        *(ROOT / f"examples/{name}.yaml" for name in ("cuda_kernel", "cuda_inline", "triton_kernel", "cupy_arrays")),
+    ],
+)
+def test_shipped_kernels_give_the_right_answer_behind_the_gate(kernrig, what):
+    if str(what).endswith("triton_kernel.yaml") and describe_gpu()["capability"] < 80:
         pytest.skip("Triton needs sm_80 or later")
-    for result in kernrig.quick(ROOT / f"examples/{name}.yaml"):
+    for result in kernrig.quick(what):
         assert (result["status"], result["checked"], result["method"]["gate"]) == ("ok", True, True), result
         assert result["metrics"]["memory_bytes"] > 0 and result["metrics"]["host_time_us"] > 0
         assert result["kind"] == "python" or result["metrics"]["registers"] > 0

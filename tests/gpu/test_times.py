@@ -58,6 +58,7 @@ def test_times_agree_with_do_bench_and_are_no_further_off_than_cupys(kernrig, kn
 def test_a_product_that_loads_the_gpu_is_sampled_for_half_a_second(kernrig):
     (result,) = timed(kernrig, "bench=matmul", "n=8192", "dtype=float16")
     assert result["metrics"]["samples"] * result["metrics"]["time_us"] > 0.15e6
+    assert result["metrics"].get("power_w", 1) > 0
     assert not {"above_peak_flops", "other_stream"} & set(result["warning_codes"])
 
 
