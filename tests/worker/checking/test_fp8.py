@@ -175,3 +175,17 @@ def test_a_dropped_tile_of_positive_values_shows_beside_a_constant():
     inputs = inputs_of(tensors, {"expect": {"out": "a @ b"}})
     a, b, out = inputs.tensors.values()
     assert check_of(inputs, lambda: out.copy_(cutting_terms(a[:, 32:], b[32:]))).wrong
+
+
+@pytest.mark.parametrize("sees_changes", [True, False])
+def test_positive_weights_that_the_call_packs_must_be_packed_again_when_they_change(sees_changes):
+    fill = {"dtype": "fp8", "low": 0, "high": 1}
+    tensors = {"a": {"shape": [24, 4096], **fill}, "b": {"shape": [4096, 24], **fill}}
+    inputs, packed = inputs_of(tensors, {"expect": {"result": "a @ b"}}), {}
+    a, b = inputs.tensors.values()
+
+    def call():
+        return cutting_terms(a, packed.setdefault(b._version if sees_changes else 0, b.clone()))
+
+    found = check_of(inputs, call, whole=True)
+    assert (found.wrong is None and found.holds) if sees_changes else found.wrong
