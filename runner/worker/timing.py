@@ -71,9 +71,12 @@ class CaseTiming:
         workload, device = self._workload, self._context.device
         with self._timer_for(self.timed) as timer:
             sampled = self._take(timer)
+            times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
+            while self._context.any_rank(timer and timer.needs_trial(len(times_us))):
+                if timer:
+                    timer.make_trial()
             if timer is None:
                 return Measurement()
-            times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
             report = timer.report(len(times_us))
         metrics = {**report.metrics, **workload.metrics()}
         if workload.inputs and "memory_bytes" in metrics:

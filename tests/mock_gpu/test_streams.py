@@ -83,3 +83,40 @@ def test_checked_work_that_the_events_never_see_is_timed_by_the_host(kernrig):
     text = f"kind: python\nsetup: side.py:setup\ntensors: {tensors}\ncheck: {{expect: {{out: -x}}}}"
     (result,) = kernrig.quick(kernrig.write("side.yaml", text))
     assert result["method"]["timer"] == "host" and "timed_by_host" in result["warning_codes"]
+
+
+SLOW_TO_END = """
+import time
+import torch
+import torch.distributed as dist
+
+def setup(x, slow_calls):
+    synchronize, calls, is_late = torch.cuda.synchronize, 0, False
+    def late(*device):
+        nonlocal is_late
+        time.sleep(0.002 * is_late)
+        is_late = False
+        synchronize(*device)
+    def call():
+        nonlocal calls, is_late
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+        calls += 1
+        is_late = dist.get_rank() == 1 and calls <= slow_calls
+    torch.cuda.synchronize = late
+    return call
+"""
+
+
+@pytest.mark.parametrize(("slow_calls", "timer"), [(8, "event"), (1000, "host")])
+def test_all_ranks_make_the_calls_that_settle_one_ranks_doubt_about_its_streams(kernrig, slow_calls, timer):
+    kernrig.write("slow.py", SLOW_TO_END)
+    text = f"""
+        kind: python
+        setup: slow.py:setup
+        axes: {{world_size: 2, slow_calls: {slow_calls}}}
+        tensors: {{x: {{shape: [64]}}}}
+        measure: {{batch: 1}}
+    """
+    (result,) = kernrig.quick(kernrig.write("slow.yaml", text))
+    assert (result["status"], result["method"]["timer"]) == ("ok", timer), result["reason"]
+    assert "other_stream" not in result["warning_codes"]

@@ -64,6 +64,7 @@ class SimulatedGpu:
     traceable: bool = True
     tick_us: float = 0.0  # of the events' clock
     scatter: Callable[[], float] = float  # what is added to each time between two events
+    pause: Callable[[], float] = float  # how late the host comes back from each wait
     sensors: Sensors | None = field(default_factory=Sensors)
     now_us: float = 0.0
     cached: bool = False
@@ -89,7 +90,7 @@ class SimulatedGpu:
         if self.captured is not None:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing\nmore text")
         self.schedule()
-        self.now_us = max([self.now_us, *(operation.end_us for operation in operations)]) + 3
+        self.now_us = max([self.now_us, *(operation.end_us for operation in operations)]) + 3 + self.pause()
 
     def queue(self, duration_us, host_us, stream="shared"):
         if len(self.pending) >= self.queue_depth:

@@ -42,6 +42,12 @@ class Timer(Protocol):
     def settling(self, elapsed_s: float) -> bool:
         """Whether it is too early to trust the samples, after taking them for this long."""
 
+    def needs_trial(self, samples: int) -> bool:
+        """Whether the last `samples` samples raise a doubt that more calls must settle before the report."""
+
+    def make_trial(self) -> None:
+        """Make such calls, which are no sample. Every rank must, if any needs to."""
+
     def report(self, samples: int) -> TimerReport:
         """How the last `samples` samples were taken; earlier ones were warm-up."""
 

@@ -67,6 +67,12 @@ class HostTimer:
     def settling(self, elapsed_s: float) -> bool:
         return False
 
+    def needs_trial(self, samples: int) -> bool:
+        return False
+
+    def make_trial(self) -> None:
+        pass
+
     def report(self, samples: int) -> TimerReport:
         return self._report()
 

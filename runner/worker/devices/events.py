@@ -6,8 +6,7 @@ from functools import partial
 from statistics import median
 
 from runner.results.records import Method
-from runner.results.warnings import STAY_ON_STREAM, CaseWarning, warning
-from runner.units import format_time
+from runner.results.warnings import STAY_ON_STREAM, warning
 from runner.worker.devices.base import Timed
 from runner.worker.devices.gpu import GATE_TIMEOUT_S, Gate, Gpu, NoGate, TimerError
 from runner.worker.devices.laps import Findings, Lap, make_calls, total
@@ -17,8 +16,6 @@ _GRAPH_CALLS = 256
 _EMPTY_LAPS = 5
 # A host that is paused once must not cost the gate, either before the samples or among them.
 _TRIALS, _STRIKES = 2, 3
-_SHORTEST_WORK_US = 0.5
-_STRAY_US, _STRAY_SHARE = 20.0, 0.1
 _LAUNCH_BOUND_SHARE = 0.9
 
 _SYNCHRONISES = (
@@ -87,20 +84,12 @@ class Bracket:
         method["fallback"] = f"no gate: {reason.partition('. ')[0]}"
         return Findings(method, [warning("no_gate", which=which, why=reason)])
 
-    def stream_warnings(self, laps: list[Lap]) -> list[CaseWarning]:
-        device_us = median(lap.device_us for lap in laps)
-        stray_us = median(lap.stray_us - lap.brackets * self.empty.stray_us for lap in laps)
-        if stray_us > max(_STRAY_US, _STRAY_SHARE * device_us):
-            return [warning("other_stream", time=format_time(device_us), more=format_time(stray_us))]
-        if median(lap.device_us / lap.brackets for lap in laps) < self.empty.device_us + _SHORTEST_WORK_US:
-            return [warning("empty_events")]
-        return []
-
 
 class EventWatch:
     def __init__(self, gpu: Gpu, timed: Timed, prepare: Callable[[], None]) -> None:
-        self._timed = timed
+        self._timed, self._prepare = timed, prepare
         self._chunk = GATED_CALLS
+        self._batch = 1  # of the last lap
         # Ranks would open their gates at different times, and one gate's timeout would stall all the others.
         self.bracket = Bracket(gpu, gated=not timed.several_ranks)
         if self.bracket.gate:
@@ -118,7 +107,7 @@ class EventWatch:
         return self._chunk if self.bracket.gate else None
 
     def lap(self, batch: int) -> Lap:
-        laps = []
+        self._batch, laps = batch, []
         while batch:
             calls = min(batch, self._chunk) if self.bracket.gate else batch
             laps.append(self.bracket.time(partial(make_calls, self._timed, calls)))
@@ -129,9 +118,13 @@ class EventWatch:
                 self._chunk = max(1, calls // 4)  # one call fits in the queue, but this many do not
         return total(laps)
 
+    def lap_again(self) -> Lap:
+        """A lap like the last one, which is no sample."""
+        self._prepare()
+        return self.lap(self._batch)
+
     def findings(self, laps: list[Lap]) -> Findings:
         method, warnings = self.bracket.gate_findings(laps)
-        warnings += self.bracket.stream_warnings(laps)
         launch_bound = median((lap.host_us or 0) - _LAUNCH_BOUND_SHARE * lap.device_us for lap in laps) > 0
         if self._timed.several_ranks and launch_bound and self._timed.uncapturable is None:
             warnings.append(warning("launch_bound"))
@@ -158,11 +151,6 @@ class GraphWatch:
     def __init__(self, gpu: Gpu, timed: Timed, prepare: Callable[[], None], direct: EventWatch) -> None:
         self._gpu, self._timed, self._prepare, self._bracket = gpu, timed, prepare, direct.bracket
         self._graph: tuple[int, Callable[[], None]] | None = None
-        # Work on another stream is left out of the graph, so only direct calls can show it.
-        self._direct_laps = []
-        for _ in range(3):
-            prepare()
-            self._direct_laps.append(direct.lap(1))
 
     def _replayer(self, batch: int) -> Callable[[], None]:
         if self._graph is None or self._graph[0] != batch:
@@ -188,7 +176,7 @@ class GraphWatch:
 
     def findings(self, laps: list[Lap]) -> Findings:
         method, warnings = self._bracket.gate_findings(laps)
-        return Findings({"timer": "graph", **method}, warnings + self._bracket.stream_warnings(self._direct_laps))
+        return Findings({"timer": "graph", **method}, warnings)
 
 
 def synchronises(watch: EventWatch) -> bool:

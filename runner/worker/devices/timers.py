@@ -12,6 +12,7 @@ from runner.worker.devices.events import EventWatch, GraphWatch, synchronises
 from runner.worker.devices.gpu import Activity, Gpu, TimerError
 from runner.worker.devices.health import Health
 from runner.worker.devices.laps import Findings, Lap, Watch, make_calls, total
+from runner.worker.devices.streams import StreamCheck
 
 _LOADED_SHARE = 0.3  # of the time in which the GPU runs the code
 _LOADED_S = 0.5
@@ -79,6 +80,7 @@ class GpuTimer:
         self._singly = self._cold or timed.reset is not None
         self._laps: list[tuple[Lap, int]] = []
         self._fallback: tuple[str, str] | None = None  # the timer that was asked for, and why it is not used
+        self._streams: StreamCheck | None = None  # events alone can miss a stream
         gpu.reset_peak_memory()  # the check's float64 copies are not the code's
         self._watch: Watch | None = self._choose(timer)
         used = "event" if self._fallback else timer
@@ -99,8 +101,10 @@ class GpuTimer:
             # Only the gate notices a wait, and ranks have none.
             reason = "code that waits for the GPU cannot be captured" if synchronises(direct) else timed.uncapturable
             if reason is None:
+                self._streams = StreamCheck(direct, for_graph=True)
                 return GraphWatch(gpu, timed, self._prepare, direct)
             self._fallback = (timer, reason)
+        self._streams = StreamCheck(direct, for_graph=False)
         return direct
 
     def _prepare(self) -> None:
@@ -137,10 +141,19 @@ class GpuTimer:
         alike = len(recent) == 1 and elapsed_s < _ALIKE_S
         return alike or self._health.clock_is_moving()
 
+    def needs_trial(self, samples: int) -> bool:
+        return self._streams is not None and self._streams.needs_trial([lap for lap, _ in self._laps[-samples:]])
+
+    def make_trial(self) -> None:
+        assert self._streams is not None
+        self._streams.make_trial()
+
     def report(self, samples: int) -> TimerReport:
         assert self._watch is not None
         kept = self._laps[-samples:]
-        method, warnings = self._watch.findings([lap for lap, _ in kept])
+        laps = [lap for lap, _ in kept]
+        method, warnings = self._watch.findings(laps)
+        warnings += self._streams.warnings(laps) if self._streams else []
         method |= self._facts
         method["cache"] = "cold" if self._cold else "warm"
         if self._fallback:
@@ -154,4 +167,4 @@ class GpuTimer:
         return TimerReport(method, metrics, warnings + health.warnings, health.throttled)
 
     def close(self) -> None:
-        self._watch = None  # a graph that holds NCCL's work must go before its communicator can
+        self._watch = self._streams = None  # a graph that holds NCCL's work must go before its communicator can

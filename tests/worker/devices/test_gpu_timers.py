@@ -1,5 +1,6 @@
 """The timers against a simulated GPU, whose kernels take a known time on a virtual clock."""
 
+import random
 from statistics import median
 
 import pytest
@@ -14,6 +15,8 @@ from tests.support.simulated_gpu import CAPPED, COOL, EVENT_US, Sensors, Simulat
 def measure(gpu, call, timer="auto", cache="auto", batch=None, samples=5, **timed):
     timer = GpuTimer(gpu, Timed(call, **timed), timer, cache, batch)
     times_us = [timer.sample(batch or 1) for _ in range(samples)]
+    while timer.needs_trial(samples):
+        timer.make_trial()
     return median(times_us), timer.report(samples)
 
 
@@ -169,6 +172,44 @@ def test_work_on_another_stream_is_warned_of(timer):
     time_us, report = measure(gpu, lambda: (gpu.launch(10), gpu.launch(500, stream="other")), timer)
     assert time_us < 20
     assert "another stream is missing" in report.warnings[0].text
+
+
+def on_a_busy_host(seed):
+    draw = random.Random(seed)
+    return SimulatedGpu(pause=lambda: draw.uniform(30, 300) * (draw.random() < 0.2))
+
+
+@pytest.mark.parametrize("timer", ["event", "graph"])
+@pytest.mark.parametrize("samples", [1, 3, 10])
+def test_pauses_of_the_host_neither_look_like_another_stream_nor_hide_one(timer, samples):
+    def codes(seed, stream):
+        gpu = on_a_busy_host(seed)
+        _, report = measure(gpu, lambda: (gpu.launch(5), gpu.launch(500, stream)), timer, samples=samples)
+        return [warning.code for warning in report.warnings]
+
+    assert [seed for seed in range(200) if codes(seed, "shared")] == []
+    assert [seed for seed in range(20) if codes(seed, "other") != ["other_stream"]] == []
+
+
+@pytest.mark.parametrize("timer", ["event", "graph"])
+def test_a_host_that_turns_slow_and_stays_so_is_not_taken_for_another_stream(timer):
+    gpu = SimulatedGpu()
+
+    def call():
+        gpu.pause = lambda: 100
+        gpu.launch(5)
+
+    assert measure(gpu, call, timer)[1].warnings == []
+
+
+@pytest.mark.parametrize(
+    ("stream", "duration_us", "trials"), [("shared", 500, 0), ("other", 500, 31), ("other", 1e6, 3)]
+)
+def test_only_a_suspicion_costs_more_calls_and_slow_code_few(stream, duration_us, trials):
+    gpu = SimulatedGpu()
+    _, report = measure(gpu, lambda: gpu.launch(duration_us, stream), several_ranks=True, samples=5)
+    assert gpu.log.count("kernel") == 5 + trials
+    assert ("other_stream" in [warning.code for warning in report.warnings]) == bool(trials)
 
 
 @pytest.mark.parametrize("batch", [None, 200])
