@@ -11,7 +11,19 @@ from tests.conftest import COMMAND, Kernrig
 
 HERE = Path(__file__).parent
 # The most basic first, so that a run which is cut short has told the most. Any other module comes last.
-ORDER = ("basics", "times", "kernels", "hopper", "fp8", "launchers", "functions", "training", "counters", "corpus")
+ORDER = (
+    "basics",
+    "times",
+    "side_streams",
+    "kernels",
+    "hopper",
+    "fp8",
+    "launchers",
+    "functions",
+    "training",
+    "counters",
+    "corpus",
+)
 _CORES_TO_SPARE = 8
 
 

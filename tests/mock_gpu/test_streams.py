@@ -85,38 +85,37 @@ def test_checked_work_that_the_events_never_see_is_timed_by_the_host(kernrig):
     assert result["method"]["timer"] == "host" and "timed_by_host" in result["warning_codes"]
 
 
-SLOW_TO_END = """
-import time
-import torch
+STRAYS_ON_ONE_RANK = f"""
+import itertools
+import cupy
 import torch.distributed as dist
 
-def setup(x, slow_calls):
-    synchronize, calls, is_late = torch.cuda.synchronize, 0, False
-    def late(*device):
-        nonlocal is_late
-        time.sleep(0.002 * is_late)
-        is_late = False
-        synchronize(*device)
+def setup(x, stray_calls):
+    spin = cupy.RawKernel(open("{CODE}/spin.cu").read(), "spin")
+    side, calls = cupy.cuda.Stream(non_blocking=True), itertools.count()
     def call():
-        nonlocal calls, is_late
         dist.all_reduce(x, dist.ReduceOp.MAX)
-        calls += 1
-        is_late = dist.get_rank() == 1 and calls <= slow_calls
-    torch.cuda.synchronize = late
+        if dist.get_rank() == 1 and next(calls) < stray_calls:
+            spin((1,), (1,), (cupy.int64(100_000_000),), stream=side)
     return call
 """
 
 
-@pytest.mark.parametrize(("slow_calls", "timer"), [(8, "event"), (1000, "host")])
-def test_all_ranks_make_the_calls_that_settle_one_ranks_doubt_about_its_streams(kernrig, slow_calls, timer):
-    kernrig.write("slow.py", SLOW_TO_END)
+@pytest.mark.parametrize(("stray_calls", "timer"), [(5, "event"), (1000, "host")])
+def test_all_ranks_make_the_calls_that_settle_one_ranks_doubt_about_its_streams(kernrig, stray_calls, timer):
+    kernrig.write("strays.py", STRAYS_ON_ONE_RANK)
     text = f"""
         kind: python
-        setup: slow.py:setup
-        axes: {{world_size: 2, slow_calls: {slow_calls}}}
+        setup: strays.py:setup
+        axes: {{world_size: 2, stray_calls: {stray_calls}}}
         tensors: {{x: {{shape: [64]}}}}
         measure: {{batch: 1}}
     """
-    (result,) = kernrig.quick(kernrig.write("slow.yaml", text))
+    (result,) = kernrig.quick(kernrig.write("strays.yaml", text))
     assert (result["status"], result["method"]["timer"]) == ("ok", timer), result["reason"]
     assert "other_stream" not in result["warning_codes"]
+
+
+def test_a_driver_that_cannot_hold_all_streams_still_gates_the_current_one(kernrig):
+    (result,) = kernrig.quick("bench=saxpy", "n=1000", env={"MOCK_GPU_NO_CONTEXT_WAIT": "1"})
+    assert (result["status"], result["method"]["timer"], result["method"]["gate"]) == ("ok", "event", True)

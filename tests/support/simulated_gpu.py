@@ -78,12 +78,13 @@ class SimulatedGpu:
 
     def schedule(self):
         """When each operation runs, given what the host has done so far."""
-        free_us = {}
+        free_us, opened_us = {}, 0
         for operation in self.pending:
-            operation.start_us = max(operation.queued_us, free_us.get(operation.stream, 0))
+            operation.start_us = max(operation.queued_us, free_us.get(operation.stream, 0), opened_us)
             operation.end_us = operation.start_us + operation.duration_us
             if operation.opened_us is not None:
                 operation.end_us = min(operation.end_us, max(operation.start_us, operation.opened_us))
+                opened_us = operation.end_us
             free_us[operation.stream] = operation.end_us
 
     def wait_for(self, operations):
@@ -116,6 +117,9 @@ class SimulatedGpu:
 
     def clock_ns(self):
         return round(self.now_us * 1e3)
+
+    def spin(self, time_us):
+        self.now_us += time_us
 
     def event(self):
         return Event(self)

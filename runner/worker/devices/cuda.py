@@ -110,6 +110,11 @@ class CudaDevice:
     def clock_ns(self) -> int:
         return time.perf_counter_ns()
 
+    def spin(self, time_us: float) -> None:
+        end_ns = self.clock_ns() + 1e3 * time_us
+        while self.clock_ns() < end_ns:
+            pass
+
     def event(self) -> Event:
         return _StreamEvent(self._stream)
 

@@ -51,7 +51,8 @@ class Bracket:
                 self.drop_gate("launches block here. Unset CUDA_LAUNCH_BLOCKING, and run under no debugger")
         return Lap(median(lap.device_us for lap in laps), 0, median(lap.stray_us for lap in laps))
 
-    def time(self, work: Callable[[], None]) -> Lap:
+    def time(self, work: Callable[[], None], grace_us: float = 0.0) -> Lap:
+        """Other streams get `grace_us` after the stop event before their work counts as stray."""
         clock = self._gpu.clock_ns
         with self.gate.closed() if self.gate else nullcontext():
             self._start.record()
@@ -61,6 +62,7 @@ class Bracket:
             self._stop.record()
             held = self.gate is not None and not self._start.query()
         self._stop.synchronize()
+        self._gpu.spin(grace_us)
         stopped_ns = clock()
         self._gpu.synchronize()
         stray_ns = clock() - stopped_ns
@@ -106,11 +108,11 @@ class EventWatch:
     def max_batch(self) -> int | None:
         return self._chunk if self.bracket.gate else None
 
-    def lap(self, batch: int) -> Lap:
+    def lap(self, batch: int, grace_us: float = 0.0) -> Lap:
         self._batch, laps = batch, []
         while batch:
             calls = min(batch, self._chunk) if self.bracket.gate else batch
-            laps.append(self.bracket.time(partial(make_calls, self._timed, calls)))
+            laps.append(self.bracket.time(partial(make_calls, self._timed, calls), grace_us))
             batch -= calls
             if calls == 1:
                 self.bracket.strike(laps[-1])
@@ -118,10 +120,10 @@ class EventWatch:
                 self._chunk = max(1, calls // 4)  # one call fits in the queue, but this many do not
         return total(laps)
 
-    def lap_again(self) -> Lap:
+    def lap_again(self, grace_us: float = 0.0) -> Lap:
         """A lap like the last one, which is no sample."""
         self._prepare()
-        return self.lap(self._batch)
+        return self.lap(self._batch, grace_us)
 
     def findings(self, laps: list[Lap]) -> Findings:
         method, warnings = self.bracket.gate_findings(laps)

@@ -1,7 +1,9 @@
-"""The launch gate: one GPU thread that holds the stream until the host writes to a flag in pinned memory."""
+"""The launch gate: one GPU thread that holds all streams until the host writes to a flag in pinned memory."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ import torch
 from runner.protocol import KernelSource
 from runner.worker.building.builder import build
 from runner.worker.building.loading import load_kernel
-from runner.worker.devices.gpu import GATE_TIMEOUT_S
+from runner.worker.devices.gpu import GATE_TIMEOUT_S, TimerError
 
 GATE_KERNEL = "kernrig_gate"
 
@@ -35,7 +37,7 @@ def gate_source(capability: int) -> KernelSource:
 class SpinGate:
     """Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it."""
 
-    def __init__(self, capability: int, cupy_stream: Callable[[], object]) -> None:
+    def __init__(self, capability: int, cupy_stream: Callable[[], Any]) -> None:
         self._stream = cupy_stream
         _, self._kernel = load_kernel(build(gate_source(capability)))
         # With unified addressing the GPU reaches pinned memory at the host's address.
@@ -43,6 +45,15 @@ class SpinGate:
         self._opened = self._pinned.numpy()
         self._ticket = 0
         self._launch()  # open already: this only loads the kernel
+        self._driver, self._context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
+        self._passed = self._stream().record()
+        self._holds_all = hasattr(self._driver, "cuCtxWaitEvent") and not self._hold_all()  # from CUDA 12.5 on
+
+    def _hold_all(self) -> int:
+        """Gives the driver's status. Work on another stream could otherwise end before the start event."""
+        self._stream().record(self._passed)
+        return int(self._driver.cuCtxWaitEvent(self._context, ctypes.c_void_p(self._passed.ptr)))
 
     def _launch(self) -> None:
         arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
@@ -53,6 +64,8 @@ class SpinGate:
         self._ticket += 1
         try:
             self._launch()
+            if self._holds_all and (status := self._hold_all()):
+                raise TimerError(f"the launch gate failed with CUDA error {status}. Set measure.timer=host")
             yield
         finally:
             self._opened[0] = self._ticket

@@ -31,7 +31,7 @@ class Event(Protocol):
 
 class Gate(Protocol):
     def closed(self) -> AbstractContextManager[None]:
-        """Holds the shared stream until the block is left, however it is left, or for GATE_TIMEOUT_S at most."""
+        """Holds work on any stream until the block is left, however it is left, or for GATE_TIMEOUT_S at most."""
 
 
 class Activity(NamedTuple):
@@ -65,6 +65,9 @@ class Gpu(Protocol):
 
     def clock_ns(self) -> int:
         """The host's."""
+
+    def spin(self, time_us: float) -> None:
+        """Let the host's time pass without giving up the core."""
 
     def event(self) -> Event: ...
 

@@ -1,7 +1,8 @@
 """Work on another stream, which keeps the GPU busy after the stop event.
 
-Only the host's clock can tell how long the rest of the device takes, and a paused host reads the same. So samples
-raise a suspicion at most. It stands if trials bear it out, each against empty events that met the same host.
+Only the host's clock can tell how long the rest of the device takes, and a slow host reads the same. So samples
+raise a suspicion at most. It stands if trials bear it out. Each makes the calls twice, and the second time lets the
+stray work end first: what the wait still takes then is the host's.
 """
 
 from statistics import median
@@ -15,11 +16,11 @@ _STRAY_US, _STRAY_SHARE = 20.0, 0.1
 _SHORTEST_WORK_US = 0.5
 _DIRECT_LAPS = 3
 _TRIALS = 31
-_LONG_TRIALS, _LONG_US = 3, 0.5e6  # fewer do for slow code, whose stray work outlasts a pause
+_LONG_TRIALS, _LONG_US = 3, 0.25e6  # fewer do for slow code, whose stray work outlasts a pause
 
 
-def _beyond(lap: Lap, empty: Lap) -> Lap:
-    return lap._replace(stray_us=lap.stray_us - lap.brackets * empty.stray_us)
+def _beyond(lap: Lap, idle: Lap) -> Lap:
+    return lap._replace(stray_us=lap.stray_us - idle.stray_us * lap.brackets / idle.brackets)
 
 
 def _stray(laps: list[Lap]) -> bool:
@@ -42,7 +43,8 @@ class StreamCheck:
         return len(self._trials) < (_LONG_TRIALS if spent_us > _LONG_US else _TRIALS) and self._suspects(samples)
 
     def make_trial(self) -> None:
-        self._trials.append(_beyond(self._direct.lap_again(), self._direct.bracket.time(lambda: None)))
+        lap = self._direct.lap_again()
+        self._trials.append(_beyond(lap, self._direct.lap_again(grace_us=lap.stray_us / lap.brackets)))
 
     def warnings(self, samples: list[Lap]) -> list[CaseWarning]:
         laps = self._stand_ins or samples

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <deque>
 #include <list>
+#include <map>
 #include <thread>
 
 #include "mock.h"
@@ -22,6 +23,7 @@ constexpr Ns kEventNs = 1000;
 static auto& pending = forever<std::list<std::shared_ptr<Step>>>();
 static auto& finished = forever<std::deque<std::shared_ptr<Step>>>();
 static auto& jobs = forever<std::deque<std::shared_ptr<Step>>>();
+static auto& awaited = forever<std::map<int, std::shared_ptr<Step>>>();  // by every stream of a device
 static std::atomic<int> jobs_left;
 
 std::vector<CUstream_st*>& all_streams() {
@@ -50,6 +52,7 @@ static std::vector<std::shared_ptr<Step>> predecessors(const CUstream_st* stream
     const bool is_ordered = is_blocking && (other->kind == "default" || stream->kind == "default");
     if (other->last && (other == stream || (is_ordered && other->device == stream->device))) steps.push_back(other->last);
   }
+  if (const auto& step = awaited[stream->device]) steps.push_back(step);
   return steps;
 }
 
@@ -266,6 +269,18 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t first, cudaEvent_t secon
   }
   journal("timed", "\"work\": [" + between + "]");
   return *ms = (second->step->end - first->step->end) / 1e6, cudaSuccess;
+}
+
+CUresult cuCtxWaitEvent(CUcontext context, CUevent event) {
+  if (setting("NO_CONTEXT_WAIT", 0)) return CUDA_ERROR_NOT_SUPPORTED;
+  if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+  LOCKED;
+  const int device = size_t(context) - 1;
+  for (CUstream_st* stream : all_streams()) {
+    if (stream->device != device) continue;
+    if (const cudaError_t refused = refuse_in_capture(stream)) return CUresult(refused);
+  }
+  return awaited[device] = event->step, CUDA_SUCCESS;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {

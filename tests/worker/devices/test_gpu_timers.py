@@ -192,14 +192,10 @@ def test_pauses_of_the_host_neither_look_like_another_stream_nor_hide_one(timer,
 
 
 @pytest.mark.parametrize("timer", ["event", "graph"])
-def test_a_host_that_turns_slow_and_stays_so_is_not_taken_for_another_stream(timer):
-    gpu = SimulatedGpu()
-
-    def call():
-        gpu.pause = lambda: 100
-        gpu.launch(5)
-
-    assert measure(gpu, call, timer)[1].warnings == []
+@pytest.mark.parametrize("batch", [None, 200])
+def test_a_host_that_is_always_slow_after_long_work_is_not_taken_for_another_stream(timer, batch):
+    gpu = SimulatedGpu(pause=lambda: 2000 * any(each.duration_us == 100 for each in gpu.pending))
+    assert measure(gpu, lambda: gpu.launch(100), timer, batch=batch)[1].warnings == []
 
 
 @pytest.mark.parametrize(
@@ -208,15 +204,15 @@ def test_a_host_that_turns_slow_and_stays_so_is_not_taken_for_another_stream(tim
 def test_only_a_suspicion_costs_more_calls_and_slow_code_few(stream, duration_us, trials):
     gpu = SimulatedGpu()
     _, report = measure(gpu, lambda: gpu.launch(duration_us, stream), several_ranks=True, samples=5)
-    assert gpu.log.count("kernel") == 5 + trials
+    assert gpu.log.count("kernel") == 5 + 2 * trials
     assert ("other_stream" in [warning.code for warning in report.warnings]) == bool(trials)
 
 
-@pytest.mark.parametrize("batch", [None, 200])
-def test_a_kernel_on_another_stream_that_ends_at_once_is_warned_of_too(batch):
+@pytest.mark.parametrize(("batch", "words"), [(None, "nothing between them"), (200, "another stream is missing")])
+def test_a_kernel_on_another_stream_that_ends_at_once_is_warned_of_too(batch, words):
     gpu = SimulatedGpu()
     _, report = measure(gpu, lambda: gpu.launch(2, stream="other"), batch=batch)
-    assert "nothing between them" in report.warnings[0].text
+    assert words in report.warnings[0].text
 
 
 @pytest.mark.parametrize(("timer", "low", "high"), [("cupti", 500, 500), ("host", 530, 540)])
