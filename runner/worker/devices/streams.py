@@ -34,9 +34,13 @@ class StreamCheck:
         # Work on another stream is left out of a graph, so direct calls stand in for its samples.
         self._stand_ins = [direct.lap_again() for _ in range(_DIRECT_LAPS)] if for_graph else []
         self._trials: list[Lap] = []
+        self._is_suspected: bool | None = None
 
     def _suspects(self, samples: list[Lap]) -> bool:
-        return _stray([_beyond(lap, self._empty) for lap in self._stand_ins or samples])
+        """Judged once, since the sampling is over and may have given 100,000 laps."""
+        if self._is_suspected is None:
+            self._is_suspected = _stray([_beyond(lap, self._empty) for lap in self._stand_ins or samples])
+        return self._is_suspected
 
     def needs_trial(self, samples: list[Lap]) -> bool:
         spent_us = sum(lap.device_us + (lap.host_us or 0) + lap.stray_us for lap in self._trials)
