@@ -8,7 +8,7 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 from runner.worker.devices.gate import GATE_KERNEL
-from runner.worker.devices.gpu import Activity, Gate
+from runner.worker.devices.gpu import Activity
 
 # The profiler drops records that seem to lie outside its window, and the GPU's clock is only roughly the host's.
 _MARGIN_S = 0.002
@@ -30,15 +30,14 @@ class Recorder:
     So launches of the gate's kernel lead the work. If one of those is recorded, the loss has ended before the work.
     """
 
-    def __init__(self, synchronize: Callable[[], None], gate: Gate | None) -> None:
-        self._synchronize, self._gate = synchronize, gate
+    def __init__(self, synchronize: Callable[[], None], launch_gate: Callable[[], None] | None) -> None:
+        self._synchronize, self._launch_gate = synchronize, launch_gate
         self._leaders = _SPARE_LEADERS
 
     def _lead(self) -> None:
-        if self._gate is not None:
+        if self._launch_gate is not None:
             for _ in range(self._leaders):
-                with self._gate.closed():
-                    pass
+                self._launch_gate()
             self._synchronize()
 
     def record(self, work: Callable[[], None]) -> list[Activity]:
@@ -53,7 +52,7 @@ class Recorder:
                 time.sleep(_MARGIN_S)
         recorder: Any = session.profiler
         events = recorder.kineto_results.events()
-        if self._gate is not None:
+        if self._launch_gate is not None:
             seen = len(device_work(event for event in events if GATE_KERNEL in event.name()))
             self._leaders = 2 * (self._leaders - seen) + _SPARE_LEADERS
             if not seen:

@@ -14,7 +14,7 @@ import torch
 from runner.results.records import Method
 from runner.worker.devices.base import Timed, Timer
 from runner.worker.devices.gate import SpinGate
-from runner.worker.devices.gpu import Activity, Event, Gate, NoGate, Sensors
+from runner.worker.devices.gpu import Activity, Event, NoGate, Sensors
 from runner.worker.devices.numa import bind_to
 from runner.worker.devices.nvml import numa_node_of, open_sensors
 from runner.worker.devices.timers import GpuTimer
@@ -48,7 +48,7 @@ class CudaDevice:
             self._cupy = cupy
         except Exception as error:  # torch's own ops are measured all the same
             self._no_cupy = " ".join(str(error).split())[:200]
-        self._gate: Gate | None = None
+        self._gate: SpinGate | None = None
         self._flusher: torch.Tensor | None = None
         self._foreign_bytes = 0  # allocated, but not by this case
         self._make_current()
@@ -118,7 +118,7 @@ class CudaDevice:
     def event(self) -> Event:
         return _StreamEvent(self._stream)
 
-    def gate(self) -> Gate:
+    def gate(self) -> SpinGate:
         if self._gate is None:
             cure = "Run `kernrig doctor` to see what to install"
             if self._cupy is None:
@@ -161,10 +161,10 @@ class CudaDevice:
         from runner.worker.devices.activities import Recorder
 
         try:
-            gate = self.gate()
+            launch_gate = self.gate().launch
         except NoGate:
-            gate = None
-        return Recorder(self.synchronize, gate).record
+            launch_gate = None
+        return Recorder(self.synchronize, launch_gate).record
 
     def activities(self, work: Callable[[], None]) -> list[Activity]:
         return self._record(work)

@@ -44,7 +44,7 @@ class SpinGate:
         self._pinned = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._opened = self._pinned.numpy()
         self._ticket = 0
-        self._launch()  # open already: this only loads the kernel
+        self.launch()  # this only loads the kernel
         self._driver, self._context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
         self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
         self._passed = self._stream().record()
@@ -55,7 +55,8 @@ class SpinGate:
         self._stream().record(self._passed)
         return int(self._driver.cuCtxWaitEvent(self._context, ctypes.c_void_p(self._passed.ptr)))
 
-    def _launch(self) -> None:
+    def launch(self) -> None:
+        """Outside `closed` the gate is open, so its kernel ends at once."""
         arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
         self._kernel((1,), (1,), arguments, stream=self._stream())
 
@@ -63,7 +64,7 @@ class SpinGate:
     def closed(self) -> Iterator[None]:
         self._ticket += 1
         try:
-            self._launch()
+            self.launch()
             if self._holds_all and (status := self._hold_all()):
                 raise TimerError(f"the launch gate failed with CUDA error {status}. Set measure.timer=host")
             yield

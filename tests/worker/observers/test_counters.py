@@ -173,8 +173,8 @@ class LossyProfiler:
         facts["device_type"] = SimpleNamespace(name="CUDA")
         self.kernels.append(SimpleNamespace(**{key: lambda fact=fact: fact for key, fact in facts.items()}))
 
-    def closed(self):
-        return nullcontext(self.launch("kernrig_gate"))
+    def launch_gate(self):
+        self.launch("kernrig_gate")
 
     def __call__(self, activities):
         self.kernels = []
@@ -191,8 +191,8 @@ def test_records_lost_at_a_sessions_start_never_shorten_the_time(monkeypatch):
             profiler.launch("saxpy")
 
     assert len(Recorder(lambda: None, None).record(work)) == 3
-    recorder = Recorder(lambda: None, profiler)
+    recorder = Recorder(lambda: None, profiler.launch_gate)
     for profiler.lost in range(40):
         assert len(recorder.record(work)) == 3
     profiler.lost = 17
-    assert Recorder(lambda: None, profiler).record(work) == []
+    assert Recorder(lambda: None, profiler.launch_gate).record(work) == []
