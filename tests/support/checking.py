@@ -16,11 +16,11 @@ def inputs_of(tensors, check=None, seed=0):
     return Inputs(Context(benchmark, {}, seed, CpuDevice(), Team()))
 
 
-def check_of(inputs, call, whole=False, **more):
+def check_of(inputs, call, whole=False, time_us=1e9, **more):
     """What the check finds before the timing, or with `whole` also after it."""
     workload = Workload(Timed(call), inputs, **more)
     checker = Checker(workload, inputs, Caller(workload.timed, inputs.context))
     checker.before_timing()
     if whole:
-        checker.after_timing(time_us=1e9)
+        checker.after_timing(time_us)
     return checker.checked

@@ -10,7 +10,7 @@ from runner.worker.workloads.derived import memory_of
 
 _FIRST_DRAW = 100  # beyond those that the check has used
 _SLOWER, _SLACK_US = 3.0, 100.0
-_PAIRS = 7
+_LEAST_PAIRS, _PAIRS = 3, 7  # in a single pair, a pause of the host could make a lookup seem like work
 
 
 def hands_back(trials: Trials, trial: Trial) -> bool:
@@ -46,6 +46,6 @@ def slower_on_new_values(trials: Trials) -> tuple[float, float] | None:
             trials.inputs.refill(draw)
             trials.play(draw)
             found += trials.context.team.largest([trials.caller.last_us])
-        if not is_far_slower(min(times_us[0]), min(times_us[1])):
+        if len(times_us[0]) >= _LEAST_PAIRS and not is_far_slower(min(times_us[0]), min(times_us[1])):
             return None
     return min(times_us[0]), min(times_us[1])
