@@ -57,7 +57,8 @@ WARNINGS = {
     "follows_no_input": "not checked: the answer follows none of the inputs once `setup` is over, so the work may be "
     "done there and not in the timed call. Let the function that it returns read an input",
     "fp8_tolerance": "not checked: the answer is within the error of an FP8 accumulator, but so could a fault be, and "
-    "the code could not be tried on sparse values. Let it read random FP8 inputs in each call, or set check.rtol",
+    "the code could not be tried on sparse values with sums as large. Let it read random FP8 inputs in each call, "
+    "well within FP8's range, or set check.rtol",
     "changes_input": "the code changes {name}, which the check does not expect. "
     "If that is meant, as for scratch space, set check.ignore: [{name}]",
     "unchecked_output": "the code writes {name}, which nothing is compared with. "

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from runner.results.records import Method, Metrics
@@ -13,6 +13,7 @@ from runner.results.warnings import CaseWarning, warning
 from runner.units import abridged, format_time
 from runner.worker.checking import caches, fp8, tf32
 from runner.worker.checking.answers import Trial
+from runner.worker.checking.closeness import Closeness
 from runner.worker.checking.edges import dropped_tail
 from runner.worker.checking.judging import Ruling
 from runner.worker.checking.parts import arrays_in
@@ -62,7 +63,7 @@ class Checker:
         self._trials = Trials(workload, inputs, caller)
         self._goes_on = self._context.benchmark.check.repeat
         self._can_fail, self._rests_on, self._owes_short_sums = False, "", False
-        self._values = 1  # of the largest output
+        self._main, self._usual = "", Closeness()  # the output with the most values, and its first answer
         self._new_values_us = math.inf  # the quickest call on values that the code had not seen
 
     def _warn(self, code: str, **values: object) -> None:
@@ -143,30 +144,55 @@ class Checker:
             return False
         return bool(stale)
 
+    def _main_output(self, ruling: Ruling) -> Closeness:
+        """With the largest value that any rank has, so that all make the same calls."""
+        found = ruling.found.get(self._main, Closeness())
+        return replace(found, largest=self._context.team.largest([found.largest])[0])
+
+    def _rule_sparse(self, probe: fp8.Sparsity, draw: int) -> Ruling | None:
+        if self._context.any_rank(not fp8.fill(self._inputs, probe, draw)):
+            return None
+        self._trials.judge.most_truncation = probe.loss
+        try:
+            return self._trials.rule(self._trials.play(1), _LATER_SLACK)
+        finally:
+            self._trials.judge.most_truncation = fp8.MOST_LOSS
+
+    def _try_large_sums(self, names: Collection[str]) -> bool:
+        """False if no sparse values give an answer as large as the usual one. Their size is found by trying."""
+        probe = fp8.large_probe(self._inputs, names, self._usual.count)
+        for _ in range(fp8.LARGE_CALLS):
+            if (ruling := self._rule_sparse(probe, 1)) is None:
+                break
+            found = self._main_output(ruling)
+            if not (found.largest and self._usual.largest):
+                break
+            if fp8.reaches(found, self._usual):
+                self._require(ruling.wrong, f"{probe.describe()}, {{}}")
+                return True
+            probe = fp8.resized(self._inputs, probe, self._usual.largest / found.largest)
+        return False
+
     def _try_short_sums(self) -> None:
         """What was put down to an FP8 accumulator must be gone where that has little to cut off."""
-        judge, context = self._trials.judge, self._context
+        context = self._context
         if not self._owes_short_sums:
             return
-        probes = fp8.probes(self._inputs, self._values)
+        probes = fp8.probes(self._inputs, self._usual.count)
         (most,) = context.team.largest([len(probes)])
-        if context.any_rank(len(probes) < max(1, most)) or not self._has_time(len(probes) + _RULINGS_TO_SPARE[1]):
+        calls = len(probes) + fp8.LARGE_CALLS + _RULINGS_TO_SPARE[1]
+        if context.any_rank(len(probes) < max(1, most)) or not self._has_time(calls):
             return
         for draw, probe in enumerate(probes, 1):
-            if context.any_rank(not fp8.fill(self._inputs, probe, draw)):
+            if (ruling := self._rule_sparse(probe, draw)) is None:
                 return
-            judge.most_truncation = probe.loss
-            try:
-                wrong = self._trials.rule(self._trials.play(1), _LATER_SLACK).wrong
-            finally:
-                judge.most_truncation = fp8.MOST_LOSS
-            if context.any_rank(wrong) and self._excuses_stale(probe):
+            if context.any_rank(ruling.wrong) and self._excuses_stale(probe):
                 self._allow_fp8(False)  # it may have been needed for that alone
                 self._on_new_values(1, True, "a later call")
                 self._try_short_sums()
                 return
-            self._require(wrong, f"{probe.describe()}, {{}}")
-        self._owes_short_sums = False
+            self._require(ruling.wrong, f"{probe.describe()}, {{}}")
+        self._owes_short_sums = not self._try_large_sums(probes[0].names)
 
     def _first(self) -> tuple[Trial, Ruling]:
         inputs, trials = self._inputs, self._trials
@@ -200,7 +226,8 @@ class Checker:
         errors = zip(("error_max", "error_rms"), self._context.team.largest(list(ruling.errors())), strict=True)
         self.checked.metrics = {name: value for name, value in errors if math.isfinite(value)}
         self._can_fail, self._rests_on = ruling.can_fail, ruling.rests_on
-        self._values = max((found.count for found in ruling.found.values()), default=1)
+        self._main = max(ruling.found, key=lambda name: ruling.found[name].count, default="")
+        self._usual = self._main_output(ruling)
         self._note_changes(trial, ruling)
         if self._inputs.upstream:
             self._note_gradients(ruling)

@@ -32,6 +32,8 @@ class Closeness:
     blank: bool = True  # zeros would have passed
     all_nan: bool = False
     share_used: float = 0.0  # the largest error, in units of what was allowed
+    largest: float = 0.0  # of the expected values, in size
+    dtype: torch.dtype = torch.float64  # of the actual ones
 
 
 class _Errors(NamedTuple):
@@ -143,9 +145,8 @@ def compare(
         if any(explained) or not explained:
             errors, atol = wide, widest
     blank = sizes.largest <= (allowance.atol or 0.0)
-    found = Closeness(
-        None, rtol, atol, errors.largest, errors.squares, actual.numel(), blank, sizes.all_nan, errors.share_used
-    )
+    found = Closeness(None, rtol, atol, errors.largest, errors.squares, actual.numel(), blank, sizes.all_nan)
+    found = replace(found, share_used=errors.share_used, largest=sizes.largest, dtype=actual.dtype)
     if errors.differing and not _are_outliers(errors, actual.numel(), allowance):
         counted = f"{errors.differing:,} of {actual.numel():,} values of {name} differ"
         place, _, advice = errors.example.partition(". ")

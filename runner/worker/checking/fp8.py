@@ -1,7 +1,8 @@
 """FP8 products, which Hopper and Ada accumulate with 13 bits of mantissa, cutting off the rest.
 
 The error grows with the length K of the sums, until it could hide a fault. So code that needs the wider tolerance
-must also be right, to a narrow one, on values that leave such an accumulator little or nothing to cut off.
+must also be right, to a narrow one, on values that leave such an accumulator little or nothing to cut off. Their
+sums must get as large as the usual ones, since a fault such as saturation spares small sums.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from runner.worker.checking.closeness import Closeness
 from runner.worker.workloads.bits import Tensors
 from runner.worker.workloads.fills import RANDOM_FILLS
 from runner.worker.workloads.tensors import Inputs
@@ -23,6 +25,10 @@ _WHOLE_TERMS = 1024  # that are not zero in a sum of whole numbers, which then s
 _FEW_TERMS, _LOSS_OF_FEW = 32, 2**-7
 _CALLS = 8  # where one operand is fixed, so that the other must be very sparse
 _COVERED = 0.25  # values that are not zero, for each place in the sums. A tile of 32 places then has eight
+_LARGE_TERMS, _LOSS_OF_LARGE = 512, 2**-4  # enough that values within FP8's range give large sums
+LARGE_CALLS = 5
+_REACH, _AIM, _BEYOND = 0.99, 1.2, 1.5  # times the usual answer's largest value. FP8's steps keep a call off its aim
+_ROOM = 0.9  # of the output's range. Near its end, one of two right answers may overflow
 
 
 class Sparsity(NamedTuple):
@@ -32,8 +38,11 @@ class Sparsity(NamedTuple):
     density: float
     is_whole: bool  # only -1, 0 and 1, where otherwise the usual values are thinned out
     loss: float  # the share of a sum that the accumulator may still cut off
+    level: float | None = None  # the size of each value that is not 0, in place of 1
 
     def describe(self) -> str:
+        if self.level:
+            return "with few but large FP8 values, whose sums get a little larger than the usual ones"
         if self.is_whole:
             return "with FP8 values of -1, 0 and 1, which every accumulator adds exactly"
         return "with most FP8 values set to 0, so that no accumulator loses much"
@@ -58,11 +67,15 @@ def tolerances(factors: Tensors, outputs: int, most_loss: float) -> tuple[float,
     return min(rtol, most_loss / 2), min(loss, most_loss)
 
 
+def _sources(inputs: Inputs) -> set[str]:
+    """An argument such as x.to(fp8) takes its values from the largest tensor that it is made from."""
+    tensors = inputs.tensors
+    return {max(sorted(inputs.sources_of([name])), key=lambda each: tensors[each].numel()) for name in operands(inputs)}
+
+
 def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
     """Empty if the operands that can take other values are too few to reach every part of the sums."""
-    factors, tensors = operands(inputs), inputs.tensors
-    # An argument such as x.to(fp8) takes its values from the largest tensor that it is made from.
-    names = {max(sorted(inputs.sources_of([name])), key=lambda each: tensors[each].numel()) for name in factors}
+    factors, tensors, names = operands(inputs), inputs.tensors, _sources(inputs)
     free = sorted(name for name in names - inputs.held if inputs.infos[name].fill in (*RANDOM_FILLS, "value", "file"))
     terms = _terms(factors, outputs)
     if len(free) == len(names):
@@ -76,6 +89,22 @@ def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
     return [Sparsity(free, density, False, _LOSS_OF_FEW)] * _CALLS if reached >= _COVERED * terms else []
 
 
+def large_probe(inputs: Inputs, names: Collection[str], outputs: int) -> Sparsity:
+    density = (_LARGE_TERMS / _terms(operands(inputs), outputs)) ** (1 / min(2, len(names)))
+    return Sparsity(names, density, True, _LOSS_OF_LARGE, level=1.0)
+
+
+def reaches(found: Closeness, usual: Closeness) -> bool:
+    room = _ROOM * torch.finfo(found.dtype).max if found.dtype.is_floating_point else math.inf
+    return _REACH * usual.largest <= found.largest <= min(_BEYOND * usual.largest, room)
+
+
+def resized(inputs: Inputs, probe: Sparsity, shortfall: float) -> Sparsity:
+    """For an answer that was smaller than the usual one by the factor `shortfall`."""
+    degree = 2 if len(probe.names) >= len(_sources(inputs)) else 1  # how many factors of a term grow
+    return probe._replace(level=(probe.level or 1.0) * (_AIM * shortfall) ** (1 / degree))
+
+
 def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:
     """False if something that is made from the operands cannot follow them."""
     inputs.refill()
@@ -83,7 +112,8 @@ def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:
         tensor = inputs.tensors[name].data
         generator = torch.Generator(tensor.device).manual_seed(inputs.seed_of(name, draw))
         drawn = torch.empty(tensor.shape, device=tensor.device).uniform_(-1, 1, generator=generator)
+        size = min(probe.level or 1.0, torch.finfo(tensor.dtype).max if tensor.is_floating_point() else 1.0)
         # Signs keep a sum small beside each of its terms, so that one which is dropped shows.
-        values = drawn.sign() if probe.is_whole else drawn.sign() * tensor.float()
+        values = drawn.sign() * (size if probe.is_whole else tensor.float())
         tensor.copy_(torch.where(drawn.abs() < probe.density, values, 0))
     return inputs.refresh(keep=probe.names).isdisjoint(probe.names)

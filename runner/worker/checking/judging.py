@@ -196,14 +196,14 @@ class Judge:
         found, is_tf32 = self._compare(oracle, trial, pair, slack)
         if found.all_nan and not trial.seeding:
             raise BadValue("every expected value is NaN, so the check could not fail. Does it read an `output` tensor?")
+        ruling.found[name] = found
         if found.problem and not is_tf32:
             may_be_tied = (
-                bool(ruling.found) and name.startswith(f"{RESULT} ") and not is_inexact(as_tensor(actual).dtype)
+                len(ruling.found) > 1 and name.startswith(f"{RESULT} ") and not is_inexact(as_tensor(actual).dtype)
             )
             hint = f". If ties may come in any order, compare the values alone: check.ignore: [{name}]"
             raise Mismatch(found.problem + hint * may_be_tied)
         ruling.wrong, ruling.tf32 = ruling.wrong or found.problem, ruling.tf32 or is_tf32
-        ruling.found[name] = found
         if name in trial.before and not found.error_max and same_bits(actual, trial.before[name]):
             ruling.rests_on = f"{name} is expected to stay as it was"
         elif found.blank and not oracle.is_constant(name):
@@ -221,7 +221,7 @@ class Judge:
                 if not self.is_ignored(pair.name):
                     self._rule_on(ruling, oracle, trial, pair, slack)
         except Mismatch as mismatch:
-            return Ruling(f"{mismatch}{self._scratch_hint(names[-1]) if names else ''}")
+            return Ruling(f"{mismatch}{self._scratch_hint(names[-1]) if names else ''}", found=ruling.found)
         for ignored in self._check.ignore:
             if ignored.startswith(f"{RESULT} ") and not any(f"{name} ".startswith(f"{ignored} ") for name in names):
                 raise BadValue(f"check.ignore names '{ignored}', but what is compared is {', '.join(names)}")

@@ -189,3 +189,40 @@ def test_positive_weights_that_the_call_packs_must_be_packed_again_when_they_cha
 
     found = check_of(inputs, call, whole=True)
     assert (found.wrong is None and found.holds) if sees_changes else found.wrong
+
+
+def saturating(share, k, dtype, low, high, b):
+    """A product that is clamped at a share of its largest value."""
+    fill = {"dtype": "fp8", "low": low, "high": high}
+    tensors = {
+        "a": {"shape": [48, k], **fill},
+        "b": {"shape": [k, 24], **({"dtype": "fp8", "fill": 0.875} if b == "fixed" else fill)},
+        "out": {"shape": [48, 48 if b == "none" else 24], "dtype": dtype, "fill": "output"},
+    }
+    if b == "none":
+        del tensors["b"]
+    inputs = inputs_of(tensors, {"expect": {"out": "a @ a.T" if b == "none" else "a @ b"}})
+    a, out = inputs.tensors["a"], inputs.tensors["out"]
+    other = inputs.tensors.get("b", a.T)
+    most = share * float(exactly(a, other).abs().max())
+    return check_of(inputs, lambda: out.copy_(cutting_sums(a, other).clamp(-most, most)), whole=True)
+
+
+@settings(max_examples=20)
+@given(
+    st.floats(0.6, 0.9),
+    st.sampled_from([2048, 4096, 16384]),
+    dtypes,
+    st.sampled_from([(0, 1), (-1, 1), (0, 0.1), (-3, 3)]),
+    st.sampled_from(["free", "fixed", "none"]),
+)
+def test_a_fault_that_only_large_sums_meet_is_caught(share, k, dtype, bounds, b):
+    assert saturating(share, k, dtype, *bounds, b).wrong
+    right = saturating(4, k, dtype, *bounds, b)
+    assert right.wrong is None and right.holds
+
+
+@pytest.mark.parametrize(("dtype", "high"), [("float32", 448), ("float16", 7.6)], ids=["operands", "output"])
+def test_where_a_format_has_no_room_for_sparse_values_that_large_it_is_not_checked(dtype, high):
+    found = saturating(4, 4096, dtype, 0, high, "free")
+    assert (found.wrong, found.holds, [each.code for each in found.warnings]) == (None, False, ["fp8_tolerance"])
