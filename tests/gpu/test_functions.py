@@ -14,7 +14,15 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["default_stream[variant=event]", "paused", "convolution", "cupy[dtype=float32]", "cupy[dtype=bfloat16]"]
+    "case",
+    [
+        "default_stream[variant=event]",
+        "paused",
+        "convolution",
+        "cupy[dtype=float32]",
+        "cupy[dtype=bfloat16]",
+        "cupy_fork",
+    ],
 )
 def test_right_code_is_checked_and_timed_behind_the_gate(results, case):
     result = results[case]

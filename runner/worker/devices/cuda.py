@@ -5,6 +5,7 @@ import gc
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -51,6 +52,7 @@ class CudaDevice:
         self._gate: SpinGate | None = None
         self._flusher: torch.Tensor | None = None
         self._foreign_bytes = 0  # allocated, but not by this case
+        self._on_cupy_stream = ExitStack()
         self._make_current()
 
     @cached_property
@@ -71,7 +73,9 @@ class CudaDevice:
         if self._cupy:
             streams = self._cupy.cuda.Stream
             self._cupy_stream = streams.from_external(self._stream) if self.stream_handle else streams.null
-            self._cupy_stream.use()
+            # After the code's own `with stream:`, CuPy goes back to the stream last entered, and forgets a use().
+            self._on_cupy_stream.close()
+            self._on_cupy_stream.enter_context(self._cupy_stream)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)

@@ -51,3 +51,18 @@ def exact_convolution(x, w):
 def cupy_copy(x, dtype):
     assert x.dtype == dtype
     return x.copy()
+
+
+def cupy_fork(x):
+    import cupy
+
+    side = cupy.cuda.Stream(non_blocking=True)
+
+    def call():
+        side.wait_event(cupy.cuda.get_current_stream().record())
+        with side:
+            negated = -x
+        cupy.cuda.get_current_stream().wait_event(side.record())
+        return negated
+
+    return call

@@ -34,3 +34,5 @@ bench:
     tensors: *x
     args: [x, dtype]
     check: {expect: {result: x}}
+  cupy_fork:
+    {kind: python, setup: "functions.py:cupy_fork", arrays: cupy, tensors: *x, check: *negated, measure: {timer: graph}}
