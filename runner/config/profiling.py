@@ -33,7 +33,11 @@ def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
     if (tool := detect_profiler(os.environ)) and config.profile.mode != "external":
         notices.append(f"started under {tool}, so this run is in profile mode (as with --profile)")
         config = config.model_copy(update={"profile": config.profile.model_copy(update={"mode": "external"})})
+    if config.profile.args and config.profile.mode not in ("nsys", "ncu"):
+        notices.append("profile.args has no effect without profile=nsys or profile=ncu")
     if not config.profile.active:
+        changed = config.profile.model_dump(include={"warmup", "calls"}, exclude_defaults=True)
+        notices += [f"profile.{name} has no effect outside profile mode" for name in changed]
         return config, notices
     everything = [variant for bench in config.bench.values() for variant in (bench, *bench.variants.values())]
     if dropped := list(dict.fromkeys(name for settings in everything for name in _asked(settings))):

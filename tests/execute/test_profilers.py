@@ -8,6 +8,7 @@ from runner.config.profiler_env import detect_profiler
 from runner.config.schema import Profile
 from runner.errors import ConfigError
 from runner.execute.profilers import require_tool, tool_command
+from tests.planning import jobs
 
 STEM = Path("/runs/100%/rank0")
 
@@ -88,3 +89,12 @@ def test_a_case_is_ok_only_with_its_profilers_report(kernrig):
     for result, (status, words) in zip(kernrig.results(), fates.values(), strict=True):
         assert result["status"] == status and (result["reason"] or "").endswith(words), result
         assert bool(result["metrics"]) == (status == "ok")
+
+
+@pytest.mark.parametrize(
+    ("mode", "unused"), [("none", ["args", "warmup", "calls"]), ("external", ["args"]), ("ncu", [])]
+)
+def test_keys_of_profile_that_its_mode_does_not_use_are_told_of(mode, unused):
+    (job,) = jobs("bench=saxpy", f"profile.mode={mode}", "profile.args=[-v]", "profile.warmup=2", "profile.calls=3")
+    told = [notice.partition(" has no effect")[0] for notice in job.notices if "has no effect" in notice]
+    assert told == [f"profile.{name}" for name in unused]
