@@ -58,12 +58,16 @@ def _misfits(made: TensorMap) -> Iterator[str]:
             )
     if (offset := offset_bytes(made.tensor)) % _ALIGNMENT_BYTES:
         yield f"its tensor must be aligned to 16 bytes, and this view starts {offset:,} bytes into its memory"
-    if (row_bytes := made.box[-1] * element_bytes) % _ALIGNMENT_BYTES:
+
+
+def _row_misfits(made: TensorMap) -> Iterator[str]:
+    if (row_bytes := made.box[-1] * made.element_bytes) % _ALIGNMENT_BYTES:
         yield f"the last dimension of its box must be a multiple of 16 bytes, and is {row_bytes:,} bytes"
 
 
 def driver_misfits(made: TensorMap) -> Iterator[str]:
     """The further rules for a CUtensorMap. Triton splits a box that is too large, and chooses the swizzle itself."""
+    yield from _row_misfits(made)
     if max(made.box) > _MAX_BOX_SIZE:
         yield f"each size of its box may be {_MAX_BOX_SIZE} at most, and the box is {list(made.box)}"
     if made.swizzle and (row_bytes := made.box[-1] * made.element_bytes) > made.swizzle:
@@ -75,7 +79,12 @@ def driver_misfits(made: TensorMap) -> Iterator[str]:
         yield f"its box must fit in shared memory, and has {box_bytes:,} bytes"
 
 
-def triton_misfits(made: TensorMap) -> Iterator[str]:
+def triton_misfits(made: TensorMap, may_be_tuned: bool) -> Iterator[str]:
+    """A box of ones is Triton's usual stand-in for one that the autotuner sets."""
+    if set(made.box) != {1}:
+        yield from _row_misfits(made)
+    elif not may_be_tuned:
+        yield "a box of ones only stands in for one that a triton.Config's pre_hook sets, and the kernel has none"
     if any(size & (size - 1) for size in made.box):
         yield f"in Triton each size of its box must be a power of two, and the box is {list(made.box)}"
 

@@ -17,7 +17,7 @@ def results(tmp_path_factory):
     return Kernrig(tmp_path_factory.mktemp("hopper")).by_case(CODE / "hopper.yaml", code=1)
 
 
-@pytest.mark.parametrize("case", [*(f"tiles[variant={name}]" for name in MAPS), "descriptors"])
+@pytest.mark.parametrize("case", [*(f"tiles[variant={name}]" for name in MAPS), "descriptors", "tuned_descriptors"])
 def test_a_kernel_copies_through_its_tensor_map(results, case):
     result = results[case]
     assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
@@ -32,3 +32,8 @@ def test_another_swizzle_than_the_kernel_reads_is_wrong(results):
 def test_code_for_the_gpus_own_features_is_the_code_that_runs(results, compiler):
     result = results[f"target[variant={compiler}]"]
     assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
+
+
+def test_machine_code_for_another_architecture_does_not_load(results):
+    result = results["target[variant=ampere]"]
+    assert result["status"] == "error" and "no kernel image" in result["reason"]

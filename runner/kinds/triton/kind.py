@@ -30,8 +30,8 @@ def check_triton_grid(benchmark: TritonBenchmark, scope: Scope) -> None:
             dimensions(Scope(known), grid, "grid")
 
 
-def check_descriptor(made: TensorMap) -> None:
-    refuse_misfits(triton_misfits(made))
+def check_descriptor(made: TensorMap, may_be_tuned: bool = True) -> None:
+    refuse_misfits(triton_misfits(made, may_be_tuned))
 
 
 def _check_descriptors(benchmark: TritonBenchmark, scope: Scope) -> None:

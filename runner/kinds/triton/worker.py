@@ -45,18 +45,18 @@ def _grid(expression: Any, scope: Scope) -> Dims | Callable[[Mapping[str, Any]],
     return grid
 
 
-def _descriptor(made: TensorMap) -> Any:
+def _descriptor(made: TensorMap, has_hooks: bool) -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    check_descriptor(made)
+    check_descriptor(made, has_hooks)
     return TensorDescriptor.from_tensor(made.tensor, list(made.box), made.padding)
 
 
-def _in_triton(value: Any) -> Any:
+def _in_triton(value: Any, has_hooks: bool) -> Any:
     import triton.language as tl
 
     if not isinstance(value := native(value), torch.dtype):
-        return replace_maps(value, _descriptor)
+        return replace_maps(value, lambda made: _descriptor(made, has_hooks))
     name = str(value).removeprefix("torch.")
     return getattr(tl, {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5", "bool": "int1"}.get(name, name))
 
@@ -90,11 +90,12 @@ def build(context: Context[TritonBenchmark]) -> Workload:
     layers = _layers(kernel)
     tuner = next((layer for layer in layers if hasattr(layer, "configs")), None)
     interpreted = type(layers[-1]).__name__ == "InterpretedFunction"
+    has_hooks = tuner is not None and all(config.pre_hook for config in tuner.configs)
 
     inputs = Inputs(context)
-    values = [_in_triton(value) for value in inputs.scope.evaluate(benchmark.args)]
+    values = [_in_triton(value, has_hooks) for value in inputs.scope.evaluate(benchmark.args)]
     # Not among the inputs, since they are launch settings that a reference does not take.
-    keywords = {name: _in_triton(value) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
+    keywords = {name: _in_triton(value, has_hooks) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
     launch = kernel[_grid(benchmark.launch.grid, inputs.scope)]
     compiled = None
 

@@ -38,7 +38,7 @@ bench:
     args: [out]
     launch: {grid: 1, block: 1}
     check: {expect: {out: 1}}
-    variants: {nvrtc: {compiler: nvrtc}, nvcc: {compiler: nvcc}}
+    variants: {nvrtc: {compiler: nvrtc}, nvcc: {compiler: nvcc}, ampere: {options: [-arch=sm_80]}}
   descriptors:
     kind: triton
     call: descriptors.py:twice
@@ -46,4 +46,11 @@ bench:
     args: ["tensor_map(x, [32, 32])", "tensor_map(y, [32, 32])"]
     kwargs: {ROWS: 32}
     launch: {grid: 2}
+    check: {reference: descriptors.py:reference}
+  tuned_descriptors:
+    kind: triton
+    call: descriptors.py:tuned
+    tensors: {x: {shape: [64, 32]}, y: {shape: [64, 32], fill: output}}
+    args: ["tensor_map(x, [1, 1])", "tensor_map(y, [1, 1])"]
+    launch: {grid: 64 // ROWS}
     check: {reference: descriptors.py:reference}

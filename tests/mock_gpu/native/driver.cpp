@@ -1,5 +1,6 @@
 // The driver's API, for CuPy, Triton and cuda-bindings. Its error codes are the runtime's numbers.
 #include <dlfcn.h>
+#include <elf.h>
 
 #include <cstring>
 #include <fstream>
@@ -66,6 +67,12 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute, CUdeviceptr addre
 
 CUresult cuModuleLoadData(CUmodule* out, const void* image) {
   DRIVER_TRY(use_context());
+  if (!std::memcmp(image, ELFMAG, SELFMAG)) {  // a cubin runs only within its own generation, and on no earlier GPU
+    const Elf64_Ehdr* header = static_cast<const Elf64_Ehdr*>(image);
+    const int built = (header->e_flags >> (header->e_ident[EI_ABIVERSION] >= 8 ? 8 : 0)) & 0xff;
+    const int own = setting("CAPABILITY", 90);
+    if (built / 10 != own / 10 || built > own) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  }
   Module* module = new Module{image, true};
   module_number(module);  // now, while the image is there
   return *out = reinterpret_cast<CUmodule>(module), CUDA_SUCCESS;

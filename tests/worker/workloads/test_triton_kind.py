@@ -113,3 +113,10 @@ def test_a_plain_tensor_for_a_descriptor_is_named(kernrig, place, name):
     words = ("bench=descriptors", "env.TRITON_INTERPRET=1", f"bench.descriptors.args={args}")
     (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", *words, code=1)
     assert f"the kernel uses {name} as a descriptor" in result["reason"] and "tensor_map(" in result["reason"]
+
+
+def test_a_box_of_ones_is_refused_where_no_hook_replaces_it(kernrig):
+    args = ["tensor_map(x, [1, 1])", "tensor_map(y, [32, 32])"]
+    words = ("bench=descriptors", "env.TRITON_INTERPRET=1", f"bench.descriptors.args={args}")
+    (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", *words, code=1)
+    assert "a box of ones" in result["reason"] and "pre_hook" in result["reason"]
