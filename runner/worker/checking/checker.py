@@ -160,8 +160,10 @@ class Checker:
 
     def _try_large_sums(self, names: Collection[str]) -> bool:
         """False if no sparse values give an answer as large as the usual one. Their size is found by trying."""
-        probe = fp8.large_probe(self._inputs, names, self._usual.count)
+        reached: dict[float, float] = {}
         for _ in range(fp8.LARGE_CALLS):
+            level = fp8.next_level(reached) if reached else 1.0
+            probe = fp8.large_probe(self._inputs, names, self._usual.count, level)
             if (ruling := self._rule_sparse(probe, 1)) is None:
                 break
             found = self._main_output(ruling)
@@ -170,7 +172,7 @@ class Checker:
             if fp8.reaches(found, self._usual):
                 self._require(ruling.wrong, f"{probe.describe()}, {{}}")
                 return True
-            probe = fp8.resized(self._inputs, probe, self._usual.largest / found.largest)
+            reached[level] = found.largest / self._usual.largest
         return False
 
     def _try_short_sums(self) -> None:

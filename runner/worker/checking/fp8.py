@@ -6,7 +6,7 @@ sums must get as large as the usual ones, since a fault such as saturation spare
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ _COVERED = 0.25  # values that are not zero, for each place in the sums. A tile 
 _LARGE_TERMS, _LOSS_OF_LARGE = 512, 2**-4  # enough that values within FP8's range give large sums
 LARGE_CALLS = 5
 _REACH, _AIM, _BEYOND = 0.99, 1.2, 1.5  # times the usual answer's largest value. FP8's steps keep a call off its aim
+_STEEPEST = 8.0
 _ROOM = 0.9  # of the output's range. Near its end, one of two right answers may overflow
 
 
@@ -67,15 +68,11 @@ def tolerances(factors: Tensors, outputs: int, most_loss: float) -> tuple[float,
     return min(rtol, most_loss / 2), min(loss, most_loss)
 
 
-def _sources(inputs: Inputs) -> set[str]:
-    """An argument such as x.to(fp8) takes its values from the largest tensor that it is made from."""
-    tensors = inputs.tensors
-    return {max(sorted(inputs.sources_of([name])), key=lambda each: tensors[each].numel()) for name in operands(inputs)}
-
-
 def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
     """Empty if the operands that can take other values are too few to reach every part of the sums."""
-    factors, tensors, names = operands(inputs), inputs.tensors, _sources(inputs)
+    factors, tensors = operands(inputs), inputs.tensors
+    # An argument such as x.to(fp8) takes its values from the largest tensor that it is made from.
+    names = {max(sorted(inputs.sources_of([name])), key=lambda each: tensors[each].numel()) for name in factors}
     free = sorted(name for name in names - inputs.held if inputs.infos[name].fill in (*RANDOM_FILLS, "value", "file"))
     terms = _terms(factors, outputs)
     if len(free) == len(names):
@@ -89,9 +86,9 @@ def probes(inputs: Inputs, outputs: int) -> list[Sparsity]:
     return [Sparsity(free, density, False, _LOSS_OF_FEW)] * _CALLS if reached >= _COVERED * terms else []
 
 
-def large_probe(inputs: Inputs, names: Collection[str], outputs: int) -> Sparsity:
+def large_probe(inputs: Inputs, names: Collection[str], outputs: int, level: float) -> Sparsity:
     density = (_LARGE_TERMS / _terms(operands(inputs), outputs)) ** (1 / min(2, len(names)))
-    return Sparsity(names, density, True, _LOSS_OF_LARGE, level=1.0)
+    return Sparsity(names, density, True, _LOSS_OF_LARGE, level)
 
 
 def reaches(found: Closeness, usual: Closeness) -> bool:
@@ -99,10 +96,13 @@ def reaches(found: Closeness, usual: Closeness) -> bool:
     return _REACH * usual.largest <= found.largest <= min(_BEYOND * usual.largest, room)
 
 
-def resized(inputs: Inputs, probe: Sparsity, shortfall: float) -> Sparsity:
-    """For an answer that was smaller than the usual one by the factor `shortfall`."""
-    degree = 2 if len(probe.names) >= len(_sources(inputs)) else 1  # how many factors of a term grow
-    return probe._replace(level=(probe.level or 1.0) * (_AIM * shortfall) ** (1 / degree))
+def next_level(reached: Mapping[float, float]) -> float:
+    """`reached` has the levels that were tried, each with its answer's size as a share of the usual one's."""
+    *earlier, (level, share) = reached.items()
+    degree = 2.0  # of a plain product. A fixed operand or an epilogue gives another, which two calls show
+    if earlier:
+        degree = math.log(share / earlier[-1][1]) / math.log(level / earlier[-1][0])
+    return float(level * (_AIM / share) ** (1 / min(max(degree, 1.0), _STEEPEST)))
 
 
 def fill(inputs: Inputs, probe: Sparsity, draw: int) -> bool:

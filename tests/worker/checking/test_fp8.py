@@ -226,3 +226,11 @@ def test_a_fault_that_only_large_sums_meet_is_caught(share, k, dtype, bounds, b)
 def test_where_a_format_has_no_room_for_sparse_values_that_large_it_is_not_checked(dtype, high):
     found = saturating(4, 4096, dtype, 0, high, "free")
     assert (found.wrong, found.holds, [each.code for each in found.warnings]) == (None, False, ["fp8_tolerance"])
+
+
+def test_sums_as_large_are_found_also_where_the_output_grows_faster_than_they_do():
+    tensors = {name: {"shape": [24, 4096], "dtype": "fp8", "low": 0, "high": 1} for name in "ab"}
+    inputs = inputs_of(tensors, {"expect": {"result": "(a @ b.T) ** 2"}})
+    a, b = inputs.tensors.values()
+    found = check_of(inputs, lambda: cutting_terms(a, b.T) ** 2, whole=True)
+    assert (found.wrong, found.holds, found.method) == (None, True, {"fp8_sums": True})
