@@ -28,7 +28,7 @@ _COVERED = 0.25  # values that are not zero, for each place in the sums. A tile 
 _LARGE_TERMS, _LOSS_OF_LARGE = 512, 2**-4  # enough that values within FP8's range give large sums
 LARGE_CALLS = 5
 _REACH, _AIM, _BEYOND = 0.99, 1.2, 1.5  # times the usual answer's largest value. FP8's steps keep a call off its aim
-_STEEPEST = 8.0
+_STEEPEST = 8.0  # the highest power of the level that an answer is taken to grow with
 _ROOM = 0.9  # of the output's range. Near its end, one of two right answers may overflow
 
 
@@ -37,7 +37,7 @@ class Sparsity(NamedTuple):
 
     names: Collection[str]
     density: float
-    is_whole: bool  # only -1, 0 and 1, where otherwise the usual values are thinned out
+    is_whole: bool  # only 0 and values of one size, where otherwise the usual values are thinned out
     loss: float  # the share of a sum that the accumulator may still cut off
     level: float | None = None  # the size of each value that is not 0, in place of 1
 
