@@ -1,11 +1,9 @@
 """What the released kernrig accepted and stored, made by that very code from this repository's history."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -48,8 +46,7 @@ def released(tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"needs the commit {RELEASED}, which a shallow clone lacks")
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
 

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,8 +39,7 @@ def build_cupy_runtime():
     with tempfile.TemporaryDirectory() as folder:
         download = ["download", "--quiet", "--no-deps", "--no-binary=cupy", "--no-build-isolation", f"cupy=={version}"]
         run(sys.executable, "-m", "pip", *download, cwd=folder, env={**os.environ, "CUPY_INSTALL_USE_STUB": "1"})
-        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
-            archive.extractall(folder, filter="data")
+        run("tar", "-xf", next(Path(folder).glob("*.tar.gz")), cwd=folder)
         root = Path(folder, f"cupy-{version}")
         (root / "cuda_profiler_api.h").write_text('extern "C" cudaError_t cudaProfilerStart(), cudaProfilerStop();')
         settings = "CUPY_USE_CUDA_PYTHON=False,CUPY_CUDA_VERSION=13000,CUPY_HIP_VERSION=0"
