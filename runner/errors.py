@@ -1,7 +1,10 @@
 """Errors that are the user's to mend. They print as a message, never as a traceback."""
 
 import re
+import signal
 from collections.abc import Iterable
+
+from runner.redaction import redact_text
 
 _MAX_LISTED = 20
 _MAX_LENGTH = 200
@@ -14,6 +17,9 @@ class KernrigError(Exception):
     """An expected failure, with the exit code that it gives the command."""
 
     exit_code = 2
+
+    def __str__(self) -> str:
+        return redact_text(super().__str__())
 
 
 class ConfigError(KernrigError):
@@ -49,13 +55,17 @@ class ClusterError(KernrigError):
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
+    """SIGTERM or SIGHUP, which unwinds as Ctrl-C does."""
+
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        super().__init__()
+        self.exit_code = 128 + number
 
 
 def exit_code_of(error: BaseException) -> int:
-    if isinstance(error, KeyboardInterrupt):
-        return 143 if isinstance(error, Terminated) else 130
-    return error.exit_code if isinstance(error, KernrigError) else 1
+    if isinstance(error, KernrigError | Terminated):
+        return error.exit_code
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _words(name: str) -> list[str]:
@@ -137,5 +147,5 @@ def suggest(name: object, choices: Iterable[str], otherwise: str = "") -> str:
 
 def shorten(value: object, limit: int = 60) -> str:
     """A value as it is quoted in a message."""
-    text = repr(value)
+    text = redact_text(repr(value))  # half a secret would not be recognised later
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -125,6 +125,13 @@ class Signature(Record):
     missing: str | None = None  # the compiler that it needs is not installed: why, and the cure
 
 
+class Secrets(Record):
+    """The variables that a worker under a profiler is started without, since the report has that environment."""
+
+    type: Literal["secrets"] = "secrets"
+    env: dict[str, str]
+
+
 class Probe(Record):
     type: Literal["probe"] = "probe"
 
@@ -243,6 +250,7 @@ class Failed(Record):
 
 Message = Annotated[
     Machine
+    | Secrets
     | Probe
     | Compile
     | Compiled

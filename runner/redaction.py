@@ -1,42 +1,84 @@
-"""Keeping secrets out of everything that is stored or printed."""
+"""Keeping secrets out of everything that is stored, shown or sent.
 
+A secret is a value that was given to a secret name. Text is redacted where it passes in any case: as a worker or a
+build prints it, as a record is written or read, as a letter is sent, and as an error or a notice is shown.
+"""
+
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 REDACTED = "<redacted>"
 _SECRET_NAME = re.compile(
-    r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|passphrase|credentials?|auth|cookie|\w*apikey"
-    r"|(?:api|access|private|secret|license|account)_?key)(?:$|[_.-])|_key$",
+    r"(?:^|[_.-])(?:\w*token|\w*secret|\w*passw(?:or)?d|pass|passphrase|credentials?|creds|auth|authorization|bearer"
+    r"|jwt|pat|sas|cookie|webhook|connection_?string|\w*apikey|(?:api|access|private|secret|license|account)_?key)"
+    r"(?:$|[_.-])|[_-](?:key|pwd)$",
     re.IGNORECASE,
 )
-_USER_INFO = re.compile(r"(://)([^\s/:@]*:)?(?:(?(2)[^\s]*|[^\s/@]+))@")
-_QUERY_VALUE = re.compile(r"([?&;]([\w.-]+)=)[^\s&;'\"]+")
+_SIGNS_A_URL = re.compile(r"(?:^|[_.-])(?:sig|signature|hmac|key|code)$", re.IGNORECASE)
+_USER_INFO = re.compile(r"(://)([^\s/:@\"]{0,512}:)?((?(2)[^\s\"]{0,2048}|[^\s/@\"]{1,2048}))@")
+_QUERY_VALUE = re.compile(rf"([?&;]([\w.-]+)=)(?!{REDACTED})([^\s&;'\"\\]+)")
+_HEADER = re.compile(
+    rf"(?i)(authorization\\?['\"]?\s*[:=]\s*b?\\?['\"]?(?:bearer|basic|token) +)(?!{REDACTED})([\w.~+/=-]+)"
+)
+# In a shell command: NAME=VALUE, --name=VALUE and --name VALUE.
+_NAMING = re.compile(r"(?<![\w.-])(?:([\w.-]+)=|(--[\w-]+) +(?!-))")
+_SHELL_WORD = re.compile(r"""\\?"[^"]*"|'[^']*'|[^\s'";&|]+""")
 _MIN_SECRET_LENGTH = 8  # shorter values, such as "1" or "true", would match innocent text
-_known: set[str] = set()
+_known: list[str] = []  # the longest first
 
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def _is_secret_parameter(name: str) -> bool:
+    return is_secret_name(name) or bool(_SIGNS_A_URL.search(name))
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    is_place = name.upper().endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))  # where a secret is kept is none
+    if is_secret_name(name) and not is_place:
+        yield from (value, *map(str.strip, value.splitlines()), re.sub(r"(?i)^(?:bearer|basic|token) +", "", value))
+    yield from (unquote(match[3]) for match in _USER_INFO.finditer(value) if match[2])
+    yield from (match[2] for match in _HEADER.finditer(value))
+
+
+def _spellings(secret: str) -> set[str]:
+    """The ways in which programs print a string."""
+    quoted = [repr(secret), ascii(secret), json.dumps(secret), json.dumps(secret, ensure_ascii=False)]
+    quoted.append(repr(data := os.fsencode(secret))[1:])
+    escaped = {text[1:-1] for text in quoted}
+    in_quotes = {text.replace("'", mark) for text in (secret, *escaped) for mark in ("'", "\\'", "'\"'\"'")}
+    return in_quotes | {quote(data), quote(data, ""), quote_plus(data)}
+
+
 def remember(variables: Mapping[str, object]) -> None:
-    """Note the secret-named values, so that they are also hidden where they turn up under another name."""
-    for name, value in variables.items():
-        is_place = name.upper().endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))  # where a secret is kept is none
-        if isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and is_secret_name(name) and not is_place:
-            _known.add(value)
+    """Note the secrets among these variables, so that they are also hidden where they turn up without their names."""
+    secrets = {
+        spelling
+        for name, values in variables.items()
+        for value in (values if isinstance(values, list | tuple) else [values])
+        for secret in _secrets_in(name, str(value))
+        if len(secret) >= _MIN_SECRET_LENGTH and REDACTED not in secret and not secret.startswith(("${", "$("))
+        for spelling in _spellings(secret)
+    }
+    if not secrets.issubset(_known):
+        _known[:] = sorted(secrets.union(_known), key=len, reverse=True)
 
 
 def redact_text(text: str) -> str:
-    """Hide credentials in URIs, and the values of secret-named variables."""
+    """Hide the secrets that are known, and credentials in URIs and in HTTP's header for them."""
+    for secret in _known:
+        text = text.replace(secret, REDACTED)
     if "://" in text:
         text = _USER_INFO.sub(lambda match: f"{match[1]}{match[2] or ''}{REDACTED}@", text)
-        text = _QUERY_VALUE.sub(lambda match: match[1] + REDACTED if is_secret_name(match[2]) else match[0], text)
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, REDACTED)
-    return text
+    if "?" in text or "&" in text:  # an HTTP client's error may have only the path and the query
+        text = _QUERY_VALUE.sub(lambda match: match[1] + REDACTED if _is_secret_parameter(match[2]) else match[0], text)
+    return _HEADER.sub(rf"\1{REDACTED}", text) if "uthorization" in text or "AUTHORIZATION" in text else text
 
 
 def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,14 +91,14 @@ def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 def redact(data: Any) -> Any:
     """A copy of JSON data that is safe to store. Names count under `env` and `tags`; an axis may be `token`."""
-    if isinstance(data, Mapping):
+    if isinstance(data, str):
+        return redact_text(data)
+    if isinstance(data, dict):
         return {
-            key: redact_variables(value) if key in ("env", "tags") and isinstance(value, Mapping) else redact(value)
+            key: redact_variables(value) if key in ("env", "tags") and isinstance(value, dict) else redact(value)
             for key, value in data.items()
         }
-    if isinstance(data, list | tuple):
-        return [redact(item) for item in data]
-    return redact_text(data) if isinstance(data, str) else data
+    return [redact(item) for item in data] if isinstance(data, list | tuple) else data
 
 
 def redact_argument(argument: str) -> str:
@@ -69,6 +111,27 @@ def redact_argument(argument: str) -> str:
     if re.search(r"\b(?:env|tags)=\{", argument):
         hidden = re.sub(r"([\w.-]+)(:\s*)[^,}]+", hide, hidden)
     return redact_text(hidden)
+
+
+def redact_shell_command(command: str) -> str:
+    """Hide what it gives to secret-named variables and flags, and remember that for its output."""
+    remember({"command": command})
+    place = 0
+    while naming := _NAMING.search(command, place):
+        name, place = naming[1] or naming[2], naming.end()
+        word = _SHELL_WORD.match(command, place) if is_secret_name(name) else None
+        if word and not (value := word[0].strip("\\'\"")).startswith("$"):
+            remember({name: value})
+            command = command[:place] + REDACTED + command[word.end() :]
+    return redact_text(command)
+
+
+def redact_command_line(words: Sequence[str]) -> list[str]:
+    """kernrig's own, in which `--build` has a shell command."""
+    return [
+        redact_shell_command(word) if before == "--build" or word.startswith("--build=") else redact_argument(word)
+        for before, word in zip(("", *words), words, strict=False)
+    ]
 
 
 remember(os.environ)

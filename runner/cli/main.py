@@ -5,7 +5,9 @@ import importlib
 import io
 import os
 import signal
+import stat
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, ModuleType
@@ -19,12 +21,17 @@ _FLAGS_WITH_VALUES = (
     "--config-dir", "-cd", "--config-name", "-cn", "--threshold", "--max-rounds", "--ignore", "--format", "--output",
     "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by",
 )  # fmt: skip
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
-    for name in (signal.SIGINT, signal.SIGTERM):
+    for name in _STOPPING:
         signal.signal(name, lambda *_: None)  # launchers repeat the signal, and the clean-up is brief
-    raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    if number == signal.SIGHUP:
+        for descriptor in (1, 2):
+            if stat.S_ISCHR(os.fstat(descriptor).st_mode):  # a terminal that has hung up fails every write
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(number)
 
 
 def find_command(arguments: list[str]) -> tuple[ModuleType, list[str]]:
@@ -45,7 +52,7 @@ def main(arguments: list[str]) -> int:
         code: int = command.main(rest)
         sys.stdout.flush()
     except KernrigError as error:
-        print(f"kernrig: error: {redact_text(str(error))}", file=sys.stderr)
+        print(f"kernrig: error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt as stop:
         return exit_code_of(stop)
@@ -87,8 +94,10 @@ def entry() -> NoReturn:
     settings = {"line_buffering": out.line_buffering, "write_through": out.write_through, "encoding": out.encoding}
     sys.stdout = _Stdout(out.buffer, errors="replace", **settings)  # µ in an ASCII locale
     sys.stderr.reconfigure(errors="replace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
+    sys.excepthook = lambda _, error, __: sys.stderr.write(redact_text("".join(traceback.format_exception(error))))
+    for stop in _STOPPING:
+        if (stop, signal.getsignal(stop)) != (signal.SIGHUP, signal.SIG_IGN):  # as nohup leaves it
+            signal.signal(stop, _stop)
     code = main(sys.argv[1:])
     gc.freeze()  # or Python would spend a fifth of a second on collecting what the exit frees anyway
     sys.exit(code)

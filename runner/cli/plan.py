@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser
 from runner.cli.request import add_config_flags, read_request
+from runner.redaction import redact
 from runner.units import counted
 
 if TYPE_CHECKING:
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def _row(case: "Case") -> dict[str, object]:
-    row = {"case": case.name, "bench": case.bench, "axes": case.axes, "device": case.device, "skip": case.skip}
-    return {**row, **(case.resources or {})}
+    row = {"case": case.name, "bench": case.bench, "axes": redact(case.axes), "device": case.device}
+    return {**row, "skip": redact(case.skip), **(case.resources or {})}
 
 
 def _line(case: "Case", with_host: bool) -> str:
@@ -24,7 +25,7 @@ def _line(case: "Case", with_host: bool) -> str:
             f"{used['registers']} registers, {used['shared_bytes']:,} B shared, {used['local_bytes']:,} B local"
         )
     if case.skip:
-        parts.append(f"skipped: {case.skip}")
+        parts.append(f"skipped: {redact(case.skip)}")
     return "  ".join(parts)
 
 

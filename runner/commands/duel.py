@@ -1,7 +1,6 @@
 """Two jobs measured in pairs until every case is decided. `ab` is one duel, and `bisect` several."""
 
 import contextlib
-import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +23,7 @@ from runner.errors import ConfigError
 from runner.plan.case import Case
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
-from runner.results.writer import writing
+from runner.results.writer import append_log
 from runner.units import Scalar, counted
 
 # Processes differ more than samples do, so the time goes into many short rounds.
@@ -111,8 +110,7 @@ class Duel:
         self.writers = [self._session.create_run_of(number + index, job) for index, job in enumerate(sides)]
         for writer, log in zip(self.writers, logs, strict=True):
             if log:
-                with writing(writer.path):
-                    shutil.copy(log, writer.path / "logs" / "build.log")
+                append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
 
     def _can_take_turns(self, cases: Sequence[Case], firsts: Sequence[Result]) -> bool:
         """On a GPU, two contexts would cost memory and switches, and its times are steady anyway.

@@ -15,7 +15,6 @@ from runner.execute.launchers import Launched, detect_launch
 from runner.execute.local import LocalHost
 from runner.execute.runtime import Runtime
 from runner.protocol import Machine
-from runner.redaction import redact_text
 
 
 @contextlib.contextmanager
@@ -57,7 +56,7 @@ def _lead(
         leader.gather(fingerprint(configs))
         finished = work(Fleet(local, leader))
     except BaseException as error:
-        leader.close(exit_code_of(error), redact_text(str(error)) or "the first host was interrupted")
+        leader.close(exit_code_of(error), str(error) or "the first host was interrupted")
         raise
     leader.close(finished.exit_code, None)
     return finished

@@ -7,7 +7,7 @@ from runner.commands.session import Command, Session
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError
 from runner.importers.imported import Imported
-from runner.redaction import redact, redact_variables
+from runner.redaction import redact_variables
 
 
 class ImportCommand(Command):
@@ -35,7 +35,7 @@ class ImportCommand(Command):
 
     def create_runs(self, session: Session) -> None:
         config = {**self._labels, **({"mlflow": self.mlflow.model_dump()} if self.mlflow.model_fields_set else {})}
-        self._writer = session.create_run(0, config=redact(config), environment=self._environment)
+        self._writer = session.create_run(0, config=config, environment=self._environment)
 
     def measure(self, session: Session) -> None:
         for result in self._imported.results:

@@ -18,7 +18,6 @@ from runner.errors import ClusterError, ConfigError, StorageError
 from runner.execute.fleet import Fleet
 from runner.execute.ledger import Ledger
 from runner.plan.sources import hash_sources
-from runner.redaction import redact
 from runner.results.environment import git_state
 from runner.results.folder import open_runs
 from runner.results.verdicts import Verdict
@@ -80,15 +79,15 @@ class Session:
 
     def create_run_of(self, number: int, job: Job) -> RunWriter:
         """A job that will run elsewhere describes its machine once it is there."""
-        config = redact(dump_config(job.config))
         environment = describe_environment(self._fleet, job) if self._fleet else git_state(job.home)
         if number == 0 and (problem := environment.get("git_problem")):
             self.listener.notice(f"note: no commit is recorded, since git says: {problem}")
+        config = dump_config(job.config)
         writer = self.create_run(
             number, config=config, environment=environment, swept=job.swept, sources=hash_sources(job.config)
         )
-        writer.keep_text(".hydra/config.yaml", as_yaml(repeatable(config)))
-        writer.keep_text(".hydra/overrides.yaml", as_yaml(redact(list(job.overrides))))
+        writer.keep_text(".hydra/config.yaml", as_yaml(repeatable(writer.info.config)))
+        writer.keep_text(".hydra/overrides.yaml", as_yaml(list(job.overrides)))
         return writer
 
     def ledger_of(self, writer: RunWriter) -> Ledger:

@@ -27,9 +27,9 @@ from runner.config.schema import Mlflow
 from runner.errors import ConfigError, KernrigError, Terminated
 from runner.execute.launchers import detect_launch
 from runner.plan.case import Case
-from runner.redaction import REDACTED, redact_text, redact_variables
+from runner.redaction import REDACTED, redact_variables
 from runner.results.folder import open_run
-from runner.results.writer import write_atomically
+from runner.results.writer import append_log
 
 # A launcher pickles its task into a file, but hands the environment on without storing it.
 _SECRETS_VARIABLE = "KERNRIG_JOB_SECRETS"
@@ -63,7 +63,7 @@ class _Task:
             raise SystemExit(143) from None  # with no result, since Slurm may yet requeue the job
         except Exception as error:
             text = " ".join(str(error).split()) if isinstance(error, KernrigError) else traceback.format_exc()
-            write_atomically(path / _ERROR_FILE, redact_text(text))
+            append_log(path / _ERROR_FILE, f"{text}\n")
             return 1
         finally:
             signal.signal(signal.SIGTERM, before)

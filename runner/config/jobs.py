@@ -21,7 +21,7 @@ from runner.config.request import Request
 from runner.config.resolve import Job, resolve
 from runner.config.validation import refuse
 from runner.errors import ConfigError
-from runner.redaction import redact_argument, redact_variables
+from runner.redaction import redact, redact_argument, redact_variables
 from runner.units import Scalar, parse_value
 
 
@@ -32,7 +32,7 @@ def _as_axis(override: Override) -> tuple[str, Scalar | None]:
         value = str(parse_value(value).value)
     if override.is_verbatim:
         value = redact_variables({key[-1]: value})[key[-1]]
-    return key[1] if key[0] in ("axes", "env") and len(key) == 2 else override.name, value
+    return key[1] if key[0] in ("axes", "env") and len(key) == 2 else override.name, redact(value)
 
 
 class Jobs:

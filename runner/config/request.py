@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.redaction import redact_argument
+from runner.redaction import redact_argument, redact_command_line
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Request:
 
     def recorded(self) -> list[str]:
         """The command that is stored with the run."""
-        return [redact_argument(word) for word in ("kernrig", *(self.command_line or self._words()))]
+        return redact_command_line(["kernrig", *(self.command_line or self._words())])
 
     def as_word(self) -> str:
         """As one side of `ab`."""

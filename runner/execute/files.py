@@ -6,9 +6,8 @@ import shutil
 from pathlib import Path
 
 from runner.execute.profilers import REPORT_STEM
-from runner.redaction import redact_text
 from runner.results.records import Metrics
-from runner.results.writer import write_atomically, writing
+from runner.results.writer import append_log, write_atomically, writing
 
 
 class CaseFiles:
@@ -19,11 +18,7 @@ class CaseFiles:
         self.kept: list[tuple[int, str]] = []
 
     def log(self, rank: int, text: str) -> None:
-        path = self.folder / self.logs.setdefault(rank, f"logs/{self.stem}.rank{rank}.log")
-        with writing(path):
-            path.parent.mkdir(exist_ok=True)
-            with path.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(redact_text(text))
+        append_log(self.folder / self.logs.setdefault(rank, f"logs/{self.stem}.rank{rank}.log"), text)
 
     def keep(self, rank: int, path: Path) -> None:
         name = f"traces/{self.stem}.rank{rank}.{path.name}"

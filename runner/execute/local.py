@@ -25,6 +25,7 @@ from runner.execute.pipes import CappedText, Reader, Writer, by_line
 from runner.execute.profilers import REPORT_STEM, tool_command
 from runner.execute.runtime import Runtime
 from runner.execute.variables import LOOPBACK, worker_command, worker_environment
+from runner.redaction import REDACTED, redact_text, redact_variables
 
 _IDLE_SERVERS = 3  # each holds an import of torch
 
@@ -44,6 +45,17 @@ def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> Non
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if pid:
             (os.killpg if group else os.kill)(pid, number)
+
+
+def _is_hidden(name: str, shown: str) -> bool:
+    """A search path is needed to start, and can only hold a secret's text by chance."""
+    return REDACTED in shown and not name.endswith(("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE))
+
+
+def _redact_file(path: Path) -> None:
+    text = os.fsdecode(path.read_bytes())
+    if (safe := redact_text(text)) != text:
+        path.write_bytes(os.fsencode(safe))
 
 
 class LocalHost:
@@ -129,6 +141,8 @@ class LocalHost:
         # A profiler does not see what a forked process does.
         tool = tool_command(Profile.model_validate(startup.profile), worker.scratch / REPORT_STEM, startup.on_gpu)
         rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
+        hidden = {name: env.pop(name) for name, shown in redact_variables(env).items() if _is_hidden(name, shown)}
+        worker.orders.write(protocol.encode(protocol.Secrets(env=hidden)))
         command = worker_command("keeper", *tool, *rank, python=startup.python)
         worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)
 
@@ -171,6 +185,8 @@ class LocalHost:
     def _hand_over_files(self, worker: _Worker) -> None:
         for path in sorted(worker.scratch.glob("*")):
             if path.is_file():
+                if path.suffix == ".json":
+                    _redact_file(path)
                 worker.deliver(File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name)))
 
     def _send(self, number: int, message: protocol.Message) -> None:

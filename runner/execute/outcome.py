@@ -17,7 +17,6 @@ from runner.plan.case import Case
 from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors
 from runner.protocol import LoadedCode
-from runner.redaction import redact_text
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
 from runner.results.records import Method, Metrics, RankResult, Result, Trace
@@ -162,8 +161,6 @@ def conclude(
             fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
-    if "reason" in fields:
-        fields["reason"] = redact_text(fields["reason"])
     methods = (measurement.method for measurement in outcome.measurements)
     nodes = {rank: method.get("numa_node") for rank, method in enumerate(methods) if method.get("numa_local")}
     ranks = [

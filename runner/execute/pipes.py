@@ -1,9 +1,11 @@
 """Reading and writing that never holds up the event loop, whatever the process at the other end does."""
 
 import asyncio
-import codecs
 import os
+import re
 from collections.abc import Callable
+
+from runner.redaction import redact_text
 
 MAX_OUTPUT_BYTES = 1 << 20  # of one rank in one case
 _TAIL_BYTES = 16 << 10
@@ -98,28 +100,40 @@ def by_line(consume: Callable[[bytes], None]) -> Callable[[bytes], None]:
 
 
 class CappedText:
-    """Passes on the beginning of a stream and, when flushed, its end. The middle of a flood is dropped."""
+    """Passes on the beginning of a stream and, when flushed, its end. The middle of a flood is dropped.
+
+    The text is redacted, so it is passed on in whole lines and cut between words: half a secret is not recognised.
+    """
 
     def __init__(self, consume: Callable[[str], None]) -> None:
         self._consume = consume
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._seen = 0
-        self._held = 0
-        self._tail = b""
+        self._dropped = 0
+        self._held = bytearray()
+
+    def _pass_on(self, end: int) -> None:
+        if end:
+            self._consume(redact_text(self._held[:end].decode(errors="replace")))
+            del self._held[:end]
 
     def feed(self, data: bytes) -> None:
+        self._held += data
         if self._seen < MAX_OUTPUT_BYTES:
-            self._consume(self._decoder.decode(data))
-        else:
-            self._held += len(data)
-            self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        self._seen += len(data)
+            self._seen += len(data)
+            is_last = self._seen >= MAX_OUTPUT_BYTES
+            ends = (b"\n", b"\r", *([b" "] if is_last else []))
+            self._pass_on(1 + max(self._held.rfind(end, -len(data)) for end in ends))
+        elif (excess := len(self._held) - _TAIL_BYTES) > 0:
+            self._dropped += excess
+            del self._held[:excess]
 
     def flush(self) -> None:
-        if self._held:
-            gap = f"\n[{self._held - len(self._tail):,} bytes of output are left out]\n"
-            self._consume(gap + self._tail.decode(errors="replace"))
-        self._held, self._tail = 0, b""
+        if self._dropped:
+            cut = word.end() if (word := re.match(rb"\S*\s", self._held)) else 0
+            del self._held[:cut]
+            self._consume(f"\n[{self._dropped + cut:,} bytes of output are left out]\n")
+        self._dropped = 0
+        self._pass_on(len(self._held))
 
     def begin_case(self) -> None:
         self._seen = 0

@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 
-from runner.redaction import redact
 from runner.report.cluster import pair_maps, suspect_lines
 from runner.report.failures import find_failures, run_logs
 from runner.report.grids import grid_maps
@@ -98,7 +97,7 @@ def _about(run: Run) -> dict[str, str]:
     facts = {"status": info.status, "command": shlex.join(info.command)}
     facts["started"] = info.started_iso or ""
     details = {"swept": info.swept, "tags": info.config.get("tags", {}), **info.environment}
-    return {name: value for name, value in (facts | flatten(redact(details))).items() if value}
+    return {name: value for name, value in (facts | flatten(details)).items() if value}
 
 
 @cache

@@ -22,7 +22,7 @@ _ZERO_WIDTH_SPACE = "&#8203;"
 
 def _escape(text: str) -> str:
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
-    text = re.sub(r"[&<>]|@|#(?=\d)|:(?=//|\w+:)|(?<=www)\.", _defused, text)
+    text = re.sub(r"[&<>]|@|#(?=\d)|:(?=//|\w+:)|(?<=www)\.|(?<=[Gg][Hh])-(?=\d)", _defused, text)
     return text.strip()
 
 

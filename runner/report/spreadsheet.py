@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import asdict, fields
 
 from runner.results.flat import as_text
@@ -11,15 +12,17 @@ from runner.results.verdicts import Verdict
 from runner.units import AxisValue, Scalar
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")  # readers cut a cell at a NUL, or refuse the file
 
 
 def _cell(value: AxisValue | None) -> Scalar | None:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
     if isinstance(value, bool | tuple):
         return as_text(value)
-    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 
 def _render(columns: list[str], rows: list[Cells]) -> str:

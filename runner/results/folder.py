@@ -11,6 +11,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from runner.errors import ConfigError, suggest
+from runner.redaction import redact_text
 from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo
 from runner.results.verdicts import StoredVerdicts, Verdict, place_of
 
@@ -99,11 +100,13 @@ def _read(path: Path) -> bytes:
 
 def _parse(record: type[R], data: bytes, place: str) -> R:
     try:
-        return record.model_validate_json(data)
+        parsed = record.model_validate_json(data)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise ConfigError(f"{place} is damaged: {f'{field}: ' if field else ''}{first['msg']}") from None
+    text = data.decode()  # it may have been stored before its secret was known for one
+    return parsed.redacted() if record is RunInfo or redact_text(text) != text else parsed
 
 
 def is_json(line: bytes) -> bool:

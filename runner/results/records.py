@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, WrapValidator
 from typing_extensions import TypedDict
 
+from runner.redaction import redact, redact_command_line
 from runner.units import AxisValue, Scalar
 
 FORMAT = 1
@@ -17,6 +18,13 @@ Metrics = dict[str, int | float]
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    # Fields that other things are found by. A variable such as STEP_KEY may hold the same word by chance.
+    identifiers: ClassVar[frozenset[str]] = frozenset()
+
+    def redacted(self) -> Self:
+        data = self.model_dump(mode="json")
+        safe = redact({name: value for name, value in data.items() if name not in self.identifiers})
+        return self if data | safe == data else self.model_validate(data | safe)
 
 
 class Method(TypedDict, total=False):
@@ -145,6 +153,11 @@ class Trace(Record):
 class Result(Record):
     """One line of results.jsonl."""
 
+    identifiers = frozenset(
+        {"case", "bench", "kind", "host", "device", "status", "x", "baseline", "baseline_case", "samples_file", "files"}
+        | {"trace", "warning_codes"}
+    )
+
     case: str
     bench: str
     kind: str
@@ -189,6 +202,8 @@ class Result(Record):
 class RunInfo(Record):
     """run.json. `config` is a dumped Config with secrets redacted; an imported run has an empty one."""
 
+    identifiers = frozenset({"id", "status", "sources", "loaded"})
+
     format: int = FORMAT
     id: str  # a sweep's job is "<sweep id>/<number>"
     status: RunStatus
@@ -200,6 +215,13 @@ class RunInfo(Record):
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
     loaded: dict[str, str] = {}  # likewise for the user's modules, as the workers really imported them
     suspects: list[Suspect] = []
+
+    def redacted(self) -> Self:
+        safe = super().redacted()
+        commit = {name: value for name, value in self.environment.items() if name == "git_commit"}
+        return safe.model_copy(
+            update={"command": redact_command_line(self.command), "environment": {**safe.environment, **commit}}
+        )
 
     @property
     def started_iso(self) -> str | None:

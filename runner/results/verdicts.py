@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, get_args
 
+from runner.redaction import redact
 from runner.results.records import Record, Result
 
 Word = Literal["failed", "slower", "missing", "inconclusive", "new", "same", "faster"]  # the worst first
@@ -24,6 +25,9 @@ class Verdict:
     new_us: float | None = None
     rounds: int = 0
     reason: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", redact(self.reason))
 
 
 class StoredVerdicts(Record):

@@ -1,4 +1,4 @@
-"""Writing run folders, so that a kill at any moment leaves them readable."""
+"""Writing run folders, so that they hold no secret, and a kill at any moment leaves them readable."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.errors import ConfigError, StorageError
+from runner.redaction import redact_text
 from runner.results.folder import (
     LATEST,
     LOCK_FILE,
@@ -46,6 +47,13 @@ def write_atomically(path: Path, text: str) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def append_log(path: Path, text: str) -> None:
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(redact_text(text))
 
 
 def new_folder(output_dir: Path) -> Path:
@@ -118,7 +126,7 @@ def _provisional_file(folder: Path, result: Result) -> Path:
 
 def keep_provisional(folder: Path, result: Result) -> None:
     """It stands for a long case until that has its result."""
-    write_atomically(_provisional_file(folder, result), result.model_dump_json())
+    write_atomically(_provisional_file(folder, result), result.redacted().model_dump_json())
 
 
 class RunWriter:
@@ -155,10 +163,11 @@ class RunWriter:
         return cls(run.path, run.info)
 
     def update(self, **changes: Any) -> None:
-        self.info = self.info.model_copy(update=changes)
+        self.info = self.info.model_copy(update=changes).redacted()
         write_atomically(self.path / RUN_FILE, self.info.model_dump_json(indent=2) + "\n")
 
     def append(self, result: Result, samples: Samples | None = None) -> Result:
+        result = result.redacted()
         if samples is not None:
             name = f"samples/{file_stem(*result.key)}.json"
             with writing(self.path / name):

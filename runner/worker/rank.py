@@ -16,6 +16,7 @@ import torch
 
 from runner import protocol
 from runner.errors import KernrigError, Skip
+from runner.redaction import redact_text, remember
 from runner.worker.case import run_case
 from runner.worker.devices.base import Device
 from runner.worker.devices.cpu import CpuDevice
@@ -98,6 +99,8 @@ class Rank:
 
     def _obey(self, order: protocol.Message) -> None:
         match order:
+            case protocol.Secrets():
+                os.environ.update(order.env)
             case protocol.Probe():
                 self._send(probe())
             case protocol.Compile():
@@ -144,14 +147,15 @@ class Rank:
             summary += f" ({os.path.basename(theirs[-1].filename)}:{theirs[-1].lineno})"
         return protocol.Failed(
             cause=classify(error, self._team.size > 1),
-            summary=_printable(summary[:2000]),
-            traceback=_printable("".join(traceback.format_exception(error))[-100_000:]),
+            summary=_printable(summary)[:2000],
+            traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,
         )
 
 
 def _printable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    remember(os.environ)  # the worker's own, with what the code has put there
+    return redact_text(text).encode(errors="replace").decode()
 
 
 def _flush_output() -> None:
