@@ -3,9 +3,11 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from runner.execute.signing import KEY_VARIABLE
+from runner.redaction import remember
 from runner.version import __version__
 
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -23,13 +25,14 @@ def worker_environment(
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in _LAUNCHERS and not name.startswith("TORCHELASTIC_")
+        if name not in (*_LAUNCHERS, KEY_VARIABLE) and not name.startswith("TORCHELASTIC_")
     }
     defaults = {**_DEFAULTS, **({"GLOO_SOCKET_IFNAME": interface} if interface else {})}
     if interface == LOOPBACK:
         defaults["NCCL_SOCKET_IFNAME"] = LOOPBACK
     merged = {name: value for name, value in {**defaults, **inherited, **env}.items() if value is not None}
     merged.pop("KINETO_USE_DAEMON", None)  # it starts CUPTI without being asked, whatever its value
+    remember(merged)  # a variant's, and those that a script has set since it imported kernrig
     root = str(Path(__file__).parents[2])
     if python:  # for the programs that its packages bring, and that its code starts
         merged["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(python), merged.get("PATH"))))
@@ -45,3 +48,8 @@ def worker_command(role: str, *arguments: object, direct: bool = True, python: s
         ours = {"python": sys.version_info[:2], "kernrig": __version__, "path": list(filter(None, sys.path))}
         start = [python, str(Path(__file__).parents[1] / "worker" / "guest.py"), json.dumps(ours)]
     return [*start, role, str(os.getpid() if direct else 0), *map(str, arguments)]
+
+
+def kept(command: Sequence[str | Path]) -> list[str | Path]:
+    """The command under a keeper, which ends all its processes when it ends, or when the calling thread does."""
+    return [sys.executable, "-P", Path(__file__).parents[1] / "worker" / "lifetime.py", str(os.getpid()), *command]

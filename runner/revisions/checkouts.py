@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -15,7 +15,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from runner.errors import ConfigError
+from runner.execute.variables import kept
 from runner.plan.sources import CACHE_KEPT_S, cache_root
+from runner.redaction import redact_shell_command, redact_text, remember
 from runner.results.writer import writing
 from runner.revisions.export import digest_of, export, lay_over, uncommitted
 from runner.revisions.git import Repository, plain_environment
@@ -23,6 +25,8 @@ from runner.trees import BORROWED, RENAMED
 
 WORKING_TREE = "."
 _LOG_LINES = 10
+_BUILT = "built"  # a link to the tree, once that is whole
+_OWNER_ONLY = 0o700  # a checkout can hold untracked files, and whatever a build makes of its environment
 
 
 class BuildFailed(ConfigError):
@@ -36,22 +40,34 @@ class Checkout:
 
 
 def _run_build(command: str, folder: Path, log: Path) -> int:
-    with log.open("wb") as output:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen(
-            command, shell=True, cwd=folder, env=plain_environment(), start_new_session=True, **streams
-        )  # type: ignore[call-overload]
+    remember(os.environ)
+    redact_shell_command(command)  # so that its secrets are known in its output
+    process = subprocess.Popen(
+        kept(["/bin/sh", "-c", command]),
+        cwd=folder,
+        env=plain_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+    with process, writing(log):
         try:
-            return int(process.wait())
+            log.unlink(missing_ok=True)
+            log.touch(0o600)
+            with log.open("w", encoding="utf-8", buffering=1) as file:
+                file.writelines(map(redact_text, process.stdout or ()))
         except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.terminate()
             raise
+    return process.returncode
 
 
 def _give_back(checkout: Path) -> None:
     for listed in (checkout / BORROWED, checkout / RENAMED):
-        with contextlib.suppress(OSError):
+        if listed.exists():
             for name in filter(None, listed.read_text().split("\0")):
                 Path(name).unlink(missing_ok=True)
             listed.unlink()
@@ -72,41 +88,61 @@ class Checkouts:
         self._open: dict[str, Checkout] = {}
 
     @contextlib.contextmanager
+    def _claimed(self, wanted: Path, commit: str) -> Iterator[Path]:
+        """A place in the cache for this command alone. One that holds another never waits, so two cannot deadlock."""
+        for number in itertools.count():
+            entry = wanted.with_name(f"{wanted.name}-{number}")
+            lock = FileLock(entry.with_suffix(".lock"))
+            with writing(entry), contextlib.suppress(Timeout):
+                lock.acquire(timeout=0)
+            if not lock.is_locked and not self._open:
+                self._notice(f"waiting for another command that uses {commit[:12]}")
+                lock.acquire()
+            if lock.is_locked:
+                break
+            self._notice(f"note: another command uses a build of {commit[:12]}, so this one takes its own")
+        try:
+            yield entry
+        finally:
+            lock.release()
+
+    def _build_in(self, entry: Path, build: str, commit: str, changed: list[Path]) -> None:
+        """Each attempt has a new folder, which nothing that is left of an earlier one can write to."""
+        root, log = self._repository.root, entry.with_suffix(".log")
+        shutil.rmtree(entry, ignore_errors=True)
+        try:
+            with writing(entry):
+                entry.mkdir(_OWNER_ONLY, exist_ok=True)
+                tree = Path(tempfile.mkdtemp(prefix="tree-", dir=entry))
+            export(root, commit, tree, self._notice)
+            lay_over(root, changed, tree)
+            self._notice(f"building {'the working tree' if changed else self._repository.subject(commit)}")
+            if code := _run_build(build, tree, log):
+                end = "\n".join(log.read_text(encoding="utf-8").splitlines()[-_LOG_LINES:])
+                raise BuildFailed(f"--build exited with {code} for {commit[:12]}. Its log is {log}, and ends:\n{end}")
+            with writing(entry):
+                (entry / _BUILT).symlink_to(tree.name)
+        except BaseException:
+            shutil.rmtree(entry, ignore_errors=True)
+            raise
+
+    @contextlib.contextmanager
     def _built(self, build: str, commit: str, changed: list[Path]) -> Iterator[Checkout]:
         """It is built where it stays, since builds store their paths."""
-        root, folder = self._repository.root, cache_root().resolve() / "revisions"
-        key = hashlib.sha256(os.fsencode(f"{root}\0{build}\0{digest_of(changed)}")).hexdigest()[:12]
-        entry = folder / f"{commit[:12]}-{key}"
-        checkout, is_whole = Checkout(entry / "tree", entry.with_suffix(".log")), entry / "built"
+        folder = cache_root().resolve() / "revisions"
+        key = hashlib.sha256(os.fsencode(f"{self._repository.root}\0{build}\0{digest_of(changed)}")).hexdigest()[:12]
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(entry.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            self._notice(f"waiting for another command that uses {commit[:12]}")
-            lock.acquire()
-        try:
-            if not is_whole.exists():
+        with self._claimed(folder / f"{commit[:12]}-{key}", commit) as entry:
+            if not (entry / _BUILT).exists():
                 _forget_unused(folder)
-                shutil.rmtree(entry, ignore_errors=True)
-                export(root, commit, checkout.folder, self._notice)
-                lay_over(root, changed, checkout.folder)
-                self._notice(f"building {'the working tree' if changed else self._repository.subject(commit)}")
-                if code := _run_build(build, checkout.folder, log := entry.with_suffix(".log")):
-                    end = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
-                    raise BuildFailed(
-                        f"--build exited with {code} for {commit[:12]}. Its log is {log}, and ends:\n{end}"
-                    )
-                is_whole.touch()
-            for path in (entry, entry.with_suffix(".log")):
-                path.touch()
-            _give_back(checkout.folder)
+                self._build_in(entry, build, commit, changed)
+            checkout = Checkout((entry / _BUILT).resolve(), entry.with_suffix(".log"))
+            with writing(entry):
+                for path in (entry, entry.with_suffix(".log")):
+                    path.touch()
+                _give_back(checkout.folder)
             yield checkout
-        finally:
-            if not is_whole.exists():
-                shutil.rmtree(entry, ignore_errors=True)
-            lock.release()
 
     @contextlib.contextmanager
     def _made(self, revision: str) -> Iterator[Checkout]:

@@ -49,7 +49,8 @@ def _export(store: Path, working: Path, commit: str, target: Path, notice: Calla
         shutil.copy(store / "shallow", own)
     # The user's repository does the reading, since it knows its filters and where to fetch what a partial clone lacks.
     settings = (word for setting in _WHOLE_TREE for word in ("-c", setting))
-    git(target, *source, *settings, "read-tree", "-u", "--reset", commit, env={"GIT_INDEX_FILE": str(own / "index")})
+    index = {"GIT_INDEX_FILE": str(own / "index")}
+    git(target, *source, *settings, "read-tree", "-u", "--reset", commit, env=index, is_long=True)
     (own / "HEAD").write_text(f"{commit}\n")
     tags = git(target, *source, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
     (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")  # builds take versions from them
@@ -101,3 +102,5 @@ def lay_over(root: Path, paths: list[Path], target: Path) -> None:
         if path.is_file() or path.is_symlink():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy, follow_symlinks=False)
+            if not copy.is_symlink():
+                copy.chmod(copy.stat().st_mode & 0o700)

@@ -5,8 +5,10 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner.errors import ConfigError
+from runner.execute.variables import kept
 
 # A hook of git's has these set for the repository that runs it.
 _OF_ONE_REPOSITORY = (
@@ -27,21 +29,24 @@ def plain_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
 
 
-def git(folder: Path, *words: str | Path, feed: str = "", env: Mapping[str, str] | None = None) -> str:
+def git(
+    folder: Path, *words: str | Path, feed: str = "", env: Mapping[str, str] | None = None, is_long: bool = False
+) -> str:
+    """`is_long` is for a command that can run filters or fetch, which must not go on once kernrig has ended."""
     command = ["git", "--no-optional-locks", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *words]
     try:
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            env={**plain_environment(), **(env or {})},
-            input=os.fsencode(feed),
-            capture_output=True,
-        )
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        variables = {**plain_environment(), **(env or {})}
+        with subprocess.Popen(kept(command) if is_long else command, cwd=folder, env=variables, **pipes) as process:
+            try:
+                output, errors = process.communicate(os.fsencode(feed))
+            finally:
+                process.terminate()
     except OSError as error:
         raise GitError(f"cannot run git: {error.strerror}") from None
-    if done.returncode:
-        raise GitError(f"git failed in {folder}: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    if process.returncode:
+        raise GitError(f"git failed in {folder}: {errors.decode(errors='replace').strip()}")
+    return os.fsdecode(output).removesuffix("\n")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
@@ -48,9 +49,10 @@ def end_all(*_: object) -> NoReturn:
 
 
 def keep(command: Sequence[str]) -> NoReturn:
-    """Run a worker that no server forks, end what it leaves behind, and end as it did."""
+    """Run a command, end what it leaves behind, and end as it did."""
     adopt_orphans()
     signal.signal(signal.SIGTERM, end_all)
+    signal.signal(signal.SIGINT, end_all)
     code = subprocess.call(command)
     end_children()
     if code < 0:
@@ -59,3 +61,8 @@ def keep(command: Sequence[str]) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.kill(os.getpid(), -code)
     os._exit(code)
+
+
+if __name__ == "__main__":  # as a script it needs no more of kernrig, so the command's environment stays as it is
+    die_with(int(sys.argv[1]), signal.SIGTERM)
+    keep(sys.argv[2:])
