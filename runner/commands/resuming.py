@@ -10,6 +10,7 @@ from runner.commands.listener import Listener
 from runner.commands.measuring import Attempt, Measuring, attempts_for
 from runner.commands.planning import describe_environment, plan_jobs
 from runner.commands.session import Command, Session
+from runner.config.fields import PARCEL_SUFFIX
 from runner.config.profiling import apply_profile_mode
 from runner.config.resolve import Job
 from runner.config.schema import Mlflow
@@ -28,6 +29,8 @@ def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
     # A module may have been loaded on another host, or from a folder that has been cleared since.
     loaded = {path: digest for path, digest in run.info.loaded.items() if Path(path).exists()}
     if changed := changed_sources({**loaded, **run.info.sources}):
+        if any(path.endswith(PARCEL_SUFFIX) and not Path(path).exists() for path in changed):
+            raise ConfigError(f"{run.id} has ended, so its functions were not kept. Call runner.bench again")
         raise ConfigError(
             f"{', '.join(changed)} changed since {run.id} began, so its results would not belong together"
         )
@@ -54,7 +57,7 @@ def remaining(run: Run, cases: Sequence[Case], rounds: int, retry: bool) -> list
     attempts = []
     for attempt in attempts_for(cases, rounds):
         earlier = done.get((*key(attempt.case.name, attempt.case.host, attempt.case.device), attempt.round))
-        if earlier is None or (retry and (earlier.failed or earlier.given_up)):
+        if earlier is None or earlier in run.provisional or (retry and (earlier.failed or earlier.given_up)):
             attempts.append(attempt._replace(earlier=earlier))
     # Retries last, or three that fail again would once more keep the cases that were given up from their turn.
     return sorted(attempts, key=lambda attempt: bool(attempt.earlier and attempt.earlier.failed))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,7 @@ LATEST = "latest"
 
 VERDICTS_FILE = "verdicts.json"
 TAGGED = "tag:"
+_ID = re.compile(r"\d{8}-\d{6}-\d{3}-[0-9a-f]{4}")
 
 R = TypeVar("R", bound=Record)
 
@@ -61,6 +63,11 @@ class Run:
     @cached_property
     def results(self) -> list[Result]:
         return self.winners.results if self.winners else read_results(self.path / RESULTS_FILE)
+
+    @cached_property
+    def provisional(self) -> list[Result]:
+        """Those of its results that stand for a long case which has not ended."""
+        return _read_provisional(self.path)
 
     @cached_property
     def verdicts(self) -> list[Verdict] | None:
@@ -117,6 +124,14 @@ def is_json(line: bytes) -> bool:
     return True
 
 
+def _read_provisional(folder: Path) -> list[Result]:
+    results = []
+    for file in sorted(folder.glob(f"*{PROVISIONAL_SUFFIX}")):
+        with contextlib.suppress(FileNotFoundError):  # the case has just ended
+            results.append(_parse(Result, file.read_bytes(), str(file)))
+    return results
+
+
 def read_results(path: Path) -> list[Result]:
     """The latest result for each key. A last line that a kill tore is left out; any other damage is an error."""
     if not path.exists():
@@ -130,10 +145,7 @@ def read_results(path: Path) -> list[Result]:
             result = _parse(Result, line, f"{path}:{number}")
             results.pop((result.case, result.replaces_host, result.device, result.round), None)
             results[result.key] = result
-    for file in sorted(path.parent.glob(f"*{PROVISIONAL_SUFFIX}")):
-        with contextlib.suppress(FileNotFoundError):  # the case has just ended
-            result = _parse(Result, file.read_bytes(), str(file))
-            results[result.key] = result
+    results.update((result.key, result) for result in _read_provisional(path.parent))
     return list(results.values())
 
 
@@ -168,11 +180,27 @@ def _holds_run(path: Path) -> bool:
         return False
 
 
+def stored_id(folder: Path) -> str | None:
+    """The id of a run or sweep, whatever its folder is called by now."""
+    if _ID.fullmatch(folder.name):
+        return folder.name
+    try:
+        stored = (open_sweep(folder) or open_run(folder).info).id
+    except ConfigError:
+        return None
+    return stored if _ID.fullmatch(stored) else None
+
+
 def list_folders(output_dir: Path) -> list[Path]:
-    """The runs and sweeps under `output_dir`, oldest first."""
+    """The runs and sweeps under `output_dir`, oldest first. `latest` counts only if it is its run's only copy."""
     if not output_dir.is_dir():
         return []
-    return sorted(path for path in output_dir.iterdir() if path.name != LATEST and _holds_run(path))
+    paths = [path for path in output_dir.iterdir() if not path.name.startswith(f".{LATEST}") and _holds_run(path)]
+    ids = {path: stored_id(path) or "" for path in paths if path.name != LATEST}
+    latest = output_dir / LATEST
+    if latest in paths and not latest.is_symlink() and (own := stored_id(latest) or "") not in ids.values():
+        ids[latest] = own
+    return sorted(ids, key=lambda path: (ids[path], path.name))
 
 
 def has_tags(run: Run, tags: Iterable[str]) -> bool:
@@ -190,11 +218,21 @@ def is_paired(folder: Path) -> bool:
 
 def _latest_tagged(tag: str, output_dir: Path, other_than: Path | None) -> Path:
     for folder in reversed(list_folders(output_dir)):
-        with contextlib.suppress(ConfigError):  # a damaged folder is no baseline
+        try:
             runs = [] if folder.resolve() == other_than or is_paired(folder) else open_runs(folder)
-            if runs and all(has_tags(run, [tag]) and run.info.status in ("finished", "failed") for run in runs):
-                return folder.resolve()
+        except ConfigError as error:
+            raise ConfigError(f"{error}. It may be the last run with the tag {tag}, so move it away") from None
+        if runs and all(has_tags(run, [tag]) and run.info.status in ("finished", "failed") for run in runs):
+            return folder.resolve()
     raise ConfigError(f"no {'other ' if other_than else ''}run in {output_dir} has ended with the tag {tag}")
+
+
+def _followed(path: Path) -> Path:
+    """Where a copy has made a folder of the link `latest`, that still means the last of the runs beside it."""
+    if path.name != LATEST or path.is_symlink():
+        return path.resolve()
+    beside = [folder for folder in list_folders(path.parent) if folder.name == LATEST or _ID.fullmatch(folder.name)]
+    return (beside[-1] if beside else path).resolve()
 
 
 def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None = None) -> Path:
@@ -203,7 +241,7 @@ def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None
         return _latest_tagged(str(reference).removeprefix(TAGGED), output_dir, other_than)
     for candidate in (Path(reference).expanduser(), output_dir / reference):
         if _holds_run(candidate):
-            return candidate.resolve()
+            return _followed(candidate)
     folders = list_folders(output_dir)
     if str(reference) == LATEST and folders:
         return folders[-1].resolve()

@@ -1,6 +1,7 @@
 """Writing run folders, so that they hold no secret, and a kill at any moment leaves them readable."""
 
 import contextlib
+import filecmp
 import hashlib
 import os
 import re
@@ -27,6 +28,7 @@ from runner.results.folder import (
     Samples,
     is_json,
     list_folders,
+    stored_id,
 )
 from runner.results.records import Result, RunInfo, SweepInfo
 
@@ -67,23 +69,45 @@ def new_folder(output_dir: Path) -> Path:
     return path
 
 
+def _is_copy(copy: Path, original: Path) -> bool:
+    files = (path.relative_to(copy) for path in copy.rglob("*") if not path.is_dir())
+    return all((original / name).is_file() and filecmp.cmp(copy / name, original / name, False) for name in files)
+
+
+def _clear_away(latest: Path, suffix: str) -> None:
+    """A copy that followed links has made a folder of it. That is deleted only if its run has all that it holds."""
+    original = latest.with_name(stored_id(latest) or LATEST)
+    if not original.exists():
+        latest.rename(original)
+    elif original != latest and _is_copy(latest, original):
+        shutil.rmtree(latest)
+    else:
+        latest.rename(latest.with_name(f".{LATEST}.before-{suffix}"))
+
+
 def mark_latest(folder: Path) -> None:
-    draft = folder.with_name(f".{LATEST}.{folder.name}")
+    latest, draft = folder.with_name(LATEST), folder.with_name(f".{LATEST}.{folder.name}")
     try:
+        if latest.is_dir() and not latest.is_symlink():
+            _clear_away(latest, folder.name)
         draft.symlink_to(folder.name)
-        draft.replace(folder.with_name(LATEST))
-    except OSError:  # without links, `latest` still finds the newest folder by its name
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        draft.replace(latest)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        if latest.is_dir():  # with none, as where there are no links, `latest` is found by its id
+            raise ConfigError(
+                f"cannot move {latest}, which would stand for an older run: {error.strerror}. "
+                "Remove it, or choose another output_dir="
+            ) from None
 
 
 def discard(folder: Path) -> None:
     """Remove a folder in which nothing was measured. `latest` goes back to the newest that is left."""
     shutil.rmtree(folder, ignore_errors=True)
-    if left := list_folders(folder.parent):
-        mark_latest(left[-1])
-    elif folder.with_name(LATEST).is_symlink():
-        folder.with_name(LATEST).unlink(missing_ok=True)
+    if folder.with_name(LATEST).resolve() == folder:
+        folder.with_name(LATEST).unlink()
+        if left := list_folders(folder.parent):
+            mark_latest(left[-1])
 
 
 def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
@@ -177,7 +201,8 @@ class RunWriter:
         with writing(self.path / RESULTS_FILE), (self.path / RESULTS_FILE).open("ab") as file:
             file.write(result.model_dump_json().encode() + b"\n")
         with writing(self.path):
-            _provisional_file(self.path, result).unlink(missing_ok=True)
+            for host in filter(None, (result.host, result.replaces_host)):
+                _provisional_file(self.path, result.model_copy(update={"host": host})).unlink(missing_ok=True)
         return result
 
     def snapshot(self) -> Run:

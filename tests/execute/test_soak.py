@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from runner.execute.soak import trend_pct
@@ -57,3 +59,14 @@ def test_the_trend_is_the_change_over_the_whole_soak_whatever_one_window_does():
     times = [95.0 + at for at in range(11)]
     times[0] = 50.0
     assert trend_pct([60.0 * at for at in range(11)], times) == pytest.approx(10)
+
+
+@pytest.mark.slow
+def test_resume_measures_an_interrupted_soak_again(kernrig, soak):
+    process = kernrig.start(soak, "measure.duration=8s", "mlflow.enabled=false")
+    wait_for(lambda: list(kernrig.folder.glob("outputs/*/*.unfinished.json")), "a window")
+    process.send_signal(signal.SIGINT)
+    assert "kernrig resume" in process.communicate()[1]
+    kernrig("resume")
+    (result,) = open_runs(kernrig.latest)[0].results
+    assert result.status == "ok" and result.elapsed_s >= 8
