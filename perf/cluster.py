@@ -14,7 +14,7 @@ from pathlib import Path
 import runner
 from runner import protocol
 from runner.execute.launchers import Launched
-from runner.execute.letters import Letter, WorkerMessage
+from runner.execute.letters import Finish, Letter, WorkerMessage
 from runner.execute.link import Link
 from tests.cluster.network import PORT, Network, why_no_namespaces
 
@@ -63,17 +63,19 @@ def messages(folder: Path) -> None:
 
 def carry_beats() -> None:
     arrivals: list[float] = []
-    done = threading.Event()
+    greeted, done = threading.Event(), threading.Event()
 
     def receive(letter: Letter) -> None:
+        if isinstance(letter, Finish):
+            greeted.set()
         if isinstance(letter, WorkerMessage):
             arrivals.append(time.perf_counter())
         if len(arrivals) == BEATS:
             done.set()
 
-    first, second = (
-        Link(Launched(index, 2, index, "localhost", PORT, index == 0, "perf"), 60, receive) for index in (0, 1)
-    )
+    first, second = (Link(Launched(index, 2, "localhost", PORT, True, "perf"), b"key", 60, receive) for index in (0, 1))
+    first.send(1, Finish(code=0, reason=None))  # so that the second knows whom it writes to
+    assert greeted.wait(120)
     beat = protocol.Beat(progress=(1, 1), waiting=True)
     for _ in range(BEATS):
         second.send(0, WorkerMessage(worker=0, message=beat))

@@ -150,13 +150,38 @@ class Compiled(Record):
     signature: Signature
 
 
-class Join(Record):
+class CaseName(Record):
+    """A case, as one host tells another which of its own is meant."""
+
+    job: int
+    bench: str
+    variant: str | None
+    values: dict[str, AxisValue | None] | None = None  # of its axes, only to look them up. None for a probe.
+    # What planning found, on which axes and `where` can depend:
+    device_type: Literal["cpu", "cuda"] = "cpu"
+    pool_size: int = Field(default=1, gt=0, le=1 << 20)
+    pair_size: int | None = Field(default=None, gt=0, le=1 << 20)
+    sm_count: int = Field(default=1, gt=0, le=1 << 16)
+    device_name: str = ""
+    hosts: int = 1
+
+
+class Place(Record):
+    """A rank's place in its group, which planning decides."""
+
+    rank: int = Field(ge=0)
+    world_size: int
+    device: str = Field(pattern=r"^(cpu|cuda:[0-9]{1,4})$")  # as its process calls it
+    shown_device: str  # as results do
+    cores: int | None = Field(gt=0)  # its share of the host's. None leaves it to OMP_NUM_THREADS.
+    group: str = Field(pattern="^[0-9a-f]{16}$")
+    spans_processes: bool  # of the launch
+
+
+class Join(Place):
     """Become a rank. Answered by Ready once the device is, and by Ready again after Connect."""
 
     type: Literal["join"] = "join"
-    rank: int
-    world_size: int
-    device: str
     threads: int | None  # None leaves it to OMP_NUM_THREADS
     threads_are_a_share: bool = False  # of the host's cores, and not the user's number
     backend: str | None  # None: no process group
@@ -184,18 +209,25 @@ class Turns(Record):
     core: int  # that both move to, if their code uses one thread
 
 
-class Task(Record):
-    type: Literal["task"] = "task"
+class Pass(Record):
+    """How to go through a case this time, which no config says."""
+
     case: str
+    passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
+    window: int | None = None  # its number in a soak
+    batch: int | None = Field(default=None, gt=0)  # `ab` gives both sides the same
+    full_budget_s: float | None = None  # where `ab` has cut measure.budget short: what it would have been
+    brief: bool = False  # an earlier process has made the slower parts of this case's check
+    hosts: tuple[int, ...] = ()  # the number of each rank's host
+
+
+class Task(Pass):
+    type: Literal["task"] = "task"
+    name: CaseName | None = Field(default=None, exclude=True)  # what another host is sent in its place
     benchmark: dict[str, Any]  # a dumped Benchmark: the variant's, with its settings
     values: dict[str, AxisValue | None]  # every axis, defaults included, with device_type and sm_count
     seed: int
     profile: dict[str, Any]
-    passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
-    batch: int | None = None  # `ab` gives both sides the same
-    full_budget_s: float | None = None  # where `ab` has cut measure.budget short: what it would have been
-    brief: bool = False  # an earlier process has made the slower parts of this case's check
-    hosts: tuple[int, ...] = ()  # the number of each rank's host
     tree: Tree | None = None
     turns: Turns | None = None
 

@@ -20,6 +20,8 @@ BISECTION_FILE = "bisection.json"
 
 
 class BisectCommand(PairedCommand):
+    sends_jobs = "revisions"
+
     def __init__(
         self, source: Jobs, ends: Sequence[str], words: Sequence[str], rules: Rules, build: str | None
     ) -> None:

@@ -2,18 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from runner.commands.finished import Finished
 from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
-from runner.config.settings import Timeout
-from runner.errors import exit_code_of
-from runner.execute.agreement import Fingerprint, fingerprint
+from runner.errors import ConfigError, exit_code_of
+from runner.execute.addresses import store_address
 from runner.execute.fleet import Fleet
 from runner.execute.launchers import Launched, detect_launch
 from runner.execute.local import LocalHost
 from runner.execute.runtime import Runtime
+from runner.execute.signing import KEY_CURE, read_key
 from runner.protocol import Machine
 
 
@@ -31,29 +33,39 @@ def probe_machine() -> Machine:
         return Fleet(local).survey(Benchmark())[0]
 
 
-def follow_if_launched(configs: Sequence[Config] | None) -> Finished | None:
-    """On every launched process but the first, serve until the run is over. None is for a config not known here."""
-    launched = detect_launch(os.environ)
-    if launched is None or launched.index == 0:
+def _launch(sends_jobs: str | None) -> tuple[Launched, bytes] | None:
+    """This process's place in its launch, and the key. `sends_jobs` names what has the first host make configs."""
+    if (launched := detect_launch(os.environ)) is None:
+        return None
+    if not (key := read_key(os.environ)) and sends_jobs:
+        raise ConfigError(
+            f"for {sends_jobs}, the first host has to send configs to the others, "
+            f"which run them only if they are signed. {KEY_CURE}"
+        )
+    return replace(launched, address=store_address(launched)), key
+
+
+def follow_if_launched(
+    configs: Sequence[Config], sends_jobs: str | None, secrets: Mapping[str, Any] | None = None
+) -> Finished | None:
+    """On every launched process but the first, serve until the run is over."""
+    if (launch := _launch(sends_jobs)) is None or launch[0].index == 0:
         return None
     from runner.execute.follower import follow
 
-    timeout = configs[0].timeout if configs else Timeout()
-    with local_host(configs or ()) as local:
-        return Finished(
-            None, follow(launched, local, fingerprint(configs) if configs else Fingerprint(), timeout.init_s)
-        )
+    with local_host(configs) as local:
+        return Finished(None, follow(*launch, local, configs, secrets or {}))
 
 
 def _lead(
-    launched: Launched, local: LocalHost, configs: Sequence[Config], work: Callable[[Fleet], Finished]
+    launched: Launched, key: bytes, local: LocalHost, configs: Sequence[Config], work: Callable[[Fleet], Finished]
 ) -> Finished:
     from runner.execute.leader import Leader
     from runner.execute.link import lost_after_s
 
-    leader = Leader(launched, local, configs[0].timeout.init_s, lost_after_s(configs[0].timeout.op_s))
+    leader = Leader(launched, key, local, configs[0].timeout.init_s, lost_after_s(configs[0].timeout.op_s))
     try:
-        leader.gather(fingerprint(configs))
+        leader.gather(configs)
         finished = work(Fleet(local, leader))
     except BaseException as error:
         leader.close(exit_code_of(error), str(error) or "the first host was interrupted")
@@ -62,10 +74,10 @@ def _lead(
     return finished
 
 
-def with_fleet(configs: Sequence[Config], work: Callable[[Fleet], Finished]) -> Finished:
+def with_fleet(configs: Sequence[Config], work: Callable[[Fleet], Finished], sends_jobs: str | None = None) -> Finished:
     """Do `work` on the first host of a launch, or on the only one."""
-    if followed := follow_if_launched(configs):
+    if followed := follow_if_launched(configs, sends_jobs):
         return followed
     with local_host(configs) as local:
-        launched = detect_launch(os.environ)
-        return _lead(launched, local, configs, work) if launched else work(Fleet(local))
+        launch = _launch(sends_jobs)
+        return _lead(*launch, local, configs, work) if launch else work(Fleet(local))

@@ -73,6 +73,7 @@ class AbCommand(PairedCommand):
             raise ConfigError("--build is for revisions, and neither side is one. Name one as git:REV")
         self._repository = Repository.holding(self._jobs[0].home) if any(revisions) else None
         if repository := self._repository:
+            self.sends_jobs = "revisions"
             if Repository.holding(self._jobs[1].home) != repository:
                 raise ConfigError("the files of the two sides lie in different repositories")
             self._commits = [repository.commit(revision) if revision else WORKING_TREE for revision in revisions]

@@ -57,6 +57,8 @@ def _idle_requirements(cases: Sequence[Case]) -> list[str]:
 
 def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: bool = True) -> list[list[Case]]:
     """Each job's cases. Whatever is wrong with any of them is raised here, before the first is measured."""
+    for job in jobs:
+        fleet.share(job)
     built = _build(fleet, jobs, listener)
     missing = [signature.missing for signature in built.values() if signature.missing]
     usable = {source: signature for source, signature in built.items() if not signature.missing}

@@ -31,6 +31,7 @@ class Command:
     output_dir: Path
     words: Sequence[str] = ()  # the command line that is recorded, with secrets redacted
     configs: Sequence[Config] = ()  # for this launch's own workers. With none, no worker is started.
+    sends_jobs: str | None = None  # what makes further configs, which the other hosts of a launch cannot know
     stored: Sequence[Path] = ()  # the folder to go on in, and any other that must not be in use meanwhile
     first_job: Job | None = None  # what the callbacks of the whole run are given
     hooks: Hooks | None = None
@@ -108,8 +109,8 @@ def _in_new_folder(command: Command, session: Session) -> Iterator[None]:
         command.create_runs(session)
         if command.is_sweep:  # only now, so that a kill cannot leave a sweep that lacks some of its jobs
             write_sweep(folder, list(command.words), command.is_paired)
-        mark_latest(folder)
         try:
+            mark_latest(folder)
             yield
         except ConfigError:  # a launcher's or a sweeper's settings can be tried only once there is a folder
             if all(run.info.status == "pending" for run in open_runs(folder)):
@@ -163,4 +164,4 @@ def conduct(command: Command, listener: Listener) -> Finished:
             listener.idle()
             return _end(command, session)
 
-    return with_fleet(command.configs, live) if command.configs else live(None)
+    return with_fleet(command.configs, live, command.sends_jobs) if command.configs else live(None)

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -22,12 +23,12 @@ from runner.commands.session import Session, conduct
 from runner.commands.submitit_internals import submit
 from runner.config.jobs import Jobs
 from runner.config.plugins import make_launcher
-from runner.config.resolve import Job, variants_of
+from runner.config.resolve import Job
 from runner.config.schema import Mlflow
+from runner.config.stored import secrets_of
 from runner.errors import ConfigError, KernrigError, Terminated
 from runner.execute.launchers import detect_launch
 from runner.plan.case import Case
-from runner.redaction import REDACTED, redact_variables
 from runner.results.folder import open_run
 from runner.results.writer import append_log
 
@@ -46,6 +47,7 @@ class _Task:
     folder: Path
     variables: dict[str, str | None]
     listener: Listener
+    submitter: int | None  # the process that a job on its machine ends with
 
     def __call__(self, config: Any) -> int:
         for name, value in self.variables.items():
@@ -56,6 +58,8 @@ class _Task:
         # submitit ignores SIGTERM. The workers get it too, so a cancelled job would store its cases as crashed.
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
+            if self.submitter:
+                threading.Thread(target=_end_with, args=(self.submitter,), daemon=True).start()
             job = stored_job(open_run(path), {**os.environ, **secrets})
             # As a run to be finished, so that a job that Slurm requeues goes on where it was.
             return conduct(ResumeCommand([path], [job], Mlflow(enabled=False), retry=False), self.listener).exit_code
@@ -69,17 +73,17 @@ class _Task:
             signal.signal(signal.SIGTERM, before)
 
 
+def _end_with(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        submitter = psutil.Process(pid)
+        while submitter.is_running() and submitter.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_POLL_S)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _terminate(*_: object) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: None)
     raise Terminated
-
-
-def _secrets_of(job: Job) -> dict[str, Any]:
-    envs = [
-        job.config.env,
-        *(variant.env for bench in job.config.bench.values() for variant in variants_of(bench).values()),
-    ]
-    return {name: env[name] for env in envs for name, shown in redact_variables(env).items() if REDACTED in str(shown)}
 
 
 @contextlib.contextmanager
@@ -130,12 +134,14 @@ class _Submission:
         restore = not self._queued and not settings.get("gpus_per_node")
         variables = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS") if restore}
         self._folder, self._publisher, self._listener = session.folder, session.publisher, session.listener
-        self._launcher = make_launcher(source, self._folder, _Task(self._folder, variables, self._listener.elsewhere()))
+        submitter = os.getpid() if self._submitit and not self._queued else None
+        task = _Task(self._folder, variables, self._listener.elsewhere(), submitter)
+        self._launcher = make_launcher(source, self._folder, task)
         self._shown: dict[int, int] = {}
 
     def _launch(self, jobs: dict[int, Job]) -> list[Any]:
         """submitit's handles of the jobs. Another launcher has none, and returns when its jobs are over."""
-        secrets = json.dumps({number: _secrets_of(job) for number, job in jobs.items()})
+        secrets = json.dumps({number: secrets_of(job.config) for number, job in jobs.items()})
         try:
             with _starting_jobs(secrets, deaf=self._submitit):
                 if self._submitit:

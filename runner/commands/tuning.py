@@ -41,6 +41,8 @@ def _maximises(source: Jobs) -> bool:
 class TuneCommand(JobsCommand):
     """`base` is a trial with the first value of everything, by which the rest of the config is validated."""
 
+    sends_jobs = "a sweeper's trials"
+
     def __init__(self, source: Jobs, base: Job, words: Sequence[str], venue: Venue) -> None:
         super().__init__(source, [base], words, venue.is_here)
         if base.config.objective is None:

@@ -13,7 +13,7 @@ from runner.config.schema import Config
 from runner.config.settings import Settings
 from runner.config.specs import spec_of
 from runner.errors import ConfigError
-from runner.redaction import REDACTED, remember
+from runner.redaction import REDACTED, redact_variables, remember
 
 
 def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str, Any]:
@@ -81,6 +81,13 @@ def benchmarks_in(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for benchmark in data.get("bench", {}).values():
         yield benchmark
         yield from benchmark.get("variants", {}).values()
+
+
+def secrets_of(config: Config) -> dict[str, Any]:
+    """The values under `env` that are not stored."""
+    benchmarks = [one for whole in config.bench.values() for one in (whole, *whole.variants.values())]
+    envs = [settings.env for settings in (config, *benchmarks)]
+    return {name: env[name] for env in envs for name, shown in redact_variables(env).items() if REDACTED in str(shown)}
 
 
 def load_config(data: dict[str, Any], secrets: Mapping[str, Any]) -> Config:

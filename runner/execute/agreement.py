@@ -15,6 +15,7 @@ from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ClusterError
 from runner.plan.sources import changed_sources, hash_sources
 from runner.protocol import Machine
+from runner.redaction import redact
 from runner.results.records import Record
 from runner.units import abridged
 from runner.version import __version__
@@ -24,7 +25,7 @@ _SAME_VERSIONS = ("kernrig", "torch", "cuda", "nccl", "cupy", "triton")
 
 
 class Fingerprint(Record):
-    """Values are hashed, since a config can hold secrets."""
+    """Hashes of a config's values. Secrets are left out, since guesses could be tried against a hash."""
 
     version: str = __version__
     keys: dict[str, str] | None = None  # None from a host that cannot know the config, as under `resume`
@@ -66,7 +67,7 @@ def fingerprint(configs: Sequence[Config]) -> Fingerprint:
         data["file"] = {}
         for path, digest in hashes.items():  # files in two folders may have one name
             data["file"].setdefault(Path(path).name, []).append(digest)
-        for key, text in _flatten(data, ""):  # one digest for all jobs, since a message has a limit
+        for key, text in _flatten(redact(data), ""):  # one digest for all jobs, since a message has a limit
             keys[key] = hashlib.sha256(f"{keys.get(key)} {index} {text}".encode()).hexdigest()[:16]
         sources |= hashes
     return Fingerprint(keys=keys, paths=paths, sources=sources)

@@ -1,18 +1,25 @@
 """All the hosts of a launch, and what planning needs to ask of them."""
 
 import math
-import secrets
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from runner.config.benchmark import Benchmark
+from runner.config.resolve import Job, variants_of
+from runner.config.schema import Config
 from runner.errors import ConfigError
 from runner.execute.group import Discard, Group
 from runner.execute.host import Host, Startup
 from runner.execute.local import LocalHost
+from runner.execute.orders import Orders
 from runner.execute.runtime import Runtime
-from runner.protocol import Compile, Compiled, Machine, Message, Probe, Signature, Source
+from runner.plan.case import Case
+from runner.plan.placement import place_names, pool_for
+from runner.protocol import CaseName, Compile, Compiled, Machine, Message, Probe, Signature, Source
+from runner.redaction import redact
+from runner.trees import Tree
 
 _START_S = 120.0  # importing torch is not the rendezvous, which a short timeout.init is meant for
 _BUILD_S = 1800.0
@@ -28,6 +35,9 @@ class Peers(Protocol):
     def nodes(self) -> Sequence[int]: ...
     @property
     def store(self) -> str: ...
+
+    def job_number(self, config: Config, tree: Tree | None) -> int:
+        """The number by which the others know a job. One that their own commands do not give is sent to them."""
 
 
 def _numbered(machines: Sequence[Machine]) -> dict[str, int]:
@@ -72,12 +82,38 @@ class Fleet:
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self._peers = peers
+        self.store = peers.store if peers else None
         self._machines: dict[Runtime, list[Machine]] = {}
+        self._names: dict[int, CaseName] = {}  # by the identity of a benchmark, which `peers` keeps alive
+        self._pool_sizes: dict[int, int] = {}
 
-    def store(self, spans_hosts: bool) -> str:
-        """Where a new group's ranks meet. One host's use a file, so that nothing listens on the network."""
-        name = f"group-{secrets.token_hex(8)}"
-        return f"{self._peers.store}/{name}" if self._peers and spans_hosts else f"file:../{name}"
+    def share(self, job: Job) -> None:
+        """Let the other hosts know a job, before anything is asked of them for it."""
+        if self._peers:
+            number = self._peers.job_number(job.config, job.tree)
+            for bench, whole in job.config.bench.items():
+                for variant, benchmark in {None: whole, **variants_of(whole)}.items():
+                    self._names[id(benchmark)] = CaseName(job=number, bench=bench, variant=variant)
+
+    def name_of(self, case: Case, orders: Orders) -> CaseName | None:
+        """None for a case that no other process has a part in."""
+        if not self._peers or not any(seat.machine for seat in case.seats):
+            return None
+        benchmark = case.benchmark
+        if id(benchmark) not in self._pool_sizes:
+            self._pool_sizes[id(benchmark)] = pool_for(benchmark, self.survey(benchmark), os.environ).size
+        values = {name: redact(case.values[name]) for name in benchmark.axis_names}
+        if case.pair:  # it has replaced the axis's own value
+            values["world_size"] = sum(map(len, case.pair.units.values()))
+        planned = {
+            "job": self._peers.job_number(orders.config, orders.tree),
+            "values": values,
+            "pool_size": self._pool_sizes[id(benchmark)],
+            "pair_size": len(case.seats) if case.pair else None,
+            **{name: case.values[name] for name in ("device_type", "sm_count")},
+            **place_names(case.seats, case.device_name),
+        }
+        return CaseName.model_validate(dict(self._names[id(benchmark)]) | planned)
 
     def _answers(self, group: Group, message: Message, timeout_s: float, task: str) -> list[Message]:
         if fault := group.ask([message] * len(group.states), timeout_s, "timeout.init"):
@@ -87,7 +123,8 @@ class Fleet:
     def survey(self, benchmark: Benchmark) -> list[Machine]:
         """The machines as this benchmark's workers will see them."""
         if (runtime := Runtime.of(benchmark)) not in self._machines:
-            group = Group(self.hosts, Startup(env=runtime.env, python=runtime.python), Discard())
+            startup = Startup(name=self._names.get(id(benchmark)), env=runtime.env, python=runtime.python)
+            group = Group(self.hosts, startup, Discard())
             found = self._answers(group, Probe(), max(benchmark.timeout.init_s, _START_S), "start")
             group.close()
             machines = [machine for machine in found if isinstance(machine, Machine)]

@@ -1,38 +1,60 @@
-"""Every launched process but the first: it starts and watches its own workers as the first host asks."""
+"""Every launched process but the first: it runs those of its own cases that the first host names."""
 
 import base64
+import os
 import queue
+import re
 import socket
 import time
+from collections.abc import Mapping, Sequence
 from functools import partial
+from ipaddress import IPv4Address
+from typing import Any
 
-from runner import protocol
+import psutil
+
+from runner.config.schema import Config
+from runner.config.settings import Timeout
+from runner.config.stored import benchmarks_in, load_config, secrets_of
 from runner.errors import ClusterError, KernrigError
 from runner.execute import letters
-from runner.execute.agreement import Fingerprint, find_copies, with_paths
+from runner.execute.addresses import interface_towards, machine_id, own_address
+from runner.execute.agreement import Fingerprint, find_copies, fingerprint, with_paths
 from runner.execute.host import Exited, File, Lost, Output, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, interface_towards, machine_id, own_address
+from runner.execute.link import BEAT_S, Link, lost_after_s
 from runner.execute.local import LocalHost
+from runner.execute.own_jobs import OwnCase, OwnJobs, not_named
+from runner.execute.variables import LOOPBACK
 from runner.units import format_duration
 
 _PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
 _LEADER = 0
+_CONTROL = re.compile(r"[\0-\t\x0b-\x1f\x7f-\x9f]")  # a terminal would act on them
 _GRACE_S = 10.0  # the first host knows best who is missing, so it gets the time to say so
 
 
 class _Follower:
-    def __init__(self, launched: Launched, local: LocalHost, ours: Fingerprint, init_s: float) -> None:
+    def __init__(
+        self, launched: Launched, key: bytes, local: LocalHost, configs: Sequence[Config], secrets: Mapping[str, Any]
+    ) -> None:
         self._launched = launched
         self._local = local
-        self._ours = ours
-        self._init_s = init_s
+        self._ours = fingerprint(configs) if configs else Fingerprint()
+        self._jobs = OwnJobs(configs)
+        self._has_key = bool(key)
+        self._secrets = {
+            **os.environ,
+            **{name: value for one in configs for name, value in secrets_of(one).items()},
+            **secrets,
+        }
+        self._init_s = (configs[0].timeout if configs else Timeout()).init_s
         self._patience_s = float("inf")  # until our own relay is up
         self._welcomed = False
         self._paths: dict[str, str] = {}
-        self._workers: dict[int, int] = {}  # the leader's numbers to ours
+        self._workers: dict[int, tuple[int, OwnCase | None]] = {}  # by the leader's numbers: ours, and what it is for
         self._inbox: queue.SimpleQueue[letters.Letter] = queue.SimpleQueue()
-        self.link = Link(launched, init_s, self._inbox.put)
+        self.link = Link(launched, key, self._init_s, self._inbox.put)
 
     def _forward(self, worker: int, event: WorkerEvent) -> None:
         send = partial(self.link.send, _LEADER)
@@ -54,13 +76,46 @@ class _Follower:
                 send(letters.WorkerMessage(worker=worker, message=event))
 
     def _welcome(self, letter: letters.Welcome) -> None:
-        self._welcomed, self._patience_s = True, letter.lost_after_s
-        if self._local.interface == "lo":  # we share the first host's node
+        self._welcomed, self._patience_s = True, lost_after_s(letter.lost_after_s)
+        if self._local.interface == LOOPBACK and letter.interface in psutil.net_if_addrs():  # we share its node
             self._local.interface = letter.interface
-        if self._ours.keys is not None:
-            self._paths = dict(zip(letter.paths, self._ours.paths, strict=True))
+        self._paths = dict(zip(letter.paths, self._ours.paths, strict=False))
+
+    def _add_job(self, letter: letters.AddJob) -> None:
+        if not self._has_key:
+            raise not_named("a config")
+        paths = self._paths
+        if not paths.keys() >= set(letter.files.paths):
+            paths = find_copies(letter.files, letter.anchors)
+        for benchmark in benchmarks_in(letter.config):
+            benchmark.update(with_paths(benchmark, lambda _, path: paths.get(path, path)))
+        self._jobs.add(letter.number, load_config(letter.config, self._secrets), letter.tree)
+
+    def _start(self, letter: letters.StartWorker) -> None:
+        if letter.name.values is None:
+            case, startup = None, self._jobs.probe(letter.name)
         else:
-            self._paths = find_copies(Fingerprint(paths=letter.paths, sources=letter.sources), letter.anchors)
+            case = self._jobs.case(letter.name)
+            startup = case.orders.startup(None, case.values, case.env, letter.spans_hosts)
+        self._workers[letter.worker] = (self._local.start(startup, partial(self._forward, letter.worker)), case)
+
+    def _tell_worker(self, letter: letters.AboutWorker) -> None:
+        if letter.worker not in self._workers:
+            raise not_named("a worker")
+        worker, case = self._workers[letter.worker]
+        match letter:
+            case letters.JoinGroup() if case:
+                self._local.send(worker, case.join(letter.place, self._launched.store))
+            case letters.RunCase() if case:
+                self._local.send(worker, self._jobs.case(letter.name).task(letter.work, case))
+            case letters.Prompt():
+                self._local.send(worker, letter.message)
+            case letters.DumpStack():
+                self._local.dump_stack(worker)
+            case letters.KillWorker():
+                self._local.kill(worker)
+            case _:
+                raise not_named("an order")
 
     def _obey(self, letter: letters.Letter) -> None:
         match letter:
@@ -68,16 +123,12 @@ class _Follower:
                 self._patience_s = self._init_s + _GRACE_S
             case letters.Welcome():
                 self._welcome(letter)
+            case letters.AddJob():
+                self._add_job(letter)
             case letters.StartWorker():
-                self._workers[letter.worker] = self._local.start(letter.startup, partial(self._forward, letter.worker))
-            case letters.WorkerMessage(message=message):
-                if isinstance(message, protocol.Task):
-                    message.benchmark.update(with_paths(message.benchmark, lambda _, path: self._paths.get(path, path)))
-                self._local.send(self._workers[letter.worker], message)
-            case letters.DumpStack():
-                self._local.dump_stack(self._workers[letter.worker])
-            case letters.KillWorker():
-                self._local.kill(self._workers[letter.worker])
+                self._start(letter)
+            case letters.AboutWorker():
+                self._tell_worker(letter)
             case letters.Broken():
                 raise self._alone(letter.reason)
 
@@ -85,7 +136,8 @@ class _Follower:
         place = f"the first host at {self._launched.address}:{self._launched.port}"
         if self._welcomed:
             return ClusterError(f"lost {place}: {cause}")
-        return ClusterError(f"could not join {place} within timeout.init={format_duration(self._init_s)}: {cause}")
+        limit = f"timeout.init={format_duration(self._init_s)}"
+        return ClusterError(f"could not join {place} within {limit}: {cause}{self.link.remark}")
 
     def serve(self) -> tuple[int, str | None]:
         launched, interface = self._launched, interface_towards(self._launched.address)
@@ -95,7 +147,7 @@ class _Follower:
             machine=machine_id(launched.address),
             node=launched.node,
             size=launched.size,
-            address=own_address(interface),
+            address=IPv4Address(address) if (address := own_address(interface)) else None,
             fingerprint=self._ours,
         )
         self.link.send(_LEADER, hello)
@@ -116,9 +168,11 @@ class _Follower:
                 self.link.send(_LEADER, letters.Alive())
 
 
-def follow(launched: Launched, local: LocalHost, ours: Fingerprint, init_s: float) -> int:
-    """Serve until the first host has finished, and give its exit code."""
-    follower = _Follower(launched, local, ours, init_s)
+def follow(
+    launched: Launched, key: bytes, local: LocalHost, configs: Sequence[Config], secrets: Mapping[str, Any]
+) -> int:
+    """Serve until the first host has finished, and give its exit code. `configs` are those of this host's command."""
+    follower = _Follower(launched, key, local, configs, secrets)
     try:
         code, reason = follower.serve()
         follower.link.send(_LEADER, letters.Leaving(reason="it has finished"))
@@ -128,7 +182,7 @@ def follow(launched: Launched, local: LocalHost, ours: Fingerprint, init_s: floa
     finally:
         follower.link.close()
     if reason:
-        failure = KernrigError(reason)
+        failure = KernrigError(_CONTROL.sub("", reason))
         failure.exit_code = code
         raise failure
     return code

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from runner.protocol import Message
+from runner.protocol import CaseName, Message
 from runner.results.records import Record
 
 
 class Startup(Record):
     """How to start one worker."""
 
+    name: CaseName | None = None  # what another host is sent in its place
     env: dict[str, str | None] = {}
     python: str | None = None  # None is the host's own
     profile: dict[str, Any] | None = None  # in profile mode the worker is started by exec, under the tool if any

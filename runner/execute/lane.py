@@ -1,6 +1,7 @@
 """Measuring cases one after another, in a group that lasts as long as it safely can."""
 
 import os
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,22 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
-from runner.config.stored import dump_benchmark
 from runner.execute.blame import Fault
 from runner.execute.files import CaseFiles
 from runner.execute.fleet import Fleet
 from runner.execute.group import Group
-from runner.execute.host import Startup
 from runner.execute.ledger import Ledger
+from runner.execute.orders import Orders
 from runner.execute.outcome import Outcome, conclude
 from runner.execute.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.execute.soak import Soak
 from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
 from runner.plan.placement import host_numbers
-from runner.protocol import Connect, Done, Join, LoadedCode, Measured, Task, Turns
+from runner.protocol import Connect, Done, LoadedCode, Measured, Pass, Place, Turns
 from runner.results.folder import Samples
 from runner.results.records import Result
 from runner.results.warnings import warning
@@ -55,47 +54,43 @@ class Lane:
         self._group: Group | None = None
         self._key: object = None
         self._began = 0.0
-        self._dumped: tuple[Benchmark | None, dict[str, Any]] = (None, {})
+        self._orders: Orders | None = None
 
-    def _threads(self, case: Case) -> list[int | None]:
-        if case.benchmark.threads or {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
-            return [case.benchmark.threads] * len(case.seats)
+    def _orders_of(self, case: Case) -> Orders:
+        if self._orders is None or self._orders.benchmark is not case.benchmark:
+            self._orders = Orders(self._config, case.benchmark, self._tree)
+        return self._orders
+
+    def _cores(self, case: Case) -> list[int | None]:
+        if {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
+            return [None] * len(case.seats)
         ranks = Counter(seat.host for seat in case.seats)
         machines = self._fleet.survey(case.benchmark)
         return [max(1, machines[seat.machine].cores // ranks[seat.host] // self._sharing) for seat in case.seats]
 
     def _start(self, case: Case, files: CaseFiles) -> Fault | None:
-        timeout, profile = case.benchmark.timeout, self._config.profile
-        startup = Startup(
-            env=case.env,
-            python=case.benchmark.runtime.python,
-            profile=profile.model_dump() if profile.active else None,
-            on_gpu=case.on_gpu,
-            spans_hosts=len({seat.host for seat in case.seats}) > 1,
-        )
-        store = self._fleet.store(len({seat.machine for seat in case.seats}) > 1)
+        timeout, profile, orders = case.benchmark.timeout, self._config.profile, self._orders_of(case)
+        spans_hosts = len({seat.host for seat in case.seats}) > 1
+        startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
         hosts = [self._fleet.hosts[seat.machine] for seat in case.seats]
         group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)
-        joins = [
-            Join(
-                rank=rank,
-                world_size=len(case.seats),
-                device=seat.own_device or seat.device,
-                threads=threads,
-                threads_are_a_share=case.benchmark.threads is None,
-                backend=case.backend,
-                store=store,
-                **timeout.model_dump(),
-            )
-            for rank, (seat, threads) in enumerate(zip(case.seats, self._threads(case), strict=True))
+        shared: dict[str, Any] = {
+            "world_size": len(case.seats),
+            "group": secrets.token_hex(8),
+            "spans_processes": len({seat.machine for seat in case.seats}) > 1,
+        }
+        places = [
+            Place(rank=rank, device=seat.own_device or seat.device, shown_device=seat.device, cores=cores, **shared)
+            for rank, (seat, cores) in enumerate(zip(case.seats, self._cores(case), strict=True))
         ]
+        joins = [orders.join(place, case.backend, self._fleet.store) for place in places]
         fault = group.ask(joins, timeout.init_s, "timeout.init")
         if fault is None and case.backend:
             fault = group.ask([Connect()] * len(joins), timeout.init_s, "timeout.init")
         fault = fault and start_fault(profile.mode, group.states, fault)
         return fault and replace(fault, reason=f"at start-up: {fault.reason}")
 
-    def _pass(self, case: Case, key: object, files: CaseFiles, **task: Any) -> Outcome:
+    def _pass(self, case: Case, key: object, files: CaseFiles, turns: Turns | None = None, **how: Any) -> Outcome:
         if self._group is None or key != self._key or not self._group.healthy:
             self.close()
             self._on_idle()
@@ -103,25 +98,11 @@ class Lane:
             if fault := self._start(case, files):
                 self._group = None
                 return Outcome(fault=fault)
-        group, config = self._group, self._config
+        group, orders = self._group, self._orders_of(case)
         assert group is not None
         group.sink = files
-        if self._dumped[0] is not case.benchmark:
-            dumped = dump_benchmark(case.benchmark, with_variants=False)
-            self._dumped = (
-                case.benchmark,
-                {name: value for name, value in dumped.items() if name not in ("axes", "points", "env")},
-            )
-        order = Task(
-            case=case.name,
-            benchmark=self._dumped[1],
-            values=case.values,
-            seed=int(str(case.values["seed"])) if "seed" in case.benchmark.point_names else config.seed,
-            profile=config.profile.model_dump(),
-            hosts=host_numbers(case.seats),
-            tree=self._tree,
-            **task,
-        )
+        work = Pass(case=case.name, hosts=host_numbers(case.seats), **how)
+        order = orders.task(self._fleet.name_of(case, orders), case.values, work).model_copy(update={"turns": turns})
         fault = group.ask([order] * len(case.seats), case.benchmark.timeout.case_s, "timeout.case")
         replies = [reply for replies in group.replies for reply in replies]
         measured = [reply for reply in replies if isinstance(reply, Measured)]
@@ -138,9 +119,10 @@ class Lane:
 
     def _soak(self, case: Case, key: object, files: CaseFiles, round_number: int) -> Outcome:
         """Each window is a pass of its own, with its checks and its deadline, in the same processes."""
-        soak = Soak(case)
+        soak = Soak(case.benchmark)
         while not soak.is_over:
-            soak.add(self._pass(soak.next_window(), key, files, batch=soak.batch, brief=bool(soak.windows)))
+            window = len(soak.windows)
+            soak.add(self._pass(case, key, files, window=window, batch=soak.batch, brief=window > 0))
             if soak.windows:
                 files.keep_windows(soak.windows)
                 so_far = conclude(case, round_number, self._config.profile, soak.cut_short(), files, soak.elapsed_s)

@@ -17,10 +17,19 @@ class Launched:
     size: int
     address: str
     port: int
-    serves: bool  # this process holds the store; under torchrun the agent does
+    is_our_store: bool  # the first process opens it; under torchrun the agent has
     prefix: str  # keeps a restart's messages from those of the attempt before
     nodes: tuple[str, ...] = ()  # by name, where the launcher tells
     node: int | None = None  # this process's, among those
+    is_one_node: bool = False  # as far as the launcher tells
+
+    @property
+    def serves(self) -> bool:
+        return self.is_our_store and self.index == 0
+
+    @property
+    def store(self) -> str:
+        return f"tcp:{self.address}:{self.port}/{self.prefix}"
 
 
 def expand_nodelist(text: str) -> list[str]:
@@ -70,9 +79,10 @@ def _by_torch(environ: Mapping[str, str]) -> Launched:
     index, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
     if index >= size or not environ.get("MASTER_ADDR"):
         raise ConfigError(f"WORLD_SIZE is {size}, so RANK must be below that, and MASTER_ADDR must be set")
-    serves = index == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_ours = environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     prefix = f"kernrig.{_number(environ, 'TORCHELASTIC_RESTART_COUNT', 0)}"
-    return Launched(index, size, environ["MASTER_ADDR"], _port(environ), serves, prefix)
+    is_one_node = environ.get("LOCAL_WORLD_SIZE") == str(size)
+    return Launched(index, size, environ["MASTER_ADDR"], _port(environ), is_ours, prefix, is_one_node=is_one_node)
 
 
 def _by_slurm(environ: Mapping[str, str]) -> Launched:
@@ -85,7 +95,7 @@ def _by_slurm(environ: Mapping[str, str]) -> Launched:
     job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID", 0)
     port = _port(environ, _FIRST_PORT + (job * _STEPS_APART + step % _STEPS_APART) % _PORTS)
     address, node = environ.get("MASTER_ADDR") or nodes[0], _number(environ, "SLURM_NODEID")
-    return Launched(index, size, address, port, index == 0, f"kernrig.{job}.{step}", nodes, node)
+    return Launched(index, size, address, port, True, f"kernrig.{job}.{step}", nodes, node, len(nodes) == 1)
 
 
 def detect_launch(environ: Mapping[str, str]) -> Launched | None:

@@ -8,16 +8,21 @@ import socket
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner import protocol
+from runner.config.schema import Config
+from runner.config.stored import dump_config, secrets_of
 from runner.errors import ClusterError, ConfigError, Terminated
 from runner.execute import letters
-from runner.execute.agreement import Fingerprint, anchors, disagreement
+from runner.execute.addresses import interface_towards, machine_id
+from runner.execute.agreement import anchors, disagreement, fingerprint
 from runner.execute.host import Deliver, Exited, File, Host, Lost, Output, Startup, WorkerEvent
 from runner.execute.launchers import Launched
-from runner.execute.link import BEAT_S, Link, interface_towards, machine_id
+from runner.execute.link import BEAT_S, Link
 from runner.execute.local import LocalHost
+from runner.trees import Tree
 from runner.units import abridged, format_duration
 
 _FAREWELL_S = 5.0
@@ -66,15 +71,26 @@ class RemoteHost:
         self._arriving: dict[int, Path] = {}
 
     def start(self, startup: Startup, deliver: Deliver) -> int:
+        assert startup.name is not None
         number = next(self._numbers)
         self.workers[number] = deliver
-        self._leader.link.send(self._index, letters.StartWorker(worker=number, startup=startup))
+        letter = letters.StartWorker(worker=number, name=startup.name, spans_hosts=startup.spans_hosts)
+        self._leader.link.send(self._index, letter)
         if self._leader.lost:
             deliver(Lost(self._leader.lost))
         return number
 
     def send(self, worker: int, message: protocol.Message) -> None:
-        self._leader.link.send(self._index, letters.WorkerMessage(worker=worker, message=message))
+        """Only what the host cannot know is sent. It makes the message anew from its own config."""
+        letter: letters.Letter
+        match message:
+            case protocol.Join():
+                letter = letters.JoinGroup(worker=worker, place=protocol.Place(**dict(message)))
+            case protocol.Task(name=protocol.CaseName() as name):
+                letter = letters.RunCase(worker=worker, name=name, work=protocol.Pass(**dict(message)))
+            case _:
+                letter = letters.Prompt.model_validate({"worker": worker, "message": message})
+        self._leader.link.send(self._index, letter)
 
     def dump_stack(self, worker: int) -> None:
         self._leader.link.send(self._index, letters.DumpStack(worker=worker))
@@ -108,20 +124,37 @@ class RemoteHost:
 
 
 class Leader:
-    def __init__(self, launched: Launched, local: LocalHost, init_s: float, lost_after_s: float) -> None:
+    def __init__(self, launched: Launched, key: bytes, local: LocalHost, init_s: float, lost_after_s: float) -> None:
         self.local = local
         self._own = OwnHost(self)
         self._others = [RemoteHost(self, index) for index in range(1, launched.size)]
         self.hosts: list[Host] = [self._own, *self._others]
         self.nodes = [0] * launched.size  # the number of each one's machine
-        self.store = f"tcp:{launched.address}:{launched.port}/{launched.prefix}"
+        self.store = launched.store
         self.lost: str | None = None
         self._launched = launched
         self._init_s = init_s
         self._lost_after_s = lost_after_s
         self._greetings: queue.SimpleQueue[letters.Letter] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self.link = Link(launched, init_s, self._receive)
+        self._has_key = bool(key)
+        self._secrets: list[tuple[str, object]] = []  # of this host's command
+        self._jobs: list[tuple[Config, Tree | None] | None] = []  # that the others know, by number
+        self.link = Link(launched, key, init_s, self._receive)
+
+    def job_number(self, config: Config, tree: Tree | None) -> int:
+        for number, known in enumerate(self._jobs):
+            if known and known[0] is config and known[1] == tree:
+                return number
+        assert self._has_key, "a command that makes jobs as it goes has to say so beforehand"
+        if any(secret not in self._secrets for secret in secrets_of(config).items()):
+            raise ConfigError("each host reads the secrets in `env` from its own command, so a job cannot change them")
+        data, files = dump_config(config), fingerprint([config])
+        letter = letters.AddJob(number=len(self._jobs), config=data, tree=tree, files=files, anchors=anchors())
+        for index in range(1, self._launched.size):
+            self.link.send(index, letter)
+        self._jobs.append((config, tree))
+        return letter.number
 
     def _receive(self, letter: letters.Letter) -> None:
         index = letter.sender or 0
@@ -142,7 +175,7 @@ class Leader:
         elif host and isinstance(letter, letters.AboutWorker):
             try:
                 host.receive(letter)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 self._lose(f"cannot keep a file from {host.name}: {error}")
 
     def _lose(self, reason: str) -> None:
@@ -173,13 +206,16 @@ class Leader:
         nodes = [name for node, name in enumerate(launched.nodes) if node not in present]
         names = ", ".join(dict.fromkeys([socket.gethostname(), *(hello.host for hello in hellos.values())]))
         place = f" (on {', '.join(nodes[:16])})" if nodes else ""
+        listening = f". The store listens on {self.link.listens_on}" if self.link.listens_on else ""
         return (
             f"launched rank {', '.join(missing[:16])} of {launched.size}{place} did not join "
-            f"within timeout.init={format_duration(self._init_s)}; those on {names} did"
+            f"within timeout.init={format_duration(self._init_s)}; those on {names} did{listening}{self.link.remark}"
         )
 
-    def gather(self, ours: Fingerprint) -> None:
+    def gather(self, configs: Sequence[Config]) -> None:
         """Wait for every process, and make sure that all were given the same work."""
+        ours = fingerprint(configs)
+        self._secrets = [secret for config in configs for secret in secrets_of(config).items()]
         hellos: dict[int, letters.Hello] = {}
         numbers = {machine_id(self._launched.address): 0}
         deadline = None  # counted from when our own relay is up
@@ -202,16 +238,14 @@ class Leader:
         for index, hello in sorted(hellos.items()):
             if problem := disagreement(ours, hello.fingerprint):
                 raise ConfigError(f"{self._others[index - 1].name} disagrees with the first host: {problem}")
+        is_known = all(hello.fingerprint.keys is not None for hello in hellos.values())
+        if not (is_known or self._has_key):
+            raise ConfigError("another host was started with `resume`, and the first was not")
+        self._jobs = [(config, None) if is_known else None for config in configs]
         # Our own address may resolve to loopback, so the way to a peer tells better which interface they all reach.
-        distant = (hello.address for index, hello in hellos.items() if self.nodes[index])
-        self.local.interface = interface_towards(next(filter(None, distant), self._launched.address))
-        welcome = letters.Welcome(
-            interface=self.local.interface,
-            anchors=anchors(),
-            paths=ours.paths,
-            sources=ours.sources,
-            lost_after_s=self._lost_after_s,
-        )
+        distant = (str(hello.address) for index, hello in hellos.items() if self.nodes[index] and hello.address)
+        self.local.interface = interface_towards(next(distant, self._launched.address))
+        welcome = letters.Welcome(interface=self.local.interface, paths=ours.paths, lost_after_s=self._lost_after_s)
         for index, host in enumerate(self._others, 1):
             host.heard_at = time.monotonic()
             self.link.send(index, welcome)

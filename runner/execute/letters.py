@@ -1,17 +1,20 @@
-"""What the supervisors of one launch tell each other."""
+"""What the supervisors of one launch tell each other. No letter but AddJob has room for code or for a setting."""
 
 from functools import cache
-from typing import Annotated, Literal
+from ipaddress import IPv4Address
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
 from runner.execute.agreement import Fingerprint
-from runner.execute.host import Startup
-from runner.protocol import Message
+from runner.protocol import CaseName, Connect, Message, Pass, Ping, Place, Probe, Quit
 from runner.results.records import Record
+from runner.trees import Tree
 
 
 class Letter(Record):
+    identifiers = frozenset({"type"})
+
     sender: int | None = None  # the launched process's index; None from this process's own relay
 
 
@@ -29,22 +32,33 @@ class Broken(Letter):
 
 
 class Hello(Letter):
+    identifiers = frozenset({"type", "machine", "address"})
+
     type: Literal["hello"] = "hello"
     host: str
     machine: str
     node: int | None  # as Slurm numbers them
     size: int
-    address: str | None
+    address: IPv4Address | None
     fingerprint: Fingerprint
 
 
 class Welcome(Letter):
     type: Literal["welcome"] = "welcome"
     interface: str | None
-    anchors: list[str]
     paths: list[str]
-    sources: dict[str, str]
     lost_after_s: float
+
+
+class AddJob(Letter):
+    """A job that the receiver's own command does not give. It is taken only from a holder of the key."""
+
+    type: Literal["job"] = "job"
+    number: int
+    config: dict[str, Any]  # the receiver fills in its own secrets
+    tree: Tree | None
+    files: Fingerprint
+    anchors: list[str]
 
 
 class Alive(Letter):
@@ -53,7 +67,7 @@ class Alive(Letter):
 
 class Finish(Letter):
     type: Literal["finish"] = "finish"
-    code: int
+    code: int = Field(ge=0, le=255)
     reason: str | None
 
 
@@ -67,8 +81,31 @@ class AboutWorker(Letter):
 
 
 class StartWorker(AboutWorker):
+    identifiers = frozenset({"type", "name"})
+
     type: Literal["start"] = "start"
-    startup: Startup
+    name: CaseName
+    spans_hosts: bool
+
+
+class JoinGroup(AboutWorker):
+    type: Literal["join"] = "join"
+    place: Place
+
+
+class RunCase(AboutWorker):
+    identifiers = frozenset({"type", "name"})
+
+    type: Literal["case"] = "case"
+    name: CaseName
+    work: Pass
+
+
+class Prompt(AboutWorker):
+    """A message for the worker that has no content."""
+
+    type: Literal["prompt"] = "prompt"
+    message: Annotated[Probe | Connect | Ping | Quit, Field(discriminator="type")]
 
 
 class DumpStack(AboutWorker):
@@ -80,7 +117,7 @@ class KillWorker(AboutWorker):
 
 
 class WorkerMessage(AboutWorker):
-    """To the worker if the first host sends it, and else from it."""
+    """From the worker."""
 
     type: Literal["message"] = "message"
     message: Message
@@ -93,6 +130,8 @@ class WorkerOutput(AboutWorker):
 
 
 class FilePiece(AboutWorker):
+    identifiers = frozenset({"type", "data"})
+
     type: Literal["file"] = "file"
     name: str
     data: str  # in base 64
@@ -104,13 +143,14 @@ class WorkerExited(AboutWorker):
     code: int
 
 
-_OfHosts = Loaded | Broken | Hello | Welcome | Alive | Finish | Leaving
-_OfWorkers = StartWorker | DumpStack | KillWorker | WorkerMessage | WorkerOutput | FilePiece | WorkerExited
+_OfHosts = Hello | Welcome | AddJob | Alive | Finish | Leaving
+_ToWorkers = StartWorker | JoinGroup | RunCase | Prompt | DumpStack | KillWorker
+_FromWorkers = WorkerMessage | WorkerOutput | FilePiece | WorkerExited
 
 
 @cache
 def _adapter() -> TypeAdapter[Letter]:
-    return TypeAdapter(Annotated[_OfHosts | _OfWorkers, Field(discriminator="type")])
+    return TypeAdapter(Annotated[_OfHosts | _ToWorkers | _FromWorkers, Field(discriminator="type")])
 
 
 def read_letter(line: bytes) -> Letter:

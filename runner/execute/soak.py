@@ -7,9 +7,9 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import combinations
 
+from runner.config.benchmark import Benchmark
 from runner.execute.blame import Fault
 from runner.execute.outcome import Outcome
-from runner.plan.case import Case
 from runner.results.measurement import Measurement
 from runner.results.records import Metrics
 
@@ -45,11 +45,19 @@ def _joined(before: Measurement, new: Measurement, most: int) -> Measurement:
     return new.model_copy(update=changes)
 
 
+def _window_s(benchmark: Benchmark) -> float:
+    return min((benchmark.measure.duration_s or 0.0) / _LEAST_WINDOWS, _LONGEST_WINDOW_S, benchmark.timeout.case_s / 3)
+
+
+def in_window(benchmark: Benchmark, number: int) -> Benchmark:
+    changes = {"budget_s": _window_s(benchmark), "precision": 0.0, **({"warmup": 0} if number else {})}
+    return benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=changes)})
+
+
 class Soak:
-    def __init__(self, case: Case) -> None:
-        measure, timeout = case.benchmark.measure, case.benchmark.timeout
-        self._case, self._duration_s, self._began = case, measure.duration_s or 0.0, time.monotonic()
-        self._window_s = min(self._duration_s / _LEAST_WINDOWS, _LONGEST_WINDOW_S, timeout.case_s / 3)
+    def __init__(self, benchmark: Benchmark) -> None:
+        self._duration_s, self._began = benchmark.measure.duration_s or 0.0, time.monotonic()
+        self._window_s = _window_s(benchmark)
         self._whole = Outcome()
         self.batch: int | None = None  # the first window's, so that all are measured alike
         self.windows: list[Metrics] = []  # at_s and time_us
@@ -62,13 +70,6 @@ class Soak:
     def is_over(self) -> bool:
         has_failed = bool(self._whole.fault or self._whole.wrong)
         return has_failed or (len(self.windows) >= _LEAST_WINDOWS and self.elapsed_s >= self._duration_s)
-
-    def next_window(self) -> Case:
-        benchmark = self._case.benchmark
-        changes = {"budget_s": self._window_s, "precision": 0.0, **({"warmup": 0} if self.windows else {})}
-        return replace(
-            self._case, benchmark=benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=changes)})
-        )
 
     def _when(self) -> str:
         done, whole = (timedelta(seconds=math.ceil(each)) for each in (self.elapsed_s, self._duration_s))

@@ -8,7 +8,7 @@ from typing import Any
 from runner.config.axes import ALL_DEVICES, axis_values, follows_world_size, read_value, row_identity
 from runner.config.benchmark import Benchmark
 from runner.errors import BadValue
-from runner.redaction import REDACTED, redact_variables
+from runner.redaction import REDACTED, redact_text, redact_variables
 from runner.units import AxisValue
 
 Cell = tuple[AxisValue | None, str]  # a value and its label
@@ -35,6 +35,14 @@ def _env_cells(name: str, values: tuple[str | None, ...]) -> list[Cell]:
         label = "unset" if value is None else value if shown == value else f"{REDACTED}{index}"
         cells.append((None if value is None else label, label))
     return cells
+
+
+def _without_secrets(row: GridRow, index: int) -> GridRow:
+    """The same for the label of an axis, which goes into the names of cases and of their files."""
+    return {
+        name: (value, label if redact_text(label) == label else f"{REDACTED}{index}")
+        for name, (value, label) in row.items()
+    }
 
 
 def env_of(benchmark: Benchmark, row: GridRow) -> dict[str, str | None]:
@@ -88,6 +96,7 @@ def build_grid(benchmark: Benchmark, device_type: str, all_devices: int) -> Grid
             [whole for row in rows for whole in with_following(row)] if "world_size" in rows[0] else rows
             for rows in dimensions
         ]
+    dimensions = [[_without_secrets(row, index) for index, row in enumerate(rows)] for rows in dimensions]
     environment = benchmark.env_axes
     dimensions += [[{name: cell} for cell in _env_cells(name, values)] for name, values in environment.items()]
 

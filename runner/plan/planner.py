@@ -18,6 +18,7 @@ from runner.plan.pairs import UnitPair, pairs_of
 from runner.plan.placement import NO_GPU, Pool, Seat, host_numbers, place_names, pool_for
 from runner.plan.shapes import derive_names
 from runner.protocol import Machine, Signature, Source
+from runner.redaction import REDACTED
 from runner.results.records import case_name
 
 DEFAULT_CAPABILITY = 90  # what kernels are compiled for where there is no GPU
@@ -141,7 +142,7 @@ class _Planner:
     def _place(self, row: GridRow, shown: GridRow, labels: dict[str, str], x: str | None) -> Iterator[Case]:
         benchmark = self.benchmark
         for seating, values, names in self._seated(row):
-            backend = self._backend(row, names)
+            backend = backend_of(benchmark, names)
             found, misfit = self._examine(names, seating, backend)
             if found.axes:
                 shown = shown | {name: (value, str(value)) for name, value in found.axes.items()}
@@ -150,7 +151,7 @@ class _Planner:
                 name=case_name(self.bench, labels),
                 bench=self.bench,
                 benchmark=benchmark,
-                axes={name: str(value) if isinstance(value, str) else value for name, (value, _) in shown.items()},
+                axes={name: _shown_value(*cell) for name, cell in shown.items()},
                 labels=labels,
                 values=values,
                 x=x,
@@ -170,12 +171,6 @@ class _Planner:
         if absent == NO_GPU and found.skip and self._is_compiled:
             return f"{absent}. Besides, {found.skip}"
         return absent or misfit
-
-    def _backend(self, row: GridRow, names: dict[str, Any]) -> str | None:
-        if "world_size" not in row:
-            return None
-        chosen = self.kind.backend(names)
-        return chosen if chosen != "auto" else "nccl" if self.pool.device_type == "cuda" else "gloo"
 
     def _examine(self, names: dict[str, Any], seating: _Seating, backend: str | None) -> tuple[Examination, str | None]:
         """Raise for what is wrong anywhere. Also gives the reason if the case only cannot run here."""
@@ -206,6 +201,20 @@ class _Planner:
             for seat, available, ranks in self.pool.memories(seats)
             if needed * ranks > available
         )
+
+
+def _shown_value(value: Any, label: str) -> Any:
+    if label.startswith(REDACTED):
+        return label
+    return str(value) if isinstance(value, str) else value
+
+
+def backend_of(benchmark: Benchmark, names: Mapping[str, Any]) -> str | None:
+    """None for a case with no process group."""
+    if "world_size" not in benchmark.axis_names:
+        return None
+    chosen = kind_of(benchmark).backend(names)
+    return chosen if chosen != "auto" else "nccl" if names["device_type"] == "cuda" else "gloo"
 
 
 def _holds(condition: Any, names: Mapping[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Carries a supervisor's lines to and from other hosts through torch's store, with a queue for each process.
 
-A line from the supervisor is `<to> <json>`, and one to it is `<json>`. Nothing is pickled.
+A line from the supervisor is `<to> <text>`. One to it is `loaded`, `broken <reason>` or `received <text>`.
 """
 
 import json
@@ -15,10 +15,21 @@ import torch.distributed as dist
 _FOREVER = timedelta(days=365)  # the supervisor decides when a silent host is lost
 
 
+def _listen(address: str, port: int) -> int:
+    """Left to itself, the store would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN).detach()
+
+
 def _connect(settings: dict[str, Any], serve: bool = False) -> Any:
-    timeout = timedelta(seconds=settings["timeout_s"])
+    address, port = settings["listens_on"] or settings["address"], settings["port"]
     store = dist.TCPStore(
-        settings["address"], settings["port"], is_master=serve, timeout=timeout, wait_for_workers=False
+        address,
+        port,
+        is_master=serve,
+        timeout=timedelta(seconds=settings["timeout_s"]),
+        wait_for_workers=False,
+        master_listen_fd=_listen(address, port) if serve else None,
     )
     store.set_timeout(_FOREVER)
     return store
@@ -28,23 +39,23 @@ def _fail(channel: socket.socket, error: Exception) -> NoReturn:
     reason = str(error).partition("\n")[0][:300]
     # torch's own words for this ask whether the server has crashed, and mention bytes.
     reason = "the connection was closed" if "Connection was likely closed" in reason else reason
-    channel.sendall(json.dumps({"type": "broken", "reason": reason}).encode() + b"\n")
+    channel.sendall(f"broken {reason}\n".encode())
     os._exit(1)
 
 
 def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
     try:
         while True:
-            channel.sendall(store.queue_pop(inbox) + b"\n")
+            channel.sendall(b"received %s\n" % store.queue_pop(inbox).replace(b"\n", b" "))
     except RuntimeError as error:
         _fail(channel, error)
 
 
 def relay(encoded: str, descriptor: int) -> None:
     settings, channel = json.loads(encoded), socket.socket(fileno=descriptor)
-    channel.sendall(b'{"type": "loaded"}\n')
+    channel.sendall(b"loaded\n")
     try:
-        store = _connect(settings, settings["serves"])
+        store = _connect(settings, bool(settings["listens_on"]))
         # A connection of its own, since a wait holds the one that it is made on.
         arguments = (_connect(settings), f"{settings['prefix']}/{settings['index']}", channel)
         threading.Thread(target=_receive, args=arguments, daemon=True).start()
@@ -52,6 +63,6 @@ def relay(encoded: str, descriptor: int) -> None:
             target, _, payload = line.rstrip(b"\n").partition(b" ")
             store.queue_push(f"{settings['prefix']}/{target.decode()}", payload)
         store.num_keys()  # answered only after all that was pushed has arrived
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         _fail(channel, error)
     os._exit(0)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.network import BIN, wait_for
 from tests.conftest import QUICK
+from tests.support.repositories import git
 
 pytestmark = pytest.mark.slow
 
@@ -136,8 +137,10 @@ def test_a_lost_host_ends_the_run_everywhere_and_it_can_be_resumed(network):
     net.assert_nothing_is_left()
     assert numbers() == [(1, "ok")]
 
+    for launch in [net.by_hand(rank, 2, "resume") for rank in range(2)]:
+        assert "export KERNRIG_KEY=" in launch.wait(code=2).stderr
     held = hold(net, 3)
-    launches = [net.by_hand(rank, 2, "resume") for rank in range(2)]
+    launches = [net.by_hand(rank, 2, "resume", env={"KERNRIG_KEY": "k" * 32}) for rank in range(2)]
     held()
     first.kill()
     assert "lost the first host" in launches[1].wait(code=1).stderr
@@ -172,3 +175,25 @@ def test_a_host_that_never_joins_is_named_and_nobody_runs_alone(network):
     assert "launched rank 1 of 2 did not join within timeout.init=2s" in told
     assert not (net.hosts[0].folder / "outputs").exists()
     net.assert_nothing_is_left()
+
+
+def test_a_soak_and_ab_span_processes_and_revisions_need_the_key(network):
+    net = network(2)
+    common = ["bench=all_reduce", "size=1KiB", "world_size=2", "mlflow.enabled=false"]
+    for arguments in (["measure.duration=2s"], ["ab", "seed=1", "seed=2", "--max-rounds=1"]):
+        for launch in [net.by_hand(rank, 2, *arguments, *common) for rank in range(2)]:
+            launch.wait()
+        assert {(result["status"], result["ranks"][1]["host"]) for result in net.hosts[0].results()} == {
+            ("ok", "node1")
+        }
+
+    (host, _) = net.hosts
+    give_files([host], STEPS)
+    git(host.folder, "init")
+    git(host.folder, "add", "subjects.py", "work.yaml")
+    git(host.folder, "commit", "--message=A change")
+    torchrun = [BIN / "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "-m", "runner"]
+    arguments = ["ab", "git:HEAD", ".", "work.yaml", "number=1", "--max-rounds=1", *QUICK]
+    assert "for revisions" in host.start(*torchrun, *arguments).wait(code=1).stderr
+    host.start(*torchrun, *arguments, env={"KERNRIG_KEY": "k" * 32}).wait()
+    assert [result["status"] for result in host.results()] == ["ok", "ok"]

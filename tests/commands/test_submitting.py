@@ -48,7 +48,8 @@ def test_local_jobs_take_turns_keep_their_gpus_and_store_no_secret(kernrig):
         assert sorted(status for (status,) in database.execute("select status from runs")) == ["FAILED", "FINISHED"]
 
 
-def test_ctrl_c_ends_the_job_and_stores_no_failure(kernrig):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_local_job_ends_with_the_sweep_and_stores_no_failure(kernrig, number):
     kernrig.write(
         "subjects.py",
         "import os, time\ndef wait():\n    print(os.getpid(), file=open('pid', 'w'))\n    time.sleep(1000)\n",
@@ -57,9 +58,10 @@ def test_ctrl_c_ends_the_job_and_stores_no_failure(kernrig):
     sweep = kernrig.start(*LOCAL, "wait.yaml", "seed=1,2", "mlflow.enabled=false", start_new_session=True)
     noted = kernrig.folder / "pid"
     worker = psutil.Process(int(wait_for(lambda: noted.exists() and noted.read_text(), "the job")))
-    os.killpg(sweep.pid, signal.SIGINT)
+    (os.killpg if number == signal.SIGINT else os.kill)(sweep.pid, number)
     told = sweep.communicate(timeout=120)[1]
-    assert sweep.returncode == 130 and "kernrig resume" in told and "Traceback" not in told
+    assert number == signal.SIGKILL or (sweep.returncode == 130 and "kernrig resume" in told)
+    assert "Traceback" not in told
     assert psutil.wait_procs([worker], timeout=30)[1] == []
     assert kernrig.results() == []
 
