@@ -6,6 +6,7 @@ Each function imports what it needs, so that a mistake in a config is reported w
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from runner.analysis.verdict import DEFAULT_THRESHOLD
 from runner.commands.finished import Finished
 from runner.commands.listener import Listener
+from runner.config.fields import PARCEL_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Mlflow
 from runner.results.folder import LATEST, Run, find_folder, open_runs
@@ -83,9 +85,11 @@ def run(request: Request, listener: Listener = _SILENT) -> Finished:
 
 def bench(subject: Any = None, /, *, name: str | None = None, listener: Listener = _SILENT, **keys: Any) -> Finished:
     """Measure a function of this process, or a mapping of variants. `keys` are a benchmark's or the root's."""
-    from runner.commands.benching import request_for
+    from runner.commands.benching import output_dir_in, request_for
+    from runner.commands.function_store import using_functions
 
-    return run(request_for(subject, name, keys), listener)
+    with using_functions(output_dir_in(keys)):
+        return run(request_for(subject, name, keys), listener)
 
 
 def plan(request: Request, listener: Listener = _SILENT) -> Plan:
@@ -115,14 +119,18 @@ def resume(
     `secrets` has the values under `env` that were not stored, where the environment lacks them. The keys that `mlflow`
     was given replace the run's own.
     """
+    from runner.commands.function_store import using_functions
     from runner.commands.hosts import follow_if_launched
     from runner.commands.resuming import resume_command
     from runner.commands.session import conduct
 
-    if followed := follow_if_launched(None):  # only the first host has the folder
+    if followed := follow_if_launched((), "`resume`", secrets):  # only the first host has the folder
         return followed
     folder = find_folder(os.fspath(run), Path(output_dir))
-    return conduct(resume_command(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})}), listener)
+    command = resume_command(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})})
+    has_functions = any(path.endswith(PARCEL_SUFFIX) for job in open_runs(folder) for path in job.info.sources)
+    with using_functions(command.output_dir) if has_functions else contextlib.nullcontext():
+        return conduct(command, listener)
 
 
 def ab(

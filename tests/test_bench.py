@@ -99,3 +99,30 @@ def test_a_triton_kernel_from_a_notebooks_cell(tmp_path):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_functions_are_their_owners_and_are_kept_only_while_a_run_needs_them(measure, kernrig):
+    def kept():
+        return sorted(path.stem for path in kernrig.folder.glob("outputs/.functions/*/*"))
+
+    mended = kernrig.folder / "mended"
+
+    def fails():
+        raise ValueError
+
+    def stopped(n):
+        assert mended.exists()
+
+    runner.bench(fails, **QUICK)
+    failed = kernrig.latest
+    assert kept() == ["fails"]
+    assert not any(path.stat().st_mode & 0o077 for path in kernrig.folder.glob("outputs/.functions/**/*"))
+    runner.bench(stopped, axes={"n": [1, 2]}, args=["n"], fail_fast=True, **QUICK)
+    unfinished = kernrig.latest
+    runner.bench(helper, axes={"n": 4}, **X, **QUICK)
+    assert kept() == ["stopped"]
+    with pytest.raises(ConfigError, match="its functions were not kept"):
+        runner.run("resume", failed, "--failed")
+    mended.touch()
+    assert runner.run("resume", unfinished, "--failed").exit_code == 0
+    assert kept() == []

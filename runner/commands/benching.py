@@ -1,21 +1,18 @@
 """Functions of the caller's own, and keywords, as a request like any other."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.commands.function_store import store_function
 from runner.config.benchmark import Benchmark
-from runner.config.fields import PARCEL_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import BadValue, ConfigError, shorten
 from runner.parcels import is_triton_kernel, pack
-from runner.results.writer import writing
 
-FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
 _ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
 
 
@@ -39,18 +36,6 @@ def _keys_for(subject: Any) -> dict[str, Any]:
     if is_triton_kernel(subject):
         return {"kind": "triton", "call": subject}
     return {"kind": "python", "module" if _is_module(subject) else "call": subject}
-
-
-def _stored(function: Any, folder: Path) -> str:
-    """Its file goes by its contents, so the same function is kept once."""
-    content, name = pack(function), _name_of(function)
-    path = folder / hashlib.sha256(content).hexdigest()[:16] / f"{name}{PARCEL_SUFFIX}"
-    if not path.exists():
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(content)
-            unfinished.replace(path)
-    return f"{path}:{name}"
 
 
 def _as_written(value: Any, key: str, folder: Path) -> Any:
@@ -78,9 +63,14 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
         cure = "Declare it under `tensors`, return it from `inputs`, or use it in a closure"
         raise ConfigError(f"{key}: {shorten(value)} cannot stand in a config. {cure}")
     try:
-        return _stored(value, folder)
+        name = _name_of(value)
+        return f"{store_function(folder, name, pack(value))}:{name}"
     except BadValue as error:
         raise ConfigError(f"{key}: {error}") from None
+
+
+def output_dir_in(keys: Mapping[str, Any]) -> Path:
+    return Path(keys.get("output_dir", Config().output_dir)).expanduser().absolute()
 
 
 def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Request:
@@ -95,7 +85,6 @@ def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Requ
             raise ConfigError(f"`{twice.pop()}` is given twice")
     if name is None:
         name = "bench" if subject is None or isinstance(subject, Mapping) else _name_of(subject)
-    folder = Path(keys.get("output_dir", Config().output_dir)).expanduser().absolute() / FUNCTIONS_FOLDER
-    written = _as_written({"kind": "python", **own, **keys}, "", folder)
+    written = _as_written({"kind": "python", **own, **keys}, "", output_dir_in(keys))
     root = {key: written.pop(key) for key in list(written) if key in _ROOT_KEYS}
     return Request(data={**root, "bench": {name: written}}, command_line=["bench", name])
