@@ -1,14 +1,47 @@
+import json
+import os
+import shlex
+from urllib.parse import quote, quote_plus
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from runner.redaction import is_secret_name, redact, redact_argument, redact_text
+from runner import redaction
+from runner.errors import ConfigError, shorten
+from runner.execute.pipes import MAX_OUTPUT_BYTES, CappedText
+from runner.redaction import is_secret_name, redact, redact_argument, redact_command_line, redact_text, remember
+from runner.report.formats import FORMATS, render
+from runner.results.folder import open_run
+from tests.folders import make_run, result
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "db_password", "WANDB_API_KEY", "NCCL_AUTH"])
+@pytest.fixture(autouse=True)
+def nothing_known(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", [])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HF_TOKEN",
+        "AWS_SECRET_ACCESS_KEY",
+        "db_password",
+        "WANDB_API_KEY",
+        "NCCL_AUTH",
+        "GITHUB_PAT",
+        "AUTHORIZATION",
+        "MYSQL_PWD",
+    ],
+)
 def test_secret_names(name):
     assert is_secret_name(name)
 
 
-@pytest.mark.parametrize("name", ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "NCCL_IB_PKEY", "author", "NCCL_ALGO"])
+@pytest.mark.parametrize(
+    "name",
+    ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "NCCL_IB_PKEY", "author", "NCCL_ALGO", "PATH", "PWD", "OLDPWD", "PATTERN"],
+)
 def test_other_names(name):
     assert not is_secret_name(name)
 
@@ -24,3 +57,116 @@ def test_arguments_and_configs():
         "env": {"MY_TOKEN": "<redacted>"},
         "axes": {"token": 3},
     }
+
+
+SECRETS = st.builds("swordfish{}swordfish".format, st.text("\\'\"\n\r\t %&<>/+=é€😀ab", max_size=6))
+PRINTERS = [
+    str,
+    repr,
+    ascii,
+    json.dumps,
+    quote,
+    quote_plus,
+    shlex.quote,
+    lambda secret: repr(os.fsencode(secret)),
+    lambda secret: repr(f'said "{secret}"'),
+    lambda secret: str(KeyError(secret)),
+    lambda secret: shorten("x" * 45 + secret),
+    lambda secret: str(ConfigError(secret)),
+    lambda secret: secret.splitlines()[-1],
+]
+
+
+@given(SECRETS)
+def test_a_secret_is_hidden_however_it_is_printed(secret):
+    redaction._known.clear()
+    remember({"A_TOKEN": secret})
+    for printer in PRINTERS:
+        shown = redact_text(printer(secret))
+        assert "sword" not in shown and redact_text(shown) == shown
+
+
+@given(SECRETS, st.lists(st.integers(0, 60)), st.sampled_from([0, MAX_OUTPUT_BYTES - 12]), st.integers(0, 20))
+def test_a_secret_is_hidden_wherever_a_stream_is_cut(secret, cuts, before, after):
+    redaction._known.clear()
+    remember({"A_TOKEN": (secret := secret.replace(" ", "").replace("\t", ""))})
+    pieces, data = [], f"it is {secret} ".encode()
+    stream = CappedText(pieces.append)
+    stream.feed(b"\n" * before)
+    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
+        stream.feed(data[start:end])
+    stream.feed(b"\n" * (2**14 - after))
+    stream.flush()
+    assert "sword" not in "".join(pieces) and "fish" not in "".join(pieces)
+    assert before or "it is <redacted>" in "".join(pieces)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://b.example.invalid/o?X-Amz-Credential=swordfish&X-Amz-Signature=swordfish&X-Amz-Expires=60",
+        "https://a.example.invalid/o?sv=2024&sig=swordfish%3D",
+        "Max retries exceeded with url: /v1/models?key=swordfish (Caused by",
+        "{'Authorization': 'Bearer swordfish'}",
+    ],
+)
+def test_what_signs_a_request_is_hidden_without_being_known(text):
+    assert redact_text(text) == text.replace("swordfish%3D", "swordfish").replace("swordfish", "<redacted>")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "A_TOKEN=swordfish make",
+        "export A_TOKEN='swordfish'; make",
+        "sh -c 'A_TOKEN=swordfish make' && B_SECRET=swordfish make",
+        "tool --password swordfish --jobs 4",
+        "make CFLAGS=-O3 ARGS=--api-key=swordfish",
+        "curl -H 'Authorization: token swordfish' https://me:swordfish@example.invalid",
+    ],
+)
+def test_a_builds_command_is_recorded_without_its_secrets(build):
+    hidden = build.replace("'swordfish'", "swordfish").replace("swordfish", "<redacted>")
+    assert redact_command_line(["pass=forward", "--build", build]) == ["pass=forward", "--build", hidden]
+    assert redact_text("swordfish") == "<redacted>"
+
+
+def test_a_secret_that_is_already_in_a_run_reaches_no_report(tmp_path):
+    run = make_run(tmp_path, [result(), result("b", status="error", reason="FILL")], command=["--build", "FILL"])
+    for name, text in (("results.jsonl", "http://h/?sig=swordfish"), ("run.json", "A_TOKEN=swordfish make")):
+        (run.path / name).write_text((run.path / name).read_text().replace("FILL", text))
+    assert [name for name in FORMATS if "swordfish" in render([open_run(run.path)], name)] == []
+
+
+def test_a_word_that_a_variable_holds_by_chance_does_not_rename_a_case(tmp_path):
+    remember({"STEP_KEY": "attention"})
+    assert [one.case for one in make_run(tmp_path, [result("attention", {"n": 1})]).results] == ["attention[n=1]"]
+
+
+def test_values_of_an_axis_that_differ_only_in_a_secret_stay_two_cases(measure, kernrig):
+    urls = [f"https://example.invalid/x?sig=swordfish{number}" for number in range(2)]
+    kernrig.write("f.py", "def f(url): assert 'sword' + 'fish' in url")
+    kernrig.write("b.yaml", f"{{kind: python, call: 'f.py:f', axes: {{url: {urls}}}, args: [url]}}")
+    assert [one.case for one in measure("b.yaml").results] == ["b[url=<redacted>0]", "b[url=<redacted>1]"]
+    files = [path for path in kernrig.latest.rglob("*") if path.is_file()]
+    assert [path for path in files if b"swordfish" in path.read_bytes() + bytes(path)] == []
+
+
+def test_a_profiler_is_started_without_the_secrets_that_its_worker_has(kernrig):
+    kernrig.write(
+        "f.py",
+        """
+        import os
+        def f():
+            assert os.environ["A_TOKEN"] == "swordfish" and b"A_TOKEN" not in open("/proc/self/environ", "rb").read()
+        """,
+    )
+    kernrig.write("b.yaml", "{kind: python, call: 'f.py:f'}")
+    assert kernrig.quick("b.yaml", "profile=external", env={"A_TOKEN": "swordfish"})[0]["status"] == "ok"
+
+
+def test_a_variants_secret_is_hidden_in_what_its_worker_prints(measure, kernrig):
+    kernrig.write("f.py", "import os\ndef f(): print(os.environ['A_TOKEN'])")
+    kernrig.write("b.yaml", "{kind: python, call: 'f.py:f', variants: {one: {env: {A_TOKEN: swordfish}}}}")
+    (log,) = measure("b.yaml").path.glob("logs/*")
+    assert set(log.read_text().split()) == {"<redacted>"}

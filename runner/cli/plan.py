@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _row(case: "Case") -> dict[str, object]:
-    row = {"case": case.name, "bench": case.bench, "axes": redact(case.axes), "device": case.device}
+    row = {"case": case.name, "bench": case.bench, "axes": case.axes, "device": case.device}
     return {**row, "skip": redact(case.skip), **(case.resources or {})}
 
 

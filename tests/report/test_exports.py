@@ -24,7 +24,7 @@ def test_markdown_has_the_tables_figures(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["a|b\\|c", "<b>x</b> &amp;", "[x](y) ![x](y)", "*a* _b_ `c` ~~d~~", "@all #12 http://x"]
+    "text", ["a|b\\|c", "<b>x</b> &amp;", "[x](y) ![x](y)", "*a* _b_ `c` ~~d~~", "@all #12 http://x GH-12 gh-3"]
 )
 def test_markdown_shows_users_text_as_it_is(tmp_path, text):
     run = make_run(tmp_path, [result(text, {"name": name}, warnings=[text]) for name in (text, "other")])
@@ -32,7 +32,7 @@ def test_markdown_shows_users_text_as_it_is(tmp_path, text):
     assert {token.type for inline in inlines for token in inline} == {"text", "strong_open", "strong_close"}
     shown = ["".join(token.content for token in inline) for inline in inlines]
     assert [line.replace("\u200b", "") for line in shown].count(text) == 2
-    assert not any("@all" in line or "#12" in line or "://" in line for line in shown)
+    assert not any(link in line for line in shown for link in ("@all", "#12", "://", "GH-12", "gh-3"))
 
 
 @pytest.mark.parametrize("benchmarks", [1, 1500])
@@ -76,3 +76,9 @@ def test_nvbench_has_seconds_and_fractions_of_the_slowest_ranks_samples(tmp_path
 def test_nvbench_refuses_a_profile_run(tmp_path):
     with pytest.raises(ConfigError, match="profile mode"):
         render_nvbench([make_run(tmp_path, [result(time_us=None, metrics={"profiled_time_us": 5})])])
+
+
+def test_no_control_character_reaches_a_csv(tmp_path):
+    run = make_run(tmp_path, [result("k", {"name": "a\0b"}, status="error", reason="\0=cmd()\x1b[2J\nnext")])
+    (row,) = csv.DictReader(io.StringIO(render_csv([run])))
+    assert (row["name"], row["reason"]) == ("a\\x00b", "\\x00=cmd()\\x1b[2J\nnext")
