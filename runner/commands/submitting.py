@@ -191,7 +191,10 @@ class _Submission:
                         passed &= self._conclude(number)
         finally:
             for handle in handles.values():
-                (_cancel if self._queued else _end_locally)(handle)
+                if not self._queued:
+                    _end_locally(handle)
+                elif not _cancel(handle):
+                    self._listener.notice(f"warning: Slurm did not cancel a job. Try: scancel {handle.job_id}")
         return passed
 
     def run(self, jobs: dict[int, Job]) -> None:
@@ -228,9 +231,12 @@ def _still_queued(job_ids: Sequence[str]) -> set[str] | None:
     return set(answer.stdout.split()) if answer.returncode == 0 or "Invalid job id" in answer.stderr else None
 
 
-def _cancel(handle: Any) -> None:
-    with contextlib.suppress(Exception):  # it may be over already
-        handle.cancel(check=False)
+def _cancel(handle: Any) -> bool:
+    try:
+        handle.cancel(check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return _still_queued([handle.job_id]) == set()  # it may be over already
+    return True
 
 
 def _end_locally(handle: Any) -> None:

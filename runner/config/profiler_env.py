@@ -7,6 +7,9 @@ _MARKS = {
     "ncu": ("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "NV_NSIGHT_INJECTION_PORT_BASE"),
 }
 
+# Its reports hold the environment of every process that it can read, in a form that cannot be redacted.
+RECORDS_ENVIRONMENTS = ("nsys",)
+
 
 def detect_profiler(environ: Mapping[str, str]) -> str | None:
     """nsys, ncu or None."""

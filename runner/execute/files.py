@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from runner.execute.profilers import REPORT_STEM
+from runner.execute.profilers import ELSEWHERE_SUFFIX, REPORT_STEM
 from runner.results.records import Metrics
 from runner.results.writer import append_log, write_atomically, writing
 
@@ -31,7 +31,9 @@ class CaseFiles:
 
     def has_report(self, rank: int) -> bool:
         reports = (name for owner, name in self.kept if owner == rank and f".rank{rank}.{REPORT_STEM}" in name)
-        return any((self.folder / name).stat().st_size for name in reports if name.endswith("rep"))
+        return any(
+            (self.folder / name).stat().st_size for name in reports if name.endswith(("rep", f"rep{ELSEWHERE_SUFFIX}"))
+        )
 
     def keep_windows(self, windows: list[Metrics]) -> None:
         name = f"logs/{self.stem}.windows.json"

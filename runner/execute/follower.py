@@ -4,11 +4,13 @@ import base64
 import os
 import queue
 import re
+import shutil
 import socket
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from ipaddress import IPv4Address
+from secrets import token_hex
 from typing import Any
 
 import psutil
@@ -25,7 +27,9 @@ from runner.execute.launchers import Launched
 from runner.execute.link import BEAT_S, Link, lost_after_s
 from runner.execute.local import LocalHost
 from runner.execute.own_jobs import OwnCase, OwnJobs, not_named
+from runner.execute.profilers import reports_folder
 from runner.execute.variables import LOOPBACK
+from runner.results.writer import writing
 from runner.units import format_duration
 
 _PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
@@ -42,6 +46,7 @@ class _Follower:
         self._local = local
         self._ours = fingerprint(configs) if configs else Fingerprint()
         self._jobs = OwnJobs(configs)
+        self._reports = reports_folder(configs[0] if configs else Config())
         self._has_key = bool(key)
         self._secrets = {
             **os.environ,
@@ -65,6 +70,12 @@ class _Follower:
                 send(letters.WorkerExited(worker=worker, code=event.code))
             case Lost():
                 send(letters.Leaving(reason=event.reason))
+            case File(is_private=True):
+                folder = self._reports / token_hex(16)
+                with writing(folder):
+                    folder.mkdir(0o700, parents=True)
+                    path = shutil.move(event.path, folder / event.path.name)
+                send(letters.FileKept(worker=worker, folder=folder.name, name=event.path.name, path=str(path)))
             case File():
                 piece_of_file = partial(letters.FilePiece, worker=worker, name=event.path.name)
                 with event.path.open("rb") as file:

@@ -31,6 +31,7 @@ class File:
     """Something that a worker left behind, now the receiver's to move."""
 
     path: Path
+    is_private: bool = False  # it can hold secrets that cannot be redacted
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from runner.execute.host import Deliver, Exited, File, Host, Lost, Output, Start
 from runner.execute.launchers import Launched
 from runner.execute.link import BEAT_S, Link
 from runner.execute.local import LocalHost
+from runner.execute.profilers import ELSEWHERE_SUFFIX, reports_folder
 from runner.trees import Tree
 from runner.units import abridged, format_duration
 
@@ -106,6 +107,14 @@ class RemoteHost:
             file.write(base64.b64decode(piece.data))
         return File(self._arriving.pop(worker)) if piece.is_last else None
 
+    def _kept_file(self, letter: letters.FileKept) -> File:
+        """The file itself where the hosts share their output_dir, and otherwise a note of its place."""
+        if (shared := self._leader.reports / letter.folder / letter.name).is_file():
+            return File(shared)
+        note = Path(tempfile.mkdtemp(dir=self._leader.local.scratch)) / f"{letter.name}{ELSEWHERE_SUFFIX}"
+        note.write_text(f"The report has stayed on {self.name}, as {letter.path}\n", encoding="utf-8")
+        return File(note)
+
     def receive(self, letter: letters.AboutWorker) -> None:
         event: WorkerEvent | None = None
         match letter:
@@ -115,6 +124,8 @@ class RemoteHost:
                 event = Output(letter.text, letter.is_stack)
             case letters.FilePiece():
                 event = self._file_piece(letter)
+            case letters.FileKept():
+                event = self._kept_file(letter)
             case letters.WorkerExited():
                 event = Exited(letter.code)
         if event is not None and (deliver := self.workers.get(letter.worker)):
@@ -137,6 +148,7 @@ class Leader:
         self._lost_after_s = lost_after_s
         self._greetings: queue.SimpleQueue[letters.Letter] = queue.SimpleQueue()
         self._closed = threading.Event()
+        self.reports = Path()
         self._has_key = bool(key)
         self._secrets: list[tuple[str, object]] = []  # of this host's command
         self._jobs: list[tuple[Config, Tree | None] | None] = []  # that the others know, by number
@@ -214,7 +226,7 @@ class Leader:
 
     def gather(self, configs: Sequence[Config]) -> None:
         """Wait for every process, and make sure that all were given the same work."""
-        ours = fingerprint(configs)
+        ours, self.reports = fingerprint(configs), reports_folder(configs[0])
         self._secrets = [secret for config in configs for secret in secrets_of(config).items()]
         hellos: dict[int, letters.Hello] = {}
         numbers = {machine_id(self._launched.address): 0}

@@ -138,6 +138,15 @@ class FilePiece(AboutWorker):
     is_last: bool
 
 
+class FileKept(AboutWorker):
+    """A file that must not cross the network. It lies in `<output_dir>/.reports/<folder>`."""
+
+    type: Literal["kept"] = "kept"
+    folder: str = Field(pattern="^[0-9a-f]{32}$")
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    path: str  # in full, to tell the user
+
+
 class WorkerExited(AboutWorker):
     type: Literal["exited"] = "exited"
     code: int
@@ -145,7 +154,7 @@ class WorkerExited(AboutWorker):
 
 _OfHosts = Hello | Welcome | AddJob | Alive | Finish | Leaving
 _ToWorkers = StartWorker | JoinGroup | RunCase | Prompt | DumpStack | KillWorker
-_FromWorkers = WorkerMessage | WorkerOutput | FilePiece | WorkerExited
+_FromWorkers = WorkerMessage | WorkerOutput | FilePiece | FileKept | WorkerExited
 
 
 @cache

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import protocol
+from runner.config.profiler_env import RECORDS_ENVIRONMENTS
 from runner.config.schema import Profile
 from runner.errors import StorageError
 from runner.execute.forkserver import Child, ForkServer
@@ -39,6 +40,7 @@ class _Worker:
     readers: list[Reader] = field(default_factory=list)  # output, stacks, messages
     pid: int | None = None  # known once it has connected
     parent: Child | ForkServer | None = None
+    is_private: bool = False  # of the files that it leaves
 
 
 def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> None:
@@ -139,7 +141,9 @@ class LocalHost:
             worker.parent.fork(number, env)
             return
         # A profiler does not see what a forked process does.
-        tool = tool_command(Profile.model_validate(startup.profile), worker.scratch / REPORT_STEM, startup.on_gpu)
+        profile = Profile.model_validate(startup.profile)
+        worker.is_private = profile.mode in RECORDS_ENVIRONMENTS
+        tool = tool_command(profile, worker.scratch / REPORT_STEM, startup.on_gpu)
         rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
         hidden = {name: env.pop(name) for name, shown in redact_variables(env).items() if _is_hidden(name, shown)}
         worker.orders.write(protocol.encode(protocol.Secrets(env=hidden)))
@@ -185,9 +189,13 @@ class LocalHost:
     def _hand_over_files(self, worker: _Worker) -> None:
         for path in sorted(worker.scratch.glob("*")):
             if path.is_file():
-                if path.suffix == ".json":
+                if worker.is_private:
+                    path.chmod(0o600)
+                elif path.suffix == ".json":
                     _redact_file(path)
-                worker.deliver(File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name)))
+                worker.deliver(
+                    File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name), worker.is_private)
+                )
 
     def _send(self, number: int, message: protocol.Message) -> None:
         if worker := self._workers.get(number):

@@ -4,16 +4,22 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.config.schema import Profile
+from runner.config.schema import Config, Profile
 from runner.errors import ConfigError
 from runner.execute.blame import Fault, RankState, describe_exit
 from runner.execute.last_words import last_words
 from runner.units import format_duration
 
 REPORT_STEM = "profile"
+ELSEWHERE_SUFFIX = ".txt"  # of a note that says on which host a report has stayed
 REPORTING_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute"}
 _SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite"}
 _OUTPUT = {"nsys": "--output", "ncu": "--export"}
+
+
+def reports_folder(config: Config) -> Path:
+    """Where a host that is not the first leaves the reports that it must not send."""
+    return Path(config.output_dir).resolve() / ".reports"
 
 
 def _flags(profile: Profile) -> set[str]:

@@ -1,5 +1,6 @@
 """What a process that reaches a launch's network can learn and do."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -144,3 +145,36 @@ def test_trials_need_the_key_and_run_on_all_hosts_with_it(network):
     for started in [net.by_hand(rank, 2, *arguments, env=KEY) for rank in range(2)]:
         started.wait()
     assert [[rank["host"] for rank in result["ranks"]] for result in net.hosts[0].results()] == [["node0", "node1"]] * 2
+
+
+NSYS = """#!/bin/bash
+shift
+while [[ $1 == --* ]]; do [[ $1 == --output=* ]] && report=${1#*=}.nsys-rep; shift; done
+"$@"
+cat /proc/[0-9]*/environ 2>/dev/null | grep -az ^A_TOKEN= > "$report"
+"""
+
+
+def test_a_report_of_nsys_does_not_cross_the_network_or_reach_mlflow(network, tmp_path):
+    """The stand-in does what the real one does: it records the environments of other processes."""
+    net = network(2)
+    (first, second), capture = net.hosts, prepare(net)
+    (tmp_path / "nsys").write_text(NSYS)
+    (tmp_path / "nsys").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "A_TOKEN": "swordfish"}
+    for outputs, ending in (("outputs", ".txt"), (tmp_path / "shared", "")):
+        arguments = ["bench=barrier", "world_size=2", "profile=nsys", f"output_dir={outputs}"]
+        for started in [net.by_hand(rank, 2, *arguments, env=env) for rank in range(2)]:
+            started.wait()
+        (result,) = first.results(Path(outputs, "latest"))
+        assert [name.partition(".rank")[2] for name in result["files"] if name.startswith("traces/")] == [
+            "0.profile.nsys-rep",
+            f"1.profile.nsys-rep{ending}",
+        ]
+    (note,) = first.folder.glob("outputs/latest/traces/*.txt")
+    (left,) = second.folder.glob("outputs/.reports/*/*")
+    assert str(left) in note.read_text() and "node1" in note.read_text()
+    files = [*first.folder.glob("outputs/**/*"), *tmp_path.glob("shared/**/*"), left]
+    holding = {path.resolve() for path in files if path.is_file() and b"swordfish" in path.read_bytes()}
+    assert len(holding) == 4 and not any(path.stat().st_mode & 0o077 for path in holding)
+    assert b"swordfish" not in capture.read_bytes()
