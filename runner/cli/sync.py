@@ -43,7 +43,8 @@ def _copy(publisher: "Publisher", folders: "list[list[Run]]") -> None:
         print("The run folders are unchanged. Run `kernrig sync` again once that is mended.", file=sys.stderr)
     else:
         count = counted(len(folders), "run")
-        print(f"{publisher.address} is up to date with {count}: {publisher.copied} series copied.\n{link}")
+        deleted = f", {publisher.deleted} left deleted as in MLflow" if publisher.deleted else ""
+        print(f"{publisher.address} is up to date with {count}: {publisher.copied} series copied{deleted}.\n{link}")
 
 
 def main(arguments: list[str]) -> int:

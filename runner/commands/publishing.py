@@ -46,6 +46,7 @@ class Publisher:
         self.address = resolve(settings, output_dir)
         self.problem: str | None = None
         self.copied = 0  # series that were missing or stale
+        self.deleted = 0  # series that the user deleted in MLflow, and that stay so
         self._enabled = settings.enabled
         self._on_delay = on_delay
         self._is_put_off = False
@@ -115,10 +116,10 @@ class Publisher:
             self.copy(run, [one for one in series if one.complete], run.results)
             return
         with self._guarded():
-            by_id = {layout.series_id(run, figures.series): figures for figures in figures_of(run, series)}
-            digests = {key: layout.digest(figures) for key, figures in by_id.items()}
-            current = set(self._connect().call("reconcile", run_id=run.id, digests=digests))
-            self._put(run, [figures for key, figures in by_id.items() if key not in current])
+            everything = figures_of(run, series)
+            states = self._connect().call("survey", run_id=run.id, identities=list(map(layout.identity_of, everything)))
+            self.deleted += states.count("deleted")
+            self._put(run, [figures for figures, state in zip(everything, states, strict=True) if state == "wanting"])
 
     def save_view(self, runs: list[Run]) -> Links | None:
         """Save a view that overlays these runs."""
@@ -127,9 +128,9 @@ class Publisher:
                 view, connection = View(runs), self._connect()
                 marked = view.key if view.needs_marks else None
                 ids = connection.call("dress", run_ids=[run.id for run in runs], looks=view.looks(), view=marked)
-                connection.call("save_view", key=view.key, state=view.state())
+                key = connection.call("save_view", stem=view.key, state=view.state())
                 failed = [ids[series] for series in view.failed if series in ids]
-                return Links(connection.experiment_id(), view.key, bool(view.charts), failed)
+                return Links(connection.experiment_id(), key, bool(view.charts), failed)
         return None
 
     def finish(self, runs: list[Run]) -> str | None:

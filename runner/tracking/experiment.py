@@ -18,6 +18,7 @@ class Copy:
     status: str
     start_ms: int
     artifact_uri: str
+    is_active: bool
     tags: dict[str, str]
 
     @property
@@ -39,16 +40,14 @@ class Experiment(Protocol):
     id: str
 
     def copies(self, tag: str, values: list[str]) -> list[Copy]:
-        """Those whose tag has one of the values."""
+        """The runs whose tag has one of the values, deleted ones too."""
 
     def write(self, entries: list[tuple[Entry, Copy | None]]) -> None:
         """Each with the unfinished copy that it completes, if there is one."""
 
     def amend(self, amendments: list[Amendment]) -> None: ...
 
-    def delete(self, copy: Copy) -> None: ...
-
-    def tag_names(self) -> list[str]: ...
+    def tags(self) -> dict[str, str]: ...
 
     def set_tag(self, name: str, value: str) -> None: ...
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from runner.redaction import redact_text
+
 _MAX_KEY = 240
 MAX_VALUE = 5000  # of a tag, on older servers
 
@@ -23,7 +25,8 @@ def safe_key(name: str) -> str:
 
 
 def safe_value(text: str) -> str:
-    return text.replace("\0", "\\0").encode(errors="replace").decode()[:MAX_VALUE]
+    """Every tag, param and name passes here. Secrets go before the cut, which could leave half of one."""
+    return redact_text(text).replace("\0", "\\0").encode(errors="replace").decode()[:MAX_VALUE]
 
 
 def safe_pairs(pairs: dict[str, str]) -> dict[str, str]:

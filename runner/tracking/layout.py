@@ -1,19 +1,28 @@
 """A series as an MLflow run: its params, tags and artifacts."""
 
+import json
 import textwrap
+from collections import defaultdict
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from runner.config.stored import as_yaml
 from runner.redaction import redact, redact_text
 from runner.results.flat import as_text, flatten
-from runner.results.folder import Run
+from runner.results.folder import RESULTS_FILE, Run, is_json
 from runner.results.records import Result
-from runner.results.series import Series, fixed_labels
+from runner.results.series import Series, fixed_labels, series_key
 from runner.results.verdicts import worst_first
 from runner.tracking import naming
 from runner.tracking.entry import (
     DIGEST_TAG,
+    LOGS_HINT,
+    METHOD_PARAMS,
     NAME_TAG,
+    NOTE_GIVEN_TAG,
+    NOTE_TAG,
     ORDER_TAG,
     REASON_TAG,
     RUN_NAME_TAG,
@@ -21,6 +30,8 @@ from runner.tracking.entry import (
     SERIES_TAG,
     STATUS_TAG,
     Entry,
+    Identity,
+    note_line,
 )
 from runner.tracking.figures import Figures
 from runner.tracking.keys import safe_pairs, short_hash
@@ -49,11 +60,38 @@ def series_id(run: Run, series: Series) -> str:
     return short_hash((run.id, series.name, series.host, series.device))
 
 
-def digest(figures: Figures) -> str:
+def _digest(figures: Figures) -> str:
     """Changes when the results do, or their baseline's, so that a stale copy can be told from a current one."""
     results = _results(figures.series)
     ratios = [repr(figures.speedups)] if results[0].baseline_case else []
     return short_hash([*(result.model_dump_json(exclude=_ADDED_LATER) for result in results), *ratios])
+
+
+@lru_cache(maxsize=1)
+def _former_hosts(results_file: Path, size: int) -> dict[tuple[str, str], set[str]]:
+    """By case and device. A result that has been replaced in its turn counts too, and only the file has those."""
+    hosts = defaultdict(set)
+    for line in results_file.read_bytes()[:size].split(b"\n"):
+        if b'"replaces_host":"' in line and is_json(line):
+            result = json.loads(line)
+            hosts[result["case"], result["device"]].add(result["replaces_host"])
+    return hosts
+
+
+def _former_ids(run: Run, series: Series) -> list[str]:
+    """A series' ids on the hosts from which `resume --failed` has taken all its results."""
+    path = run.file(RESULTS_FILE)
+    moves = _former_hosts(path, path.stat().st_size) if path else {}
+    hosts = {host for one in series.results for host in moves.get((one.case, one.device), ())} - {series.host}
+    if hosts and not series.complete:
+        others = (result for result in run.results if result.host in hosts and result.device == series.device)
+        hosts -= {result.host for result in others if series_key(result)[0] == series.name}
+    return [series_id(run, replace(series, host=host)) for host in sorted(hosts)]
+
+
+def identity_of(figures: Figures) -> Identity:
+    run, series = figures.run, figures.series
+    return Identity(series=series_id(run, series), former=_former_ids(run, series), digest=_digest(figures))
 
 
 def first_failure(series: Series) -> Result | None:
@@ -88,7 +126,7 @@ def settings(run: Run, series: Series) -> dict[str, str]:
 
 def _params(run: Run, series: Series) -> dict[str, str]:
     first, params = series.points[0].result, settings(run, series)
-    for name in ("timer", "cache", "placement"):  # what `auto` turned into
+    for name in METHOD_PARAMS:  # what `auto` turned into
         if used := sorted({as_text(result.method[name]) for result in series.results if name in result.method}):
             params[f"method.{name}"] = ", ".join(used)
     identity = {"bench": first.bench, "kind": first.kind, "device": series.device}
@@ -116,15 +154,19 @@ def _logs(run: Run, series: Series) -> dict[str, str]:
     return texts
 
 
+def _description(run: Run, series: Series) -> str:
+    return str(_benchmark(run, series.points[0].result).get("description", ""))
+
+
 def _note(run: Run, series: Series, has_logs: bool) -> str:
     """MLflow renders this as Markdown, and an indented block keeps the users' words as they are."""
     troubled = [point.result for point in series.points if point.result.status != "ok"]
     troubled.sort(key=lambda result: not result.failed)
-    lines = [f"{result.case}: {result.status}: {(result.reason or '')[:400]}" for result in troubled[:_NOTED_CASES]]
-    lines.append(_benchmark(run, series.points[0].result).get("description", ""))
+    lines = [note_line(one.case, one.status, redact_text(one.reason or "")) for one in troubled[:_NOTED_CASES]]
+    lines.append(_description(run, series))
     wrap = textwrap.TextWrapper(_NOTE_WIDTH, break_long_words=False, break_on_hyphens=False).wrap
     block = "\n".join(f"    {part}" for line in "\n".join(lines).splitlines() for part in wrap(line))
-    return f"The ranks' logs are under Artifacts.\n\n{block}" if has_logs else block
+    return LOGS_HINT + block if has_logs else block
 
 
 def origin_tags(run: Run) -> dict[str, str]:
@@ -150,7 +192,7 @@ def view_tags(figures: Figures) -> dict[str, str]:
     """The tags that views sort by and show."""
     tags = {ORDER_TAG: naming.order(figures)} | figures.places() | baseline_tag(figures.series)
     if failure := first_failure(figures.series):
-        tags[REASON_TAG] = " ".join((failure.reason or failure.status).split())[:400]
+        tags[REASON_TAG] = " ".join(redact_text(failure.reason or failure.status).split())[:400]
     return safe_pairs(tags)
 
 
@@ -161,25 +203,28 @@ def device_name(run: Run, series: Series) -> str | None:
     return None
 
 
-def _tags(figures: Figures, name: str, has_logs: bool) -> dict[str, str]:
+def _tags(figures: Figures, identity: Identity, name: str, has_logs: bool) -> dict[str, str]:
     run, series = figures.run, figures.series
     own = {
-        RUN_TAG: run.id,
         STATUS_TAG: statuses(series)[1],
-        SERIES_TAG: series_id(run, series),
-        DIGEST_TAG: digest(figures),
-        NAME_TAG: name,
-        RUN_NAME_TAG: name,
         "kernrig.sweep": run.id.partition("/")[0] if "/" in run.id else None,
         "kernrig.profile": run.info.config.get("profile", {}).get("mode", "none"),
         "kernrig.cupti": "on" if any(result.method.get("cupti") for result in series.results) else "off",
         "kernrig.device_name": device_name(run, series),
         "kernrig.verdict": next((each.verdict for each in worst_first(figures.verdicts.values())), None),
         "mlflow.source.name": "kernrig",
-        "mlflow.note.content": _note(run, series, has_logs) or None,
+        NOTE_TAG: _note(run, series, has_logs) or None,
     }
-    tags = origin_tags(run) | {name: as_text(value) for name, value in own.items() if value is not None}
-    return safe_pairs(tags) | view_tags(figures)
+    tags = safe_pairs(origin_tags(run) | {name: as_text(value) for name, value in own.items() if value is not None})
+    exact = {
+        RUN_TAG: run.id,
+        SERIES_TAG: identity["series"],
+        DIGEST_TAG: identity["digest"],
+        NAME_TAG: name,
+        RUN_NAME_TAG: name,
+        NOTE_GIVEN_TAG: short_hash([tags.get(NOTE_TAG, "")]),
+    }
+    return tags | exact | view_tags(figures)
 
 
 def _traces(run: Run, series: Series) -> dict[str, str]:
@@ -200,13 +245,16 @@ def build_entry(figures: Figures, config: str, plot: str | None) -> Entry:
     run, series = figures.run, figures.series
     name, logs, start_ms = naming.plain_name(figures), _logs(run, series), int(run.info.started * 1000)
     texts = {"config.yaml": config, "results.jsonl": "".join(one.model_dump_json() + "\n" for one in _results(series))}
+    identity = identity_of(figures)
     return Entry(
+        identity=identity,
         name=name,
+        description=_description(run, series),
         status=statuses(series)[0],
         start_ms=start_ms,
         end_ms=start_ms + int(1000 * sum(result.elapsed_s for result in series.results)),
         params=safe_pairs(_params(run, series)),
-        tags=_tags(figures, name, bool(logs)),
+        tags=_tags(figures, identity, name, bool(logs)),
         metrics=figures.measured() + figures.for_views(),
         texts=texts | logs | ({"plot.svg": plot} if plot else {}),
         files=_traces(run, series),

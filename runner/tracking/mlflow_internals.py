@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.tracking.entry import RUN_NAME_TAG, Entry, Metrics
+from runner.tracking.entry import RUN_NAME_TAG, SERIES_TAG, Entry, Metrics
 from runner.tracking.experiment import OWN_ARTIFACTS_TAG, Amendment, Copy
 
 COLUMNS = {
@@ -72,6 +72,21 @@ def mend_artifact_paths(database: Path, location: str) -> None:
             connection.execute("UPDATE experiments SET artifact_location = :new WHERE experiment_id = :id", names)
 
 
+def divert_artifacts(database: Path, folder: Path) -> None:
+    """Have all new files go to `folder`. A run that kernrig would add files to moves there, with those that it has."""
+    with contextlib.closing(connect(database)) as connection, connection:
+        connection.execute("UPDATE experiments SET artifact_location = ?", (folder.as_uri(),))
+        query = "SELECT run_uuid, status, artifact_uri FROM runs JOIN tags USING (run_uuid) WHERE key = ?"
+        for run_id, status, uri in connection.execute(query, (SERIES_TAG,)).fetchall():
+            if not (copy := Copy(run_id, status, 0, uri, True, {})).is_whole:
+                target = folder / uuid.uuid4().hex / "artifacts"
+                for path in filter(Path.is_file, copy.folder.rglob("*") if copy.folder else ()):
+                    moved = target / path.relative_to(copy.folder or "")
+                    moved.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, moved)
+                connection.execute("UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?", (target.as_uri(), run_id))
+
+
 class TableExperiment:
     """Each change is one transaction, made after its files are in place."""
 
@@ -101,17 +116,17 @@ class TableExperiment:
         return True
 
     def copies(self, tag: str, values: list[str]) -> list[Copy]:
-        tags: dict[tuple[str, str, int, str], dict[str, str]] = defaultdict(dict)
+        tags: dict[tuple[str, str, int, str, bool], dict[str, str]] = defaultdict(dict)
         for start in range(0, len(values), _VALUES_AT_ONCE):
             some = values[start : start + _VALUES_AT_ONCE]
             rows = self._connection.execute(
-                "SELECT run_uuid, status, start_time, artifact_uri, key, value FROM runs JOIN tags USING (run_uuid) "
-                "WHERE experiment_id = ? AND lifecycle_stage = 'active' AND run_uuid IN "
+                "SELECT run_uuid, status, start_time, artifact_uri, lifecycle_stage = 'active', key, value "
+                "FROM runs JOIN tags USING (run_uuid) WHERE experiment_id = ? AND run_uuid IN "
                 f"(SELECT run_uuid FROM tags WHERE key = ? AND value IN ({', '.join('?' * len(some))}))",
                 (self.id, tag, *some),
             )
             for row in rows:
-                tags[row[:4]][row[4]] = row[5]
+                tags[row[:5]][row[5]] = row[6]
         return [Copy(*run, found) for run, found in tags.items()]
 
     def _write_files(self, folder: Path, entry: Entry) -> None:
@@ -139,7 +154,7 @@ class TableExperiment:
 
     def _create_run(self, entry: Entry) -> Copy:
         run_id = uuid.uuid4().hex
-        copy = Copy(run_id, "RUNNING", entry["start_ms"], f"{self._location}/{run_id}/artifacts", entry["tags"])
+        copy = Copy(run_id, "RUNNING", entry["start_ms"], f"{self._location}/{run_id}/artifacts", True, entry["tags"])
         self._connection.execute(
             "INSERT INTO runs (run_uuid, name, status, start_time, artifact_uri, experiment_id, lifecycle_stage, "
             "user_id, source_type, source_name, entry_point_name, source_version) "
@@ -168,16 +183,9 @@ class TableExperiment:
                 if name := tags.get(RUN_NAME_TAG):
                     self._connection.execute("UPDATE runs SET name = ? WHERE run_uuid = ?", (name, copy.id))
 
-    def delete(self, copy: Copy) -> None:
-        with self._connection:
-            self._connection.execute(
-                "UPDATE runs SET lifecycle_stage = 'deleted', deleted_time = ?, status = ? WHERE run_uuid = ?",
-                (_now_ms(), "KILLED" if copy.status == "RUNNING" else copy.status, copy.id),
-            )
-
-    def tag_names(self) -> list[str]:
-        rows = self._connection.execute("SELECT key FROM experiment_tags WHERE experiment_id = ?", (self.id,))
-        return [name for (name,) in rows]
+    def tags(self) -> dict[str, str]:
+        query = "SELECT key, value FROM experiment_tags WHERE experiment_id = ?"
+        return dict(self._connection.execute(query, (self.id,)))
 
     def set_tag(self, name: str, value: str) -> None:
         with self._connection:

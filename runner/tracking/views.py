@@ -79,7 +79,7 @@ class View:
     def looks(self) -> list[Look]:
         return [
             Look(
-                series=layout.series_id(figures.run, figures.series),
+                identity=layout.identity_of(figures),
                 name=name,
                 tags=layout.view_tags(figures),
                 metrics=figures.for_views(),

@@ -71,6 +71,14 @@ def test_a_failed_series_has_the_end_of_its_logs_without_secrets(tmp_path):
     assert found["tags"]["kernrig.reason"] == "rank 1 died"
 
 
+def test_no_secret_is_in_a_name_a_tag_or_a_param(tmp_path):
+    url = "https://me:hunter2@host/x"
+    reason = f"{'a' * 380} {url}"  # cut at 400 characters, it would no longer look like a URL with a password
+    logged = entry(tmp_path, [result(axes={"source": url}, status="error", reason=reason)])
+    assert logged["params"]["source"] == "https://me:<redacted>@host/x"
+    assert "hunter" not in str([logged["name"], logged["tags"], logged["params"]])
+
+
 @given(st.text(max_size=300) | st.text("./a ", max_size=5))
 def test_mlflow_accepts_every_key(name):
     from mlflow.utils.validation import _validate_param
