@@ -1,6 +1,8 @@
 """`kernrig ui`: start MLflow's UI and print the link to the curves."""
 
 import sys
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser
@@ -24,11 +26,15 @@ examples:
   ssh -L 5000:127.0.0.1:5000 gpu-host    # to look from another machine"""
 
 
-def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, Links | None]":
-    """Bring the store up to date with the runs, and give its experiment's id and the links to their view."""
+def _prepare(stores: "Stores", scratch: Path) -> "tuple[Publisher, str | None, Links | None]":
+    """Bring the store up to date with the runs, and give its experiment's id and the links to their view.
+
+    For a store that cannot be written, a stand-in is made in `scratch`.
+    """
     from runner.cli.stores import is_going
     from runner.commands.publishing import Publisher
     from runner.results.folder import LATEST, find_folder, list_folders, open_runs
+    from runner.tracking import sqlite
 
     references = stores.references or ([LATEST] if list_folders(stores.output_dir) else [])
     folders = [find_folder(word, stores.output_dir) for word in references]
@@ -39,6 +45,9 @@ def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, Links | None]":
         raise ConfigError(f"{stores.output_dir} holds no runs. Run `kernrig` first, or give output_dir=")
     if not address.server and not address.is_sql:
         raise ConfigError(f"{address} is neither a database nor an HTTP server. Open that service's own UI")
+    if address.database and sqlite.is_read_only(address.database):
+        publisher.address = sqlite.stand_in(address, scratch)
+        print(f"note: {address} is read-only, so the UI refuses notes and other changes", file=sys.stderr)
     try:
         for run in runs if address.database else ():  # looking never uploads to a store that others share
             publisher.complete(run, is_going(run))
@@ -48,18 +57,12 @@ def _prepare(stores: "Stores") -> "tuple[Publisher, str | None, Links | None]":
         publisher.close()
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser("ui", _USAGE, _DESCRIPTION, _EPILOG)
-    parser.add_argument("--port", metavar="N", type=int, help="by default 5000, or the next that is free")
-    options = parser.read(arguments)
-    if options.port is not None and not 0 < options.port < 65536:
-        parser.error(f"--port {options.port} is not between 1 and 65535")
-
+def _show(words: list[str], asked_port: int | None, scratch: Path) -> int:
     from runner.cli.stores import Stores
-    from runner.tracking import ports, server
+    from runner.tracking import ports, server, sqlite
     from runner.tracking.links import runs_link
 
-    publisher, experiment_id, links = _prepare(Stores(options.words))
+    publisher, experiment_id, links = _prepare(Stores(words), scratch)
     if publisher.problem or experiment_id is None:
         print(f"kernrig: cannot use MLflow: {publisher.problem}", file=sys.stderr)
         return 3
@@ -73,9 +76,21 @@ def main(arguments: list[str]) -> int:
         print_links(publisher.address.server)
         return 0
     server.require_ui()
-    port = ports.choose_port(options.port)
+    if (database := publisher.address.database) and database.parent == scratch:
+        sqlite.refuse_changes(database)
+    port = ports.choose_port(asked_port)
     print(f"Starting MLflow's UI on port {port}. Ctrl-C stops it.", file=sys.stderr)
-    with server.serving(publisher.address, port) as process:
+    with server.serving(publisher.address, port, scratch) as process:
         print_links(f"http://{ports.HOST}:{port}")
         process.wait()
     return 0
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("ui", _USAGE, _DESCRIPTION, _EPILOG)
+    parser.add_argument("--port", metavar="N", type=int, help="by default 5000, or the next that is free")
+    options = parser.read(arguments)
+    if options.port is not None and not 0 < options.port < 65536:
+        parser.error(f"--port {options.port} is not between 1 and 65535")
+    with tempfile.TemporaryDirectory(prefix="kernrig-ui-") as scratch:
+        return _show(options.words, options.port, Path(scratch).resolve())

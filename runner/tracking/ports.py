@@ -42,7 +42,7 @@ def _claim_name(address: Address, port: object) -> str:
 def announcing(address: Address, port: int) -> Iterator[None]:
     """Let runs find this UI. The kernel drops the lock when its holder dies, so no link leads to a dead one."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a store may be looked at by one who cannot write to it
+        with contextlib.suppress(OSError):  # runs then only say how to start a UI
             path = address.folder / _claim_name(address, port)
             stack.enter_context(FileLock(path))
             stack.callback(path.unlink, missing_ok=True)

@@ -4,13 +4,13 @@ import contextlib
 import http.client
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-
-import psutil
+from pathlib import Path
 
 from runner.errors import ConfigError, KernrigError
 from runner.tracking.address import Address, quiet_environment
@@ -40,8 +40,8 @@ def _answers(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """Entered once the UI answers. Leaving stops it."""
+def serving(address: Address, port: int, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    """Entered once the UI answers. Leaving stops it. If this process is killed, it stops and `scratch` goes too."""
     database = address.database
     assert address.artifacts is not None
     environment = quiet_environment() | {
@@ -54,14 +54,14 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
     command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
     with tempfile.TemporaryFile() as log, announcing(address, port):
         process = subprocess.Popen(
-            command,
+            [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(scratch), *command],
             cwd=database.parent if database else None,
             env=environment | {"PYTHONSAFEPATH": "1"},  # an outputs folder from elsewhere is no place to import from
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
+            start_new_session=True,
         )
-        family = {psutil.Process(process.pid)}
 
         def failure(what: str) -> ServerError:
             log.seek(0)
@@ -74,20 +74,9 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise failure("did not start")
                 time.sleep(0.1)
-            family |= _descendants(family)
             yield process
             if process.poll():
                 raise failure(f"ended with exit code {process.returncode}")
         finally:
-            for member in family | _descendants(family):  # the launcher does not take its web server with it
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
-            process.wait()
-
-
-def _descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
-    found: set[psutil.Process] = set()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            found.update(process.children(recursive=True))
-    return found
+            with process, contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # the launcher does not take its web server with it
