@@ -365,6 +365,12 @@ class Checker:
             if self._trials.rule(self._trials.play(0), _LATER_SLACK).wrong:
                 self._warn("needs_reset", names=", ".join(states))
 
+    def _try_edges(self, ruling: Ruling, answer: Tensors) -> None:
+        try:
+            self._require(dropped_tail(self._trials, ruling, answer))
+        except NoRoom as lack:  # the other probes need less, and still go on
+            self._warn("checked_in_part", why=f"for want of memory: {lack}")
+
     def _vary_plain_weights(self, answer: Tensors) -> None:
         reference = self._trials.judge.reference
         shared, lacking = reference.plain_weights() if reference else ([], [])
@@ -403,7 +409,7 @@ class Checker:
                         self._repeat([first, second], "a later call")
                         self._try_short_sums()
                         if first.answer and trials.judge.is_default and context.team.size == 1:
-                            self._require(dropped_tail(trials, ruling, first.answer))
+                            self._try_edges(ruling, first.answer)
                         if first.answer and context.team.size == 1:
                             self._vary_plain_weights(first.answer)
         if not self.checked.failed:

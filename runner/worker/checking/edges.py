@@ -14,6 +14,7 @@ from runner.worker.checking.judging import Ruling, as_tensor, expected_values
 from runner.worker.checking.slices import Slices, as_floats, chunks
 from runner.worker.checking.trials import Trials
 from runner.worker.workloads.bits import Tensors
+from runner.worker.workloads.room import NoRoom, is_out_of_memory
 
 _HIDDEN = 0.25  # one element's share is lost in the tolerance from about this many times 1 / rtol elements on
 _REDUCES = 8
@@ -130,16 +131,22 @@ def _dropped(trials: Trials, edge: _Edge, ruling: Ruling, answer: Tensors | None
 
 
 def dropped_tail(trials: Trials, ruling: Ruling, answer: Tensors) -> str | None:
-    """`answer` is that to draw 0. The code's precision on the odd values that are used here is not judged."""
-    began_s = time.monotonic()
+    """`answer` is that to draw 0. The code's precision on the odd values that are used here is not judged.
+
+    Raises NoRoom if nothing is found, but an edge could not be tried for want of memory.
+    """
+    began_s, lacked_memory = time.monotonic(), False
     for edge in sorted(_edges(trials, ruling), key=lambda edge: -edge.length):
         if time.monotonic() + _RULINGS_TO_SPARE * trials.cost_s > trials.context.deadline_s:
             break
         try:
             if problem := _dropped(trials, edge, ruling, answer):
                 return problem
-        except Exception:  # the code need not take such values; a lasting failure shows in the next call
+        except Exception as error:  # the code need not take such values; a lasting failure shows in the next call
+            lacked_memory |= isinstance(error, NoRoom) or is_out_of_memory(error)
             continue
         if time.monotonic() - began_s > _SPENT_S:
             break
+    if lacked_memory:
+        raise NoRoom("there is no room to try whether the last elements count")
     return None

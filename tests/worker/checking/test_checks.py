@@ -34,6 +34,20 @@ def test_a_long_sum_passes_even_where_it_cancels():
     assert check_of(inputs, lambda: x[256:].sum()).wrong is not None
 
 
+def test_a_look_at_the_last_element_that_lacks_memory_is_told_of():
+    inputs = inputs_of({"x": {"shape": [2**16], "dtype": "bfloat16"}}, {"expect": {"result": "x.sum()"}})
+    x = inputs.tensors["x"]
+
+    def without_the_last(lacks_memory):
+        if lacks_memory and x[-1].abs() > 1000:
+            raise torch.OutOfMemoryError
+        return x[:-1].sum()
+
+    assert "takes no account" in check_of(inputs, lambda: without_the_last(False)).wrong
+    inputs.refill()
+    assert "for want of memory" in str(check_of(inputs, lambda: without_the_last(True)).warnings)
+
+
 @pytest.mark.parametrize(
     ("function", "problem"),
     [
