@@ -45,6 +45,8 @@ def history_of(
     ordered = None if by == "time" else _by_commit(runs, output_dir)
     if ordered is None and by == "commit":
         raise ConfigError("not every run has a commit that this repository knows. Fetch them, or use --by time")
+    if ordered is None and by is None and len({run.info.environment.get("git_commit") for run in runs} - {None}) > 1:
+        notice("note: the runs are in the order of time, since not every one has a commit that this repository knows")
     # Brackets stand for themselves, since the names of cases have them.
     glob = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
     trends = follow(ordered or runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold)

@@ -85,6 +85,14 @@ def test_runs_are_followed_by_commit_whenever_they_were_made(tmp_path):
     assert (by_commit.commit, by_commit.ratio, by_time.ratio) == (commits[4], pytest.approx(2), pytest.approx(0.5))
 
 
+def test_commits_that_cannot_be_put_in_order_are_told_of(tmp_path, capsys):
+    for commit in "ab":
+        stored(tmp_path, 10, commit=commit * 40)
+    for words, is_told in (([], True), (["--by", "time"], False)):
+        runner.run("history", f"output_dir={tmp_path}", *words)
+        assert ("in the order of time" in capsys.readouterr().err) == is_told
+
+
 def test_the_latest_run_with_a_tag_is_a_baseline_and_the_frame_has_it(tmp_path):
     _, baseline, _, new = (stored(tmp_path, 10, commit="a" * 40, branch=name) for name in ("main", "main", "x", "main"))
     assert [run.id for run in api.compare("tag:branch=main", "latest", output_dir=tmp_path).runs] == [
