@@ -49,10 +49,10 @@ def _prepare(stores: "Stores", scratch: Path) -> "tuple[Publisher, str | None, L
         publisher.address = sqlite.stand_in(address, scratch)
         print(f"note: {address} is read-only, so the UI refuses notes and other changes", file=sys.stderr)
     try:
+        experiment_id = publisher.experiment_id()
         for run in runs if address.database else ():  # looking never uploads to a store that others share
             publisher.complete(run, is_going(run))
-        links = publisher.save_view(runs)
-        return publisher, publisher.experiment_id(), links
+        return publisher, experiment_id, publisher.save_view(runs)
     finally:
         publisher.close()
 
@@ -63,9 +63,11 @@ def _show(words: list[str], asked_port: int | None, scratch: Path) -> int:
     from runner.tracking.links import runs_link
 
     publisher, experiment_id, links = _prepare(Stores(words), scratch)
-    if publisher.problem or experiment_id is None:
+    if experiment_id is None or (publisher.problem and publisher.address.database):
         print(f"kernrig: cannot use MLflow: {publisher.problem}", file=sys.stderr)
         return 3
+    if publisher.problem:  # a shared store may let this user only read
+        print(f"warning: no view of the runs could be saved: {publisher.problem}", file=sys.stderr)
 
     def print_links(base: str) -> None:
         if links:

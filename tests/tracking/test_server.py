@@ -50,6 +50,14 @@ def test_sync_completes_a_copy_that_a_dying_server_left_half_made(kernrig, serve
     assert len(copy.curve(copy.runs()[2])) == 300
 
 
+@pytest.mark.slow
+def test_ui_links_to_a_server_that_takes_no_view(kernrig, server):
+    make_run(kernrig.folder / "outputs", all_reduce())
+    with relay(server, dies_at=lambda path: "set-experiment-tag" in path) as front:
+        done = kernrig("ui", f"mlflow.uri=http://127.0.0.1:{front.server_port}", "mlflow.experiment=no views")
+    assert done.stdout.startswith("All runs: ") and "no view" in done.stderr
+
+
 def test_a_server_that_is_down_costs_no_result(kernrig):
     uri = f"mlflow.uri=http://me:hunter2@127.0.0.1:{free_port()}"
     stderr = kernrig("import", kernrig.write("a.log", text_log()), uri, code=3).stderr

@@ -271,24 +271,38 @@ def test_datasets_models_and_child_runs_follow_the_series(make_world):
     assert [one.model_id for one in new.outputs.model_outputs] == [model]
 
 
-def half_replace(world):
-    """Gives the old run and the new one, at the first moment when both exist."""
+def half_replace(world, is_marked=False):
+    """Gives the old run and the new one, at the first moment when both exist, or when the old one has its mark."""
     (old,) = world.runs()
     world.measure(2)
     requests = itertools.count()
-    while not (new := world.runs().keys() - {old}):
+    while len(runs := world.runs()) < 2 or is_marked != ("kernrig.replaced_by" in runs[old].data.tags):
         assert not world.sync(next(requests))
-    return old, *new
+    return old, *(runs.keys() - {old})
 
 
-@pytest.mark.parametrize("which", [0, 1])
-def test_deleting_one_of_the_two_runs_that_a_kill_left_keeps_the_series(make_world, which):
+@pytest.mark.parametrize("is_marked", [False, True])
+@pytest.mark.parametrize("deleted", [[0], [1], [0, 1]])
+def test_of_the_two_runs_that_a_kill_left_it_takes_both_to_delete_the_series(make_world, deleted, is_marked):
     world = make_world()
     world.work_on_everything(*world.runs())
-    world.client.delete_run(half_replace(world)[which])
+    pair = half_replace(world, is_marked)
+    for which in deleted:
+        world.client.delete_run(pair[which])
     world.sync()
-    (shown,) = world.runs()
-    world.check(shown)
+    assert len(world.runs()) == 2 - len(deleted)
+    for shown in world.runs():
+        world.check(shown)
+
+
+@pytest.mark.parametrize(("left", "kept"), [("the wh", "the whole"), ("newer", "newer")])
+def test_a_file_that_a_kill_cut_short_is_completed_and_a_newer_one_is_kept(make_world, left, kept):
+    world = make_world()
+    for run_id, text in zip(half_replace(world), ("the whole", left), strict=True):
+        world.client.log_text(run_id, text, "mine.txt")
+    world.work.files["mine.txt"] = kept
+    world.sync()
+    world.check(*world.runs())
 
 
 def test_a_replaced_run_that_the_user_restores_says_that_it_is_old(make_world):
