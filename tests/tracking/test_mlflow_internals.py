@@ -22,7 +22,7 @@ def rows(database):
         names = dict(connection.execute("SELECT run_uuid, name || lifecycle_stage FROM runs").fetchall())
 
         def plain(row):
-            return repr({key: names.get(value, bool(value)) if key in UNIQUE else value for key, value in row.items()})
+            return repr({key: names.get(value, bool(value) if key in UNIQUE else value) for key, value in row.items()})
 
         for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             found[table] = sorted(plain(dict(row)) for row in connection.execute(f"SELECT * FROM {table}"))
