@@ -53,7 +53,6 @@ def main(arguments: list[str]) -> int:
     from runner.cli.stores import Stores
     from runner.commands.publishing import Publisher
     from runner.config.schema import Mlflow
-    from runner.redaction import redact_text
     from runner.results.folder import find_folder, list_folders, open_runs
     from runner.tracking.address import Address, resolve
 
@@ -72,7 +71,7 @@ def main(arguments: list[str]) -> int:
         except ConfigError as error:
             if named:
                 raise
-            print(f"kernrig: left out: {redact_text(str(error))}", file=sys.stderr)  # it must not hold up the rest
+            print(f"kernrig: left out: {error}", file=sys.stderr)  # it must not hold up the rest
             code = 3
             continue
         for (chosen, output_dir), run in placed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -162,7 +163,7 @@ def open_run(path: Path) -> Run:
 
 
 def open_sweep(path: Path) -> SweepInfo | None:
-    return _read_info(SweepInfo, path / SWEEP_FILE) if (path / SWEEP_FILE).is_file() else None
+    return _read_info(SweepInfo, path / SWEEP_FILE) if os.path.isfile(path / SWEEP_FILE) else None
 
 
 def open_runs(path: Path) -> list[Run]:
@@ -176,6 +177,8 @@ def open_runs(path: Path) -> list[Run]:
 def _holds_run(path: Path) -> bool:
     try:
         return (path / RUN_FILE).is_file() or (path / SWEEP_FILE).is_file()
+    except PermissionError:  # so that opening it says why, where it would otherwise be missed
+        return bool(_ID.fullmatch(path.name))
     except (OSError, ValueError):
         return False
 

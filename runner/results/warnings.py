@@ -50,7 +50,7 @@ WARNINGS = {
     "interpreter": "this is the time of Triton's interpreter, which says nothing of a GPU. Unset TRITON_INTERPRET",
     # The check
     "not_checked": "not checked, for want of memory: {why}. Check a smaller case of the same code",
-    "checked_in_part": "only the first calls were checked, {why}. Check a smaller case of the same code",
+    "checked_in_part": "the check was not made in full, {why}. Check a smaller case of the same code",
     "cannot_fail": "not checked, since the check could not fail: {why}. Use other inputs, or expect more",
     "remembers": "not checked: a call takes {new} on new values and {same} on those of the call before, "
     "so the code seems to remember its answer, and the time is not that of the work. Turn its cache off",

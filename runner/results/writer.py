@@ -1,6 +1,7 @@
 """Writing run folders, so that they hold no secret, and a kill at any moment leaves them readable."""
 
 import contextlib
+import fcntl
 import filecmp
 import hashlib
 import os
@@ -131,11 +132,13 @@ def hold(folder: Path) -> Iterator[None]:
 
 
 def in_use(folder: Path) -> bool:
+    """It only reads, so that it also knows of somebody else's run."""
     try:
-        with hold(folder):
-            return False
-    except (ConfigError, StorageError) as error:
-        return isinstance(error, ConfigError)
+        with (folder / LOCK_FILE).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def file_stem(case: str, host: str, device: str, round_number: int) -> str:

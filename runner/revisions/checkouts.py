@@ -75,9 +75,14 @@ def _give_back(checkout: Path) -> None:
 
 def _forget_unused(folder: Path) -> None:
     for entry in folder.iterdir():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it is in use, or is somebody else's
             if entry.stat().st_mtime < time.time() - CACHE_KEPT_S:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                with FileLock(entry.with_suffix(".lock"), timeout=0):
+                    if entry.is_dir():
+                        (entry / _BUILT).unlink(missing_ok=True)  # first, or half a tree could pass for a whole one
+                        shutil.rmtree(entry)
+                    else:
+                        entry.unlink()
 
 
 class Checkouts:

@@ -8,8 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from runner.config.profiler_env import RECORDS_ENVIRONMENTS
 from runner.config.stored import as_yaml
-from runner.redaction import redact, redact_text
+from runner.redaction import redact_text
 from runner.results.flat import as_text, flatten
 from runner.results.folder import RESULTS_FILE, Run, is_json
 from runner.results.records import Result
@@ -118,7 +119,7 @@ def settings(run: Run, series: Series) -> dict[str, str]:
     chosen = {name: benchmark[name] for name in _SETTINGS if name in benchmark}
     chosen |= {name: config[name] for name in ("rounds", "seed", "parallel") if name in config}
     chosen["env"] = {name: value for name, value in chosen.get("env", {}).items() if not isinstance(value, list)}
-    params = flatten(redact(chosen))
+    params = flatten(chosen)
     if python := benchmark.get("runtime", {}).get("python"):
         params["runtime.python"] = python
     return params
@@ -162,7 +163,7 @@ def _note(run: Run, series: Series, has_logs: bool) -> str:
     """MLflow renders this as Markdown, and an indented block keeps the users' words as they are."""
     troubled = [point.result for point in series.points if point.result.status != "ok"]
     troubled.sort(key=lambda result: not result.failed)
-    lines = [note_line(one.case, one.status, redact_text(one.reason or "")) for one in troubled[:_NOTED_CASES]]
+    lines = [note_line(one.case, one.status, one.reason) for one in troubled[:_NOTED_CASES]]
     lines.append(_description(run, series))
     wrap = textwrap.TextWrapper(_NOTE_WIDTH, break_long_words=False, break_on_hyphens=False).wrap
     block = "\n".join(f"    {part}" for line in "\n".join(lines).splitlines() for part in wrap(line))
@@ -178,7 +179,7 @@ def origin_tags(run: Run) -> dict[str, str]:
         **{f"version.{name}": version for name, version in environment.get("versions", {}).items()},
         "kernrig.code": short_hash(sorted(sources.values()))[:8] if sources else None,
     }
-    users = flatten(redact({"tags": run.info.config.get("tags", {})})["tags"])
+    users = flatten(run.info.config.get("tags", {}))
     return users | {name: as_text(value) for name, value in own.items() if value is not None}
 
 
@@ -192,7 +193,7 @@ def view_tags(figures: Figures) -> dict[str, str]:
     """The tags that views sort by and show."""
     tags = {ORDER_TAG: naming.order(figures)} | figures.places() | baseline_tag(figures.series)
     if failure := first_failure(figures.series):
-        tags[REASON_TAG] = " ".join(redact_text(failure.reason or failure.status).split())[:400]
+        tags[REASON_TAG] = " ".join((failure.reason or failure.status).split())[:400]
     return safe_pairs(tags)
 
 
@@ -229,7 +230,8 @@ def _tags(figures: Figures, identity: Identity, name: str, has_logs: bool) -> di
 
 def _traces(run: Run, series: Series) -> dict[str, str]:
     names: list[str] = []
-    for result in series.results:
+    is_private = run.info.config.get("profile", {}).get("mode") in RECORDS_ENVIRONMENTS
+    for result in () if is_private else series.results:
         names += [name for name in result.files if not name.startswith("logs/")]
         if result.trace:
             names += [*result.trace.files, *filter(None, [result.trace.merged])]
@@ -238,7 +240,7 @@ def _traces(run: Run, series: Series) -> dict[str, str]:
 
 
 def config_text(run: Run) -> str:
-    return as_yaml(redact(run.info.config))
+    return as_yaml(run.info.config)
 
 
 def build_entry(figures: Figures, config: str, plot: str | None) -> Entry:

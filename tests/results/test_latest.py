@@ -1,5 +1,6 @@
 """`latest`, after the outputs have been copied and renamed as people and caches do."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from runner.errors import ConfigError
 from runner.results.folder import find_folder, list_folders, open_run
+from runner.results.writer import hold, in_use
 from tests.folders import make_run, result
 
 
@@ -63,3 +65,31 @@ def test_an_older_baseline_does_not_stand_in_for_a_damaged_one(tmp_path):
     (run.path / "run.json").write_text("{")
     with pytest.raises(ConfigError, match="may be the last run with the tag job=nightly"):
         find_folder("tag:job=nightly", tmp_path)
+
+
+def as_nobody(function):
+    if not (pid := os.fork()):
+        try:
+            os.setuid(65534)
+            os._exit(0 if function() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_another_users_run_is_seen_to_be_going_or_said_to_be_unreadable():
+    def refuses():
+        with pytest.raises(ConfigError, match="Permission denied"):
+            find_folder("tag:job=nightly", outputs)
+        return True
+
+    with tempfile.TemporaryDirectory() as folder:
+        (outputs := Path(folder)).chmod(0o755)
+        run = make_run(outputs, [result()], config={"tags": {"job": "nightly"}})
+        with hold(run.path):
+            assert as_nobody(lambda: in_use(run.path))
+        assert as_nobody(lambda: not in_use(run.path))
+        run.path.chmod(0o700)
+        assert as_nobody(refuses)
