@@ -138,6 +138,8 @@ def as_lists(value: Any) -> Any:
 
 def parse_value(value: object, depth: int = 0) -> Value:
     """One axis value: a number, a size, a boolean, a list of values, or else text."""
+    if type(value) is int and abs(value) <= _MAX_MAGNITUDE:  # most of a large table
+        return Value(value, str(value))
     if isinstance(value, list | tuple):
         return _parse_list(value, depth)
     if not isinstance(value, Scalar):

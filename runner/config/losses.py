@@ -10,6 +10,8 @@ from runner.config.tensors import TensorBenchmark
 from runner.dtypes import DTYPES
 from runner.units import AxisValue, is_range
 
+_MAX_REPEATS_TOLD = 10
+
 
 def find_losses(benchmark: Benchmark) -> Iterator[tuple[KeyPath, str]]:
     yield from benchmark.losses()
@@ -22,9 +24,12 @@ def find_losses(benchmark: Benchmark) -> Iterator[tuple[KeyPath, str]]:
                 if (first := labels.setdefault(identity(value), value.label)) != value.label:
                     yield ("axes", name), f"{first} and {value.label} are one number, so they are one case"
     rows: dict[object, int] = {}
-    for index, row in enumerate(benchmark.points):
-        if (earlier := rows.setdefault(row_identity(row, keys), index)) != index:
-            yield ("points",), f"row {index + 1} has the values of row {earlier + 1}, so they are one case"
+    firsts = (rows.setdefault(row_identity(row, keys), number) for number, row in enumerate(benchmark.points, 1))
+    repeats = [(number, first) for number, first in enumerate(firsts, 1) if first != number]
+    for number, earlier in repeats[:_MAX_REPEATS_TOLD]:
+        yield ("points",), f"row {number} has the values of row {earlier}, so they are one case"
+    if len(repeats) > _MAX_REPEATS_TOLD:
+        yield ("points",), f"{len(repeats):,} rows in all repeat an earlier one"
     for name, tensor in benchmark.tensors.items() if isinstance(benchmark, TensorBenchmark) else ():
         is_float = (
             "dtype" not in benchmark.axis_names

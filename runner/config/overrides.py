@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.config.quoting import Quoted, settle
-from runner.config.reader import MAX_DEPTH, plain_scalar
+from runner.config.reader import plain_scalar
 from runner.config.schema import Config
 from runner.config.specs import specs_for
 from runner.errors import BadValue, ConfigError, shorten
 from runner.redaction import redact_argument, remember
+from runner.textfiles import MAX_DEPTH
 from runner.units import refuse_ambiguous
 
 MAX_JOBS = 10_000
+MAX_LENGTH = 128 * 1024  # as Linux limits an argument
 GROUPS = ("bench", "suite", "profile")
 # `runtime` alone is free for an axis of the user's, and means the root's key only in runtime.python.
 ROOT_KEYS = (*(name for name in Config.model_fields if name != "runtime"), "suite", "hydra")
@@ -88,6 +90,10 @@ def split_word(word: str) -> Override:
     except UnicodeEncodeError:
         raise ConfigError(f"the argument {word!a} is not valid UTF-8") from None
     name, _, text = word.partition("=")
+    if len(word) > MAX_LENGTH:
+        raise ConfigError(f"the argument {shorten(name)} is longer than the limit of {MAX_LENGTH:,} characters")
+    if name.count(".") >= MAX_DEPTH:
+        raise ConfigError(f"the argument {shorten(name)} nests more than {MAX_DEPTH} levels deep")
     override = Override(redact_argument(word), name.lstrip("+~"), text, delete=name.startswith("~"))
     if not all(override.name.split(".")):
         raise ConfigError(f"the override {override.word} has an empty name. Write NAME=VALUE")
@@ -125,7 +131,7 @@ def _unquoted(text: str) -> str | None:
 
 
 def _items(text: str) -> list[str]:
-    if thousands := re.search(r"\d+,0\d\d(?!\d)[a-zA-Z]*", text):
+    if thousands := re.search(r"(?<!\d)\d+,0\d\d(?!\d)[a-zA-Z]*", text):
         refuse_ambiguous(thousands[0])
     return _split(text) if text.strip() else []
 

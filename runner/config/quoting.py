@@ -1,6 +1,7 @@
 """Axis values that look like numbers but were quoted as text, such as the version "3.10"."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,10 +18,10 @@ def _as_text(values: Sequence[Any]) -> list[Any]:
 
     Such values get quotes of their own, which last through composing and into the stored config.
     """
-    quoted = [value for value in values if isinstance(value, Quoted) and _LOOKS_LIKE_A_NUMBER.fullmatch(value)]
+    quoted = {value for value in values if isinstance(value, Quoted) and _LOOKS_LIKE_A_NUMBER.fullmatch(value)}
     if not any(map(_CHANGED_BY_READING.fullmatch, quoted)):
         return list(values)
-    return [f"'{value}'" if any(value is each for each in quoted) else value for value in values]
+    return [f"'{value}'" if isinstance(value, Quoted) and value in quoted else value for value in values]
 
 
 def like(written: Any, given: Any) -> Any:
@@ -46,7 +47,11 @@ def settle(data: Any, key: tuple[str | int, ...] = ()) -> Any:
     if key[-2:-1] == ("axes",):
         data = _as_text(data) if isinstance(data, list) else _as_text([data])[0]
     elif key[-1:] == ("points",) and isinstance(data, list) and all(isinstance(row, dict) for row in data):
-        columns = {name: iter(_as_text([row[name] for row in data if name in row])) for row in data for name in row}
+        written = defaultdict(list)
+        for row in data:
+            for name, value in row.items():
+                written[name].append(value)
+        columns = {name: iter(_as_text(values)) for name, values in written.items()}
         data = [{name: next(columns[name]) for name in row} for row in data]
     if isinstance(data, dict):
         return {name: settle(value, (*key, name)) for name, value in data.items()}

@@ -1,6 +1,5 @@
 """The one YAML reader. It keeps line numbers, refuses what is ambiguous, and stops at its limits before expanding."""
 
-import codecs
 import copy
 import re
 import warnings
@@ -14,18 +13,12 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from runner.config.quoting import Quoted, settle
 from runner.errors import ConfigError, shorten
+from runner.textfiles import MAX_DEPTH, read_text, undecoded
 
 MAX_FILE_BYTES = 512 * 1024
-MAX_DEPTH = 24
 MAX_NODES = 10_000  # counted with every alias expanded
 
 KeyPath = tuple[str | int, ...]
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 
@@ -49,15 +42,6 @@ def plain_scalar(text: str) -> Any:
     if re.fullmatch(r"-?\d{1,15}\.\d{1,15}", text, re.ASCII) and repr(float(text)) == text:
         return float(text)
     return text
-
-
-def decode_text(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Bytes of another encoding are harmless in a comment. In a value they are refused, with their line.
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    return text.removesuffix("\x1a")
 
 
 class _Builder:
@@ -115,8 +99,8 @@ class _Builder:
 
     def _scalar(self, event: Any, key: KeyPath, tag: str) -> Any:
         text = event.value
-        if re.search("[\ufffd\ud800-\udfff]", text):
-            self.refuse(event, f"{shorten(text)} is not valid Unicode. Save the file as UTF-8")
+        if problem := undecoded(text):
+            self.refuse(event, problem)
         if event.style or tag == "str":
             return Quoted(text)
         if re.match("[‘’“”„]", text) and key[-1:] != ("description",):
@@ -183,20 +167,8 @@ def _explain(path: Path, text: str, error: YAMLError) -> str:
     return f"{path}:{number + 1}: {cause}"
 
 
-def read_start(path: Path, most_bytes: int) -> bytes:
-    """No more than this, so that a file over a limit is refused without being read."""
-    try:
-        with path.open("rb") as file:
-            return file.read(most_bytes)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-
-
 def read_document(path: Path) -> Document:
-    content = read_start(path, MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 1024} KiB")
-    text = decode_text(content)
+    text = read_text(path, MAX_FILE_BYTES)
     if run := re.search(rf"^[^#\n|>]{{0,200}}?[\[{{]{{{10 * MAX_DEPTH}}}", text, re.MULTILINE):
         # The scanner looks ahead through open brackets at a cost that grows with their square.
         line = text.count("\n", 0, run.start()) + 1

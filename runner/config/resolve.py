@@ -34,7 +34,7 @@ from runner.errors import BadValue, ConfigError, suggest
 from runner.metrics import METRICS, is_metric
 from runner.redaction import remember
 from runner.trees import Tree
-from runner.units import Scalar, Value, is_range
+from runner.units import AxisValue, Scalar, Value, abridged, is_range
 
 _MERGED = ("env", "measure", "timeout", "runtime", "axes")
 
@@ -112,9 +112,9 @@ def _own_names(benches: Iterable[Data]) -> set[str]:
     }
 
 
-def _is_meant(value: Value, asked: Value) -> bool:
-    """A shell takes the quotes off 3.10, so text is also known by its label."""
-    return value.label == asked.label if isinstance(value.value, str) else value.value == asked.value
+def _meanings(asked: Value) -> set[AxisValue]:
+    """The values of rows that it selects. A shell takes the quotes off 3.10, so its label may be meant as text."""
+    return {asked.value, asked.label}
 
 
 class _Resolver:
@@ -151,13 +151,14 @@ class _Resolver:
         if all(isinstance(value.value, tuple) for value, _ in rows):
             spec = like([[]], spec)
         wanted = axis_values(name, spec, "cpu", keys)
-        kept = [row for value, row in rows if any(_is_meant(value, each) for each in wanted)]
+        meant, present = set().union(*map(_meanings, wanted)), {value.value for value, _ in rows}
+        kept = [row for value, row in rows if value.value in meant]
         if not any(map(is_range, as_list(spec))):  # a range only bounds the rows
             for each in wanted:
-                has_row = any(_is_meant(value, each) for value, _ in rows)
+                has_row = not present.isdisjoint(_meanings(each))
                 self.selected[name, each.label] = has_row or self.selected.get((name, each.label), False)
         if not kept:
-            raise BadValue(f"no row of `points` is left; they have {', '.join(value.label for value, _ in rows)}")
+            raise BadValue(f"no row of `points` is left; they have {abridged([value.label for value, _ in rows], 20)}")
         return kept
 
     def _layered(self, bench_name: str, variant: str | None, bench: Data, axis_keys: AxisKeys) -> Data:
@@ -334,7 +335,8 @@ def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Co
         raise ConfigError("no benchmark is selected. Give a file, bench=NAME or suite=NAME; `kernrig list` shows them")
     data = with_interpreter(data, (), origins)
     selected = {name: with_interpreter(bench, ("bench", name), origins) for name, bench in selected.items()}
-    selected = {name: with_rows(bench, ("bench", name), origins) for name, bench in selected.items()}
+    left_out: list[str] = []
+    selected = {name: with_rows(bench, ("bench", name), origins, left_out) for name, bench in selected.items()}
     resolver = _Resolver(data, origins, overrides, selected)
     resolved = {name: resolver.benchmark(name, bench) for name, bench in selected.items()}
     resolved = {name: each and resolver.with_companions(name, each, resolved) for name, each in resolved.items()}
@@ -355,4 +357,4 @@ def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Co
     output_dir = os.path.normpath(folder / os.path.expanduser(written.output_dir))
     runtime = Interpreter.model_validate(data.get("runtime") or {})
     config = written.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
-    return config, resolver.unused_axes(), [*resolver.losses, *resolver.unselected_rows()]
+    return config, resolver.unused_axes(), [*left_out, *resolver.losses, *resolver.unselected_rows()]

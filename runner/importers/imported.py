@@ -2,16 +2,29 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
+from pydantic import Field
+
+from runner.errors import ConfigError
 from runner.results.records import Environment, Result
 from runner.results.series import series_key
+
+MAX_RESULTS = 20_000
+MAX_JSON_VALUES = 2_000_000
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # an error for each of a million items would fill the memory
 
 
 class Imported(NamedTuple):
     results: list[Result]
     environment: Environment
     notices: list[str]
+
+
+def limit_results(count: int, place: str) -> None:
+    if count > MAX_RESULTS:
+        raise ConfigError(f"{place}: one import takes at most {MAX_RESULTS:,} results. Import them in parts")
 
 
 def numbered(results: Sequence[Result]) -> list[Result]:

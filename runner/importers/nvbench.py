@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runner.errors import ConfigError, shorten
-from runner.importers.imported import Imported, numbered
+from runner.importers.imported import Imported, Items, limit_results, numbered
 from runner.redaction import redact_text
 from runner.results.records import Environment, Method, Metrics, Result, case_name
 from runner.units import AxisValue
@@ -37,21 +37,21 @@ class _Value(_Model):
 
 class _Summary(_Model):
     tag: str
-    data: list[_Value] | None = None
+    data: Items[_Value] | None = None
 
 
 class _State(_Model):
     name: str = ""
     device: int | None = None
-    axis_values: list[_Value] | None = None
-    summaries: list[_Summary] | None = None
+    axis_values: Items[_Value] | None = None
+    summaries: Items[_Summary] | None = None
     is_skipped: bool = False
     skip_reason: str = "skipped"
 
 
 class _Benchmark(_Model):
     name: str
-    states: list[_State] | None = None
+    states: Items[_State] | None = None
 
 
 class _Device(_Model):
@@ -65,8 +65,8 @@ class _Meta(_Model):
 
 class _File(_Model):
     meta: _Meta = _Meta()
-    devices: list[_Device] | None = None
-    benchmarks: list[_Benchmark]
+    devices: Items[_Device] | None = None
+    benchmarks: Items[_Benchmark]
 
 
 def _number(value: _Value, place: str) -> int | float:
@@ -141,6 +141,7 @@ def read_nvbench(text: str, name: str) -> Imported:
         raise ConfigError(f"{name} is not NVBench's JSON: {f'{field}: ' if field else ''}{first['msg']}") from None
     if (major := file.meta.version.get("json", {}).get("major", 1)) != 1:
         raise ConfigError(f"{name} is in version {shorten(major)} of NVBench's format, and only version 1 is read")
+    limit_results(sum(len(benchmark.states or ()) for benchmark in file.benchmarks), name)
     results = [_result(each.name, state, name) for each in file.benchmarks for state in each.states or ()]
     if not results:
         raise ConfigError(f"{name} holds no results of NVBench")

@@ -1,16 +1,11 @@
 """A trace of torch.profiler, as a config that measures the same collectives."""
 
-import codecs
-import gzip
 import json
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-
-import ijson
+from typing import Any, NamedTuple
 
 from runner.collectives import CHUNK_ALIGNMENT_BYTES, OPS
 from runner.errors import ConfigError
@@ -18,11 +13,10 @@ from runner.rank_lists import WHOLE_WORLD, format_ranks, parse_ranks
 from runner.results.records import TracedCalls
 from runner.results.trace_events import count_in
 from runner.results.traced_calls import Found, Traced, World
-from runner.results.traces import STEPS_KEY, as_json
+from runner.results.traces import MAX_TRACE_LENGTH, STEPS_KEY, TraceFile
+from runner.textfiles import read_pieces
 from runner.units import counted, format_size
 
-_START_BYTES = 2**20
-_LINE_BYTES = 2**16  # a trace that was saved again may be one long line
 _HOW = "Record it with torch.profiler.profile(record_shapes=True), with the CPU among its activities"
 
 
@@ -32,65 +26,25 @@ class Replay(NamedTuple):
     notices: list[str]
 
 
-class _Cleaned:
-    """A trace as valid JSON in UTF-8, a piece at a time."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._decoder = file, codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._file.read(size)
-        data += self._file.readline(_LINE_BYTES) if data else b""
-        return self._decoder.decode(as_json(data)).encode() or b" " * bool(data)
-
-
-def _open(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_packed else path.open("rb")  # type: ignore[return-value]
-
-
 def is_trace(path: Path) -> bool:
     """A pipe is never one, since looking would use it up."""
-    try:
-        with _open(path) if path.is_file() else open("/dev/null", "rb") as file:
-            return b'"traceEvents"' in file.read(_START_BYTES)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        return True  # only traces are read packed, and reading this one will tell of its damage
-    except OSError:
-        return False
+    return path.is_file() and '"traceEvents"' in next(read_pieces(path, MAX_TRACE_LENGTH), "")
 
 
-def _items(path: Path, prefix: str) -> Iterator[Any]:
-    try:
-        with _open(path) as file:
-            yield from ijson.items(_Cleaned(file), prefix)  # use_float would refuse NCCL's ids of 64 bits
-    except (ijson.JSONError, EOFError, zlib.error, OSError) as error:
-        raise ConfigError(f"{path} is damaged or cut short: {str(error).partition(chr(10))[0]}") from None
-
-
-def _holds(path: Path, text: bytes) -> bool:
-    with _open(path) as file:
-        data = b""
-        while text not in data and (more := file.read(_START_BYTES)):
-            data = data[-len(text) :] + more
-    return text in data
-
-
-def _header(path: Path, key: str) -> Any:
-    """A value beside the events. Parsing a whole trace for one that is not there would take far longer than this."""
-    return next(_items(path, key), None) if _holds(path, f'"{key}"'.encode()) else None
-
-
-def _world(path: Path, given_size: int | None) -> World:
-    info = found if isinstance(found := _header(path, "distributedInfo"), dict) else {}
+def _world(trace: TraceFile, given_size: int | None) -> World:
+    path, info = trace.path, header if isinstance(header := trace.header("distributedInfo"), dict) else {}
     size = count_in(info.get("world_size"), least=1)
     if given_size and size and given_size != size:
         cure = f"Leave out --world-size, and measure the config with world_size={given_size}"
         raise ConfigError(f"{path} is of {size} ranks, not {given_size}. {cure}")
     try:
-        groups = {str(each["pg_name"]): list(map(int, each["ranks"])) for each in info.get("pg_config") or ()}
-    except (KeyError, TypeError, ValueError):  # it has changed its form between versions, and only fills gaps
+        groups = {str(each["pg_name"]): tuple(map(int, each["ranks"])) for each in info.get("pg_config") or ()}
+    except (
+        KeyError,
+        TypeError,
+        ValueError,
+        OverflowError,
+    ):  # it has changed its form between versions, and only fills gaps
         groups = {}
     return World(size or given_size, count_in(info.get("rank")), groups)
 
@@ -186,15 +140,15 @@ def _notices(found: Found, world_size: int, steps: int) -> Iterator[str]:
 
 
 def read_trace(path: Path, world_size: int | None = None) -> Replay:
-    traced = Traced()
-    for number, event in enumerate(_items(path, "traceEvents.item"), 1):
+    trace, traced = TraceFile(path), Traced()
+    for number, event in enumerate(trace.events(), 1):
         try:
             traced.add(event)
         except (KeyError, TypeError, ValueError, OverflowError):
             raise ConfigError(f"{path} is damaged: event {number} is not as torch writes it") from None
     if len(traced.processes) > 1:
         raise ConfigError(f"{path} holds the traces of {len(traced.processes)} processes. Import that of one rank")
-    world = _world(path, world_size)
+    world = _world(trace, world_size)
     found = traced.find(world)
     if not (calls := found.calls):
         but = f", only {_listed(found.left_over)} of no known call" if found.left_over else ""
@@ -206,7 +160,7 @@ def read_trace(path: Path, world_size: int | None = None) -> Replay:
     needed = max(parse_ranks(each.ranks)[-1] + 1 if each.ranks else each.group_size or 1 for each in calls)
     if world.size and max(2, world.size) < needed:
         raise ConfigError(f"{path} has a group that needs {needed} ranks, in a world of {world.size}")
-    ranks, steps = world.size or needed, count_in(_header(path, STEPS_KEY), least=1) or traced.steps
+    ranks, steps = world.size or needed, count_in(trace.header(STEPS_KEY), least=1) or traced.steps
     if not (points := _points(calls, ranks)):
         raise ConfigError(f"the collectives of {path} are all empty")
     return Replay(calls, _as_yaml(points, path.name, ranks, steps), list(_notices(found, ranks, steps)))

@@ -24,6 +24,7 @@ _TYPES = {
     "complex<float>": "complex64", "complex<double>": "complex128",
     "complexfloat": "complex64", "complexdouble": "complex128",
 }  # fmt: skip
+Ranks = tuple[int, ...] | range
 
 
 class Tensors(NamedTuple):
@@ -40,7 +41,7 @@ class CallEvent(NamedTuple):
     inputs: tuple[Tensors, ...] = ()  # with record_shapes; for a record, what goes in and what comes out
     is_uneven: bool = False
     group_size: int | None = None  # this and the rest are a record's
-    ranks: tuple[int, ...] = ()
+    ranks: Ranks = ()
     group_name: str | None = None
     peer: int | None = None  # of a send or a receive, counted in the world
 
@@ -86,12 +87,12 @@ def _inputs(arguments: dict[str, Any]) -> tuple[Tensors, ...]:
     return tuple(Tensors(_elements(sizes) if sizes or dtype else None, dtype) for sizes, dtype in given)
 
 
-def _ranks(arguments: dict[str, Any], size: int) -> tuple[int, ...]:
+def _ranks(arguments: dict[str, Any], size: int) -> Ranks:
     """torch cuts a long list short, but gives the start and the stride of one that has them."""
     if len(listed := _numbers(arguments.get("Process Group Ranks", ""))) == size:
         return tuple(listed)
     start, stride = count_in(arguments.get("Global rank start")), count_in(arguments.get("Global rank stride"))
-    return tuple(range(start, start + size * stride, stride)) if start is not None and stride else ()
+    return range(start, start + size * stride, stride) if start is not None and stride else ()
 
 
 def _with_record(event: CallEvent, arguments: dict[str, Any]) -> CallEvent | None:

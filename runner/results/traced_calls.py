@@ -3,19 +3,22 @@
 Each event of a backend is part of a call, is a call itself, or is told of as left over.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from runner.collectives import OPS
 from runner.dtypes import parse_dtype
+from runner.errors import ConfigError
 from runner.rank_lists import format_ranks
 from runner.results.records import TracedCalls
-from runner.results.trace_events import DISPATCH, RECORD, STEP, CallEvent, Tensors, is_nccl_kernel, read_event
+from runner.results.trace_events import DISPATCH, RECORD, STEP, CallEvent, Ranks, Tensors, is_nccl_kernel, read_event
 from runner.units import counted, format_size
 
+MAX_EVENTS = 500_000  # that are kept: those of collectives and of steps
 _SEARCHED = 1000  # gloo's events after a call, among which its own is looked for
 _BATCH = "nccl:coalesced"  # follows the calls that NCCL ran as one, as those of batch_isend_irecv
 _GATHERS = ("all_gather", "gather")
@@ -26,7 +29,7 @@ class World(NamedTuple):
 
     size: int | None = None
     rank: int | None = None
-    groups: Mapping[str, Sequence[int]] = {}
+    groups: Mapping[str, Ranks] = {}
 
 
 class Found(NamedTuple):
@@ -75,11 +78,11 @@ def _is_shared_out(op: str) -> bool:
     return op in OPS and OPS[op].split and op != "all_to_all"
 
 
-def _group(call: _Call, world: World) -> tuple[int | None, Sequence[int]]:
+def _group(call: _Call, world: World) -> tuple[int | None, Ranks]:
     """Its size and its ranks, as far as the trace tells them."""
     record = call.record or call.first
     if call.op in ("send", "recv"):
-        return 2, () if record.peer is None or world.rank is None else sorted({world.rank, record.peer})
+        return 2, () if record.peer is None or world.rank is None else tuple(sorted({world.rank, record.peer}))
     if record.group_size:
         ranks = record.ranks or world.groups.get(str(record.group_name), ())
         return record.group_size, ranks if len(ranks) == record.group_size else ()
@@ -109,29 +112,25 @@ def _buffer(call: _Call, ranks: int | None) -> Tensors:
 def _claim_gloo_runs(call: _Call, runs: dict[str | None, list[CallEvent]], world: World) -> None:
     """gloo runs a call later and on another thread: as the next event of its op, and of its size if that is known.
 
-    It runs a reduce_scatter as an all_reduce of each input.
+    It runs a reduce_scatter as an all_reduce of each input. `runs` has the latest first, so taking one is cheap.
     """
     own, whole = call.dispatched()
     is_reduced = call.op == "reduce_scatter" and not runs[call.op]
     waiting = runs["all_reduce" if is_reduced else call.op]
     due = (whole.elements or (own.elements or 0) * (world.size or 1)) if is_reduced else 0
-    index = bisect_left(waiting, call.first.start, key=lambda run: run.start)
-    for _ in range(_SEARCHED):
-        if index == len(waiting):
-            return
+    earliest = bisect_right(waiting, -call.first.start, key=lambda run: -run.start) - 1
+    for index in range(earliest, max(-1, earliest - _SEARCHED), -1):
         elements = _total(waiting[index]).elements
         fits = elements == own.elements or call.op in ("scatter", "barrier") or (is_reduced and (elements or 0) <= due)
         if own.elements is None or fits:
             call.add(waiting.pop(index))
             if (due := due - (elements or due)) <= 0:
                 return
-        else:
-            index += 1
 
 
 @dataclass
 class Traced:
-    """Only the events of collectives are kept, so a trace of any length fits."""
+    """Only the events of collectives are kept, so a long trace fits."""
 
     _steps: dict[str, CallEvent] = field(default_factory=dict)
     _events: list[CallEvent] = field(default_factory=list)
@@ -145,6 +144,8 @@ class Traced:
         elif event:
             self._events.append(event)
             self.processes.add(str(raw.get("pid")))
+        if len(self._events) + len(self._steps) > MAX_EVENTS:
+            raise ConfigError(f"the trace has more than {MAX_EVENTS:,} events of collectives. Record fewer steps")
 
     @property
     def steps(self) -> int:
@@ -182,15 +183,17 @@ class Traced:
         left_over: Counter[str] = Counter()
         runs: dict[str | None, list[CallEvent]] = defaultdict(list)
         calls = self._nest(runs, left_over)
+        for waiting in runs.values():
+            waiting.reverse()
         on_gloo = [call for call in calls if not call.record and (not call.run or call.run.name.startswith("gloo:"))]
         for call in (call for call in on_gloo if not call.run):
             _claim_gloo_runs(call, runs, world)
         dispatched = {op for call in on_gloo for op in (call.op, call.run and call.run.op)}
         for op, unclaimed in runs.items():
             if op is None or op in dispatched:  # as the end of a call from before the trace began
-                left_over.update(run.name for run in unclaimed)
+                left_over.update(run.name for run in reversed(unclaimed))
             else:  # an old torch dispatches only some ops
-                calls += [_Call(op, run, run=run) for run in unclaimed]
+                calls += [_Call(op, run, run=run) for run in reversed(unclaimed)]
         if (unexplained := self._kernels - sum(event.name.startswith("nccl:") for event in self._events)) > 0:
             left_over["NCCL kernel"] = unexplained
         return calls, left_over
@@ -199,13 +202,14 @@ class Traced:
         calls, left_over = self._join(world)
         counts: Counter[tuple[str, int | None, str | None, int | None, str | None]] = Counter()
         assumed = set()
+        label = cache(format_ranks)  # a large group has many calls
         for call in calls:
             size, ranks = _group(call, world)
             if size is None:
                 assumed.add(call.op)
             elements, dtype = Tensors() if call.op == "barrier" else _buffer(call, size or world.size)
             size_bytes = elements * parse_dtype(dtype).size_bytes if elements is not None and dtype else None
-            counts[call.op, size_bytes, dtype, size or world.size, format_ranks(ranks) or None] += 1
+            counts[call.op, size_bytes, dtype, size or world.size, label(ranks) or None] += 1
         found = [
             TracedCalls(op=op, size_bytes=size_bytes, dtype=dtype, group_size=size, ranks=ranks, calls=count)
             for (op, size_bytes, dtype, size, ranks), count in counts.items()

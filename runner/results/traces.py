@@ -3,38 +3,78 @@
 import heapq
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.results.writer import write_atomically
+import ijson
+
+from runner.errors import ConfigError
+from runner.results.writer import writing
+from runner.textfiles import JsonGauge, read_pieces
+from runner.units import format_size
 
 TraceEvent = dict[str, Any]
+MAX_TRACE_LENGTH = 4 * 2**30
+MAX_EVENT_LENGTH = 16 * 2**20
 _FIRST_LANE = 10_000_000  # above any thread id
 STEPS_KEY = "kernrig_steps"  # in a trace of kernrig's own: how many calls of the benchmark it holds
+_HEADER_KEYS = ("baseTimeNanoseconds", "distributedInfo", STEPS_KEY)
 # A line that has an event's name, with a quote in it. Older versions have more of the event on that line.
 _QUOTED_NAME = re.compile(
-    rb'^( *(?:"ph": "\w", "cat": "\w*", )?"name": )"(.*".*)"((?:, "pid": \d+, "tid": \d+)?,\r?)$', re.MULTILINE
+    r'^( *+(?:"ph": "\w", "cat": "\w*", )?"name": )"([^"\n]*+".*)"((?:, "pid": \d+, "tid": \d+)?,)$', re.MULTILINE
 )
 _CONTROL = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
-def _escaped(line: re.Match[bytes]) -> bytes:
+def _escaped(line: re.Match[str]) -> str:
     try:
-        json.loads(b'{%s "": 0}' % line[0])
-    except ValueError:
-        return line[1] + json.dumps(line[2].decode(errors="replace")).encode() + line[3]
+        json.loads(f'{{{line[0]} "": 0}}')
+    except (ValueError, RecursionError):
+        return line[1] + json.dumps(line[2]) + line[3]
     return line[0]
 
 
-def as_json(lines: bytes) -> bytes:
+def as_json(lines: str) -> bytes:
     """Whole lines of a trace. torch writes names as they are, with their quotes and control characters."""
-    return _QUOTED_NAME.sub(_escaped, lines).translate(_CONTROL)
+    return _QUOTED_NAME.sub(_escaped, lines).encode().translate(_CONTROL)
 
 
-def load_trace(path: Path) -> dict[str, Any]:
-    trace: dict[str, Any] = json.loads(as_json(path.read_bytes()).decode(errors="replace"))
-    return trace
+class TraceFile:
+    """A trace that is read as a stream, so that memory does not grow with its size."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._keys: set[str] = set()
+        end = ""
+        for piece in read_pieces(path, MAX_TRACE_LENGTH):  # far quicker than parsing, for a refusal or an absent key
+            text = end + piece
+            self._keys.update(key for key in _HEADER_KEYS if key not in self._keys and f'"{key}"' in text)
+            end = text[-100:]
+
+    def _parse(self, prefix: str, max_gap: int) -> Iterator[Any]:
+        gauge, gap = JsonGauge(self.path), 0
+        items = ijson.sendable_list()
+        parser = ijson.items_coro(items, prefix)  # use_float would refuse NCCL's ids of 64 bits
+        try:
+            for piece in read_pieces(self.path, MAX_TRACE_LENGTH):
+                gauge.add(data := as_json(piece))
+                parser.send(data)
+                if (gap := 0 if items else gap + len(piece)) > max_gap:
+                    raise ConfigError(f"{self.path} has over {format_size(max_gap)} in one event, or beside its events")
+                yield from items
+                items.clear()
+            parser.close()
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            raise ConfigError(f"{self.path} is damaged or cut short: {str(error).partition(chr(10))[0]}") from None
+
+    def events(self) -> Iterator[Any]:
+        """Their fractions are Decimals."""
+        return self._parse("traceEvents.item", MAX_EVENT_LENGTH)
+
+    def header(self, key: str) -> Any:
+        """A value beside the events, or None. Its size is within the limit once the events have been read."""
+        return next(self._parse(key, MAX_TRACE_LENGTH), None) if key in self._keys else None
 
 
 def is_backend_event(event: TraceEvent, backend: str | None) -> bool:
@@ -47,7 +87,7 @@ def _spread_over_lanes(events: list[TraceEvent]) -> int:
     busy_until: list[tuple[float, int]] = []
     for event in sorted(events, key=lambda event: event["ts"]):
         lane = heapq.heappop(busy_until)[1] if busy_until and busy_until[0][0] < event["ts"] else len(busy_until)
-        heapq.heappush(busy_until, (event["ts"] + event["dur"], lane))
+        heapq.heappush(busy_until, (event["ts"] + float(event["dur"]), lane))
         event["tid"] = _FIRST_LANE + lane
     return len(busy_until)
 
@@ -56,26 +96,44 @@ def _name(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def merge_traces(paths: Sequence[Path], backend: str | None, target: Path) -> None:
-    """Each rank's CPU and GPU become processes named after it, on the time base of the earliest."""
-    traces = list(map(load_trace, paths))
-    origin_ns = min(trace.get("baseTimeNanoseconds", 0) for trace in traces)
-    merged: list[TraceEvent] = []
+def _merged_events(paths: Sequence[Path], backend: str | None) -> Iterator[TraceEvent]:
+    traces = list(map(TraceFile, paths))
+    bases_ns = [trace.header("baseTimeNanoseconds") or 0 for trace in traces]
+    origin_ns = min(bases_ns)
     processes: dict[tuple[int, object], int] = {}
     for rank, trace in enumerate(traces):
-        shift_us = (trace.get("baseTimeNanoseconds", 0) - origin_ns) / 1e3
-        events = [event for event in trace["traceEvents"] if event.get("ph") in ("X", "s", "f")]
-        events = [event for event in events if isinstance(event.get("pid"), int) and event.get("cat") != "Trace"]
-        for event in events:
+        shift_us = (bases_ns[rank] - origin_ns) / 1e3
+        operations = []
+        for event in trace.events():
+            if (
+                event.get("ph") not in ("X", "s", "f")
+                or type(event.get("pid")) is not int
+                or event.get("cat") == "Trace"
+            ):
+                continue
             if (rank, event["pid"]) not in processes:
                 processes[rank, event["pid"]] = len(processes) + 1
                 side = " GPU" if event.get("cat") == "kernel" or str(event.get("cat")).startswith("gpu_") else ""
-                merged.append(_name("process_name", len(processes), 0, f"rank {rank}{side}"))
-            event.update(pid=processes[rank, event["pid"]], ts=event["ts"] + shift_us)
+                yield _name("process_name", len(processes), 0, f"rank {rank}{side}")
+            event.update(pid=processes[rank, event["pid"]], ts=float(event["ts"]) + shift_us)
             if "id" in event:
                 event["id"] = event["id"] * len(traces) + rank  # arrows must not join two ranks
-        operations = [event for event in events if event["ph"] == "X" and is_backend_event(event, backend)]
+            if event["ph"] == "X" and is_backend_event(event, backend):
+                operations.append(event)
+            else:
+                yield event
         for lane in range(_spread_over_lanes(operations)):
-            merged.append(_name("thread_name", operations[0]["pid"], _FIRST_LANE + lane, f"{backend} in flight"))
-        merged += events
-    write_atomically(target, json.dumps({"traceEvents": merged, "displayTimeUnit": "ms"}))
+            yield _name("thread_name", operations[0]["pid"], _FIRST_LANE + lane, f"{backend} in flight")
+        yield from operations
+
+
+def merge_traces(paths: Sequence[Path], backend: str | None, target: Path) -> None:
+    """Each rank's CPU and GPU become processes named after it, on the time base of the earliest."""
+    encode, draft = json.JSONEncoder(default=float).encode, target.with_name(f".{target.name}")
+    with writing(target):
+        with draft.open("w") as file:
+            file.write('{"traceEvents": [')
+            for index, event in enumerate(_merged_events(paths, backend)):
+                file.write(f"{',' if index else ''}\n{encode(event)}")
+            file.write('], "displayTimeUnit": "ms"}')
+        draft.replace(target)

@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 _LENT = {
-    "annotated_types", "cloudpickle", "elftools", "nvtx", "psutil", "pydantic", "pydantic_core", "pynvml", "ruamel",
-    "safetensors", "threadpoolctl", "typing_inspection",
+    "annotated_types", "backports", "backports.zstd", "cloudpickle", "elftools", "ijson", "nvtx", "psutil", "pydantic",
+    "pydantic_core", "pynvml", "ruamel", "safetensors", "threadpoolctl", "typing_inspection", "xopen",
 }  # fmt: skip
 _NEVER_LENT = ("torch", "numpy")
 
@@ -38,7 +38,8 @@ class Lender(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name not in _LENT or _asker() not in ("runner", *self.lent):
             return None
-        if (spec := PathFinder.find_spec(name, self._path)) and spec.submodule_search_locations is not None:
+        folders = [os.path.join(folder, *name.split(".")[:-1]) for folder in self._path]  # for a shared namespace
+        if (spec := PathFinder.find_spec(name, folders)) and spec.submodule_search_locations is not None:
             spec.submodule_search_locations = list(spec.submodule_search_locations)  # or sys.path would decide it
         self.lent.add(name)
         return spec

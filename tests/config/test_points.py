@@ -1,11 +1,19 @@
 """`points` from a file, and lists as values."""
 
+import csv
+import re
+
+import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import runner
 from runner.config.points import read_points
 from runner.errors import ConfigError
-from tests.planning import names
+from runner.units import parse_value
+from tests.planning import jobs, names
 
 ROWS = [{"model": "small", "m": 1, "shape": [2, 3]}, {"model": "large", "m": 4096, "shape": [4]}]
 
@@ -18,7 +26,7 @@ ROWS = [{"model": "small", "m": 1, "shape": [2, 3]}, {"model": "large", "m": 409
             "a.csv",
             b"\xef\xbb\xbfShapes, as of May;;\r\n;;\r\nmodel;m;shape\r\nsmall;1;(2, 3)\r\n\r\nlarge;4096;(4,)\r\n",
         ),
-        ("a.csv", b"Our shapes,measured in May,by hand\nmodel, m, shape,\n# one\nsmall, 1, [2, 3],\nlarge, 4096, [4],"),
+        ("a.csv", b"Our shapes, as of May\nmodel, m, shape,\n# one\nsmall, 1, [2, 3],\nlarge, 4096, [4],"),
         ("a.csv", b',model,m,shape\n0,small,1,"[2, 3]"\n1,large,4096,[4]\n'),
         ("a.tsv", "model\tm\tshape\nsmall\t1\t[2,3]\nlarge\t4096\t[4]\n".encode("utf-16")),
         ("a.json", b'[{"model": "small", "m": 1, "shape": [2, 3]},\n{"model": "large", "m": 4096, "shape": [4]}]'),
@@ -27,21 +35,134 @@ ROWS = [{"model": "small", "m": 1, "shape": [2, 3]}, {"model": "large", "m": 409
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_points(tmp_path / name) == ROWS
+    assert read_points(tmp_path / name)[0] == ROWS
 
 
 @pytest.mark.parametrize(
     ("content", "rows"),
     [
-        ("GEMM sizes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
-        ("Shapes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
+        ("# GEMM sizes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
+        ("# Shapes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
+        ("# sizes, from May\nm,n\n1,2", [{"m": 1, "n": 2}]),
+        ("# from May\n# m,n\n1.000000e+00 2.500000e-01", [{"m": 1, "n": 0.25}]),
+        ("sep=;\nm;p\n1;1.125\n2;0.5", [{"m": 1, "p": 1.125}, {"m": 2, "p": 0.5}]),
+        ("a,b\nx,y\n70B,z", [{"a": "x", "b": "y"}, {"a": "70B", "b": "z"}]),
+        ('layer,size (bytes)\n"#1",2', [{"layer": "#1", "size_bytes": 2}]),
+        ("Unnamed: 0.1,Unnamed: 0,m\n0,0,5", [{"m": 5}]),
+        ("model\nLlama 2\nQwen 3", [{"model": "Llama 2"}, {"model": "Qwen 3"}]),
+        ("  m     dims\n128   [2, 3] \n", [{"m": 128, "dims": [2, 3]}]),
+        ("Ops\n\nop,mode\nsum,fast", [{"op": "sum", "mode": "fast"}]),
+        ("Sizes\nop,size\nsum,1KiB", [{"op": "sum", "size": "1KiB"}]),
         ("op\nsum\nmax", [{"op": "sum"}, {"op": "max"}]),
         ("batch size;p\n1;0,5", [{"batch_size": 1, "p": 0.5}]),
     ],
 )
 def test_the_header_is_told_from_a_title(tmp_path, content, rows):
     (tmp_path / "a.csv").write_text(content)
-    assert read_points(tmp_path / "a.csv") == rows
+    assert read_points(tmp_path / "a.csv")[0] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        ("m,n\n1,2\n# 3,4", "line 3"),
+        ("Shapes\nm,n\n1,2\nm,n\n3,4", "line 1, 4"),
+        (",m\n128,1\n256,2", "column 1, which has no name"),
+        ("m\n" + "1\n" * 50, "49 rows in all repeat"),
+    ],
+)
+def test_what_could_be_a_row_is_not_left_out_in_silence(kernrig, content, notice):
+    kernrig.write("rows.csv", content)
+    (job,) = jobs(kernrig.write("a.yaml", "{kind: python, call: time.time, points: rows.csv}"))
+    assert notice in job.notices[-1] and len(job.notices) < 12
+
+
+def with_csv(**options):
+    def write(frame, path):
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, **options).writerows([list(frame), *frame.to_numpy().tolist()])
+
+    return write
+
+
+def with_numpy(delimiter=" ", **options):
+    def write(frame, path):
+        is_numeric = all(not isinstance(value, str) for value in frame.to_numpy().flat)
+        values, form = (frame.to_numpy(float), "%.18e") if is_numeric else (frame.to_numpy(), "%s")
+        np.savetxt(path, values, form, delimiter, header=delimiter.join(frame), encoding="utf-8", **options)
+
+    return write
+
+
+def saved_twice(frame, path):
+    frame.to_csv(path)
+    pd.read_csv(path, dtype=str, keep_default_na=False).to_csv(path)
+
+
+WRITERS = {
+    "excel.csv": with_csv(),
+    "unix.csv": with_csv(dialect="unix"),
+    "tabs.tsv": with_csv(dialect="excel-tab"),
+    "semicolons.csv": with_csv(delimiter=";"),
+    "spaces.txt": with_csv(delimiter=" "),
+    "pandas.csv": lambda frame, path: frame.to_csv(path),
+    "twice.csv": saved_twice,
+    "packed.csv.gz": lambda frame, path: frame.to_csv(path, index=False, encoding="utf-8-sig"),
+    "wide.tsv": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16"),
+    "german.csv": lambda frame, path: frame.infer_objects().to_csv(path, sep=";", decimal=","),
+    "columns.json": lambda frame, path: frame.to_json(path),
+    "records.json": lambda frame, path: frame.to_json(path, orient="records", indent=1),
+    "lines.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "numpy.txt": with_numpy(),
+    "numpy.csv": with_numpy(","),
+    "numpy-plain.csv": with_numpy(",", comments=""),
+}
+WHOLE = st.integers(-5, 2**40)
+FRACTIONS = st.integers(0, 9999).map(lambda number: float(f"{number}.25"))
+WORDS = st.sampled_from(["llama", "qwen", "70B", "1KiB", "größe", "gpt-2"])
+AWKWARD = st.sampled_from(["#1", "#a", "# a", "a,b", "a;b", "a b", 'a"b', "Total", "m", "x", "n/a", 4.096, 0.125, 7])
+
+
+@st.composite
+def tables(draw, *columns):
+    headings = draw(st.lists(st.sampled_from(["m", "n", "model", "K_2", "höhe"]), min_size=1, max_size=4, unique=True))
+    length = draw(st.integers(1, 5))
+    values = {
+        name: draw(st.lists(draw(st.sampled_from(columns)), min_size=length, max_size=length)) for name in headings
+    }
+    return pd.DataFrame(values, dtype=object)
+
+
+def cases(rows):
+    return [{name: parse_value(value) for name, value in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=30)
+@given(data=st.data())
+def test_an_ordinary_table_gives_the_same_cases_in_every_dialect(tmp_path, name, data):
+    # Where savetxt's header has its #, a row of words could be the header too.
+    frame = data.draw(tables(WHOLE, FRACTIONS, *([] if name in ("numpy.txt", "numpy.csv") else [WORDS])))
+    WRITERS[name](frame, tmp_path / name)
+    rows, notices = read_points(tmp_path / name)
+    assert (cases(rows), notices) == (cases(frame.to_dict("records")), [])
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if "numpy" not in name])  # savetxt quotes nothing
+@settings(max_examples=30)
+@given(frame=tables(WHOLE, WORDS, AWKWARD, WHOLE | WORDS | AWKWARD))
+def test_an_awkward_table_is_read_right_or_the_user_is_told(tmp_path, name, frame):
+    WRITERS[name](frame, tmp_path / name)
+    try:
+        rows, notices = read_points(tmp_path / name)
+    except ConfigError as refusal:
+        assert re.search(rf"{name}(:\d+: | has no rows)", str(refusal))
+        return
+    values, expected = (
+        [{name: value.value for name, value in row.items()} for row in cases(table)]
+        for table in (rows, frame.to_dict("records"))
+    )
+    assert values == expected or (notices and all(row in expected for row in values))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +173,24 @@ def test_the_header_is_told_from_a_title(tmp_path, content, rows):
         ("a.csv", "m,n\n,2", "a.csv:2: m is empty"),
         ("a.csv", "m,m\n1,2", "a.csv:1: two columns are named m"),
         ("a.csv", "1,2\n3,4", "a.csv:1: there is no header"),
-        ("a.csv", 'm,n\n"1,024",2', "a.csv:2: m: '1,024' could be one number or a list"),
+        ("a.txt", "1.280000000000000000e+02 2.0e+00", "give numpy.savetxt a `header`"),
+        ("a.csv", "# model,dtype\nllama,half\nqwen,half", "a.csv:1: this line or the next could be the header"),
+        ("a.csv", "a,b\nx,y,z\nu,v,w", "a.csv:2: this line has 3 values, but the header on line 1 has 2"),
+        ("a.csv", "Shapes\nn\n1\n2", "a.csv:2: 'n' could be a row or a header"),
+        ("a.csv", "m,n\nrows,bytes\n1,2", "a.csv:2: 'rows,bytes' could be a row or a header"),
+        ("a.csv", "layer,m\n#1,128\nb,256", "a.csv:2: '#1,128' could be a row or a comment"),
+        ("a.csv", "model,m\na,1\nb,2\nTotal,3", "a.csv:4: 'Total' could be a case or a sum"),
+        ("a.csv", "m;n\n128;4.096", "a.csv:2: n: '4.096' could be 4096 or a fraction. Write 4096, or 4.0960"),
+        ("a.tsv", "m\tp\n1\t0,5", "a.tsv:2: p: '0,5' could be a fraction or a list. Write 0.5, or [0,5]"),
+        ("a.csv", "m;n\n1;1.234,5", "a.csv:2: n: '1.234,5' is not one plain number"),
+        ("a.csv", "m,n\n1,12\xa0288", "is not one plain number"),
+        ("a.csv", "m,n\n1,2\n3,NaN", "a.csv:3: n: 'NaN' stands for a missing number"),
+        ("a.csv", ",n\nllama,2", "a.csv:2: column 1 has the value 'llama', but no name"),
+        ("a.csv", 'a,n\n"x,1\ny,2', "a.csv:2: a quote is not closed"),
+        ("a.json", '{"m": [1, 2], "n": [3, 4]}', "could be columns, or one row's values"),
+        ("a.json", '{"small": {"m": 1}, "large": {"m": 2}}', "could be rows or columns"),
+        ("a.json", '[{"m": 1, "m": 2}]', "the same key twice"),
+        ("a.csv", 'm,n\n"1,024",2', "a.csv:2: m: '1,024' could be 1024 or a fraction"),
         ("a.csv", "m,dtype\n1,fp17", "a.csv:2: dtype: 'fp17' is not a dtype"),
         ("a.csv", "m,n\n", "has no rows"),
         ("a.jsonl", '{"m": 1}\n{"n": 1}', "a.jsonl:2: every row needs the same names: m"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runner.errors import ConfigError
 from runner.importers.files import read_files, read_log
 from runner.importers.nccl_tests import reading
-from runner.importers.nccl_tests.text_output import read_text
+from runner.importers.nccl_tests.text_output import read_table
 from tests.nccl_logs import SIZES, in_place_us, json_log, out_of_place_us, rates, rounded, text_log
 
 OPS = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "alltoall", "gather", "scatter", "sendrecv"]
@@ -16,7 +16,7 @@ DEBUG = "7box:900:917 [0] NCCL INFO Channel 00/02 : 0 1 2 3"
 
 
 def read(text, **options):
-    return read_log(text if isinstance(text, bytes) else text.encode(), "x.log", **options)
+    return read_log(text, "x.log", **options)
 
 
 def figures(text, **options):
@@ -60,8 +60,6 @@ def test_reduce_and_root_are_axes_only_where_they_are_not_the_default():
     "change",
     [
         lambda text: text.replace("\n", "\r\n"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", f"\n{DEBUG}\n"),
         lambda text: text.replace("      -1", f"      -1{DEBUG}\n{DEBUG}\n"),
         lambda text: text.replace("      -1", "      -1other:1:2 [0] NCCL INFO Connected all rings\n"),
@@ -229,7 +227,7 @@ def _read_or_refuse(data):
         return []
 
 
-@given(st.binary(max_size=300) | st.text('0123456789 .e-#\nfloatsumN/A{}"', max_size=300))
+@given(st.text(max_size=300) | st.text('0123456789 .e-#\nfloatsumN/A{}"', max_size=300))
 def test_any_input_gives_results_or_our_own_error(data):
     assert all(result.kind == "collective" for result in _read_or_refuse(data))
 
@@ -278,7 +276,7 @@ def test_among_several_logs_a_mistyped_op_is_refused_even_if_none_needs_it(tmp_p
 @pytest.mark.parametrize("names", ["a", "ab"])
 def test_a_bad_log_is_parsed_once(tmp_path, monkeypatch, names):
     parsed = []
-    monkeypatch.setattr(reading, "read_text", lambda text, name: parsed.append(name) or read_text(text, name))
+    monkeypatch.setattr(reading, "read_table", lambda text, name: parsed.append(name) or read_table(text, name))
     for name in names:
         (tmp_path / name).write_text(text_log("all_gather", old=True))
     with pytest.raises(ConfigError, match="Give --op OP"):

@@ -21,7 +21,7 @@ def document(*states, **more):
 
 def test_the_time_is_the_median_where_there_is_one_and_rates_follow_it():
     mean = {"cold/time/gpu/mean": 2e-3, "cold/bw/global/bytes_per_second": 1e9, "batch/time/gpu/mean": 1e-4}
-    imported = read_log(document(state(8, mean), state(16, mean | {"cold/time/gpu/median": 1e-3})).encode(), "x")
+    imported = read_log(document(state(8, mean), state(16, mean | {"cold/time/gpu/median": 1e-3})), "x")
     assert [
         (one.case, one.device, one.metrics["time_us"], one.metrics["bandwidth_gb_s"]) for one in imported.results
     ] == [
@@ -33,7 +33,7 @@ def test_the_time_is_the_median_where_there_is_one_and_rates_follow_it():
 
 def test_an_exception_and_a_state_without_a_time_are_errors():
     skipped = (state(n, is_skipped=True, skip_reason=why) for n, why in enumerate(["Too big", "Unexpected error: x"]))
-    results = read_log(document(*skipped, state(2)).encode(), "x").results
+    results = read_log(document(*skipped, state(2)), "x").results
     assert [result.status for result in results] == ["skipped", "error", "error"]
 
 
@@ -51,7 +51,7 @@ def test_an_exception_and_a_state_without_a_time_are_errors():
 )
 def test_what_cannot_be_trusted_is_refused(text, message):
     with pytest.raises(ConfigError, match=message):
-        read_log(text.encode(), "x")
+        read_log(text, "x")
 
 
 def test_flags_are_refused_for_one_file_and_get_a_notice_among_several(tmp_path):

@@ -185,7 +185,7 @@ def test_a_name_is_read_whether_or_not_its_quotes_are_escaped(name, is_escaped, 
     written = json.dumps(name) if is_escaped else f'"{name}"'
     parts = ['"ph": "X", "cat": "cpu_op",', f'"name": {written},', '"pid": 1, "tid": 2,']
     line = " ".join(parts) if is_old else "\n    ".join(parts)
-    found = json.loads(as_json(f'{{\n    {line}\n    "ts": 3\n}}'.encode()))
+    found = json.loads(as_json(f'{{\n    {line}\n    "ts": 3\n}}'))
     assert (found["name"], found["ts"]) == (name, 3)
 
 

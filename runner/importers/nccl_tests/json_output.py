@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from runner.errors import ConfigError
+from runner.importers.imported import Items, limit_results
 from runner.importers.nccl_tests.log import (
     IN_PLACE,
     OUT_OF_PLACE,
@@ -60,7 +61,7 @@ class _Config(_Model):
     step_bytes: _Whole | None = None
     iterations: _Whole | None = None
     graph: int = 0
-    devices: list[_Device] = []
+    devices: Items[_Device] = []
 
 
 class _Verdict(_Model):
@@ -72,15 +73,15 @@ class _Gate(_Model):
 
 
 class _File(_Model):
-    results: list[_Result]
-    args: list[str] = []
-    env: list[str] | dict[str, str] = []
+    results: Items[_Result]
+    args: Items[str] = []
+    env: Items[str] | dict[str, str] = []
     nccl_version: str | None = None
     config: _Config = _Config()
     out_of_bounds: _Verdict = _Verdict()
     # It was misspelt until February 2026.
     average: _Gate = Field(_Gate(), validation_alias=AliasChoices("average_bus_bandwidth", "average_bus_bandwidith"))
-    errors: list[str] = []
+    errors: Items[str] = []
 
 
 def _row(result: _Result, place: str) -> LogRow:
@@ -101,6 +102,7 @@ def read_json(text: str, name: str) -> Log:
         first = error.errors()[0]  # never its input, which may be the whole environment
         field = ".".join(map(str, first["loc"][: 1 if first["loc"][:1] == ("env",) else None]))
         raise ConfigError(f"{name} is not nccl-tests' JSON: {f'{field}: ' if field else ''}{first['msg']}") from None
+    limit_results(len(file.results), name)
     config = file.config
     multiplies = (config.step_factor or 0) > 1
     invocation = Invocation(

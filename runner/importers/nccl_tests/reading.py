@@ -1,6 +1,6 @@
 """nccl-tests' output as results that match kernrig's own, case for case."""
 
-import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,12 @@ from runner.importers.imported import Imported, numbered
 from runner.importers.nccl_tests.checks import groups_in, identify, parse_op, row_dtype
 from runner.importers.nccl_tests.json_output import read_json
 from runner.importers.nccl_tests.log import IN_PLACE, OUT_OF_PLACE, Invocation, Log, LogRow
-from runner.importers.nccl_tests.text_output import read_text
+from runner.importers.nccl_tests.text_output import read_table
 from runner.redaction import redact_text
 from runner.results.environment import allowed_variables
 from runner.results.records import Environment, Method, Result, case_name
 from runner.results.warnings import size_warnings
+from runner.textfiles import undecoded
 from runner.units import AxisValue, counted, format_size
 
 DEVICE = "cuda:0"
@@ -37,24 +38,26 @@ def _requested_size(invocation: Invocation, row: LogRow, op: str, ranks: int) ->
     return asked if row.size in (rounded, asked - asked % element) else row.size
 
 
-def _wrong(invocation: Invocation, row: LogRow) -> str | None:
-    timings = row.timings.values()
-    if count := max((timing.wrong or 0 for timing in timings), default=0):
-        return f"nccl-tests found {count:g} wrong elements"
-    if invocation.passed is False and not any(
-        timing.wrong for other in invocation.rows for timing in other.timings.values()
-    ):
-        # An old log tells that some row failed, but not which. Only a row without any deviation is clear.
-        deviations = [timing.deviation for other in invocation.rows for timing in other.timings.values()]
-        if not any(deviations) or any(timing.deviation for timing in timings):
-            return "nccl-tests ended with values out of bounds"
-    return None
+def _wrong_rows(invocation: Invocation) -> Iterator[str | None]:
+    """For each row, why it is wrong, if it is."""
+    every = [timing for row in invocation.rows for timing in row.timings.values()]
+    # An old log tells that some row failed, but not which. Only a row without any deviation is clear.
+    is_untold = invocation.passed is False and not any(timing.wrong for timing in every)
+    has_deviations = any(timing.deviation for timing in every)
+    for row in invocation.rows:
+        timings = row.timings.values()
+        if count := max((timing.wrong or 0 for timing in timings), default=0):
+            yield f"nccl-tests found {count:g} wrong elements"
+        elif is_untold and (not has_deviations or any(timing.deviation for timing in timings)):
+            yield "nccl-tests ended with values out of bounds"
+        else:
+            yield None
 
 
-def _result(invocation: Invocation, row: LogRow, op: str, ranks: int) -> Result:
+def _result(invocation: Invocation, row: LogRow, op: str, ranks: int, groups: int, wrong: str | None) -> Result:
     size = _requested_size(invocation, row, op, ranks)
     axes: dict[str, AxisValue | None] = {"world_size": ranks, "size": size, "dtype": str(row_dtype(row))}
-    if (groups := groups_in(invocation)) > 1:
+    if groups > 1:
         axes |= {"world_size": len(invocation.ranks) * invocation.ranks_per_entry, "split": groups}
     if OPS[op].reduces and row.redop not in (None, "none", "sum"):
         axes["reduce"] = row.redop
@@ -70,8 +73,8 @@ def _result(invocation: Invocation, row: LogRow, op: str, ranks: int) -> Result:
     outcome: dict[str, Any]
     if not row.timings:
         outcome = {"status": "error", "reason": redact_text(invocation.failure or "the log breaks off in this row")}
-    elif reason := _wrong(invocation, row):
-        outcome = {"status": "wrong", "reason": reason, "checked": True}
+    elif wrong:
+        outcome = {"status": "wrong", "reason": wrong, "checked": True}
     else:
         timing = row.timings[placement]
         # Worked out again, because two decimals print a small message's bandwidth as 0.00.
@@ -159,18 +162,22 @@ def _identify(
     return identify(invocation, name, op, world_size)
 
 
-def read_nccl_tests(text: str, name: str, op: str | None, world_size: int | None, alone: bool) -> Imported:
-    log = read_json(text, name) if re.match(r'\s*\{\s*("|\}|$)', text) else read_text(text, name)
+def read_nccl_tests(
+    text: str, name: str, op: str | None, world_size: int | None, alone: bool, is_json: bool
+) -> Imported:
+    log = read_json(text, name) if is_json else read_table(text, name)
     invocations = [invocation for invocation in log.invocations if any(row.size for row in invocation.rows)]
     if not invocations:
         failure = next((invocation.failure for invocation in log.invocations if invocation.failure), None)
-        cause = f"It reports: {failure}" if failure else "It should be what all_reduce_perf or the like printed"
+        expected = undecoded(text) or "It should be what all_reduce_perf or the like printed"
+        cause = f"It reports: {failure}" if failure else expected
         raise ConfigError(f"{name} holds no result rows of nccl-tests. {cause}")
     given = parse_op(op) if op else None
     results, notices = [], []
     for invocation in invocations:
         chosen, ranks, is_inferred = _identify(invocation, name, given, world_size, alone)
-        results += [_result(invocation, row, chosen, ranks) for row in invocation.rows if row.size]
+        groups, rows = groups_in(invocation), zip(invocation.rows, _wrong_rows(invocation), strict=True)
+        results += [_result(invocation, row, chosen, ranks, groups, wrong) for row, wrong in rows if row.size]
         results += _failure_after(invocation, results[-1])
         if is_inferred:
             notices.append(f"{name}: its figures fit only {chosen} on {ranks} ranks")

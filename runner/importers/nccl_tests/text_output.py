@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from runner.errors import ConfigError, shorten
+from runner.importers.imported import limit_results
 from runner.importers.nccl_tests.log import (
     IN_PLACE,
     OUT_OF_PLACE,
@@ -18,6 +19,7 @@ from runner.importers.nccl_tests.log import (
 )
 
 _MAX_LINE = 2000  # longer ones are someone else's
+MAX_RANK_LINES = 500_000
 _TYPES = r"u?int(?:8|32|64)|half|float|double|bfloat16|f8e4m3|f8e5m2|char|int"
 _REDOPS = r"sum|prod|max|min|avg|mulsum|none"
 _NOT_FIGURES = ("n/a", "inf", "nan", "-nan")
@@ -61,6 +63,8 @@ class _Reader:
         self.order = [OUT_OF_PLACE, IN_PLACE]
         self.prefix = ""  # what the launcher puts before rank 0's lines
         self.pending: tuple[LogRow, list[str]] | None = None  # a row that other output has broken into
+        self.row_count = self.rank_count = 0
+        self.hosts: set[str] = set()
 
     @property
     def invocation(self) -> Invocation:
@@ -103,9 +107,9 @@ class _Reader:
         before, word = line[: debug.start()], debug[1]
         if not _ROW.search(before):
             return ""
-        for host in {rank.host for rank in self.invocation.ranks.values()}:
-            if word.endswith(host):
-                return before + word.removesuffix(host)
+        for start in range(len(word) + 1):
+            if word[start:] in self.hosts:
+                return before + word[:start]
         glued = _GLUED.match(word)
         return before + (glued[0] if glued else "")
 
@@ -129,6 +133,10 @@ class _Reader:
             self.invocation.iterations, self.invocation.graph = _setting(line, "iters"), bool(_setting(line, "graph"))
         elif rank := _RANK.search(line):
             self._next_launch(bool(self.invocation.rows) and self.invocation.passed is not None)
+            self.rank_count += 1
+            if self.rank_count > MAX_RANK_LINES:
+                raise ConfigError(f"{place}: the log lists more than {MAX_RANK_LINES:,} ranks. Import it in parts")
+            self.hosts.add(rank[3] or "")
             self.invocation.ranks[int(rank[1])] = LogRank(
                 int(rank[2] or 0), rank[3] or "", int(rank[4]), rank[5].strip()
             )
@@ -168,6 +176,8 @@ class _Reader:
     def _begin_row(self, row: LogRow) -> None:
         self._next_launch(self.invocation.passed is not None)
         self.pending = (row, [])
+        self.row_count += 1
+        limit_results(self.row_count, row.place)
 
     def _continue_row(self, more: list[str]) -> None:
         assert self.pending
@@ -224,9 +234,10 @@ def _timing(cells: dict[str, str], to_us: float, place: str) -> Timing:
     return Timing(time.scaled(to_us), figures["busbw"], check("#wrong"), check("error", "res"))
 
 
-def read_text(text: str, name: str) -> Log:
-    reader = _Reader()
-    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
-        reader.read(line, f"{name}:{number}")
+def read_table(text: str, name: str) -> Log:
+    reader, number, counted_to = _Reader(), 1, 0
+    for line in re.finditer(r".+", text):
+        number, counted_to = number + text.count("\n", counted_to, line.start()), line.start()
+        reader.read(line[0], f"{name}:{number}")
     reader.end_row()
     return reader.log

@@ -1,5 +1,6 @@
 """A pass under torch.profiler, with its collective events counted."""
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,23 @@ from torch.profiler import ProfilerActivity, profile
 from runner.results.measurement import TraceCount
 from runner.results.trace_events import DISPATCH
 from runner.results.traced_calls import World, traced_calls
-from runner.results.traces import STEPS_KEY, TraceEvent, is_backend_event, load_trace
+from runner.results.traces import STEPS_KEY, TraceEvent, TraceFile, is_backend_event
 from runner.worker.workloads.base import Workload
 from runner.worker.workloads.context import Context
 
 _SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
 
 
-def count_collectives(events: list[TraceEvent], backend: str | None) -> int:
+def count_collectives(events: Iterable[TraceEvent], backend: str | None) -> int:
     """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
-    complete = [event for event in events if event.get("ph") == "X"]
-    issued = sum(event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH) for event in complete)
+    issued = run = 0
+    for event in (event for event in events if event.get("ph") == "X"):
+        issued += event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH)
+        run += is_backend_event(event, backend)
     if backend != "gloo":  # NCCL records a batch of sends and receives as one
         return issued
     # gloo runs one or more operations for each that is issued; fewer means that the trace lost some.
-    return min(issued, sum(is_backend_event(event, backend) for event in complete))
+    return min(issued, run)
 
 
 def _profiler(on_gpu: bool, shapes: bool = False) -> Any:
@@ -39,9 +42,9 @@ def _load_profiler(on_gpu: bool) -> None:
         pass
 
 
-def _world(trace: dict[str, Any], context: Context[Any]) -> World:
+def _world(trace: TraceFile, context: Context[Any]) -> World:
     """gloo records no call's group. Where there are smaller ones, the world's size would be a guess at it."""
-    size, groups = context.team.size, trace.get("distributedInfo", {}).get("pg_config", ())
+    size, groups = context.team.size, (trace.header("distributedInfo") or {}).get("pg_config", ())
     return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.team.rank)
 
 
@@ -61,17 +64,16 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
             timed.drain()
         context.device.synchronize()
     profiler.export_chrome_trace(str(path))
-    trace = load_trace(path)
-    events = trace["traceEvents"]
+    trace = TraceFile(path)
     durations: dict[str, list[float]] = {}
-    for event in events:
+    for event in trace.events():
         if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
-            durations.setdefault(event["name"], []).append(event["dur"])
+            durations.setdefault(event["name"], []).append(float(event["dur"]))
     per_call = workload.events_per_call if context.team.backend else 0
     return TraceCount(
         calls=calls,
         expected=None if per_call is None else per_call * calls,
-        counted=count_collectives(events, context.team.backend),
+        counted=count_collectives(trace.events(), context.team.backend),
         durations_us=durations,
-        collectives=traced_calls(events, _world(trace, context)) if is_users else [],
+        collectives=traced_calls(trace.events(), _world(trace, context)) if is_users else [],
     )

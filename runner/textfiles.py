@@ -1,0 +1,78 @@
+"""The one way from a file's bytes to text, and the limits that keep a reader's memory in bounds."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from runner.errors import ConfigError, shorten
+from runner.units import format_size
+
+MAX_DEPTH = 24
+UNDECODED = "\ufffd"  # stands for bytes of another encoding, which do no harm in a comment or a debug line
+_PIECE_LENGTH = 2**20
+_NOT_TEXT = re.compile(f"[{UNDECODED}\0\ud800-\udfff]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def read_pieces(path: Path, max_length: int, cure: str = "") -> Iterator[str]:
+    """A file's text, unpacked and with plain line ends. A piece ends with a line, unless that is very long."""
+    from xopen import xopen
+
+    length = 0
+    try:
+        with path.open("rb") as packed, xopen(packed, "rb", threads=0) as unpacked:
+            data: Any = unpacked
+            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
+            while length <= max_length and (piece := text.read(_PIECE_LENGTH) + text.readline(_PIECE_LENGTH)):
+                if (length := length + len(piece)) <= max_length:
+                    yield piece
+    except Exception as error:  # each packed format has errors of its own
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise ConfigError(f"cannot read {path}: {cause}") from None
+    if length > max_length:
+        raise ConfigError(f"{path} is larger than the limit of {format_size(max_length)} of text{cure and '. '}{cure}")
+
+
+def read_text(path: Path, max_length: int, cure: str = "") -> str:
+    return "".join(read_pieces(path, max_length, cure)).removesuffix("\x1a")  # which ends a file of DOS's
+
+
+def undecoded(value: str) -> str | None:
+    """Why a value that was read from a file is not text, or None if it is."""
+    if not (mark := _NOT_TEXT.search(value)):
+        return None
+    around = shorten(value[max(0, mark.start() - 20) : mark.end() + 20])
+    return f"{around} is not valid text in UTF-8 or UTF-16. Save the file as UTF-8"
+
+
+class JsonGauge:
+    """Counts the values and the nesting of JSON, a piece at a time, before a parser spends memory on them."""
+
+    def __init__(self, name: object, max_values: int | None = None) -> None:
+        self._name, self._max_values = name, max_values
+        self._values = self._depth = 0
+        self._carried = b""  # the quote of a string that is still open, and a backslash that ended the last piece
+
+    def add(self, data: bytes) -> None:
+        data = (self._carried + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = data.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        self._carried = (b"" if len(parts) % 2 else b'"') + (b"\\" if data.endswith(b"\\") else b"")
+        structure = b"".join(parts[::2])
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, structure.replace(b",", b"")), initial=self._depth))
+        self._depth = depths[-1]
+        self._values += sum(map(structure.count, b"[{,"))
+        if max(depths) > MAX_DEPTH:
+            raise ConfigError(f"{self._name} nests more than {MAX_DEPTH} levels deep")
+        if self._max_values and self._values > self._max_values:
+            raise ConfigError(f"{self._name} has more than {self._max_values:,} values")
+
+
+def check_json(text: str, name: object, max_values: int) -> None:
+    gauge = JsonGauge(name, max_values)
+    for start in range(0, len(text), _PIECE_LENGTH):
+        gauge.add(text[start : start + _PIECE_LENGTH].encode())
