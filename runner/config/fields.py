@@ -14,7 +14,7 @@ from runner.units import Scalar, parse_count, parse_duration, parse_fraction, pa
 EXTENSION_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")
 PARCEL_SUFFIX = ".pickle"  # of a function that `runner.bench` was given
 CODE_SUFFIXES = (".py", PARCEL_SUFFIX, *EXTENSION_SUFFIXES)
-DATA_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+DATA_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 COUNTERS = {
     "dram_throughput": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
     "load_efficiency": "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct",

@@ -1,16 +1,22 @@
 """What a file of tensors holds, as far as that can be read without torch."""
 
+import io
+import math
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from runner.config.fields import PathTo
 from runner.config.paths import path_in
 from runner.dtypes import Dtype, parse_dtype
 from runner.errors import BadValue, suggest
+from runner.units import format_size
 
+MAX_HEADER_BYTES = 16 * 2**20  # of all that is not a tensor's values
+_MAX_ARRAY_HEADER_BYTES = 2**14  # above NumPy's own limit
 _SAFETENSORS_DTYPES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E8M0": "e8m0", "C64": "complex64"}
 
 
@@ -42,29 +48,66 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def open_array(path: Path, name: str | None) -> Any:
-    """From a file of NumPy's. Nothing is unpickled."""
-    import numpy as np
+def _limit_header(path: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_HEADER_BYTES:
+        raise BadValue(f"{path} is damaged, or its header is larger than the limit of {format_size(MAX_HEADER_BYTES)}")
 
-    found = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(found, np.ndarray):
+
+class _Directory(io.FileIO):
+    """An archive as it is opened. zipfile reads the list of members at once, whatever its size."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        _limit_header(Path(self.name), size or 0)
+        return super().read(size)
+
+
+def _members(path: Path) -> list[zipfile.ZipInfo]:
+    with _Directory(path) as file, zipfile.ZipFile(file) as archive:
+        return archive.infolist()
+
+
+@contextmanager
+def open_array(path: Path, name: str | None) -> Iterator[tuple[IO[bytes], int]]:
+    """An array in NumPy's format, alone or in an archive, and its size in bytes."""
+    if path.suffix.lower() == ".npy":
         if name is not None:
             raise BadValue(f"{path.name} holds one array, which has no name. Leave out :{name}")
-        return found
-    with found:
-        return found[choose(path, name, found.files)]
+        with path.open("rb") as file:
+            yield file, path.stat().st_size
+        return
+    members = {member.filename.removesuffix(".npy"): member for member in _members(path)}
+    member = members[choose(path, name, members)]
+    with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
+        yield packed, member.file_size
+
+
+def _array_form(path: Path, name: str | None) -> tuple[tuple[int, ...], Dtype]:
+    """From the header alone, since a small archive may unpack to more than there is memory."""
+    from numpy.lib import format as npy
+
+    with open_array(path, name) as (file, size_bytes):
+        start = io.BytesIO(file.read(_MAX_ARRAY_HEADER_BYTES))
+    read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    form = shape, parse_dtype(dtype.name)
+    if start.tell() + math.prod(shape) * dtype.itemsize > size_bytes:
+        raise BadValue(f"cannot read {path}: it is cut short")
+    return form
 
 
 @lru_cache(maxsize=256)
 def _form_in(text: str, _stamp: int) -> tuple[tuple[int, ...], Dtype] | None:
     path, name = split_name(text)
     if path.suffix.lower() in (".npy", ".npz"):
-        array = open_array(path, name)
-        return tuple(array.shape), parse_dtype(array.dtype.name)
+        return _array_form(path, name)
     if path.suffix.lower() != ".safetensors":
+        if zipfile.is_zipfile(path):
+            _limit_header(path, sum(member.file_size for member in _members(path) if "/data/" not in member.filename))
         return None
     from safetensors import safe_open
 
+    with path.open("rb") as start:
+        _limit_header(path, int.from_bytes(start.read(8), "little"))
     with safe_open(path, framework="numpy") as file:
         entry = file.get_slice(choose(path, name, file.keys()))
         if (dtype := entry.get_dtype()) == "F4":  # torch counts its values in pairs

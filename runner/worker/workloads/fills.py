@@ -1,15 +1,21 @@
 """The values of a declared tensor: drawn, counted, or read from a file."""
 
+import pickle
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner.errors import BadValue, shorten
 from runner.plan.datafiles import choose, open_array, reading, split_name
 from runner.plan.tensor_info import TensorInfo
+from runner.textfiles import MAX_DEPTH
 from runner.worker.workloads.bits import PACKED_FP4, poison, write
 
 RANDOM_FILLS = ("normal", "uniform", "randint", "randperm")
+MAX_VALUES = 1_000_000
 
 
 def _draw(drawn: torch.Tensor, info: TensorInfo, generator: torch.Generator) -> torch.Tensor:
@@ -49,12 +55,22 @@ def fill(tensor: torch.Tensor, info: TensorInfo, seed: int) -> None:
             write(tensor, _draw(torch.empty(shape, dtype=torch.float32, device=device), info, generator))
 
 
-def _named_tensors(found: Any, prefix: str = "") -> dict[str, torch.Tensor]:
-    """A checkpoint may hold its state dict in another."""
-    if isinstance(found, torch.Tensor):
-        return {prefix[:-1]: found}
-    items = found.items() if isinstance(found, dict) else enumerate(found) if isinstance(found, list | tuple) else ()
-    return {name: tensor for key, item in items for name, tensor in _named_tensors(item, f"{prefix}{key}.").items()}
+def _walk(content: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value with its keys, containers too. A checkpoint may hold its state dict in another."""
+    if len(key) > MAX_DEPTH:
+        raise BadValue(f"the tensor's file nests more than {MAX_DEPTH} levels deep")
+    yield key, content
+    if isinstance(content, dict | list | tuple):
+        for name, item in content.items() if isinstance(content, dict) else enumerate(content):
+            yield from _walk(item, (*key, str(name)))
+
+
+def _named_tensors(content: Any) -> dict[str, torch.Tensor]:
+    values = _walk(content)
+    tensors = {".".join(key): value for key, value in islice(values, MAX_VALUES) if isinstance(value, torch.Tensor)}
+    if next(values, None):  # a small pickle can refer to one list very many times
+        raise BadValue(f"the tensor's file has more than {MAX_VALUES:,} values beside those in its tensors")
+    return tensors
 
 
 def read_tensor(text: str) -> torch.Tensor:
@@ -62,8 +78,9 @@ def read_tensor(text: str) -> torch.Tensor:
     path, name = split_name(text)
     with reading(path):
         if path.suffix.lower() in (".npy", ".npz"):
-            array = open_array(path, name)
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", subok=False))
+            with open_array(path, name) as (stored, _):
+                array = np.lib.format.read_array(stored, allow_pickle=False)
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
         if path.suffix.lower() == ".safetensors":
             from safetensors import safe_open
 
@@ -72,10 +89,9 @@ def read_tensor(text: str) -> torch.Tensor:
                 return tensor
         try:
             found = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            if "weights_only" not in str(error):
-                raise
-            raise BadValue(f"{path} is damaged, or holds more than tensors. Save a tensor or a state dict") from None
+        except (pickle.UnpicklingError, LookupError, EOFError):  # the latter two are for bytes that are no pickle
+            cure = "Save a tensor or a state dict with torch.save, or raw values with numpy.save"
+            raise BadValue(f"{path} is not torch.save's, or holds more than tensors. {cure}") from None
     if not (tensors := _named_tensors(found)):
         raise BadValue(f"{path} holds {shorten(found)}, and no tensor")
     tensor = tensors[choose(path, name, tensors)].detach()

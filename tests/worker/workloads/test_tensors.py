@@ -68,13 +68,28 @@ def files(tmp_path):
     np.savez(tmp_path / "w.npz", w=values.numpy(), other=np.ones(1))
     torch.save(values, tmp_path / "w.pt")
     torch.save({"model": {"fc.weight": values}, "step": 3}, tmp_path / "state.pt")
-    torch.save(Runs(), tmp_path / "code.pt")
+    torch.save({"fc.weight": values}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    torch.save({"state_dict": {"fc.weight": values}, "epoch": 3}, tmp_path / "last.ckpt")
+    for suffix in ("pt", "bin", "ckpt"):
+        torch.save(Runs(), tmp_path / f"code.{suffix}")
+    values.numpy().tofile(tmp_path / "raw.bin")
     save_file({"fc.weight": values, "other": torch.ones(1)}, tmp_path / "w.safetensors")
     (tmp_path / "torn.npy").write_bytes((tmp_path / "w.npy").read_bytes()[:-4])
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["w.npy", "w.npz:w", "w.pt", "state.pt:model.fc.weight", "w.safetensors:fc.weight"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "w.npy",
+        "w.npz:w",
+        "w.pt",
+        "state.pt:model.fc.weight",
+        "w.safetensors:fc.weight",
+        "pytorch_model.bin",
+        "last.ckpt:state_dict.fc.weight",
+    ],
+)
 def test_a_file_gives_its_values_and_a_cached_answer_is_still_caught(files, name):
     inputs = inputs_of({"w": {"file": f"{files}/{name}"}}, {"expect": {"result": "2 * w"}})
     w = inputs.tensors["w"]
@@ -83,9 +98,20 @@ def test_a_file_gives_its_values_and_a_cached_answer_is_still_caught(files, name
     assert check_of(inputs, (2 * w).clone).wrong
 
 
-def test_no_code_in_a_file_is_run(files):
+@pytest.mark.parametrize("name", ["code.pt", "code.bin", "code.ckpt", "raw.bin"])
+def test_no_code_in_a_file_is_run(files, name):
     with pytest.raises(BadValue, match="holds more than tensors"):
-        made(file=f"{files}/code.pt")
+        made(file=f"{files}/{name}")
+
+
+@pytest.mark.parametrize(("width", "depth", "message"), [(1, 30, "24 levels"), (10, 9, "1,000,000 values")])
+def test_a_pickle_that_expands_without_bounds_is_refused(tmp_path, width, depth, message):
+    content = 1
+    for _ in range(depth):
+        content = [content] * width
+    torch.save(content, tmp_path / "w.pt")
+    with pytest.raises(BadValue, match=message):
+        made(file=f"{tmp_path}/w.pt")
 
 
 @pytest.mark.parametrize(
