@@ -144,7 +144,11 @@ def parse_value(value: object, depth: int = 0) -> Value:
         return _parse_list(value, depth)
     if not isinstance(value, Scalar):
         raise BadValue(f"{shorten(value)} is not an axis value: use a number, a size, text, a boolean or a list")
-    text = str(value).strip()
+    return _parse_scalar(str(value).strip())
+
+
+@lru_cache(maxsize=8192)  # a table has few distinct values, and each is read several times
+def _parse_scalar(text: str) -> Value:
     if re.fullmatch(rf"'{_DECIMAL}'", text, _FLAGS):  # such as a version, which is text
         return Value(text[1:-1], text[1:-1])
     if text.lower() in ("true", "false"):

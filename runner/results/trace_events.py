@@ -7,6 +7,7 @@ own `nccl:` or `gloo:` event. Which of them a trace has, and what they hold, dep
 import contextlib
 import math
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from runner.collectives import OPS
@@ -49,13 +50,15 @@ class CallEvent(NamedTuple):
         return self.thread == other.thread and self.start <= other.start <= self.end
 
 
+@lru_cache
 def _op_in(name: str) -> str | None:
     plain = name.rpartition(":")[2].replace("_", "").lower()
     return next((op for start, op in _OPS.items() if plain.startswith(start)), None)
 
 
-def _dtype(name: object) -> str | None:
-    plain = str(name).removeprefix("c10::").lower()
+@lru_cache
+def _dtype(name: str) -> str | None:
+    plain = name.removeprefix("c10::").lower()
     with contextlib.suppress(BadValue):
         return str(parse_dtype(_TYPES.get(plain, plain)))
     return None
@@ -83,7 +86,7 @@ def _inputs(arguments: dict[str, Any]) -> tuple[Tensors, ...]:
     dims, types = (
         found if isinstance(found := arguments.get(key), list) else [] for key in ("Input Dims", "Input type")
     )
-    given = [(sizes, _dtype(kind)) for sizes, kind in zip(dims, types, strict=False)]
+    given = [(sizes, _dtype(str(kind))) for sizes, kind in zip(dims, types, strict=False)]
     return tuple(Tensors(_elements(sizes) if sizes or dtype else None, dtype) for sizes, dtype in given)
 
 
@@ -102,7 +105,10 @@ def _with_record(event: CallEvent, arguments: dict[str, Any]) -> CallEvent | Non
         return None
     if size and size > _MOST_RANKS:
         raise ValueError("no group is so large")
-    dtype, peers = _dtype(arguments.get("dtype")), (count_in(arguments.get(f"{end} Rank")) for end in ("Dst", "Src"))
+    dtype, peers = (
+        _dtype(str(arguments.get("dtype"))),
+        (count_in(arguments.get(f"{end} Rank")) for end in ("Dst", "Src")),
+    )
     return event._replace(
         op=_op_in(name),
         inputs=tuple(Tensors(count_in(arguments.get(f"{way} msg nelems")), dtype) for way in ("In", "Out")),

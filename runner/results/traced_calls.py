@@ -18,7 +18,7 @@ from runner.results.records import TracedCalls
 from runner.results.trace_events import DISPATCH, RECORD, STEP, CallEvent, Ranks, Tensors, is_nccl_kernel, read_event
 from runner.units import counted, format_size
 
-MAX_EVENTS = 500_000  # that are kept: those of collectives and of steps
+MAX_EVENTS = 250_000  # that are kept: those of collectives and of steps
 _SEARCHED = 1000  # gloo's events after a call, among which its own is looked for
 _BATCH = "nccl:coalesced"  # follows the calls that NCCL ran as one, as those of batch_isend_irecv
 _GATHERS = ("all_gather", "gather")
