@@ -16,6 +16,8 @@ UNDECODED = "\ufffd"  # stands for bytes of another encoding, which do no harm i
 _PIECE_LENGTH = 2**20
 _NOT_TEXT = re.compile(f"[{UNDECODED}\0\ud800-\udfff]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_MAX_DIGITS = 1000
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -59,6 +61,8 @@ class JsonGauge:
         self._carried = b""  # the quote of a string that is still open, and a backslash that ended the last piece
 
     def add(self, data: bytes) -> None:
+        if b"0" * _MAX_DIGITS in data.translate(_DIGITS_TO_ZERO):  # ijson crashes on one that Python refuses to read
+            raise ConfigError(f"{self._name} has a number of {_MAX_DIGITS:,} digits or more")
         data = (self._carried + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         parts = data.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         self._carried = (b"" if len(parts) % 2 else b'"') + (b"\\" if data.endswith(b"\\") else b"")

@@ -77,6 +77,8 @@ DEEP = "[" * 2000 + "]" * 2000
 ROW = text_log().splitlines()[-4] + "\n"
 TOO_MUCH = [
     ("a.yaml", lambda: padded("", 1), "limit of 512KiB"),
+    ("a.yaml", lambda: "description: '" + "${" * 5000 + "a" + "}" * 5000 + "'", "24 levels"),
+    ("a.jsonl", lambda: json.dumps({f"a{column}": 1 for column in range(101)}), "100 columns"),
     ("a.csv", lambda: padded("m\n", 16), "limit of 16MiB"),
     ("a.csv", lambda: "m\n" + "1\n" * 100_001, "100,000 rows"),
     ("a.csv", lambda: "m\n" + "1\n" * 1_000_000, "100,000 rows"),
@@ -91,6 +93,7 @@ TOO_MUCH = [
     ("nvbench.json", lambda: json.dumps({"benchmarks": [1] * 2_000_000}), "2,000,000 values"),
     ("nvbench.json", lambda: json.dumps({"benchmarks": [{"name": "a", "states": [{}] * 20_001}]}), "20,000 results"),
     ("trace.json", lambda: f'{{"traceEvents": {DEEP}}}', "24 levels"),
+    ("trace.json", lambda: f'{{"traceEvents": [{"1" * 5000}]}}', "1,000 digits"),
     ("trace.json", lambda: padded('{"traceEvents": ["', 17, b"x"), "16MiB in one event"),
 ]
 
@@ -107,8 +110,11 @@ def test_a_file_past_a_limit_is_refused(tmp_path, name, content, message):
         ("tags.a=" + "x" * 2**17, "131,072 characters"),
         ("bench.copy" + ".a" * 2000 + "=1", "24 levels"),
         (f"size={DEEP}", "24 levels"),
+        ("k" * 300 + "=1", "250 characters"),
+        ("size=" + "sort(" * 2000 + "1" + ")" * 2000, "24 levels"),
+        (f"hydra.job.name={DEEP}", "24 levels"),
     ],
-    ids=["length", "dots", "brackets"],
+    ids=["length", "dots", "brackets", "name", "functions", "hydra"],
 )
 def test_an_override_past_a_limit_is_refused(word, message):
     with pytest.raises(ConfigError, match=message):

@@ -19,6 +19,7 @@ from runner.units import refuse_ambiguous
 
 MAX_JOBS = 10_000
 MAX_LENGTH = 128 * 1024  # as Linux limits an argument
+_MAX_NAME_LENGTH = 250  # it is looked up as a folder too
 GROUPS = ("bench", "suite", "profile")
 # `runtime` alone is free for an axis of the user's, and means the root's key only in runtime.python.
 ROOT_KEYS = (*(name for name in Config.model_fields if name != "runtime"), "suite", "hydra")
@@ -90,8 +91,9 @@ def split_word(word: str) -> Override:
     except UnicodeEncodeError:
         raise ConfigError(f"the argument {word!a} is not valid UTF-8") from None
     name, _, text = word.partition("=")
-    if len(word) > MAX_LENGTH:
-        raise ConfigError(f"the argument {shorten(name)} is longer than the limit of {MAX_LENGTH:,} characters")
+    for part, limit in ((name, _MAX_NAME_LENGTH), (word, MAX_LENGTH)):
+        if len(part) > limit:
+            raise ConfigError(f"the argument {shorten(name)} is longer than the limit of {limit:,} characters")
     if name.count(".") >= MAX_DEPTH:
         raise ConfigError(f"the argument {shorten(name)} nests more than {MAX_DEPTH} levels deep")
     override = Override(redact_argument(word), name.lstrip("+~"), text, delete=name.startswith("~"))
@@ -99,6 +101,11 @@ def split_word(word: str) -> Override:
         raise ConfigError(f"the override {override.word} has an empty name. Write NAME=VALUE")
     if override.is_verbatim:
         remember({override.key[-1]: text})
+    elif override.is_hydras or override.is_function:
+        try:
+            _split(text)  # Hydra's parser has no limit on nesting
+        except BadValue as error:
+            raise _named(override, error) from None
     return override
 
 
@@ -158,7 +165,8 @@ def _text(text: str) -> str:
 
 
 def _named(override: Override, error: Exception) -> ConfigError:
-    return ConfigError(f"argument {override.word}: {str(error).splitlines()[0]}")
+    word = override.word if len(override.word) < 300 else f"{override.word[:60]}..."
+    return ConfigError(f"argument {word}: {str(error).splitlines()[0]}")
 
 
 def read_value(override: Override) -> Override:

@@ -17,6 +17,7 @@ from runner.errors import BadValue, ConfigError, shorten, suggest
 from runner.textfiles import check_json, read_text, undecoded
 
 MAX_LENGTH = 16 * 2**20
+MAX_COLUMNS = 100
 _NAME = re.compile(r".*\.(csv|tsv|txt|dat|(?P<json>json)|(?P<lines>jsonl|ndjson))(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
 _MISSING = re.compile(r"n/?a|nan|<na>|[-–—?]", re.IGNORECASE)
 _EXAMPLE = '{"m": 1, "n": 2}'
@@ -42,8 +43,8 @@ def _json_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             row, place = decoder.raw_decode(text, place)
         except json.JSONDecodeError as error:
             raise Mistake(error.lineno, f"this is not JSON ({error.msg})") from None
-        except ValueError as error:
-            raise Mistake(number, str(error).partition(":")[0]) from None
+        except BadValue as error:
+            raise Mistake(number, str(error)) from None
         if not isinstance(row, dict) or not row:
             raise Mistake(number, f"expected a row such as {_EXAMPLE}, not {shorten(row)}")
         yield number, row
@@ -80,6 +81,8 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
     for number, cells in rows:
         if len(points) == MAX_ROWS:
             raise Mistake(number, f"the file has more than {MAX_ROWS:,} rows")
+        if len(cells) > MAX_COLUMNS:
+            raise Mistake(number, f"the file has more than {MAX_COLUMNS} columns")
         point: dict[str, Any] = {}
         for column, (heading, value) in enumerate(cells, 1):
             if problem := undecoded(heading) or undecoded(str(value)):

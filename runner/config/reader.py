@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,6 +102,9 @@ class _Builder:
         text = event.value
         if problem := undecoded(text):
             self.refuse(event, problem)
+        if "${" in text and key[-1:] != ("code",):  # OmegaConf's parser takes seconds to run out of stack
+            steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[\[\]{}]", text))
+            self._count(event, 0, max(accumulate(steps, lambda depth, step: max(0, depth + step))))
         if event.style or tag == "str":
             return Quoted(text)
         if re.match("[‘’“”„]", text) and key[-1:] != ("description",):

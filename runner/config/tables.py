@@ -30,7 +30,7 @@ _FIGURE = re.compile(r"[+.\[(-]*\d.*")  # also a size or a shape
 _PRINTED_FLOAT = re.compile(r"-?\d\.\d{6,}e[+-]\d{2,3}", re.ASCII)  # by %e, as numpy.savetxt does
 _THOUSANDS_OR_FRACTION = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _DECIMAL_MARK = re.compile(r"[+-]?\d+([.,])\d+([eE][+-]?\d+)?", re.ASCII)
-# Meant as a number, and would pass for text: 1.234,5 or 1 234, or one with a comment after it.
+# Meant as a number, and would pass for text: 1.234,5 or 1 234, one in wide digits, or one with a comment after it.
 _NEARLY_NUMBER = re.compile(r"[+-]?(\d{1,3}([.,']\d{3})+([.,]\d+)?|\d[\d.,]*((\s+\d[\d.,]*)+|\s+#.*)|\d+([.,]\d+)?)")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
@@ -51,7 +51,7 @@ class Mistake(Exception):
         super().__init__(f"{line}: {problem}")
 
 
-@lru_cache(maxsize=MAX_LINE_LENGTH)
+@lru_cache(maxsize=1024)
 def axis_name(heading: str) -> str:
     """`size (bytes)` is size_bytes. A column that pandas calls unnamed has no name."""
     if re.fullmatch(r"Unnamed: \d+(\.\d+)?", heading):
@@ -157,7 +157,7 @@ def _read_lines(text: str) -> tuple[list[_Line], dict[int, str], str]:
     for number, line in filled.items():
         cells = _cells(line, separator)
         if cells and cells[-1].endswith("\n"):
-            raise Mistake(number, "a quote is not closed. A cell cannot hold a line break")
+            raise Mistake(number, undecoded(line) or "a quote is not closed. A cell cannot hold a line break")
         values += len(cells) + sum(len(re.findall("[,;]", cell)) for cell in cells if cell.startswith(("[", "(")))
         if values > MAX_VALUES:
             raise Mistake(number, f"the file has more than {MAX_VALUES:,} values")
@@ -210,7 +210,7 @@ def _value(cell: str, separator: str, marks: set[str], depth: int = 0) -> Any:
                 f"{shorten(cell)} could be a fraction or a list. Write {cell.replace(',', '.')}, or [{cell}]"
             )
         cell = cell.replace(",", ".")
-    if _NEARLY_NUMBER.fullmatch(cell) and not _NUMBER.fullmatch(cell):
+    if _NEARLY_NUMBER.fullmatch(unicodedata.normalize("NFKC", cell)) and not _NUMBER.fullmatch(cell):
         raise BadValue(f"{shorten(cell)} is not one plain number. Write it as in 1234.5, or a list as in [1, 234]")
     return plain_scalar(unicodedata.normalize("NFC", cell))
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runner.errors import ConfigError, shorten
 from runner.importers.imported import Imported, Items, limit_results, numbered
@@ -59,8 +59,13 @@ class _Device(_Model):
     name: str | None = None
 
 
+class _Versions(_Model):
+    format: dict[str, Any] = Field(default={}, alias="json")
+    nvbench: dict[str, Any] = {}
+
+
 class _Meta(_Model):
-    version: dict[str, dict[str, Any]] = {}
+    version: _Versions = _Versions()
 
 
 class _File(_Model):
@@ -139,13 +144,13 @@ def read_nvbench(text: str, name: str) -> Imported:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise ConfigError(f"{name} is not NVBench's JSON: {f'{field}: ' if field else ''}{first['msg']}") from None
-    if (major := file.meta.version.get("json", {}).get("major", 1)) != 1:
+    if (major := file.meta.version.format.get("major", 1)) != 1:
         raise ConfigError(f"{name} is in version {shorten(major)} of NVBench's format, and only version 1 is read")
     limit_results(sum(len(benchmark.states or ()) for benchmark in file.benchmarks), name)
     results = [_result(each.name, state, name) for each in file.benchmarks for state in each.states or ()]
     if not results:
         raise ConfigError(f"{name} holds no results of NVBench")
-    version = file.meta.version.get("nvbench", {}).get("string")
+    version = file.meta.version.nvbench.get("string")
     environment: Environment = {
         "host": _HOST,
         "versions": {"nvbench": str(version)} if version else {},

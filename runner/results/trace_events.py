@@ -17,6 +17,7 @@ from runner.errors import BadValue
 DISPATCH, RECORD, STEP = "c10d::", "record_param_comms", "ProfilerStep#"
 BACKENDS = ("nccl:", "gloo:")
 _MOST_RANKS = 10**6
+_MOST_DIMS = 64
 # By how a name begins once its underscores are gone, so the longer ones come first.
 _OPS = {"allreducebarrier": "barrier", "monitoredbarrier": "barrier"}
 _OPS |= {op.replace("_", ""): op for op in ("reduce_scatter", *OPS, "send", "recv")}
@@ -75,7 +76,7 @@ def _numbers(text: object) -> list[int]:
 def _elements(dims: Any) -> int | None:
     """Of a tensor's sizes, or of a list of them."""
     if isinstance(dims, list) and all(type(size) is int and size >= 0 for size in dims):
-        return math.prod(dims)
+        return math.prod(dims) if len(dims) <= _MOST_DIMS else None
     if isinstance(dims, list) and all(isinstance(each, list) for each in dims):
         counts = list(map(_elements, dims))
         return None if None in counts else sum(count or 0 for count in counts)

@@ -19,7 +19,6 @@ MAX_TRACE_LENGTH = 4 * 2**30
 MAX_EVENT_LENGTH = 16 * 2**20
 _FIRST_LANE = 10_000_000  # above any thread id
 STEPS_KEY = "kernrig_steps"  # in a trace of kernrig's own: how many calls of the benchmark it holds
-_HEADER_KEYS = ("baseTimeNanoseconds", "distributedInfo", STEPS_KEY)
 # A line that has an event's name, with a quote in it. Older versions have more of the event on that line.
 _QUOTED_NAME = re.compile(
     r'^( *+(?:"ph": "\w", "cat": "\w*", )?"name": )"([^"\n]*+".*)"((?:, "pid": \d+, "tid": \d+)?,)$', re.MULTILINE
@@ -45,12 +44,8 @@ class TraceFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._keys: set[str] = set()
-        end = ""
-        for piece in read_pieces(path, MAX_TRACE_LENGTH):  # far quicker than parsing, for a refusal or an absent key
-            text = end + piece
-            self._keys.update(key for key in _HEADER_KEYS if key not in self._keys and f'"{key}"' in text)
-            end = text[-100:]
+        for _ in read_pieces(path, MAX_TRACE_LENGTH):  # refuses in seconds what would take minutes to parse
+            pass
 
     def _parse(self, prefix: str, max_gap: int) -> Iterator[Any]:
         gauge, gap = JsonGauge(self.path), 0
@@ -74,7 +69,11 @@ class TraceFile:
 
     def header(self, key: str) -> Any:
         """A value beside the events, or None. Its size is within the limit once the events have been read."""
-        return next(self._parse(key, MAX_TRACE_LENGTH), None) if key in self._keys else None
+        text = ""
+        for piece in read_pieces(self.path, MAX_TRACE_LENGTH):  # parsing would take far longer to find it absent
+            if f'"{key}"' in (text := text[-len(key) - 1 :] + piece):
+                return next(self._parse(key, MAX_TRACE_LENGTH), None)
+        return None
 
 
 def is_backend_event(event: TraceEvent, backend: str | None) -> bool:

@@ -184,6 +184,7 @@ def test_an_awkward_table_is_read_right_or_the_user_is_told(tmp_path, name, fram
         ("a.tsv", "m\tp\n1\t0,5", "a.tsv:2: p: '0,5' could be a fraction or a list. Write 0.5, or [0,5]"),
         ("a.csv", "m;n\n1;1.234,5", "a.csv:2: n: '1.234,5' is not one plain number"),
         ("a.csv", "m,n\n1,12\xa0288", "is not one plain number"),
+        ("a.csv", "m,n\n1,０．５", "is not one plain number"),
         ("a.csv", "m,n\n1,2\n3,NaN", "a.csv:3: n: 'NaN' stands for a missing number"),
         ("a.csv", ",n\nllama,2", "a.csv:2: column 1 has the value 'llama', but no name"),
         ("a.csv", 'a,n\n"x,1\ny,2', "a.csv:2: a quote is not closed"),

@@ -1,6 +1,6 @@
 """Reading the file that nccl-tests writes with -J."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -75,7 +75,7 @@ class _Gate(_Model):
 class _File(_Model):
     results: Items[_Result]
     args: Items[str] = []
-    env: Items[str] | dict[str, str] = []
+    env: Items[str] | dict[str, Any] = []
     nccl_version: str | None = None
     config: _Config = _Config()
     out_of_bounds: _Verdict = _Verdict()
@@ -122,7 +122,8 @@ def read_json(text: str, name: str) -> Log:
         failure="; ".join(filter(None, map(str.strip, file.errors))) or None,
         rows=[_row(result, f"{name}: result {number}") for number, result in enumerate(file.results, 1)],
     )
-    variables = file.env if isinstance(file.env, dict) else dict(entry.partition("=")[::2] for entry in file.env)
+    pairs = file.env.items() if isinstance(file.env, dict) else (entry.partition("=")[::2] for entry in file.env)
+    variables = {variable: str(value) for variable, value in pairs}
     version = file.nccl_version or ""
     if version.isascii() and version.isdecimal() and len(version) < 10:
         version = nccl_version(int(version))
