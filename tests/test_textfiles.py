@@ -108,7 +108,7 @@ def test_a_file_past_a_limit_is_refused(tmp_path, name, content, message):
     ("word", "message"),
     [
         ("tags.a=" + "x" * 2**17, "131,072 characters"),
-        ("bench.copy" + ".a" * 2000 + "=1", "24 levels"),
+        ("bench.copy" + ".a" * 100 + "=1", "24 levels"),
         (f"size={DEEP}", "24 levels"),
         ("k" * 300 + "=1", "250 characters"),
         ("size=" + "sort(" * 2000 + "1" + ")" * 2000, "24 levels"),

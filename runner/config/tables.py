@@ -70,12 +70,17 @@ def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
         yield number, match[0]
 
 
-def _separator(lines: list[str]) -> str:
+def _separator(lines: dict[int, str]) -> str:
     """The one that splits the most lines. Where there is none, spaces do, unless the table has one column."""
-    bare = [_ENCLOSED.sub("_", line).strip(" ") for line in lines]
+    bare = [_ENCLOSED.sub("_", line).strip(" ") for line in lines.values()]
     counts = {separator: sum(separator in line for line in bare) for separator in _SEPARATORS}
     if any(counts.values()):
-        return max(counts, key=counts.__getitem__)
+        separator = max(counts, key=counts.__getitem__)
+        widths = {len("_".join(map(str.strip, line.split(separator))).split()) for line in bare}
+        if separator not in bare[0] and len(widths) == 1 and widths != {1}:
+            problem = f"spaces or {separator!r} could separate the columns"
+            raise Mistake(min(lines), f"{problem}. Quote a value that holds {separator!r}. {_TITLE_CURE}")
+        return separator
     spaced = [" " in line for line in bare]
     return " " if spaced and spaced[0] and (len(spaced) == 1 or any(spaced[1:])) else ","
 
@@ -153,7 +158,7 @@ def _read_lines(text: str) -> tuple[list[_Line], dict[int, str], str]:
     """The lines that have cells, the comments by their line, and the separator."""
     filled = dict(_filled_lines(text))
     comments = {number: filled.pop(number) for number in list(filled) if _COMMENT.match(filled[number])}
-    separator, lines, values = _separator(list(filled.values())), [], 0
+    separator, lines, values = _separator(filled), [], 0
     for number, line in filled.items():
         cells = _cells(line, separator)
         if cells and cells[-1].endswith("\n"):
@@ -253,7 +258,7 @@ def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
             raise Mistake(number, f"this line has no value for {names[len(cells)]}{cure}")
         if len(cells) > len(names):
             problem = f"this line has {counted(len(cells), 'value')}, but the header on line {header.number}"
-            raise Mistake(number, f"{problem} has {len(names)}. Quote a value that holds '{separator}'. {_TITLE_CURE}")
+            raise Mistake(number, f"{problem} has {len(names)}. Quote a value that holds {separator!r}. {_TITLE_CURE}")
         row = []
         for heading, name, cell in zip(header.cells, names, cells + [""] * (len(names) - len(cells)), strict=True):
             try:

@@ -319,6 +319,15 @@ def test_two_environments_without_kernrig(measure, kernrig):
         assert result.status == "error" and name in result.reason
 
 
+@pytest.mark.slow
+def test_an_environment_without_kernrig_can_trace(measure, kernrig):
+    environment(kernrig.folder / "old", "1")
+    (site,) = kernrig.folder.glob("old/lib/*/site-packages")
+    kernrig.write(site / "backports" / "__init__.py", "")  # as conda has it, which hides ours
+    (result,) = measure("bench=copy", "size=1KiB", "trace=2", "runtime.python=old").results
+    assert result.trace.ops
+
+
 def test_an_environment_that_cannot_serve_says_what_to_install(measure, kernrig):
     environment(kernrig.folder / "bare", "1", packages=("numpy",))
     with pytest.raises(ConfigError, match=r"workers need torch\. Install with: .*bare/bin/python -m pip install torch"):

@@ -176,6 +176,7 @@ def test_an_awkward_table_is_read_right_or_the_user_is_told(tmp_path, name, fram
         ("a.txt", "1.280000000000000000e+02 2.0e+00", "give numpy.savetxt a `header`"),
         ("a.csv", "# model,dtype\nllama,half\nqwen,half", "a.csv:1: this line or the next could be the header"),
         ("a.csv", "a,b\nx,y,z\nu,v,w", "a.csv:2: this line has 3 values, but the header on line 1 has 2"),
+        ("a.txt", "m n\na,b x\n0 a,1", "a.txt:1: spaces or ',' could separate the columns"),
         ("a.csv", "Shapes\nn\n1\n2", "a.csv:2: 'n' could be a row or a header"),
         ("a.csv", "m,n\nrows,bytes\n1,2", "a.csv:2: 'rows,bytes' could be a row or a header"),
         ("a.csv", "layer,m\n#1,128\nb,256", "a.csv:2: '#1,128' could be a row or a comment"),
