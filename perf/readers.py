@@ -5,16 +5,22 @@ The larger size is just below the reader's limit, and the command must refuse a 
 
 import argparse
 import gzip
+import io
 import json
+import multiprocessing
 import os
+import re
 import resource
-import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.cli.main import main as kernrig
 from tests.nccl_logs import json_log, text_log
 
 MEMORY_CAP_BYTES = 2_000_000 * 1024  # ulimit -v 2000000
@@ -109,12 +115,11 @@ class Reader(NamedTuple):
     command: Callable[[int], list[str]]  # writes an input of this size
     size: int
     unit: str
-    can_exceed: bool = True
 
 
 READERS = [
     Reader(config, 9_900, "values"),
-    Reader(override, 130_000, "characters", can_exceed=False),  # Linux starts no command with a longer argument
+    Reader(override, 130_000, "characters"),
     Reader(table, 99_990, "rows of 10 values"),
     Reader(json_rows, 100_000, "rows"),
     Reader(log_rows, 20_000, "rows"),
@@ -127,45 +132,46 @@ READERS = [
 ]
 
 
-def cost(words: list[str], code: int = 0, repeats: int = 1) -> tuple[float, float]:
-    """The command's least CPU seconds under the cap, with its workers', and its peak memory in MB."""
+def timed(smallest: list[str], words: list[str], code: int, repeats: int) -> tuple[float, float]:
+    """The supervisor's least CPU seconds for a command, once its modules are loaded, and its peak memory in MB."""
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+    seconds = []
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(io.StringIO()) as errors:
+        with chdir("smallest"):
+            kernrig(smallest)
+        for _ in range(repeats):
+            start = time.process_time()
+            if kernrig(words) != code:
+                raise RuntimeError(f"{words[:2]} did not exit with {code}: {errors.getvalue()[-2000:]}")
+            seconds.append(time.process_time() - start)
+    peak_kb = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return min(seconds), int(peak_kb) / 1e3
 
-    def cap_memory() -> None:
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
 
-    costs = []
-    for _ in range(repeats):
-        with open("stderr", "w") as errors:
-            command = [sys.executable, "-m", "runner", *words]
-            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, preexec_fn=cap_memory)
-        _, status, usage = os.wait4(process.pid, 0)
-        costs.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3))
-        if os.waitstatus_to_exitcode(status) != code:
-            sys.exit(f"{words[:2]} did not exit with {code}:\n{Path('stderr').read_text()[-2000:]}")
-    return min(costs)
+def cost(command: Callable[[int], list[str]], size: int, code: int = 0, repeats: int = 1) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.mkdir("smallest")
+        with chdir("smallest"):
+            smallest = command(1)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(timed, smallest, command(size), code, repeats).result()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[reader.command.__name__ for reader in READERS], action="append")
     only, all_met = parser.parse_args().only, True
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for command, size, unit, can_exceed in READERS:
-            if only and command.__name__ not in only:
-                continue
-            (start_s, _), (tenth_s, _) = (cost(command(count), repeats=3) for count in (1, size // 10))
-            whole_s, peak_mb = cost(command(size))
-            refusal_s = cost(command(size * 6 // 5), code=2)[0] if can_exceed else 0
-            # Starting up varies by about 0.1 s, which would swamp a smaller difference.
-            ratio = (whole_s - start_s) / max(tenth_s - start_s, 0.1)
-            all_met &= (met := ratio <= 15 and refusal_s <= 15)
-            print(
-                f"{'met' if met else 'MISSED':<8}{command.__name__}, {size:,} {unit}: {whole_s:.1f} s and "
-                f"{peak_mb:.0f} MB; a tenth {tenth_s:.1f} s; start {start_s:.1f} s; {ratio:.1f} times"
-                + (f"; refused in {refusal_s:.1f} s" if can_exceed else ""),
-                flush=True,
-            )
+    for command, size, unit in READERS:
+        if only and command.__name__ not in only:
+            continue
+        (tenth_s, _), (whole_s, peak_mb) = cost(command, size // 10, repeats=2), cost(command, size)
+        refusal_s, _ = cost(command, size * 6 // 5, code=2)
+        all_met &= (met := whole_s <= 15 * tenth_s and refusal_s <= 15)
+        print(
+            f"{'met' if met else 'MISSED':<8}{command.__name__}, {size:,} {unit}: {whole_s:.2f} s and {peak_mb:.0f} MB,"
+            f" against {tenth_s:.2f} s for a tenth: {whole_s / tenth_s:.1f} times. Refused in {refusal_s:.1f} s",
+            flush=True,
+        )
     return not all_met
 
 
