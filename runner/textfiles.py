@@ -18,6 +18,8 @@ _NOT_TEXT = re.compile(f"[{UNDECODED}\0\ud800-\udfff]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _MAX_DIGITS = 1000
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_MAX_KEY_LENGTH = 1000  # above a list or an object: a streaming parser copies it for each value below
+_LONG_KEY = re.compile(rb'"(?=\s*+:\s*+[\[{])(?<=[^"]{%d}")' % _MAX_KEY_LENGTH)
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -58,12 +60,16 @@ class JsonGauge:
     def __init__(self, name: object, max_values: int | None = None) -> None:
         self._name, self._max_values = name, max_values
         self._values = self._depth = 0
+        self._end = b""  # of the last piece
         self._carried = b""  # the quote of a string that is still open, and a backslash that ended the last piece
 
     def add(self, data: bytes) -> None:
         if b"0" * _MAX_DIGITS in data.translate(_DIGITS_TO_ZERO):  # ijson crashes on one that Python refuses to read
             raise ConfigError(f"{self._name} has a number of {_MAX_DIGITS:,} digits or more")
         data = (self._carried + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if _LONG_KEY.search(joined := self._end + data[self._carried.count(b'"') :]):
+            raise ConfigError(f"{self._name} has a key of {_MAX_KEY_LENGTH:,} characters or more")
+        self._end = joined[-2 * _MAX_KEY_LENGTH :]
         parts = data.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         self._carried = (b"" if len(parts) % 2 else b'"') + (b"\\" if data.endswith(b"\\") else b"")
         structure = b"".join(parts[::2])

@@ -161,3 +161,15 @@ def test_a_tensors_file_with_too_large_a_header_is_refused(tmp_path, name):
                 archive.writestr(member, content)
     with pytest.raises(BadValue, match="limit of 16MiB"):
         form_in(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("cut", [0, 500, 1002, 1003])
+def test_a_long_key_is_refused_wherever_a_piece_ends(cut):
+    def feed(text):
+        gauge = JsonGauge("t.json")
+        gauge.add(text[:cut])
+        gauge.add(text[cut:])
+
+    feed(b'{"%s": [1], "name": "%s"}' % (b"k" * 999, b"v" * 5000))
+    with pytest.raises(ConfigError, match="has a key of 1,000 characters"):
+        feed(b'{"%s": [1]}' % (b"k" * 1000))

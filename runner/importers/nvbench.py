@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runner.errors import ConfigError, shorten
 from runner.importers.imported import Imported, Items, limit_results, numbered
-from runner.redaction import redact_text
 from runner.results.records import Environment, Method, Metrics, Result, case_name
 from runner.units import AxisValue
 
@@ -118,7 +117,7 @@ def _result(benchmark: str, state: _State, name: str) -> Result:
     outcome: dict[str, Any]
     if state.is_skipped:  # which is also what NVBench makes of an exception
         status = "error" if state.skip_reason.startswith("Unexpected error") else "skipped"
-        outcome = {"status": status, "reason": redact_text(state.skip_reason)}
+        outcome = {"status": status, "reason": state.skip_reason}
     elif measured := _measured(state, place):
         outcome, method = {"status": "ok", "metrics": measured[0]}, method | measured[1]
     else:

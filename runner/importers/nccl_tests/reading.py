@@ -11,7 +11,6 @@ from runner.importers.nccl_tests.checks import groups_in, identify, parse_op, ro
 from runner.importers.nccl_tests.json_output import read_json
 from runner.importers.nccl_tests.log import IN_PLACE, OUT_OF_PLACE, Invocation, Log, LogRow
 from runner.importers.nccl_tests.text_output import read_table
-from runner.redaction import redact_text
 from runner.results.environment import allowed_variables
 from runner.results.records import Environment, Method, Result, case_name
 from runner.results.warnings import size_warnings
@@ -72,7 +71,7 @@ def _result(invocation: Invocation, row: LogRow, op: str, ranks: int, groups: in
 
     outcome: dict[str, Any]
     if not row.timings:
-        outcome = {"status": "error", "reason": redact_text(invocation.failure or "the log breaks off in this row")}
+        outcome = {"status": "error", "reason": invocation.failure or "the log breaks off in this row"}
     elif wrong:
         outcome = {"status": "wrong", "reason": wrong, "checked": True}
     else:
@@ -114,7 +113,7 @@ def _failure_after(invocation: Invocation, last: Result) -> list[Result]:
     axes = {name: value for name, value in last.axes.items() if name != "size"}
     labels = {name: last.labels[name] for name in axes}
     kept = {key: getattr(last, key) for key in ("bench", "kind", "host", "device", "method")}
-    reason = f"after size={last.labels['size']}: {redact_text(invocation.failure)}"
+    reason = f"after size={last.labels['size']}: {invocation.failure}"
     return [Result(case=case_name(last.bench, labels), axes=axes, labels=labels, status="error", reason=reason, **kept)]
 
 
@@ -147,7 +146,7 @@ def _notices(invocations: list[Invocation], results: list[Result]) -> list[str]:
         notices.append("groups ran side by side, and the figures are those of one group")
     for invocation in invocations:
         if invocation.failure:
-            notices.append(f"the log reports: {redact_text(invocation.failure)}")
+            notices.append(f"the log reports: {invocation.failure}")
         elif invocation.passed is None and invocation.rows:
             notices.append("the log has no footer, so it may be cut short")
     return list(dict.fromkeys(notices))
