@@ -24,8 +24,11 @@ _QUERY_VALUE = re.compile(rf"([?&;]([\w.-]+)=)(?!{REDACTED})([^\s&;'\"\\]+)")
 _HEADER = re.compile(
     rf"(?i)(authorization\\?['\"]?\s*[:=]\s*b?\\?['\"]?(?:bearer|basic|token) +)(?!{REDACTED})([\w.~+/=-]+)"
 )
-# In a shell command: NAME=VALUE, --name=VALUE and --name VALUE.
-_NAMING = re.compile(r"(?<![\w.-])(?:([\w.-]+)=|(--[\w-]+) +(?!-))")
+# In a shell command: NAME=VALUE, a header's Name: VALUE, --name VALUE, and curl's -u USER:PASSWORD.
+_NAMING = re.compile(
+    r"(?i)(?<![\w.-])(?:(?:-u|--(?:proxy-)?user)[ =]+['\"]?[\w.@-]+:(?!\d+\b)"
+    r"|([\w.-]+)(?:=|: +(?:(?:bearer|basic|token) +)?)|(--[\w-]+) +(?!-))"
+)
 _SHELL_WORD = re.compile(r"""\\?"[^"]*"|'[^']*'|[^\s'";&|]+""")
 _MIN_SECRET_LENGTH = 8  # shorter values, such as "1" or "true", would match innocent text
 _known: list[str] = []  # the longest first
@@ -118,7 +121,7 @@ def redact_shell_command(command: str) -> str:
     remember({"command": command})
     place = 0
     while naming := _NAMING.search(command, place):
-        name, place = naming[1] or naming[2], naming.end()
+        name, place = naming[1] or naming[2] or "password", naming.end()
         word = _SHELL_WORD.match(command, place) if is_secret_name(name) else None
         if word and not (value := word[0].strip("\\'\"")).startswith("$"):
             remember({name: value})

@@ -124,5 +124,6 @@ def test_functions_are_their_owners_and_are_kept_only_while_a_run_needs_them(mea
     with pytest.raises(ConfigError, match="its functions were not kept"):
         runner.run("resume", failed, "--failed")
     mended.touch()
-    assert runner.run("resume", unfinished, "--failed").exit_code == 0
-    assert kept() == []
+    moved = (kernrig.folder / "outputs").rename(kernrig.folder / "moved")
+    assert runner.run("resume", moved / unfinished.name, "--failed").exit_code == 0
+    assert list(moved.glob(".functions/*/*")) == []

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import runner
 from runner import redaction
 from runner.errors import ConfigError, shorten
 from runner.execute.pipes import MAX_OUTPUT_BYTES, CappedText
@@ -121,6 +122,7 @@ def test_what_signs_a_request_is_hidden_without_being_known(text):
         "export A_TOKEN='swordfish'; make",
         "sh -c 'A_TOKEN=swordfish make' && B_SECRET=swordfish make",
         "tool --password swordfish --jobs 4",
+        'curl -H "PRIVATE-TOKEN: swordfish" -u bob:swordfish && docker run -u 1000:1000 image',
         "make CFLAGS=-O3 ARGS=--api-key=swordfish",
         "curl -H 'Authorization: token swordfish' https://me:swordfish@example.invalid",
     ],
@@ -170,3 +172,38 @@ def test_a_variants_secret_is_hidden_in_what_its_worker_prints(measure, kernrig)
     kernrig.write("b.yaml", "{kind: python, call: 'f.py:f', variants: {one: {env: {A_TOKEN: swordfish}}}}")
     (log,) = measure("b.yaml").path.glob("logs/*")
     assert set(log.read_text().split()) == {"<redacted>"}
+
+
+def test_a_secret_in_the_name_of_a_traced_range_is_not_stored(measure, kernrig):
+    kernrig.write(
+        "f.py", "import os, torch\ndef f():\n    with torch.profiler.record_function(os.environ['URL']): pass"
+    )
+    kernrig.write("b.yaml", "{kind: python, call: 'f.py:f', trace: 2}")
+    finished = measure("b.yaml", "env.URL=db://me:swordfish@h")
+    assert "db://me:<redacted>@h" in finished.results[0].trace.ops
+    assert [path for path in finished.path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()] == []
+
+
+def test_resume_never_puts_one_value_of_a_secret_in_anothers_place(measure, kernrig):
+    kernrig.write("f.py", "def f(): raise ValueError")
+    kernrig.write("b.yaml", "{kind: python, call: 'f.py:f'}")
+    sweep = measure("-m", "b.yaml", "env.URL=db://me:swordfish@fast,db://me:swordfish@slow", code=1)
+    with pytest.raises(ConfigError, match="differs between the jobs"):
+        runner.run("resume", "--failed", "env.URL=db://me:swordfish@fast")
+    with pytest.raises(ConfigError, match="was db://me:<redacted>@slow, and is now db://me:<redacted>@fast"):
+        runner.run("resume", sweep.path / "1", "--failed", "env.URL=db://me:swordfish@fast")
+    assert runner.run("resume", sweep.path / "1", "--failed", "env.URL=db://me:renewed@slow").exit_code == 1
+
+    variants = "{one: {env: {A_KEY: one}}, two: {env: {A_KEY: two}}}"
+    kernrig.write("b.yaml", f"{{kind: python, call: 'f.py:f', variants: {variants}}}")
+    measure("b.yaml", code=1)
+    with pytest.raises(ConfigError, match="several values in one job"):
+        runner.run("resume", "--failed", "env.A_KEY=one")
+
+
+def test_a_config_that_cannot_be_stored_whole_is_told_at_once(measure, kernrig, capsys):
+    remember({"SORT_KEY": "timestamp"})
+    kernrig.write("f.py", "def timestamp(): pass")
+    kernrig.write("b.yaml", "{kind: python, call: 'f.py:timestamp'}")
+    measure("b.yaml")
+    assert "cannot be resumed or repeated: bench.b.call is stored as <redacted>" in capsys.readouterr().err

@@ -63,11 +63,15 @@ def main(arguments: list[str]) -> int:
         raise ConfigError(f"{stores.output_dir} holds no runs. Name a run's folder, or give output_dir=")
 
     code = 0
+    by_id: dict[str, Run] = {}  # two copies that differ would replace each other's series for ever
     work: dict[Address, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
     settings: dict[Address, Mlflow] = {}
     for folder in folders:
         try:
             placed = [(stores.of(run), run) for run in open_runs(folder) if run.results]
+            for _, run in placed:
+                if (first := by_id.setdefault(run.id, run)) is not run and first.results != run.results:
+                    raise ConfigError(f"{run.path} has the id of {first.path}, but other results. Sync one of them")
         except ConfigError as error:
             if named:
                 raise

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.commands.finished import shown
+from runner.commands.function_store import FUNCTIONS_FOLDER
 from runner.commands.listener import Listener
 from runner.commands.measuring import Attempt, Measuring, attempts_for
 from runner.commands.planning import describe_environment, plan_jobs
@@ -14,27 +16,53 @@ from runner.config.fields import PARCEL_SUFFIX
 from runner.config.profiling import apply_profile_mode
 from runner.config.resolve import Job
 from runner.config.schema import Mlflow
-from runner.config.stored import load_config
+from runner.config.stored import benchmarks_in, load_config
 from runner.errors import ConfigError
+from runner.execute.agreement import with_paths
 from runner.execute.profilers import require_tool
 from runner.plan.case import Case
 from runner.plan.sources import changed_sources
+from runner.redaction import REDACTED
 from runner.results.folder import Run, open_runs, open_sweep, output_dir_of
 from runner.results.records import Environment
 from runner.results.writer import RunWriter, in_use
 from runner.tracking.address import settings_of
 
 
+def _moved_functions(run: Run) -> dict[str, str]:
+    """Those of `runner.bench` lie in the outputs folder, wherever that is now."""
+    folder = output_dir_of(run.path) / FUNCTIONS_FOLDER
+    paths = (Path(path) for path in run.info.sources if path.endswith(PARCEL_SUFFIX))
+    places = {str(path): folder / path.parent.name / path.name for path in paths}
+    return {path: str(now) for path, now in places.items() if now.exists()}
+
+
+def _refuse_several_values(runs: Sequence[Run]) -> None:
+    """A secret is given again by its name, which would put one value where there were several."""
+    for name in {name for run in runs for name in (*run.info.secrets, *run.info.swept)}:
+        if any(len(run.info.secrets.get(name, ())) > 1 for run in runs):
+            raise ConfigError(f"env.{name} is a secret with several values in one job, so start the run anew")
+        numbers = {number for run in runs for number in run.info.secrets.get(name, ())}
+        if len(numbers) > 1 or sum(REDACTED in str(run.info.swept.get(name)) for run in runs) > 1:
+            cure = f"kernrig resume {shown(runs[0].path)} env.{name}=..."
+            raise ConfigError(f"{name} is a secret that differs between the jobs, so resume each by itself: {cure}")
+
+
 def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
+    moved = _moved_functions(run)
+    sources = {moved.get(path, path): digest for path, digest in run.info.sources.items()}
     # A module may have been loaded on another host, or from a folder that has been cleared since.
     loaded = {path: digest for path, digest in run.info.loaded.items() if Path(path).exists()}
-    if changed := changed_sources({**loaded, **run.info.sources}):
+    if changed := changed_sources({**loaded, **sources}):
         if any(path.endswith(PARCEL_SUFFIX) and not Path(path).exists() for path in changed):
             raise ConfigError(f"{run.id} has ended, so its functions were not kept. Call runner.bench again")
         raise ConfigError(
             f"{', '.join(changed)} changed since {run.id} began, so its results would not belong together"
         )
-    stored = load_config(copy.deepcopy(run.info.config), secrets)
+    data = copy.deepcopy(run.info.config)
+    for benchmark in benchmarks_in(data) if moved else ():
+        benchmark.update(with_paths(benchmark, lambda _, path: moved.get(path, path)))
+    stored = load_config(data, secrets)
     config, _ = apply_profile_mode(stored)
     if config.profile != stored.profile:
         raise ConfigError(f"{run.id} was not begun under this profiler, so it cannot be finished under it")
@@ -126,6 +154,7 @@ def resume_command(folder: Path, retry: bool, given: Mlflow, secrets: Mapping[st
         raise ConfigError("the sides of `ab` must be measured in one sitting. Run it again")
     if not (runs := open_runs(folder)):
         raise ConfigError(f"{folder} holds no jobs")
+    _refuse_several_values(runs)
     jobs = [stored_job(run, secrets) for run in runs]
     enabled = given.enabled if "enabled" in given.model_fields_set else jobs[0].config.mlflow.enabled
     settings = settings_of(runs[0], given) if enabled else Mlflow(enabled=False)

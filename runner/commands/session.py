@@ -13,7 +13,7 @@ from runner.commands.publishing import Publisher, write_report
 from runner.config.hydra_node import Hooks
 from runner.config.resolve import Job
 from runner.config.schema import Config, Mlflow
-from runner.config.stored import as_yaml, dump_config, literally, repeatable
+from runner.config.stored import as_yaml, dump_config, literally, repeatable, secrets_in_use, why_incomplete
 from runner.errors import ClusterError, ConfigError, StorageError
 from runner.execute.fleet import Fleet
 from runner.execute.ledger import Ledger
@@ -65,6 +65,7 @@ class Session:
         self._command = command
         self._fleet = fleet
         self._first_seen: dict[str, str] = {}
+        self._secrets: dict[str, dict[str, int]] = {}
 
     @property
     def fleet(self) -> Fleet:
@@ -78,15 +79,24 @@ class Session:
             path, run_id = path / str(number), f"{run_id}/{number}"
         return RunWriter.create(path, run_id, command=list(self._command.words), **fields)
 
+    def _secret_numbers(self, config: Config) -> dict[str, list[int]]:
+        """So that `resume` knows where one value cannot stand for all."""
+        numbers: dict[str, set[int]] = {}
+        for name, value in secrets_in_use(config):
+            seen = self._secrets.setdefault(name, {})
+            numbers.setdefault(name, set()).add(seen.setdefault(repr(value), len(seen)))
+        return {name: sorted(own) for name, own in numbers.items()}
+
     def create_run_of(self, number: int, job: Job) -> RunWriter:
         """A job that will run elsewhere describes its machine once it is there."""
         environment = describe_environment(self._fleet, job) if self._fleet else git_state(job.home)
         if number == 0 and (problem := environment.get("git_problem")):
             self.listener.notice(f"note: no commit is recorded, since git says: {problem}")
         config = dump_config(job.config)
-        writer = self.create_run(
-            number, config=config, environment=environment, swept=job.swept, sources=hash_sources(job.config)
-        )
+        code = {"config": config, "sources": hash_sources(job.config), "secrets": self._secret_numbers(job.config)}
+        writer = self.create_run(number, environment=environment, swept=job.swept, **code)
+        if number == 0 and (problem := why_incomplete(writer.info.config)):
+            self.listener.notice(f"note: this run cannot be resumed or repeated: {problem}")
         writer.keep_text(".hydra/config.yaml", as_yaml(repeatable(writer.info.config)))
         writer.keep_text(".hydra/overrides.yaml", as_yaml(list(job.overrides)))
         return writer

@@ -13,7 +13,8 @@ from runner.config.schema import Config
 from runner.config.settings import Settings
 from runner.config.specs import spec_of
 from runner.errors import ConfigError
-from runner.redaction import REDACTED, redact_variables, remember
+from runner.redaction import REDACTED, redact, redact_variables, remember
+from runner.units import abridged
 
 
 def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str, Any]:
@@ -83,28 +84,69 @@ def benchmarks_in(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from benchmark.get("variants", {}).values()
 
 
+def _envs(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each `env` of a dumped config, with its place."""
+    yield "", data.get("env", {})
+    for name, benchmark in data["bench"].items():
+        yield name, benchmark.get("env", {})
+        yield from ((f"{name}/{label}", one.get("env", {})) for label, one in benchmark.get("variants", {}).items())
+
+
 def secrets_of(config: Config) -> dict[str, Any]:
-    """The values under `env` that are not stored."""
-    benchmarks = [one for whole in config.bench.values() for one in (whole, *whole.variants.values())]
-    envs = [settings.env for settings in (config, *benchmarks)]
-    return {name: env[name] for env in envs for name, shown in redact_variables(env).items() if REDACTED in str(shown)}
+    """The values under `env` that are not stored, by `PLACE=NAME`, since each variant may have its own."""
+    return {
+        f"{place}={name}": env[name]
+        for place, env in _envs(dump_config(config))
+        for name, shown in redact_variables(env).items()
+        if REDACTED in str(shown)
+    }
+
+
+def secrets_in_use(config: Config) -> list[tuple[str, Any]]:
+    """The names and values of those that a worker gets."""
+    return [(key.rpartition("=")[2], value) for key, value in secrets_of(config).items() if not key.startswith("=")]
+
+
+def _redacted_keys(data: Any, key: str) -> Iterator[str]:
+    if isinstance(data, dict):
+        for name, value in data.items():
+            yield from () if name in ("env", "description") else _redacted_keys(value, f"{key}.{name}")
+    elif REDACTED in str(data):
+        yield key
+
+
+def why_incomplete(data: dict[str, Any]) -> str | None:
+    """Why a redacted config cannot be made whole again."""
+    if not (keys := list(_redacted_keys(data.get("bench", {}), "bench"))):
+        return None
+    return (
+        f"{abridged(keys, 3)} is stored as {REDACTED}, since it holds a secret, or the text of a variable that is "
+        "named like one. Move the secret to `env`, or unset that variable"
+    )
+
+
+def _fits(name: str, value: Any, stored: Any) -> bool:
+    """Whether a secret agrees with what was stored round it, such as the host of a URI."""
+    around = "[^,]*".join(map(re.escape, str(stored).split(REDACTED)))
+    return redact_variables({name: value})[name] == stored or bool(re.fullmatch(around, str(value)))
 
 
 def load_config(data: dict[str, Any], secrets: Mapping[str, Any]) -> Config:
-    """`secrets` has the variables whose values were redacted. `data` is changed in place."""
+    """`secrets` has the values that were redacted, by name or as `secrets_of` gives them. `data` is changed."""
     if not data.get("bench"):
         raise ConfigError("the run holds no config to measure by; it was imported")
-    for settings in (data, *benchmarks_in(data)):
-        env = settings.get("env", {})
-        for name in [name for name, value in env.items() if REDACTED in str(value)]:
-            if name not in secrets:
+    if problem := why_incomplete(data):
+        raise ConfigError(f"{problem}, and start the run anew")
+    for place, env in _envs(data):
+        for name, stored in [(name, value) for name, value in env.items() if REDACTED in str(value)]:
+            if (value := secrets.get(f"{place}={name}", secrets.get(name))) is None:
                 raise ConfigError(
                     f"env.{name} is a secret, so it was not stored. Export {name}, or pass env.{name}=..."
                 )
-            env[name] = secrets[name]
-        remember(env)
-    if REDACTED in str([{**benchmark, "description": "", "variants": ""} for benchmark in benchmarks_in(data)]):
-        raise ConfigError("a benchmark holds a secret outside `env`, which was not stored. Start the run anew")
+            remember({name: value})
+            if f"{place}={name}" not in secrets and not _fits(name, value, stored):
+                raise ConfigError(f"env.{name} was {stored}, and is now {redact(value)}. Give it as it was")
+            env[name] = value
     try:
         return Config.model_validate(data)
     except ValidationError as error:

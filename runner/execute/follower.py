@@ -17,7 +17,7 @@ import psutil
 
 from runner.config.schema import Config
 from runner.config.settings import Timeout
-from runner.config.stored import benchmarks_in, load_config, secrets_of
+from runner.config.stored import benchmarks_in, load_config, secrets_in_use, secrets_of
 from runner.errors import ClusterError, KernrigError
 from runner.execute import letters
 from runner.execute.addresses import interface_towards, machine_id, own_address
@@ -48,11 +48,9 @@ class _Follower:
         self._jobs = OwnJobs(configs)
         self._reports = reports_folder(configs[0] if configs else Config())
         self._has_key = bool(key)
-        self._secrets = {
-            **os.environ,
-            **{name: value for one in configs for name, value in secrets_of(one).items()},
-            **secrets,
-        }
+        self._secrets = {**os.environ, **secrets}
+        for config in configs:  # the jobs that are sent are made from these
+            self._secrets |= dict(secrets_in_use(config)) | secrets_of(config)
         self._init_s = (configs[0].timeout if configs else Timeout()).init_s
         self._patience_s = float("inf")  # until our own relay is up
         self._welcomed = False

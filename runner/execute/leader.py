@@ -13,7 +13,7 @@ from pathlib import Path
 
 from runner import protocol
 from runner.config.schema import Config
-from runner.config.stored import dump_config, secrets_of
+from runner.config.stored import dump_config, secrets_in_use
 from runner.errors import ClusterError, ConfigError, Terminated
 from runner.execute import letters
 from runner.execute.addresses import interface_towards, machine_id
@@ -159,7 +159,7 @@ class Leader:
             if known and known[0] is config and known[1] == tree:
                 return number
         assert self._has_key, "a command that makes jobs as it goes has to say so beforehand"
-        if any(secret not in self._secrets for secret in secrets_of(config).items()):
+        if any(secret not in self._secrets for secret in secrets_in_use(config)):
             raise ConfigError("each host reads the secrets in `env` from its own command, so a job cannot change them")
         data, files = dump_config(config), fingerprint([config])
         letter = letters.AddJob(number=len(self._jobs), config=data, tree=tree, files=files, anchors=anchors())
@@ -227,7 +227,7 @@ class Leader:
     def gather(self, configs: Sequence[Config]) -> None:
         """Wait for every process, and make sure that all were given the same work."""
         ours, self.reports = fingerprint(configs), reports_folder(configs[0])
-        self._secrets = [secret for config in configs for secret in secrets_of(config).items()]
+        self._secrets = [secret for config in configs for secret in secrets_in_use(config)]
         hellos: dict[int, letters.Hello] = {}
         numbers = {machine_id(self._launched.address): 0}
         deadline = None  # counted from when our own relay is up

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from runner.results.records import AS_WRITTEN, Method, Metrics, Record, TracedCalls
+from runner.results.records import AS_WRITTEN, Method, Metrics, Record, SafeKey, TracedCalls
 from runner.results.warnings import CaseWarning
 
 
@@ -26,7 +26,7 @@ class TraceCount(Record):
     calls: int
     expected: int | None
     counted: int
-    durations_us: dict[str, list[float]]
+    durations_us: dict[SafeKey, list[float]]
     collectives: list[TracedCalls] = []
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, WrapValidator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, WrapValidator
 from typing_extensions import TypedDict
 
-from runner.redaction import redact, redact_command_line
+from runner.redaction import redact, redact_command_line, redact_text
 from runner.units import AxisValue, Scalar
 
 FORMAT = 1
@@ -25,6 +25,9 @@ class Record(BaseModel):
         data = self.model_dump(mode="json")
         safe = redact({name: value for name, value in data.items() if name not in self.identifiers})
         return self if data | safe == data else self.model_validate(data | safe)
+
+
+SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
 
 
 class Method(TypedDict, total=False):
@@ -146,7 +149,7 @@ class Trace(Record):
     counted: list[int]
     files: list[str]
     merged: str | None = None
-    ops: dict[str, Metrics] = {}  # name -> count, total_us, median_us, max_us
+    ops: dict[SafeKey, Metrics] = {}  # name -> count, total_us, median_us, max_us
     collectives: list[TracedCalls] = []  # of rank 0, in the user's own code
 
 
@@ -215,6 +218,7 @@ class RunInfo(Record):
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
     loaded: dict[str, str] = {}  # likewise for the user's modules, as the workers really imported them
     suspects: list[Suspect] = []
+    secrets: dict[str, list[int]] = {}  # name -> which of the command's values for it the job had, counted from 0
 
     def redacted(self) -> Self:
         safe = super().redacted()

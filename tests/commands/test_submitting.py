@@ -79,3 +79,11 @@ def test_a_launch_that_is_refused_leaves_nothing(kernrig, arguments, env, messag
     told = kernrig(*arguments, "bench=barrier", "mlflow.enabled=false", env=env, code=2).stderr
     assert message in told and "Traceback" not in told
     assert list(kernrig.folder.glob("outputs/*")) == []
+
+
+def test_each_variant_gets_its_own_secret_and_hydras_are_not_stored(kernrig):
+    kernrig.write("f.py", "import os\ndef f(own): assert os.environ['A_KEY'] == own and os.environ['B_TOKEN']")
+    variants = {name: {"env": {"A_KEY": name}, "args": [repr(name)]} for name in ("one", "two")}
+    kernrig.write("b.yaml", json.dumps({"kind": "python", "call": "f.py:f", "check": False, "variants": variants}))
+    assert len(kernrig.quick(*LOCAL, "b.yaml", f"hydra.job.env_set.B_TOKEN={SECRET}")) == 2
+    assert [path for path in kernrig.latest.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []

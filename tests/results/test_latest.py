@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from runner.errors import ConfigError
 from runner.results.folder import find_folder, list_folders, open_run
-from runner.results.writer import hold, in_use
+from runner.results.writer import RunWriter, hold, in_use
 from tests.folders import make_run, result
 
 
@@ -93,3 +93,12 @@ def test_another_users_run_is_seen_to_be_going_or_said_to_be_unreadable():
         assert as_nobody(lambda: not in_use(run.path))
         run.path.chmod(0o700)
         assert as_nobody(refuses)
+
+
+def test_sync_leaves_out_a_copy_of_a_run_that_has_other_results(kernrig):
+    run = make_run(kernrig.folder / "outputs", [result()])
+    shutil.copytree(run.path, copy := run.path.with_name("baseline"))
+    RunWriter.reopen(open_run(copy)).append(result(time_us=20.0))
+    for copied in (1, 0):
+        done = kernrig("sync", code=3)
+        assert "baseline has the id of" in done.stderr and f"{copied} series copied" in done.stdout
