@@ -78,6 +78,8 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
     points: list[dict[str, Any]] = []
     numbered: set[str] = set()  # the columns that have a number
     missing: dict[str, tuple[int, str]] = {}
+    counts: set[str] = set()  # those that have a plain number, and not just a size
+    words: dict[str, tuple[int, str]] = {}
     for number, cells in rows:
         if len(points) == MAX_ROWS:
             raise Mistake(number, f"the file has more than {MAX_ROWS:,} rows")
@@ -100,8 +102,11 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
             try:
                 if not isinstance(read_point(name, value, {}).value, str):
                     numbered.add(name)
+                    counts.update([name] if type(value) in (int, float) else [])
                 elif _MISSING.fullmatch(str(value)):
                     missing.setdefault(name, (number, str(value)))
+                elif not isinstance(value, Quoted) and value not in ("all", "auto"):
+                    words.setdefault(name, (number, str(value)))
             except BadValue as error:
                 raise Mistake(number, f"{name}: {error}") from None
             point[name] = value
@@ -111,6 +116,9 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
     for name, (number, mark) in missing.items():
         if name in numbered:
             raise Mistake(number, f"{name}: {shorten(mark)} stands for a missing number. Fill it in, or delete the row")
+    for name, (number, word) in words.items():
+        if name in counts:
+            notices.append(f"line {number} is taken for a row, though {name} has {shorten(word)} among its numbers")
     return points
 
 

@@ -21,8 +21,11 @@ MAX_ROWS = 100_000
 MAX_VALUES = 1_000_000  # each item of a list counts
 MAX_LINE_LENGTH = 10_000
 _MAX_LINES = 2 * MAX_ROWS  # with the comments
-_SEPARATORS = ("\t", ";", ",")  # the first wins a tie, since the later ones are also found inside cells
-_FILLED_LINE = re.compile(r"^(?!sep=.$)(?=.*?[^\s,;\"]).*", re.MULTILINE)
+_SEPARATORS = ("\t", ";", ",", "|")  # the first wins a tie, since the later ones are also found inside cells
+# Not Excel's note of the separator, not a rule drawn under a header, and not an empty row.
+_FILLED_LINE = re.compile(
+    r"^(?!sep=.$)(?!(?=.*?(---|===|\| ?:?--?:? ?\|))[-=|:+ \t]*+$)(?=.*?[^\s,;\"]).*", re.MULTILINE
+)
 _ENCLOSED = re.compile(r'"[^"]*"|\[[^\[]*\]|\([^(]*\)')
 _COMMENT = re.compile(r"\s*#")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -32,7 +35,7 @@ _THOUSANDS_OR_FRACTION = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _DECIMAL_MARK = re.compile(r"[+-]?\d+([.,])\d+([eE][+-]?\d+)?", re.ASCII)
 # Meant as a number, and would pass for text: 1.234,5 or 1 234, one in wide digits, or one with a comment after it.
 _NEARLY_NUMBER = re.compile(r"[+-]?(\d{1,3}([.,']\d{3})+([.,]\d+)?|\d[\d.,]*((\s+\d[\d.,]*)+|\s+#.*)|\d+([.,]\d+)?)")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])|Err:\d{3}")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _TITLE_CURE = "Start a title or a line of units with '# '"
 
@@ -142,10 +145,16 @@ def _header_in_comment(lines: list[_Line], comments: dict[int, str], separator: 
     first, width = lines[0], len(lines[0].cells)
     number = max((number for number in comments if number < first.number), default=0)
     is_needed = not _can_be_header(first.cells)
-    marks = (separator, ",", " ") if is_needed else (separator if width > 1 else " ",)
-    splits = (_uncommented(comments.get(number, ""), mark) for mark in marks)
-    if (cells := next((cells for cells in splits if len(cells) == width and _can_be_header(cells)), None)) is None:
+    marks = (separator, ",", "\t", " ") if is_needed else (separator if width > 1 else " ",)
+
+    def header_in(line: int) -> list[str] | None:
+        splits = (_uncommented(comments.get(line, ""), mark) for mark in marks)
+        return next((cells for cells in splits if len(cells) == width and _can_be_header(cells)), None)
+
+    if (cells := header_in(number)) is None:
         return None
+    if is_needed and header_in(number - 1):
+        raise Mistake(number - 1, "this line or the next could be the header. Take the # off the one that is")
     if is_needed:
         return _Line(number, cells)
     if number == first.number - 1 and not _heads_numbers(first, lines[1:]):
@@ -156,7 +165,7 @@ def _header_in_comment(lines: list[_Line], comments: dict[int, str], separator: 
 
 def _read_lines(text: str) -> tuple[list[_Line], dict[int, str], str]:
     """The lines that have cells, the comments by their line, and the separator."""
-    filled = dict(_filled_lines(text))
+    filled = dict(_filled_lines(text.replace("\ufeff", "")))  # each of several files that were joined had one
     comments = {number: filled.pop(number) for number in list(filled) if _COMMENT.match(filled[number])}
     separator, lines, values = _separator(filled), [], 0
     for number, line in filled.items():
@@ -189,9 +198,18 @@ def _spreadsheet_error(cell: str) -> str | None:
 
 
 def _decimal_marks(rows: list[_Line], separator: str) -> set[str]:
-    """Those that the table's numbers prove. Without proof, semicolons suggest a comma."""
+    """Those that the table's numbers prove. Without proof, semicolons suggest a comma.
+
+    So does a column that has 512 beside 1.024, unless commas or spaces separate the columns.
+    """
     cells = {cell for row in rows for cell in row.cells if not _THOUSANDS_OR_FRACTION.fullmatch(cell)}
-    return {match[1] for match in map(_DECIMAL_MARK.fullmatch, cells) if match} or {"," if separator == ";" else "."}
+    if proven := {match[1] for match in map(_DECIMAL_MARK.fullmatch, cells) if match}:
+        return proven
+    columns = list(zip(*(row.cells for row in rows), strict=False))
+    is_mixed = (separator == "\t" or len(columns) == 1) and any(
+        any(map(str.isdecimal, column)) and any(map(_THOUSANDS_OR_FRACTION.fullmatch, column)) for column in columns
+    )
+    return {"," if separator == ";" or is_mixed else "."}
 
 
 def _value(cell: str, separator: str, marks: set[str], depth: int = 0) -> Any:
@@ -226,7 +244,7 @@ def _names(header: _Line, rows: list[_Line]) -> list[str]:
         raise Mistake(header.number, problem)
     if not _can_be_header(header.cells):
         wrong = next((cell for cell in header.cells if not axis_name(cell).isidentifier() and cell), header.cells[-1])
-        cure = "Add a line such as m,n,k above the rows, or give numpy.savetxt a `header`"
+        cure = "A name starts with a letter. Add a line such as m,n,k above the rows, or give numpy.savetxt a `header`"
         raise Mistake(header.number, f"there is no header, since {shorten(wrong)} cannot be a column's name. {cure}")
     if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
         raise Mistake(header.number, f"two columns are named {twice[0]}")
@@ -258,7 +276,8 @@ def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
             raise Mistake(number, f"this line has no value for {names[len(cells)]}{cure}")
         if len(cells) > len(names):
             problem = f"this line has {counted(len(cells), 'value')}, but the header on line {header.number}"
-            raise Mistake(number, f"{problem} has {len(names)}. Quote a value that holds {separator!r}. {_TITLE_CURE}")
+            cure = f"Quote a value that holds {separator!r}, and save a table without the names of its rows"
+            raise Mistake(number, f"{problem} has {len(names)}. {cure}. {_TITLE_CURE}")
         row = []
         for heading, name, cell in zip(header.cells, names, cells + [""] * (len(names) - len(cells)), strict=True):
             try:

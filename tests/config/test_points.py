@@ -44,7 +44,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("# GEMM sizes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
         ("# Shapes\nn\n1\n2", [{"n": 1}, {"n": 2}]),
         ("# sizes, from May\nm,n\n1,2", [{"m": 1, "n": 2}]),
-        ("# from May\n# m,n\n1.000000e+00 2.500000e-01", [{"m": 1, "n": 0.25}]),
+        ("# as of May\n# m,n\n1.000000e+00 2.500000e-01", [{"m": 1, "n": 0.25}]),
         ("sep=;\nm;p\n1;1.125\n2;0.5", [{"m": 1, "p": 1.125}, {"m": 2, "p": 0.5}]),
         ("a,b\nx,y\n70B,z", [{"a": "x", "b": "y"}, {"a": "70B", "b": "z"}]),
         ('layer,size (bytes)\n"#1",2', [{"layer": "#1", "size_bytes": 2}]),
@@ -54,6 +54,12 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("Ops\n\nop,mode\nsum,fast", [{"op": "sum", "mode": "fast"}]),
         ("Sizes\nop,size\nsum,1KiB", [{"op": "sum", "size": "1KiB"}]),
         ("op\nsum\nmax", [{"op": "sum"}, {"op": "max"}]),
+        ("| m | n |\n|---|--:|\n| 1 | 2 |", [{"m": 1, "n": 2}]),
+        ("op dt\n--- ---\na b", [{"op": "a", "dt": "b"}]),
+        ("op\n==\n--\nx", [{"op": "=="}, {"op": "--"}, {"op": "x"}]),
+        ("m,n\n1,2\n\ufeffm,n\n3,4", [{"m": 1, "n": 2}, {"m": 3, "n": 4}]),
+        ("# m\tn\n1 2", [{"m": 1, "n": 2}]),
+        ("p\n1.125\n2.375", [{"p": 1.125}, {"p": 2.375}]),
         ("batch size;p\n1;0,5", [{"batch_size": 1, "p": 0.5}]),
     ],
 )
@@ -67,6 +73,7 @@ def test_the_header_is_told_from_a_title(tmp_path, content, rows):
     [
         ("m,n\n1,2\n# 3,4", "line 3"),
         ("Shapes\nm,n\n1,2\nm,n\n3,4", "line 1, 4"),
+        ("m,n\n1,2\n3,4\nSumme,6", "line 4 is taken for a row, though m has 'Summe'"),
         (",m\n128,1\n256,2", "column 1, which has no name"),
         ("m\n" + "1\n" * 50, "49 rows in all repeat"),
     ],
@@ -75,6 +82,22 @@ def test_what_could_be_a_row_is_not_left_out_in_silence(kernrig, content, notice
     kernrig.write("rows.csv", content)
     (job,) = jobs(kernrig.write("a.yaml", "{kind: python, call: time.time, points: rows.csv}"))
     assert notice in job.notices[-1] and len(job.notices) < 12
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("m\tn\n1.024\t2\n512\t4", "could be 1024 or a fraction"),
+        ("m\n1.024\n512", "could be 1024 or a fraction"),
+        ("# m n k\n# sweep of shapes\n1 2 3", ":1: this line or the next could be the header"),
+        ('"m" "n"\n"1" 2 3', "without the names of its rows"),
+        ("m\n1\nErr:502", "a spreadsheet's error"),
+    ],
+)
+def test_what_another_locale_or_tool_could_mean_is_refused(tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        read_points(tmp_path / "a.csv")
 
 
 def with_csv(**options):

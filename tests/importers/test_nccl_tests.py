@@ -282,3 +282,14 @@ def test_a_bad_log_is_parsed_once(tmp_path, monkeypatch, names):
     with pytest.raises(ConfigError, match="Give --op OP"):
         read_files([tmp_path / name for name in names])
     assert parsed == [str(tmp_path / "a")]
+
+
+def test_a_row_that_starts_inside_a_debug_line_is_read():
+    text = text_log()
+    mixed, count = re.subn(r"(?m)^ +32768 .*", lambda row: f"{DEBUG}{row[0]}\nrings", text)
+    assert count == 1 and figures(mixed) == figures(text)
+
+
+def test_a_log_of_very_many_lines_is_refused():
+    with pytest.raises(ConfigError, match="more than 2,000,000 lines"):
+        read(text_log() + "#\n" * 2_000_000)

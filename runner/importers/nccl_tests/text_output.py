@@ -19,6 +19,7 @@ from runner.importers.nccl_tests.log import (
 )
 
 _MAX_LINE = 2000  # longer ones are someone else's
+MAX_LINES = 2_000_000
 MAX_RANK_LINES = 500_000
 _TYPES = r"u?int(?:8|32|64)|half|float|double|bfloat16|f8e4m3|f8e5m2|char|int"
 _REDOPS = r"sum|prod|max|min|avg|mulsum|none"
@@ -27,6 +28,7 @@ _NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[\d+,\d+\](?:\[[^\]]*\])?<std(?:ou
 _DEBUG = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN|TRACE|CALL)")
 _GLUED = re.compile(rf"-1|N/A|\d+e[+-]\d\d|0|\d+|{_REDOPS}|{_TYPES}")
 _ROW = re.compile(r"(?<![\w.,-])(\d{1,19})\s+(\d{1,19})\s+([a-z]\w*)(?!\S)")
+_LATER_ROW = re.compile(rf" \d{{1,19}} \d{{1,19}} (?:{_TYPES}) (?:{_REDOPS}|-?\d).*")
 _HEADER = re.compile(r"(?<!\w)(size\s+count|bytes\s+N)\s+type\s.*busbw.*")
 _RANK = re.compile(
     r"Rank\s+(\d{1,7})\s+(?:Group\s+(\d{1,7})\s+)?(?:Pid\s+\d+\s+on\s+(\S+)|uses)\s+device\s+(\d{1,4})\s+\[\S*\]\s*(.*)"
@@ -96,7 +98,10 @@ class _Reader:
             raise ConfigError(f"{place}: these figures belong to no row. The log is damaged, or holds several jobs")
 
     def _without_debug(self, line: str) -> str:
-        """A debug line can start in the middle of a row, with its host's name glued to the last cell."""
+        """A debug line can start in the middle of a row, with its host's name glued to the last cell.
+
+        A row can also start in the middle of a debug line.
+        """
         if version := re.search(r"NCCL version (\d+\.\d+\.\d+)", line):
             self.log.versions["nccl"] = version[1]
             line = line if _DEBUG.search(line) else line[: version.start()]
@@ -105,13 +110,14 @@ class _Reader:
         if variable := re.search(r"NCCL INFO (NCCL_\w+) set by environment to (\S+)", line):
             self.log.variables[variable[1]] = variable[2].removesuffix(".")
         before, word = line[: debug.start()], debug[1]
+        after = f" {row[0]}" if (row := _LATER_ROW.search(line, debug.end())) else ""
         if not _ROW.search(before):
-            return ""
+            return after.strip()
         for start in range(len(word) + 1):
             if word[start:] in self.hosts:
-                return before + word[:start]
+                return before + word[:start] + after
         glued = _GLUED.match(word)
-        return before + (glued[0] if glued else "")
+        return before + (glued[0] if glued else "") + after
 
     def _next_launch(self, needed: bool) -> None:
         self.end_row()
@@ -235,6 +241,8 @@ def _timing(cells: dict[str, str], to_us: float, place: str) -> Timing:
 
 
 def read_table(text: str, name: str) -> Log:
+    if text.count("\n") > MAX_LINES:
+        raise ConfigError(f"{name} has more than {MAX_LINES:,} lines. Take out those that are not nccl-tests'")
     reader, number, counted_to = _Reader(), 1, 0
     for line in re.finditer(r".+", text):
         number, counted_to = number + text.count("\n", counted_to, line.start()), line.start()

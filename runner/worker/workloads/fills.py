@@ -1,8 +1,11 @@
 """The values of a declared tensor: drawn, counted, or read from a file."""
 
 import pickle
+import re
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,6 +76,24 @@ def _named_tensors(content: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _unpickled(path: Path) -> Any:
+    # What checkpoints often have beside their tensors, and which runs nothing: a best score, and the arguments.
+    scalars = [np.dtype(code).type(0) for code in "?ilefd"]
+    harmless = [Namespace, np.dtype, scalars[0].__reduce__()[0], *(type(scalar.dtype) for scalar in scalars)]
+    try:
+        with torch.serialization.safe_globals(harmless):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, LookupError, EOFError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "TorchScript" not in str(error):
+            raise
+        kind = re.search(r"GLOBAL ([\w.]+)|(TorchScript)", str(error))
+        cause = "is not torch.save's, is packed, or has a pickle_protocol above 3"
+        if kind:
+            cause = f"holds more than tensors ({kind[1] or kind[2]}), which could run code"
+        cure = "Save a tensor or a state dict with torch.save, or raw values with numpy.save"
+        raise BadValue(f"{path} {cause}. {cure}") from None
+
+
 def read_tensor(text: str) -> torch.Tensor:
     """On the host. No code in the file is run."""
     path, name = split_name(text)
@@ -87,11 +108,7 @@ def read_tensor(text: str) -> torch.Tensor:
             with safe_open(path, framework="pt") as file:
                 tensor: torch.Tensor = file.get_tensor(choose(path, name, file.keys()))
                 return tensor
-        try:
-            found = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, LookupError, EOFError):  # the latter two are for bytes that are no pickle
-            cure = "Save a tensor or a state dict with torch.save, or raw values with numpy.save"
-            raise BadValue(f"{path} is not torch.save's, or holds more than tensors. {cure}") from None
+        found = _unpickled(path)
     if not (tensors := _named_tensors(found)):
         raise BadValue(f"{path} holds {shorten(found)}, and no tensor")
     tensor = tensors[choose(path, name, tensors)].detach()

@@ -1,5 +1,7 @@
 """Fills, values, files and layouts."""
 
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import torch
@@ -69,7 +71,9 @@ def files(tmp_path):
     torch.save(values, tmp_path / "w.pt")
     torch.save({"model": {"fc.weight": values}, "step": 3}, tmp_path / "state.pt")
     torch.save({"fc.weight": values}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-    torch.save({"state_dict": {"fc.weight": values}, "epoch": 3}, tmp_path / "last.ckpt")
+    torch.save(
+        {"state_dict": {"fc.weight": values}, "best": np.float64(0.5), "args": Namespace(lr=1)}, tmp_path / "last.ckpt"
+    )
     for suffix in ("pt", "bin", "ckpt"):
         torch.save(Runs(), tmp_path / f"code.{suffix}")
     values.numpy().tofile(tmp_path / "raw.bin")
@@ -100,7 +104,7 @@ def test_a_file_gives_its_values_and_a_cached_answer_is_still_caught(files, name
 
 @pytest.mark.parametrize("name", ["code.pt", "code.bin", "code.ckpt", "raw.bin"])
 def test_no_code_in_a_file_is_run(files, name):
-    with pytest.raises(BadValue, match="holds more than tensors"):
+    with pytest.raises(BadValue, match="is not torch.save's" if "raw" in name else r"holds more than tensors \(\w"):
         made(file=f"{files}/{name}")
 
 
