@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 from runner.analysis.verdict import DEFAULT_THRESHOLD
 from runner.commands.finished import Finished
 from runner.commands.listener import Listener
-from runner.config.fields import PARCEL_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Mlflow
 from runner.results.folder import LATEST, Run, find_folder, open_runs
@@ -119,7 +118,7 @@ def resume(
     `secrets` has the values under `env` that were not stored, where the environment lacks them. The keys that `mlflow`
     was given replace the run's own.
     """
-    from runner.commands.function_store import using_functions
+    from runner.commands.function_store import functions_of, using_functions
     from runner.commands.hosts import follow_if_launched
     from runner.commands.resuming import resume_command
     from runner.commands.session import conduct
@@ -128,7 +127,7 @@ def resume(
         return followed
     folder = find_folder(os.fspath(run), Path(output_dir))
     command = resume_command(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})})
-    has_functions = any(path.endswith(PARCEL_SUFFIX) for job in open_runs(folder) for path in job.info.sources)
+    has_functions = any(map(functions_of, open_runs(folder)))
     with using_functions(command.output_dir) if has_functions else contextlib.nullcontext():
         return conduct(command, listener)
 

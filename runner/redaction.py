@@ -92,6 +92,11 @@ def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def secret_names(variables: Mapping[str, Any]) -> list[str]:
+    """The variables that are a secret, or hold one."""
+    return [name for name, shown in redact_variables(variables).items() if REDACTED in str(shown)]
+
+
 def redact(data: Any) -> Any:
     """A copy of JSON data that is safe to store. Names count under `env` and `tags`; an axis may be `token`."""
     if isinstance(data, str):

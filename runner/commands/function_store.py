@@ -29,6 +29,10 @@ def store_function(output_dir: Path, name: str, content: bytes) -> Path:
     return path
 
 
+def functions_of(run: Run) -> list[Path]:
+    return [Path(path) for path in run.info.sources if path.endswith(PARCEL_SUFFIX)]
+
+
 def _has_cases_left(run: Run) -> bool:
     was_stopped = run.info.status == "failed" and run.info.config.get("fail_fast")
     return not is_over(run) or was_stopped or any(result.given_up for result in run.results)
@@ -40,7 +44,7 @@ def _forget_unneeded(output_dir: Path) -> None:
     for folder in reversed(list_folders(output_dir)) if unneeded else ():
         with contextlib.suppress(ConfigError):  # a damaged run cannot be resumed
             for run in open_runs(folder):
-                used = {Path(path).parent.name for path in run.info.sources if path.endswith(PARCEL_SUFFIX)}
+                used = {path.parent.name for path in functions_of(run)}
                 if used & unneeded.keys() and (_has_cases_left(run) or (is_last and run.info.status == "failed")):
                     unneeded = {name: path for name, path in unneeded.items() if name not in used}
                 is_last &= not used

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.commands.finished import shown
-from runner.commands.function_store import FUNCTIONS_FOLDER
+from runner.commands.function_store import FUNCTIONS_FOLDER, functions_of
 from runner.commands.listener import Listener
 from runner.commands.measuring import Attempt, Measuring, attempts_for
 from runner.commands.planning import describe_environment, plan_jobs
@@ -16,9 +16,9 @@ from runner.config.fields import PARCEL_SUFFIX
 from runner.config.profiling import apply_profile_mode
 from runner.config.resolve import Job
 from runner.config.schema import Mlflow
-from runner.config.stored import benchmarks_in, load_config
+from runner.config.stored import load_config
 from runner.errors import ConfigError
-from runner.execute.agreement import with_paths
+from runner.execute.agreement import move_paths
 from runner.execute.profilers import require_tool
 from runner.plan.case import Case
 from runner.plan.sources import changed_sources
@@ -32,8 +32,7 @@ from runner.tracking.address import settings_of
 def _moved_functions(run: Run) -> dict[str, str]:
     """Those of `runner.bench` lie in the outputs folder, wherever that is now."""
     folder = output_dir_of(run.path) / FUNCTIONS_FOLDER
-    paths = (Path(path) for path in run.info.sources if path.endswith(PARCEL_SUFFIX))
-    places = {str(path): folder / path.parent.name / path.name for path in paths}
+    places = {str(path): folder / path.parent.name / path.name for path in functions_of(run)}
     return {path: str(now) for path, now in places.items() if now.exists()}
 
 
@@ -60,8 +59,8 @@ def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
             f"{', '.join(changed)} changed since {run.id} began, so its results would not belong together"
         )
     data = copy.deepcopy(run.info.config)
-    for benchmark in benchmarks_in(data) if moved else ():
-        benchmark.update(with_paths(benchmark, lambda _, path: moved.get(path, path)))
+    if moved:
+        move_paths(data, moved)
     stored = load_config(data, secrets)
     config, _ = apply_profile_mode(stored)
     if config.profile != stored.profile:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from runner.config.hydra_internals import Callbacks
 from runner.config.hydra_node import variables_of
 from runner.config.jobs import Jobs
-from runner.redaction import REDACTED, redact_variables
+from runner.redaction import secret_names
 
 
 class _JobNumbers:
@@ -35,9 +35,8 @@ def _hydra_only(source: Jobs, folder: Path) -> DictConfig:
         whole.hydra.sweep.subdir = "${hydra.job.num}"
         whole.hydra.output_subdir = None
         whole.hydra.job.chdir = False
-        for name, shown in redact_variables(variables_of(whole)).items():
-            if REDACTED in str(shown):  # the workers get it with the rest of `env`
-                del whole.hydra.job.env_set[name]
+        for name in secret_names(variables_of(whole)):  # the workers get them with the rest of `env`
+            del whole.hydra.job.env_set[name]
         whole.hydra.job.override_dirname = ""
         whole.hydra.job_logging = {"version": 1, "root": None, "disable_existing_loggers": False}
         whole.hydra.overrides.hydra = whole.hydra.overrides.task = []

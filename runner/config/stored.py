@@ -13,7 +13,7 @@ from runner.config.schema import Config
 from runner.config.settings import Settings
 from runner.config.specs import spec_of
 from runner.errors import ConfigError
-from runner.redaction import REDACTED, redact, redact_variables, remember
+from runner.redaction import REDACTED, redact, redact_variables, remember, secret_names
 from runner.units import abridged
 
 
@@ -92,14 +92,18 @@ def _envs(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from ((f"{name}/{label}", one.get("env", {})) for label, one in benchmark.get("variants", {}).items())
 
 
+def _env_only(settings: Settings) -> dict[str, Any]:
+    """As it is dumped, without the cost of dumping a table of points."""
+    variants = settings.variants if isinstance(settings, Benchmark) else {}
+    own = settings.model_dump(mode="json", include={"env"})
+    return {**own, "variants": {label: _env_only(variant) for label, variant in variants.items()}}
+
+
 def secrets_of(config: Config) -> dict[str, Any]:
     """The values under `env` that are not stored, by `PLACE=NAME`, since each variant may have its own."""
-    return {
-        f"{place}={name}": env[name]
-        for place, env in _envs(dump_config(config))
-        for name, shown in redact_variables(env).items()
-        if REDACTED in str(shown)
-    }
+    benchmarks = {name: _env_only(benchmark) for name, benchmark in config.bench.items()}
+    envs = _envs({**_env_only(config), "bench": benchmarks})
+    return {f"{place}={name}": env[name] for place, env in envs for name in secret_names(env)}
 
 
 def secrets_in_use(config: Config) -> list[tuple[str, Any]]:

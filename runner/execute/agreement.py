@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,12 @@ def with_paths(benchmark: dict[str, Any], change: Callable[[KeyPath, str], str])
     if companion := changed.get("companion_keys"):
         changed = {**changed, "companion_keys": with_paths(companion, change)}
     return changed
+
+
+def move_paths(config: dict[str, Any], moved: Mapping[str, str]) -> None:
+    """Point a dumped config at the places where its files lie now."""
+    for benchmark in benchmarks_in(config):
+        benchmark.update(with_paths(benchmark, lambda _, path: moved.get(path, path)))
 
 
 def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -17,11 +17,11 @@ import psutil
 
 from runner.config.schema import Config
 from runner.config.settings import Timeout
-from runner.config.stored import benchmarks_in, load_config, secrets_in_use, secrets_of
+from runner.config.stored import load_config, secrets_in_use, secrets_of
 from runner.errors import ClusterError, KernrigError
 from runner.execute import letters
 from runner.execute.addresses import interface_towards, machine_id, own_address
-from runner.execute.agreement import Fingerprint, find_copies, fingerprint, with_paths
+from runner.execute.agreement import Fingerprint, find_copies, fingerprint, move_paths
 from runner.execute.host import Exited, File, Lost, Output, WorkerEvent
 from runner.execute.launchers import Launched
 from runner.execute.link import BEAT_S, Link, lost_after_s
@@ -96,8 +96,7 @@ class _Follower:
         paths = self._paths
         if not paths.keys() >= set(letter.files.paths):
             paths = find_copies(letter.files, letter.anchors)
-        for benchmark in benchmarks_in(letter.config):
-            benchmark.update(with_paths(benchmark, lambda _, path: paths.get(path, path)))
+        move_paths(letter.config, paths)
         self._jobs.add(letter.number, load_config(letter.config, self._secrets), letter.tree)
 
     def _start(self, letter: letters.StartWorker) -> None:

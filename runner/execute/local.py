@@ -26,9 +26,10 @@ from runner.execute.pipes import CappedText, Reader, Writer, by_line
 from runner.execute.profilers import REPORT_STEM, tool_command
 from runner.execute.runtime import Runtime
 from runner.execute.variables import LOOPBACK, worker_command, worker_environment
-from runner.redaction import REDACTED, redact_text, redact_variables
+from runner.redaction import redact_text, secret_names
 
 _IDLE_SERVERS = 3  # each holds an import of torch
+_NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
 
 
 @dataclass
@@ -47,11 +48,6 @@ def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> Non
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if pid:
             (os.killpg if group else os.kill)(pid, number)
-
-
-def _is_hidden(name: str, shown: str) -> bool:
-    """A search path is needed to start, and can only hold a secret's text by chance."""
-    return REDACTED in shown and not name.endswith(("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE))
 
 
 def _redact_file(path: Path) -> None:
@@ -145,7 +141,7 @@ class LocalHost:
         worker.is_private = profile.mode in RECORDS_ENVIRONMENTS
         tool = tool_command(profile, worker.scratch / REPORT_STEM, startup.on_gpu)
         rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
-        hidden = {name: env.pop(name) for name, shown in redact_variables(env).items() if _is_hidden(name, shown)}
+        hidden = {name: env.pop(name) for name in secret_names(env) if not name.endswith(_NEEDED_TO_START)}
         worker.orders.write(protocol.encode(protocol.Secrets(env=hidden)))
         command = worker_command("keeper", *tool, *rank, python=startup.python)
         worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)
