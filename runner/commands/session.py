@@ -18,6 +18,7 @@ from runner.errors import ClusterError, ConfigError, StorageError
 from runner.execute.fleet import Fleet
 from runner.execute.ledger import Ledger
 from runner.plan.sources import hash_sources
+from runner.redaction import redact
 from runner.results.environment import git_state
 from runner.results.folder import open_runs
 from runner.results.verdicts import Verdict
@@ -98,7 +99,7 @@ class Session:
         if number == 0 and (problem := why_incomplete(writer.info.config)):
             self.listener.notice(f"note: this run cannot be resumed or repeated: {problem}")
         writer.keep_text(".hydra/config.yaml", as_yaml(repeatable(writer.info.config)))
-        writer.keep_text(".hydra/overrides.yaml", as_yaml(list(job.overrides)))
+        writer.keep_text(".hydra/overrides.yaml", as_yaml(redact(list(job.overrides))))
         return writer
 
     def ledger_of(self, writer: RunWriter) -> Ledger:
