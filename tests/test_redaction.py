@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import tracemalloc
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import runner
 from runner import redaction
 from runner.errors import ConfigError, shorten
+from runner.execute.local import _redact_file
 from runner.execute.pipes import MAX_OUTPUT_BYTES, CappedText
 from runner.redaction import is_secret_name, redact, redact_argument, redact_command_line, redact_text, remember
 from runner.report.formats import FORMATS, render
@@ -182,6 +184,21 @@ def test_a_secret_in_the_name_of_a_traced_range_is_not_stored(measure, kernrig):
     finished = measure("b.yaml", "env.URL=db://me:swordfish@h")
     assert "db://me:<redacted>@h" in finished.results[0].trace.ops
     assert [path for path in finished.path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()] == []
+
+
+def test_a_trace_is_redacted_without_being_held_in_memory(tmp_path):
+    remember({"A_TOKEN": "swordfish"})
+    trace, event = tmp_path / "trace.json", b'{"name": "load swordfish", "other": "\xff' + b"x" * 1000 + b'"},\r\n'
+    trace.write_bytes(event * 40_000)
+    tracemalloc.start()
+    try:
+        _redact_file(trace)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < trace.stat().st_size / 4
+    assert trace.read_bytes() == event.replace(b"swordfish", b"<redacted>") * 40_000
+    assert list(tmp_path.iterdir()) == [trace]
 
 
 def test_resume_never_puts_one_value_of_a_secret_in_anothers_place(measure, kernrig):

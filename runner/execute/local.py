@@ -29,6 +29,7 @@ from runner.execute.variables import LOOPBACK, worker_command, worker_environmen
 from runner.redaction import redact_text, secret_names
 
 _IDLE_SERVERS = 3  # each holds an import of torch
+_PIECE_BYTES = 2**18
 _NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
 
 
@@ -51,9 +52,12 @@ def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> Non
 
 
 def _redact_file(path: Path) -> None:
-    text = os.fsdecode(path.read_bytes())
-    if (safe := redact_text(text)) != text:
-        path.write_bytes(os.fsencode(safe))
+    """Redact a file in pieces of whole lines, since a trace can take gigabytes."""
+    redacted = path.with_name(f"{path.name}.redacted")
+    with path.open("rb") as source, redacted.open("wb") as target:
+        while lines := source.readlines(_PIECE_BYTES):
+            target.write(os.fsencode(redact_text(os.fsdecode(b"".join(lines)))))
+    redacted.replace(path)
 
 
 class LocalHost:
