@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.errors import ConfigError, KernrigError
+from runner.execute.variables import kept
 from runner.tracking.address import Address, quiet_environment
 from runner.tracking.ports import HOST, announcing
 from runner.tracking.sqlite import relative_uri
@@ -54,10 +55,10 @@ def serving(address: Address, port: int, scratch: Path) -> Iterator["subprocess.
     command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
     with tempfile.TemporaryFile() as log, announcing(address, port):
         process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(scratch), *command],
+            kept(command, scratch),
             cwd=database.parent if database else None,
             env=environment | {"PYTHONSAFEPATH": "1"},  # an outputs folder from elsewhere is no place to import from
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
