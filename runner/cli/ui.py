@@ -1,12 +1,12 @@
 """`kernrig ui`: start MLflow's UI and print the link to the curves."""
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.arguments import Parser
 from runner.errors import ConfigError
+from runner.execute.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from runner.cli.stores import Stores
@@ -82,7 +82,7 @@ def _show(words: list[str], asked_port: int | None, scratch: Path) -> int:
         sqlite.refuse_changes(database)
     port = ports.choose_port(asked_port)
     print(f"Starting MLflow's UI on port {port}. Ctrl-C stops it.", file=sys.stderr)
-    with server.serving(publisher.address, port, scratch) as process:
+    with server.serving(publisher.address, port) as process:
         print_links(f"http://{ports.HOST}:{port}")
         process.wait()
     return 0
@@ -94,5 +94,5 @@ def main(arguments: list[str]) -> int:
     options = parser.read(arguments)
     if options.port is not None and not 0 < options.port < 65536:
         parser.error(f"--port {options.port} is not between 1 and 65535")
-    with tempfile.TemporaryDirectory(prefix="kernrig-ui-") as scratch:
-        return _show(options.words, options.port, Path(scratch).resolve())
+    with scratch_folder("kernrig-ui-") as scratch:
+        return _show(options.words, options.port, scratch)

@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from runner.errors import ConfigError
+from runner.execute.scratch import scratch_folder
 from runner.execute.variables import kept
 from runner.plan.sources import CACHE_KEPT_S, cache_root
 from runner.redaction import redact_shell_command, redact_text, remember
@@ -164,9 +165,9 @@ class Checkouts:
         elif revision == WORKING_TREE:
             yield Checkout(root)
         else:
-            with tempfile.TemporaryDirectory(prefix=f"kernrig-{revision[:12]}-", ignore_cleanup_errors=True) as folder:
-                export(root, revision, Path(folder).resolve(), self._notice)
-                yield Checkout(Path(folder).resolve())
+            with scratch_folder(f"kernrig-{revision[:12]}-") as folder:
+                export(root, revision, folder, self._notice)
+                yield Checkout(folder)
 
     @contextlib.contextmanager
     def of(self, revision: str) -> Iterator[Checkout]:

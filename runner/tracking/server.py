@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from runner.errors import ConfigError, KernrigError
 from runner.execute.variables import kept
@@ -41,8 +40,8 @@ def _answers(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def serving(address: Address, port: int, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    """Entered once the UI answers. Leaving stops it. If this process is killed, it stops and `scratch` goes too."""
+def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
+    """Entered once the UI answers. Leaving stops it, and so does the death of this process."""
     database = address.database
     assert address.artifacts is not None
     environment = quiet_environment() | {
@@ -55,7 +54,7 @@ def serving(address: Address, port: int, scratch: Path) -> Iterator["subprocess.
     command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
     with tempfile.TemporaryFile() as log, announcing(address, port):
         process = subprocess.Popen(
-            kept(command, scratch),
+            kept(command),
             cwd=database.parent if database else None,
             env=environment | {"PYTHONSAFEPATH": "1"},  # an outputs folder from elsewhere is no place to import from
             stdin=subprocess.DEVNULL,

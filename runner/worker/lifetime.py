@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -49,18 +48,11 @@ def end_all(*_: object) -> NoReturn:
     os._exit(1)
 
 
-def keep(command: Sequence[str], scratch: str = "") -> NoReturn:
-    """Run a command, end what it leaves behind, and end as it did. If told to stop, also remove `scratch`."""
-
-    def stop(*_: object) -> NoReturn:
-        end_children()
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(1)
-
+def keep(command: Sequence[str]) -> NoReturn:
+    """Run a command, end what it leaves behind, and end as it did."""
     adopt_orphans()
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, end_all)
+    signal.signal(signal.SIGINT, end_all)
     code = subprocess.call(command)
     end_children()
     if code < 0:
@@ -73,4 +65,4 @@ def keep(command: Sequence[str], scratch: str = "") -> NoReturn:
 
 if __name__ == "__main__":  # as a script it needs no more of kernrig, so the command's environment stays as it is
     die_with(int(sys.argv[1]), signal.SIGTERM)
-    keep(sys.argv[3:], scratch=sys.argv[2])
+    keep(sys.argv[2:])

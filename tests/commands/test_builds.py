@@ -40,6 +40,18 @@ def test_a_build_ends_with_kernrig_and_so_does_what_it_detached(kernrig, cache, 
     wait_for(lambda: all(is_gone(int(pid)) for pid in (cache / "pids").read_text().split()), "its end", 20)
 
 
+def test_no_checkout_or_other_temporary_folder_is_left_after_sigkill(kernrig, cache, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(temporary := cache / "a b"))
+    temporary.mkdir()
+    kernrig.write("f.py", f"import time\ndef f(): open('{cache}/called', 'w'); time.sleep(100)")
+    git(kernrig.folder, "commit", "--all", "--message=Wait")
+    with kernrig.start("ab", "git:HEAD~1", "git:HEAD", *AB) as process:
+        wait_for((cache / "called").exists, "the call")
+        assert len(list(temporary.glob("kernrig-*"))) == 3
+        process.kill()
+    wait_for(lambda: not list(temporary.glob("kernrig-*")), "their removal", 20)
+
+
 def test_a_hangup_is_ignored_under_nohup(kernrig, cache):
     build = f"touch {cache}/started; until [ -e {cache}/go ]; do sleep 0.05; done; exit 7"
     ignoring = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)}
