@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -18,28 +19,56 @@ _SECRET_NAME = re.compile(
     r"(?:$|[_.-])|[_-](?:key|pwd)$",
     re.IGNORECASE,
 )
+# A key that finds a thing, and does not unlock it. CI systems fill these with words such as a benchmark's name.
+_LOOKUP_KEY = re.compile(r"(?i)(?:^|[_.-])(?:cache|sort|partition|foreign|public|step)[_-]key$")
 _SIGNS_A_URL = re.compile(r"(?:^|[_.-])(?:sig|signature|hmac|key|code)$", re.IGNORECASE)
 _USER_INFO = re.compile(r"(://)([^\s/:@\"]{0,512}:)?((?(2)[^\s\"]{0,2048}|[^\s/@\"]{1,2048}))@")
 _QUERY_VALUE = re.compile(rf"([?&;]([\w.-]+)=)(?!{REDACTED})([^\s&;'\"\\]+)")
 _HEADER = re.compile(
     rf"(?i)(authorization\\?['\"]?\s*[:=]\s*b?\\?['\"]?(?:bearer|basic|token) +)(?!{REDACTED})([\w.~+/=-]+)"
 )
-# In a shell command: NAME=VALUE, a header's Name: VALUE, --name VALUE, and curl's -u USER:PASSWORD.
-_NAMING = re.compile(
-    r"(?i)(?<![\w.-])(?:(?:-u|--(?:proxy-)?user)[ =]+['\"]?[\w.@-]+:(?!\d+\b)"
-    r"|([\w.-]+)(?:=|: +(?:(?:bearer|basic|token) +)?)|(--[\w-]+) +(?!-))"
+# Each of these ends where a value starts. The value's name is the pattern's group, and without one it is a password.
+_IN_COMMAND = (
+    re.compile(r"(?<![\w.-])([\w.-]+)(?::\w+)?="),  # NAME=VALUE, and CMake's NAME:TYPE=VALUE
+    re.compile(r"(?i)(?<![\w.-])([\w.-]+)(?:\\?['\"] *: *|: +)(?:(?:bearer|basic|token) +)?"),  # JSON, and a header
+    re.compile(r"(?<![\w.-])(--[\w-]+) +(?!-)"),
+    re.compile(r"\bset +([\w.-]+) +"),  # as in aws configure
+    re.compile(r"(?i)(?<![\w.-])(?:-[a-z]*u|--(?:proxy-)?user)[ =]+['\"]?[\w.@-]+:(?!\d+\b)"),  # curl's
+    re.compile(r"\b(?:login|sshpass)\b[^;&|\n]{0,512}? -p +"),
 )
+# In a variable, as in a connection string. Fewer names count there, since a variable may hold a commit's message.
+_CREDENTIAL = r"(?:token|secret|passw(?:or)?d|passphrase|(?:api|access|private|secret|license|account)[_-]?key)"
+_IN_VARIABLE = (
+    re.compile(rf"(?i){_CREDENTIAL}(?:=|\\?['\"] *: *)|; *pwd="),
+    re.compile(rf"(?i)(?<![\w.-])--[\w-]*{_CREDENTIAL} +(?!-)"),
+)
+_JSON_STRING = re.compile(r'"((?:[^"\\\n]|\\.)*+)("(?: *:)?|$)', re.MULTILINE)  # with the colon, if it is a key
+_PIECE_BYTES = 2**18
 _SHELL_WORD = re.compile(r"""\\?"[^"]*"|'[^']*'|[^\s'";&|]+""")
 _MIN_SECRET_LENGTH = 8  # shorter values, such as "1" or "true", would match innocent text
 _known: list[str] = []  # the longest first
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(_SECRET_NAME.search(_LOOKUP_KEY.sub("", name)))
 
 
 def _is_secret_parameter(name: str) -> bool:
     return is_secret_name(name) or bool(_SIGNS_A_URL.search(name))
+
+
+def _hide_named(text: str, namings: Sequence[re.Pattern[str]]) -> tuple[str, list[tuple[str, str]]]:
+    """The text without the values that it gives to secret names, and those names and values."""
+    hidden = []
+    for naming in namings:
+        place = 0
+        while match := naming.search(text, place):
+            name, place = match[1] if naming.groups else "password", match.end()
+            word = _SHELL_WORD.match(text, place) if is_secret_name(name) else None
+            if word and (value := word[0].strip("\\'\"")) and not value.startswith("$"):
+                hidden.append((name, value))
+                text = text[:place] + word[0].replace(value, REDACTED) + text[word.end() :]
+    return text, hidden
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:
@@ -48,6 +77,7 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
         yield from (value, *map(str.strip, value.splitlines()), re.sub(r"(?i)^(?:bearer|basic|token) +", "", value))
     yield from (unquote(match[3]) for match in _USER_INFO.finditer(value) if match[2])
     yield from (match[2] for match in _HEADER.finditer(value))
+    yield from (secret for _, secret in _hide_named(value, _IN_VARIABLE)[1])
 
 
 def _spellings(secret: str) -> set[str]:
@@ -84,10 +114,32 @@ def redact_text(text: str) -> str:
     return _HEADER.sub(rf"\1{REDACTED}", text) if "uthorization" in text or "AUTHORIZATION" in text else text
 
 
+def _redact_json_string(match: re.Match[str]) -> str:
+    return match[0] if match[2].endswith(":") else f'"{redact_text(match[1])}{match[2]}'
+
+
+def redact_json_file(path: Path) -> None:
+    """Redact a JSON file's strings, and leave its keys and numbers. It goes in pieces, as a trace can be huge."""
+    redacted = path.with_name(f"{path.name}.redacted")
+    with path.open("rb") as source, redacted.open("wb") as target:
+        while lines := source.readlines(_PIECE_BYTES):
+            text = os.fsdecode(b"".join(lines))
+            if redact_text(text) != text:  # this is much quicker, and most pieces hold no secret
+                text = _JSON_STRING.sub(_redact_json_string, text)
+            target.write(os.fsencode(text))
+    redacted.replace(path)
+
+
+def _redact_variable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_redact_variable(item) for item in value]
+    return redact(_hide_named(value, _IN_VARIABLE)[0] if isinstance(value, str) else value)
+
+
 def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Environment variables or tags, where the name tells whether the value is a secret."""
     return {
-        name: REDACTED if value is not None and is_secret_name(name) else redact(value)
+        name: REDACTED if value is not None and is_secret_name(name) else _redact_variable(value)
         for name, value in variables.items()
     }
 
@@ -118,19 +170,17 @@ def redact_argument(argument: str) -> str:
     hidden = re.sub(r"((?:env|tags)\.[\w.-]+)(=)(?:(?!\s+[\w./]+=).)*", hide, argument)
     if re.search(r"\b(?:env|tags)=\{", argument):
         hidden = re.sub(r"([\w.-]+)(:\s*)[^,}]+", hide, hidden)
+    if re.search(r"\b(?:env|tags)[.=]", argument):
+        hidden, _ = _hide_named(hidden, _IN_VARIABLE)
     return redact_text(hidden)
 
 
 def redact_shell_command(command: str) -> str:
     """Hide what it gives to secret-named variables and flags, and remember that for its output."""
     remember({"command": command})
-    place = 0
-    while naming := _NAMING.search(command, place):
-        name, place = naming[1] or naming[2] or "password", naming.end()
-        word = _SHELL_WORD.match(command, place) if is_secret_name(name) else None
-        if word and not (value := word[0].strip("\\'\"")).startswith("$"):
-            remember({name: value})
-            command = command[:place] + REDACTED + command[word.end() :]
+    command, secrets = _hide_named(command, _IN_COMMAND)
+    for name, value in secrets:
+        remember({name: value})
     return redact_text(command)
 
 

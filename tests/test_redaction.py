@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import runner
 from runner import redaction
 from runner.errors import ConfigError, shorten
-from runner.execute.local import _redact_file
 from runner.execute.pipes import MAX_OUTPUT_BYTES, CappedText
 from runner.redaction import is_secret_name, redact, redact_argument, redact_command_line, redact_text, remember
 from runner.report.formats import FORMATS, render
@@ -35,6 +34,10 @@ def nothing_known(monkeypatch):
         "GITHUB_PAT",
         "AUTHORIZATION",
         "MYSQL_PWD",
+        "WANDB_KEY",
+        "COSMOS_PRIMARY_KEY",
+        "CACHE_ACCESS_KEY",
+        "SECRET_CACHE_KEY",
     ],
 )
 def test_secret_names(name):
@@ -43,7 +46,10 @@ def test_secret_names(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "NCCL_IB_PKEY", "author", "NCCL_ALGO", "PATH", "PWD", "OLDPWD", "PATTERN"],
+    [
+        *["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "NCCL_IB_PKEY", "author", "NCCL_ALGO", "PATH", "PWD", "OLDPWD"],
+        *["PATTERN", "CACHE_KEY", "sort_key", "BUILDKITE_STEP_KEY", "SSH_PUBLIC_KEY"],
+    ],
 )
 def test_other_names(name):
     assert not is_secret_name(name)
@@ -126,13 +132,51 @@ def test_what_signs_a_request_is_hidden_without_being_known(text):
         "tool --password swordfish --jobs 4",
         'curl -H "PRIVATE-TOKEN: swordfish" -u bob:swordfish && docker run -u 1000:1000 image',
         "make CFLAGS=-O3 ARGS=--api-key=swordfish",
+        "curl -sSLu bob:swordfish && make",
+        "cmake -DAPI_TOKEN:STRING=swordfish -DCMAKE_BUILD_TYPE:STRING=Release",
+        "mkdir -p build && docker login -u bob -p swordfish && mkdir -p build",
+        "gh auth login && aws configure set aws_secret_access_key swordfish",
+        """curl -d '{"user": "bob", "password": "swordfish"}'""",
         "curl -H 'Authorization: token swordfish' https://me:swordfish@example.invalid",
     ],
 )
 def test_a_builds_command_is_recorded_without_its_secrets(build):
-    hidden = build.replace("'swordfish'", "swordfish").replace("swordfish", "<redacted>")
+    hidden = build.replace("swordfish", "<redacted>")
     assert redact_command_line(["pass=forward", "--build", build]) == ["pass=forward", "--build", hidden]
     assert redact_text("swordfish") == "<redacted>"
+
+
+HOLDERS = [
+    "host=db user=a password={} port=1",
+    "Server=db;Pwd={};Database=a",
+    "AccountName=a;AccountKey={};EndpointSuffix=b",
+    "--jobs 4 --hf-token {}",
+    '{{"user": "a", "client_secret": "{}"}}',
+]
+
+
+@given(st.sampled_from(HOLDERS), st.text("abcXYZ019+/_", min_size=1, max_size=20))
+def test_a_credential_inside_a_variables_value_is_a_secret(holder, secret):
+    redaction._known.clear()
+    value, hidden = holder.format(secret := f"Q{secret}"), holder.format("<redacted>")
+    assert redact({"env": {"CONN": value}}) == {"env": {"CONN": hidden}}
+    assert redact_argument(f"env.CONN={value}") == f"env.CONN={hidden}"
+    remember({"CONN": value})
+    assert len(secret) < 8 or redact_text(f"refused {secret}") == "refused <redacted>"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "auth: all_reduce is faster",
+        "token: all_reduce",
+        "pass=all_reduce",
+        "--max-tokens 1 --sort-key all_reduce",
+    ],
+)
+def test_prose_and_options_in_a_variable_are_no_secrets(value):
+    remember({"MESSAGE": value})
+    assert redact({"env": {"MESSAGE": value}}) == {"env": {"MESSAGE": value}}
 
 
 def test_a_secret_that_is_already_in_a_run_reaches_no_report(tmp_path):
@@ -143,7 +187,7 @@ def test_a_secret_that_is_already_in_a_run_reaches_no_report(tmp_path):
 
 
 def test_a_word_that_a_variable_holds_by_chance_does_not_rename_a_case(tmp_path):
-    remember({"STEP_KEY": "attention"})
+    remember({"A_KEY": "attention"})
     assert [one.case for one in make_run(tmp_path, [result("attention", {"n": 1})]).results] == ["attention[n=1]"]
 
 
@@ -192,13 +236,29 @@ def test_a_trace_is_redacted_without_being_held_in_memory(tmp_path):
     trace.write_bytes(event * 40_000)
     tracemalloc.start()
     try:
-        _redact_file(trace)
+        redaction.redact_json_file(trace)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak_bytes < trace.stat().st_size / 4
     assert trace.read_bytes() == event.replace(b"swordfish", b"<redacted>") * 40_000
     assert list(tmp_path.iterdir()) == [trace]
+
+
+@given(st.sampled_from(["00000000", "Input Dims", "1790857026", '000, "name']), st.sampled_from([None, 1]))
+def test_a_trace_keeps_its_keys_and_numbers_whatever_the_secrets_are(tmp_path, secret, indent):
+    redaction._known.clear()
+    remember({"A_TOKEN": secret})
+    event = {"ts": 1790857026000000000, "name": f'say "{secret}": now', "args": {"Input Dims": [[100000000]]}}
+    (trace := tmp_path / "trace.json").write_text(json.dumps(event, indent=indent))
+    redaction.redact_json_file(trace)
+    assert json.loads(trace.read_text()) == event | {"name": 'say "<redacted>": now'}
+
+
+def test_import_names_the_secret_that_hid_a_collective(measure, kernrig):
+    finished = measure("bench=all_reduce", "size=1KiB", "world_size=2", "trace=2", "env.A_KEY=all_reduce")
+    with pytest.raises(ConfigError, match=r"gloo:<redacted>.*named like a secret"):
+        runner.run("import", next(finished.path.glob("traces/*rank0*")))
 
 
 def test_resume_never_puts_one_value_of_a_secret_in_anothers_place(measure, kernrig):
@@ -219,7 +279,7 @@ def test_resume_never_puts_one_value_of_a_secret_in_anothers_place(measure, kern
 
 
 def test_a_config_that_cannot_be_stored_whole_is_told_at_once(measure, kernrig, capsys):
-    remember({"SORT_KEY": "timestamp"})
+    remember({"A_KEY": "timestamp"})
     kernrig.write("f.py", "def timestamp(): pass")
     kernrig.write("b.yaml", "{kind: python, call: 'f.py:timestamp'}")
     measure("b.yaml")

@@ -19,17 +19,16 @@ from typing import Any
 from runner import protocol
 from runner.config.profiler_env import RECORDS_ENVIRONMENTS
 from runner.config.schema import Profile
-from runner.errors import StorageError
 from runner.execute.forkserver import Child, ForkServer
 from runner.execute.host import Deliver, Exited, File, Lost, Output, Startup
 from runner.execute.pipes import CappedText, Reader, Writer, by_line
 from runner.execute.profilers import REPORT_STEM, tool_command
 from runner.execute.runtime import Runtime
+from runner.execute.scratch import scratch_folder
 from runner.execute.variables import LOOPBACK, worker_command, worker_environment
-from runner.redaction import redact_text, secret_names
+from runner.redaction import redact_json_file, secret_names
 
 _IDLE_SERVERS = 3  # each holds an import of torch
-_PIECE_BYTES = 2**18
 _NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
 
 
@@ -51,22 +50,11 @@ def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> Non
             (os.killpg if group else os.kill)(pid, number)
 
 
-def _redact_file(path: Path) -> None:
-    """Redact a file in pieces of whole lines, since a trace can take gigabytes."""
-    redacted = path.with_name(f"{path.name}.redacted")
-    with path.open("rb") as source, redacted.open("wb") as target:
-        while lines := source.readlines(_PIECE_BYTES):
-            target.write(os.fsencode(redact_text(os.fsdecode(b"".join(lines)))))
-    redacted.replace(path)
-
-
 class LocalHost:
     def __init__(self) -> None:
         self.interface: str | None = None  # towards the other hosts
-        try:
-            self.scratch = Path(tempfile.mkdtemp(prefix="kernrig-"))
-        except OSError as error:
-            raise StorageError(f"cannot make a temporary folder: {error}. Free some space, or set TMPDIR") from None
+        self._cleanup = contextlib.ExitStack()
+        self.scratch = self._cleanup.enter_context(scratch_folder("kernrig-"))
         self._numbers = itertools.count()
         self._workers: dict[int, _Worker] = {}
         self._servers: dict[Runtime, ForkServer] = {}  # the least recently used first
@@ -112,7 +100,7 @@ class LocalHost:
         self._thread.join(5)
         if not self._thread.is_alive():
             self._loop.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._cleanup.close()
 
     def _server(self, runtime: Runtime) -> ForkServer:
         server = self._servers.pop(runtime, None)
@@ -192,7 +180,7 @@ class LocalHost:
                 if worker.is_private:
                     path.chmod(0o600)
                 elif path.suffix == ".json":
-                    _redact_file(path)
+                    redact_json_file(path)
                 worker.deliver(
                     File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name), worker.is_private)
                 )

@@ -14,6 +14,7 @@ from runner.collectives import OPS
 from runner.dtypes import parse_dtype
 from runner.errors import ConfigError
 from runner.rank_lists import format_ranks
+from runner.redaction import REDACTED
 from runner.results.records import TracedCalls
 from runner.results.trace_events import DISPATCH, RECORD, STEP, CallEvent, Ranks, Tensors, is_nccl_kernel, read_event
 from runner.units import counted, format_size
@@ -141,6 +142,9 @@ class Traced:
         self._kernels += is_nccl_kernel(raw)
         if (event := read_event(raw)) and event.name.startswith(STEP):
             self._steps[event.name] = event
+        elif event and REDACTED in event.name:
+            cure = "Record it again without the variable that is named like a secret and holds that text"
+            raise ConfigError(f"a collective in the trace is stored as {event.name}. {cure}")
         elif event:
             self._events.append(event)
             self.processes.add(str(raw.get("pid")))
