@@ -20,6 +20,9 @@ MAX_LENGTH = 16 * 2**20
 MAX_COLUMNS = 100
 _NAME = re.compile(r".*\.(csv|tsv|txt|dat|(?P<json>json)|(?P<lines>jsonl|ndjson))(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
 _MISSING = re.compile(r"n/?a|nan|<na>|[-–—?]", re.IGNORECASE)
+# As people type them, and as spreadsheets save them in other languages. As text, the second sort would be true too.
+_YES = frozenset(("true", "yes", "wahr", "vrai", "vero", "waar", "verdadero", "verdadeiro"))
+_NO = frozenset(("no", "falsch", "faux", "falso", "onwaar"))
 _EXAMPLE = '{"m": 1, "n": 2}'
 
 
@@ -74,12 +77,13 @@ def _json_rows(text: str, is_lines: bool) -> Iterator[Row]:
             yield number, [(name, Quoted(value) if isinstance(value, str) else value) for name, value in row.items()]
 
 
-def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
+def _checked(rows: Iterator[Row], notices: list[str], is_json: bool) -> list[dict[str, Any]]:
     points: list[dict[str, Any]] = []
     numbered: set[str] = set()  # the columns that have a number
     missing: dict[str, tuple[int, str]] = {}
     counts: set[str] = set()  # those that have a plain number, and not just a size
     words: dict[str, tuple[int, str]] = {}
+    denials: dict[str, tuple[int, str]] = {}
     for number, cells in rows:
         if len(points) == MAX_ROWS:
             raise Mistake(number, f"the file has more than {MAX_ROWS:,} rows")
@@ -105,8 +109,10 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
                     counts.update([name] if type(value) in (int, float) else [])
                 elif _MISSING.fullmatch(str(value)):
                     missing.setdefault(name, (number, str(value)))
-                elif not isinstance(value, Quoted) and value not in ("all", "auto"):
+                elif not is_json and value not in ("all", "auto"):
                     words.setdefault(name, (number, str(value)))
+                    if str(value).lower() in _NO and not isinstance(value, Quoted):
+                        denials.setdefault(name, (number, str(value)))
             except BadValue as error:
                 raise Mistake(number, f"{name}: {error}") from None
             point[name] = value
@@ -116,6 +122,10 @@ def _checked(rows: Iterator[Row], notices: list[str]) -> list[dict[str, Any]]:
     for name, (number, mark) in missing.items():
         if name in numbered:
             raise Mistake(number, f"{name}: {shorten(mark)} stands for a missing number. Fill it in, or delete the row")
+    for name, (number, word) in denials.items():
+        if {str(point[name]).lower() for point in points} <= {"false", *_YES, *_NO}:
+            cure = "Write true and false, or put quotes round these words and not round every cell"
+            raise Mistake(number, f"{name}: {shorten(word)} could be false, or text. {cure}")
     for name, (number, word) in words.items():
         if name in counts:
             notices.append(f"line {number} is taken for a row, though {name} has {shorten(word)} among its numbers")
@@ -134,9 +144,9 @@ def read_points(path: Path) -> tuple[list[dict[str, Any]], list[str]]:
     try:
         if form["json"] or form["lines"]:
             check_json(text, path, MAX_VALUES)
-            rows = _checked(_json_rows(text, is_lines=bool(form["lines"])), notices)
+            rows = _checked(_json_rows(text, is_lines=bool(form["lines"])), notices, is_json=True)
         else:
-            rows = _checked(table_rows(text, notices), notices)
+            rows = _checked(table_rows(text, notices), notices, is_json=False)
     except Mistake as mistake:
         raise ConfigError(f"{path}:{mistake}") from None
     if not rows:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from runner.config.quoting import Quoted
 from runner.config.reader import plain_scalar
 from runner.errors import BadValue, shorten
 from runner.textfiles import undecoded
@@ -45,6 +46,7 @@ Row = tuple[int, list[tuple[str, Any]]]  # its line, and each value with its hea
 class _Line(NamedTuple):
     number: int
     cells: list[str]
+    quoted: frozenset[str] = frozenset()  # the cells that stood in quotes
 
 
 class Mistake(Exception):
@@ -109,6 +111,14 @@ def _cells(text: str, separator: str) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _quoted_cells(text: str, cells: list[str]) -> frozenset[str]:
+    """Those that the line never has without quotes."""
+    if '"' not in text:
+        return frozenset()
+    quoted = Counter(inner.replace('""', '"').strip() for inner in re.findall(r'"((?:[^"]|"")*+)"', text))
+    return frozenset(cell for cell, count in Counter(cells).items() if quoted[cell] >= count)
 
 
 def _can_be_header(cells: list[str]) -> bool:
@@ -176,7 +186,7 @@ def _read_lines(text: str) -> tuple[list[_Line], dict[int, str], str]:
         if values > MAX_VALUES:
             raise Mistake(number, f"the file has more than {MAX_VALUES:,} values")
         if cells:
-            lines.append(_Line(number, cells))
+            lines.append(_Line(number, cells, _quoted_cells(line, cells)))
     return lines, comments, separator
 
 
@@ -216,6 +226,8 @@ def _value(cell: str, separator: str, marks: set[str], depth: int = 0) -> Any:
     if cell[:1] + cell[-1:] in ("[]", "()"):
         if depth > 1:
             raise BadValue("a value can be a list, or a list of lists, but no deeper")
+        if re.search(r"\d,0\d\d\b", cell):
+            raise BadValue(f"{shorten(cell)} has a number that starts with 0. Write 1,024 as 1024")
         items = _whole_lists([item.strip() for item in re.split("[,;]", cell[1:-1])], ",")
         return [_value(item.strip("'\""), ",", {"."}, depth + 1) for item in items if item]
     if cell.startswith(("[", "(")):
@@ -270,7 +282,8 @@ def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
     names, marks = _names(header, rows), _decimal_marks(rows, separator)
     if left_out:
         notices.append(f"left out as a title, a comment or the header again: line {abridged(sorted(left_out), 10)}")
-    for number, cells in rows:
+    quotes_count = any(cell and cell not in line.quoted for line in (header, *rows) for cell in line.cells)
+    for number, cells, quoted in rows:
         if len(cells) < len(names) and names[len(cells)]:
             cure = ". Put a name or a value that has a space in double quotes" if separator == " " else ""
             raise Mistake(number, f"this line has no value for {names[len(cells)]}{cure}")
@@ -281,7 +294,9 @@ def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
         row = []
         for heading, name, cell in zip(header.cells, names, cells + [""] * (len(names) - len(cells)), strict=True):
             try:
-                row.append((heading, _value(cell, separator, marks) if cell else ""))
+                value = _value(cell, separator, marks) if cell else ""
             except BadValue as error:
                 raise Mistake(number, f"{name}: {error}") from None
+            is_text = quotes_count and name and cell in quoted and str(value) == cell
+            row.append((heading, Quoted(cell) if is_text and not isinstance(value, list) else value))
         yield number, row

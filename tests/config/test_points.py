@@ -74,6 +74,7 @@ def test_the_header_is_told_from_a_title(tmp_path, content, rows):
         ("m,n\n1,2\n# 3,4", "line 3"),
         ("Shapes\nm,n\n1,2\nm,n\n3,4", "line 1, 4"),
         ("m,n\n1,2\n3,4\nSumme,6", "line 4 is taken for a row, though m has 'Summe'"),
+        ('"m","n"\n1,2\n3,4\n"Summe",6', "line 4 is taken for a row"),
         (",m\n128,1\n256,2", "column 1, which has no name"),
         ("m\n" + "1\n" * 50, "49 rows in all repeat"),
     ],
@@ -98,6 +99,23 @@ def test_what_another_locale_or_tool_could_mean_is_refused(tmp_path, content, me
     (tmp_path / "a.csv").write_text(content)
     with pytest.raises(ConfigError, match=message):
         read_points(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ('m,v\n1,"3.9"\n2,"3.10"', ["3.9", "3.10"]),
+        ('"m";"v"\n1;"007"', ["007"]),
+        ('"","v","m"\n"1","128",1', [128]),
+        ('"m","v"\n"1","1.0"\n"2","0.50"', [1, 0.5]),
+        ('m,v\n"3.10",3.10', [3.1]),
+        ('m,v\n1,"yes"\n2,"no"', ["yes", "no"]),
+        ("m,v\n1,no\n2,se", ["no", "se"]),
+    ],
+)
+def test_quotes_count_as_in_yaml_unless_every_cell_has_them(tmp_path, content, values):
+    (tmp_path / "a.csv").write_text(content)
+    assert [row["v"].value for row in cases(read_points(tmp_path / "a.csv")[0])] == values
 
 
 def with_csv(**options):
@@ -218,6 +236,10 @@ def test_an_awkward_table_is_read_right_or_the_user_is_told(tmp_path, name, fram
         ("a.csv", 'm,n\n"1,024",2', "a.csv:2: m: '1,024' could be 1024 or a fraction"),
         ("a.csv", "m,dtype\n1,fp17", "a.csv:2: dtype: 'fp17' is not a dtype"),
         ("a.csv", "m,n\n", "has no rows"),
+        ("a.csv", "m,causal\n1,yes\n2,no", "a.csv:3: causal: 'no' could be false, or text"),
+        ("a.csv", '"m","causal"\n"1","true"\n"2","No"', "a.csv:3: causal: 'No' could be false, or text"),
+        ("a.csv", "m;causal\n1;FALSCH\n2;WAHR", "a.csv:2: causal: 'FALSCH' could be false, or text"),
+        ("a.csv", 'm,dims\n1,"[8, 1,024]"', "a.csv:2: dims: '[8, 1,024]' has a number that starts with 0"),
         ("a.jsonl", '{"m": 1}\n{"n": 1}', "a.jsonl:2: every row needs the same names: m"),
         ("a.jsonl", '{"m": 1}\n{"m": 1,}', "a.jsonl:2: this is not JSON"),
         ("a.json", "[\n[1, 2]]", "a.json:2: expected a row"),
