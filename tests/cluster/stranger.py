@@ -1,10 +1,8 @@
 """A process that was not launched with the job. The tests run it in network namespaces of their own."""
 
-import contextlib
 import queue
 import socket
 import sys
-from pathlib import Path
 
 from runner.config.jobs import Jobs
 from runner.config.request import Request
@@ -13,6 +11,7 @@ from runner.execute import letters
 from runner.execute.agreement import Fingerprint, anchors
 from runner.execute.launchers import Launched
 from runner.execute.link import Link
+from runner.execute.signing import Signer
 from runner.protocol import CaseName, Pass, Place
 
 EVERY_PROTOCOL = 3
@@ -60,20 +59,18 @@ def lead(address, port):
 
 
 def meddle(address, port):
-    """Write to a running job's store, as if from its first host."""
-    link = Link(Launched(0, 2, address, int(port), False, "kernrig.0"), b"", 120, lambda _: None)
-    name = CaseName(job=0, bench="work", variant=None, values={"name": "intruded"})
-    for letter in (own_job(), *run(name), letters.Finish(code=0, reason=None)):
-        link.send(1, letter)
+    """Write to a running job's store, as if from its first host. A Link would also take that host's messages."""
     import torch.distributed as dist
 
-    store = dist.TCPStore(address, int(port))
+    store, signer = dist.TCPStore(address, int(port)), Signer(b"", 0)
+    name = CaseName(job=0, bench="work", variant=None, values={"name": "intruded"})
+    for letter in (own_job(), *run(name), letters.Finish(code=0, reason=None)):
+        for line in signer.seal(1, letter.model_dump_json().encode()):
+            store.queue_push("kernrig.0/1", line)
     for index in (0, 1):
         for text in ('{"type": "broken", "reason": "forged"}', "x\nbroken forged", ""):
             store.queue_push(f"kernrig.0/{index}", text)
     store.num_keys()
-    with contextlib.closing(link):
-        Path("meddled").touch()
 
 
 if __name__ == "__main__":
