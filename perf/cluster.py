@@ -13,9 +13,9 @@ from pathlib import Path
 
 import runner
 from runner import protocol
-from runner.execute.launchers import Launched
-from runner.execute.letters import Finish, Letter, WorkerMessage
-from runner.execute.link import Link
+from runner.launch.multinode.detect import Launched
+from runner.launch.multinode.messages import Finish, Letter, WorkerMessage
+from runner.launch.multinode.transport import Link
 from tests.cluster.network import PORT, Network, why_no_namespaces
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -9,7 +9,7 @@ from runner.version import __version__
 if TYPE_CHECKING:
     import pandas
 
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
 __all__ = ["Skip", "__version__", "bench", "load", "run"]
 
@@ -20,7 +20,7 @@ def run(*arguments: "str | os.PathLike[str]") -> "Finished":
     A failed case is a result. A bad config raises `runner.errors.ConfigError`. `runner.api` prints nothing.
     """
     from runner.cli.main import find_command
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
     command, rest = find_command([os.fspath(argument) for argument in arguments])
     if hasattr(command, "execute"):

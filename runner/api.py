@@ -13,20 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.analysis.verdict import DEFAULT_THRESHOLD
-from runner.commands.finished import Finished
-from runner.commands.listener import Listener
 from runner.config.request import Request
 from runner.config.schema import Mlflow
 from runner.results.folder import LATEST, Run, find_folder, open_runs
+from runner.runs.finished import Finished, Listener
+from runner.stats.verdict import DEFAULT_THRESHOLD
 
 if TYPE_CHECKING:
     import pandas
 
-    from runner.commands.comparing import Comparison
+    from runner.ab.compare import Comparison
     from runner.importers.torch_trace import Replay
     from runner.plan.case import Case
-    from runner.results.history import Trend
+    from runner.results.verdicts import Trend
 
 __all__ = [
     "Finished",
@@ -63,20 +62,20 @@ def _open(run: Place, output_dir: Place) -> list[Run]:
 
 def run(request: Request, listener: Listener = _SILENT) -> Finished:
     """Measure a run, a sweep or an optimising sweeper's trials, and store them."""
-    from runner.config.jobs import Jobs
+    from runner.config.sweep import Jobs
 
     source = Jobs(request)
     jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.commands.running import Here, RunCommand, Venue
-    from runner.commands.session import conduct
+    from runner.runs.command import Here, RunCommand, Venue
+    from runner.runs.session import conduct
 
     venue: Venue = Here()
     if source.remote:
-        from runner.commands.submitting import Submitter
+        from runner.runs.submit import Submitter
 
         venue = Submitter(source)
     if source.adaptive:
-        from runner.commands.tuning import TuneCommand
+        from runner.runs.optimize import TuneCommand
 
         return conduct(TuneCommand(source, jobs[0], request.recorded(), venue), listener)
     return conduct(RunCommand(source, jobs, request.recorded(), venue), listener)
@@ -84,8 +83,7 @@ def run(request: Request, listener: Listener = _SILENT) -> Finished:
 
 def bench(subject: Any = None, /, *, name: str | None = None, listener: Listener = _SILENT, **keys: Any) -> Finished:
     """Measure a function of this process, or a mapping of variants. `keys` are a benchmark's or the root's."""
-    from runner.commands.benching import output_dir_in, request_for
-    from runner.commands.function_store import using_functions
+    from runner.runs.functions import output_dir_in, request_for, using_functions
 
     with using_functions(output_dir_in(keys)):
         return run(request_for(subject, name, keys), listener)
@@ -93,12 +91,12 @@ def bench(subject: Any = None, /, *, name: str | None = None, listener: Listener
 
 def plan(request: Request, listener: Listener = _SILENT) -> Plan:
     """Validate a request, compile its sources and list its cases. Nothing is measured or stored."""
-    from runner.config.jobs import Jobs
+    from runner.config.sweep import Jobs
 
     source = Jobs(request)
     jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.commands.planning import plan_only
-    from runner.commands.running import vet
+    from runner.runs.command import vet
+    from runner.runs.preflight import plan_only
 
     vet(jobs, here=False)
     return Plan(plan_only(jobs, listener), len(jobs), source.adaptive)
@@ -118,10 +116,10 @@ def resume(
     `secrets` has the values under `env` that were not stored, where the environment lacks them. The keys that `mlflow`
     was given replace the run's own.
     """
-    from runner.commands.function_store import functions_of, using_functions
-    from runner.commands.hosts import follow_if_launched
-    from runner.commands.resuming import resume_command
-    from runner.commands.session import conduct
+    from runner.runs.functions import functions_of, using_functions
+    from runner.runs.hosts import follow_if_launched
+    from runner.runs.resume import resume_command
+    from runner.runs.session import conduct
 
     if followed := follow_if_launched((), "`resume`", secrets):  # only the first host has the folder
         return followed
@@ -143,12 +141,11 @@ def ab(
     listener: Listener = _SILENT,
 ) -> Finished:
     """Measure both sides in turn until each case is decided. The answer is in `verdicts`."""
-    from runner.config.jobs import Jobs
+    from runner.config.sweep import Jobs
 
     sources = (Jobs(a), Jobs(b))
-    from runner.commands.duel import Rules
-    from runner.commands.pairing import AbCommand
-    from runner.commands.session import conduct
+    from runner.ab.driver import AbCommand, Rules
+    from runner.runs.session import conduct
 
     words = a.recorded() if a.command_line else ["kernrig", "ab", a.as_word(), b.as_word()]
     rules = Rules(threshold, max_rounds, ignore)
@@ -166,12 +163,12 @@ def bisect(
     listener: Listener = _SILENT,
 ) -> Finished:
     """Find the first commit after `good` that is slower. The answer is in `bisection`."""
-    from runner.config.jobs import Jobs
+    from runner.config.sweep import Jobs
 
     source = Jobs(request)
-    from runner.commands.bisecting import BisectCommand
-    from runner.commands.duel import Rules
-    from runner.commands.session import conduct
+    from runner.ab.bisect import BisectCommand
+    from runner.ab.driver import Rules
+    from runner.runs.session import conduct
 
     words = request.recorded() if request.command_line else ["kernrig", "bisect", good, bad, *request.recorded()[1:]]
     return conduct(BisectCommand(source, (good, bad), words, Rules(threshold, max_rounds), build), listener)
@@ -187,7 +184,7 @@ def history(
     listener: Listener = _SILENT,
 ) -> list[Trend]:
     """Each case's times over the stored runs, and where they changed. `by` is "commit" or "time"."""
-    from runner.commands.following import history_of
+    from runner.ab.history import history_of
 
     return history_of(cases, tags, by, threshold, Path(output_dir), listener.notice)
 
@@ -202,7 +199,7 @@ def compare(
     output_dir: Place = "outputs",
 ) -> Comparison:
     """Verdicts from two stored runs or sweeps. `fail_on` is by default that of the new one."""
-    from runner.commands.comparing import compare_runs
+    from runner.ab.compare import compare_runs
 
     newer = find_folder(os.fspath(new), Path(output_dir))
     older = find_folder(os.fspath(old), Path(output_dir), other_than=newer)
@@ -224,9 +221,9 @@ def import_log(
 
     `op` and `world_size` are for a log that does not tell them.
     """
-    from runner.commands.importing import ImportCommand
-    from runner.commands.session import conduct
     from runner.importers.files import read_files
+    from runner.runs.imports import ImportCommand
+    from runner.runs.session import conduct
 
     imported = read_files([Path(log).expanduser() for log in logs], op, world_size)
     words = Request(command_line=command_line or ("import", *map(str, logs))).recorded()

@@ -144,7 +144,7 @@ def kernrig(tmp_path):
 
 @pytest.fixture(scope="session")
 def warm_host():
-    from runner.execute.local import LocalHost
+    from runner.launch.local import LocalHost
 
     with contextlib.closing(LocalHost()) as host:
         yield host
@@ -157,7 +157,7 @@ def measure(kernrig, warm_host, monkeypatch):
 
     monkeypatch.chdir(kernrig.folder)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("runner.commands.hosts.local_host", lambda _=(): contextlib.nullcontext(warm_host))
+    monkeypatch.setattr("runner.runs.hosts.local_host", lambda _=(): contextlib.nullcontext(warm_host))
 
     def run(*arguments, code=0, quick=True):
         given = {str(argument).partition("=")[0] for argument in arguments}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from runner.config.jobs import Jobs
 from runner.config.request import Request
+from runner.config.sweep import Jobs
 from runner.plan.planner import plan_job
 from runner.protocol import GpuInfo, Machine
 

@@ -10,7 +10,7 @@ import pytest
 
 import runner
 from runner import api
-from runner.cli.arguments import Parser
+from runner.cli.args import Parser
 from runner.cli.main import find_command
 from runner.results.warnings import WARNINGS
 from tests.conftest import QUICK

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.expressions import Scope, names_in
-from runner.worker.workloads.bits import native
+from runner.worker.inputs.bits import native
 
 NAMES = {"n": 1000, "block": 256, "dtype": parse_dtype("bf16"), "x": torch.arange(6.0).reshape(2, 3)}
 TOKENS = [*"()[],.+-*/%<>@'n x0129", "**", "<<", " if ", " else ", "min", "ceil", "1KiB", "float32", "sizeof", "99999"]

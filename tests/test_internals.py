@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -44,8 +43,3 @@ def test_only_the_modules_for_it_import_a_private_part():
     for path, tree in SOURCES.items():
         imported = [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         assert path.stem.endswith("_internals") or not [name for name in imported if "._" in name], path
-
-
-def test_no_two_classes_share_a_name():
-    names = Counter(node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []

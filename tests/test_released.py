@@ -11,10 +11,10 @@ import pytest
 import runner
 from runner.results.folder import open_runs
 from tests.conftest import QUICK
+from tests.mlflow.stores import Copy, publish
 from tests.nccl_logs import text_log
 from tests.planning import machine, names, plan
 from tests.support.shipped import ROOT
-from tests.tracking.stores import Copy, publish
 
 RELEASED = "ac8341c"
 PLANNING = """

@@ -10,8 +10,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from runner.config.json_schema import json_schema
-from runner.config.reader import read_document
+from runner.config.loader import read_document
+from runner.config.schema import json_schema
 from runner.metrics import METRICS, is_metric
 from runner.plan.placement import NO_GPU
 

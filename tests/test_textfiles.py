@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.config.loader import read_document
 from runner.config.points import read_points
-from runner.config.reader import read_document
 from runner.errors import BadValue, ConfigError
 from runner.importers.files import read_files
 from runner.importers.torch_trace import is_trace, read_trace

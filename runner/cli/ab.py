@@ -6,16 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser, is_override
+from runner.cli.args import Parser, add_config_flags, is_override, read_outputs, read_request, write_outputs
 from runner.cli.compare import add_verdict_flags
-from runner.cli.outputs import read_outputs, write_outputs
-from runner.cli.request import add_config_flags, read_request
 from runner.config.request import Request
 from runner.errors import ConfigError
 from runner.units import parse_count
 
 if TYPE_CHECKING:
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
 REVISION = "git:"
 _DESCRIPTION = """\

@@ -3,12 +3,11 @@
 from typing import TYPE_CHECKING
 
 from runner.cli.ab import REVISION, add_duel_flags, max_rounds_in
-from runner.cli.arguments import Parser
+from runner.cli.args import Parser, read_request
 from runner.cli.compare import add_threshold_flag
-from runner.cli.request import read_request
 
 if TYPE_CHECKING:
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
 _DESCRIPTION = """\
 Find the first commit after GOOD that is slower, with the verdicts of `ab`.

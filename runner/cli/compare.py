@@ -2,10 +2,9 @@
 
 import argparse
 
-from runner.analysis.verdict import DEFAULT_THRESHOLD
-from runner.cli.arguments import Parser, store_arguments
-from runner.cli.outputs import add_output_flag, read_outputs, write_outputs
+from runner.cli.args import Parser, add_output_flag, read_outputs, store_arguments, write_outputs
 from runner.errors import BadValue
+from runner.stats.verdict import DEFAULT_THRESHOLD
 from runner.units import parse_fraction
 
 _DESCRIPTION = """\

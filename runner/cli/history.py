@@ -2,9 +2,8 @@
 
 import sys
 
-from runner.cli.arguments import Parser, store_arguments
+from runner.cli.args import Parser, add_output_flag, read_outputs, store_arguments
 from runner.cli.compare import add_threshold_flag
-from runner.cli.outputs import add_output_flag, read_outputs
 from runner.errors import ConfigError
 
 _DESCRIPTION = """\

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
-from runner.cli.commands import COMMANDS
+from runner.cli.args import COMMANDS
 from runner.errors import KernrigError, StorageError, Terminated, exit_code_of
 from runner.redaction import redact_text
 

@@ -4,8 +4,7 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser
-from runner.cli.request import add_config_flags, read_request
+from runner.cli.args import Parser, add_config_flags, read_request
 from runner.redaction import redact
 from runner.units import counted
 

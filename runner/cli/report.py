@@ -2,8 +2,7 @@
 
 import sys
 
-from runner.cli.arguments import Parser, store_arguments
-from runner.cli.outputs import add_output_flag, read_outputs, write_outputs
+from runner.cli.args import Parser, add_output_flag, read_outputs, store_arguments, write_outputs
 
 _EPILOG = """\
 RUN is a folder, a run's id, `latest` (the default) or tag:NAME=VALUE. A sweep
@@ -48,7 +47,7 @@ def main(arguments: list[str]) -> int:
     runs = list({run.path: run for folder in folders for run in open_runs(folder)}.values())
     shown = runs
     if options.best:
-        from runner.report.best import keep_best
+        from runner.report.winners import keep_best
 
         shown = keep_best(runs, [axis.strip() for axes in options.best for axis in axes.strip("[]").split(",")])
     write_outputs(outputs, shown)

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser, store_arguments
+from runner.cli.args import Parser, store_arguments
 
 if TYPE_CHECKING:
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
 
 def execute(arguments: list[str]) -> "Finished":

@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser
-from runner.cli.commands import COMMANDS
-from runner.cli.request import add_config_flags, read_request
+from runner.cli.args import COMMANDS, Parser, add_config_flags, read_request
 from runner.version import __version__
 
 if TYPE_CHECKING:
-    from runner.commands.finished import Finished
+    from runner.runs.finished import Finished
 
 _DESCRIPTION = """\
 Measure GPU kernels and collectives that are described in YAML, store the
@@ -64,7 +62,7 @@ def execute(arguments: list[str]) -> "Finished | None":
     ]
     options = _parser().read(spelled)
     if options.cfg or options.info or options.shell_completion or options.schema:
-        from runner.cli.showing import show
+        from runner.cli.show_config import show
 
         show(options)
         return None

@@ -1,15 +1,40 @@
-"""`kernrig sync`: bring MLflow up to date from run folders."""
+"""`kernrig sync`: bring MLflow up to date from run folders.
+
+What `sync` and `ui` share: which store a stored run belongs in.
+"""
 
 import sys
 from collections import defaultdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser
+from runner.cli.args import Parser, is_override, store_arguments
+from runner.config.schema import Mlflow
 from runner.errors import ConfigError
+from runner.mlflow.address import settings_of
+from runner.results.folder import SWEEP_FILE, Run, output_dir_of
+from runner.results.writer import in_use
 from runner.units import counted
 
+
+class Stores:
+    def __init__(self, words: list[str]) -> None:
+        self.references, self.output_dir, self.settings = store_arguments(words)
+        self._output_dir_given = any(is_override(word) and word.lstrip("+").startswith("output_dir=") for word in words)
+        if not self.settings.enabled:
+            raise ConfigError("this command works on MLflow, so it cannot take mlflow.enabled=false")
+
+    def of(self, run: Run) -> tuple[Mlflow, Path]:
+        """The run's own store and outputs folder, but for what the arguments say."""
+        return settings_of(run, self.settings), self.output_dir if self._output_dir_given else output_dir_of(run.path)
+
+
+def is_going(run: Run) -> bool:
+    return in_use(run.path) or ((run.path.parent / SWEEP_FILE).is_file() and in_use(run.path.parent))
+
+
 if TYPE_CHECKING:
-    from runner.commands.publishing import Publisher
+    from runner.mlflow.publisher import Publisher
     from runner.results.folder import Run
 
 _USAGE = "[RUN...] [output_dir=DIR] [mlflow.KEY=VALUE]"
@@ -24,7 +49,6 @@ examples:
 
 
 def _copy(publisher: "Publisher", folders: "list[list[Run]]") -> None:
-    from runner.cli.stores import is_going
 
     try:
         for runs in folders:
@@ -50,11 +74,10 @@ def _copy(publisher: "Publisher", folders: "list[list[Run]]") -> None:
 def main(arguments: list[str]) -> int:
     options = Parser("sync", _USAGE, _DESCRIPTION, _EPILOG).read(arguments)
 
-    from runner.cli.stores import Stores
-    from runner.commands.publishing import Publisher
     from runner.config.schema import Mlflow
+    from runner.mlflow.address import Address, resolve
+    from runner.mlflow.publisher import Publisher
     from runner.results.folder import find_folder, list_folders, open_runs
-    from runner.tracking.address import Address, resolve
 
     stores = Stores(options.words)
     named = [find_folder(word, stores.output_dir) for word in stores.references]

@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.cli.arguments import Parser
+from runner.cli.args import Parser
 from runner.errors import ConfigError
-from runner.execute.scratch import scratch_folder
+from runner.launch.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from runner.cli.stores import Stores
-    from runner.commands.publishing import Publisher
-    from runner.tracking.links import Links
+    from runner.cli.sync import Stores
+    from runner.mlflow.links import Links
+    from runner.mlflow.publisher import Publisher
 
 _USAGE = "[RUN...] [--port N] [output_dir=DIR] [mlflow.KEY=VALUE]"
 _DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves."
@@ -31,10 +31,10 @@ def _prepare(stores: "Stores", scratch: Path) -> "tuple[Publisher, str | None, L
 
     For a store that cannot be written, a stand-in is made in `scratch`.
     """
-    from runner.cli.stores import is_going
-    from runner.commands.publishing import Publisher
+    from runner.cli.sync import is_going
+    from runner.mlflow import sqlite
+    from runner.mlflow.publisher import Publisher
     from runner.results.folder import LATEST, find_folder, list_folders, open_runs
-    from runner.tracking import sqlite
 
     references = stores.references or ([LATEST] if list_folders(stores.output_dir) else [])
     folders = [find_folder(word, stores.output_dir) for word in references]
@@ -58,9 +58,9 @@ def _prepare(stores: "Stores", scratch: Path) -> "tuple[Publisher, str | None, L
 
 
 def _show(words: list[str], asked_port: int | None, scratch: Path) -> int:
-    from runner.cli.stores import Stores
-    from runner.tracking import ports, server, sqlite
-    from runner.tracking.links import runs_link
+    from runner.cli.sync import Stores
+    from runner.mlflow import ports, server, sqlite
+    from runner.mlflow.links import runs_link
 
     publisher, experiment_id, links = _prepare(Stores(words), scratch)
     if experiment_id is None or (publisher.problem and publisher.address.database):

@@ -12,13 +12,12 @@ from typing import Any
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from runner.config.compose import Composer
+from runner.config.compose import PRIMARY, Composer
 from runner.config.hints import dotted_keys
 from runner.config.hydra_internals import Hydra
-from runner.config.jobs import Jobs
 from runner.config.schema import Config
-from runner.config.source import PRIMARY
 from runner.config.stored import as_yaml, dump_config
+from runner.config.sweep import Jobs
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact, redact_argument, redact_text
 

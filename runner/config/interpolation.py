@@ -7,9 +7,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.loader import MAX_FILE_BYTES, MAX_NODES, KeyPath
 from runner.config.origins import Origins
 from runner.config.overrides import LITERAL_INTERPOLATION
-from runner.config.reader import MAX_FILE_BYTES, MAX_NODES, KeyPath
 from runner.errors import ConfigError
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config.reader import Document, KeyPath
+from runner.config.loader import Document, KeyPath
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.config.quoting import Quoted, settle
-from runner.config.reader import plain_scalar
+from runner.config.benchmark import specs_for
+from runner.config.loader import Quoted, plain_scalar, settle
 from runner.config.schema import Config
-from runner.config.specs import specs_for
 from runner.errors import BadValue, ConfigError, shorten
 from runner.redaction import redact_argument, remember
 from runner.textfiles import MAX_DEPTH

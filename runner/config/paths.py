@@ -1,6 +1,10 @@
-"""The paths in a benchmark, which are found by the types of its keys."""
+"""The paths in a benchmark, which are found by the types of its keys.
+
+Finding the Python that `runtime.python` names.
+"""
 
 import os
+import shutil
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -10,7 +14,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from runner.config.fields import CODE_SUFFIXES, DATA_SUFFIXES, PathTo, as_list
-from runner.config.reader import KeyPath
+from runner.config.loader import KeyPath
+from runner.config.origins import Origins
+from runner.errors import ConfigError
 
 Data = dict[str, Any]
 _EACH = "*"  # in a key: every name of a mapping, such as `tensors`
@@ -95,3 +101,24 @@ def anchor_paths(data: Data, keys: Mapping[KeyPath, PathTo], folder_of: Callable
         if len(key) == 1 and data.get(str(key[0])):
             return {"folder": str(folder_of(key)), **data}
     return data
+
+
+def with_interpreter(layer: dict[str, Any], key: KeyPath, origins: Origins) -> dict[str, Any]:
+    """The root's keys or a benchmark's, with a whole path. Following a link would leave the environment."""
+    layer = dict(layer)
+    if named := (layer.get("runtime") or {}).get("python"):
+        place = (*key, "runtime", "python")
+        path = os.path.normpath(origins.folder(place) / os.path.expanduser(str(named)))
+        if not (
+            found := shutil.which(os.path.join(path, "bin", "python")) or shutil.which(path) or shutil.which(str(named))
+        ):
+            raise ConfigError(
+                origins.explain(place, f"{path} is no Python that can be run, and no environment with one")
+            )
+        layer["runtime"] = {"python": os.path.abspath(found)}
+    if variants := layer.get("variants"):
+        layer["variants"] = {
+            label: variant and with_interpreter(variant, (*key, "variants", label), origins)
+            for label, variant in variants.items()
+        }
+    return layer

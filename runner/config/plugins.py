@@ -11,9 +11,9 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from runner.config.hydra_compat import variables_of
 from runner.config.hydra_internals import Callbacks
-from runner.config.hydra_node import variables_of
-from runner.config.jobs import Jobs
+from runner.config.sweep import Jobs
 from runner.redaction import secret_names
 
 

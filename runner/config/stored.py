@@ -7,11 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from runner.config.benchmark import Benchmark
+from runner.config.benchmark import Benchmark, spec_of
 from runner.config.fields import as_list
 from runner.config.schema import Config
 from runner.config.settings import Settings
-from runner.config.specs import spec_of
 from runner.errors import ConfigError
 from runner.redaction import REDACTED, redact, redact_variables, remember, secret_names
 from runner.units import abridged

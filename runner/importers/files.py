@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.errors import ConfigError
 from runner.importers.imported import MAX_JSON_VALUES, Imported, joined, limit_results
-from runner.importers.nccl_tests.reading import read_nccl_tests
+from runner.importers.nccl_tests.convert import read_nccl_tests
 from runner.importers.nvbench import read_nvbench
 from runner.importers.torch_trace import is_trace
 from runner.textfiles import UNDECODED, check_json, read_text, undecoded

@@ -11,8 +11,7 @@ from runner.collectives import CHUNK_ALIGNMENT_BYTES, OPS
 from runner.errors import ConfigError
 from runner.rank_lists import WHOLE_WORLD, format_ranks, parse_ranks
 from runner.results.records import TracedCalls
-from runner.results.trace_events import count_in
-from runner.results.traced_calls import Found, Traced, World
+from runner.results.traced_calls import Found, Traced, World, count_in
 from runner.results.traces import MAX_TRACE_LENGTH, STEPS_KEY, TraceFile
 from runner.textfiles import read_pieces
 from runner.units import counted, format_size

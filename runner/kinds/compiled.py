@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from runner.config.benchmark import TensorBenchmark
 from runner.config.fields import Files, Listed, Text
-from runner.config.tensors import TensorBenchmark
 from runner.errors import BadValue, Unfit
-from runner.plan.includes import own_files
+from runner.plan.sources import own_files
 from runner.protocol import KernelSource, Signature
 
 _FOLDER_OPTIONS = {"-I": r"-I\s*|--include-path[= ]|-isystem[= ]", "-L": r"-L\s*|--library-path[= ]"}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.config.benchmark import Benchmark
-from runner.plan.pairs import UnitPair
-from runner.plan.placement import Seat, place_names
+from runner.plan.placement import Seat, UnitPair, place_names
 from runner.plan.shapes import derive_names
 from runner.results.records import case_name
 from runner.results.warnings import CaseWarning

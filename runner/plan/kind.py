@@ -5,16 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from runner.config.benchmark import Benchmark
+from runner.config.benchmark import Benchmark, TensorBenchmark
 from runner.config.kinds import load_kind
-from runner.config.tensors import TensorBenchmark
 from runner.errors import Unfit
 from runner.expressions import UNKNOWN, NeedsData, Scope
 from runner.plan.shapes import describe_tensors, evaluate_tolerances, evaluate_work, peak_dtype
 from runner.protocol import Signature, Source
 from runner.results.records import Metrics
-from runner.results.summary import Waiting
 from runner.results.warnings import CaseWarning, warning
+from runner.stats.summary import Waiting
 
 Spec = TypeVar("Spec", bound=Benchmark)
 TensorSpec = TypeVar("TensorSpec", bound=TensorBenchmark)

@@ -1,25 +1,49 @@
-"""From a job to its cases. This alone decides what is skipped."""
+"""From a job to its cases. This alone decides what is skipped.
+
+Which case of the first variant each case's speed-up is over.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from runner.config.benchmark import PLACE_NAMES, Benchmark
-from runner.config.resolve import Job, variants_of
-from runner.config.rules import count_cases
+from runner.config.merge import Job, variants_of
+from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError
 from runner.expressions import Scope
-from runner.plan.baselines import with_baselines
 from runner.plan.case import Case, Values
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
 from runner.plan.kind import Examination, Site, kind_of
-from runner.plan.pairs import UnitPair, pairs_of
-from runner.plan.placement import NO_GPU, Pool, Seat, host_numbers, place_names, pool_for
+from runner.plan.placement import NO_GPU, Pool, Seat, UnitPair, host_numbers, pairs_of, place_names, pool_for
 from runner.plan.shapes import derive_names
 from runner.protocol import Machine, Signature, Source
 from runner.redaction import REDACTED
 from runner.results.records import case_name
+
+
+def _key(case: Case, axes: Sequence[str]) -> tuple[object, ...]:
+    return case.host, case.device, *((axis, repr(case.axes.get(axis))) for axis in axes)
+
+
+def with_baselines(cases: list[Case]) -> list[Case]:
+    """`cases` are those of one benchmark. An axis that the first variant lacks, such as a tile size, is left out."""
+    firsts = [case for case in cases if case.axes["variant"] == case.baseline]
+    keys = firsts[0].benchmark.active_keys if firsts else {}
+    apart = (name for name, key in keys.items() if key.tells_variants_apart)
+    left_out = {"variant", *(name for name in apart if len({case.axes.get(name) for case in firsts}) == 1)}
+    outlines, names = dict[tuple[str, ...], None](), {}
+    for case in firsts:
+        axes = tuple(axis for axis in case.axes if axis not in left_out)
+        outlines[axes], names[_key(case, axes)] = None, case.name
+    longest_first = sorted(outlines, key=len, reverse=True)
+    return [
+        replace(case, baseline_case=next(filter(None, (names.get(_key(case, axes)) for axes in longest_first)), None))
+        for case in cases
+    ]
+
 
 DEFAULT_CAPABILITY = 90  # what kernels are compiled for where there is no GPU
 _REHEARSED_CASES = 50

@@ -1,11 +1,11 @@
 """What a report says of a cluster: its suspects, and its pairs as a heat map."""
 
-from runner.report.heat import Cell, HeatMap, shade
+from runner.report.heatmaps import Cell, HeatMap, shade
 from runner.report.rows import DEVICE, HOST, Section
 from runner.report.tables import printable
 from runner.results.folder import Run
-from runner.results.pairs import LEAST_SAMPLES, WITNESSES, PairTable, has_enough_samples, pair_tables
 from runner.results.series import gather_points
+from runner.results.suspects import LEAST_SAMPLES, WITNESSES, PairTable, has_enough_samples, pair_tables
 from runner.units import format_figure, format_time
 
 _MAX_MAPS = 8

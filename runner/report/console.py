@@ -9,10 +9,8 @@ from typing import TextIO
 from rich.cells import cell_len
 
 from runner.report.cluster import suspect_lines
-from runner.report.logs import logs_of, typed
-from runner.report.means import HEADING, mean_speedups
-from runner.report.rows import gather_sections, run_numbers
-from runner.report.tables import Column, Note, Table, build_table, printable
+from runner.report.rows import gather_sections, logs_of, run_numbers, typed
+from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups, printable
 from runner.report.verdicts import describe, names_of
 from runner.results.folder import Run
 from runner.results.records import TracedCalls

@@ -7,8 +7,18 @@ from pathlib import Path
 
 from runner.errors import ConfigError, suggest
 from runner.report.verdicts import verdicts_in
-from runner.results.folder import RESULTS_FILE, RUN_FILE, SWEEP_FILE, VERDICTS_FILE, Run
+from runner.results.folder import (
+    REPORT_FILE,
+    RESULTS_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    VERDICTS_FILE,
+    Run,
+    open_runs,
+    open_sweep,
+)
 from runner.results.verdicts import Verdict, as_json
+from runner.results.writer import write_atomically
 
 FORMATS = ("table", "md", "csv", "html", "junit", "nvbench", "bencher", "github")
 _BY_SUFFIX = {
@@ -40,7 +50,7 @@ def format_of(path: Path, json_is: str) -> str:
 
 def render(runs: list[Run], name: str, compared: Compared | None = None, path: Path | None = None) -> str:
     """`path` is where the text will be written. A page needs it for relative links."""
-    from runner.report import console, dashboards, html, junit, markdown, nvbench, spreadsheet
+    from runner.report import console, exports, html, markdown, nvbench
 
     verdicts = compared.verdicts if compared else verdicts_in(runs)
     differences = compared.differences if compared else None
@@ -58,22 +68,22 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
                 else markdown.render_comment(runs, verdicts, differences)
             )
         case "csv":
-            return spreadsheet.render_verdicts(compared.verdicts) if compared else spreadsheet.render_csv(runs)
+            return exports.render_verdicts(compared.verdicts) if compared else exports.render_csv(runs)
         case "html":
             return html.render_page(runs, verdicts, path.resolve().parent if path else None)
         case "junit":
             fail_on = (
                 compared.fail_on if compared else [gate for run in runs for gate in run.info.config.get("fail_on", ())]
             )
-            return junit.render_junit(runs, verdicts, fail_on)
+            return exports.render_junit(runs, verdicts, fail_on)
         case "verdicts":
             return as_json(verdicts or [], differences)
         case "nvbench":
             return nvbench.render_nvbench(runs)
         case "bencher":
-            return dashboards.render_bencher(runs)
+            return exports.render_bencher(runs)
         case "github":
-            return dashboards.render_github(runs)
+            return exports.render_github(runs)
     raise ConfigError(f"'{name}' is not a format. {suggest(name, FORMATS)}")
 
 
@@ -87,3 +97,14 @@ def write_file(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="replace", newline="")
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_report(folder: Path) -> None:
+    """report.html for a run, or for a sweep and each of its jobs."""
+    from runner.report.html import render_html
+
+    runs = open_runs(folder)
+    if open_sweep(folder):
+        for run in runs:
+            write_atomically(run.path / REPORT_FILE, render_html([run]))
+    write_atomically(folder / REPORT_FILE, render_html(runs))

@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from runner.report.canvas import STYLES, Chart, Style
 from runner.report.html import template
-from runner.report.svg import Curve, Mark, Quantity, line_chart
+from runner.report.svg import STYLES, Chart, Curve, Mark, Quantity, Style, line_chart
 from runner.report.tables import printable
 from runner.report.verdicts import format_ratio
-from runner.results.history import Shift, Trend
+from runner.results.verdicts import Shift, Trend
 from runner.units import counted, format_time
 
 _MAX_CHARTS = 200

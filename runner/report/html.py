@@ -1,29 +1,88 @@
-"""One self-contained page: no script, and nothing fetched."""
+"""One self-contained page: no script, and nothing fetched.
 
+What failed, for the top of a page.
+"""
+
+import re
 import shlex
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from runner.report.cluster import pair_maps, suspect_lines
-from runner.report.failures import find_failures, run_logs
-from runner.report.grids import grid_maps
-from runner.report.heading import outcome_counts, title
-from runner.report.means import mean_speedups
-from runner.report.plots import benchmark_charts, ratio_charts
-from runner.report.rivals import Role, find_roles
-from runner.report.roofline import roofline_charts
-from runner.report.rows import Key, Section, gather_sections, run_numbers, x_key
-from runner.report.tables import build_table, printable
+from runner.report.heatmaps import grid_maps
+from runner.report.plots import benchmark_charts, ratio_charts, roofline_charts
+from runner.report.rows import (
+    VARIANT,
+    Key,
+    Row,
+    Section,
+    gather_sections,
+    link,
+    logs_of,
+    outcome_counts,
+    run_numbers,
+    title,
+    x_key,
+)
+from runner.report.tables import build_table, explanation, mean_speedups, printable, split_lines
 from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
-from runner.report.winners import find_winners
-from runner.results.flat import flatten
+from runner.report.winners import Role, find_roles, find_winners
 from runner.results.folder import RUN_FILE, Run
+from runner.results.records import flatten
 from runner.results.verdicts import FAILING, Verdict, worst_first
 from runner.units import abridged, counted, format_time
+
+_NUMBER = re.compile(r"(ranks? \[?[\d, ]+)|-?\d[\d.,]*(?:e[-+]\d+)?")  # a rank's number is kept
+_OWN_LOGS = ("logs/job.log", "logs/build.log")
+
+
+class LogLink(NamedTuple):
+    text: str
+    href: str
+
+
+class FailedCase(NamedTuple):
+    name: str
+    lines: list[str]
+    logs: list[LogLink]
+
+
+class Failure(NamedTuple):
+    status: str
+    cases: list[FailedCase]  # whose reasons differ only in their figures
+
+
+def _case(section: Section, row: Row, page_folder: Path | None) -> FailedCase:
+    logs = [
+        LogLink(f"rank {log.rank}" if index else f"logs/{log.path.name}", link(log.path, page_folder))
+        for index, log in enumerate(logs_of(row))
+    ]
+    return FailedCase(printable(section.name_of(row)), split_lines(explanation(row.result)), logs)
+
+
+def find_failures(section: Section, page_folder: Path | None) -> list[Failure]:
+    alike = defaultdict(list)
+    for row in section.rows:
+        if row.result.failed:
+            gist = _NUMBER.sub(r"\1#", explanation(row.result))
+            alike[row.result.status, row.labels.get(VARIANT), gist].append(_case(section, row, page_folder))
+    return [Failure(status, cases) for (status, _, _), cases in alike.items()]
+
+
+def run_logs(runs: list[Run], page_folder: Path | None) -> list[LogLink]:
+    """Those of a job or of its build, where it did not end well."""
+    troubled = (run for run in runs if run.info.status != "finished")
+    return [
+        LogLink(f"{run.id}/{name}", link(path, page_folder))
+        for run in troubled
+        for name in _OWN_LOGS
+        if (path := run.file(name))
+    ]
+
 
 _MAX_METHOD_VALUES = 12
 _NAMED_CASES = 50

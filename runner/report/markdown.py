@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from runner.report.cluster import suspect_lines
-from runner.report.heading import outcome_counts, title
-from runner.report.means import HEADING, mean_speedups
-from runner.report.rows import gather_sections, run_numbers
-from runner.report.tables import Column, Note, Table, build_table, printable
+from runner.report.rows import gather_sections, outcome_counts, run_numbers, title
+from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups, printable
 from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first

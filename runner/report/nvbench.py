@@ -11,8 +11,8 @@ from typing import Any
 from runner.errors import ConfigError
 from runner.report.rows import DEVICE, HOST, Key, Row, Section, gather_sections
 from runner.report.verdicts import verdicts_in
-from runner.results.flat import as_text
 from runner.results.folder import Run
+from runner.results.records import as_text
 
 _VERSION = {"major": 1, "minor": 0, "patch": 0, "string": "1.0.0"}
 _TIME = "nv/cold/time/gpu"

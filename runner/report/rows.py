@@ -1,14 +1,24 @@
-"""The cases of one or more runs, gathered by benchmark and told apart. Every table and chart starts here."""
+"""The cases of one or more runs, gathered by benchmark and told apart. Every table and chart starts here.
 
+The heading of a page or a comment.
+
+The logs of a failed case, and how the terminal and a page point to them.
+"""
+
+import os
+import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from runner.results.folder import Run
 from runner.results.records import Metrics, Result
 from runner.results.series import Point, gather_points, speedups
+from runner.units import counted
 
 SLOW_DEVICE_RATIO = 1.25
 
@@ -149,3 +159,46 @@ def gather_sections(runs: list[Run]) -> list[Section]:
         for row in _rows(run, numbers.get(_folder_id(run))):
             rows[row.result.bench].append(row)
     return [_benchmark(name, found) for name, found in rows.items()]
+
+
+def title(runs: list[Run]) -> str:
+    if run_numbers(runs) or not runs:
+        return f"{len(run_numbers(runs))} runs"
+    return runs[0].id if len(runs) == 1 else runs[0].id.partition("/")[0]
+
+
+def outcome_counts(runs: list[Run], benchmarks: list[Section]) -> str:
+    counts = Counter(row.result.status for benchmark in benchmarks for row in benchmark.rows)
+    total = counts.total()
+    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    text = f"{counted(total, 'case')}: {parts}." if parts else "0 cases."
+    if unfinished := [run.id for run in runs if run.info.status in ("pending", "running", "interrupted")]:
+        more = f" and {len(unfinished) - 3} more" if len(unfinished) > 3 else ""
+        text += f" Not finished, so cases may be missing: {', '.join(unfinished[:3])}{more}."
+    return text
+
+
+_RANK = re.compile(r"logs/.*\.rank(\d+)\.log")
+
+
+class RankLog(NamedTuple):
+    path: Path
+    rank: int
+
+
+def logs_of(row: Row) -> list[RankLog]:
+    """Of the round that failed, with the ranks at fault first. A rank that printed nothing has none."""
+    result = row.result
+    matches = filter(None, map(_RANK.fullmatch, result.files))
+    logs = [RankLog(path, int(match[1])) for match in matches if (path := row.run.file(match[0]))]
+    return sorted(logs, key=lambda log: (log.rank not in result.culprits, log.rank))
+
+
+def typed(path: Path) -> str:
+    """Relative to the working folder, if it lies within it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def link(path: Path, page_folder: Path | None) -> str:
+    """Relative, so that it survives a move of both. Absolute for a page whose place is not known."""
+    return quote(os.fsencode(os.path.relpath(path, page_folder))) if page_folder else path.as_uri()

@@ -1,12 +1,16 @@
-"""A benchmark as a table of text with notes, which the console, Markdown and the page each lay out."""
+"""A benchmark as a table of text with notes, which the console, Markdown and the page each lay out.
+
+Each variant's speed-up over all its cases.
+"""
 
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from runner.metrics import METRICS, format_percent, format_speedup
-from runner.report.rows import DEVICE, HOST, Row, Section
+from runner.report.rows import DEVICE, HOST, RUN, Row, Section
 from runner.results.records import Result
 from runner.results.traced_calls import describe_calls
 from runner.units import abridged, counted, format_figure, format_time
@@ -259,3 +263,27 @@ def build_table(benchmark: Section, named_cases: int = _NAMED_CASES) -> Table:
         cells = [printable(row.labels.get(key, "-")) for row in rows]
         keys.append(Column(printable(key.name), cells, numeric=all(cell[:1] in "-0123456789" for cell in cells)))
     return Table(printable(benchmark.name), _facts(benchmark), keys, _columns(rows), _notes(benchmark, named_cases))
+
+
+HEADING = "Geometric mean speed-up"
+
+
+def mean_speedups(sections: list[Section]) -> list[str]:
+    """A line for each. It says how many cases have no speed-up, since leaving out the slow ones would flatter it."""
+    variants: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for section in sections:
+        for row in section.rows:
+            variant, baseline = str(row.result.axes.get("variant")), row.result.baseline
+            if baseline and variant != baseline:
+                variants[
+                    section.name + (f" (run {row.labels[RUN]})" if RUN in row.labels else ""), variant, baseline
+                ].append(row)
+    lines = []
+    for (name, variant, baseline), rows in variants.items():
+        if ratios := [row.speedup for row in rows if row.speedup]:
+            count = counted(len(rows), "case") if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)} cases"
+            if failed := sum(row.result.failed for row in rows):
+                count += f"; {failed:,} failed"
+            mean = format_speedup(statistics.geometric_mean(ratios))
+            lines.append(printable(f"{name}: {variant} is {mean} over {baseline}, in {count}"))
+    return lines

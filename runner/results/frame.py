@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from runner.metrics import RESULT_COLUMNS
-from runner.results.flat import flatten
 from runner.results.folder import Run
-from runner.results.records import Result
+from runner.results.records import Result, flatten
 from runner.units import AxisValue, Scalar
 
 if TYPE_CHECKING:

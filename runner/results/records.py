@@ -1,6 +1,9 @@
-"""The stored records of format 1. Readers ignore fields that they do not know."""
+"""The stored records of format 1. Readers ignore fields that they do not know.
 
-from collections.abc import Callable
+Nested records as one level of names and text.
+"""
+
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -247,3 +250,22 @@ class SweepInfo(Record):
 
 def case_name(bench: str, labels: dict[str, str]) -> str:
     return f"{bench}[{','.join(map('='.join, labels.items()))}]" if labels else bench
+
+
+def as_text(value: object) -> str:
+    """A value as it would be typed in YAML."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_text, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for name, value in data.items():
+        if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = as_text(value)
+    return flat

@@ -1,9 +1,12 @@
-"""Verdicts as they are stored and told."""
+"""Verdicts as they are stored and told.
+
+A case's times over many runs, and where they changed.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from runner.redaction import redact
 from runner.results.records import Record, Result
@@ -48,3 +51,34 @@ def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
 def place_of(result: Result) -> tuple[tuple[str, str], ...]:
     """The case and device that a verdict on this result has. The host is named only where there are several."""
     return (result.case, result.device), (result.case, f"{result.host}/{result.device}")
+
+
+class Sighting(NamedTuple):
+    run: str
+    commit: str | None
+    started: str | None
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Shift:
+    case: str
+    device: str
+    run: str  # the first after the change
+    commit: str | None
+    ratio: float
+    previous_run: str
+    previous_commit: str | None
+
+
+@dataclass(frozen=True)
+class Trend:
+    """One case with one definition, on one type of device."""
+
+    case: str
+    device: str
+    model: str
+    sightings: list[Sighting]
+    levels_us: list[float]  # one for each sighting
+    shifts: list[Shift]
+    began_with: str | None  # what tells it from the line of this case before it

@@ -15,11 +15,11 @@ if role == "keeper":
     keep(arguments)
 elif role == "server":
     gc.disable()  # until the imports are over, which make many objects and little garbage
-    from runner.worker.server import serve
+    from runner.worker.forkserver import serve
 
     serve(arguments[0], int(arguments[1]), int(arguments[2]))
 elif role == "rank":
-    from runner.worker.rank import run_worker
+    from runner.worker.main import run_worker
 
     run_worker(arguments[0], int(arguments[1]))
 else:

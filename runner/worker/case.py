@@ -1,4 +1,7 @@
-"""One case in one rank: build, check, time, check again, and then the passes that observe."""
+"""One case in one rank: build, check, time, check again, and then the passes that observe.
+
+Telling a case that does not compile, or does not fit its device, from one that fails.
+"""
 
 import os
 import pkgutil
@@ -10,28 +13,45 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.benchmark import parse_benchmark
+from runner.config.benchmark import TensorBenchmark, parse_benchmark
 from runner.config.schema import Profile
-from runner.config.tensors import TensorBenchmark
 from runner.dtypes import is_dtype_axis, parse_dtype
-from runner.errors import BadValue, Skip
+from runner.errors import BadValue, Skip, Unfit
 from runner.plan.kind import kind_of, runs_user_code
 from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
 from runner.results.warnings import warning
-from runner.worker.checking import tf32
-from runner.worker.checking.checker import Checked, Checker
-from runner.worker.code.loading import process_code
-from runner.worker.devices.base import Device
-from runner.worker.team import Team
-from runner.worker.threads import busy_thread
-from runner.worker.timing import CaseTiming
-from runner.worker.unfit import why_unfit
-from runner.worker.workloads.base import Workload
-from runner.worker.workloads.calling import Caller
-from runner.worker.workloads.context import Context
+from runner.worker.check import tf32
+from runner.worker.check.checker import Checked, Checker
+from runner.worker.context import Context
+from runner.worker.device import Device
+from runner.worker.distributed import Team
+from runner.worker.importer import process_code
+from runner.worker.inputs.memory import is_out_of_memory
+from runner.worker.process_state import busy_thread
+from runner.worker.timing.sampler import CaseTiming
+from runner.worker.workload import Caller, Workload
+
+# By name, since Triton need not be installed. Its interpreter has one error for all that its compiler would refuse.
+_TRITONS = {"CompilationError", "OutOfResources", "PTXASError", "InterpreterError"}
+
+
+def _is_tritons(error: BaseException) -> bool:
+    return any(kind.__name__ in _TRITONS and kind.__module__.startswith("triton") for kind in type(error).__mro__)
+
+
+def why_unfit(error: BaseException) -> str | None:
+    if isinstance(error, Unfit):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"it does not fit the device's memory: {str(error).partition('. ')[0]}"
+    if not _is_tritons(error):
+        return None
+    while error.__cause__ is not None and not getattr(error, "error_message", None):
+        error = error.__cause__
+    return f"Triton refuses it: {getattr(error, 'error_message', None) or str(error) or type(error).__name__}"
 
 
 def _checker(workload: Workload, context: Context[Any], caller: Caller) -> Checker | None:
@@ -82,7 +102,7 @@ def _time(workload: Workload, context: Context[Any], task: Task) -> tuple[Measur
 
 
 def _profile(task: Task, workload: Workload, context: Context[Any], profile: Profile) -> Measurement:
-    from runner.worker.observers.profile import run_profiled
+    from runner.worker.profiling.ranges import run_profiled
 
     caller, call = Caller(workload.timed, context), workload.timed.call
     timed = replace(workload.timed, call=lambda: caller.settle(call())) if workload.inputs else workload.timed
@@ -97,7 +117,7 @@ def _observe(task: Task, workload: Workload, context: Context[Any]) -> Observati
     """Imported only when asked for, which is how profile mode keeps CUPTI out of the process."""
     benchmark, observation = context.benchmark, Observation()
     if "counters" in task.passes:
-        from runner.worker.observers.counters import collect
+        from runner.worker.profiling.counters import collect
 
         cold = benchmark.measure.cache == "cold" or (
             benchmark.measure.cache == "auto" and (benchmark.measure.batch or 1) == 1
@@ -105,7 +125,7 @@ def _observe(task: Task, workload: Workload, context: Context[Any]) -> Observati
         counters, warnings = collect(benchmark.counters, workload.timed, context.device, cold=cold)
         observation = Observation(counters=counters, warnings=warnings)
     if "trace" in task.passes:
-        from runner.worker.observers.trace import record
+        from runner.worker.profiling.trace import record
 
         path = Path(os.environ[SCRATCH_VARIABLE]) / "trace.json"
         observation = observation.model_copy(update={"trace": record(workload, context, benchmark.trace, path)})

@@ -19,7 +19,7 @@ import torch
 
 from runner.protocol import GpuInfo, Machine
 from runner.version import __version__
-from runner.worker.building.toolkit import install_cure, no_nvcc, nvcc_paths
+from runner.worker.compile.toolkit import install_cure, no_nvcc, nvcc_paths
 
 _CUPY = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 _NVRTC = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")

@@ -6,7 +6,7 @@ import pytest
 
 from runner import api
 from runner.cli import doctor
-from runner.cli.selfcheck import RUNS, judge_counters, judge_kernels, judge_timing
+from runner.cli.doctor import RUNS, judge_counters, judge_kernels, judge_timing
 from runner.protocol import GpuInfo, Machine
 from runner.results.records import Result
 

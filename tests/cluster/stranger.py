@@ -4,14 +4,13 @@ import queue
 import socket
 import sys
 
-from runner.config.jobs import Jobs
 from runner.config.request import Request
 from runner.config.stored import dump_config
-from runner.execute import letters
-from runner.execute.agreement import Fingerprint, anchors
-from runner.execute.launchers import Launched
-from runner.execute.link import Link
-from runner.execute.signing import Signer
+from runner.config.sweep import Jobs
+from runner.launch.multinode import messages
+from runner.launch.multinode.detect import Launched
+from runner.launch.multinode.handshake import Fingerprint, anchors
+from runner.launch.multinode.transport import Link, Signer
 from runner.protocol import CaseName, Pass, Place
 
 EVERY_PROTOCOL = 3
@@ -29,15 +28,15 @@ def listen(path):
 def own_job():
     data = {"kind": "python", "call": "os.mkdir", "axes": {"name": "intruded"}, "args": ["name"]}
     (job,) = Jobs(Request(data={"bench": {"work": data}})).expand()
-    return letters.AddJob(number=0, config=dump_config(job.config), tree=None, files=Fingerprint(), anchors=anchors())
+    return messages.AddJob(number=0, config=dump_config(job.config), tree=None, files=Fingerprint(), anchors=anchors())
 
 
 def run(name):
     place = Place(rank=0, world_size=1, device="cpu", shown_device="cpu", cores=1, group="0" * 16, spans_processes=0)
     return [
-        letters.StartWorker(worker=0, name=name, spans_hosts=False),
-        letters.JoinGroup(worker=0, place=place),
-        letters.RunCase(worker=0, name=name, work=Pass(case="work")),
+        messages.StartWorker(worker=0, name=name, spans_hosts=False),
+        messages.JoinGroup(worker=0, place=place),
+        messages.RunCase(worker=0, name=name, work=Pass(case="work")),
     ]
 
 
@@ -53,8 +52,8 @@ def lead(address, port):
     }
     while True:
         letter = inbox.get()
-        if isinstance(letter, letters.Hello):
-            for order in (letters.Welcome(interface=None, paths=[], lost_after_s=30), *asked[letter.sender]):
+        if isinstance(letter, messages.Hello):
+            for order in (messages.Welcome(interface=None, paths=[], lost_after_s=30), *asked[letter.sender]):
                 link.send(letter.sender, order)
 
 
@@ -64,7 +63,7 @@ def meddle(address, port):
 
     store, signer = dist.TCPStore(address, int(port)), Signer(b"", 0)
     name = CaseName(job=0, bench="work", variant=None, values={"name": "intruded"})
-    for letter in (own_job(), *run(name), letters.Finish(code=0, reason=None)):
+    for letter in (own_job(), *run(name), messages.Finish(code=0, reason=None)):
         for line in signer.seal(1, letter.model_dump_json().encode()):
             store.queue_push("kernrig.0/1", line)
     for index in (0, 1):

@@ -7,11 +7,9 @@ import random
 import pytest
 
 from runner.config.benchmark import Pairing
-from runner.plan.pairs import pairs_of, round_robin
-from runner.plan.placement import Seat
-from runner.results.pairs import pair_tables
+from runner.plan.placement import Seat, pairs_of, round_robin
 from runner.results.records import GroupResult, RankResult, Result
-from runner.results.suspects import find_suspects
+from runner.results.suspects import find_suspects, pair_tables
 from tests.cluster.test_fleet import machine, plan
 
 

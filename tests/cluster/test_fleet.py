@@ -4,11 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.config.jobs import Jobs
 from runner.config.request import Request
+from runner.config.sweep import Jobs
 from runner.errors import ClusterError
-from runner.execute.agreement import Fingerprint, anchors, disagreement, find_copies, fingerprint, version_disagreement
-from runner.execute.fleet import share_out
+from runner.launch.fleet import share_out
+from runner.launch.multinode.handshake import (
+    Fingerprint,
+    anchors,
+    disagreement,
+    find_copies,
+    fingerprint,
+    version_disagreement,
+)
 from runner.plan.planner import plan_job
 from runner.protocol import GpuInfo, Machine
 

@@ -6,7 +6,7 @@ import pytest
 
 from runner.cli.main import COMMANDS, main
 from runner.errors import ConfigError
-from runner.execute.launchers import detect_launch, expand_nodelist
+from runner.launch.multinode.detect import detect_launch, expand_nodelist
 
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "head", "MASTER_PORT": "29500", "LOCAL_WORLD_SIZE": "2"}
 SRUN = {

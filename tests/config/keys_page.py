@@ -4,12 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from runner.config.benchmark import Benchmark
-from runner.config.json_schema import json_schema
+from runner.config.benchmark import Benchmark, TensorBenchmark, spec_of
 from runner.config.kinds import BUILT_IN_KINDS
+from runner.config.schema import json_schema
 from runner.config.settings import Settings
-from runner.config.specs import spec_of
-from runner.config.tensors import TensorBenchmark
 
 PAGE = Path(__file__).parents[2] / "docs/keys.md"
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from runner.config.benchmark import built_in_specs
 from runner.config.hints import _OTHER_WORDS, dotted_keys
 from runner.config.schema import Config
-from runner.config.specs import built_in_specs
 from runner.errors import ConfigError, suggest
 from tests.planning import jobs
 

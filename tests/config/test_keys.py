@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from runner.config.json_schema import json_schema
-from runner.config.schema import Config
+from runner.config.schema import Config, json_schema
 from tests.config.keys_page import PAGE, flattened, with_tables
 
 

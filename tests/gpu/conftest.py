@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.cli.selfcheck import RUNS
+from runner.cli.doctor import RUNS
 from tests.conftest import COMMAND, Kernrig
 
 HERE = Path(__file__).parent

@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from runner.cli.selfcheck import LEAST_BANDWIDTH_PCT
+from runner.cli.doctor import LEAST_BANDWIDTH_PCT
 from tests.conftest import describe_gpu
 from tests.support.shipped import ROOT
 

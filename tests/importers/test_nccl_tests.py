@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from runner.errors import ConfigError
 from runner.importers.files import read_files, read_log
-from runner.importers.nccl_tests import reading
+from runner.importers.nccl_tests import convert
 from runner.importers.nccl_tests.text_output import read_table
 from tests.nccl_logs import SIZES, in_place_us, json_log, out_of_place_us, rates, rounded, text_log
 
@@ -276,7 +276,7 @@ def test_among_several_logs_a_mistyped_op_is_refused_even_if_none_needs_it(tmp_p
 @pytest.mark.parametrize("names", ["a", "ab"])
 def test_a_bad_log_is_parsed_once(tmp_path, monkeypatch, names):
     parsed = []
-    monkeypatch.setattr(reading, "read_table", lambda text, name: parsed.append(name) or read_table(text, name))
+    monkeypatch.setattr(convert, "read_table", lambda text, name: parsed.append(name) or read_table(text, name))
     for name in names:
         (tmp_path / name).write_text(text_log("all_gather", old=True))
     with pytest.raises(ConfigError, match="Give --op OP"):

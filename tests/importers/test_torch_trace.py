@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from runner import api
 from runner.errors import ConfigError
-from runner.kinds.collective.operation import describe_collectives
+from runner.kinds.collective.kind import describe_collectives
 from runner.results.traces import as_json
 from tests.planning import machine, plan
 from tests.support.shipped import ROOT

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from runner.results.measurement import Measurement
-from runner.results.summary import summarise
+from runner.stats.summary import summarise
 from tests.support.shipped import ROOT
 
 pytestmark = pytest.mark.mock_gpu

@@ -12,7 +12,7 @@ GENERATED = """
 import itertools, json, torch
 from runner.errors import BadValue
 from runner.expressions import Scope
-from runner.kinds.cuda.packing import _encode
+from runner.kinds.cuda.worker import _encode
 from runner.tensor_maps import TensorMap, driver_misfits
 
 def passes(make):

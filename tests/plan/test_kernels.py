@@ -4,8 +4,8 @@ from runner.config.benchmark import parse_benchmark
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.expressions import Scope
-from runner.kinds.cuda.launches import check_kernel
-from runner.kinds.cuda.source import kernel_source
+from runner.kinds.cuda.kind import check_kernel
+from runner.kinds.cuda.spec import kernel_source
 from runner.kinds.triton.kind import check_triton_grid
 from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors

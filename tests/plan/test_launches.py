@@ -7,10 +7,10 @@ import pytest
 from runner.config.benchmark import parse_benchmark
 from runner.errors import BadValue, ConfigError
 from runner.expressions import Scope
-from runner.kinds.cuda.launches import check_kernel
-from runner.kinds.cuda.source import kernel_source
+from runner.kinds.cuda.kind import check_kernel
+from runner.kinds.cuda.spec import kernel_source
 from runner.plan.shapes import describe_tensors
-from runner.worker.building.builder import signature_of
+from runner.worker.compile.builder import signature_of
 from tests.planning import config
 
 pytest.importorskip("cuda.bindings.nvrtc")

@@ -5,13 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config.tensors import Tensor
+from runner.config.benchmark import Tensor
 from runner.dtypes import DTYPES
 from runner.errors import BadValue
 from runner.expressions import NeedsData, Scope
-from runner.plan.shapes import describe_tensor
-from runner.plan.tensor_info import TensorInfo
-from runner.worker.workloads.bits import native
+from runner.plan.shapes import TensorInfo, describe_tensor
+from runner.worker.inputs.bits import native
 
 small = st.integers(-3, 4)
 bound = st.one_of(st.just(""), small.map(str))

@@ -6,9 +6,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from runner.errors import ConfigError
+from runner.report.exports import render_csv
 from runner.report.markdown import render_markdown
 from runner.report.nvbench import render_nvbench
-from runner.report.spreadsheet import render_csv
 from runner.results.folder import Samples
 from runner.results.writer import RunWriter
 from tests.folders import all_reduce, make_run, result

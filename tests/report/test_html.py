@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from runner.commands.publishing import write_report
 from runner.errors import StorageError
+from runner.report.formats import write_report
 from runner.report.html import render_html
 from runner.report.plots import series_plot
 from runner.results.series import gather_series
@@ -69,7 +69,8 @@ def test_an_unfinished_run_says_so(tmp_path):
 def test_the_end_of_a_run_imports_nothing_heavy(tmp_path):
     script = """
 import sys, pathlib, runner.report.console
-from runner.commands.publishing import Mlflow, Publisher, open_runs, write_report
+from runner.mlflow.publisher import Mlflow, Publisher
+from runner.report.formats import open_runs, write_report
 folder = pathlib.Path(sys.argv[1])
 write_report(folder)
 publisher = Publisher(Mlflow(enabled=False), folder.parent)

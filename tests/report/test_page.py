@@ -7,9 +7,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from runner.commands.publishing import write_report
 from runner.report.console import print_tables
-from runner.report.formats import render, write_file
+from runner.report.formats import render, write_file, write_report
 from runner.report.html import render_html, render_page
 from runner.results.records import Suspect
 from runner.results.verdicts import Verdict

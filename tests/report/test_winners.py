@@ -2,9 +2,8 @@
 
 import pytest
 
-from runner.report.rivals import find_roles
 from runner.report.rows import gather_sections
-from runner.report.winners import find_winners
+from runner.report.winners import find_roles, find_winners
 from tests.folders import make_run, make_sweep, result
 
 CHECKED = {"tensors": {"x": {"shape": ["n"]}}, "check": {"expect": {"result": "x.sum()"}}}

@@ -1,14 +1,13 @@
 """The check of a case, made in the test's own process."""
 
 from runner.config.benchmark import parse_benchmark
-from runner.worker.checking.checker import Checker
-from runner.worker.devices.base import Timed
-from runner.worker.devices.cpu import CpuDevice
-from runner.worker.team import Team
-from runner.worker.workloads.base import Workload
-from runner.worker.workloads.calling import Caller
-from runner.worker.workloads.context import Context
-from runner.worker.workloads.tensors import Inputs
+from runner.worker.check.checker import Checker
+from runner.worker.context import Context
+from runner.worker.device import Timed
+from runner.worker.distributed import Team
+from runner.worker.inputs.tensors import Inputs
+from runner.worker.timing.cpu import CpuDevice
+from runner.worker.workload import Caller, Workload
 
 
 def inputs_of(tensors, check=None, seed=0):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from runner.worker.devices.gpu import GATE_TIMEOUT_S, Activity, NoGate, Reading
+from runner.worker.timing.gpu import GATE_TIMEOUT_S, Activity, NoGate, Reading
 
 EVENT_US = 1.5  # what two events read with nothing between them
 COOL = Reading(1980, 2619, 300.0, 50, 1980, 0)

@@ -7,8 +7,8 @@ import torch
 
 from runner.protocol import GpuInfo
 from runner.worker import probe
-from runner.worker.devices import cuda
-from runner.worker.devices.timers import GpuTimer
+from runner.worker.timing import cuda
+from runner.worker.timing.gpu_timers import GpuTimer
 from tests.support.simulated_gpu import CAPPED, SimulatedGpu
 
 PEAK_BYTES_PER_S = 1e12

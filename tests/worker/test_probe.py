@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from runner.worker import probe
-from runner.worker.devices.nvml import count_others
 from runner.worker.probe import Driver, explain_unused, has_code_for
+from runner.worker.timing.nvml import count_others
 
 DRIVER = Driver("570.86", 12080, ("NVIDIA H100",) * 2)
 

@@ -1,16 +1,180 @@
-"""Planning a `collective` benchmark, and its rates."""
+"""Planning a `collective` benchmark, and its rates.
 
-from collections.abc import Mapping
-from typing import Any
+What a collective case does, from its axes. The planner and the ranks both go by this.
 
-from runner.collectives import OPS, bandwidths
-from runner.kinds.collective.companion import companion_names
-from runner.kinds.collective.operation import buffer_bytes, describe_collectives, why_not
+The one case of the benchmark that runs beside a collective.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from runner.collectives import OPS, Layout, bandwidths, chunk_count, layout, unsupported
+from runner.config.benchmark import Benchmark
+from runner.dtypes import Dtype, is_dtype_axis, parse_dtype
+from runner.errors import BadValue, shorten
+from runner.expressions import Scope, whole_number
 from runner.kinds.collective.spec import CollectiveBenchmark
+from runner.plan.grid import build_grid
 from runner.plan.kind import Examination, Kind, Needs, Site, kind_of
+from runner.plan.shapes import derive_names
 from runner.protocol import Source
 from runner.results.records import Metrics
-from runner.results.summary import Waiting
+from runner.stats.summary import Waiting
+
+
+class Collective(NamedTuple):
+    op: str
+    members: tuple[int, ...]  # this and all other ranks are numbered in the world
+    subgroup: bool
+    root: int
+    dtype: Dtype
+    reduction: str
+    layout: Layout
+    overlap: bool
+    straggler: int | None
+    stride: int = 1  # sendrecv sends to the member that is so many further on
+    counts: tuple[tuple[int, ...], ...] = ()  # with weights, the elements that each member sends to each
+
+
+def _ranks(scope: Scope, expression: Any, world_size: int, key: tuple[str, ...]) -> list[int]:
+    """A group that works out as null has no ranks here, and is the whole world."""
+    try:
+        if (found := scope.evaluate(expression)) is None and key == ("group",):
+            return []
+        ranks = [whole_number(rank, expression) for rank in (found if isinstance(found, list | tuple) else [found])]
+        if not ranks or len(set(ranks)) < len(ranks):
+            raise BadValue(f"{shorten(ranks)} must name at least one rank, and each only once")
+        if max(ranks) >= world_size:
+            raise BadValue(
+                f"there is no rank {max(ranks)} in a world of {world_size}. Leave such cases out with `where`"
+            )
+    except BadValue as error:
+        raise BadValue(str(error), key) from None
+    return ranks
+
+
+def _split(expression: Any, names: Mapping[str, Any], hosts: Sequence[int]) -> list[tuple[int, ...]]:
+    groups: dict[object, list[int]] = defaultdict(list)
+    before: Counter[int] = Counter()
+    for rank in range(names["world_size"]):
+        host = hosts[rank] if rank < len(hosts) else 0  # a case that is skipped has no seats
+        try:
+            value = Scope({**names, "rank": rank, "local_rank": before[host], "host": host}).evaluate(expression)
+        except BadValue as error:
+            raise BadValue(f"{error} (for rank {rank})", ("split",)) from None
+        groups[tuple(map(str, value)) if isinstance(value, list | tuple) else value].append(rank)
+        before[host] += 1
+    return [tuple(ranks) for ranks in groups.values()]
+
+
+def _weight(expression: Any, names: Mapping[str, Any], source: int, target: int) -> float:
+    try:
+        weight = Scope({**names, "src": source, "dst": target}).evaluate(expression)
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+            raise BadValue(f"{shorten(weight)} is no number of 0 or more")
+    except BadValue as error:
+        raise BadValue(f"{error} (from rank {source} to rank {target})", ("weights",)) from None
+    return weight
+
+
+def _weighted(even: Collective, expression: Any, names: Mapping[str, Any]) -> Collective:
+    """As in nccl-tests' alltoallv, the size is that of the largest buffer on any rank."""
+    counts, element_bytes = [], even.dtype.size_bytes
+    for source in even.members:
+        weights = [Fraction(_weight(expression, names, source, target)) for target in even.members]
+        whole = sum(weights) or 1
+        counts.append(tuple(chunk_count(int(names["size"] * weight / whole), element_bytes) for weight in weights))
+    largest = max(map(sum, (*counts, *zip(*counts, strict=True))))
+    return even._replace(layout=Layout(largest, largest * element_bytes), counts=tuple(counts))
+
+
+def _root(members: tuple[int, ...], names: Mapping[str, Any], is_split: bool) -> int:
+    if not OPS[names["op"]].rooted or names["root"] == 0:  # the default, also in a subgroup without rank 0
+        return members[0]
+    root = _ranks(Scope(names), names["root"], names["world_size"], ("axes", "root"))[0]
+    if is_split and root < len(members):
+        return members[root]
+    if is_split:
+        raise BadValue(f"with `split`, root counts within each group, so it is below {len(members)}", ("axes", "root"))
+    if root not in members:
+        raise BadValue(f"the root {root} is not in the group {list(members)}", ("axes", "root"))
+    return root
+
+
+def describe_collectives(
+    benchmark: CollectiveBenchmark, names: Mapping[str, Any], hosts: Sequence[int]
+) -> list[Collective]:
+    """One for each group that runs. `hosts` has the number of each rank's host."""
+    op, world_size, scope, dtype = names["op"], names["world_size"], Scope(names), parse_dtype(names["dtype"])
+    groups, is_split = [tuple(range(world_size))], benchmark.split is not None
+    chosen = _ranks(scope, benchmark.group, world_size, ("group",))
+    if is_split:
+        groups = _split(benchmark.split, names, hosts)
+    elif chosen:
+        groups = [tuple(sorted(chosen))]
+    straggler = None
+    if benchmark.straggler is not None:
+        straggler = _ranks(scope, benchmark.straggler.rank, world_size, ("straggler", "rank"))[0]
+        if not any(straggler in members for members in groups):
+            raise BadValue(f"rank {straggler} takes no part in the op, so it cannot be late", ("straggler", "rank"))
+    if benchmark.beside and names["overlap"]:
+        raise BadValue("`beside` waits for each call together with its kernel, so overlap must be false", ("beside",))
+    found = []
+    for members in groups:
+        even = Collective(
+            op,
+            members,
+            subgroup=is_split or bool(chosen),
+            root=_root(members, names, is_split),
+            dtype=dtype,
+            reduction=names["reduce"],
+            layout=Layout(0, 0) if op == "barrier" else layout(op, names["size"], dtype.size_bytes, len(members)),
+            overlap=names["overlap"] or bool(benchmark.beside),
+            straggler=straggler,
+            stride=len(members) // 2 if benchmark.pairs else 1,
+        )
+        found.append(even if benchmark.weights is None else _weighted(even, benchmark.weights, names))
+    return found
+
+
+def buffer_bytes(collective: Collective) -> int:
+    """A rank's buffers, and the check's flag for each element."""
+    buffers = 1 if OPS[collective.op].in_place else 2
+    return collective.layout.size_bytes * buffers + collective.layout.size_bytes // collective.dtype.size_bytes
+
+
+def why_not(collective: Collective, backend: str, on_gpu: bool, capability: int) -> str | None:
+    op, ranks = collective.op, len(collective.members)
+    if backend == "gloo" and op == "sendrecv" and (on_gpu or ranks == 1):
+        return "gloo cannot send GPU tensors" if on_gpu else "gloo cannot send from a rank to itself"
+    if backend == "nccl" and ranks == 1 and OPS[op].in_place:
+        return f"nccl's {op} does nothing on one rank, so it has no bandwidth"
+    if collective.counts and not collective.layout.count:
+        return "every share rounds to nothing: each needs a weight above 0, and at least 16 bytes"
+    if op != "barrier" and collective.layout.count == 0:
+        smallest = 16 * ranks if OPS[op].split else collective.dtype.size_bytes
+        return f"the size rounds to nothing: this {op} needs at least {smallest} bytes"
+    return unsupported(op, backend, collective.dtype, collective.reduction, capability)
+
+
+def companion_names(companion: Benchmark, names: Mapping[str, Any]) -> dict[str, Any]:
+    """`names` are the collective's. They choose among the values of an axis that both have."""
+    grid, machine = build_grid(companion, names["device_type"], 1), ("device_type", "sm_count")
+    cases = []
+    for row in grid.rows():
+        values = {name: parse_dtype(value) if is_dtype_axis(name) else value for name, (value, _) in row.items()}
+        own = derive_names(companion, {**values, "variant": None, **{name: names[name] for name in machine}})
+        if companion.where is None or Scope({"device_name": "", "hosts": 1, **own}).holds(companion.where):
+            cases.append(own)
+    varied = [name for name in grid.names if any(case[name] != cases[0][name] for case in cases)]
+    cases = [case for case in cases if all(names.get(name, case[name]) == case[name] for name in varied)]
+    if len(cases) != 1:
+        cure = f" Give it one value of {', '.join(varied)}, or give the collective that axis too" if varied else ""
+        raise BadValue(f"the benchmark beside it must have one case, and has {len(cases)}.{cure}", ("beside",))
+    return cases[0]
 
 
 class CollectiveKind(Kind[CollectiveBenchmark]):

@@ -13,18 +13,16 @@ import torch
 import torch.distributed as dist
 
 from runner.collectives import OPS
-from runner.kinds.collective.calls import Operation
-from runner.kinds.collective.companion import companion_names
-from runner.kinds.collective.operation import Collective, describe_collectives
-from runner.kinds.collective.patterns import Pattern, fill, first_mismatch
+from runner.kinds.collective.calls import Operation, Pattern, fill, first_mismatch
+from runner.kinds.collective.kind import Collective, companion_names, describe_collectives
 from runner.kinds.collective.spec import CollectiveBenchmark
 from runner.plan.kind import kind_of
 from runner.results.records import Method
 from runner.results.warnings import size_warnings
-from runner.worker.devices.base import Timed
-from runner.worker.team import Team
-from runner.worker.workloads.base import Workload, call_once
-from runner.worker.workloads.context import Context
+from runner.worker.context import Context
+from runner.worker.device import Timed
+from runner.worker.distributed import Team
+from runner.worker.workload import Workload, call_once
 
 BACK_TO_BACK = 20  # nccl-tests' iterations
 _IN_PARTS = "it waits for an asynchronous operation in each call"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from runner.dtypes import DTYPES, parse_dtype
 from runner.errors import BadValue, Unfit, shorten, suggest
 from runner.expressions import NeedsData, Scope
-from runner.kinds.cuda.source import split_entry
-from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark
+from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark, split_entry
 from runner.protocol import CType, Signature
 from runner.tensor_maps import MAP_BYTES, MAP_TYPES, TensorMap, offset_bytes
 

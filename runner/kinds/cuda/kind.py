@@ -1,17 +1,151 @@
-"""Planning a `cuda` benchmark."""
+"""Planning a `cuda` benchmark.
 
-from collections.abc import Mapping
+A kernel's launch, and whether the compiled kernel and its architecture allow it.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from runner.expressions import Scope, names_in
-from runner.kinds.compiled import with_headers
-from runner.kinds.cuda.launches import check_kernel
-from runner.kinds.cuda.source import kernel_source
-from runner.kinds.cuda.spec import CudaBenchmark
+from runner.errors import BadValue, Unfit, shorten
+from runner.expressions import NeedsData, Scope, names_in
+from runner.kinds.compiled import check_built, with_headers
+from runner.kinds.cuda.arguments import Part, argument_parts, every_part, variable_parts
+from runner.kinds.cuda.spec import CudaBenchmark, kernel_source
+from runner.kinds.launch import Dims, Launch, dimensions
 from runner.plan.kind import Needs, TensorKind
-from runner.protocol import KernelSource, Signature
-from runner.results.warnings import CaseWarning
+from runner.plan.shapes import TensorInfo
+from runner.protocol import KernelSource, Limits, Signature
+from runner.results.warnings import CaseWarning, warning
+from runner.tensor_maps import FIRST_CAPABILITY, TensorMap, driver_misfits, refuse_misfits
+
+_MAX_CLUSTER_BLOCKS = 16
+_FIRST_WITH_CLUSTERS = 90
+_REGISTERS = 65536  # of a block, and of an SM, whose four schedulers have a quarter each
+# The most that a block may ask for, from the CUDA C++ Programming Guide's table of compute capabilities.
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+
+class Geometry(NamedTuple):
+    grid: Dims
+    block: Dims
+    shared_bytes: int
+    cluster: Dims | None = None
+    cooperative: bool = False
+
+
+def geometry(launch: Launch, scope: Scope) -> Geometry:
+    block, grid = dimensions(scope, launch.block, "block"), dimensions(scope, launch.grid, "grid")
+    cluster = None if launch.cluster is None else dimensions(scope, launch.cluster, "cluster")
+    try:
+        shared_bytes = scope.whole(launch.shared)
+    except BadValue as error:
+        raise BadValue(str(error), key=("launch", "shared")) from None
+    if not isinstance(cooperative := scope.evaluate(launch.cooperative), bool):
+        raise BadValue(f"{shorten(launch.cooperative)} is neither true nor false", key=("launch", "cooperative"))
+    if cluster:
+        _check_divides(grid, cluster)
+    return Geometry(grid, block, shared_bytes, cluster, cooperative)
+
+
+def _check_divides(grid: Dims, cluster: Dims) -> None:
+    for axis, blocks, size in zip("xyz", grid, cluster, strict=True):
+        if blocks % size:
+            raise Unfit(
+                f"grid.{axis} is {blocks:,}, which a cluster of {size} does not divide. Round it up to a multiple",
+                key=("launch", "grid"),
+            )
+
+
+def _check_cluster(launch: Geometry, limits: Limits) -> None:
+    key = ("launch", "cluster")
+    if launch.cluster and limits.cluster and launch.cluster != limits.cluster:
+        raise Unfit(f"the kernel's __cluster_dims__ are {list(limits.cluster)}, not {list(launch.cluster)}", key)
+    if not (cluster := launch.cluster or limits.cluster):
+        if limits.needs_cluster:
+            raise BadValue("the kernel is declared with __cluster_dims__(), so it needs launch.cluster", ("launch",))
+        return
+    if limits.capability < _FIRST_WITH_CLUSTERS:
+        raise Unfit(f"clusters need sm_{_FIRST_WITH_CLUSTERS} or later, and this is sm_{limits.capability}", key)
+    if math.prod(cluster) > (most := limits.max_cluster_blocks or _MAX_CLUSTER_BLOCKS):
+        whose = "the kernel's __launch_bounds__ allow" if limits.max_cluster_blocks else "CUDA allows"
+        raise Unfit(f"the cluster has {math.prod(cluster)} blocks, but {whose} {most} at most", key)
+    _check_divides(launch.grid, cluster)
+
+
+def _check_block(launch: Geometry, limits: Limits, registers: int) -> None:
+    threads, key = math.prod(launch.block), ("launch", "block")
+    if limits.max_threads and threads > limits.max_threads:
+        raise Unfit(
+            f"the block has {threads} threads, but the kernel's __launch_bounds__ allow {limits.max_threads}", key
+        )
+    warp_registers = 256 * math.ceil(max(1, registers) / 8)  # they are handed out 256 at a time
+    if threads > (most := 32 * 4 * (_REGISTERS // 4 // warp_registers)):
+        raise Unfit(
+            f"the block has {threads} threads, but at {registers} registers a thread only {most} fit. "
+            "Use a smaller block, or cap the registers with -maxrregcount in `options`",
+            key,
+        )
+
+
+def _check_limits(launch: Geometry, limits: Limits, resources: dict[str, int]) -> None:
+    _check_block(launch, limits, resources["registers"])
+    _check_cluster(launch, limits)
+    if (most_kib := _SHARED_KIB.get(limits.capability)) and resources["shared_bytes"] > 1024 * most_kib:
+        raise Unfit(
+            f"the block needs {resources['shared_bytes']:,} bytes of shared memory, but sm_{limits.capability} has "
+            f"{1024 * most_kib:,} at most",
+            key=("launch", "shared"),
+        )
+    if limits.always_syncs_grid and not launch.cooperative:
+        raise BadValue("the kernel calls grid.sync(), which needs `cooperative: true` in `launch`", key=("launch",))
+
+
+def _check_maps(parts: Iterable[Part], signature: Signature, key: str) -> None:
+    for part in every_part(parts):
+        if isinstance(part.value, TensorMap):
+            if signature.capability < FIRST_CAPABILITY:
+                raise Unfit(
+                    f"tensor maps need sm_{FIRST_CAPABILITY} or later, and this is sm_{signature.capability}", (key,)
+                )
+            if isinstance(tensor := part.value.tensor, TensorInfo) and tensor.place == "cpu":
+                raise BadValue("the GPU cannot reach a tensor with `device: cpu` through a tensor map", (key,))
+            refuse_misfits(driver_misfits(part.value), (key,))
+
+
+def check_kernel(
+    benchmark: CudaBenchmark, scope: Scope, signature: Signature | None
+) -> tuple[dict[str, int] | None, tuple[CaseWarning, ...]]:
+    """Raise BadValue for a call that cannot be right. What needs the tensors' values is left to the worker.
+
+    Gives what the kernel uses with this launch, and what is allowed but probably a mistake.
+    """
+    if signature is not None:
+        check_built(signature, "source" if benchmark.source else "code")
+        _check_maps(chain(*argument_parts(benchmark, scope, signature)), signature, "args")
+        if benchmark.globals:
+            _check_maps(chain(*variable_parts(benchmark, scope, signature).values()), signature, "globals")
+    launch = None
+    with suppress(NeedsData):
+        launch = geometry(benchmark.launch, scope) if benchmark.launch else None
+    if signature is None:
+        return None, ()
+    notes = [warning("unfilled_constant", name=name) for name in signature.unfilled]
+    notes += [warning("unused_macro", name=name) for name in signature.unused_macros]
+    if signature.limits is None:
+        return None, tuple(notes)
+    resources = dict(signature.resources)
+    if launch is not None:
+        resources["shared_bytes"] += launch.shared_bytes
+        _check_limits(launch, signature.limits, resources)
+        if signature.limits.syncs_grid and not launch.cooperative:
+            notes.append(warning("may_sync_grid"))
+        if signature.limits.uses_dynamic_shared and not launch.shared_bytes:
+            notes.append(warning("no_dynamic_shared"))
+    return resources, tuple(notes)
 
 
 class CudaKind(TensorKind[CudaBenchmark]):

@@ -1,7 +1,13 @@
-"""The `python` kind: a torch op, a module or any function."""
+"""The `python` kind: a torch op, a module or any function.
+
+torch.compile for one case, and whether what was timed is the compiled code.
+
+The backward pass of a call, alone or with the forward one.
+"""
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,29 +16,122 @@ import torch
 
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import Scope
-from runner.kinds.python.compiling import Compilation
-from runner.kinds.python.gradients import Passes, refuse_derived, require_gradients
+from runner.kinds.python.inputs import MadeInputs
 from runner.kinds.python.kind import extension_source
-from runner.kinds.python.made import MadeInputs
 from runner.kinds.python.spec import WEIGHTS, PythonBenchmark
-from runner.worker.code.loading import process_code
-from runner.worker.devices.base import Timed
-from runner.worker.workloads.arrays import hand_over
-from runner.worker.workloads.base import Workload, in_turn
-from runner.worker.workloads.bits import native
-from runner.worker.workloads.calling import NEVER_RUNS
-from runner.worker.workloads.context import Context
-from runner.worker.workloads.modules import (
-    Arguments,
-    as_arguments,
-    bind,
-    declared,
-    make_module,
-    offered_names,
-    weights_of,
-)
-from runner.worker.workloads.tensors import Inputs
-from runner.worker.workloads.upstream import Upstream
+from runner.results.records import Method
+from runner.results.warnings import CaseWarning, warning
+from runner.worker import torch_internals
+from runner.worker.context import Context
+from runner.worker.device import Timed
+from runner.worker.importer import process_code
+from runner.worker.inputs.bits import native
+from runner.worker.inputs.modules import Arguments, as_arguments, bind, declared, make_module, offered_names, weights_of
+from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
+from runner.worker.inputs.views import hand_over
+from runner.worker.workload import NEVER_RUNS, Workload, in_turn
+
+
+class Compilation:
+    def __init__(self, mode: str, exits: ExitStack) -> None:
+        self._mode = mode
+        torch.compiler.reset()
+        torch_internals.clear_compile_counts()
+        exits.enter_context(torch_internals.without_graph_caches())
+        self._compiles_before_timing = 0
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Nothing is compiled before the first call."""
+        compiled: Callable[..., Any] = torch.compile(function, mode=self._mode)
+        return compiled
+
+    def begin_timing(self) -> None:
+        self._compiles_before_timing = torch_internals.compile_counts().compiles
+
+    def method(self) -> Method:
+        counts = torch_internals.compile_counts()
+        return {"compile": self._mode, "graphs": counts.graphs, "graph_breaks": counts.breaks}
+
+    def warnings(self) -> list[CaseWarning]:
+        counts, found = torch_internals.compile_counts(), []
+        if again := counts.compiles - self._compiles_before_timing:
+            found.append(warning("recompiled", count=again))
+        if counts.hit_limit:
+            found.append(warning("ran_eagerly", why="it was recompiled until torch gave up"))
+        elif not counts.graphs:
+            found.append(warning("ran_eagerly", why="torch.compile found no graph in it"))
+        elif counts.given_up:
+            found.append(warning("ran_eagerly", why="torch.compile gave up on a function in it"))
+        return found
+
+
+def require_gradients(inputs: Inputs, benchmark: PythonBenchmark) -> None:
+    """Those that were asked for, or else of every floating tensor that the code is given."""
+    names = [name for name in inputs.tensors if not name.startswith(WEIGHTS_PREFIX)]
+    if any(inputs.tensors[name].requires_grad for name in names):
+        return
+    if benchmark.args or (benchmark.kwargs and not benchmark.inputs):
+        names = list(inputs.reads([benchmark.args, benchmark.kwargs]))
+    refused = {name for name, tensor in benchmark.tensors.items() if tensor.requires_grad is False}
+    inputs.require_gradients(name for name in names if name not in refused)
+
+
+def refuse_derived(inputs: Inputs) -> None:
+    for name, tensor, _ in inputs.scope.copies():
+        if tensor.requires_grad:
+            raise BadValue(
+                f"the backward pass of the argument {name} would be timed with the code's. "
+                f"Make it a tensor of its own, with `value: {name}`"
+            )
+
+
+def _leaves_of(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """They include weights that only the code knows of."""
+    nodes = [output.grad_fn for output in outputs if output.grad_fn]
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        found = {earlier for earlier, _ in node.next_functions if earlier} - seen
+        seen |= found
+        nodes += found
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+class Passes:
+    """Each backward pass has a forward pass of its own, since it may free or overwrite what that has saved."""
+
+    def __init__(self, forward: Callable[[], Any], upstream: Upstream) -> None:
+        self._forward, self._upstream = forward, upstream
+        self._leaves: list[torch.Tensor] | None = None
+        self._ready: tuple[Any, Start] | None = None
+
+    def clear(self) -> None:
+        """Gradients do not pile up."""
+        self._ready = None
+        for leaf in self._leaves or ():
+            leaf.grad = None
+
+    def forward(self) -> None:
+        self.clear()
+        try:
+            result = self._forward()
+        except RuntimeError as error:
+            if "leaf Variable" not in str(error):
+                raise
+            cure = "Work on a clone of it, or give `requires_grad: false` to a declared tensor"
+            raise BadValue(f"the code writes to an input that is to have a gradient. {cure}") from error
+        self._ready = (result, self._upstream.start(result))
+        if self._leaves is None:
+            self._leaves = _leaves_of(self._ready[1][0])
+
+    def finish(self) -> Any:
+        """The backward pass, and first the forward one unless that has been made. Gives the forward one's result."""
+        if self._ready is None:
+            self.forward()
+        assert self._ready is not None
+        (result, (outputs, gradients)), self._ready = self._ready, None
+        torch.autograd.backward(outputs, gradients)
+        return result
+
 
 _NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
 
@@ -60,7 +159,7 @@ def _callable(function: Any, key: str) -> Callable[..., object]:
 
 
 def _from_extension(context: Context[PythonBenchmark]) -> Any:
-    from runner.worker.building import builder, extension
+    from runner.worker.compile import builder, extension
 
     source = extension_source(context.benchmark, getattr(context.device, "capability", None))
     return extension.load_function(source, builder.build(source))

@@ -10,16 +10,15 @@ import torch
 from runner.errors import BadValue, Unfit
 from runner.expressions import Scope, names_in
 from runner.kinds.launch import Dims, dimensions
-from runner.kinds.triton.kind import check_descriptor
-from runner.kinds.triton.spec import TritonBenchmark
+from runner.kinds.triton.kind import TritonBenchmark, check_descriptor
 from runner.results.records import Metrics
 from runner.tensor_maps import TensorMap, replace_maps
-from runner.worker.devices.base import Timed
-from runner.worker.unfit import why_unfit
-from runner.worker.workloads.base import Workload
-from runner.worker.workloads.bits import native
-from runner.worker.workloads.context import Context
-from runner.worker.workloads.tensors import Inputs
+from runner.worker.case import why_unfit
+from runner.worker.context import Context
+from runner.worker.device import Timed
+from runner.worker.inputs.bits import native
+from runner.worker.inputs.tensors import Inputs
+from runner.worker.workload import Workload
 
 _AS_DESCRIPTOR = re.compile(r"\b(\w+)\.(?:load\(|store\(\s*\[)")  # a pointer has no load, and stores no list
 

@@ -1,0 +1,1 @@
+"""Comparing two versions of code: `ab`, `bisect`, `compare` and `history`."""

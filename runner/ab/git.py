@@ -1,0 +1,119 @@
+"""Asking a repository, and never changing it."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.errors import ConfigError
+from runner.launch.runtime import kept
+
+# A hook of git's has these set for the repository that runs it.
+_OF_ONE_REPOSITORY = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_PREFIX",
+    "GIT_OBJECT_DIRECTORY",
+)
+
+
+class GitError(ConfigError):
+    """What git printed."""
+
+
+def plain_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
+
+
+def git(
+    folder: Path, *words: str | Path, feed: str = "", env: Mapping[str, str] | None = None, is_long: bool = False
+) -> str:
+    """`is_long` is for a command that can run filters or fetch, which must not go on once kernrig has ended."""
+    command = ["git", "--no-optional-locks", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *words]
+    try:
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        variables = {**plain_environment(), **(env or {})}
+        with subprocess.Popen(kept(command) if is_long else command, cwd=folder, env=variables, **pipes) as process:
+            try:
+                output, errors = process.communicate(os.fsencode(feed))
+            finally:
+                process.terminate()
+    except OSError as error:
+        raise GitError(f"cannot run git: {error.strerror}") from None
+    if process.returncode:
+        raise GitError(f"git failed in {folder}: {errors.decode(errors='replace').strip()}")
+    return os.fsdecode(output).removesuffix("\n")
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    @classmethod
+    def holding(cls, folder: Path) -> "Repository":
+        try:
+            return cls(Path(git(folder, "rev-parse", "--show-toplevel")).resolve())
+        except GitError as error:
+            if "not a git repository" not in str(error):
+                raise
+            raise ConfigError(f"{folder} is in no git repository, so it has no revisions") from None
+
+    def is_shallow(self) -> bool:
+        return git(self.root, "rev-parse", "--is-shallow-repository") == "true"
+
+    def find(self, revision: str) -> str | None:
+        try:
+            return git(self.root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        except GitError:
+            return None
+
+    def _how_to_get(self, revision: str) -> str:
+        remotes = git(self.root, "remote").split()
+        remote = "origin" if "origin" in remotes or not remotes else remotes[0]
+        if self.find(f"{remote}/{revision}"):
+            return f"Did you mean git:{remote}/{revision}?"
+        if not self.is_shallow():
+            return "See `git branch --all` and `git tag`."
+        name = revision.removeprefix(f"{remote}/")
+        if set("~^@") & set(name) or not set(name) - set("0123456789abcdef"):
+            branches = f"'+refs/heads/*:refs/remotes/{remote}/*'"
+            return f"It is a shallow clone. Mend that with: git fetch --unshallow {remote} {branches}"
+        local = f"refs/remotes/{revision}" if name != revision else name
+        return f"It is a shallow clone. Mend that with: git fetch --depth=1 {remote} {name}:{local}"
+
+    def commit(self, revision: str) -> str:
+        if not (found := self.find(revision)):
+            raise ConfigError(f"{self.root} has no revision '{revision}'. {self._how_to_get(revision)}")
+        return found
+
+    def renamed_since(self, commit: str) -> dict[str, str]:
+        """Each file's name in the working tree, with the one that it had then."""
+        words = git(self.root, "diff-index", "-z", "--name-status", "--find-renames", "--diff-filter=R", commit, "--")
+        fields = words.split("\0")
+        return dict(zip(fields[2::3], fields[1::3], strict=True))
+
+    def subject(self, commit: str) -> str:
+        return git(self.root, "log", "-1", "--no-show-signature", "--format=%h %s", commit)
+
+    def parents(self, commit: str) -> list[str]:
+        return git(self.root, "rev-parse", f"{commit}^@").split()
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return not git(self.root, "rev-list", "-1", older, f"^{newer}")
+
+    def between(self, good: Iterable[str], bad: str) -> list[str]:
+        """The commits that `bad` has and no good one has. Those that halve them best come first."""
+        listed = git(self.root, "rev-list", "--bisect-all", bad, *(f"^{commit}" for commit in good))
+        return [line.split()[0] for line in listed.splitlines()]
+
+    def order_of(self, commits: Iterable[str]) -> dict[str, int] | None:
+        """A number for each that is higher than its ancestors'. None unless it has them all."""
+        try:
+            listed = git(self.root, "rev-list", "--date-order", "--reverse", "--stdin", feed="\n".join(commits) + "\n")
+        except GitError:
+            return None
+        return {commit: number for number, commit in enumerate(listed.split())}

@@ -1,1 +1,0 @@
-"""Verdicts on whether something got slower."""

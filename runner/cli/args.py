@@ -1,0 +1,199 @@
+"""What the commands share in reading their arguments.
+
+The subcommands: the module of each, and its line in the help.
+
+The arguments that describe a run, which `plan` and `ab` take too.
+
+The files that `-o` names.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from runner.config.request import Request
+from runner.errors import ConfigError, did_you_mean, likely, suggest
+
+# Each is imported only when it is used, which keeps `--help` and config errors quick.
+COMMANDS = {
+    "plan": ("plan", "validate and list the cases; measure nothing"),
+    "list": ("list_", "the built-in benchmarks and suites"),
+    "resume": ("resume", "finish a run that was cut short"),
+    "ab": ("ab", "run two sides interleaved, and say whether B is slower"),
+    "compare": ("compare", "verdicts from two stored runs"),
+    "history": ("history", "follow each case over the stored runs, and name its changes"),
+    "bisect": ("bisect", "find the first commit that is slower"),
+    "report": ("report", "show or export stored runs"),
+    "import": ("import_", "make a run from nccl-tests output"),
+    "ui": ("ui", "start MLflow's UI and print the link to the curves"),
+    "sync": ("sync", "bring MLflow up to date from run folders"),
+    "doctor": ("doctor", "what this machine can do, and what is missing"),
+}
+
+
+if TYPE_CHECKING:
+    from runner.config.schema import Mlflow
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags may stand anywhere. Everything else is gathered in `words`."""
+
+    def __init__(self, command: str, usage: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            prog=f"kernrig {command}".strip(),
+            usage=f"%(prog)s {usage}",
+            description=description,
+            epilog=epilog,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        options, words = self.parse_known_args(arguments)
+        options.words = [word for word in words if word != "--"]
+        for word in options.words:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+                hint = suggest(flag, self._option_string_actions)
+                if "=" in word and not likely(flag, self._option_string_actions):
+                    hint = f"An override has no dashes: {word.lstrip('-')}"
+                self.error(f"unknown flag {flag}. {hint}".removesuffix("."))
+        return options
+
+
+def is_override(word: str) -> bool:
+    """NAME=VALUE, unless a file has that name."""
+    return bool(re.match(r"[+~]*[\w./@-]+=|~[\w.]+$", word)) and not _exists(word)
+
+
+def _exists(word: str) -> bool:
+    try:
+        return Path(word).exists()
+    except (OSError, ValueError):
+        return False
+
+
+class StoreArguments(NamedTuple):
+    words: list[str]  # all that is no override
+    output_dir: Path
+    mlflow: "Mlflow"  # `model_fields_set` tells which keys were given
+
+
+def store_arguments(words: list[str]) -> StoreArguments:
+    """For commands that work on stored runs, which take `output_dir=` and `mlflow.*=` and no other override."""
+    from runner.config.fields import parse_flag
+    from runner.config.schema import Mlflow
+
+    keys = ("output_dir", "mlflow.enabled", "mlflow.uri", "mlflow.experiment")
+    given: dict[str, str] = {}
+    for word in filter(is_override, words):
+        key, _, value = word.lstrip("+").partition("=")
+        if key not in keys:
+            raise ConfigError(f"this command takes no override '{key}'. {suggest(key, keys)}")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        given[key] = value[1:-1] if quoted else value
+    output_dir = Path(given.pop("output_dir", "outputs")).expanduser()
+    mlflow = {
+        key.removeprefix("mlflow."): parse_flag(value)
+        if key == "mlflow.enabled"
+        else None
+        if value == "null"
+        else value
+        for key, value in given.items()
+    }
+    return StoreArguments([word for word in words if not is_override(word)], output_dir, Mlflow.model_validate(mlflow))
+
+
+def add_config_flags(parser: Parser, runs: bool = True) -> None:
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder with your own bench/, suite/ and other config groups",
+    )
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="a FILE under --config-dir, by its name")
+    if runs:
+        parser.add_argument("--multirun", "-m", action="store_true", help="sweep: a job for each value of NAME=a,b")
+    parser.add_argument("--profile", action="store_true", help="for Nsight: CUPTI off, and exact calls in NVTX ranges")
+
+
+def _find_file(word: str) -> Path:
+    path = Path(word).expanduser()
+    try:
+        if path.is_file():
+            return path.resolve()
+    except (OSError, ValueError):
+        raise ConfigError(f"{word[:60]!r} is not a file") from None
+    from runner.config.compose import BUILT_IN
+
+    if path.is_dir():
+        raise ConfigError(f"{word} is a folder. Name a YAML file, or use --config-dir")
+    if path.suffix:
+        beside = [str(path.with_name(file.name)) for file in path.parent.glob("*.y*ml")]
+        raise ConfigError(f"there is no file {word}. {suggest(word, beside)}")
+    built_in = {file.stem: f"{file.parent.name}={file.stem}" for file in BUILT_IN.glob("[bs]*/*.yaml")}
+    meant = built_in | {file.stem: file.name for file in Path.cwd().glob("*.y*ml")}
+    hint = did_you_mean([meant[word]]) if word in meant else suggest(word, COMMANDS)
+    raise ConfigError(f"'{word}' is no command, file or NAME=VALUE. {hint}")
+
+
+def read_request(words: list[str], options: argparse.Namespace, command_line: Sequence[str] = ()) -> Request:
+    files = [_find_file(word) for word in words if not is_override(word)]
+    folders = tuple(Path(folder).expanduser().resolve() for folder in options.config_dir)
+    if name := options.config_name:
+        paths = (
+            folder / f"{name}{suffix}" for folder in (*folders[::-1], Path.cwd()) for suffix in (".yaml", ".yml", "")
+        )
+        files.append(_find_file(str(next((path for path in paths if path.is_file()), f"{name}.yaml"))))
+    if len(files) > 1:
+        raise ConfigError(f"give one FILE, not {len(files)}. To combine files, list them under `defaults:` in one")
+    overrides = [word for word in words if is_override(word)]
+    if options.profile and not {"profile=nsys", "profile=ncu", "profile.mode=nsys", "profile.mode=ncu"} & {*overrides}:
+        overrides.append("profile.mode=external")  # last, so that nothing takes it back
+    return Request(files[0] if files else None, overrides, getattr(options, "multirun", False), folders, command_line)
+
+
+if TYPE_CHECKING:
+    from runner.report.formats import Compared
+    from runner.results.folder import Run
+
+Outputs = list[tuple[Path | None, str]]  # each file with its format; None is stdout
+
+
+def add_output_flag(parser: Parser, help_text: str) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", action="append", default=[], help=f"{help_text}; repeatable")
+
+
+def read_outputs(names: list[str], json_is: str, given_format: str | None = None) -> Outputs:
+    """Refuses what could not be written, before any time goes into measuring."""
+    from runner.report.formats import FORMATS, format_of
+
+    if given_format and given_format not in FORMATS:
+        raise ConfigError(f"'{given_format}' is not a format. {suggest(given_format, FORMATS)}")
+    outputs: Outputs = []
+    for name in names:
+        path = None if name == "-" else Path(name).expanduser()
+        if path and path.is_dir():
+            raise ConfigError(f"cannot write {path}: it is a folder")
+        outputs.append((path, given_format or (format_of(path, json_is) if path else "table")))
+    return outputs
+
+
+def write_outputs(outputs: Outputs, runs: "list[Run]", compared: "Compared | None" = None) -> None:
+    from runner.report.formats import render, write_file
+
+    for path, name in outputs:
+        text = render(runs, name, compared)
+        if path:
+            write_file(path, text)
+            print(f"Wrote {path}", file=sys.stderr)
+        else:
+            sys.stdout.write(text)

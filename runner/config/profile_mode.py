@@ -1,0 +1,64 @@
+"""Profile mode's rule, applied last so that no file or override can bring CUPTI back.
+
+Telling from the environment that an Nsight tool started this process.
+"""
+
+import os
+from collections.abc import Mapping
+
+from runner.config.benchmark import Benchmark
+from runner.config.schema import Config
+from runner.config.settings import Settings
+
+_MARKS = {
+    "nsys": ("NSYS_PROFILING_SESSION_ID",),
+    "ncu": ("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "NV_NSIGHT_INJECTION_PORT_BASE"),
+}
+
+# Its reports hold the environment of every process that it can read, in a form that cannot be redacted.
+RECORDS_ENVIRONMENTS = ("nsys",)
+
+
+def detect_profiler(environ: Mapping[str, str]) -> str | None:
+    """nsys, ncu or None."""
+    return next((tool for tool, names in _MARKS.items() if any(environ.get(name) for name in names)), None)
+
+
+def _asked(settings: Settings) -> list[str]:
+    wanted = {
+        "counters": settings.counters,
+        "trace": settings.trace,
+        "the cupti timer": settings.measure.timer == "cupti",
+    }
+    return [name for name, on in wanted.items() if on]
+
+
+def _changes(settings: Settings) -> dict[str, object]:
+    timer = "auto" if settings.measure.timer == "cupti" else settings.measure.timer
+    return {"counters": (), "trace": 0, "measure": settings.measure.model_copy(update={"timer": timer})}
+
+
+def _without_cupti(benchmark: Benchmark) -> Benchmark:
+    variants = {name: _without_cupti(variant) for name, variant in benchmark.variants.items()}
+    return benchmark.model_copy(update={**_changes(benchmark), "variants": variants})
+
+
+def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
+    """The config as it may run, and the notices that say what changed."""
+    notices = []
+    if (tool := detect_profiler(os.environ)) and config.profile.mode != "external":
+        notices.append(f"started under {tool}, so this run is in profile mode (as with --profile)")
+        config = config.model_copy(update={"profile": config.profile.model_copy(update={"mode": "external"})})
+    if config.profile.args and config.profile.mode not in ("nsys", "ncu"):
+        notices.append("profile.args has no effect without profile=nsys or profile=ncu")
+    if not config.profile.active:
+        changed = config.profile.model_dump(include={"warmup", "calls"}, exclude_defaults=True)
+        notices += [f"profile.{name} has no effect outside profile mode" for name in changed]
+        return config, notices
+    everything = [variant for bench in config.bench.values() for variant in (bench, *bench.variants.values())]
+    if dropped := list(dict.fromkeys(name for settings in everything for name in _asked(settings))):
+        notices.append(f"profile mode keeps CUPTI off for the profiler; turned off: {', '.join(dropped)}")
+    if config.rounds > 1:
+        notices.append("profile mode runs each case once, whatever `rounds` says")
+    benches = {name: _without_cupti(benchmark) for name, benchmark in config.bench.items()}
+    return config.model_copy(update={**_changes(config), "bench": benches, "rounds": 1}), notices

@@ -1,0 +1,413 @@
+"""Expressions over a case's metrics: requirements that could never fail, and figures that could never be had.
+
+Strict validation, with every problem reported at once and in the user's terms.
+
+What a whole benchmark must satisfy beyond the types of its keys. All of it is known without a device.
+
+What a benchmark sets to no effect. It still runs, and the user is told.
+"""
+
+import ast
+import graphlib
+import itertools
+import keyword
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from runner.config.benchmark import (
+    PLACE_NAMES,
+    Benchmark,
+    Problems,
+    Requirement,
+    TensorBenchmark,
+    built_in_specs,
+    spec_of,
+    specs_for,
+)
+from runner.config.fields import (
+    CODE_SUFFIXES,
+    COUNTERS,
+    DATA_SUFFIXES,
+    DEVICE_TYPES,
+    EXTENSION_SUFFIXES,
+    PathTo,
+    as_list,
+    axis_values,
+    count_values,
+    identity,
+    read_point,
+    read_value,
+    row_identity,
+)
+from runner.config.hints import EVERY_METRIC, key_hint, keys_of
+from runner.config.kinds import BUILT_IN_KINDS
+from runner.config.loader import KeyPath
+from runner.config.origins import Origins
+from runner.config.overrides import ROOT_KEYS
+from runner.config.paths import path_in, texts_of
+from runner.config.schema import Config
+from runner.dtypes import DTYPES, is_dtype_axis, parse_dtype
+from runner.errors import BadValue, ConfigError, shorten, suggest
+from runner.expressions import CONSTANTS, check_names, names_in, parse
+from runner.metrics import FAMILIES, METRICS, RESULT_COLUMNS
+from runner.units import AxisValue, Value, is_range
+
+_MAX_SHOWN = 20
+_REQUIRED = "this key is required"
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Raise one error for all the problems, if there are any."""
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        raise ConfigError(distinct[0])
+    if distinct:
+        lines = distinct if len(distinct) <= _MAX_SHOWN else [*distinct[:_MAX_SHOWN], "..."]
+        raise ConfigError(f"{len(distinct)} problems:\n" + "\n".join(f"  {line}" for line in lines))
+
+
+def _unknown_key(key: KeyPath, models: Iterable[type[BaseModel]]) -> str:
+    name = str(key[-1])
+    if name.count(")") > name.count("("):
+        return "YAML split a call at its comma. Inside {...} put the whole call in quotes"
+    return f"unknown key '{name}'. {key_hint(key, models)}"
+
+
+def _problem(model: type[BaseModel], error: Any) -> str:
+    key, value = error["loc"], error["input"]
+    match error["type"]:
+        case "extra_forbidden":
+            name = str(key[-1])
+            is_benchmarks = any(name in keys_of(spec) for spec in built_in_specs())
+            if model is Config and len(key) == 1 and (is_benchmarks or (isinstance(value, dict) and "kind" in value)):
+                return f"unknown key '{name}' at the top. Put benchmarks under `bench:`, or give a bare one its `kind`"
+            if key[:-1] == ("inputs",) and isinstance(value, dict) and "shape" in value:
+                return f"unknown key '{name}'. To declare a tensor, use `tensors` in place of `inputs`."
+            return _unknown_key(key, [model])
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "missing":
+            return _REQUIRED
+        case "model_type" | "dict_type":
+            return _no_mapping(value)
+    return f"{error['msg']}, not {shorten(value)}"
+
+
+def _no_mapping(value: object) -> str:
+    hint = ". A colon needs a space after it" if re.search(r"\w:\S", str(value)) else ""
+    return f"expected keys and values, not {shorten(value)}{hint}"
+
+
+def problems_in(model: type[BaseModel], error: ValidationError) -> Problems:
+    for item in error.errors():
+        yield tuple(part for part in item["loc"] if part != "[key]"), _problem(model, item)
+
+
+def _written_problems(layer: Any, specs: list[type[Benchmark]]) -> Problems:
+    """Of a benchmark or a variant. The first spec that has a key checks it, and a required key may come later."""
+    if not isinstance(layer, dict):
+        yield (), _no_mapping(layer)
+        return
+    left = {key: value for key, value in layer.items() if value is not None}  # a null removes a key
+    if not isinstance(variants := left.pop("variants", {}), dict):
+        yield ("variants",), _no_mapping(variants)
+        variants = {}
+    # A key of another built-in kind is told of once the benchmark is whole, since a variant may drop it.
+    for spec in itertools.chain(specs, (spec_of(name) for name in BUILT_IN_KINDS if left)):
+        try:
+            spec.model_validate({key: left.pop(key) for key in keys_of(spec) if key in left})
+        except ValidationError as error:
+            yield from (each for each in problems_in(spec, error) if len(each[0]) > 1 or each[1] != _REQUIRED)
+    for key in left:
+        yield (key,), _unknown_key((key,), specs if set(specs) != {Benchmark} else built_in_specs())
+    for name, variant in variants.items():
+        own = [spec for spec in specs_for(variant) if spec is not Benchmark]
+        for key, problem in _written_problems(variant or {}, [*own, *specs]):
+            yield ("variants", name, *key), problem
+
+
+def validate(data: dict[str, Any], origins: Origins) -> Config:
+    """Check the type of every key as it is written. Gives the root's keys, without the benchmarks."""
+    benches = data.get("bench") or {}
+    problems = [
+        (("bench", name, *key), problem)
+        for name, bench in (benches.items() if isinstance(benches, dict) else ())
+        if bench is not None
+        for key, problem in _written_problems(bench, specs_for(bench))
+    ]
+    try:
+        root = Config.model_validate({**data, "bench": {} if isinstance(benches, dict) else benches})
+    except ValidationError as error:
+        problems += problems_in(Config, error)
+    refuse(origins.explain(key, problem) for key, problem in problems)
+    return root
+
+
+MAX_CASES = 1_000_000
+MACHINE_NAMES = ("device_type", "sm_count")
+
+
+def order_lets(lets: dict[str, Any]) -> dict[str, Any]:
+    """Each name after those that it uses."""
+    try:
+        order = graphlib.TopologicalSorter({name: names_in(lets[name]) & lets.keys() for name in lets}).static_order()
+        return {name: lets[name] for name in order}
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        raise BadValue(f"`let` goes in a cycle: {' -> '.join(reversed(cycle))}", ("let", cycle[0])) from None
+
+
+def count_cases(benchmark: Benchmark) -> int:
+    """At most this many, on any device and before `where`."""
+    counts = [max(1, len(benchmark.points)), *map(len, benchmark.env_axes.values())]
+    for name, spec in benchmark.axes.items():
+        try:
+            counts.append(max(count_values(name, spec, device, benchmark.active_keys) for device in DEVICE_TYPES))
+        except BadValue as error:
+            raise BadValue(str(error), ("axes", name)) from None
+    return math.prod(counts)
+
+
+def _files(benchmark: Benchmark) -> Problems:
+    for key, target, text in texts_of(benchmark):
+        path = path_in(text, target)
+        if target is PathTo.FUNCTION:
+            place, _, name = text.rpartition(":")
+            parts = name.split(".") + (place.split(".") if place and not path else [])
+            if text.endswith(CODE_SUFFIXES) or not all(part.isidentifier() for part in parts):
+                forms = "file.py:name, package.module:name or a dotted name"
+                yield key, f"'{text}' does not name a function. Write {forms}"
+                continue
+            if place.endswith(EXTENSION_SUFFIXES) and key not in benchmark.extension_keys:
+                yield key, "only the `call` of a python benchmark can name a C++ or CUDA file"
+                continue
+        if path is None or target is PathTo.FOLDER:
+            continue
+        if target is PathTo.DATA and not path.lower().endswith(DATA_SUFFIXES):
+            yield key, f"a tensor's file must end in one of {', '.join(DATA_SUFFIXES)}"
+            continue
+        if len(Path(path).name) > 250 or not Path(path).is_file():
+            beside = [file.name for file in Path(path).parent.glob(f"*{Path(path).suffix[:8]}")]
+            yield key, f"there is no file {path}. {suggest(Path(path).name, beside)}"
+
+
+def _declarations(benchmark: Benchmark) -> Problems:
+    declared: dict[str, str] = dict.fromkeys((*MACHINE_NAMES, "variant"), "kernrig itself")
+    for key, name in benchmark.declarations():
+        if not name.isidentifier() or keyword.iskeyword(name):
+            yield key, f"'{name}' cannot be a name. Use letters, digits and underscores"
+        elif name in ROOT_KEYS and key[0] in ("axes", "points") and (key[0], name) != ("points", "seed"):
+            yield key, f"'{name}' is a root key, so {name}=... could never reach this axis. Rename the axis"
+        elif name in declared:
+            yield key, f"'{name}' is already a name in {declared[name]}"
+        declared[name] = f"`{key[0]}`"
+    for index, row in enumerate(benchmark.points):
+        if row.keys() != benchmark.points[0].keys() or not row:
+            yield ("points", index), f"every row needs the same names: {', '.join(benchmark.points[0])}"
+        for name, value in row.items():
+            try:
+                read_point(name, value, benchmark.active_keys)
+            except BadValue as error:
+                yield ("points", index, name), str(error)
+
+
+def _expressions(benchmark: Benchmark) -> Problems:
+    axes = benchmark.axis_names
+    for key, expression, known in benchmark.expressions([*axes, *benchmark.let, *MACHINE_NAMES, "variant"]):
+        try:
+            check_names(expression, known)
+        except BadValue as error:
+            yield key, str(error)
+    if benchmark.x is not None and benchmark.x not in axes:
+        yield ("x",), f"'{benchmark.x}' is not an axis. {suggest(benchmark.x, axes)}"
+
+
+def _settings(benchmark: Benchmark) -> Problems:
+    if "CUDA_VISIBLE_DEVICES" in benchmark.env_axes:
+        yield ("env", "CUDA_VISIBLE_DEVICES"), "this cannot be an axis. Use device=[cuda:0,cuda:1], or sweep it with -m"
+    if benchmark.measure.duration_s is not None:
+        if not benchmark.measure.duration_s:
+            yield ("measure", "duration"), "a soak must last longer than 0 s"
+        others = {
+            "measure.samples": benchmark.measure.samples,
+            "trace": benchmark.trace,
+            "counters": benchmark.counters,
+        }
+        for name in filter(others.__getitem__, others):
+            yield ("measure", "duration"), f"a soak goes by the clock and only times, so it cannot have `{name}`"
+    if benchmark.measure.cache == "cold" and (batch := benchmark.measure.batch or 1) > 1:
+        yield ("measure", "batch"), f"a cold cache works between samples, so the batch must be 1, not {batch}"
+
+
+def find_problems(benchmark: Benchmark) -> Problems:
+    try:
+        count_cases(benchmark)
+        order_lets(benchmark.let)
+        yield from benchmark.problems()
+    except BadValue as error:
+        yield error.key, str(error)
+        return
+    for rule in (_files, _declarations, _expressions, _settings):
+        yield from rule(benchmark)
+
+
+def _is_condition(node: ast.expr, own_names: Collection[str]) -> bool:
+    """One of the benchmark's own names may be a boolean, which shows only when it is evaluated."""
+    match node:
+        case ast.Compare():
+            return True
+        case ast.Name(name):
+            return name in own_names or name == "false"
+        case ast.Constant(False):  # it fails wherever it applies, which may be meant
+            return True
+        case ast.UnaryOp(ast.Not(), operand):
+            return _is_condition(operand, own_names)
+        case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
+            return _is_condition(left, own_names) and _is_condition(right, own_names)
+        case ast.BoolOp(_, parts) | ast.List(parts) | ast.Tuple(parts):
+            return bool(parts) and all(_is_condition(part, own_names) for part in parts)
+        case ast.IfExp(_, body, otherwise):
+            branches = [part for part in (body, otherwise) if ast.unparse(part).lower() not in ("true", "false")]
+            return all(_is_condition(part, own_names) for part in branches)
+    return False
+
+
+def _compared_texts(expression: Any) -> Iterator[tuple[str, str]]:
+    """Each name that is tested for being some text, with that text."""
+    trees = (parse(part) for part in as_list(expression) if isinstance(part, str))
+    for node in (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+        for left, operator, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
+            if isinstance(operator, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):
+                pairs = [(left, item) for item in right.elts]
+            else:
+                pairs = [(left, right), (right, left)] if isinstance(operator, ast.Eq | ast.NotEq) else []
+            for name, text in pairs:
+                if isinstance(name, ast.Name) and isinstance(text, ast.Constant) and isinstance(text.value, str):
+                    yield name.id, text.value
+
+
+def _values_of(benchmark: Benchmark, name: str) -> list[Value]:
+    keys = benchmark.active_keys
+    if name in benchmark.axes:
+        return [value for device in DEVICE_TYPES for value in axis_values(name, benchmark.axes[name], device, keys)]
+    return [read_value(name, row[name], keys) for row in benchmark.points if name in row]
+
+
+def _loosely(text: str) -> str:
+    return re.sub(r"[\s_-]", "", text).lower()
+
+
+def _why_never(benchmark: Benchmark, words: Mapping[str, Collection[str]], name: str, text: str) -> str | None:
+    """None if the name could be this text in some run. An override may give an axis any value."""
+    if name in words:
+        return None if text in words[name] else suggest(text, words[name])
+    values = _values_of(benchmark, name)
+    if not values and name in METRICS and name not in benchmark.let:
+        return "It is a number."
+    if values and is_dtype_axis(name):
+        try:
+            parse_dtype(text)
+        except BadValue as error:
+            return str(error)
+    elif not any(value.value == text for value in values):
+        for value in (value for value in values if _loosely(value.label) == _loosely(text)):
+            return f"Did you mean '{value.label}'?" if isinstance(value.value, str) else "Write it without quotes."
+    return None
+
+
+def _unknown_names(benchmark: Benchmark, expressions: list[Any], own_names: Collection[str]) -> Iterator[str]:
+    known = [*METRICS, *benchmark.metric_names, *own_names, *MACHINE_NAMES, "variant"]
+    for name in sorted(names_in(expressions) - {*known, *FAMILIES, *CONSTANTS}):
+        yield f"'{name}' is no metric and no name of the case. {suggest(name, known, EVERY_METRIC)}"
+    counters = [*COUNTERS, *benchmark.counters]
+    for node in (node for part in expressions if isinstance(part, str) for node in ast.walk(parse(part))):
+        match node:
+            case ast.Attribute(ast.Name("counters"), name) if name not in counters and "counters" not in own_names:
+                yield f"there is no counter '{name}'. {suggest(name, counters)}"
+
+
+def metric_problems(benchmark: Benchmark, variants: Collection[str]) -> Iterator[tuple[KeyPath, str]]:
+    """Each of the user's own metrics may use those above it."""
+    known = {name for _, name in benchmark.declarations()}
+    for name, expression in benchmark.metrics.items():
+        if not name.isidentifier():
+            yield ("metrics", name), f"'{name}' cannot be a name. Use letters, digits and underscores"
+        elif name in (*METRICS, *FAMILIES, *benchmark.metric_names, *RESULT_COLUMNS, *known):
+            yield ("metrics", name), f"'{name}' is a name already. Choose another"
+        yield from ((("metrics", name), problem) for problem in _unknown_names(benchmark, [expression], known))
+        known.add(name)
+    if len(variants) < 2 and "speedup" not in known:
+        uses: dict[KeyPath, Any] = {("metrics", name): expression for name, expression in benchmark.metrics.items()}
+        uses |= {("require", index): [each.that, each.where] for index, each in enumerate(benchmark.require)}
+        for key, expression in uses.items():
+            if "speedup" in names_in(expression):
+                yield key, "speedup is over the first variant, so the benchmark needs at least two `variants`"
+
+
+def requirement_problems(benchmark: Benchmark, variants: Collection[str]) -> Iterator[tuple[KeyPath, str]]:
+    """`variants` has all that the benchmark defines, selected or not."""
+    own_names = {*benchmark.axis_names, *benchmark.let, *benchmark.metrics}
+    words: dict[str, Collection[str]] = {"device_type": DEVICE_TYPES, **({"variant": variants} if variants else {})}
+    words |= {name: key.words for name, key in benchmark.active_keys.items() if key.words}
+    for index, requirement in enumerate(benchmark.require):
+        conditions = as_list(requirement.that)
+        if not conditions or not all(
+            isinstance(each, str | bool) and _is_condition(parse(str(each)), own_names) for each in conditions
+        ):
+            problem = "is no condition, so it could never fail. Write a comparison such as time_us < 100"
+            yield ("require", index), f"{shorten(requirement.that)} {problem}"
+        for tree in (parse(part) for part in as_list(requirement.where) if isinstance(part, str)):
+            operands = (part for node in ast.walk(tree) if isinstance(node, ast.BoolOp) for part in node.values)
+            for constant in (part for part in operands if isinstance(part, ast.Constant)):
+                yield ("require", index), f"{constant.value!r} alone is no condition. Write name in ['a', 'b']"
+        expressions = [*as_list(requirement.where), *conditions]
+        unknown = _unknown_names(benchmark, expressions, {*own_names, *PLACE_NAMES})
+        yield from ((("require", index), problem) for problem in unknown)
+        for name, text in _compared_texts(expressions):
+            if advice := _why_never(benchmark, words, name, text):
+                yield ("require", index), f"{name} is never {shorten(text)}. {advice}"
+
+
+def needing_no_baseline(benchmark: Benchmark) -> list[Requirement]:
+    """Its requirements, without those that use the speed-up, also by way of the user's own metrics."""
+    relative = {"speedup"} - {name for _, name in benchmark.declarations()}
+    for name, expression in benchmark.metrics.items():
+        relative |= {name} if relative & names_in(expression) else set()
+    return [each for each in benchmark.require if not relative & names_in([each.that, each.where])]
+
+
+_MAX_REPEATS_TOLD = 10
+
+
+def find_losses(benchmark: Benchmark) -> Iterator[tuple[KeyPath, str]]:
+    yield from benchmark.losses()
+    keys = benchmark.active_keys
+    for name, spec in benchmark.axes.items():
+        labels: dict[tuple[bool, AxisValue], str] = {}
+        for written in as_list(spec) if isinstance(spec, list) else ():
+            if not is_range(written):
+                value = read_value(name, written, keys)
+                if (first := labels.setdefault(identity(value), value.label)) != value.label:
+                    yield ("axes", name), f"{first} and {value.label} are one number, so they are one case"
+    rows: dict[object, int] = {}
+    firsts = (rows.setdefault(row_identity(row, keys), number) for number, row in enumerate(benchmark.points, 1))
+    repeats = [(number, first) for number, first in enumerate(firsts, 1) if first != number]
+    for number, earlier in repeats[:_MAX_REPEATS_TOLD]:
+        yield ("points",), f"row {number} has the values of row {earlier}, so they are one case"
+    if len(repeats) > _MAX_REPEATS_TOLD:
+        yield ("points",), f"{len(repeats):,} rows in all repeat an earlier one"
+    for name, tensor in benchmark.tensors.items() if isinstance(benchmark, TensorBenchmark) else ():
+        is_float = (
+            "dtype" not in benchmark.axis_names
+            if tensor.dtype is None
+            else "float" in str(DTYPES.get(str(tensor.dtype)))
+        )
+        if is_float and tensor.high is not None and tensor.fill is None and tensor.low is None:
+            yield ("tensors", name, "high"), "`high` alone gives whole numbers. For fractions, add fill: uniform"
+        if tensor.high is not None and tensor.fill not in (None, "randint", "uniform"):
+            yield ("tensors", name, "high"), f"`high` does nothing with fill: {tensor.fill}"

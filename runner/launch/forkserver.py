@@ -1,0 +1,246 @@
+"""The supervisor's end of a warm server.
+
+Reading and writing that never holds up the event loop, whatever the process at the other end does.
+"""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from runner.launch.runtime import worker_command
+from runner.redaction import redact_text
+
+MAX_OUTPUT_BYTES = 1 << 20  # of one rank in one case
+_TAIL_BYTES = 16 << 10
+_READ_BYTES = 1 << 16
+
+
+class Reader:
+    """Owns its descriptor."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, descriptor: int, consume: Callable[[bytes], None]) -> None:
+        self._loop = loop
+        self._descriptor: int | None = descriptor
+        self._consume = consume
+        os.set_blocking(descriptor, False)
+        loop.add_reader(descriptor, self._read)
+
+    def _read(self) -> bool:
+        if self._descriptor is None:
+            return False
+        try:
+            data = os.read(self._descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if data:
+            self._consume(data)
+        else:
+            self.close()
+        return bool(data)
+
+    def drain(self) -> None:
+        """Take what is there now. The bound is for a writer that never stops."""
+        for _ in range(32):
+            if not self._read():
+                break
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            self._loop.remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class Writer:
+    """Keeps what cannot be written yet, also before there is anywhere to write it. Owns its descriptor."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._descriptor: int | None = None
+        self._unsent = bytearray()
+
+    def attach(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor = descriptor
+        self.write(b"")
+
+    def write(self, data: bytes) -> None:
+        self._unsent += data
+        if self._descriptor is None:
+            return
+        try:
+            del self._unsent[: os.write(self._descriptor, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # the reader has died, which is reported as its exit
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._descriptor, self.write, b"")
+        else:
+            self._loop.remove_writer(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            self._loop.remove_writer(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def by_line(consume: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    unread = bytearray()
+
+    def feed(data: bytes) -> None:
+        unread.extend(data)
+        if b"\n" in data:
+            *lines, rest = bytes(unread).split(b"\n")
+            unread[:] = rest
+            for line in lines:
+                consume(line)
+
+    return feed
+
+
+class CappedText:
+    """Passes on the beginning of a stream and, when flushed, its end. The middle of a flood is dropped.
+
+    The text is redacted, so it is passed on in whole lines and cut between words: half a secret is not recognised.
+    """
+
+    def __init__(self, consume: Callable[[str], None]) -> None:
+        self._consume = consume
+        self._seen = 0
+        self._dropped = 0
+        self._held = bytearray()
+
+    def _pass_on(self, end: int) -> None:
+        if end:
+            self._consume(redact_text(self._held[:end].decode(errors="replace")))
+            del self._held[:end]
+
+    def feed(self, data: bytes) -> None:
+        self._held += data
+        if self._seen < MAX_OUTPUT_BYTES:
+            self._seen += len(data)
+            is_last = self._seen >= MAX_OUTPUT_BYTES
+            ends = (b"\n", b"\r", *([b" "] if is_last else []))
+            self._pass_on(1 + max(self._held.rfind(end, -len(data)) for end in ends))
+        elif (excess := len(self._held) - _TAIL_BYTES) > 0:
+            self._dropped += excess
+            del self._held[:excess]
+
+    def flush(self) -> None:
+        if self._dropped:
+            cut = word.end() if (word := re.match(rb"\S*\s", self._held)) else 0
+            del self._held[:cut]
+            self._consume(f"\n[{self._dropped + cut:,} bytes of output are left out]\n")
+        self._dropped = 0
+        self._pass_on(len(self._held))
+
+    def begin_case(self) -> None:
+        self._seen = 0
+
+
+_SERVER_TAIL_BYTES = 8 << 10
+
+
+class Child:
+    """A process in a session of its own, so that Ctrl-C reaches only the supervisor."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        command: list[str],
+        on_output: Callable[[bytes], None],
+        on_exit: Callable[[int], None],
+        **options: Any,
+    ) -> None:
+        output, output_end = os.pipe()
+        try:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output_end,
+                stderr=output_end,
+                start_new_session=True,
+                **options,
+            )
+        finally:
+            os.close(output_end)
+        self._output = Reader(loop, output, on_output)
+        self._on_exit = on_exit
+        threading.Thread(target=self._wait, args=(loop,), daemon=True).start()
+
+    def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
+        code = self.process.wait()
+        try:
+            loop.call_soon_threadsafe(self._exited, code)
+        except RuntimeError:  # the host has closed
+            return
+
+    def _exited(self, code: int) -> None:
+        self._output.drain()
+        self._output.close()
+        self._on_exit(code)
+
+    def end(self) -> None:
+        """It ends its descendants first."""
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
+        self._output.close()
+
+
+class ForkServer:
+    """`on_exit(worker, code, text)` is called for each worker that ends; `text` is the server's, if that died."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        address: str,
+        env: dict[str, str],
+        python: str | None,
+        on_exit: Callable[[int, int, str], None],
+    ) -> None:
+        self.workers: set[int] = set()
+        self.alive = True
+        self._on_exit = on_exit
+        self._tail = b""
+        (requests, requests_end), (replies, replies_end) = os.pipe(), os.pipe()
+        command = worker_command("server", address, requests, replies_end, python=python)
+        self.child = Child(loop, command, self._note, self._died, env=env, pass_fds=(requests, replies_end))
+        os.close(requests)
+        os.close(replies_end)
+        self._requests = Writer(loop)
+        self._requests.attach(requests_end)
+        self._replies = Reader(loop, replies, by_line(self._reaped))
+
+    def _note(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_SERVER_TAIL_BYTES:]
+
+    def _reaped(self, line: bytes) -> None:
+        worker, code = map(int, line.split())
+        self.workers.discard(worker)
+        self._on_exit(worker, code, "")
+
+    def _died(self, code: int) -> None:
+        self._replies.drain()
+        self.end()
+        for worker in sorted(self.workers):
+            self._on_exit(worker, code or 1, self._tail.decode(errors="replace"))
+
+    def fork(self, worker: int, env: dict[str, str]) -> None:
+        self.workers.add(worker)
+        self._requests.write(json.dumps({"number": worker, "env": env}).encode() + b"\n")
+
+    def end(self) -> None:
+        self.alive = False
+        self.child.end()
+        self._requests.close()
+        self._replies.close()

@@ -1,0 +1,1 @@
+"""Runs on several hosts, which torchrun or Slurm started."""

@@ -1,0 +1,177 @@
+"""Letters between the supervisors of one launch, through a relay child that holds torch's store.
+
+Signing the letters of one launch, so that none can be forged, changed, repeated or left out unnoticed.
+
+A line is `<HMAC> <sender> <sender's nonce> <receiver's nonce> <number> <+ or .> <piece of a letter>`. Each process
+draws a nonce, so a line from another launch is of no use in this one. Without a key the HMAC has the empty one, which
+tells kernrig's lines from others but proves nothing.
+"""
+
+import contextlib
+import hmac
+import json
+import queue
+import secrets
+import socket
+import subprocess
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import NamedTuple
+
+from runner.errors import ClusterError, ConfigError
+from runner.launch.multinode.detect import Launched, listening_address
+from runner.launch.multinode.messages import Broken, Finish, Hello, Leaving, Letter, Loaded, read_letter
+from runner.launch.runtime import KEY_VARIABLE, worker_command, worker_environment
+from runner.units import counted
+
+KEY_CURE = f"Give all hosts the same {KEY_VARIABLE}, for example with: export {KEY_VARIABLE}=$(openssl rand -hex 32)"
+_MIN_KEY_LENGTH = 16  # anybody who has seen one line can try keys at leisure
+_PIECE_BYTES = 4 << 20  # the store takes values of 8 MiB at most
+_UNKNOWN = b"-"
+
+
+def read_key(environ: Mapping[str, str]) -> bytes:
+    """Empty where there is none."""
+    key = environ.get(KEY_VARIABLE, "").strip()
+    if 0 < len(key) < _MIN_KEY_LENGTH:
+        raise ConfigError(f"{KEY_VARIABLE} has fewer than {_MIN_KEY_LENGTH} characters. {KEY_CURE}")
+    return key.encode(errors="surrogateescape")
+
+
+class Opened(NamedTuple):
+    sender: int
+    payload: bytes
+    is_fresh: bool  # it names our nonce. One from a sender that had not heard from us may be of an earlier launch.
+
+
+class Signer:
+    def __init__(self, key: bytes, index: int) -> None:
+        self.rejected = 0  # lines that were not signed with our key for this launch
+        self._key, self._index = key, index
+        self._nonce = secrets.token_hex(16).encode()
+        self._nonces: dict[int, bytes] = {}
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[tuple[bytes, bytes]] = Counter()
+        self._pieces: defaultdict[tuple[bytes, bytes], list[bytes]] = defaultdict(list)
+        self.lock = threading.Lock()  # held from `seal` until its lines are queued, to keep them in order
+
+    def _signature(self, target: int, body: bytes) -> bytes:
+        return hmac.digest(self._key, b"%d %s" % (target, body), "sha256").hex().encode()
+
+    def seal(self, target: int, payload: bytes) -> list[bytes]:
+        lines = []
+        for start in range(0, len(payload), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            head = (self._index, self._nonce, self._nonces.get(target, _UNKNOWN), self._sent[target])
+            body = b"%d %s %s %d %s %s" % (*head, b"+" if end < len(payload) else b".", payload[start:end])
+            self._sent[target] += 1
+            lines.append(b"%s %s" % (self._signature(target, body), body))
+        return lines
+
+    def open(self, line: bytes) -> Opened | None:
+        """None for a line that is rejected, repeated, or not its letter's last. Raises if one before it is missing."""
+        signature, _, body = line.partition(b" ")
+        fields = body.split(b" ", 5)
+        is_ours = len(fields) == 6 and hmac.compare_digest(signature, self._signature(self._index, body))
+        if not (is_ours and fields[2] in (self._nonce, _UNKNOWN) and fields[0].isdigit() and fields[3].isdigit()):
+            self.rejected += 1
+            return None
+        sender, nonce, addressed, number, more, piece = fields
+        source = (sender, nonce)
+        if int(number) < self._received[source]:
+            return None
+        if int(number) > self._received[source]:
+            raise ClusterError("a message was lost, or something else has taken it from the store")
+        self._received[source] += 1
+        self._nonces.setdefault(int(sender), nonce)
+        self._pieces[source].append(piece)
+        if more == b"+":
+            return None
+        return Opened(int(sender), b"".join(self._pieces.pop(source)), addressed == self._nonce)
+
+
+BEAT_S = 1.0
+_FLUSH_S = 2.0
+
+
+def lost_after_s(op_s: float) -> float:
+    """How long a host may be silent. It follows timeout.op, but a loaded host needs some seconds, and the loss must
+    be known before a group stops waiting for its workers to end, or the case would be stored as their failure."""
+    return min(max(op_s, 8.0), 30.0)
+
+
+class Link:
+    """`receive` is called on another thread."""
+
+    def __init__(self, launched: Launched, key: bytes, timeout_s: float, receive: Callable[[Letter], None]) -> None:
+        self.listens_on = listening_address(launched.address) if launched.serves else None
+        self._signer = Signer(key, launched.index)
+        self._receive = receive
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._channel, theirs = socket.socketpair()
+        settings = {**asdict(launched), "nodes": [], "timeout_s": timeout_s, "listens_on": self.listens_on}
+        with theirs:
+            self._relay = subprocess.Popen(
+                worker_command("relay", json.dumps(settings), theirs.fileno()),
+                env=worker_environment({}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        for work in (self._read, self._write):
+            threading.Thread(target=work, daemon=True).start()
+
+    @property
+    def remark(self) -> str:
+        """A sentence to add where the hosts have not found each other."""
+        if not (count := self._signer.rejected):
+            return ""
+        return f". {counted(count, 'message')} came from a process with another {KEY_VARIABLE} or version of kernrig"
+
+    def _opened(self, line: bytes) -> Letter | None:
+        try:
+            if not (opened := self._signer.open(line)):
+                return None
+            letter = read_letter(opened.payload).model_copy(update={"sender": opened.sender})
+        except ClusterError as error:
+            return Broken(reason=str(error))
+        except ValueError:
+            return Broken(reason="a message came that this version of kernrig does not send")
+        return letter if opened.is_fresh or isinstance(letter, Hello | Leaving | Finish) else None
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
+            for line in lines:
+                word, _, rest = line.removesuffix(b"\n").partition(b" ")
+                if word == b"loaded":
+                    self._receive(Loaded())
+                elif word == b"broken":
+                    self._receive(Broken(reason=rest.decode(errors="replace")))
+                elif letter := self._opened(rest):
+                    self._receive(letter)
+        self._receive(Broken(reason="its relay has ended"))
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (line := self._outbox.get()) is not None:
+                self._channel.sendall(line)
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def send(self, target: int, letter: Letter) -> None:
+        payload = letter.redacted().model_dump_json().encode()
+        with self._signer.lock:
+            for line in self._signer.seal(target, payload):
+                self._outbox.put(b"%d %s\n" % (target, line))
+
+    def close(self) -> None:
+        """Give what is still to be sent a moment."""
+        self._outbox.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._relay.wait(_FLUSH_S)
+        self._relay.kill()
+        self._relay.wait()
+        self._channel.close()

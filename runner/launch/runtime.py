@@ -1,0 +1,87 @@
+"""What workers run in. Servers, probes and builds are shared only by those that have the same.
+
+The environment that a worker gets.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.benchmark import Benchmark
+from runner.redaction import remember
+from runner.version import __version__
+
+# These are read when they are used, so a forked worker can have its own. Any other may be read by an import.
+_READ_LATE = ("NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "UCX_", "FI_")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    variables: tuple[tuple[str, str | None], ...] = ()  # in which it differs from this process; None is unset
+    python: str | None = None  # None is our own
+
+    @classmethod
+    def with_env(cls, env: Mapping[str, str | None], python: str | None = None) -> "Runtime":
+        early = {name: value for name, value in env.items() if not name.startswith(_READ_LATE)}
+        return cls(
+            tuple(sorted((name, value) for name, value in early.items() if os.environ.get(name) != value)), python
+        )
+
+    @classmethod
+    def of(cls, benchmark: Benchmark) -> "Runtime":
+        """Of a variable that is an axis, the first value stands for all."""
+        env = {name: value[0] if isinstance(value, tuple) else value for name, value in benchmark.env.items()}
+        return cls.with_env(env, benchmark.runtime.python)
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        return dict(self.variables)
+
+
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+LOOPBACK = "lo"
+KEY_VARIABLE = "KERNRIG_KEY"  # signs the messages between hosts, so no worker gets it
+_DEFAULTS = {
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
+    "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
+}
+
+
+def worker_environment(
+    env: Mapping[str, str | None], interface: str | None = LOOPBACK, python: str | None = None
+) -> dict[str, str]:
+    """`interface` is the one that leads to the other hosts; None leaves that choice to the libraries."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in (*_LAUNCHERS, KEY_VARIABLE) and not name.startswith("TORCHELASTIC_")
+    }
+    defaults = {**_DEFAULTS, **({"GLOO_SOCKET_IFNAME": interface} if interface else {})}
+    if interface == LOOPBACK:
+        defaults["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    merged = {name: value for name, value in {**defaults, **inherited, **env}.items() if value is not None}
+    merged.pop("KINETO_USE_DAEMON", None)  # it starts CUPTI without being asked, whatever its value
+    remember(merged)  # a variant's, and those that a script has set since it imported kernrig
+    root = str(Path(__file__).parents[2])
+    if python:  # for the programs that its packages bring, and that its code starts
+        merged["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(python), merged.get("PATH"))))
+    elif Path(root).name not in ("site-packages", "dist-packages"):  # a checkout, which -P would hide from the worker
+        merged["PYTHONPATH"] = os.pathsep.join(filter(None, (merged.get("PYTHONPATH"), root)))
+    return merged
+
+
+def worker_command(role: str, *arguments: object, direct: bool = True, python: str | None = None) -> list[str]:
+    """`direct` is false where a keeper stands between us and the worker."""
+    start = [sys.executable, "-P", "-m", "runner.worker"]
+    if python:
+        ours = {"python": sys.version_info[:2], "kernrig": __version__, "path": list(filter(None, sys.path))}
+        start = [python, str(Path(__file__).parents[1] / "worker" / "guest.py"), json.dumps(ours)]
+    return [*start, role, str(os.getpid() if direct else 0), *map(str, arguments)]
+
+
+def kept(command: Sequence[str | Path]) -> list[str | Path]:
+    """The command under a keeper, which ends all its processes when it ends, or when the calling thread does."""
+    return [sys.executable, "-P", Path(__file__).parents[1] / "worker" / "lifetime.py", str(os.getpid()), *command]

@@ -1,0 +1,265 @@
+"""Measuring cases one after another, in a group that lasts as long as it safely can.
+
+What code a run has measured. A result of other code than the run began with is no result.
+"""
+
+import os
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.config.benchmark import Benchmark
+from runner.config.schema import Config
+from runner.launch.blame import Fault
+from runner.launch.fleet import Fleet
+from runner.launch.group import Group
+from runner.launch.orders import Orders
+from runner.launch.outcome import CaseFiles, Outcome, conclude
+from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
+from runner.launch.soak import Soak
+from runner.plan.case import Case
+from runner.plan.kind import runs_user_code
+from runner.plan.placement import host_numbers
+from runner.plan.sources import files_of, hash_file
+from runner.protocol import Connect, Done, LoadedCode, Measured, Pass, Place, Turns
+from runner.results.folder import Samples
+from runner.results.records import Result
+from runner.results.warnings import warning
+from runner.results.writer import RunWriter, file_stem, keep_provisional
+from runner.trees import Tree
+
+
+class Ledger:
+    def __init__(self, writer: RunWriter, first_seen: dict[str, str]) -> None:
+        """`first_seen` has the hashes of files, and is shared by all the jobs of a command."""
+        self._writer, self._first_seen = writer, first_seen
+        self._loaded = dict(writer.info.loaded)
+        self._packages = dict(writer.info.environment.get("packages", {}))
+        self._compiled: dict[int, list[str]] = {}
+        self._stamps: dict[str, object] = {}  # of files whose contents were right when they last had this
+        self._lock = threading.Lock()
+        for path, digest in {**writer.info.sources, **self._loaded}.items():
+            if digest != "missing":  # it may exist on the workers' hosts alone
+                first_seen.setdefault(path, digest)
+
+    def _is_edited(self, path: str) -> bool:
+        try:
+            found = os.stat(path)
+        except OSError:
+            return path in self._first_seen
+        stamp = (found.st_ino, found.st_size, found.st_ctime_ns)
+        if self._stamps.get(path) != stamp and self._first_seen.setdefault(path, digest := hash_file(path)) != digest:
+            return True
+        self._stamps[path] = stamp
+        return False
+
+    def admit(self, benchmark: Benchmark, reports: Sequence[LoadedCode]) -> list[str]:
+        """Note what a case's workers have loaded. Gives the files that were not as the run began with them."""
+        with self._lock:
+            if id(benchmark) not in self._compiled:  # these are read anew for each case
+                self._compiled[id(benchmark)] = [str(path) for path in files_of(benchmark) if path.suffix != ".py"]
+            changed = list(filter(self._is_edited, self._compiled[id(benchmark)]))
+            for report in reports:
+                self._packages |= report.packages
+                for path, digest in report.files.items():
+                    if path in report.new and path not in self._first_seen:
+                        continue
+                    if self._first_seen.setdefault(path, digest) == digest:
+                        self._loaded[path] = digest
+                    else:
+                        changed.append(path)
+            return sorted(set(changed))
+
+    def store(self) -> None:
+        with self._lock:
+            loaded, packages = dict(sorted(self._loaded.items())), dict(sorted(self._packages.items()))
+        info = self._writer.info
+        if (loaded, packages) != (info.loaded, info.environment.get("packages", {})):
+            self._writer.update(loaded=loaded, environment={**info.environment, "packages": packages})
+
+
+class Lane:
+    """`on_idle` is called when no worker of this lane is alive, just before the next ones start."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        config: Config,
+        folder: Path,
+        ledger: Ledger,
+        on_idle: Callable[[], None] = lambda: None,
+        sharing: int = 1,
+        tree: Tree | None = None,
+    ) -> None:
+        self._fleet = fleet
+        self._config = config
+        self._folder = folder
+        self._tree = tree
+        self._ledger = ledger
+        self._on_idle = on_idle
+        self._sharing = sharing  # how many lanes run on this host at the same time
+        self.loaded: list[LoadedCode] = []  # by the last case's workers
+        self._group: Group | None = None
+        self._key: object = None
+        self._began = 0.0
+        self._orders: Orders | None = None
+
+    def _orders_of(self, case: Case) -> Orders:
+        if self._orders is None or self._orders.benchmark is not case.benchmark:
+            self._orders = Orders(self._config, case.benchmark, self._tree)
+        return self._orders
+
+    def _cores(self, case: Case) -> list[int | None]:
+        if {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
+            return [None] * len(case.seats)
+        ranks = Counter(seat.host for seat in case.seats)
+        machines = self._fleet.survey(case.benchmark)
+        return [max(1, machines[seat.machine].cores // ranks[seat.host] // self._sharing) for seat in case.seats]
+
+    def _start(self, case: Case, files: CaseFiles) -> Fault | None:
+        timeout, profile, orders = case.benchmark.timeout, self._config.profile, self._orders_of(case)
+        spans_hosts = len({seat.host for seat in case.seats}) > 1
+        startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
+        hosts = [self._fleet.hosts[seat.machine] for seat in case.seats]
+        group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)
+        shared: dict[str, Any] = {
+            "world_size": len(case.seats),
+            "group": secrets.token_hex(8),
+            "spans_processes": len({seat.machine for seat in case.seats}) > 1,
+        }
+        places = [
+            Place(rank=rank, device=seat.own_device or seat.device, shown_device=seat.device, cores=cores, **shared)
+            for rank, (seat, cores) in enumerate(zip(case.seats, self._cores(case), strict=True))
+        ]
+        joins = [orders.join(place, case.backend, self._fleet.store) for place in places]
+        fault = group.ask(joins, timeout.init_s, "timeout.init")
+        if fault is None and case.backend:
+            fault = group.ask([Connect()] * len(joins), timeout.init_s, "timeout.init")
+        fault = fault and start_fault(profile.mode, group.states, fault)
+        return fault and replace(fault, reason=f"at start-up: {fault.reason}")
+
+    def _pass(self, case: Case, key: object, files: CaseFiles, turns: Turns | None = None, **how: Any) -> Outcome:
+        if self._group is None or key != self._key or not self._group.healthy:
+            self.close()
+            self._on_idle()
+            self._began, self._key = time.monotonic(), key
+            if fault := self._start(case, files):
+                self._group = None
+                return Outcome(fault=fault)
+        group, orders = self._group, self._orders_of(case)
+        assert group is not None
+        group.sink = files
+        work = Pass(case=case.name, hosts=host_numbers(case.seats), **how)
+        order = orders.task(self._fleet.name_of(case, orders), case.values, work).model_copy(update={"turns": turns})
+        fault = group.ask([order] * len(case.seats), case.benchmark.timeout.case_s, "timeout.case")
+        replies = [reply for replies in group.replies for reply in replies]
+        measured = [reply for reply in replies if isinstance(reply, Measured)]
+        done = [reply for reply in replies if isinstance(reply, Done) and not fault]
+        if fault:
+            self._group = None
+        return Outcome(
+            [reply.measurement for reply in measured] if len(measured) == len(case.seats) else [],
+            [reply.observation for reply in done],
+            fault,
+            loaded=[reply.loaded for reply in measured],
+            left_state=any(reply.left_state for reply in done),
+        )
+
+    def _soak(self, case: Case, key: object, files: CaseFiles, round_number: int) -> Outcome:
+        """Each window is a pass of its own, with its checks and its deadline, in the same processes."""
+        soak = Soak(case.benchmark)
+        while not soak.is_over:
+            window = len(soak.windows)
+            soak.add(self._pass(case, key, files, window=window, batch=soak.batch, brief=window > 0))
+            if soak.windows:
+                files.keep_windows(soak.windows)
+                so_far = conclude(case, round_number, self._config.profile, soak.cut_short(), files, soak.elapsed_s)
+                keep_provisional(self._folder, so_far[0])
+        return soak.outcome()
+
+    def _collect_reports(self, case: Case, group: Group, outcome: Outcome, files: CaseFiles) -> Outcome:
+        """A profiler writes its report as the worker exits, and the case is worth nothing without it."""
+        lingering, self._group = group.close(), None
+        profiled = [rank for rank, measurement in enumerate(outcome.measurements) if measurement.profiled_time_us]
+        lacking = [rank for rank in profiled if not files.has_report(rank)]
+        fault = report_fault(self._config.profile.mode, group.states, lingering, lacking, case.benchmark.timeout.case_s)
+        return Outcome(fault=fault) if fault and not outcome.fault else outcome
+
+    def measure(
+        self,
+        case: Case,
+        round_number: int,
+        batch: int | None = None,
+        brief: bool = False,
+        baseline_us: float | None = None,
+        turns: Turns | None = None,
+        full_budget_s: float | None = None,
+    ) -> tuple[Result, Samples | None]:
+        """`brief` leaves out the slower parts of the check, which an earlier measurement of the case has made."""
+        benchmark, profile = case.benchmark, self._config.profile
+        files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
+        # A user's code may change the process for good, so it shares one only with its own variant's cases.
+        owner = (case.bench, case.values["variant"]) if runs_user_code(benchmark) else None
+        key = (
+            case.seats,
+            case.backend,
+            case.env,
+            benchmark.threads,
+            benchmark.timeout.op_s,
+            benchmark.runtime,
+            owner,
+            round_number,
+        )
+        has_gpu = any(self._fleet.survey(benchmark)[seat.machine].gpus for seat in case.seats)
+        counting = bool(benchmark.counters) and case.on_gpu and len(case.seats) == 1
+        # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
+        tracing_cupti = (bool(benchmark.trace) and has_gpu) or (benchmark.measure.timer == "cupti" and case.on_gpu)
+        together = counting and not tracing_cupti and not benchmark.trace
+        passes = ("time", *(["counters"] if together else []), *(["trace"] if benchmark.trace else []))
+
+        self._began = time.monotonic()
+        if benchmark.measure.duration_s and not profile.active:
+            outcome = self._soak(case, key, files, round_number)
+        else:
+            outcome = self._pass(
+                case, key, files, passes=passes, batch=batch, brief=brief, turns=turns, full_budget_s=full_budget_s
+            )
+        outcome.cupti = counting or (bool(benchmark.trace) and has_gpu)
+        began, lost = self._began, outcome.fault if together and outcome.measurements else None
+        if counting and not together and not outcome.fault and not outcome.wrong:
+            self.close()  # one process has room for one user of CUPTI
+            counted = self._pass(case, key, files, passes=("counters",))
+            outcome.observations += counted.observations
+            lost = counted.fault
+        if lost:
+            outcome.fault = None
+            outcome.warnings.append(warning("counters_lost", why=lost.reason))
+        if benchmark.counters and not counting:
+            cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
+            outcome.warnings.append(warning("counters_left_out", why=cause))
+        self.loaded = outcome.loaded
+        if changed := self._ledger.admit(benchmark, outcome.loaded):
+            reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
+            outcome = Outcome(fault=Fault("error", reason, []))
+        if profile.mode in REPORTING_TOOLS and self._group:
+            outcome = self._collect_reports(case, self._group, outcome, files)
+        if changed or outcome.left_state or benchmark.measure.isolate:
+            self.close()
+        if outcome.wrong or counting or tracing_cupti:
+            self.close()  # CUPTI stays attached and slows what follows
+        return conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+        self._group = None
+
+    def abandon(self) -> None:
+        """Kill the workers without waiting. Another thread may call this."""
+        if group := self._group:
+            group.abandon()

@@ -1,0 +1,111 @@
+"""What a command that measured gives back.
+
+How a command tells of its progress. Nothing below the command line prints.
+"""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from runner.results.folder import Run, open_runs
+from runner.results.records import Result
+from runner.results.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Bisection:
+    commit: str | None  # the first slow one
+    case: str | None
+    ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD
+    low: float | None
+    high: float | None
+    range: list[str]  # the commits that it may be, the oldest first
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """It can stand wherever a path to the run can."""
+
+    path: Path | None  # None on a host that only served another, and for a command that stores nothing
+    exit_code: int
+    verdicts: list[Verdict] | None = None  # of `ab`
+    curves: str | None = None  # where they are to be seen in MLflow
+    mlflow_problem: str | None = None  # why the copy there is incomplete
+    bisection: Bisection | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def id(self) -> str | None:
+        return self.path.name if self.path else None
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """One for each job."""
+        return open_runs(self.path) if self.path else []
+
+    @cached_property
+    def results(self) -> list[Result]:
+        return [result for run in self.runs for result in run.results]
+
+
+def shown(path: Path) -> str:
+    """As it would be typed in the working folder."""
+    return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+
+
+def is_over(run: Run) -> bool:
+    return run.info.status in ("finished", "failed")
+
+
+def fails_for_suspects(run: Run) -> bool:
+    return bool(run.info.suspects) and "suspect" in run.info.config.get("fail_on", ())
+
+
+def has_failed(runs: Sequence[Run]) -> bool:
+    """Having measured nothing is a failure too."""
+
+    def fails(run: Run) -> bool:
+        strict = "skipped" in run.info.config.get("fail_on", ())
+        if fails_for_suspects(run):
+            return True
+        return any(result.failed or (strict and result.status == "skipped") for result in run.results)
+
+    return any(map(fails, runs)) or not any(result.status == "ok" for run in runs for result in run.results)
+
+
+class Listener:
+    """Hears everything and does nothing. Override what you want to know."""
+
+    def notice(self, text: str) -> None:
+        """Something that the user should read, in one line."""
+
+    def built(self, count: int, total: int, entry: str | None) -> None:
+        """`count` of `total` sources have been compiled, `entry` last."""
+
+    def expect(self, count: int) -> None:
+        """This many more results are to come."""
+
+    def begin(self, case: str, new_series: bool = False) -> None:
+        """A case is about to be measured."""
+
+    def measured(self, result: Result, is_one_of_many: bool = False) -> None:
+        """A result has been stored. A round of `ab` is one of many."""
+
+    def idle(self) -> None:
+        """Nothing more will be built or measured, however that came about."""
+
+    def stopped(self, folder: Path, cause: BaseException, resumable: bool) -> None:
+        """The run was cut short, and `cause` is about to be raised."""
+
+    def finished(self, finished: Finished) -> None:
+        """Called while the other hosts of a launch still wait, since their exit may end this process too."""
+
+    def elsewhere(self) -> "Listener":
+        """The listener of a job that a launcher runs in another process. It is pickled."""
+        return Listener()

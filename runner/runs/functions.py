@@ -1,0 +1,154 @@
+"""Functions of the caller's own, and keywords, as a request like any other.
+
+The pickled functions of `runner.bench`, which can hold anything that the caller's process held.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.config.benchmark import Benchmark
+from runner.config.fields import PARCEL_SUFFIX
+from runner.config.request import Request
+from runner.config.schema import Config
+from runner.errors import BadValue, ConfigError, shorten
+from runner.pickling import is_triton_kernel, pack
+from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
+from runner.results.writer import writing
+from runner.runs.finished import is_over
+
+FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
+
+
+def store_function(output_dir: Path, name: str, content: bytes) -> Path:
+    """Its file goes by its contents, so the same function is kept once."""
+    path = output_dir / FUNCTIONS_FOLDER / hashlib.sha256(content).hexdigest()[:16] / f"{name}{PARCEL_SUFFIX}"
+    if not path.exists():
+        with writing(path):
+            path.parent.mkdir(0o700, exist_ok=True)
+            (unfinished := path.with_suffix(f".{os.getpid()}")).touch(0o600)
+            unfinished.write_bytes(content)
+            unfinished.replace(path)
+    return path
+
+
+def functions_of(run: Run) -> list[Path]:
+    return [Path(path) for path in run.info.sources if path.endswith(PARCEL_SUFFIX)]
+
+
+def _has_cases_left(run: Run) -> bool:
+    was_stopped = run.info.status == "failed" and run.info.config.get("fail_fast")
+    return not is_over(run) or was_stopped or any(result.given_up for result in run.results)
+
+
+def _forget_unneeded(output_dir: Path) -> None:
+    unneeded = {path.name: path for path in (output_dir / FUNCTIONS_FOLDER).iterdir() if path.is_dir()}
+    is_last = True  # the last run's failures can still be retried
+    for folder in reversed(list_folders(output_dir)) if unneeded else ():
+        with contextlib.suppress(ConfigError):  # a damaged run cannot be resumed
+            for run in open_runs(folder):
+                used = {path.parent.name for path in functions_of(run)}
+                if used & unneeded.keys() and (_has_cases_left(run) or (is_last and run.info.status == "failed")):
+                    unneeded = {name: path for name, path in unneeded.items() if name not in used}
+                is_last &= not used
+    for path in unneeded.values():
+        shutil.rmtree(path, ignore_errors=True)  # the next command tries again
+
+
+@contextlib.contextmanager
+def using_functions(output_dir: Path) -> Iterator[None]:
+    """The last command to leave removes the functions that no unfinished run needs."""
+    with writing(folder := output_dir / FUNCTIONS_FOLDER):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+    finally:
+        with contextlib.suppress(BlockingIOError):  # another command is at work
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _forget_unneeded(output_dir)
+        os.close(lock)
+
+
+_ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    while is_triton_kernel(function):
+        function = function.fn
+    name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
+    return name if name.isidentifier() and name != "lambda" else "function"
+
+
+def _is_module(value: Any) -> bool:
+    """By name, since the supervisor does not import torch."""
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return any(kind.__module__ == "torch.nn.modules.module" and kind.__name__ == "Module" for kind in kinds)
+
+
+def _keys_for(subject: Any) -> dict[str, Any]:
+    if isinstance(subject, Mapping):
+        return dict(subject)
+    if is_triton_kernel(subject):
+        return {"kind": "triton", "call": subject}
+    return {"kind": "python", "module" if _is_module(subject) else "call": subject}
+
+
+def _as_written(value: Any, key: str, folder: Path) -> Any:
+    """As a YAML file would have it."""
+    if isinstance(value, Mapping):
+        return {str(name): _as_written(item, f"{key}.{name}".lstrip("."), folder) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_as_written(item, key, folder) for item in value]
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(value, "columns"):
+        return _as_written(value.to_dict("records"), key, folder)
+    if (
+        library in ("numpy", "pandas")
+        and hasattr(value, "tolist")
+        and key.partition(".")[0] in ("axes", "points", "let")
+    ):
+        return _as_written(value.tolist(), key, folder)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike | str) or (
+        library in ("torch", "numpy") and re.search("dtype|device", str(type(value)), re.I)
+    ):
+        return str(value)
+    if not (callable(value) or is_triton_kernel(value)):
+        cure = "Declare it under `tensors`, return it from `inputs`, or use it in a closure"
+        raise ConfigError(f"{key}: {shorten(value)} cannot stand in a config. {cure}")
+    try:
+        name = _name_of(value)
+        return f"{store_function(folder, name, pack(value))}:{name}"
+    except BadValue as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def output_dir_in(keys: Mapping[str, Any]) -> Path:
+    return Path(keys.get("output_dir", Config().output_dir)).expanduser().absolute()
+
+
+def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Request:
+    """`subject` is a function, a module or a kernel, or a mapping of variant names to those or to their keys."""
+    if isinstance(subject, Mapping):
+        if not subject or "variants" in keys:
+            raise ConfigError("give the variants once, as a mapping with at least one function")
+        own: dict[str, Any] = {"variants": {label: _keys_for(each) for label, each in subject.items()}}
+    else:
+        own = {} if subject is None else _keys_for(subject)
+        if twice := own.keys() & keys.keys() - {"kind"}:
+            raise ConfigError(f"`{twice.pop()}` is given twice")
+    if name is None:
+        name = "bench" if subject is None or isinstance(subject, Mapping) else _name_of(subject)
+    written = _as_written({"kind": "python", **own, **keys}, "", output_dir_in(keys))
+    root = {key: written.pop(key) for key in list(written) if key in _ROOT_KEYS}
+    return Request(data={**root, "bench": {name: written}}, command_line=["bench", name])

@@ -1,0 +1,110 @@
+"""Builds kept on disk. One is used again only if every file that went into it is the same, and none is shadowed."""
+
+import hashlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from runner.plan.sources import CACHE_KEPT_S, cache_root, scan
+from runner.protocol import Signature
+from runner.worker.compile.toolkit import Build
+
+States = dict[str, str]  # of sets of files, so that the variants of one plan look at their headers only once
+
+# What compilers and linkers read from the environment.
+_VARIABLES = (
+    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CC", "CXX", "CPATH", "C_INCLUDE_PATH",
+    "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "TORCH_CUDA_ARCH_LIST",
+)  # fmt: skip
+
+
+def cache_folder() -> Path:
+    return cache_root() / "builds"
+
+
+@cache
+def _own_digest() -> str:
+    """A change to this package's code can change what it builds."""
+    files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _candidates(files: Iterable[str], code_names: Iterable[str], searched: list[str]) -> list[str]:
+    """Every existing file that an #include could mean. If one comes or goes, the compiler may choose another."""
+    names: set[str] = set(code_names)
+    wanted: dict[str, set[str]] = {}
+    for path in files:
+        scanned = scan(path)
+        names |= scanned.names
+        # Its own name counts too, since a macro may have named it.
+        names.update(path[len(folder) :].lstrip("/") for folder in searched if path.startswith(folder))
+        wanted.setdefault(os.path.dirname(path), set()).update(scanned.quoted)
+    wanted.update(dict.fromkeys(searched, names))
+    found: list[str] = []
+    for folder, sought in wanted.items():
+        with suppress(OSError):
+            entries = {*os.listdir(folder), "", ".", ".."}
+            paths = (os.path.join(folder, name) for name in sought if name.partition("/")[0] in entries)
+            found += filter(os.path.isfile, paths)
+    return sorted(found)
+
+
+class CacheEntry:
+    """The place of one build. `identity` is all that decides it, other than the contents of files."""
+
+    def __init__(self, identity: object, code_names: Iterable[str]) -> None:
+        described = json.dumps([identity, _own_digest(), [os.environ.get(name) for name in _VARIABLES]])
+        self._path = cache_folder() / hashlib.sha256(described.encode()).hexdigest()
+        self._code_names = sorted(code_names)
+        self._began_ns = time.time_ns()
+
+    def _state(self, files: list[str], searched: list[str]) -> str:
+        seen = [[scan(path).digest for path in files], _candidates(files, self._code_names, searched)]
+        return hashlib.sha256(json.dumps(seen).encode()).hexdigest()
+
+    def load(self, states: States) -> Build | None:
+        try:
+            head, _, binary = self._path.read_bytes().partition(b"\n")
+            stored = json.loads(head)
+            if hashlib.sha256(binary).hexdigest() != stored["binary"]:
+                return None
+            if (key := json.dumps([stored["files"], stored["searched"], self._code_names])) not in states:
+                states[key] = self._state(stored["files"], stored["searched"])
+            if states[key] != stored["state"]:
+                return None
+            build = Build(binary, stored["symbol"], Signature.model_validate(stored["signature"]))
+        except (OSError, ValueError, KeyError, TypeError):  # absent, damaged, or a header is gone
+            return None
+        with suppress(OSError):
+            self._path.touch()
+        return build
+
+    def store(self, build: Build, files: list[str], searched: list[str]) -> None:
+        """A cache that cannot be written only costs time."""
+        with suppress(OSError):
+            stored = {
+                "files": files,
+                "searched": searched,
+                "state": self._state(files, searched),
+                "binary": hashlib.sha256(build.binary).hexdigest(),
+                "symbol": build.symbol,
+                "signature": build.signature.model_dump(mode="json"),
+            }
+            if any(os.stat(path).st_ctime_ns >= self._began_ns for path in files):
+                return  # it changed during the build, so the compiler may have read either version
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+                file.write(json.dumps(stored).encode() + b"\n" + build.binary)
+            os.replace(file.name, self._path)
+
+
+def forget_unused() -> None:
+    with suppress(OSError):
+        for path in cache_folder().iterdir():
+            if path.stat().st_mtime < time.time() - CACHE_KEPT_S:
+                path.unlink()

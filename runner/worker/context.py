@@ -1,0 +1,60 @@
+"""What a case is built and measured in."""
+
+import contextlib
+import math
+import os
+import random
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+import torch
+
+from runner.plan.kind import Spec
+from runner.worker.device import Device
+from runner.worker.distributed import Team
+from runner.worker.importer import process_code
+
+_APART = 1_000_003  # more than there are ranks
+
+
+@dataclass(frozen=True)
+class Context(Generic[Spec]):
+    benchmark: Spec
+    names: dict[str, Any]  # axes, `let`, device_type and sm_count
+    seed: int
+    device: Device
+    team: Team
+    profiling: bool = False
+    brief: bool = False  # an earlier process has made the slower parts of the check
+    deadline_s: float = math.inf  # on the monotonic clock
+    hosts: tuple[int, ...] = ()  # the number of each rank's host
+    is_reference: bool = False  # this is the variant that the case is checked against
+    exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the case is over
+
+    @property
+    def is_checked(self) -> bool:
+        return self.benchmark.is_checked(self.names)
+
+    def reseed(self, number: int = 0) -> None:
+        """Start the global generators anew, for code that draws values itself. Each `number` gives other values."""
+        seed = self.seed + self.team.rank + number * _APART
+        torch.default_generator.manual_seed(seed % 2**63)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        if self.device.name != "cpu":
+            torch.cuda.manual_seed(seed % 2**63)
+            if cupy := sys.modules.get("cupy"):  # which makes its next generator from the variable, if it needs one
+                os.environ.setdefault("CUPY_SEED", str(self.seed + self.team.rank))
+                with contextlib.suppress(AttributeError):
+                    cupy.random.reset_states()
+
+    def load(self, reference: str) -> Any:
+        """The function that a key of the benchmark names."""
+        function = process_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
+        self.reseed()  # again, since a module draws at its import only in the first case of a process
+        return function
+
+    def any_rank(self, condition: object) -> bool:
+        return bool(self.team.largest([float(bool(condition))])[0])

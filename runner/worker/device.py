@@ -1,0 +1,71 @@
+"""What sampling needs of a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from runner.results.records import Method, Metrics
+from runner.results.warnings import CaseWarning
+from runner.stats.samples import Clock
+
+
+@dataclass(frozen=True)
+class Timed:
+    """The code to time. It has been called once, unmeasured, before a Timer sees it."""
+
+    call: Callable[[], object]
+    reset: Callable[[], None] | None = None  # before every call and outside the timing, so the batch is 1
+    drain: Callable[[], None] | None = None  # after a batch and inside the timing: waits for overlapped operations
+    several_ranks: bool = False  # it communicates, so no rank may make a call that the others do not
+    uncapturable: str | None = None  # why no graph can stand in for the calls; the same on every rank
+
+
+@dataclass(frozen=True)
+class TimerReport:
+    method: Method  # timer and cache as they really were, and any fallback
+    metrics: Metrics = field(default_factory=dict)
+    warnings: list[CaseWarning] = field(default_factory=list)
+    throttled: list[int] = field(default_factory=list)  # numbered as the samples that the report was asked about
+
+
+class Timer(Protocol):
+    @property
+    def max_batch(self) -> int | None:
+        """The largest batch that should be chosen automatically: 1 with a cold cache."""
+
+    @property
+    def clock(self) -> Clock: ...
+
+    def sample(self, batch: int) -> float:
+        """Make exactly `batch` calls, wait for them, and give the microseconds per call."""
+
+    def settling(self, elapsed_s: float) -> bool:
+        """Whether it is too early to trust the samples, after taking them for this long."""
+
+    def needs_trial(self, samples: int) -> bool:
+        """Whether the last `samples` samples raise a doubt that more calls must settle before the report."""
+
+    def make_trial(self) -> None:
+        """Make such calls, which are no sample. Every rank must, if any needs to."""
+
+    def report(self, samples: int) -> TimerReport:
+        """How the last `samples` samples were taken; earlier ones were warm-up."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """As torch spells it: cpu or cuda:1."""
+
+    @property
+    def peak_bytes_per_s(self) -> float | None: ...
+
+    def synchronize(self) -> None: ...
+
+    def begin_case(self, timer: str) -> None:
+        """Free what the last case held, start counting memory anew, and choose the stream that suits `timer`."""
+
+    def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
+        """`timer`, `cache` and `batch` are the settings of those names; None and "auto" leave the choice here."""

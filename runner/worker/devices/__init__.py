@@ -1,1 +1,0 @@
-"""Clocks, caches and health of the CPU and of GPUs."""

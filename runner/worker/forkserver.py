@@ -1,0 +1,96 @@
+"""The warm server: it imports torch once, never touches CUDA, and forks a worker for each request on its stdin."""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import pkgutil
+import select
+import signal
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+from runner import protocol
+from runner.config.kinds import BUILT_IN_KINDS, load_kind
+from runner.config.schema import Profile
+from runner.results.records import Record
+from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
+from runner.worker.main import run_worker
+
+
+def _preload() -> None:
+    kinds = [load_kind(name) for name in BUILT_IN_KINDS]
+    for kind in kinds:
+        if not kind.always_needs_gpu:
+            pkgutil.resolve_name(kind.builder)
+    with contextlib.suppress(Exception):  # the probe says what is wrong with the driver or CuPy
+        ctypes.CDLL("libcuda.so.1")  # with no driver, CuPy is not worth its seconds
+        for name in ("cupy", "runner.worker.timing.cuda", *(kind.builder for kind in kinds)):
+            pkgutil.resolve_name(name)
+    # pydantic builds a model on its first use, which every worker would otherwise pay for.
+    protocol.decode(protocol.encode(protocol.Ping()))
+    models: list[Any] = [*(kind.spec for kind in kinds), Profile, *Record.__subclasses__()]
+    for model in models:
+        model.model_rebuild()
+    gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
+    gc.enable()
+
+
+def _become_worker(address: str, request: dict[str, Any], server: int, inherited: list[int]) -> NoReturn:
+    code = 1
+    try:
+        die_with(server)
+        os.setpgid(0, 0)  # so that code which signals its own group reaches no other worker
+        adopt_orphans()  # or the server would take them for those of a worker that has ended
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in inherited:
+            os.close(descriptor)
+        os.environ.clear()
+        os.environ.update(request["env"])
+        run_worker(address, request["number"])
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def serve(address: str, requests: int, replies: int) -> None:
+    _preload()
+    adopt_orphans()
+    signal.signal(signal.SIGTERM, end_all)
+    try:
+        _fork_on_request(address, requests, replies)
+    finally:
+        end_children()
+
+
+def _fork_on_request(address: str, requests: int, replies: int) -> None:
+    wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
+    children: dict[int, int] = {}
+    server, unread = os.getpid(), b""
+    while True:
+        readable = select.select([requests, wakeup], [], [])[0]
+        if wakeup in readable:
+            os.read(wakeup, 4096)
+        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in children:
+                number = children.pop(ended[0])
+                end_children(spared=children)
+                os.write(replies, b"%d %d\n" % (number, os.waitstatus_to_exitcode(ended[1])))
+        if requests in readable:
+            if not (received := os.read(requests, 1 << 16)):
+                return
+            *lines, unread = (unread + received).split(b"\n")
+            for request in map(json.loads, lines):
+                with warnings.catch_warnings(action="ignore"):  # of BLAS's idle threads, which are safe to fork over
+                    pid = os.fork()
+                if pid == 0:
+                    _become_worker(address, request, server, [requests, replies, wakeup, wakeup_end])
+                children[pid] = request["number"]

@@ -1,0 +1,1 @@
+"""The tensors and other arguments of a case."""

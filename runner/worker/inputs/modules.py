@@ -1,0 +1,112 @@
+"""Instances of nn.Module, and functions that take whichever of a case's names they declare."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.errors import BadValue, shorten, suggest
+from runner.worker.context import Context
+from runner.worker.inputs.bits import Tensors, native
+from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
+from runner.worker.inputs.views import RecordingScope, is_dense
+
+Arguments = tuple[list[Any], dict[str, Any]]
+_SEEDING = 1000  # of the weights, so that they are not the same numbers as the inputs
+
+
+class Bound(NamedTuple):
+    """Code with its arguments, which were made from some tensors."""
+
+    call: Callable[[], Any]
+    scope: RecordingScope
+
+
+def offered_names(context: Context[Any]) -> dict[str, Any]:
+    names = {name: native(value) for name, value in context.names.items()}
+    return {"rank": context.team.rank, **names, "device": torch.device(context.device.name)}
+
+
+def declared(function: Callable[..., Any], offered: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Those of `offered` that the function has parameters for. `key` is the one that names the function."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        raise BadValue(f"`{key}` gives {shorten(function)}, which is no function with named parameters") from None
+    given: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            given = dict(offered)
+        elif name in offered:
+            given[name] = offered[name]
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise BadValue(f"`{key}` asks for '{name}', which is no axis or tensor. {suggest(name, offered)}")
+    return given
+
+
+def as_arguments(value: Any) -> Arguments:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return [], dict(value)
+    return list(value) if isinstance(value, list | tuple) else [value], {}
+
+
+def is_module_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.nn.Module)
+
+
+def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any], training: bool) -> torch.nn.Module:
+    """In the case's dtype, and still where it was made. Two classes that draw alike get the same weights."""
+    module = maker
+    if not isinstance(maker, torch.nn.Module):
+        args, kwargs = init()
+        context.reseed(_SEEDING)
+        try:
+            with torch.enable_grad():
+                module = maker(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            raise BadValue(f"{error}. `init` gives the constructor its arguments") from None
+    if not isinstance(module, torch.nn.Module):
+        raise BadValue(f"`module` gives {shorten(module)}, which is no nn.Module. For a function, use `call`")
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise BadValue("a lazy module has no weights before its first call. Give its sizes in `init`")
+    dtype = native(context.names.get("dtype"))
+    if dtype is not None and dtype.is_floating_point and dtype.itemsize > 1:
+        module.to(dtype)
+    module.train(training)
+    return module
+
+
+def weights_of(module: torch.nn.Module) -> Tensors:
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {WEIGHTS_PREFIX + name: each for name, each in named if is_dense(each) and type(each.data) is torch.Tensor}
+
+
+def _call_scripted(module: torch.nn.Module, weights: Tensors, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """torch's functional_call refuses TorchScript."""
+    with ExitStack() as undoing:
+        for path, tensor in weights.items():
+            *parents, name = path.split(".")
+            owner = reduce(getattr, parents, module)
+            undoing.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, tensor)
+        return module(*args, **kwargs)
+
+
+def bind(function: Any, inputs: Inputs, tensors: Tensors, more: Mapping[str, Any] | None = None) -> Bound:
+    """The call that `inputs` describe, on other tensors. A module takes its weights from among those."""
+    scope = inputs.scope_over(tensors)
+    args, kwargs = inputs.arguments(scope)
+    kwargs |= more or {}
+    weights = {
+        name.removeprefix(WEIGHTS_PREFIX): tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS_PREFIX)
+    }
+    if weights and isinstance(function, torch.jit.ScriptModule):
+        return Bound(partial(_call_scripted, function, weights, args, kwargs), scope)
+    if weights and isinstance(function, torch.nn.Module):
+        return Bound(partial(torch.func.functional_call, function, weights, tuple(args), kwargs), scope)
+    return Bound(partial(function, *args, **kwargs), scope)

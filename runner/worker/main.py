@@ -1,0 +1,181 @@
+"""A worker's life: connect to the supervisor, and do as it says until it says no more."""
+
+import faulthandler
+import os
+import queue
+import re
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import Literal, NoReturn
+
+import torch
+
+from runner import protocol
+from runner.errors import KernrigError, Skip
+from runner.redaction import redact_text, remember
+from runner.worker.case import run_case
+from runner.worker.device import Device
+from runner.worker.distributed import Team
+from runner.worker.probe import probe
+from runner.worker.process_state import OWN_THREAD
+from runner.worker.timing.cpu import CpuDevice
+
+_TIMED_OUT = re.compile(r"Timed out waiting|Operation timed out|Wait timeout|operation timeout|timed out after", re.I)
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|pair closure|Broken pipe|connectFullMesh failed|(Read|Write) error \[|"
+    r"Socket closed|remote process exited|communicator was aborted",
+    re.I,
+)
+_BEAT_S = (0.01, 0.25)  # at least and at most
+
+
+def classify(error: BaseException | None, several_ranks: bool) -> Literal["raised", "skip", "timeout", "peer"]:
+    """Whether a rank failed by itself or for want of another. The text cannot tell which other one it was."""
+    if isinstance(error, Skip):
+        return "skip"
+    while error is not None and several_ranks:
+        if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
+            return "timeout"
+        if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
+            return "peer"
+        error = error.__cause__ or error.__context__
+    return "raised"
+
+
+class Rank:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._orders: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
+        self._team = Team()
+        self._beating = False
+        self._device: Device = CpuDevice()
+
+    def _send(self, message: protocol.Message) -> None:
+        with self._sending:
+            self._channel.sendall(protocol.encode(message))
+
+    def _listen(self) -> NoReturn:
+        """The side thread. It runs while the main one is blocked in a collective, since that releases the GIL."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
+        unread = b""
+        try:
+            while True:
+                team = self._team
+                # Several beats fall within the second half of a wait that times out. One rank waits for nobody.
+                pause_s = min(max(team.op_timeout.total_seconds() / 10, _BEAT_S[0]), _BEAT_S[1])
+                if not select.select([self._channel], [], [], pause_s if self._beating else None)[0]:
+                    self._send(self._team.beat())
+                    continue
+                if not (received := self._channel.recv(1 << 16)):
+                    break
+                *lines, unread = (unread + received).split(b"\n")
+                for message in map(protocol.decode, lines):
+                    self._beating |= isinstance(message, protocol.Join) and message.world_size > 1
+                    if isinstance(message, protocol.Ping):
+                        self._send(self._team.beat(answer=True))
+                    else:
+                        self._orders.put(message)
+        except Exception:
+            traceback.print_exc()
+        os._exit(1)  # the supervisor is gone
+
+    def _join(self, join: protocol.Join) -> None:
+        if join.device != "cpu":
+            from runner.worker.timing.cuda import CudaDevice
+
+            self._device = CudaDevice(join.device)
+        if join.threads:  # a GPU's worker may now have fewer cores than its host
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(min(join.threads, cores) if join.threads_are_a_share else join.threads)
+        if join.backend:
+            os.environ.update(RANK=str(join.rank), WORLD_SIZE=str(join.world_size))
+            os.environ["LOCAL_RANK"] = join.device.partition(":")[2] or str(join.rank)
+        self._team = Team(join)
+
+    def _obey(self, order: protocol.Message) -> None:
+        match order:
+            case protocol.Secrets():
+                os.environ.update(order.env)
+            case protocol.Probe():
+                self._send(probe())
+            case protocol.Compile():
+                from runner.worker.compile.builder import build_all
+
+                for index, signature in build_all(order.sources, order.at_once):
+                    self._send(protocol.Compiled(index=index, signature=signature))
+                self._send(protocol.Done())
+            case protocol.Join():
+                self._join(order)
+                self._send(protocol.Ready())
+            case protocol.Connect():
+                self._team.connect()
+                self._send(protocol.Ready())
+            case protocol.Task():
+                for message in run_case(order, self._device, self._team):
+                    _flush_output()
+                    self._send(message)
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name=OWN_THREAD, daemon=True).start()
+        while not isinstance(order := self._orders.get(), protocol.Quit):
+            try:
+                self._obey(order)
+            except BaseException as error:  # sys.exit() in the code under test is that case's failure too
+                # The rank stays: leaving would close its connections, and make the others fail as well.
+                beat = self._team.beat()
+                _flush_output()
+                self._send(self._failure(error, beat))
+        self._team.close()
+
+    def _failure(self, error: BaseException, beat: protocol.Beat) -> protocol.Failed:
+        summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
+        frames = traceback.extract_tb(error.__traceback__)
+        own = os.path.dirname(protocol.__file__)
+        theirs = [
+            frame for frame in frames if not frame.filename.startswith(own) and "-packages/" not in frame.filename
+        ]
+        if isinstance(error, Skip):
+            summary = str(error) or "the code skipped it"
+        elif isinstance(error, SyntaxError):
+            summary = f"{type(error).__name__}: {error}"
+        elif theirs and not theirs[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
+            summary += f" ({os.path.basename(theirs[-1].filename)}:{theirs[-1].lineno})"
+        return protocol.Failed(
+            cause=classify(error, self._team.size > 1),
+            summary=_printable(summary)[:2000],
+            traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
+            beat=beat,
+        )
+
+
+def _printable(text: str) -> str:
+    remember(os.environ)  # the worker's own, with what the code has put there
+    return redact_text(text).encode(errors="replace").decode()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
+
+
+def run_worker(address: str, number: int) -> None:
+    """Results go over a socket of their own, so stdout and stderr are the user's. Stacks have their own pipe too,
+    where no flood of output can bury them."""
+    channel = socket.socket(socket.AF_UNIX)
+    channel.connect(f"\0{address}")
+    (output, output_end), (stacks, stacks_end) = os.pipe(), os.pipe()
+    os.dup2(output_end, 1)
+    os.dup2(output_end, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # or a crash would take the last lines
+    faulthandler.enable(stacks_end)
+    faulthandler.register(signal.SIGUSR1, stacks_end)
+    socket.send_fds(channel, [b"%16d" % number], [output, stacks])
+    for descriptor in (output, output_end, stacks):
+        os.close(descriptor)
+    Rank(channel).serve()

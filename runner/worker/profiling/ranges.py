@@ -1,0 +1,55 @@
+"""The calls of profile mode: an exact number, marked for an outside profiler, with nothing else in between."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import nvtx
+import torch
+
+from runner.worker.device import Device, Timed
+from runner.worker.distributed import Team
+
+
+@contextmanager
+def _marked(case: str, device: Device, team: Team) -> Iterator[None]:
+    on_gpu = device.name.startswith("cuda")
+    if on_gpu:
+        torch.cuda.profiler.start()
+    try:
+        team.meet()  # after the start, which takes each rank's profiler a time of its own
+        nvtx.push_range(case)
+        try:
+            yield
+        finally:
+            nvtx.pop_range()
+        team.meet()  # under one nsys for all ranks, the first stop ends the capture
+    finally:
+        if on_gpu:
+            torch.cuda.profiler.stop()
+
+
+def _make_calls(timed: Timed, device: Device, calls: int) -> int:
+    """Nanoseconds of wall time, without the resets."""
+    spent_ns = 0
+    for batch in [1] * calls if timed.reset else [calls]:
+        if timed.reset:
+            timed.reset()
+        device.synchronize()
+        start_ns = time.perf_counter_ns()
+        for _ in range(batch):
+            timed.call()
+        if timed.drain:
+            timed.drain()
+        device.synchronize()
+        spent_ns += time.perf_counter_ns() - start_ns
+    return spent_ns
+
+
+def run_profiled(case: str, timed: Timed, device: Device, team: Team, warmup: int, calls: int) -> float:
+    """Microseconds per profiled call, with the profiler's overhead."""
+    _make_calls(timed, device, warmup)
+    team.meet()
+    with _marked(case, device, team):
+        spent_ns = _make_calls(timed, device, calls)
+    return spent_ns / calls / 1e3

@@ -1,0 +1,78 @@
+"""A pass under torch.profiler, with its collective events counted."""
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile
+
+from runner.results.measurement import TraceCount
+from runner.results.traced_calls import DISPATCH, World, traced_calls
+from runner.results.traces import STEPS_KEY, TraceEvent, TraceFile, is_backend_event
+from runner.worker.context import Context
+from runner.worker.workload import Workload
+
+_SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
+
+
+def count_collectives(events: Iterable[TraceEvent], backend: str | None) -> int:
+    """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
+    issued = run = 0
+    for event in (event for event in events if event.get("ph") == "X"):
+        issued += event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH)
+        run += is_backend_event(event, backend)
+    if backend != "gloo":  # NCCL records a batch of sends and receives as one
+        return issued
+    # gloo runs one or more operations for each that is issued; fewer means that the trace lost some.
+    return min(issued, run)
+
+
+def _profiler(on_gpu: bool, shapes: bool = False) -> Any:
+    return profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])], record_shapes=shapes
+    )
+
+
+@cache
+def _load_profiler(on_gpu: bool) -> None:
+    """The first start takes seconds, and would leave ranks further apart than timeout.op."""
+    with _profiler(on_gpu):
+        pass
+
+
+def _world(trace: TraceFile, context: Context[Any]) -> World:
+    """gloo records no call's group. Where there are smaller ones, the world's size would be a guess at it."""
+    size, groups = context.team.size, (trace.header("distributedInfo") or {}).get("pg_config", ())
+    return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.team.rank)
+
+
+def record(workload: Workload, context: Context[Any], calls: int, path: Path) -> TraceCount:
+    timed, on_gpu = workload.timed, context.device.name != "cpu"
+    _load_profiler(on_gpu)
+    context.team.meet()
+    is_users = bool(context.team.backend) and workload.events_per_call is None
+    with _profiler(on_gpu, shapes=bool(context.team.backend)) as profiler:
+        profiler.add_metadata_json(STEPS_KEY, str(calls))
+        for _ in range(calls):
+            if timed.reset:
+                timed.reset()
+            timed.call()
+        # Stopping with operations in flight loses their events, and can corrupt the heap.
+        if timed.drain:
+            timed.drain()
+        context.device.synchronize()
+    profiler.export_chrome_trace(str(path))
+    trace = TraceFile(path)
+    durations: dict[str, list[float]] = {}
+    for event in trace.events():
+        if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
+            durations.setdefault(event["name"], []).append(float(event["dur"]))
+    per_call = workload.events_per_call if context.team.backend else 0
+    return TraceCount(
+        calls=calls,
+        expected=None if per_call is None else per_call * calls,
+        counted=count_collectives(trace.events(), context.team.backend),
+        durations_us=durations,
+        collectives=traced_calls(trace.events(), _world(trace, context)) if is_users else [],
+    )

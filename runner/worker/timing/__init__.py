@@ -1,0 +1,1 @@
+"""Timers and sampling, on the CPU and on GPUs."""

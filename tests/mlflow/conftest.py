@@ -1,0 +1,73 @@
+"""Real MLflow stores: an SQLite file to copy, and one server for all tests."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from runner.config.schema import Mlflow
+from runner.mlflow.address import quiet_environment
+from runner.mlflow.publisher import Publisher
+from tests.mlflow.stores import free_port
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("empty")
+    publisher = Publisher(Mlflow(), folder)
+    publisher.wait()
+    publisher.close()
+    assert publisher.problem is None
+    return folder / "mlflow.db"
+
+
+@pytest.fixture
+def outputs(tmp_path, empty_store):
+    """An outputs folder whose store has its tables already, which saves two seconds."""
+    (tmp_path / "outputs").mkdir()
+    shutil.copy(empty_store, tmp_path / "outputs")
+    return tmp_path / "outputs"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, empty_store):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(empty_store, folder)
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///mlflow.db", "--workers", "1"]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            cwd=folder,
+            env=quiet_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + 180
+        while True:
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                break
+            assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture
+def silent_server():
+    """It accepts connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(120)
+        yield listener
