@@ -14,7 +14,7 @@ from pathlib import Path
 import runner
 from runner import protocol
 from runner.launch.multinode.detect import Launched
-from runner.launch.multinode.messages import Finish, Letter, WorkerMessage
+from runner.launch.multinode.messages import Finish, HostMessage, WorkerMessage
 from runner.launch.multinode.transport import Link
 from tests.cluster.network import PORT, Network, why_no_namespaces
 
@@ -65,7 +65,7 @@ def carry_beats() -> None:
     arrivals: list[float] = []
     greeted, done = threading.Event(), threading.Event()
 
-    def receive(letter: Letter) -> None:
+    def receive(letter: HostMessage) -> None:
         if isinstance(letter, Finish):
             greeted.set()
         if isinstance(letter, WorkerMessage):

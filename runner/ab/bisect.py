@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from runner.ab.driver import Duel, PairedCommand, Rules, one_job
+from runner.ab.driver import Comparison, PairedCommand, Rules, one_job
 from runner.ab.git import Repository
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
@@ -35,14 +35,14 @@ class BisectCommand(PairedCommand):
     def plan(self, session: Session) -> None:
         """Both ends stay checked out, and must build."""
         sides = [self._at(session, self._jobs[0], self._repository, commit) for commit in (self._good, self._bad)]
-        Duel(session, [session.exits.enter_context(side)[0] for side in sides], self._rules)
+        Comparison(session, [session.exits.enter_context(side)[0] for side in sides], self._rules)
 
     def _compare(self, session: Session, old: str, new: str, only: Verdict | None) -> list[Verdict]:
         with contextlib.ExitStack() as stack:
             sides = [
                 stack.enter_context(self._at(session, self._jobs[0], self._repository, each)) for each in (old, new)
             ]
-            duel = Duel(session, [job for job, _ in sides], self._rules, only)
+            duel = Comparison(session, [job for job, _ in sides], self._rules, only)
             duel.create_runs(2 * self._steps, [log for _, log in sides], step=self._steps)
             self._steps += 1
             verdicts = duel.fight()

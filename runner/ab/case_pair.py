@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 
 from runner.ab.compare import unmeasured
-from runner.ab.loaded_sources import Ran
+from runner.ab.loaded_sources import LoadedSources
 from runner.plan.case import Case
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
@@ -13,7 +13,7 @@ from runner.stats.verdict import SAME_MARGIN, allow_for_the_machine, allow_for_t
 
 
 @dataclass
-class Contest:
+class CasePair:
     cases: tuple[Case | None, Case | None]
     device: str
     batches: list[int] = field(default_factory=list)
@@ -21,7 +21,7 @@ class Contest:
     results: tuple[list[Result], list[Result]] = field(default_factory=lambda: ([], []))
     verdict: Verdict | None = None
     open: bool = True
-    ran: list[Ran] = field(default_factory=list)  # by each side in its try-out
+    ran: list[LoadedSources] = field(default_factory=list)  # by each side in its try-out
     remarks: list[str] = field(default_factory=list)
     novelty: str | None = None  # why side A may have run nothing of its own
 
@@ -37,7 +37,7 @@ class Contest:
             self.verdict = unmeasured(old, new, self.device)
 
 
-def judge_rounds(contest: Contest, test: Sequential, threshold: float) -> None:
+def judge_rounds(contest: CasePair, test: Sequential, threshold: float) -> None:
     old, new = ([result.metrics["time_us"] for result in side] for side in contest.results)
     case, medians = contest.cases[1], (statistics.median(old), statistics.median(new))
     assert case is not None

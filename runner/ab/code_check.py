@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from runner.ab.case_pair import Contest
+from runner.ab.case_pair import CasePair
 from runner.ab.loaded_sources import (
     Trees,
     differing_files,
@@ -30,7 +30,7 @@ from runner.units import abridged
 IDENTICAL = "both sides run the same code with the same settings"
 
 
-def weigh_warnings(contest: Contest, firsts: Sequence[Result]) -> None:
+def weigh_warnings(contest: CasePair, firsts: Sequence[Result]) -> None:
     for side, first in zip("AB", firsts, strict=True):
         for code, text in zip(first.warning_codes, first.warnings, strict=True):
             if code == "remembers":
@@ -38,9 +38,9 @@ def weigh_warnings(contest: Contest, firsts: Sequence[Result]) -> None:
         contest.remarks += caveats(side, [first], OF_THE_CODE)
 
 
-def weigh_folders(contests: Sequence[Contest]) -> list[Contest]:
+def weigh_folders(contests: Sequence[CasePair]) -> list[CasePair]:
     """A verdict of `same` must not come from having measured one version twice. Gives the cases where it would."""
-    identical: list[tuple[Contest, list[str]]] = []
+    identical: list[tuple[CasePair, list[str]]] = []
     differing = cache(differing_files)
     for contest in contests:
         old, new = contest.ran
@@ -58,7 +58,7 @@ def weigh_folders(contests: Sequence[Contest]) -> list[Contest]:
     return [contest for contest, _ in identical]
 
 
-def _novelty(contest: Contest, old: Tree, new: Tree, dropped: Sequence[str]) -> str | None:
+def _novelty(contest: CasePair, old: Tree, new: Tree, dropped: Sequence[str]) -> str | None:
     """Why `same` would say nothing of side A's code, if that is so. It may be in one of `dropped`."""
     own, others = (
         [path for path in ran.files if tree.owns(path) and os.path.isfile(path) and os.path.getsize(path)]
@@ -86,8 +86,8 @@ def lacks_function(case: Case, result: Result) -> bool:
 
 
 def weigh_revisions(
-    contests: Sequence[Contest], jobs: Sequence[Job], notice: Callable[[str], None], is_bisecting: bool
-) -> list[Contest]:
+    contests: Sequence[CasePair], jobs: Sequence[Job], notice: Callable[[str], None], is_bisecting: bool
+) -> list[CasePair]:
     """Likewise. Two revisions may well differ only in what has no bearing on a case."""
     old, new = (job.tree for job in jobs)
     assert old and new

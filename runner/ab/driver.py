@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.ab.case_pair import Contest, judge_rounds
+from runner.ab.case_pair import CasePair, judge_rounds
 from runner.ab.checkout import WORKING_TREE, Checkouts, follow_renames, relocated
 from runner.ab.code_check import IDENTICAL, lacks_function, weigh_folders, weigh_revisions, weigh_warnings
 from runner.ab.compare import device_label
 from runner.ab.git import Repository
-from runner.ab.loaded_sources import Ran
+from runner.ab.loaded_sources import LoadedSources
 from runner.ab.matching import lone_differences, match
 from runner.ab.rounds import Sides
 from runner.config.benchmark import Benchmark
@@ -86,7 +86,7 @@ def rounds_of(jobs: Sequence[Job], rules: Rules) -> tuple[int, int]:
     return most, least
 
 
-class Duel:
+class Comparison:
     """Making one plans both sides. With `only`, the other cases are left out."""
 
     def __init__(self, session: Session, jobs: Sequence[Job], rules: Rules, only: Verdict | None = None) -> None:
@@ -104,7 +104,7 @@ class Duel:
             firsts = " and ".join(cases[0].name if cases else "nothing" for cases in plans)
             raise ConfigError(f"the sides have no case in common: they begin with {firsts}. See --ignore")
         several = any(len({case.host for case in cases}) > 1 for cases in plans)
-        self._contests = [Contest((old, new), device_label(new or old, several)) for old, new in pairs]
+        self._contests = [CasePair((old, new), device_label(new or old, several)) for old, new in pairs]
         if only:
             self._contests = [
                 each
@@ -135,7 +135,7 @@ class Duel:
             for case, first in zip(cases, firsts, strict=True)
         )
 
-    def _try_out(self, sides: Sides, contest: Contest) -> None:
+    def _try_out(self, sides: Sides, contest: CasePair) -> None:
         """A first run of each side, which finds the batch. It is kept only if it leaves nothing to compare."""
         tried = [sides.measure(side, case, 0, None) if case else None for side, case in enumerate(contest.cases)]
         firsts = [measured[0] for measured in tried if measured and measured[0].status == "ok"]
@@ -145,7 +145,7 @@ class Duel:
             contest.batches = batches if max(times) > _SHARED_BATCH * min(times) else [max(batches)] * 2
             contest.takes_turns = self._can_take_turns(cases, firsts)
             ran = zip(cases, self._jobs, sides.loaded, strict=True)
-            contest.ran = [Ran.of(case, job.config.seed, loaded) for case, job, loaded in ran]
+            contest.ran = [LoadedSources.of(case, job.config.seed, loaded) for case, job, loaded in ran]
             weigh_warnings(contest, firsts)
             if contest.open:
                 return
@@ -160,7 +160,7 @@ class Duel:
         if self._jobs[0].tree and (found := contest.verdict) and any(each in str(found.reason) for each in _ABSENT):
             contest.verdict = replace(found, reason=f"{found.reason}. {_NOT_CHECKED_OUT}")
 
-    def _play(self, sides: Sides, contest: Contest, number: int) -> None:
+    def _play(self, sides: Sides, contest: CasePair, number: int) -> None:
         cases = [case for case in contest.cases if case]
         measured = sides.in_turns(cases, number, contest.batches) if contest.takes_turns else None
         contest.takes_turns = measured is not None
@@ -175,7 +175,7 @@ class Duel:
     def _reached(self) -> list[Verdict]:
         return [contest.verdict for contest in self._contests if contest.verdict]
 
-    def _undecided(self) -> list[Contest]:
+    def _undecided(self) -> list[CasePair]:
         return [contest for contest in self._contests if contest.open]
 
     def _weigh_code(self) -> None:
@@ -291,7 +291,7 @@ class AbCommand(PairedCommand):
         if repository := self._repository:
             wanted = zip(self._jobs, self._commits, strict=True)
             sides = [session.exits.enter_context(self._at(session, job, repository, commit)) for job, commit in wanted]
-        self._duel, self._logs = Duel(session, [job for job, _ in sides], self._rules), [log for _, log in sides]
+        self._duel, self._logs = Comparison(session, [job for job, _ in sides], self._rules), [log for _, log in sides]
 
     def create_runs(self, session: Session) -> None:
         self._duel.create_runs(0, self._logs)

@@ -27,7 +27,7 @@ _SEARCH_S = 5.0
 
 
 @dataclass(frozen=True)
-class Ran:
+class LoadedSources:
     """What one side ran for a case."""
 
     case: Case
@@ -36,7 +36,7 @@ class Ran:
     packages: Mapping[str, str]
 
     @classmethod
-    def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode]) -> "Ran":
+    def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode]) -> "LoadedSources":
         files = {str(path): hash_file(path) for path in files_of(case.benchmark) if path.suffix != ".py"}
         files |= {path: digest for report in reports for path, digest in report.files.items()}
         return cls(case, seed, files, {name: version for each in reports for name, version in each.packages.items()})
@@ -69,7 +69,7 @@ class Ran:
         """Whether the benchmark asks for this very file, as for a reference from the other side."""
         return path in files_of(self.case.benchmark)
 
-    def is_same_as(self, other: "Ran") -> bool:
+    def is_same_as(self, other: "LoadedSources") -> bool:
         return self._identity() == other._identity()
 
 
@@ -126,7 +126,7 @@ def differing_files(trees: Trees, mentioned: Collection[str]) -> list[str]:
     ]
 
 
-def strayed(trees: Trees, sides: Sequence[Ran]) -> str | None:
+def strayed(trees: Trees, sides: Sequence[LoadedSources]) -> str | None:
     """Tells of a side that has run the other's version of a file in place of its own."""
     for side, own, other, ran in zip("AB", trees, reversed(trees), sides, strict=True):
         for path in map(Path, ran.files):
@@ -148,7 +148,7 @@ def dropped_files(trees: Trees, like: Collection[str]) -> list[str]:
     ]
 
 
-def never_loaded(differing: Sequence[str], sides: Sequence[Ran]) -> list[str]:
+def never_loaded(differing: Sequence[str], sides: Sequence[LoadedSources]) -> list[str]:
     """Of the files in which two revisions differ, those that should have had a bearing on the case and had none.
 
     They are those of a package that was imported from elsewhere, and the sources of a library that both sides share.
@@ -167,7 +167,7 @@ def never_loaded(differing: Sequence[str], sides: Sequence[Ran]) -> list[str]:
     return [path for path in differing if is_installed(path) or (shared and path.endswith(_COMPILED))]
 
 
-def strayed_from(tree: Tree, ran: Ran) -> str | None:
+def strayed_from(tree: Tree, ran: LoadedSources) -> str | None:
     """Tells of a revision that has run the working tree's version of a file that it has too, as by its whole path."""
     for path in ran.files:
         if (own := tree.in_checkout(path)) and os.path.isfile(own) and hash_file(own) != ran.files[path]:

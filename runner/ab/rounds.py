@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from runner.config.merge import Job
 from runner.config.settings import Measure
 from runner.launch.outcome import new_result
-from runner.launch.worker_pool import Lane
+from runner.launch.worker_pool import WorkerPool
 from runner.plan.case import Case
 from runner.protocol import LoadedCode, Turns
 from runner.results.records import Result
@@ -35,9 +35,9 @@ class Sides:
         self._random = random.Random(jobs[0].config.seed)
         self.loaded: list[list[LoadedCode]] = [[], []]  # in each side's last measurement
 
-    def _lane(self, side: int) -> Lane:
+    def _lane(self, side: int) -> WorkerPool:
         job = self._jobs[side]
-        return Lane(self._session.fleet, job.config, self._writers[side].path, self._ledgers[side], tree=job.tree)
+        return WorkerPool(self._session.fleet, job.config, self._writers[side].path, self._ledgers[side], tree=job.tree)
 
     def _full_budget_s(self, side: int, case: Case) -> float | None:
         """A short round is `ab`'s own choice, and gives way to a GPU that needs longer. The user's budget does not."""
@@ -46,7 +46,7 @@ class Sides:
         return Measure().budget_s if case.on_gpu and not is_users else None
 
     def _measure_in(
-        self, lane: Lane, side: int, case: Case, number: int, batch: int | None, turns: Turns | None
+        self, lane: WorkerPool, side: int, case: Case, number: int, batch: int | None, turns: Turns | None
     ) -> Concluded:
         try:
             baseline_us = self._baselines[side].time_us(case.baseline_case, case.host, case.device)

@@ -83,7 +83,7 @@ class Ledger:
             self._writer.update(loaded=loaded, environment={**info.environment, "packages": packages})
 
 
-class Lane:
+class WorkerPool:
     """`on_idle` is called when no worker of this lane is alive, just before the next ones start."""
 
     def __init__(

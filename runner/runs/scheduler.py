@@ -11,7 +11,7 @@ from typing import NamedTuple
 from runner.config.schema import Config
 from runner.errors import KernrigError
 from runner.launch.outcome import new_result
-from runner.launch.worker_pool import Lane
+from runner.launch.worker_pool import WorkerPool
 from runner.plan.case import Case
 from runner.plan.placement import UnitPair
 from runner.results.folder import Samples
@@ -69,7 +69,7 @@ class Measuring:
         if ended:
             self._session.publisher.copy(self._writer.snapshot(), gather_series(ended), self._baselines.of(ended))
 
-    def _measure(self, lane: Lane, attempt: Attempt) -> Concluded | None:
+    def _measure(self, lane: WorkerPool, attempt: Attempt) -> Concluded | None:
         case, profile = attempt.case, self._config.profile
         if case.skip:
             return new_result(case, attempt.round, profile, status="skipped", reason=case.skip), None
@@ -101,7 +101,7 @@ class Measuring:
             self._ended += self._open.pop(series)
 
     def _in_turn(self, attempts: Sequence[Attempt]) -> None:
-        lane = Lane(self._session.fleet, self._config, self._writer.path, self._ledger, on_idle=self._publish)
+        lane = WorkerPool(self._session.fleet, self._config, self._writer.path, self._ledger, on_idle=self._publish)
         try:
             for attempt in attempts:
                 if self.stopped:
@@ -118,7 +118,7 @@ class Measuring:
         hosts = {key: attempts[0].case.host for key, attempts in queues.items()}
         sharing = Counter(hosts.values())
         lanes = {
-            key: Lane(self._session.fleet, self._config, self._writer.path, self._ledger, sharing=sharing[host])
+            key: WorkerPool(self._session.fleet, self._config, self._writer.path, self._ledger, sharing=sharing[host])
             for key, host in hosts.items()
         }
         over = threading.Event()

@@ -27,7 +27,7 @@ from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
 from runner.worker.context import Context
 from runner.worker.device import Device
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import process_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.process_state import busy_thread
@@ -106,7 +106,7 @@ def _profile(task: Task, workload: Workload, context: Context[Any], profile: Pro
 
     caller, call = Caller(workload.timed, context), workload.timed.call
     timed = replace(workload.timed, call=lambda: caller.settle(call())) if workload.inputs else workload.timed
-    time_us = run_profiled(task.case, timed, context.device, context.team, profile.warmup, profile.calls)
+    time_us = run_profiled(task.case, timed, context.device, context.groups, profile.warmup, profile.calls)
     method: Method = {"timer": "host", "cache": "warm", "batch": profile.calls, "stop": "count", **workload.method}
     return Measurement(
         profiled_time_us=time_us if workload.takes_part else None, method=method, warnings=caller.warnings()
@@ -162,14 +162,14 @@ def _passes(
     return _observe(task, workload, context)
 
 
-def run_case(task: Task, device: Device, team: Team) -> Iterator[Measured | Done]:
+def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Measured | Done]:
     benchmark, profile = parse_benchmark(task.benchmark), Profile.model_validate(task.profile)
     values = {name: parse_dtype(value) if is_dtype_axis(name) else value for name, value in task.values.items()}
     if isinstance(benchmark, TensorBenchmark) and "world_size" in values:
-        values.setdefault("rank", team.rank)
+        values.setdefault("rank", groups.rank)
     names, deadline_s = derive_names(benchmark, values), time.monotonic() + benchmark.timeout.case_s
-    context = Context(benchmark, names, task.seed, device, team, profile.active, task.brief, deadline_s, task.hosts)
-    team.begin_case(benchmark.timeout.case_s)
+    context = Context(benchmark, names, task.seed, device, groups, profile.active, task.brief, deadline_s, task.hosts)
+    groups.begin_case(benchmark.timeout.case_s)
     device.begin_case(benchmark.measure.timer)
     kind = kind_of(benchmark)
     if runs_user_code(benchmark):

@@ -13,7 +13,7 @@ import torch
 
 from runner.plan.kind import Spec
 from runner.worker.device import Device
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import process_code
 
 _APART = 1_000_003  # more than there are ranks
@@ -25,7 +25,7 @@ class Context(Generic[Spec]):
     names: dict[str, Any]  # axes, `let`, device_type and sm_count
     seed: int
     device: Device
-    team: Team
+    groups: ProcessGroups
     profiling: bool = False
     brief: bool = False  # an earlier process has made the slower parts of the check
     deadline_s: float = math.inf  # on the monotonic clock
@@ -39,14 +39,14 @@ class Context(Generic[Spec]):
 
     def reseed(self, number: int = 0) -> None:
         """Start the global generators anew, for code that draws values itself. Each `number` gives other values."""
-        seed = self.seed + self.team.rank + number * _APART
+        seed = self.seed + self.groups.rank + number * _APART
         torch.default_generator.manual_seed(seed % 2**63)
         np.random.seed(seed % 2**32)
         random.seed(seed)
         if self.device.name != "cpu":
             torch.cuda.manual_seed(seed % 2**63)
             if cupy := sys.modules.get("cupy"):  # which makes its next generator from the variable, if it needs one
-                os.environ.setdefault("CUPY_SEED", str(self.seed + self.team.rank))
+                os.environ.setdefault("CUPY_SEED", str(self.seed + self.groups.rank))
                 with contextlib.suppress(AttributeError):
                     cupy.random.reset_states()
 
@@ -57,4 +57,4 @@ class Context(Generic[Spec]):
         return function
 
     def any_rank(self, condition: object) -> bool:
-        return bool(self.team.largest([float(bool(condition))])[0])
+        return bool(self.groups.largest([float(bool(condition))])[0])

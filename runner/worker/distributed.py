@@ -43,8 +43,8 @@ def _open_store(join: Join) -> Any:
     return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), is_master=False, timeout=timeout))
 
 
-class Team:
-    """A kernel is a team of one, for which meeting and agreeing cost nothing."""
+class ProcessGroups:
+    """A kernel is a groups of one, for which meeting and agreeing cost nothing."""
 
     def __init__(self, join: Join | None = None) -> None:
         self.rank = join.rank if join else 0

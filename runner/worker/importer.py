@@ -39,7 +39,7 @@ _IMPORTED_LATE = ("triton", "cupy")
 
 
 @dataclass
-class Home:
+class ImportScope:
     first: tuple[str, ...]  # folders that win over what is installed
     last: tuple[str, ...] = ()
     path: list[str] = field(default_factory=list)  # its sys.path, which its code may change
@@ -100,13 +100,13 @@ def _came_later(tree: Tree, spec: ModuleSpec) -> bool:
     return isinstance(asking, str) and tree.owns(asking) and not _is_ignored(spec.origin)
 
 
-class Homes(importlib.abc.MetaPathFinder):
+class ImportScopes(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.active = Home((), path=list(sys.path))
+        self.active = ImportScope((), path=list(sys.path))
         self.tree: Tree | None = None
         self.aliases: dict[str, str] = {}  # names for files and folders whose own name is taken
         self.libraries = {*map(top_of, sys.modules), *_IMPORTED_LATE} - sys.stdlib_module_names - {"__main__"}
-        self._homes: dict[object, Home] = {}
+        self._homes: dict[object, ImportScope] = {}
         self._found: dict[str, bool] = {}  # the names that were imported here, and whether each is the user's
         self._asked: set[str] = set()  # those and the user's submodules, which spares each case a walk of sys.modules
         standard = sysconfig.get_path("stdlib")
@@ -126,7 +126,7 @@ class Homes(importlib.abc.MetaPathFinder):
         folders = (tree.in_checkout(each) or each for each in (*given, *tree.import_roots, *editable))
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
 
-    def home(self, first: tuple[str, ...], last: tuple[str, ...]) -> Home:
+    def home(self, first: tuple[str, ...], last: tuple[str, ...]) -> ImportScope:
         if tree := self.tree:
             own = [tree.in_checkout(each) or each for each in (*first, *tree.import_roots)]
             first = tuple(dict.fromkeys(own))
@@ -138,10 +138,10 @@ class Homes(importlib.abc.MetaPathFinder):
             early = [each for each in first if each not in late]
             installed = [(self.tree and self.tree.in_checkout(each)) or each for each in self._installed]
             path = dict.fromkeys([*self._standard, *early, *installed, *late, *last, *sys.path])
-            self._homes[first, last] = Home(first, last, list(path))
+            self._homes[first, last] = ImportScope(first, last, list(path))
         return self._homes[first, last]
 
-    def enter(self, home: Home) -> None:
+    def enter(self, home: ImportScope) -> None:
         if home is (left := self.active):
             return
         theirs = {name for name, own in self._found.items() if own or PathFinder.find_spec(name, home.first)}
@@ -272,7 +272,7 @@ class Code:
     """The user's code in this process."""
 
     def __init__(self) -> None:
-        self.origins, self._homes = CodeOrigins(), Homes()
+        self.origins, self._homes = CodeOrigins(), ImportScopes()
         self.state = State(self._homes.users_modules)
         self._modules: dict[Path, Any] = {}
         self._resolved: set[str] = set()
@@ -303,7 +303,7 @@ class Code:
             sys.path.append(str(links))
         return name
 
-    def _home_of(self, reference: str, folder: str | None) -> Home:
+    def _home_of(self, reference: str, folder: str | None) -> ImportScope:
         if self._homes not in sys.meta_path:
             sys.meta_path.insert(0, self._homes)
             load_by_content(is_users, self.origins.note_file)
@@ -313,7 +313,7 @@ class Code:
         place = _place_of(Path(path))
         return self._homes.home(tuple(dict.fromkeys([*place.first, *beside])), place.last)
 
-    def _note_shadowed(self, home: Home) -> None:
+    def _note_shadowed(self, home: ImportScope) -> None:
         """Packages beside the YAML that came too late, because kernrig itself uses one of that name."""
         if id(home) not in self._shadowed:
             found = self._shadowed[id(home)] = []
@@ -356,11 +356,11 @@ class Code:
         return function
 
     @property
-    def home(self) -> Home:
+    def home(self) -> ImportScope:
         return self._homes.active
 
     @contextlib.contextmanager
-    def away(self, home: Home | None = None) -> Iterator[None]:
+    def away(self, home: ImportScope | None = None) -> Iterator[None]:
         """The modules that were in force are so again afterwards."""
         before = self._homes.active
         self._homes.enter(home or before)

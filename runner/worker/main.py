@@ -19,7 +19,7 @@ from runner.errors import KernrigError, Skip
 from runner.redaction import redact_text, remember
 from runner.worker.case import run_case
 from runner.worker.device import Device
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.probe import probe
 from runner.worker.process_state import OWN_THREAD
 from runner.worker.timing.cpu import CpuDevice
@@ -51,7 +51,7 @@ class Rank:
         self._channel = channel
         self._sending = threading.Lock()
         self._orders: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
-        self._team = Team()
+        self._groups = ProcessGroups()
         self._beating = False
         self._device: Device = CpuDevice()
 
@@ -65,11 +65,11 @@ class Rank:
         unread = b""
         try:
             while True:
-                team = self._team
+                groups = self._groups
                 # Several beats fall within the second half of a wait that times out. One rank waits for nobody.
-                pause_s = min(max(team.op_timeout.total_seconds() / 10, _BEAT_S[0]), _BEAT_S[1])
+                pause_s = min(max(groups.op_timeout.total_seconds() / 10, _BEAT_S[0]), _BEAT_S[1])
                 if not select.select([self._channel], [], [], pause_s if self._beating else None)[0]:
-                    self._send(self._team.beat())
+                    self._send(self._groups.beat())
                     continue
                 if not (received := self._channel.recv(1 << 16)):
                     break
@@ -77,7 +77,7 @@ class Rank:
                 for message in map(protocol.decode, lines):
                     self._beating |= isinstance(message, protocol.Join) and message.world_size > 1
                     if isinstance(message, protocol.Ping):
-                        self._send(self._team.beat(answer=True))
+                        self._send(self._groups.beat(answer=True))
                     else:
                         self._orders.put(message)
         except Exception:
@@ -95,7 +95,7 @@ class Rank:
         if join.backend:
             os.environ.update(RANK=str(join.rank), WORLD_SIZE=str(join.world_size))
             os.environ["LOCAL_RANK"] = join.device.partition(":")[2] or str(join.rank)
-        self._team = Team(join)
+        self._groups = ProcessGroups(join)
 
     def _obey(self, order: protocol.Message) -> None:
         match order:
@@ -113,10 +113,10 @@ class Rank:
                 self._join(order)
                 self._send(protocol.Ready())
             case protocol.Connect():
-                self._team.connect()
+                self._groups.connect()
                 self._send(protocol.Ready())
             case protocol.Task():
-                for message in run_case(order, self._device, self._team):
+                for message in run_case(order, self._device, self._groups):
                     _flush_output()
                     self._send(message)
 
@@ -127,10 +127,10 @@ class Rank:
                 self._obey(order)
             except BaseException as error:  # sys.exit() in the code under test is that case's failure too
                 # The rank stays: leaving would close its connections, and make the others fail as well.
-                beat = self._team.beat()
+                beat = self._groups.beat()
                 _flush_output()
                 self._send(self._failure(error, beat))
-        self._team.close()
+        self._groups.close()
 
     def _failure(self, error: BaseException, beat: protocol.Beat) -> protocol.Failed:
         summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
@@ -146,7 +146,7 @@ class Rank:
         elif theirs and not theirs[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
             summary += f" ({os.path.basename(theirs[-1].filename)}:{theirs[-1].lineno})"
         return protocol.Failed(
-            cause=classify(error, self._team.size > 1),
+            cause=classify(error, self._groups.size > 1),
             summary=_printable(summary)[:2000],
             traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,

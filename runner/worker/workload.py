@@ -155,7 +155,7 @@ class Caller:
     def __call__(self, call: Callable[[], object] | None = None) -> Any:
         device = self._context.device
         device.synchronize()  # the code may launch on a stream that does not wait for the tensors' values
-        self._context.team.meet()
+        self._context.groups.meet()
         began_s = time.perf_counter()
         result = self.settle((call or self._timed.call)())
         if self._timed.drain:

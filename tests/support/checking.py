@@ -4,7 +4,7 @@ from runner.config.benchmark import parse_benchmark
 from runner.worker.check.checker import Checker
 from runner.worker.context import Context
 from runner.worker.device import Timed
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.timing.cpu import CpuDevice
 from runner.worker.workload import Caller, Workload
@@ -12,7 +12,7 @@ from runner.worker.workload import Caller, Workload
 
 def inputs_of(tensors, check=None, seed=0):
     benchmark = parse_benchmark({"kind": "python", "tensors": tensors, "args": list(tensors), "check": check})
-    return Inputs(Context(benchmark, {}, seed, CpuDevice(), Team()))
+    return Inputs(Context(benchmark, {}, seed, CpuDevice(), ProcessGroups()))
 
 
 def check_of(inputs, call, whole=False, time_us=1e9, **more):

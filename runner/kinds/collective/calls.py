@@ -15,7 +15,7 @@ import torch.distributed as dist
 from runner.collectives import OPS
 from runner.dtypes import Dtype
 from runner.kinds.collective.kind import Collective
-from runner.worker.distributed import Team, waits
+from runner.worker.distributed import ProcessGroups, waits
 from runner.worker.inputs.bits import native
 
 # A prime, so that no shift by whole chunks lines the pattern up with itself. Tiling it keeps large checks cheap.
@@ -139,11 +139,11 @@ def _torch_op(current: str, older: str) -> Any:
 class Operation:
     """One rank's buffers, and the call on them."""
 
-    def __init__(self, plan: Collective, team: Team, group: Any, device: str) -> None:
+    def __init__(self, plan: Collective, groups: ProcessGroups, group: Any, device: str) -> None:
         self.plan = plan
-        self.team = team
-        self.member = plan.members.index(team.rank)
-        self.is_root = team.rank == plan.root
+        self.groups = groups
+        self.member = plan.members.index(groups.rank)
+        self.is_root = groups.rank == plan.root
         self._group = group
         self._pending: list[Any] = []
         op, count, members = plan.op, plan.layout.count, len(plan.members)
@@ -213,9 +213,9 @@ class Operation:
     @waits
     def drain(self) -> None:
         # gloo's send and receive ignore set_timeout. NCCL's timed wait sleeps, which would distort the time.
-        timed = self.plan.op == "sendrecv" and self.team.backend == "gloo"
+        timed = self.plan.op == "sendrecv" and self.groups.backend == "gloo"
         for work in self._pending:
-            work.wait(*([self.team.op_timeout] if timed else []))
+            work.wait(*([self.groups.op_timeout] if timed else []))
         self._pending.clear()
 
     def settle(self) -> None:

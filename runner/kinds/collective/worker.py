@@ -21,7 +21,7 @@ from runner.results.records import Method
 from runner.results.warnings import size_warnings
 from runner.worker.context import Context
 from runner.worker.device import Timed
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.workload import Workload, call_once
 
 BACK_TO_BACK = 20  # nccl-tests' iterations
@@ -35,7 +35,7 @@ def _check_data(operation: Operation, timed: Timed, context: Context[CollectiveB
     pattern = Pattern(plan.dtype, reduction, len(plan.members), context.seed + plan.members[0])
     fill(operation.send, pattern.of(operation.member, 0, len(operation.send)))
     context.device.synchronize()
-    context.team.meet()
+    context.groups.meet()
     call_once(timed, context)
     rtol = 0.0
     if reduction == "avg" and plan.dtype.family != "int":  # the only one that rounds: NCCL divides before it sums
@@ -51,16 +51,16 @@ def _check_barrier(
     operation: Operation | None, timed: Timed, context: Context[CollectiveBenchmark], plan: Collective
 ) -> str | None:
     """A barrier moves no data, so its answer is an order: nobody leaves before the last has come."""
-    team, early = context.team, False
+    groups, early = context.groups, False
     for last in (plan.members[0], plan.members[-1]):
-        team.meet()
+        groups.meet()
         if operation is not None:
-            if team.rank == last:
-                time.sleep(min(0.02, team.op_timeout.total_seconds() / 10))
-                team.signal()
+            if groups.rank == last:
+                time.sleep(min(0.02, groups.op_timeout.total_seconds() / 10))
+                groups.signal()
             call_once(timed, context)
-            early |= not team.signalled(last)
-        team.next_signal()
+            early |= not groups.signalled(last)
+        groups.next_signal()
     return "it left the barrier before every rank had reached it" if early else None
 
 
@@ -73,11 +73,11 @@ def _prime(timed: Timed, context: Context[CollectiveBenchmark], group: Any) -> N
     began_s = time.perf_counter()
     call_once(timed, context)
     queued = max(context.benchmark.measure.batch or BACK_TO_BACK, context.benchmark.trace)
-    context.team.test(group, queued * (time.perf_counter() - began_s))
+    context.groups.test(group, queued * (time.perf_counter() - began_s))
 
 
-def _method(plan: Collective, team: Team) -> Method:
-    method: Method = {"backend": team.backend}
+def _method(plan: Collective, groups: ProcessGroups) -> Method:
+    method: Method = {"backend": groups.backend}
     if plan.layout.count and not plan.counts:
         method["count"] = plan.layout.count
     if OPS[plan.op].rooted:
@@ -92,7 +92,7 @@ def _kernel(context: Context[CollectiveBenchmark]) -> Timed | None:
     if (other := context.benchmark.companion) is None:
         return None
     inner: Context[Any] = Context(
-        other, companion_names(other, context.names), context.seed, context.device, Team(), exits=context.exits
+        other, companion_names(other, context.names), context.seed, context.device, ProcessGroups(), exits=context.exits
     )
     workload: Workload = pkgutil.resolve_name(kind_of(other).builder)(replace(inner, profiling=context.profiling))
     context.exits.callback(lambda: workload)  # keeps its tensors alive, since a launch holds only their addresses
@@ -117,14 +117,14 @@ def _extras(
 
 
 def build(context: Context[CollectiveBenchmark]) -> Workload:
-    benchmark, team = context.benchmark, context.team
+    benchmark, groups = context.benchmark, context.groups
     plans = describe_collectives(benchmark, context.names, context.hosts)
-    groups = [team.subgroup(plan.members) if plan.subgroup else dist.group.WORLD for plan in plans]
-    own = next((number for number, plan in enumerate(plans) if team.rank in plan.members), 0)
-    plan, group, kernel = plans[own], groups[own], _kernel(context)
+    subgroups = [groups.subgroup(plan.members) if plan.subgroup else dist.group.WORLD for plan in plans]
+    own = next((number for number, plan in enumerate(plans) if groups.rank in plan.members), 0)
+    plan, group, kernel = plans[own], subgroups[own], _kernel(context)
     if kernel:
-        team.meet()
-    operation = Operation(plan, team, group, context.device.name) if team.rank in plan.members else None
+        groups.meet()
+    operation = Operation(plan, groups, group, context.device.name) if groups.rank in plan.members else None
     timed = Timed(lambda: None, kernel.reset if kernel else None, several_ranks=True)
     delays: list[float] = []
     if operation is not None:
@@ -133,18 +133,18 @@ def build(context: Context[CollectiveBenchmark]) -> Workload:
             timed = Timed(
                 partial(operation.around, kernel.call), kernel.reset, several_ranks=True, uncapturable=_IN_PARTS
             )
-        if plan.op == "barrier" or team.backend == "gloo" or benchmark.straggler:
+        if plan.op == "barrier" or groups.backend == "gloo" or benchmark.straggler:
             timed = replace(timed, uncapturable="a barrier, gloo or a straggler waits on the host")
-        if team.backend == "nccl":
+        if groups.backend == "nccl":
             _prime(timed, context, group)
-        if benchmark.straggler and plan.straggler == team.rank:
+        if benchmark.straggler and plan.straggler == groups.rank:
             timed = replace(timed, call=partial(_straggle, timed.call, benchmark.straggler.delay_s, delays))
 
     def check() -> str | None:
         if plan.op == "barrier":
             return _check_barrier(operation, timed, context, plan)
         if operation is None:
-            team.meet()
+            groups.meet()
             return None
         return _check_data(operation, timed, context)
 
@@ -156,14 +156,14 @@ def build(context: Context[CollectiveBenchmark]) -> Workload:
         takes_part=operation is not None,
         # Behind a straggler, NCCL's queued calls would wait for all of its delays at once.
         default_batch=BACK_TO_BACK
-        if (not benchmark.straggler if team.backend == "nccl" else context.names["overlap"])
+        if (not benchmark.straggler if groups.backend == "nccl" else context.names["overlap"])
         else 1,
         events_per_call=OPS[plan.op].events_per_call if operation else 0,
         delays_us=delays,
         warnings=list
         if plan.op == "barrier" or plan.counts
         else partial(size_warnings, context.names["size"], plan.layout.size_bytes),
-        method=_method(plan, team),
+        method=_method(plan, groups),
     )
 
 

@@ -248,7 +248,7 @@ def build(context: Context[PythonBenchmark]) -> Workload:
     callee = compilation.wrap(callee) if compilation else callee
     call = partial(callee, *args, **kwargs) if args or kwargs else callee
     workload = Workload(
-        Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.team.size > 1),
+        Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.groups.size > 1),
         inputs,
         set_up=partial(_set_up, function, inputs) if benchmark.setup else None,
         on=None if benchmark.setup else partial(bind, function, inputs),

@@ -189,7 +189,7 @@ class _Follower:
         self._welcomed = False
         self._paths: dict[str, str] = {}
         self._workers: dict[int, tuple[int, OwnCase | None]] = {}  # by the leader's numbers: ours, and what it is for
-        self._inbox: queue.SimpleQueue[messages.Letter] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[messages.HostMessage] = queue.SimpleQueue()
         self.link = Link(launched, key, self._init_s, self._inbox.put)
 
     def _forward(self, worker: int, event: WorkerEvent) -> None:
@@ -258,7 +258,7 @@ class _Follower:
             case _:
                 raise not_named("an order")
 
-    def _obey(self, letter: messages.Letter) -> None:
+    def _obey(self, letter: messages.HostMessage) -> None:
         match letter:
             case messages.Loaded():
                 self._patience_s = self._init_s + _GRACE_S

@@ -82,7 +82,7 @@ class RemoteHost:
 
     def send(self, worker: int, message: protocol.Message) -> None:
         """Only what the host cannot know is sent. It makes the message anew from its own config."""
-        letter: messages.Letter
+        letter: messages.HostMessage
         match message:
             case protocol.Join():
                 letter = messages.JoinGroup(worker=worker, place=protocol.Place(**dict(message)))
@@ -145,7 +145,7 @@ class Leader:
         self._launched = launched
         self._init_s = init_s
         self._lost_after_s = lost_after_s
-        self._greetings: queue.SimpleQueue[messages.Letter] = queue.SimpleQueue()
+        self._greetings: queue.SimpleQueue[messages.HostMessage] = queue.SimpleQueue()
         self._closed = threading.Event()
         self.reports = Path()
         self._has_key = bool(key)
@@ -167,7 +167,7 @@ class Leader:
         self._jobs.append((config, tree))
         return letter.number
 
-    def _receive(self, letter: messages.Letter) -> None:
+    def _receive(self, letter: messages.HostMessage) -> None:
         index = letter.sender or 0
         host = self._others[index - 1] if 0 < index <= len(self._others) else None
         if host:

@@ -12,26 +12,26 @@ from runner.results.records import Record
 from runner.trees import Tree
 
 
-class Letter(Record):
+class HostMessage(Record):
     identifiers = frozenset({"type"})
 
     sender: int | None = None  # the launched process's index; None from this process's own relay
 
 
-class Loaded(Letter):
+class Loaded(HostMessage):
     """The relay is up."""
 
     type: Literal["loaded"] = "loaded"
 
 
-class Broken(Letter):
+class Broken(HostMessage):
     """The store cannot be reached."""
 
     type: Literal["broken"] = "broken"
     reason: str
 
 
-class Hello(Letter):
+class Hello(HostMessage):
     identifiers = frozenset({"type", "machine", "address"})
 
     type: Literal["hello"] = "hello"
@@ -43,14 +43,14 @@ class Hello(Letter):
     fingerprint: Fingerprint
 
 
-class Welcome(Letter):
+class Welcome(HostMessage):
     type: Literal["welcome"] = "welcome"
     interface: str | None
     paths: list[str]
     lost_after_s: float
 
 
-class AddJob(Letter):
+class AddJob(HostMessage):
     """A job that the receiver's own command does not give. It is taken only from a holder of the key."""
 
     type: Literal["job"] = "job"
@@ -61,22 +61,22 @@ class AddJob(Letter):
     anchors: list[str]
 
 
-class Alive(Letter):
+class Alive(HostMessage):
     type: Literal["alive"] = "alive"
 
 
-class Finish(Letter):
+class Finish(HostMessage):
     type: Literal["finish"] = "finish"
     code: int = Field(ge=0, le=255)
     reason: str | None
 
 
-class Leaving(Letter):
+class Leaving(HostMessage):
     type: Literal["leaving"] = "leaving"
     reason: str
 
 
-class AboutWorker(Letter):
+class AboutWorker(HostMessage):
     worker: int  # as the first host numbers them
 
 
@@ -158,10 +158,10 @@ _FromWorkers = WorkerMessage | WorkerOutput | FilePiece | FileKept | WorkerExite
 
 
 @cache
-def _adapter() -> TypeAdapter[Letter]:
+def _adapter() -> TypeAdapter[HostMessage]:
     return TypeAdapter(Annotated[_OfHosts | _ToWorkers | _FromWorkers, Field(discriminator="type")])
 
 
-def read_letter(line: bytes) -> Letter:
+def read_letter(line: bytes) -> HostMessage:
     """Raises ValueError."""
     return _adapter().validate_json(line)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from runner.errors import ClusterError, ConfigError
 from runner.launch.multinode.detect import Launched, listening_address
-from runner.launch.multinode.messages import Broken, Finish, Hello, Leaving, Letter, Loaded, read_letter
+from runner.launch.multinode.messages import Broken, Finish, Hello, HostMessage, Leaving, Loaded, read_letter
 from runner.launch.runtime import KEY_VARIABLE, worker_command, worker_environment
 from runner.units import counted
 
@@ -105,7 +105,9 @@ def lost_after_s(op_s: float) -> float:
 class Link:
     """`receive` is called on another thread."""
 
-    def __init__(self, launched: Launched, key: bytes, timeout_s: float, receive: Callable[[Letter], None]) -> None:
+    def __init__(
+        self, launched: Launched, key: bytes, timeout_s: float, receive: Callable[[HostMessage], None]
+    ) -> None:
         self.listens_on = listening_address(launched.address) if launched.serves else None
         self._signer = Signer(key, launched.index)
         self._receive = receive
@@ -132,7 +134,7 @@ class Link:
             return ""
         return f". {counted(count, 'message')} came from a process with another {KEY_VARIABLE} or version of kernrig"
 
-    def _opened(self, line: bytes) -> Letter | None:
+    def _opened(self, line: bytes) -> HostMessage | None:
         try:
             if not (opened := self._signer.open(line)):
                 return None
@@ -161,7 +163,7 @@ class Link:
                 self._channel.sendall(line)
             self._channel.shutdown(socket.SHUT_WR)
 
-    def send(self, target: int, letter: Letter) -> None:
+    def send(self, target: int, letter: HostMessage) -> None:
         payload = letter.redacted().model_dump_json().encode()
         with self._signer.lock:
             for line in self._signer.seal(target, payload):

@@ -13,7 +13,7 @@ from runner.results.warnings import CaseWarning, warning
 from runner.units import abridged, format_time
 from runner.worker.check import fp8, probes, tf32
 from runner.worker.check.compare import Closeness
-from runner.worker.check.judge import Ruling, Trials
+from runner.worker.check.judge import CheckResult, Trials
 from runner.worker.check.oracles import Trial
 from runner.worker.check.probes import dropped_tail, try_plain_weights
 from runner.worker.check.reference import arrays_in
@@ -90,7 +90,7 @@ class Checker:
         context, device = self._context, self._context.device.name
         if not tf32.uses_torch(context.benchmark):
             return False
-        if tf32.in_products(device) or not tf32.in_convolutions(device) or context.team.size > 1:
+        if tf32.in_products(device) or not tf32.in_convolutions(device) or context.groups.size > 1:
             return tf32.in_products(device)
         # That default would loosen every check, so it counts only where the answer is right without it.
         with tf32.off_in_convolutions():
@@ -110,7 +110,7 @@ class Checker:
         else:
             del self.checked.method["fp8_sums"]
 
-    def _rule(self, trial: Trial, slack: float = 1.0) -> Ruling:
+    def _rule(self, trial: Trial, slack: float = 1.0) -> CheckResult:
         """The first answer that is right only with the tolerance of an FP8 accumulator gets it, and owes a proof."""
         judge, ruling = self._trials.judge, self._trials.rule(trial, slack)
         if judge.most_truncation or not (self._may_be_fp8_product() and self._context.any_rank(ruling.wrong)):
@@ -141,12 +141,12 @@ class Checker:
             return False
         return bool(stale)
 
-    def _main_output(self, ruling: Ruling) -> Closeness:
+    def _main_output(self, ruling: CheckResult) -> Closeness:
         """With the largest value that any rank has, so that all make the same calls."""
         found = ruling.found.get(self._main, Closeness())
-        return replace(found, largest=self._context.team.largest([found.largest])[0])
+        return replace(found, largest=self._context.groups.largest([found.largest])[0])
 
-    def _rule_sparse(self, probe: fp8.Sparsity, draw: int) -> Ruling | None:
+    def _rule_sparse(self, probe: fp8.Sparsity, draw: int) -> CheckResult | None:
         if self._context.any_rank(not fp8.fill(self._inputs, probe, draw)):
             return None
         self._trials.judge.most_truncation = probe.loss
@@ -178,7 +178,7 @@ class Checker:
         if not self._owes_short_sums:
             return
         sparsities = fp8.probes(self._inputs, self._usual.count)
-        (most,) = context.team.largest([len(sparsities)])
+        (most,) = context.groups.largest([len(sparsities)])
         calls = len(sparsities) + fp8.LARGE_CALLS + _RULINGS_TO_SPARE[1]
         if context.any_rank(len(sparsities) < max(1, most)) or not self._has_time(calls):
             return
@@ -193,7 +193,7 @@ class Checker:
             self._require(ruling.wrong, f"{probe.describe()}, {{}}")
         self._owes_short_sums = not self._try_large_sums(sparsities[0].names)
 
-    def _first(self) -> tuple[Trial, Ruling]:
+    def _first(self) -> tuple[Trial, CheckResult]:
         inputs, trials = self._inputs, self._trials
         if self._workload.tunes:
             trials.caller()
@@ -220,9 +220,9 @@ class Checker:
         """What a reference holds on the device."""
         return reference.spare_bytes if (reference := self._trials.judge.reference) else 0
 
-    def _describe(self, trial: Trial, ruling: Ruling) -> None:
+    def _describe(self, trial: Trial, ruling: CheckResult) -> None:
         """The errors on the values that are timed, and what the call does that nothing judges."""
-        errors = zip(("error_max", "error_rms"), self._context.team.largest(list(ruling.errors())), strict=True)
+        errors = zip(("error_max", "error_rms"), self._context.groups.largest(list(ruling.errors())), strict=True)
         self.checked.metrics = {name: value for name, value in errors if math.isfinite(value)}
         self._can_fail, self._rests_on = ruling.can_fail, ruling.rests_on
         self._main = max(ruling.found, key=lambda name: ruling.found[name].count, default="")
@@ -231,7 +231,7 @@ class Checker:
         if self._inputs.upstream:
             self._note_gradients(ruling)
 
-    def _note_changes(self, trial: Trial, ruling: Ruling) -> None:
+    def _note_changes(self, trial: Trial, ruling: CheckResult) -> None:
         inputs, judge = self._inputs, self._trials.judge
         returned = arrays_in(trial.result) if ruling.found else []
         for name, tensor in inputs.tensors.items():
@@ -245,7 +245,7 @@ class Checker:
             elif not is_returned or (judge.reference and not is_output):
                 self._warn("unchecked_output" if is_output else "changes_input", name=name)
 
-    def _note_gradients(self, ruling: Ruling) -> None:
+    def _note_gradients(self, ruling: CheckResult) -> None:
         judge = self._trials.judge
         ours = (f"{name}.grad" for name, tensor in self._inputs.tensors.items() if tensor.grad is not None)
         theirs = judge.reference.trains_alone if judge.reference else []
@@ -262,15 +262,15 @@ class Checker:
         poisoned: bool = True,
         only: Collection[str] | None = None,
         call: Callable[[], object] | None = None,
-    ) -> tuple[Trial | None, Ruling]:
+    ) -> tuple[Trial | None, CheckResult]:
         self._inputs.refill(draw, only, keep_outputs=not poisoned)
         try:
             trial = self._trials.play(draw, poisoned, call)
         except Exception as error:
             # What `setup` made for the first values may not suit others at all.
-            if not (draw and self._workload.set_up and self._context.team.size == 1) or isinstance(error, NoRoom):
+            if not (draw and self._workload.set_up and self._context.groups.size == 1) or isinstance(error, NoRoom):
                 raise
-            return None, Ruling(f"the call raised {error!r}")
+            return None, CheckResult(f"the call raised {error!r}")
         return trial, self._rule(trial, _LATER_SLACK)
 
     def _passes(self, draw: int, only: Collection[str] | None = None, call: Callable[[], object] | None = None) -> bool:
@@ -338,7 +338,7 @@ class Checker:
             differs = not trials.gave(trial, answer or {})
             if self._context.any_rank(differs):  # which is no fault by itself, since sums may come in any order
                 self._require(self._rule(trial, _LATER_SLACK).wrong, f"{when} was wrong: {{}}")
-            (spent_s,) = self._context.team.largest([time.monotonic() - began_s])
+            (spent_s,) = self._context.groups.largest([time.monotonic() - began_s])
             if not any(count < calls and spent_s < seconds for calls, seconds in _REPEATS):
                 break
         self._require(self._inputs.breach())
@@ -350,7 +350,7 @@ class Checker:
         states = [
             name for name, now in inputs.tensors.items() if name not in fresh and not same_bits(now, trial.before[name])
         ]
-        if not states or context.brief or context.team.size > 1:
+        if not states or context.brief or context.groups.size > 1:
             return
         if not has_room("cpu", sum(inputs.tensors[name].nbytes for name in states), 1):
             raise NoRoom("there is no room for a copy of what a call leaves in the tensors")
@@ -362,7 +362,7 @@ class Checker:
             if self._trials.rule(self._trials.play(0), _LATER_SLACK).wrong:
                 self._warn("needs_reset", names=", ".join(states))
 
-    def _try_edges(self, ruling: Ruling, answer: Tensors) -> None:
+    def _try_edges(self, ruling: CheckResult, answer: Tensors) -> None:
         try:
             self._require(dropped_tail(self._trials, ruling, answer))
         except NoRoom as lack:  # the other probes need less, and still go on
@@ -405,9 +405,9 @@ class Checker:
                     if not context.brief:
                         self._repeat([first, second], "a later call")
                         self._try_short_sums()
-                        if first.answer and trials.judge.is_default and context.team.size == 1:
+                        if first.answer and trials.judge.is_default and context.groups.size == 1:
                             self._try_edges(ruling, first.answer)
-                        if first.answer and context.team.size == 1:
+                        if first.answer and context.groups.size == 1:
                             self._vary_plain_weights(first.answer)
         if not self.checked.failed:
             self._inputs.refill()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from runner.worker.check.slices import Chunk, Slices, as_floats, chunks, widen
-from runner.worker.check.tolerances import SIXTEEN_BITS, Allowance, default_rtol, epsilon, is_inexact, spacing, survey
+from runner.worker.check.tolerances import SIXTEEN_BITS, Tolerance, default_rtol, epsilon, is_inexact, spacing, survey
 from runner.worker.inputs.bits import same_bits
 
 # Right code reaches 0.1 eps, and 0.5 where it truncates or rounds a constant. A few rows can share a rounded sum.
@@ -26,7 +26,7 @@ _OFF_BY = 0.4
 _FEWEST_UPDATES = 4
 
 
-def bias(name: str, actual: torch.Tensor, expected: Slices, allowance: Allowance, usual: float) -> str | None:
+def bias(name: str, actual: torch.Tensor, expected: Slices, allowance: Tolerance, usual: float) -> str | None:
     """Only for 16 bits. Right code in float32 has a bias of tens of units, near its tolerance."""
     if allowance.precision not in SIXTEEN_BITS or actual.numel() < _FEWEST_VALUES:
         return None
@@ -69,7 +69,7 @@ def lost_update(
     name: str,
     actual: torch.Tensor,
     expected: Slices,
-    allowance: Allowance,
+    allowance: Tolerance,
     usual: float,
     starts: Mapping[str, torch.Tensor],
 ) -> str | None:
@@ -186,7 +186,7 @@ def _is_explained(actual: torch.Tensor, expected: Slices, moved: Slices, rtol: f
     return balance >= 0
 
 
-def _are_outliers(errors: _Errors, count: int, allowance: Allowance) -> bool:
+def _are_outliers(errors: _Errors, count: int, allowance: Tolerance) -> bool:
     """Where large terms cancel, the rounding of each step in 16 bits takes a rare value just past the tolerance."""
     if not allowance.is_default or allowance.precision not in SIXTEEN_BITS:
         return False
@@ -197,7 +197,7 @@ def compare(
     name: str,
     actual: torch.Tensor,
     expected: Slices,
-    allowance: Allowance,
+    allowance: Tolerance,
     disturbed: Disturbed = lambda share: iter(()),
     starts: Mapping[str, torch.Tensor] | None = None,
 ) -> Closeness:

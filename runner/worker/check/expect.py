@@ -181,7 +181,7 @@ class Expectation:
         """On the case's device, and on the host if that lacks the memory or the operation."""
         context, failure = self._inputs.context, None
         for place in dict.fromkeys([context.device.name, "cpu"]):
-            if place == "cpu" and needed_bytes > SMALL_BYTES and needed_bytes > free_bytes(place, context.team.size):
+            if place == "cpu" and needed_bytes > SMALL_BYTES and needed_bytes > free_bytes(place, context.groups.size):
                 break
             try:
                 return self._evaluate_on(place, tensors, change)
@@ -210,7 +210,7 @@ class Expectation:
         if self._slice_bytes is None:
             context, self._slice_bytes = self._inputs.context, SLICE_BYTES
             if whole_bytes > SMALL_BYTES:
-                room_bytes = free_bytes(context.device.name, context.team.size) // 4
+                room_bytes = free_bytes(context.device.name, context.groups.size) // 4
                 self._slice_bytes = min(SLICE_BYTES, max(SMALL_BYTES, room_bytes))
         return self._slice_bytes
 

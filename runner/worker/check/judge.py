@@ -21,7 +21,7 @@ from runner.worker.check.expect import Change
 from runner.worker.check.oracles import RESULT, ByExpect, ByReference, Mismatch, Oracle, Pair, Trial
 from runner.worker.check.reference import Reference, is_numeric, parts_of
 from runner.worker.check.slices import Slices, widen
-from runner.worker.check.tolerances import Allowance, coarsest, default_rtol, is_inexact, precision_for, survey
+from runner.worker.check.tolerances import Tolerance, coarsest, default_rtol, is_inexact, precision_for, survey
 from runner.worker.inputs.bits import PACKED_FP4, Tensors, same_bits, unpacked
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
@@ -33,7 +33,7 @@ _NOISY_REFERENCE = (2.0, 8.0)  # the code may have this many times its error, up
 
 
 @dataclass
-class Ruling:
+class CheckResult:
     wrong: str | None = None
     tf32: bool = False  # it is wrong, but would be right for TF32
     found: dict[str, Closeness] = field(default_factory=dict)  # for all that was compared, by name
@@ -105,7 +105,7 @@ class Judge:
         is_weights = name.startswith(WEIGHTS_PREFIX) and name.removesuffix(".grad") in ignored
         return is_weights or any(name == each or name.startswith(f"{each} ") for each in ignored)
 
-    def _allowance(self, pair: Pair, actual: torch.Tensor, expected: Slices, slack: float) -> Allowance:
+    def _allowance(self, pair: Pair, actual: torch.Tensor, expected: Slices, slack: float) -> Tolerance:
         dtype, rounding = actual.dtype, None
         if isinstance(pair.actual, float):  # from .item(), so no more exact than the tensors that it came from
             dtype = coarsest(tensor.dtype for tensor in self._inputs.tensors.values()) or dtype
@@ -123,16 +123,16 @@ class Judge:
             if self._check.expect and default_rtol(dtype) > default_rtol(precision):
                 rounding = dtype  # `expect` names no dtype, and a cast is an op like any other
         if self._rtol is not None:
-            return Allowance(dtype, self._rtol, self._atol, is_default=False)
+            return Tolerance(dtype, self._rtol, self._atol, is_default=False)
         slack = slack if self.is_default else 1.0
         more = loss = 0.0
         if self.most_truncation and is_inexact(precision):
             more, loss = fp8.tolerances(fp8.operands(self._inputs), actual.numel(), self.most_truncation)
-        return Allowance(precision, default_rtol(precision) + more, self._atol, self.is_default, rounding, slack, loss)
+        return Tolerance(precision, default_rtol(precision) + more, self._atol, self.is_default, rounding, slack, loss)
 
     def _again(self, oracle: Oracle, name: str, change: Change) -> Slices | None:
         """An expected value for other inputs. None if the oracle cannot take those."""
-        if self._inputs.context.team.size > 1 and oracle.can_widen:  # the other ranks would not join the reference
+        if self._inputs.context.groups.size > 1 and oracle.can_widen:  # the other ranks would not join the reference
             return None
         try:
             return next((expected_values(pair) for pair in oracle.pairs(change) if pair.name == name), None)
@@ -185,7 +185,7 @@ class Judge:
             return replace(found, problem=f"{found.problem}. {hint}"), False
         return found, may_be_tf32 and not self.allows_tf32 and not against(actual, expected, as_tf32).problem
 
-    def _rule_on(self, ruling: Ruling, oracle: Oracle, trial: Trial, pair: Pair, slack: float) -> None:
+    def _rule_on(self, ruling: CheckResult, oracle: Oracle, trial: Trial, pair: Pair, slack: float) -> None:
         name, actual, expected, _ = pair
         if not is_numeric(expected):
             if type(actual) is not type(expected) or actual != expected:
@@ -213,9 +213,9 @@ class Judge:
         else:
             ruling.can_fail = True
 
-    def rule(self, trial: Trial, slack: float = 1.0) -> Ruling:
+    def rule(self, trial: Trial, slack: float = 1.0) -> CheckResult:
         """`slack` widens the default tolerances."""
-        ruling, oracle = Ruling(rests_on="nothing is compared"), self.oracle(trial)
+        ruling, oracle = CheckResult(rests_on="nothing is compared"), self.oracle(trial)
         names = []
         try:
             for pair in oracle.pairs():
@@ -223,7 +223,7 @@ class Judge:
                 if not self.is_ignored(pair.name):
                     self._rule_on(ruling, oracle, trial, pair, slack)
         except Mismatch as mismatch:
-            return Ruling(f"{mismatch}{self._scratch_hint(names[-1]) if names else ''}", found=ruling.found)
+            return CheckResult(f"{mismatch}{self._scratch_hint(names[-1]) if names else ''}", found=ruling.found)
         for ignored in self._check.ignore:
             if ignored.startswith(f"{RESULT} ") and not any(f"{name} ".startswith(f"{ignored} ") for name in names):
                 raise BadValue(f"check.ignore names '{ignored}', but what is compared is {', '.join(names)}")
@@ -267,7 +267,7 @@ class Trials:
         }
         # On a GPU as much again is left for the code's own results, since the host can hold the copies instead.
         needed_bytes = sum(tensor.nbytes for tensor in copied.values()) * (1 if place == "cpu" else 2)
-        if self.context.any_rank(not has_room(place, needed_bytes, self.context.team.size)):
+        if self.context.any_rank(not has_room(place, needed_bytes, self.context.groups.size)):
             return None
         kept = {name: tensor.to(place, copy=True) for name, tensor in copied.items()} | inputs.adopted
         for name in plain:
@@ -285,7 +285,7 @@ class Trials:
                 try:
                     return Trial(before, self.caller(call), seeding)
                 except Exception as error:
-                    if self.context.team.size > 1 or not is_out_of_memory(error):
+                    if self.context.groups.size > 1 or not is_out_of_memory(error):
                         raise
                 for name, saved in before.items():
                     self.inputs.tensors[name].data.copy_(saved)
@@ -293,19 +293,19 @@ class Trials:
             self._places.pop(0)
         raise NoRoom(_NO_ROOM)
 
-    def rule(self, trial: Trial, slack: float = 1.0) -> Ruling:
-        began_s, ruling, lack = time.monotonic(), Ruling(), None
+    def rule(self, trial: Trial, slack: float = 1.0) -> CheckResult:
+        began_s, ruling, lack = time.monotonic(), CheckResult(), None
         breach = self.inputs.breach()
         try:
             ruling = self.judge.rule(trial, slack)
         except Exception as error:
-            in_step = self.context.team.size == 1 or self.context.benchmark.check.expect  # no rank waits for this one
+            in_step = self.context.groups.size == 1 or self.context.benchmark.check.expect  # no rank waits for this one
             if not (in_step and (isinstance(error, NoRoom) or is_out_of_memory(error))):
                 raise
             lack = str(error) if isinstance(error, NoRoom) else "it ran out of memory"
         self.cost_s = time.monotonic() - began_s
         if self.context.any_rank(breach):
-            return Ruling(breach)
+            return CheckResult(breach)
         if self.context.any_rank(lack):
             raise NoRoom(lack or "another rank ran out of memory")
         return ruling
@@ -318,12 +318,12 @@ class Trials:
             found[f"{RESULT} 0"] = found[RESULT]
         return {name: as_tensor(found[name]) for name in names if found.get(name) is not None}
 
-    def remember(self, trial: Trial, ruling: Ruling) -> Tensors | None:
+    def remember(self, trial: Trial, ruling: CheckResult) -> Tensors | None:
         """A copy of a right answer, to know it again by. None for want of room."""
         answer = self._observe(trial, ruling.found)
         # Two of these are held at a time, beside all that a trial needs.
         needed_bytes = 4 * sum(tensor.nbytes for tensor in (*answer.values(), *trial.before.values()))
-        if self.context.any_rank(not has_room(self.context.device.name, needed_bytes, self.context.team.size)):
+        if self.context.any_rank(not has_room(self.context.device.name, needed_bytes, self.context.groups.size)):
             return None
         return {name: tensor.clone() for name, tensor in answer.items()}
 

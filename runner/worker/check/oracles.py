@@ -130,7 +130,7 @@ class ByReference:
         self._reference, self._inputs, self._trial = reference, inputs, trial
         self.can_widen = reference.can_widen
         context, size_bytes = inputs.context, sum(tensor.nbytes for tensor in trial.before.values())
-        if context.team.size == 1 and not has_room(context.device.name, size_bytes, 1):
+        if context.groups.size == 1 and not has_room(context.device.name, size_bytes, 1):
             raise NoRoom("the reference needs copies of the tensors")
         # Taken now, since the reference may write to a buffer that it shares with the code.
         self._result = map_arrays(trial.result, lambda array: to_tensor(array).detach().clone())

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from runner.worker.check.compare import FEW, Closeness, errors_of
-from runner.worker.check.judge import Ruling, Trials, as_tensor, expected_values
+from runner.worker.check.judge import CheckResult, Trials, as_tensor, expected_values
 from runner.worker.check.oracles import Trial
 from runner.worker.check.reference import arrays_in
 from runner.worker.check.slices import Slices, as_floats, chunks
@@ -60,7 +60,7 @@ def slower_on_new_values(trials: Trials) -> tuple[float, float] | None:
         for found in times_us:
             trials.inputs.refill(draw)
             trials.play(draw)
-            found += trials.context.team.largest([trials.caller.last_us])
+            found += trials.context.groups.largest([trials.caller.last_us])
         if len(times_us[0]) >= _LEAST_PAIRS and not is_far_slower(min(times_us[0]), min(times_us[1])):
             return None
     return min(times_us[0]), min(times_us[1])
@@ -87,7 +87,7 @@ class _Edge(NamedTuple):
     at: int = -1
 
 
-def _edges(trials: Trials, ruling: Ruling) -> Iterator[_Edge]:
+def _edges(trials: Trials, ruling: CheckResult) -> Iterator[_Edge]:
     inputs, answers = trials.inputs, max(found.count for found in ruling.found.values())
     rtol = max(found.rtol for found in ruling.found.values())
     for name in inputs.renewable():
@@ -145,7 +145,7 @@ def _is_stuck(before: torch.Tensor, after: torch.Tensor, expected: Slices, found
     return stuck > _STUCK_SHARE * due
 
 
-def _unmoved(trials: Trials, trial: Trial, ruling: Ruling, answer: Tensors, edge: _Edge) -> str | None:
+def _unmoved(trials: Trials, trial: Trial, ruling: CheckResult, answer: Tensors, edge: _Edge) -> str | None:
     oracle = trials.judge.oracle(trial)
     for pair in oracle.pairs():
         if pair.name in answer:
@@ -159,7 +159,7 @@ def _unmoved(trials: Trials, trial: Trial, ruling: Ruling, answer: Tensors, edge
     return None
 
 
-def _dropped(trials: Trials, edge: _Edge, ruling: Ruling, answer: Tensors | None) -> str | None:
+def _dropped(trials: Trials, edge: _Edge, ruling: CheckResult, answer: Tensors | None) -> str | None:
     if trials.inputs.infos[edge.name].fill == "uniform":
         if not _prepare(trials, edge, 0) or (ruling := trials.rule(trial := trials.play(0))).wrong:
             return None
@@ -180,7 +180,7 @@ def _dropped(trials: Trials, edge: _Edge, ruling: Ruling, answer: Tensors | None
     return f"{name} takes no account of {where}: it stays as it was when that is made to outweigh the rest"
 
 
-def dropped_tail(trials: Trials, ruling: Ruling, answer: Tensors) -> str | None:
+def dropped_tail(trials: Trials, ruling: CheckResult, answer: Tensors) -> str | None:
     """`answer` is that to draw 0. The code's precision on the odd values that are used here is not judged.
 
     Raises NoRoom if nothing is found, but an edge could not be tried for want of memory.
@@ -219,7 +219,7 @@ def _shaken(trials: Trials, names: Sequence[str]) -> Iterator[None]:
         inputs.adopted |= plain
 
 
-def _with_other_values(trials: Trials, names: Sequence[str], answer: Tensors, slack: float) -> tuple[Ruling, bool]:
+def _with_other_values(trials: Trials, names: Sequence[str], answer: Tensors, slack: float) -> tuple[CheckResult, bool]:
     """Also whether the code's answer has moved at all."""
     with _shaken(trials, names):
         trial = trials.play(0)

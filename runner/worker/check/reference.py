@@ -283,7 +283,7 @@ class Reference:
             }
             context.reseed(1 + seeding)
             context.device.synchronize()
-            context.team.meet()
+            context.groups.meet()
             returned = finish(call())
             if inputs.upstream:
                 inputs.upstream.send_back(returned)

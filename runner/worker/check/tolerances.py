@@ -88,7 +88,7 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
     return max(filter(is_inexact, dtypes), key=default_rtol, default=None)
 
 
-class Allowance(NamedTuple):
+class Tolerance(NamedTuple):
     precision: torch.dtype  # that the value is judged at
     rtol: float
     atol: float | None = None  # None follows the size of the expected values

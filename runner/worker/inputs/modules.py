@@ -27,7 +27,7 @@ class Bound(NamedTuple):
 
 def offered_names(context: Context[Any]) -> dict[str, Any]:
     names = {name: native(value) for name, value in context.names.items()}
-    return {"rank": context.team.rank, **names, "device": torch.device(context.device.name)}
+    return {"rank": context.groups.rank, **names, "device": torch.device(context.device.name)}
 
 
 def declared(function: Callable[..., Any], offered: Mapping[str, Any], key: str) -> dict[str, Any]:

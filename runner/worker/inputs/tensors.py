@@ -161,7 +161,7 @@ class Inputs:
 
     def seed_of(self, name: str, draw: int) -> int:
         """It depends on nothing that differs between variants."""
-        identity = f"{self.context.seed}/{self.context.team.rank}/{name}" + (f"/{draw}" if draw else "")
+        identity = f"{self.context.seed}/{self.context.groups.rank}/{name}" + (f"/{draw}" if draw else "")
         return int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7])
 
     def add_weights(self, weights: Tensors) -> None:

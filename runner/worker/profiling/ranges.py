@@ -8,22 +8,22 @@ import nvtx
 import torch
 
 from runner.worker.device import Device, Timed
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 
 
 @contextmanager
-def _marked(case: str, device: Device, team: Team) -> Iterator[None]:
+def _marked(case: str, device: Device, groups: ProcessGroups) -> Iterator[None]:
     on_gpu = device.name.startswith("cuda")
     if on_gpu:
         torch.cuda.profiler.start()
     try:
-        team.meet()  # after the start, which takes each rank's profiler a time of its own
+        groups.meet()  # after the start, which takes each rank's profiler a time of its own
         nvtx.push_range(case)
         try:
             yield
         finally:
             nvtx.pop_range()
-        team.meet()  # under one nsys for all ranks, the first stop ends the capture
+        groups.meet()  # under one nsys for all ranks, the first stop ends the capture
     finally:
         if on_gpu:
             torch.cuda.profiler.stop()
@@ -46,10 +46,10 @@ def _make_calls(timed: Timed, device: Device, calls: int) -> int:
     return spent_ns
 
 
-def run_profiled(case: str, timed: Timed, device: Device, team: Team, warmup: int, calls: int) -> float:
+def run_profiled(case: str, timed: Timed, device: Device, groups: ProcessGroups, warmup: int, calls: int) -> float:
     """Microseconds per profiled call, with the profiler's overhead."""
     _make_calls(timed, device, warmup)
-    team.meet()
-    with _marked(case, device, team):
+    groups.meet()
+    with _marked(case, device, groups):
         spent_ns = _make_calls(timed, device, calls)
     return spent_ns / calls / 1e3

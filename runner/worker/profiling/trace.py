@@ -43,16 +43,16 @@ def _load_profiler(on_gpu: bool) -> None:
 
 def _world(trace: TraceFile, context: Context[Any]) -> World:
     """gloo records no call's group. Where there are smaller ones, the world's size would be a guess at it."""
-    size, groups = context.team.size, (trace.header("distributedInfo") or {}).get("pg_config", ())
-    return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.team.rank)
+    size, groups = context.groups.size, (trace.header("distributedInfo") or {}).get("pg_config", ())
+    return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.groups.rank)
 
 
 def record(workload: Workload, context: Context[Any], calls: int, path: Path) -> TraceCount:
     timed, on_gpu = workload.timed, context.device.name != "cpu"
     _load_profiler(on_gpu)
-    context.team.meet()
-    is_users = bool(context.team.backend) and workload.events_per_call is None
-    with _profiler(on_gpu, shapes=bool(context.team.backend)) as profiler:
+    context.groups.meet()
+    is_users = bool(context.groups.backend) and workload.events_per_call is None
+    with _profiler(on_gpu, shapes=bool(context.groups.backend)) as profiler:
         profiler.add_metadata_json(STEPS_KEY, str(calls))
         for _ in range(calls):
             if timed.reset:
@@ -68,11 +68,11 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
     for event in trace.events():
         if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
             durations.setdefault(event["name"], []).append(float(event["dur"]))
-    per_call = workload.events_per_call if context.team.backend else 0
+    per_call = workload.events_per_call if context.groups.backend else 0
     return TraceCount(
         calls=calls,
         expected=None if per_call is None else per_call * calls,
-        counted=count_collectives(trace.events(), context.team.backend),
+        counted=count_collectives(trace.events(), context.groups.backend),
         durations_us=durations,
         collectives=traced_calls(trace.events(), _world(trace, context)) if is_users else [],
     )

@@ -45,15 +45,15 @@ def _differ(slow_us: float, fast_us: float) -> bool:
 
 def _changes_time(timed: Timed, context: Context[Any], states: list[Callable[[], None]]) -> bool:
     """Single calls from each state in turn, which meet the same caches and the same machine."""
-    team, began_s = context.team, time.monotonic()
+    groups, began_s = context.groups, time.monotonic()
     timer = context.device.timer(timed, "auto", context.benchmark.measure.cache, 1)
     times_us: list[list[float]] = [[] for _ in states]
     try:
         for pairs in range(1, _PAIRS[2] + 1):
             for restore, found in zip(states, times_us, strict=True):
                 restore()
-                team.line_up()
-                found += team.largest([timer.sample(1)])
+                groups.line_up()
+                found += groups.largest([timer.sample(1)])
             fast, slow = sorted(times_us, key=min)
             if not _differ(min(slow), min(fast)) and (pairs >= _PAIRS[0] or min(fast) > _LONG_US):
                 return False
@@ -68,7 +68,7 @@ def judge_drift(timed: Timed, inputs: Inputs, names: list[str]) -> Drift:
     """`names` were changed by the calls so far, on this rank. Afterwards the tensors are as they began."""
     context, reachable = inputs.context, inputs.reachable()
     needed_bytes = 2 * sum(reachable[name].nbytes for name in names)
-    if context.any_rank(not has_room(context.device.name, needed_bytes, context.team.size)):
+    if context.any_rank(not has_room(context.device.name, needed_bytes, context.groups.size)):
         return Drift.UNKNOWN
     odd_at_last = _odd_share(inputs, names)
     drifted = inputs.restorer(names) or (lambda: None)

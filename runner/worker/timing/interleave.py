@@ -29,7 +29,7 @@ def _meet(turns: Turns) -> socket.socket:
 
 
 class TurnTaking:
-    """It stands where a team would for the sampler. Neither side does other work until both have their samples."""
+    """It stands where a groups would for the sampler. Neither side does other work until both have their samples."""
 
     def __init__(self, turns: Turns) -> None:
         self._turns, self._cores = turns, os.sched_getaffinity(0)

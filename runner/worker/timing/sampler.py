@@ -52,9 +52,9 @@ class Sampled:
 class Sampler:
     """`timer` is None on a rank that only keeps the others company."""
 
-    def __init__(self, timer: Timer | None, team: Agreeing, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, timer: Timer | None, groups: Agreeing, clock: Callable[[], float] = time.perf_counter) -> None:
         self._timer = timer
-        self._team = team
+        self._groups = groups
         self._clock = clock
         self._ticking = Clock.HOST
         self._idle_s: deque[float] = deque(maxlen=100)
@@ -64,17 +64,17 @@ class Sampler:
         own = []
         for number in range(count):
             left_s = self._clock()
-            self._team.line_up()
+            self._groups.line_up()
             if number:
                 self._idle_s.append(self._clock() - left_s)
             own.append(self._timer.sample(batch) if self._timer else 0.0)
-        *slowest, elapsed_s = self._team.largest([*own, self._clock() - since])
+        *slowest, elapsed_s = self._groups.largest([*own, self._clock() - since])
         return own, slowest, elapsed_s
 
     def _agree_on_batch(self, batch: int | None, default: int | None) -> tuple[int, int]:
         """The batch to begin with, and the largest to grow to."""
         own_limit = (self._timer.max_batch if self._timer else None) or _MAX_BATCH
-        limit = int(-self._team.largest([-own_limit])[0])
+        limit = int(-self._groups.largest([-own_limit])[0])
         if batch is not None:
             return (batch, batch) if limit > 1 else (1, 1)
         return (min(default, limit),) * 2 if default else (1, limit)
@@ -82,7 +82,7 @@ class Sampler:
     def _warm_up(self, warmup: int | float, batch: int, limit: int) -> int:
         """Gives the batch, which grows here until a sample is long enough."""
         if isinstance(warmup, int) and warmup:
-            self._team.line_up()
+            self._groups.line_up()
             if self._timer:
                 for _ in range(warmup):
                     self._timer.sample(1)
@@ -99,7 +99,7 @@ class Sampler:
         self, measure: Measure, batch: int | None, default_batch: int | None = None, full_budget_s: float | None = None
     ) -> Sampled:
         """`full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks."""
-        self._ticking = Clock(int(self._team.largest([self._timer.clock if self._timer else Clock.HOST])[0]))
+        self._ticking = Clock(int(self._groups.largest([self._timer.clock if self._timer else Clock.HOST])[0]))
         batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
         start = self._clock()
         own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
@@ -117,7 +117,7 @@ class Sampler:
         return Sampled(own, batch, stop, statistics.median(self._idle_s or [0.0]) * 1e6 / batch)
 
     def _is_settling(self, elapsed_s: float) -> bool:
-        return self._team.largest([float(self._timer is not None and self._timer.settling(elapsed_s))])[0] > 0
+        return self._groups.largest([float(self._timer is not None and self._timer.settling(elapsed_s))])[0] > 0
 
     def _needs_longer(self, samples: list[float], batch: int, elapsed_s: float) -> bool:
         ticks = find_ticks(samples, batch, self._ticking) if self._ticking is not Clock.HOST else None
@@ -168,7 +168,7 @@ class CaseTiming:
     def _timer_for(self, timed: Timed) -> Iterator[Timer | None]:
         """None on a rank that takes no part."""
         context, measure = self._context, self._context.benchmark.measure
-        context.team.meet()  # a GPU timer makes calls of its own, and the check takes some ranks longer
+        context.groups.meet()  # a GPU timer makes calls of its own, and the check takes some ranks longer
         if not self._workload.takes_part:
             yield None
             return
@@ -180,7 +180,7 @@ class CaseTiming:
         batch = 1 if self.timed.reset else measure.batch or self._batch
         turns, self._turns = self._turns, None  # the other side would not be there for a second set of samples
         if turns is None:
-            return Sampler(timer, self._context.team).run(measure, batch, default_batch, self._full_budget_s)
+            return Sampler(timer, self._context.groups).run(measure, batch, default_batch, self._full_budget_s)
         with TurnTaking(turns) as taking:
             self._method["in_turns"] = True
             return Sampler(timer, taking, taking.clock).run(measure, batch, default_batch)
@@ -253,7 +253,7 @@ class CaseTiming:
         context = self._context
         is_torchs = self._workload.uses_torch and inputs.arrays == "torch" and context.device.name == "cpu"
         has_time = time.monotonic() + _CALLS_TO_SPARE * time_us / 1e6 < context.deadline_s
-        if not (is_torchs and has_time) or context.brief or context.team.size > 1:
+        if not (is_torchs and has_time) or context.brief or context.groups.size > 1:
             return {}
         self._workload.restore()
         peak_bytes = peak_allocated_bytes(in_turn(self.timed.reset, self.timed.call))

@@ -6,7 +6,7 @@ import torch
 from runner.errors import BadValue
 from runner.worker.check.compare import compare
 from runner.worker.check.slices import Slices
-from runner.worker.check.tolerances import Allowance, default_rtol
+from runner.worker.check.tolerances import Tolerance, default_rtol
 from tests.support.checking import check_of, inputs_of
 
 XY = {"x": {"shape": [1000]}, "y": {"shape": [1000], "fill": "output"}}
@@ -156,5 +156,5 @@ def test_in_16_bits_one_value_in_a_thousand_may_have_twice_the_tolerance(dtype, 
     kind = getattr(torch, dtype)
     expected, actual = torch.ones(4096, dtype=kind), torch.ones(4096, dtype=kind)
     actual[:count] += factor * 2 * default_rtol(kind)  # atol equals rtol for values of 1
-    found = compare("y", actual, Slices.of(expected), Allowance(kind, default_rtol(kind)))
+    found = compare("y", actual, Slices.of(expected), Tolerance(kind, default_rtol(kind)))
     assert (found.problem is None) == is_right

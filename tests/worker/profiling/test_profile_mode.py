@@ -97,8 +97,8 @@ def test_ranks_meet_once_their_profilers_run_and_again_before_any_stops(monkeypa
     for name in ("start", "stop"):
         monkeypatch.setattr(ranges.torch.cuda.profiler, name, lambda name=name: log.append(name))
     device = SimpleNamespace(name="cuda:0", synchronize=lambda: None)
-    team = SimpleNamespace(meet=lambda: log.append("meet"))
-    ranges.run_profiled("case", Timed(lambda: log.append("call")), device, team, warmup=1, calls=2)
+    groups = SimpleNamespace(meet=lambda: log.append("meet"))
+    ranges.run_profiled("case", Timed(lambda: log.append("call")), device, groups, warmup=1, calls=2)
     assert log == ["call", "meet", "start", "meet", "call", "call", "meet", "stop"]
 
 

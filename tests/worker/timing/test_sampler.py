@@ -5,12 +5,12 @@ import random
 
 from runner.config.settings import Measure
 from runner.worker.device import Timed
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.timing.cpu import HostTimer
 from runner.worker.timing.sampler import Sampler
 
 
-def sample(times_us, batch=None, reset=None, team=None, **settings):
+def sample(times_us, batch=None, reset=None, groups=None, **settings):
     now, calls, costs = [0], [], iter(times_us)
 
     def call():
@@ -21,7 +21,9 @@ def sample(times_us, batch=None, reset=None, team=None, **settings):
         now[0] += 10**6
 
     timer = HostTimer(Timed(call, reset=slow_reset if reset else None), lambda: None, clock=lambda: now[0])
-    return Sampler(timer, team or Team(), lambda: now[0] / 1e9).run(Measure.model_validate(settings), batch), calls
+    return Sampler(timer, groups or ProcessGroups(), lambda: now[0] / 1e9).run(
+        Measure.model_validate(settings), batch
+    ), calls
 
 
 def test_counts_are_exact():
@@ -61,11 +63,11 @@ def test_ten_samples_are_taken_whatever_the_budget():
 
 
 def test_a_rank_goes_by_the_slowest_of_its_team():
-    class WithSlowPeer(Team):
+    class WithSlowPeer(ProcessGroups):
         def largest(self, values):
             return values if len(values) == 1 else [*(max(value, 5000) for value in values[:-1]), values[-1]]
 
-    assert sample(itertools.repeat(1), warmup=0, team=WithSlowPeer())[0].batch == 1
+    assert sample(itertools.repeat(1), warmup=0, groups=WithSlowPeer())[0].batch == 1
 
 
 def test_a_batch_that_was_asked_for_gives_way_to_a_reset():

@@ -12,7 +12,7 @@ from runner.stats.sequential import paired_estimate
 from runner.stats.summary import summarise
 from runner.stats.verdict import allow_for_ticks, verdict_of
 from runner.worker.device import Timed
-from runner.worker.distributed import Team
+from runner.worker.distributed import ProcessGroups
 from runner.worker.timing.gpu_timers import GpuTimer
 from runner.worker.timing.sampler import Sampler
 from tests.support.simulated_gpu import COOL, EVENT_US, SimulatedGpu
@@ -20,7 +20,7 @@ from tests.support.simulated_gpu import COOL, EVENT_US, SimulatedGpu
 
 def measure(gpu, duration_us, batch=None, facts=None, full_budget_s=None, **settings):
     timer = GpuTimer(gpu, Timed(lambda: gpu.launch(duration_us() - EVENT_US)), "auto", "auto", batch, facts)
-    sampler = Sampler(timer, Team(), lambda: gpu.now_us / 1e6)
+    sampler = Sampler(timer, ProcessGroups(), lambda: gpu.now_us / 1e6)
     sampled = sampler.run(Measure.model_validate(settings), batch, full_budget_s=full_budget_s)
     method = {**timer.report(1).method, "batch": sampled.batch, "stop": sampled.stop}
     return summarise([Measurement(times_us=sampled.times_us, method=method)])
