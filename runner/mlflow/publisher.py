@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError
@@ -76,6 +77,13 @@ class Publisher:
     def _connect(self) -> Connection:
         self._connection = self._connection or Connection(self.address, cache_root(), hurried=bool(self._on_delay))
         return self._connection
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def start(self) -> None:
         """Open the store, in the background."""
