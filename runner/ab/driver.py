@@ -127,7 +127,7 @@ class Comparison:
         """
         machine = self._session.fleet.survey(cases[0].benchmark)[0]
         return all(
-            [seat.machine for seat in case.seats] == [0]
+            [slot.machine for slot in case.slots] == [0]
             and not (case.on_gpu or case.benchmark.measure.isolate or case.benchmark.trace)
             and not {"restored", "threaded"} & first.method.keys()
             and "busy_thread" not in first.warning_codes

@@ -49,7 +49,7 @@ class LoadedSources:
         values = {
             name: value for name, value in case.values.items() if name not in case.env and name != "env.PYTHONPATH"
         }
-        return keys, values, env, case.seats, self.seed, by_name(self.files), self.packages
+        return keys, values, env, case.slots, self.seed, by_name(self.files), self.packages
 
     def mentioned(self) -> frozenset[str]:
         """The names of files that its Python code has in quotes, and so may read, build or run by itself."""

@@ -97,7 +97,7 @@ class Fleet:
 
     def name_of(self, case: Case, orders: Orders) -> CaseName | None:
         """None for a case that no other process has a part in."""
-        if not self._peers or not any(seat.machine for seat in case.seats):
+        if not self._peers or not any(slot.machine for slot in case.slots):
             return None
         benchmark = case.benchmark
         if id(benchmark) not in self._pool_sizes:
@@ -109,9 +109,9 @@ class Fleet:
             "job": self._peers.job_number(orders.config, orders.tree),
             "values": values,
             "pool_size": self._pool_sizes[id(benchmark)],
-            "pair_size": len(case.seats) if case.pair else None,
+            "pair_size": len(case.slots) if case.pair else None,
             **{name: case.values[name] for name in ("device_type", "sm_count")},
-            **place_names(case.seats, case.device_name),
+            **place_names(case.slots, case.device_name),
         }
         return CaseName.model_validate(dict(self._names[id(benchmark)]) | planned)
 

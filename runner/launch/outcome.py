@@ -182,7 +182,7 @@ def conclude(
     waiting = kind.waiting(names)
     if wrong := outcome.wrong:
         reason = outcome.measurements[wrong[0]].wrong
-        if len(case.seats) > 1:
+        if len(case.slots) > 1:
             reason = f"rank {wrong[0]}: {reason}"
         # A wrong answer shows where it arrives, which for a collective says nothing of who spoiled it.
         culprits = wrong if waiting is Waiting.NOBODY else []
@@ -213,9 +213,9 @@ def conclude(
     nodes = {rank: method.get("numa_node") for rank, method in enumerate(methods) if method.get("numa_local")}
     ranks = [
         RankResult(
-            rank=rank, host=seat.host, device=seat.device, time_us=rank_times.get(rank), numa_node=nodes.get(rank)
+            rank=rank, host=slot.host, device=slot.device, time_us=rank_times.get(rank), numa_node=nodes.get(rank)
         )
-        for rank, seat in enumerate(case.seats)
+        for rank, slot in enumerate(case.slots)
     ]
     distinct = list(dict.fromkeys(warnings))
     fields |= {"warnings": [each.text for each in distinct], "warning_codes": [each.code for each in distinct]}

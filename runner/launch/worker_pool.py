@@ -116,25 +116,25 @@ class WorkerPool:
 
     def _cores(self, case: Case) -> list[int | None]:
         if {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
-            return [None] * len(case.seats)
-        ranks = Counter(seat.host for seat in case.seats)
+            return [None] * len(case.slots)
+        ranks = Counter(slot.host for slot in case.slots)
         machines = self._fleet.survey(case.benchmark)
-        return [max(1, machines[seat.machine].cores // ranks[seat.host] // self._sharing) for seat in case.seats]
+        return [max(1, machines[slot.machine].cores // ranks[slot.host] // self._sharing) for slot in case.slots]
 
     def _start(self, case: Case, files: CaseFiles) -> Fault | None:
         timeout, profile, orders = case.benchmark.timeout, self._config.profile, self._orders_of(case)
-        spans_hosts = len({seat.host for seat in case.seats}) > 1
+        spans_hosts = len({slot.host for slot in case.slots}) > 1
         startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
-        hosts = [self._fleet.hosts[seat.machine] for seat in case.seats]
+        hosts = [self._fleet.hosts[slot.machine] for slot in case.slots]
         group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)
         shared: dict[str, Any] = {
-            "world_size": len(case.seats),
+            "world_size": len(case.slots),
             "group": secrets.token_hex(8),
-            "spans_processes": len({seat.machine for seat in case.seats}) > 1,
+            "spans_processes": len({slot.machine for slot in case.slots}) > 1,
         }
         places = [
-            Place(rank=rank, device=seat.own_device or seat.device, shown_device=seat.device, cores=cores, **shared)
-            for rank, (seat, cores) in enumerate(zip(case.seats, self._cores(case), strict=True))
+            Place(rank=rank, device=slot.own_device or slot.device, shown_device=slot.device, cores=cores, **shared)
+            for rank, (slot, cores) in enumerate(zip(case.slots, self._cores(case), strict=True))
         ]
         joins = [orders.join(place, case.backend, self._fleet.store) for place in places]
         fault = group.ask(joins, timeout.init_s, "timeout.init")
@@ -154,16 +154,16 @@ class WorkerPool:
         group, orders = self._group, self._orders_of(case)
         assert group is not None
         group.sink = files
-        work = Pass(case=case.name, hosts=host_numbers(case.seats), **how)
+        work = Pass(case=case.name, hosts=host_numbers(case.slots), **how)
         order = orders.task(self._fleet.name_of(case, orders), case.values, work).model_copy(update={"turns": turns})
-        fault = group.ask([order] * len(case.seats), case.benchmark.timeout.case_s, "timeout.case")
+        fault = group.ask([order] * len(case.slots), case.benchmark.timeout.case_s, "timeout.case")
         replies = [reply for replies in group.replies for reply in replies]
         measured = [reply for reply in replies if isinstance(reply, Measured)]
         done = [reply for reply in replies if isinstance(reply, Done) and not fault]
         if fault:
             self._group = None
         return Outcome(
-            [reply.measurement for reply in measured] if len(measured) == len(case.seats) else [],
+            [reply.measurement for reply in measured] if len(measured) == len(case.slots) else [],
             [reply.observation for reply in done],
             fault,
             loaded=[reply.loaded for reply in measured],
@@ -206,7 +206,7 @@ class WorkerPool:
         # A user's code may change the process for good, so it shares one only with its own variant's cases.
         owner = (case.bench, case.values["variant"]) if runs_user_code(benchmark) else None
         key = (
-            case.seats,
+            case.slots,
             case.backend,
             case.env,
             benchmark.threads,
@@ -215,8 +215,8 @@ class WorkerPool:
             owner,
             round_number,
         )
-        has_gpu = any(self._fleet.survey(benchmark)[seat.machine].gpus for seat in case.seats)
-        counting = bool(benchmark.counters) and case.on_gpu and len(case.seats) == 1
+        has_gpu = any(self._fleet.survey(benchmark)[slot.machine].gpus for slot in case.slots)
+        counting = bool(benchmark.counters) and case.on_gpu and len(case.slots) == 1
         # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
         tracing_cupti = (bool(benchmark.trace) and has_gpu) or (benchmark.measure.timer == "cupti" and case.on_gpu)
         together = counting and not tracing_cupti and not benchmark.trace

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.config.benchmark import Benchmark
-from runner.plan.placement import Seat, UnitPair, place_names
+from runner.plan.placement import Slot, UnitPair, place_names
 from runner.plan.shapes import derive_names
 from runner.results.records import case_name
 from runner.results.warnings import CaseWarning
@@ -24,7 +24,7 @@ class Case:
     values: Values  # every axis, those at their default too, with device_type and sm_count
     x: str | None
     baseline: str | None
-    seats: tuple[Seat, ...]
+    slots: tuple[Slot, ...]
     backend: str | None  # None: no process group
     env: dict[str, str | None]
     skip: str | None = None
@@ -36,11 +36,11 @@ class Case:
 
     @property
     def host(self) -> str:
-        return self.seats[0].host
+        return self.slots[0].host
 
     @property
     def device(self) -> str:
-        return self.seats[0].device
+        return self.slots[0].device
 
     @property
     def on_gpu(self) -> bool:
@@ -52,11 +52,11 @@ class Case:
 
     def names(self) -> dict[str, Any]:
         """All that `require` sees beside the metrics."""
-        return place_names(self.seats, self.device_name) | derive_names(self.benchmark, self.values)
+        return place_names(self.slots, self.device_name) | derive_names(self.benchmark, self.values)
 
     def between(self, pair: UnitPair) -> "Case":
         """The same case for another pair."""
-        own: Values = {"pair": pair.label, "world_size": len(pair.seats)}
+        own: Values = {"pair": pair.label, "world_size": len(pair.slots)}
         labels = self.labels | {name: str(value) for name, value in own.items()}
         changes: dict[str, Any] = {"axes": self.axes | own, "values": self.values | own, "labels": labels}
-        return replace(self, name=case_name(self.bench, labels), seats=pair.seats, pair=pair, **changes)
+        return replace(self, name=case_name(self.bench, labels), slots=pair.slots, pair=pair, **changes)

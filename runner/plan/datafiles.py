@@ -25,7 +25,7 @@ def split_name(text: str) -> tuple[Path, str | None]:
     return Path(path), text[len(path) + 1 :] or None
 
 
-def choose(path: Path, name: str | None, names: Collection[str]) -> str:
+def choose_tensor(path: Path, name: str | None, names: Collection[str]) -> str:
     """A file of one tensor needs no name."""
     if name is None and len(names) == 1:
         return next(iter(names))
@@ -37,7 +37,7 @@ def choose(path: Path, name: str | None, names: Collection[str]) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def as_bad_value(path: Path) -> Iterator[None]:
     try:
         yield
     except (BadValue, MemoryError):
@@ -76,7 +76,7 @@ def open_array(path: Path, name: str | None) -> Iterator[tuple[IO[bytes], int]]:
             yield file, path.stat().st_size
         return
     members = {member.filename.removesuffix(".npy"): member for member in _members(path)}
-    member = members[choose(path, name, members)]
+    member = members[choose_tensor(path, name, members)]
     with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
         yield packed, member.file_size
 
@@ -109,7 +109,7 @@ def _form_in(text: str, _stamp: int) -> tuple[tuple[int, ...], Dtype] | None:
     with path.open("rb") as start:
         _limit_header(path, int.from_bytes(start.read(8), "little"))
     with safe_open(path, framework="numpy") as file:
-        entry = file.get_slice(choose(path, name, file.keys()))
+        entry = file.get_slice(choose_tensor(path, name, file.keys()))
         if (dtype := entry.get_dtype()) == "F4":  # torch counts its values in pairs
             return None
         return tuple(entry.get_shape()), parse_dtype(_SAFETENSORS_DTYPES.get(dtype, dtype))
@@ -118,5 +118,5 @@ def _form_in(text: str, _stamp: int) -> tuple[tuple[int, ...], Dtype] | None:
 def form_in(text: str) -> tuple[tuple[int, ...], Dtype] | None:
     """The shape and dtype. None for a file that only torch can read."""
     path, _ = split_name(text)
-    with reading(path):
+    with as_bad_value(path):
         return _form_in(text, path.stat().st_ctime_ns)

@@ -18,7 +18,7 @@ from runner.results.suspects import pair_label
 NO_GPU = "needs an NVIDIA GPU, and there is none"
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """Where one rank runs."""
 
     machine: int  # which launched process starts it
@@ -27,13 +27,13 @@ class Seat(NamedTuple):
     own_device: str | None = None  # what its process calls that device, where it sees only some of its host's
 
 
-def host_numbers(seats: Sequence[Seat]) -> tuple[int, ...]:
+def host_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
     numbers: dict[str, int] = {}
-    return tuple(numbers.setdefault(seat.host, len(numbers)) for seat in seats)
+    return tuple(numbers.setdefault(slot.host, len(numbers)) for slot in slots)
 
 
-def place_names(seats: Sequence[Seat], device_name: str | None) -> dict[str, Any]:
-    return {"device_name": device_name or "", "hosts": len({seat.host for seat in seats})}
+def place_names(slots: Sequence[Slot], device_name: str | None) -> dict[str, Any]:
+    return {"device_name": device_name or "", "hosts": len({slot.host for slot in slots})}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Pool:
 
     machines: Sequence[Machine]
     device_type: str
-    gpus: dict[Seat, GpuInfo]
+    gpus: dict[Slot, GpuInfo]
     each: bool  # a one-device case runs on every device
     skip: str | None = None
 
@@ -51,40 +51,40 @@ class Pool:
         """What `world_size=all` means. Each launched process counts as one CPU device, and a collective needs two."""
         return len(self.gpus) or max(2, len(self.machines))
 
-    def sm_count(self, seat: Seat) -> int:
-        return self.gpus[seat].sm_count if seat in self.gpus else self.machines[seat.machine].cores
+    def sm_count(self, slot: Slot) -> int:
+        return self.gpus[slot].sm_count if slot in self.gpus else self.machines[slot.machine].cores
 
-    def name_of(self, seat: Seat) -> str:
-        return self.gpus[seat].name if seat in self.gpus else self.machines[seat.machine].cpu
+    def name_of(self, slot: Slot) -> str:
+        return self.gpus[slot].name if slot in self.gpus else self.machines[slot.machine].cpu
 
-    def memories(self, seats: Sequence[Seat]) -> Iterator[tuple[Seat, int, int]]:
-        """Each seat, with the bytes of its memory and the number of ranks that share them."""
-        sharing = Counter(seat.host for seat in seats)
-        for seat in dict.fromkeys(seats):
-            gpu = self.gpus.get(seat)
-            yield seat, (gpu or self.machines[seat.machine]).memory_bytes, 1 if gpu else sharing[seat.host]
+    def memories(self, slots: Sequence[Slot]) -> Iterator[tuple[Slot, int, int]]:
+        """Each slot, with the bytes of its memory and the number of ranks that share them."""
+        sharing = Counter(slot.host for slot in slots)
+        for slot in dict.fromkeys(slots):
+            gpu = self.gpus.get(slot)
+            yield slot, (gpu or self.machines[slot.machine]).memory_bytes, 1 if gpu else sharing[slot.host]
 
-    def seatings(self, ranks: int) -> list[tuple[tuple[Seat, ...], str | None]]:
+    def seatings(self, ranks: int) -> list[tuple[tuple[Slot, ...], str | None]]:
         """Each way in which a case of this many ranks is run, with the reason if it cannot be."""
         if self.device_type == "cuda":
-            seats = list(self.gpus)
-            if self.skip or ranks > len(seats):
-                first = seats[0] if seats else Seat(0, self.machines[0].host, "cuda")
-                return [((first,), self.skip or f"needs {ranks} GPUs, and has {len(seats)}")]
+            slots = list(self.gpus)
+            if self.skip or ranks > len(slots):
+                first = slots[0] if slots else Slot(0, self.machines[0].host, "cuda")
+                return [((first,), self.skip or f"needs {ranks} GPUs, and has {len(slots)}")]
             if ranks == 1 and self.each:
-                return [((seat,), None) for seat in seats]
-            return [(tuple(seats[:ranks]), None)]
-        seats = [Seat(index, machine.host, "cpu") for index, machine in enumerate(self.machines)]
+                return [((slot,), None) for slot in slots]
+            return [(tuple(slots[:ranks]), None)]
+        slots = [Slot(index, machine.host, "cpu") for index, machine in enumerate(self.machines)]
         if ranks == 1 and self.each:
-            return [((seat,), self.skip) for seat in {seat.host: seat for seat in seats}.values()]
-        spread = min(ranks, len(seats))
-        return [(tuple(seats[rank * spread // ranks] for rank in range(ranks)), self.skip)]
+            return [((slot,), self.skip) for slot in {slot.host: slot for slot in slots}.values()]
+        spread = min(ranks, len(slots))
+        return [(tuple(slots[rank * spread // ranks] for rank in range(ranks)), self.skip)]
 
 
 def pool_for(benchmark: Benchmark, machines: Sequence[Machine], environ: Mapping[str, str]) -> Pool:
     wanted, needs = benchmark.device, kind_of(benchmark).needs(benchmark, {**environ, **benchmark.env})
     gpus = {
-        Seat(index, machine.host, f"cuda:{gpu.index}", None if gpu.own_index is None else f"cuda:{gpu.own_index}"): gpu
+        Slot(index, machine.host, f"cuda:{gpu.index}", None if gpu.own_index is None else f"cuda:{gpu.own_index}"): gpu
         for index, machine in enumerate(machines)
         for gpu in machine.gpus
     }
@@ -100,11 +100,11 @@ def pool_for(benchmark: Benchmark, machines: Sequence[Machine], environ: Mapping
         return Pool(machines, "cuda", {}, each, problem)
     if isinstance(wanted, tuple):
         hosts = list(dict.fromkeys(machine.host for machine in machines))
-        seats = {(seat.host, seat.device): seat for seat in gpus}
-        for host, name in ((host, name) for host in hosts for name in wanted if (host, name) not in seats):
-            present = ", ".join(device for owner, device in seats if owner == host) or "no GPU"
+        slots = {(slot.host, slot.device): slot for slot in gpus}
+        for host, name in ((host, name) for host in hosts for name in wanted if (host, name) not in slots):
+            present = ", ".join(device for owner, device in slots if owner == host) or "no GPU"
             raise BadValue(f"there is no {name}: {host} has {present}", ("device",))
-        gpus = {seats[host, name]: gpus[seats[host, name]] for host in hosts for name in wanted}
+        gpus = {slots[host, name]: gpus[slots[host, name]] for host in hosts for name in wanted}
     if not gpus and (wanted == "cuda" or needs.gpu):
         return Pool(machines, "cuda", {}, each, NO_GPU)
     if needs.why_no_gpu:
@@ -115,7 +115,7 @@ def pool_for(benchmark: Benchmark, machines: Sequence[Machine], environ: Mapping
 class UnitPair(NamedTuple):
     names: tuple[str, str]
     wave: int  # the pairs of one wave are measured at the same time
-    units: Mapping[str, tuple[Seat, ...]]  # all that could be paired
+    units: Mapping[str, tuple[Slot, ...]]  # all that could be paired
     is_retest: bool = False
 
     @property
@@ -123,7 +123,7 @@ class UnitPair(NamedTuple):
         return pair_label(self.names)
 
     @property
-    def seats(self) -> tuple[Seat, ...]:
+    def slots(self) -> tuple[Slot, ...]:
         """Equally many of each, so that every rank has a counterpart."""
         first, second = (self.units[name] for name in self.names)
         return (*first[: len(second)], *second[: len(first)])
@@ -140,10 +140,10 @@ def round_robin(count: int) -> Iterator[list[tuple[int, int]]]:
         yield sorted((min(pair), max(pair)) for pair in pairs if max(pair) < count)
 
 
-def pairs_of(seats: Sequence[Seat], pairing: Pairing) -> list[UnitPair]:
-    units: dict[str, tuple[Seat, ...]] = {}
-    for rank, seat in enumerate(seats):
-        name = seat.host if pairing.units == "hosts" else str(rank)
-        units[name] = (*units.get(name, ()), seat)
+def pairs_of(slots: Sequence[Slot], pairing: Pairing) -> list[UnitPair]:
+    units: dict[str, tuple[Slot, ...]] = {}
+    for rank, slot in enumerate(slots):
+        name = slot.host if pairing.units == "hosts" else str(rank)
+        units[name] = (*units.get(name, ()), slot)
     names, waves = list(units), islice(round_robin(len(units)), pairing.rounds)
     return [UnitPair((names[a], names[b]), wave, units) for wave, pairs in enumerate(waves) for a, b in pairs]

@@ -17,7 +17,7 @@ from runner.expressions import Scope
 from runner.plan.case import Case, Values
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
 from runner.plan.kind import Examination, Site, kind_of
-from runner.plan.placement import NO_GPU, Pool, Seat, UnitPair, host_numbers, pairs_of, place_names, pool_for
+from runner.plan.placement import NO_GPU, Pool, Slot, UnitPair, host_numbers, pairs_of, place_names, pool_for
 from runner.plan.shapes import derive_names
 from runner.protocol import Machine, Signature, Source
 from runner.redaction import REDACTED
@@ -57,7 +57,7 @@ Inspect = Callable[[Source], Signature | None]
 class _Seating(NamedTuple):
     """Where cases run, and all that follows from that alone. A plan may have a million cases, but few of these."""
 
-    seats: tuple[Seat, ...]
+    slots: tuple[Slot, ...]
     skip: str | None
     pair: UnitPair | None
     on_gpu: bool
@@ -114,29 +114,29 @@ class _Planner:
             except BadValue as error:
                 raise BadValue(f"{error} (in {case_name(self.bench, labels)})", error.key) from None
 
-    def _seating(self, seats: tuple[Seat, ...], skip: str | None, pair: UnitPair | None = None) -> _Seating:
-        pool, first = self.pool, seats[0]
+    def _seating(self, slots: tuple[Slot, ...], skip: str | None, pair: UnitPair | None = None) -> _Seating:
+        pool, first = self.pool, slots[0]
         gpu = pool.gpus.get(first)
         return _Seating(
-            seats=seats,
+            slots=slots,
             skip=skip,
             pair=pair,
             on_gpu=gpu is not None,
             capability=gpu.capability if gpu else DEFAULT_CAPABILITY,
             sm_count=pool.sm_count(first),
             device_name=pool.name_of(first),
-            hosts=host_numbers(seats),
-            room_bytes=min(available // ranks for _, available, ranks in pool.memories(seats)),
+            hosts=host_numbers(slots),
+            room_bytes=min(available // ranks for _, available, ranks in pool.memories(slots)),
         )
 
     def _seatings_of(self, ranks: int) -> Iterator[_Seating]:
-        for seats, skip in self.pool.seatings(ranks):
+        for slots, skip in self.pool.seatings(ranks):
             if skip or not (pairing := self.benchmark.pairing):
-                yield self._seating(seats, skip)
-            elif pairs := pairs_of(seats, pairing):
-                yield from (self._seating(pair.seats, None, pair) for pair in pairs)
+                yield self._seating(slots, skip)
+            elif pairs := pairs_of(slots, pairing):
+                yield from (self._seating(pair.slots, None, pair) for pair in pairs)
             else:
-                yield self._seating(seats, f"pairs need two {pairing.units}, and the case has one")
+                yield self._seating(slots, f"pairs need two {pairing.units}, and the case has one")
 
     def _seated(self, row: GridRow) -> Iterator[tuple[_Seating, Values, dict[str, Any]]]:
         """Each way to run a row that `where` leaves, with its values and all its names."""
@@ -145,14 +145,14 @@ class _Planner:
         if ranks not in self._seatings:
             self._seatings[ranks] = list(self._seatings_of(ranks))
         for seating in self._seatings[ranks]:
-            seats = seating.seats
+            slots = seating.slots
             values: Values = {name: value for name, (value, _) in row.items()}
             values.update(variant=self.variant, device_type=pool.device_type, sm_count=seating.sm_count)
             if seating.pair:
-                values["world_size"] = len(seats)
+                values["world_size"] = len(slots)
             names = _at(("let",), derive_names, benchmark, values)
             if benchmark.where is None or _at(
-                ("where",), _holds, benchmark.where, place_names(seats, seating.device_name) | names
+                ("where",), _holds, benchmark.where, place_names(slots, seating.device_name) | names
             ):
                 yield seating, values, names
 
@@ -180,7 +180,7 @@ class _Planner:
                 values=values,
                 x=x,
                 baseline=self.baseline,
-                seats=seating.seats,
+                slots=seating.slots,
                 backend=backend,
                 env=env_of(benchmark, row),
                 skip=self._skip(seating.skip, found, misfit),
@@ -210,7 +210,7 @@ class _Planner:
                     "ncu replays kernels one at a time, so NCCL on several ranks would hang. Use profile=nsys"
                 )
         if not skip and found.needed_bytes > seating.room_bytes:
-            skip = self._too_large(found.needed_bytes, seating.seats)
+            skip = self._too_large(found.needed_bytes, seating.slots)
         return found, skip
 
     def _signature(self, names: dict[str, Any], capability: int) -> Signature | None:
@@ -219,10 +219,10 @@ class _Planner:
             self._signatures[key] = self.inspect(self.kind.source(self.benchmark, names, capability))
         return self._signatures[key]
 
-    def _too_large(self, needed: int, seats: tuple[Seat, ...]) -> str:
+    def _too_large(self, needed: int, slots: tuple[Slot, ...]) -> str:
         return next(
-            f"its tensors need {needed * ranks / 2**30:,.1f} GiB, and {seat.device} has {available / 2**30:,.1f} GiB"
-            for seat, available, ranks in self.pool.memories(seats)
+            f"its tensors need {needed * ranks / 2**30:,.1f} GiB, and {slot.device} has {available / 2**30:,.1f} GiB"
+            for slot, available, ranks in self.pool.memories(slots)
             if needed * ranks > available
         )
 
@@ -285,13 +285,13 @@ def plan_job(job: Job, survey: Survey, inspect: Inspect, environ: Mapping[str, s
         for variant, benchmark in variants_of(whole).items():
             planned = _plan_variant(job, bench, variant, survey(benchmark), inspect, environ)
             # An axis that means nothing to an op would otherwise repeat its cases.
-            for case in sorted(planned, key=lambda case: (case.seats[0].machine, len(case.device), case.device)):
+            for case in sorted(planned, key=lambda case: (case.slots[0].machine, len(case.device), case.device)):
                 cases.setdefault((case.name, case.host, case.device), case)
         found += with_baselines(list(cases.values())) if len(whole.variants) > 1 else cases.values()
     return found
 
 
-def rehearse(job: Job) -> None:
+def plan_first_cases(job: Job) -> None:
     """Plan the first cases of each benchmark that needs no fact of the machine, so most mistakes show at once."""
     anywhere = [Machine(host="", cores=1, memory_bytes=0)]
     for bench, whole in job.config.bench.items():

@@ -301,7 +301,7 @@ def _whole_numbers_in(dtype: Dtype) -> int:
     return int(2 ** {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}.get(dtype, 1))
 
 
-def about_tensor(name: str, error: BadValue | NeedsData) -> BadValue:
+def tensor_error(name: str, error: BadValue | NeedsData) -> BadValue:
     text = str(error) if isinstance(error, BadValue) else "a shape cannot depend on a tensor's values"
     return BadValue(text, key=("tensors", name))
 
@@ -338,7 +338,7 @@ def describe_tensors(benchmark: TensorBenchmark, names: Mapping[str, Any]) -> di
         try:
             known[name] = described[name] = _described(tensor, scope)
         except (BadValue, NeedsData) as error:
-            raise about_tensor(name, error) from None
+            raise tensor_error(name, error) from None
     return described
 
 

@@ -10,7 +10,7 @@ from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.launch.profilers import require_tool
 from runner.plan.case import Case
-from runner.plan.planner import rehearse
+from runner.plan.planner import plan_first_cases
 from runner.results.writer import RunWriter
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Measuring, attempts_for
@@ -40,7 +40,7 @@ def vet(jobs: Sequence[Job], here: bool = True) -> None:
     if len({(job.config.output_dir, job.config.mlflow) for job in jobs}) > 1:
         raise ConfigError("jobs that run together share one output_dir and one MLflow store, so those cannot differ")
     for job in jobs:
-        rehearse(job)
+        plan_first_cases(job)
         if here:
             require_tool(job.config.profile)
 

@@ -154,12 +154,12 @@ class Measuring:
             rest: list[Attempt] = []
             for attempt in group:
                 case = attempt.case
-                alone = self._config.parallel and len(case.seats) == 1 and not case.skip
+                alone = self._config.parallel and len(case.slots) == 1 and not case.skip
                 if pair := case.pair:  # worlds of different sizes have waves of their own
                     wave = waves.setdefault((case.bench, case.values["variant"], len(pair.units), pair.wave), {})
                     wave.setdefault(pair.names, []).append(attempt)
                 elif alone and (case.on_gpu or case.benchmark.device == "all"):
-                    queues.setdefault(case.seats[0], []).append(attempt)
+                    queues.setdefault(case.slots[0], []).append(attempt)
                 else:
                     rest.append(attempt)
             self._side_by_side(queues)

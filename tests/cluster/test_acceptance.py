@@ -7,7 +7,7 @@ import random
 import pytest
 
 from runner.config.benchmark import Pairing
-from runner.plan.placement import Seat, pairs_of, round_robin
+from runner.plan.placement import Slot, pairs_of, round_robin
 from runner.results.records import GroupResult, RankResult, Result
 from runner.results.suspects import find_suspects, pair_tables
 from tests.cluster.test_fleet import machine, plan
@@ -39,7 +39,7 @@ def named(results):
 @pytest.mark.parametrize("count", [0, 1, 2, 5])
 def test_a_few_rounds_and_their_retests_find_the_bad_ones_of_256_hosts(count, rounds):
     hosts, generator = [f"n{number}" for number in range(256)], random.Random(count)
-    first = [pair.names for pair in pairs_of([Seat(0, host, "cpu") for host in hosts], Pairing("hosts", rounds))]
+    first = [pair.names for pair in pairs_of([Slot(0, host, "cpu") for host in hosts], Pairing("hosts", rounds))]
     bad = [*first[0], *generator.sample(hosts[1:-1], 3)][:count]  # two of them meet each other
 
     def measured(pairs):
@@ -74,12 +74,12 @@ def test_a_slow_device_and_a_host_that_is_slow_within_are_suspects():
 
 def test_a_pair_has_all_the_devices_of_both_hosts_and_a_split_sees_the_hosts():
     cases = plan([machine(host, 0, 1) for host in "abc"], "suite=acceptance")
-    pairs = {case.axes["pair"]: [seat.host for seat in case.seats] for case in cases if case.pair}
+    pairs = {case.axes["pair"]: [slot.host for slot in case.slots] for case in cases if case.pair}
     assert pairs == {"a+b": list("aabb"), "a+c": list("aacc"), "b+c": list("bbcc")}
     assert [case.axes["split"] for case in cases if case.bench == "within_hosts"] == [3]
     where = "bench.all_reduce.where=\"hosts == 2 and 'H100' in device_name\""
     chosen = plan([machine(host, 0, 1) for host in "abc"], "bench=all_reduce", "size=1KiB", "world_size=[2,4,6]", where)
-    assert [len(case.seats) for case in chosen] == [4]
+    assert [len(case.slots) for case in chosen] == [4]
 
 
 @pytest.mark.slow

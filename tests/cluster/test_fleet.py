@@ -51,7 +51,7 @@ def test_views_that_overlap_count_no_gpu_twice():
 def test_gpus_that_slurm_binds_to_tasks_stay_apart():
     shared = share_out([machine(host, number) for host in "ab" for number in (0, 1)], [0, 0, 1, 1])
     cases = plan(shared, "bench=copy", "size=1MiB", "device=all")
-    places = [(case.host, case.device, case.seats[0].own_device) for case in cases]
+    places = [(case.host, case.device, case.slots[0].own_device) for case in cases]
     assert places == [(host, f"cuda:{number}", "cuda:0") for host in "ab" for number in (0, 1)]
     (within,) = plan(shared, "suite=acceptance", "bench=within_hosts")
     assert within.axes["split"] == 2 and within.skip is None
@@ -79,8 +79,8 @@ def test_1024_ranks_are_planned_on_128_hosts(each):
     small, whole = plan(shared, "bench=all_reduce", "size=1GiB", "world_size=[16,all]")
     assert whole.axes["world_size"] == 1024 and whole.skip is None
     expected = [(f"n{node}", f"cuda:{index}") for node in range(128) for index in range(8)]
-    assert [(seat.host, seat.device) for seat in whole.seats] == expected
-    assert small.seats == whole.seats[:16]
+    assert [(slot.host, slot.device) for slot in whole.slots] == expected
+    assert small.slots == whole.slots[:16]
 
 
 def test_versions_must_agree():

@@ -109,7 +109,7 @@ def record(start, name, elements, ranks, **more):
 def hosts_in(kernrig, replay, *words):
     cases = plan(kernrig.write("replay.yaml", replay.config), *words, on=[machine(4, host) for host in "ab"])
     groups = (describe_collectives(case.benchmark, case.names(), ())[0].members for case in cases)
-    return ["".join(case.seats[rank].host for rank in group) for case, group in zip(cases, groups, strict=True)]
+    return ["".join(case.slots[rank].host for rank in group) for case, group in zip(cases, groups, strict=True)]
 
 
 def test_a_group_is_replayed_on_its_own_ranks_and_fitted_into_another_world(kernrig):

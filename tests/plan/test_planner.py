@@ -8,7 +8,7 @@ ONE_COPY = ("bench=copy", "size=1MiB")
 
 
 def devices(*words, **options):
-    return [[f"{seat.host}/{seat.device}" for seat in case.seats] for case in plan(*words, **options) if not case.skip]
+    return [[f"{slot.host}/{slot.device}" for slot in case.slots] for case in plan(*words, **options) if not case.skip]
 
 
 def test_a_collectives_name_holds_the_usual_axes_and_what_is_not_default():
@@ -26,8 +26,8 @@ def test_an_axis_repeats_no_case_of_an_op_that_ignores_it():
 @pytest.mark.parametrize("gpus", [0, 1, 8])
 def test_the_smoke_suite_has_a_kernel_and_a_two_rank_collective_on_any_machine(gpus):
     cases = [case for case in plan(on=[machine(gpus)]) if not case.skip]
-    assert any(len(case.seats) == 1 and case.on_gpu == bool(gpus) for case in cases)
-    assert any(len(case.seats) == 2 and case.benchmark.kind == "collective" for case in cases)
+    assert any(len(case.slots) == 1 and case.on_gpu == bool(gpus) for case in cases)
+    assert any(len(case.slots) == 2 and case.benchmark.kind == "collective" for case in cases)
 
 
 def test_default_sizes_suit_the_device_but_never_filter_the_users():
@@ -59,7 +59,7 @@ def test_placement(words, expected):
 
 def test_a_thousand_ranks_are_planned_without_starting_any():
     (case,) = plan(*ONE_SIZE, "world_size=all", on=[machine(8, f"n{index}") for index in range(128)])
-    assert (len(set(case.seats)), case.seats[-1].host, case.backend) == (1024, "n127", "nccl")
+    assert (len(set(case.slots)), case.slots[-1].host, case.backend) == (1024, "n127", "nccl")
 
 
 @pytest.mark.parametrize(

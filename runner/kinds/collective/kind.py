@@ -60,7 +60,7 @@ def _split(expression: Any, names: Mapping[str, Any], hosts: Sequence[int]) -> l
     groups: dict[object, list[int]] = defaultdict(list)
     before: Counter[int] = Counter()
     for rank in range(names["world_size"]):
-        host = hosts[rank] if rank < len(hosts) else 0  # a case that is skipped has no seats
+        host = hosts[rank] if rank < len(hosts) else 0  # a case that is skipped has no slots
         try:
             value = Scope({**names, "rank": rank, "local_rank": before[host], "host": host}).evaluate(expression)
         except BadValue as error:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from runner.worker.check.slices import Slices, as_floats, chunks
-from runner.worker.inputs.bits import PACKED_FP4, spread_over
+from runner.worker.inputs.bits import PACKED_FP4, strided_sample
 
 _SAMPLED = 4096
 _GAP = 8.0  # values that stand this far above all the smaller ones are of another sort, such as a mask
@@ -56,7 +56,7 @@ def survey(expected: Slices) -> Sizes:
             count + finite,
             max(largest, float(sizes.max())),
         )
-        sample.append(spread_over(sizes, max(1, _SAMPLED * sizes.numel() // numel)).cpu().numpy().astype(np.float64))
+        sample.append(strided_sample(sizes, max(1, _SAMPLED * sizes.numel() // numel)).cpu().numpy().astype(np.float64))
     mean = min(total / max(count, 1), largest)
     return Sizes(mean, _usual(np.concatenate(sample), mean), largest, all_nan)
 

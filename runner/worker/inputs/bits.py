@@ -44,7 +44,7 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
     return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in zip(*pieces, strict=True))
 
 
-def spread_over(tensor: torch.Tensor, count: int) -> torch.Tensor:
+def strided_sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
     """About `count` of its values. The step is odd, so that they are not all from one column."""
     return tensor.reshape(-1)[:: tensor.numel() // count | 1]
 
@@ -54,7 +54,7 @@ def mark_of(tensor: torch.Tensor) -> bytes:
     if not is_dense(tensor):
         return b""
     bits = bits_of(tensor)
-    parts = (bits.sum(dtype=bits.dtype), spread_over(bits, _MARK_VALUES))
+    parts = (bits.sum(dtype=bits.dtype), strided_sample(bits, _MARK_VALUES))
     return b"".join(part.cpu().numpy().tobytes() for part in parts)
 
 

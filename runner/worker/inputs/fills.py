@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from runner.errors import BadValue, shorten
-from runner.plan.datafiles import choose, open_array, reading, split_name
+from runner.plan.datafiles import as_bad_value, choose_tensor, open_array, split_name
 from runner.plan.shapes import TensorInfo
 from runner.textfiles import MAX_DEPTH
 from runner.worker.inputs.bits import PACKED_FP4, poison, write
@@ -97,7 +97,7 @@ def _unpickled(path: Path) -> Any:
 def read_tensor(text: str) -> torch.Tensor:
     """On the host. No code in the file is run."""
     path, name = split_name(text)
-    with reading(path):
+    with as_bad_value(path):
         if path.suffix.lower() in (".npy", ".npz"):
             with open_array(path, name) as (stored, _):
                 array = np.lib.format.read_array(stored, allow_pickle=False)
@@ -106,10 +106,10 @@ def read_tensor(text: str) -> torch.Tensor:
             from safetensors import safe_open
 
             with safe_open(path, framework="pt") as file:
-                tensor: torch.Tensor = file.get_tensor(choose(path, name, file.keys()))
+                tensor: torch.Tensor = file.get_tensor(choose_tensor(path, name, file.keys()))
                 return tensor
         found = _unpickled(path)
     if not (tensors := _named_tensors(found)):
         raise BadValue(f"{path} holds {shorten(found)}, and no tensor")
-    tensor = tensors[choose(path, name, tensors)].detach()
+    tensor = tensors[choose_tensor(path, name, tensors)].detach()
     return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -12,7 +12,7 @@ import torch
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.expressions import NeedsData, Scope, names_in
-from runner.plan.shapes import TensorInfo, about_tensor, describe_tensor, evaluate_work, peak_dtype
+from runner.plan.shapes import TensorInfo, describe_tensor, evaluate_work, peak_dtype, tensor_error
 from runner.results.records import Metrics
 from runner.tensor_maps import replace_maps
 from runner.worker.context import Context
@@ -124,7 +124,7 @@ class Inputs:
                 else:
                     write(self.tensors[name].data, values)
             except (BadValue, NeedsData) as error:
-                raise about_tensor(name, error) from None
+                raise tensor_error(name, error) from None
 
     def _make(self, name: str, info: TensorInfo) -> None:
         context = self.context

@@ -10,7 +10,7 @@ import torch
 
 from runner.worker.context import Context
 from runner.worker.device import Timed
-from runner.worker.inputs.bits import spread_over
+from runner.worker.inputs.bits import strided_sample
 from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.tensors import Inputs
 
@@ -34,7 +34,7 @@ def _odd_share(inputs: Inputs, names: list[str]) -> list[float]:
     shares = []
     for tensor in map(inputs.reachable().__getitem__, names):
         if tensor.is_floating_point() or tensor.is_complex():
-            sizes = spread_over(tensor.detach(), _SAMPLED).cpu().to(torch.complex128).abs()
+            sizes = strided_sample(tensor.detach(), _SAMPLED).cpu().to(torch.complex128).abs()
             shares.append(1 - float((sizes.isfinite() & (sizes >= torch.finfo(tensor.dtype).tiny)).double().mean()))
     return shares
 
