@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from runner.framing import frame
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Record
 from runner.trees import Tree
@@ -308,7 +309,7 @@ def _adapter() -> TypeAdapter[Message]:
 
 
 def encode(message: Message) -> bytes:
-    return message.model_dump_json().encode() + b"\n"
+    return frame(message.model_dump_json().encode())
 
 
 def decode(line: bytes | str) -> Message:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import runner
 from runner import redaction
 from runner.errors import ConfigError, shorten
-from runner.launch.forkserver import MAX_OUTPUT_BYTES, CappedText
+from runner.framing import MAX_OUTPUT_BYTES, CappedText
 from runner.redaction import is_secret_name, redact, redact_argument, redact_command_line, redact_text, remember
 from runner.report.formats import FORMATS, render
 from runner.results.folder import open_run

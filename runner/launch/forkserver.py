@@ -6,19 +6,14 @@ Reading and writing that never holds up the event loop, whatever the process at 
 import asyncio
 import json
 import os
-import re
 import signal
 import subprocess
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from runner.framing import READ_BYTES, CappedText, FrameBuffer, frame
 from runner.launch.runtime import worker_command
-from runner.redaction import redact_text
-
-MAX_OUTPUT_BYTES = 1 << 20  # of one rank in one case
-_TAIL_BYTES = 16 << 10
-_READ_BYTES = 1 << 16
 
 
 class Reader:
@@ -35,7 +30,7 @@ class Reader:
         if self._descriptor is None:
             return False
         try:
-            data = os.read(self._descriptor, _READ_BYTES)
+            data = os.read(self._descriptor, READ_BYTES)
         except BlockingIOError:
             return False
         except OSError:
@@ -94,61 +89,15 @@ class Writer:
             self._descriptor = None
 
 
-def by_line(consume: Callable[[bytes], None]) -> Callable[[bytes], None]:
-    unread = bytearray()
+def by_frame(consume: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    """Make a Reader's callback that hands `consume` one whole message at a time."""
+    buffer = FrameBuffer()
 
     def feed(data: bytes) -> None:
-        unread.extend(data)
-        if b"\n" in data:
-            *lines, rest = bytes(unread).split(b"\n")
-            unread[:] = rest
-            for line in lines:
-                consume(line)
+        for message in buffer.feed(data):
+            consume(message)
 
     return feed
-
-
-class CappedText:
-    """Passes on the beginning of a stream and, when flushed, its end. The middle of a flood is dropped.
-
-    The text is redacted, so it is passed on in whole lines and cut between words: half a secret is not recognised.
-    """
-
-    def __init__(self, consume: Callable[[str], None]) -> None:
-        self._consume = consume
-        self._seen = 0
-        self._dropped = 0
-        self._held = bytearray()
-
-    def _pass_on(self, end: int) -> None:
-        if end:
-            self._consume(redact_text(self._held[:end].decode(errors="replace")))
-            del self._held[:end]
-
-    def feed(self, data: bytes) -> None:
-        self._held += data
-        if self._seen < MAX_OUTPUT_BYTES:
-            self._seen += len(data)
-            is_last = self._seen >= MAX_OUTPUT_BYTES
-            ends = (b"\n", b"\r", *([b" "] if is_last else []))
-            self._pass_on(1 + max(self._held.rfind(end, -len(data)) for end in ends))
-        elif (excess := len(self._held) - _TAIL_BYTES) > 0:
-            self._dropped += excess
-            del self._held[:excess]
-
-    def flush(self) -> None:
-        if self._dropped:
-            cut = word.end() if (word := re.match(rb"\S*\s", self._held)) else 0
-            del self._held[:cut]
-            self._consume(f"\n[{self._dropped + cut:,} bytes of output are left out]\n")
-        self._dropped = 0
-        self._pass_on(len(self._held))
-
-    def begin_case(self) -> None:
-        self._seen = 0
-
-
-_SERVER_TAIL_BYTES = 8 << 10
 
 
 class Child:
@@ -211,18 +160,16 @@ class ForkServer:
         self.workers: set[int] = set()
         self.alive = True
         self._on_exit = on_exit
-        self._tail = b""
+        self._tail: list[str] = []
+        self._output = CappedText(self._tail.append, head_bytes=0)
         (requests, requests_end), (replies, replies_end) = os.pipe(), os.pipe()
         command = worker_command("server", address, requests, replies_end, python=python)
-        self.child = Child(loop, command, self._note, self._died, env=env, pass_fds=(requests, replies_end))
+        self.child = Child(loop, command, self._output.feed, self._died, env=env, pass_fds=(requests, replies_end))
         os.close(requests)
         os.close(replies_end)
         self._requests = Writer(loop)
         self._requests.attach(requests_end)
-        self._replies = Reader(loop, replies, by_line(self._reaped))
-
-    def _note(self, data: bytes) -> None:
-        self._tail = (self._tail + data)[-_SERVER_TAIL_BYTES:]
+        self._replies = Reader(loop, replies, by_frame(self._reaped))
 
     def _reaped(self, line: bytes) -> None:
         worker, code = map(int, line.split())
@@ -232,12 +179,13 @@ class ForkServer:
     def _died(self, code: int) -> None:
         self._replies.drain()
         self.end()
+        self._output.flush()
         for worker in sorted(self.workers):
-            self._on_exit(worker, code or 1, self._tail.decode(errors="replace"))
+            self._on_exit(worker, code or 1, "".join(self._tail))
 
     def fork(self, worker: int, env: dict[str, str]) -> None:
         self.workers.add(worker)
-        self._requests.write(json.dumps({"number": worker, "env": env}).encode() + b"\n")
+        self._requests.write(frame(json.dumps({"number": worker, "env": env}).encode()))
 
     def end(self) -> None:
         self.alive = False

@@ -19,7 +19,8 @@ from typing import Any
 from runner import protocol
 from runner.config.profile_mode import RECORDS_ENVIRONMENTS
 from runner.config.schema import Profile
-from runner.launch.forkserver import CappedText, Child, ForkServer, Reader, Writer, by_line
+from runner.framing import CappedText
+from runner.launch.forkserver import Child, ForkServer, Reader, Writer, by_frame
 from runner.launch.host import Deliver, Exited, File, Lost, Output, Startup
 from runner.launch.profilers import REPORT_STEM, tool_command
 from runner.launch.runtime import LOOPBACK, Runtime, worker_command, worker_environment
@@ -36,6 +37,7 @@ class _Worker:
     scratch: Path
     orders: Writer
     output: CappedText
+    stacks: CappedText
     readers: list[Reader] = field(default_factory=list)  # output, stacks, messages
     pid: int | None = None  # known once it has connected
     parent: Child | ForkServer | None = None
@@ -118,7 +120,9 @@ class LocalHost:
 
     def _start(self, number: int, startup: Startup, deliver: Deliver) -> None:
         output = CappedText(lambda text: deliver(Output(text)))
-        worker = self._workers[number] = _Worker(deliver, self.scratch / str(number), Writer(self._loop), output)
+        stacks = CappedText(lambda text: deliver(Output(text, is_stack=True)))
+        worker = _Worker(deliver, self.scratch / str(number), Writer(self._loop), output, stacks)
+        self._workers[number] = worker
         worker.scratch.mkdir()
         env = worker_environment(startup.env, self.interface if startup.spans_hosts else LOOPBACK, startup.python)
         env[protocol.SCRATCH_VARIABLE] = str(worker.scratch)
@@ -156,10 +160,8 @@ class LocalHost:
             worker.pid = pid
             worker.readers = [
                 Reader(self._loop, descriptors[0], worker.output.feed),
-                Reader(
-                    self._loop, descriptors[1], lambda data: worker.deliver(Output(data.decode(errors="replace"), True))
-                ),
-                Reader(self._loop, os.dup(channel.fileno()), by_line(lambda line: self._received(worker, line))),
+                Reader(self._loop, descriptors[1], worker.stacks.feed),
+                Reader(self._loop, os.dup(channel.fileno()), by_frame(lambda line: self._received(worker, line))),
             ]
             worker.orders.attach(os.dup(channel.fileno()))
 
@@ -186,7 +188,8 @@ class LocalHost:
     def _send(self, number: int, message: protocol.Message) -> None:
         if worker := self._workers.get(number):
             if isinstance(message, protocol.Task):
-                worker.output.begin_case()
+                worker.output.reset_limit()
+                worker.stacks.reset_limit()
             worker.orders.write(protocol.encode(message))
 
     def _dump_stack(self, number: int) -> None:
@@ -215,6 +218,7 @@ class LocalHost:
             reader.drain()
             reader.close()
         worker.orders.close()
+        worker.stacks.flush()
         worker.output.flush()
         if text:
             worker.deliver(Output(text))

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from runner import protocol
 from runner.config.kinds import BUILT_IN_KINDS, load_kind
 from runner.config.schema import Profile
+from runner.framing import READ_BYTES, FrameBuffer, frame
 from runner.results.records import Record
 from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
 from runner.worker.main import run_worker
@@ -74,7 +75,8 @@ def _fork_on_request(address: str, requests: int, replies: int) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
     children: dict[int, int] = {}
-    server, unread = os.getpid(), b""
+    server = os.getpid()
+    buffer = FrameBuffer()
     while True:
         readable = select.select([requests, wakeup], [], [])[0]
         if wakeup in readable:
@@ -83,12 +85,11 @@ def _fork_on_request(address: str, requests: int, replies: int) -> None:
             if ended[0] in children:
                 number = children.pop(ended[0])
                 end_children(spared=children)
-                os.write(replies, b"%d %d\n" % (number, os.waitstatus_to_exitcode(ended[1])))
+                os.write(replies, frame(b"%d %d" % (number, os.waitstatus_to_exitcode(ended[1]))))
         if requests in readable:
-            if not (received := os.read(requests, 1 << 16)):
+            if not (received := os.read(requests, READ_BYTES)):
                 return
-            *lines, unread = (unread + received).split(b"\n")
-            for request in map(json.loads, lines):
+            for request in map(json.loads, buffer.feed(received)):
                 with warnings.catch_warnings(action="ignore"):  # of BLAS's idle threads, which are safe to fork over
                     pid = os.fork()
                 if pid == 0:

@@ -16,6 +16,7 @@ import torch
 
 from runner import protocol
 from runner.errors import KernrigError, Skip
+from runner.framing import READ_BYTES, FrameBuffer
 from runner.redaction import redact_text, remember
 from runner.worker.case import run_case
 from runner.worker.device import Device
@@ -62,7 +63,7 @@ class Rank:
     def _listen(self) -> NoReturn:
         """The side thread. It runs while the main one is blocked in a collective, since that releases the GIL."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
-        unread = b""
+        buffer = FrameBuffer()
         try:
             while True:
                 groups = self._groups
@@ -71,10 +72,9 @@ class Rank:
                 if not select.select([self._channel], [], [], pause_s if self._beating else None)[0]:
                     self._send(self._groups.beat())
                     continue
-                if not (received := self._channel.recv(1 << 16)):
+                if not (received := self._channel.recv(READ_BYTES)):
                     break
-                *lines, unread = (unread + received).split(b"\n")
-                for message in map(protocol.decode, lines):
+                for message in map(protocol.decode, buffer.feed(received)):
                     self._beating |= isinstance(message, protocol.Join) and message.world_size > 1
                     if isinstance(message, protocol.Ping):
                         self._send(self._groups.beat(answer=True))

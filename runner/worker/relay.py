@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from runner.framing import frame, read_frames
+
 _FOREVER = timedelta(days=365)  # the supervisor decides when a silent host is lost
 
 
@@ -39,28 +41,29 @@ def _fail(channel: socket.socket, error: Exception) -> NoReturn:
     reason = str(error).partition("\n")[0][:300]
     # torch's own words for this ask whether the server has crashed, and mention bytes.
     reason = "the connection was closed" if "Connection was likely closed" in reason else reason
-    channel.sendall(f"broken {reason}\n".encode())
+    channel.sendall(frame(f"broken {reason}".encode()))
     os._exit(1)
 
 
 def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
     try:
         while True:
-            channel.sendall(b"received %s\n" % store.queue_pop(inbox).replace(b"\n", b" "))
+            payload = store.queue_pop(inbox).replace(b"\n", b" ")  # anybody can write to the store
+            channel.sendall(frame(b"received " + payload))
     except RuntimeError as error:
         _fail(channel, error)
 
 
 def relay(encoded: str, descriptor: int) -> None:
     settings, channel = json.loads(encoded), socket.socket(fileno=descriptor)
-    channel.sendall(b"loaded\n")
+    channel.sendall(frame(b"loaded"))
     try:
         store = _connect(settings, bool(settings["listens_on"]))
         # A connection of its own, since a wait holds the one that it is made on.
         arguments = (_connect(settings), f"{settings['prefix']}/{settings['index']}", channel)
         threading.Thread(target=_receive, args=arguments, daemon=True).start()
-        for line in channel.makefile("rb"):
-            target, _, payload = line.rstrip(b"\n").partition(b" ")
+        for line in read_frames(channel.recv):
+            target, _, payload = line.partition(b" ")
             store.queue_push(f"{settings['prefix']}/{target.decode()}", payload)
         store.num_keys()  # answered only after all that was pushed has arrived
     except (RuntimeError, OSError) as error:

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from runner.launch.forkserver import MAX_OUTPUT_BYTES
+from runner.framing import MAX_OUTPUT_BYTES
 
 FAULTS = """
     import ctypes, os, signal, subprocess, sys, time

@@ -21,6 +21,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from runner.errors import ClusterError, ConfigError
+from runner.framing import decode_output, frame, read_frames
 from runner.launch.multinode.detect import Launched, listening_address
 from runner.launch.multinode.messages import Broken, Finish, Hello, HostMessage, Leaving, Loaded, read_letter
 from runner.launch.runtime import KEY_VARIABLE, worker_command, worker_environment
@@ -146,13 +147,13 @@ class Link:
         return letter if opened.is_fresh or isinstance(letter, Hello | Leaving | Finish) else None
 
     def _read(self) -> None:
-        with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
-            for line in lines:
-                word, _, rest = line.removesuffix(b"\n").partition(b" ")
+        with contextlib.suppress(OSError):
+            for line in read_frames(self._channel.recv):
+                word, _, rest = line.partition(b" ")
                 if word == b"loaded":
                     self._receive(Loaded())
                 elif word == b"broken":
-                    self._receive(Broken(reason=rest.decode(errors="replace")))
+                    self._receive(Broken(reason=decode_output(rest)))
                 elif letter := self._opened(rest):
                     self._receive(letter)
         self._receive(Broken(reason="its relay has ended"))
@@ -167,7 +168,7 @@ class Link:
         payload = letter.redacted().model_dump_json().encode()
         with self._signer.lock:
             for line in self._signer.seal(target, payload):
-                self._outbox.put(b"%d %s\n" % (target, line))
+                self._outbox.put(frame(b"%d %s" % (target, line)))
 
     def close(self) -> None:
         """Give what is still to be sent a moment."""
