@@ -15,6 +15,8 @@ MAX_DEPTH = 24
 UNDECODED = "\ufffd"  # stands for bytes of another encoding, which do no harm in a comment or a debug line
 _PIECE_LENGTH = 2**20
 _NOT_TEXT = re.compile(f"[{UNDECODED}\0\ud800-\udfff]")
+# What a terminal acts on, what reorders or breaks a line, and what XML or UTF-8 cannot hold.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _MAX_DIGITS = 1000
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -52,6 +54,13 @@ def undecoded(value: str) -> str | None:
         return None
     around = shorten(value[max(0, mark.start() - 20) : mark.end() + 20])
     return f"{around} is not valid text in UTF-8 or UTF-16. Save the file as UTF-8"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out control characters, so that no terminal acts on them. Line breaks are too, unless `keep` has them."""
+    if text.isprintable():
+        return text
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 class JsonGauge:

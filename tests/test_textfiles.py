@@ -16,7 +16,7 @@ from runner.errors import BadValue, ConfigError
 from runner.importers.files import read_files
 from runner.importers.torch_trace import is_trace, read_trace
 from runner.plan.datafiles import form_in
-from runner.textfiles import MAX_DEPTH, JsonGauge
+from runner.textfiles import MAX_DEPTH, JsonGauge, printable
 from tests.nccl_logs import json_log, text_log
 from tests.planning import config
 
@@ -173,3 +173,9 @@ def test_a_long_key_is_refused_wherever_a_piece_ends(cut):
     feed(b'{"%s": [1], "name": "%s"}' % (b"k" * 999, b"v" * 5000))
     with pytest.raises(ConfigError, match="has a key of 1,000 characters"):
         feed(b'{"%s": [1]}' % (b"k" * 1000))
+
+
+def test_control_characters_are_spelled_out_unless_they_are_kept():
+    text = "µs\x1b[2J\x9b\u202e\t\n"
+    assert printable(text) == "µs\\x1b[2J\\x9b\\u202e\\t\\n"
+    assert printable(text, keep="\n") == "µs\\x1b[2J\\x9b\\u202e\\t\n"

@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> int:
     from hydra.core.object_type import ObjectType
 
     from runner.config.compose import BUILT_IN, Folders
-    from runner.report.tables import printable
+    from runner.textfiles import printable
 
     source = Folders([*(Path(folder).expanduser() for folder in reversed(options.config_dir)), BUILT_IN], None)
     for group in ("bench", "suite"):

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     options = parser.read(arguments)
     from runner import api
     from runner.cli.terminal import Terminal, notice
-    from runner.report.tables import printable
+    from runner.textfiles import printable
 
     plan = api.plan(read_request(options.words, options), Terminal())
     if not (cases := plan.cases):  # this process only served the first host of a launch

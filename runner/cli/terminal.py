@@ -11,12 +11,13 @@ from typing import Any
 
 from runner.redaction import redact_text
 from runner.report.console import print_tables, print_verdicts
-from runner.report.tables import gpus_of, printable
+from runner.report.tables import gpus_of
 from runner.report.verdicts import count_verdicts, format_ratio
 from runner.results.folder import Run, open_runs
 from runner.results.records import Result
 from runner.results.verdicts import Verdict, as_json
 from runner.runs.finished import Bisection, Finished, Listener, fails_for_suspects, has_failed, is_over, shown
+from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
 _REDRAW_S = 0.05

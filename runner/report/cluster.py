@@ -2,10 +2,10 @@
 
 from runner.report.heatmaps import Cell, HeatMap, shade
 from runner.report.rows import DEVICE, HOST, Section
-from runner.report.tables import printable
 from runner.results.folder import Run
 from runner.results.series import gather_points
 from runner.results.suspects import LEAST_SAMPLES, WITNESSES, PairTable, has_enough_samples, pair_tables
+from runner.textfiles import printable
 from runner.units import format_figure, format_time
 
 _MAX_MAPS = 8

@@ -10,11 +10,12 @@ from rich.cells import cell_len
 
 from runner.report.cluster import suspect_lines
 from runner.report.rows import gather_sections, logs_of, run_numbers, typed
-from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups, printable
+from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups
 from runner.report.verdicts import describe, names_of
 from runner.results.folder import Run
 from runner.results.records import TracedCalls
 from runner.results.verdicts import Verdict
+from runner.textfiles import printable
 from runner.units import format_size
 
 _GAP = "  "

@@ -8,19 +8,18 @@ CSV, with a row for each result.
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from runner.errors import ConfigError
 from runner.report.rows import Row, gather_sections
-from runner.report.tables import printable
 from runner.report.verdicts import describe, names_of
 from runner.results.folder import Run
 from runner.results.frame import Cells, to_records
 from runner.results.records import as_text
 from runner.results.verdicts import FAILING, Verdict, worst_first
+from runner.textfiles import printable
 from runner.units import AxisValue, Scalar, format_time
 
 
@@ -101,7 +100,6 @@ def render_junit(runs: list[Run], verdicts: Sequence[Verdict] | None, fail_on: S
 
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")  # readers cut a cell at a NUL, or refuse the file
 
 
 def _cell(value: AxisValue | None) -> Scalar | None:
@@ -110,7 +108,7 @@ def _cell(value: AxisValue | None) -> Scalar | None:
         return as_text(value)
     if not isinstance(value, str):
         return value
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
+    text = printable(value, keep="\t\n\r")  # readers cut a cell at a NUL, or refuse the file
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 

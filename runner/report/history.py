@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 from runner.report.html import template
 from runner.report.svg import STYLES, Chart, Curve, Mark, Quantity, Style, line_chart
-from runner.report.tables import printable
 from runner.report.verdicts import format_ratio
 from runner.results.verdicts import Shift, Trend
+from runner.textfiles import printable
 from runner.units import counted, format_time
 
 _MAX_CHARTS = 200

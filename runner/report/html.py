@@ -28,12 +28,13 @@ from runner.report.rows import (
     title,
     x_key,
 )
-from runner.report.tables import build_table, explanation, mean_speedups, printable, split_lines
+from runner.report.tables import build_table, explanation, mean_speedups, split_lines
 from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
 from runner.report.winners import Role, find_roles, find_winners
 from runner.results.folder import RUN_FILE, Run
 from runner.results.records import flatten
 from runner.results.verdicts import FAILING, Verdict, worst_first
+from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
 _NUMBER = re.compile(r"(ranks? \[?[\d, ]+)|-?\d[\d.,]*(?:e[-+]\d+)?")  # a rank's number is kept

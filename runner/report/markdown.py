@@ -6,10 +6,11 @@ from itertools import accumulate
 
 from runner.report.cluster import suspect_lines
 from runner.report.rows import gather_sections, outcome_counts, run_numbers, title
-from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups, printable
+from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups
 from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
+from runner.textfiles import printable
 
 MAX_LENGTH = 60_000  # GitHub takes 65,536 characters
 _MAX_NOTE_LENGTH = 600

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from runner.report.tables import printable
+from runner.textfiles import printable
 
 Place = Callable[[float], float]
 _LOG_RATIO = 10  # values that span less are drawn from zero

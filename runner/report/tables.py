@@ -13,9 +13,9 @@ from runner.metrics import METRICS, format_percent, format_speedup
 from runner.report.rows import DEVICE, HOST, RUN, Row, Section
 from runner.results.records import Result
 from runner.results.traced_calls import describe_calls
+from runner.textfiles import printable
 from runner.units import abridged, counted, format_figure, format_time
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
 _NAMED_HOSTS = 8
@@ -46,11 +46,6 @@ class Table(NamedTuple):
     keys: list[Column]
     figures: list[Column]  # none where nothing was measured
     notes: list[Note]
-
-
-def printable(text: str) -> str:
-    """One line, with control characters spelled out so that no terminal acts on them."""
-    return text if text.isprintable() else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _spread_pct(row: Row) -> float | None:

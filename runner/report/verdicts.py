@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from runner.report.tables import Column, printable
+from runner.report.tables import Column
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
+from runner.textfiles import printable
 from runner.units import counted, format_time
 
 

@@ -19,10 +19,11 @@ from runner.dtypes import is_dtype_axis
 from runner.errors import ConfigError, suggest
 from runner.metrics import format_speedup
 from runner.report.rows import JOB, VARIANT, Key, Row, Section, gather_sections
-from runner.report.tables import Column, printable
+from runner.report.tables import Column
 from runner.results.folder import Run, Winners
 from runner.results.records import Result
 from runner.results.suspects import has_enough_samples
+from runner.textfiles import printable
 from runner.units import counted, format_time
 
 _OF_THE_PROBLEM = ("size", "world_size", "op", "root", "split", "pair", "ranks", "calls", "steps", "mode")

@@ -7,7 +7,6 @@ import base64
 import json
 import os
 import queue
-import re
 import shutil
 import socket
 import time
@@ -42,6 +41,7 @@ from runner.plan.shapes import derive_names
 from runner.protocol import CaseName, Join, Pass, Place, Task
 from runner.redaction import redact
 from runner.results.writer import writing
+from runner.textfiles import printable
 from runner.trees import Tree
 from runner.units import format_duration
 
@@ -167,7 +167,6 @@ class OwnJobs:
 
 _PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
 _LEADER = 0
-_CONTROL = re.compile(r"[\0-\t\x0b-\x1f\x7f-\x9f]")  # a terminal would act on them
 _GRACE_S = 10.0  # the first host knows best who is missing, so it gets the time to say so
 
 
@@ -323,7 +322,7 @@ def follow(
     finally:
         follower.link.close()
     if reason:
-        failure = KernrigError(_CONTROL.sub("", reason))
+        failure = KernrigError(printable(reason, keep="\n"))
         failure.exit_code = code
         raise failure
     return code
