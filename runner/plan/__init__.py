@@ -1,1 +1,4 @@
-"""From axes to cases, placed on devices or skipped. Pure: it is handed a record of each machine."""
+"""Planning, which turns axes into cases that are placed on devices or skipped.
+
+It is pure: it is handed a record of each machine.
+"""

@@ -1,4 +1,4 @@
-"""One thing to measure, on the devices where it will be measured."""
+"""A case: one thing to measure, on the devices where it will be measured."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,18 +16,20 @@ Values = dict[str, AxisValue | None]
 
 @dataclass(slots=True)  # a frozen one is slower to make, and a plan may have a million
 class Case:
+    """A benchmark with one value on each axis, on particular devices."""
+
     name: str
     bench: str
     benchmark: Benchmark  # the variant's, where there are variants
     axes: Values  # as results show them
     labels: dict[str, str]
     values: Values  # every axis, those at their default too, with device_type and sm_count
-    x: str | None
-    baseline: str | None
-    slots: tuple[Slot, ...]
+    x: str | None  # the axis that its curve runs along
+    baseline: str | None  # the first variant, where there are several
+    slots: tuple[Slot, ...]  # one for each rank
     backend: str | None  # None: no process group
     env: dict[str, str | None]
-    skip: str | None = None
+    skip: str | None = None  # why it cannot run here
     resources: Mapping[str, int] | None = None  # a CUDA kernel's registers, shared_bytes and local_bytes
     notes: tuple[CaseWarning, ...] = ()  # what is allowed, but is probably a mistake
     device_name: str | None = None
@@ -48,15 +50,23 @@ class Case:
 
     @property
     def series(self) -> tuple[object, ...]:
+        """The key that the cases of one curve share. They differ only along `x`."""
         return (self.bench, self.host, self.device, *(item for item in self.labels.items() if item[0] != self.x))
 
     def names(self) -> dict[str, Any]:
-        """All that `require` sees beside the metrics."""
+        """Return the names that `require` sees beside the metrics."""
         return place_names(self.slots, self.device_name) | derive_names(self.benchmark, self.values)
 
     def between(self, pair: UnitPair) -> "Case":
-        """The same case for another pair."""
-        own: Values = {"pair": pair.label, "world_size": len(pair.slots)}
-        labels = self.labels | {name: str(value) for name, value in own.items()}
-        changes: dict[str, Any] = {"axes": self.axes | own, "values": self.values | own, "labels": labels}
-        return replace(self, name=case_name(self.bench, labels), slots=pair.slots, pair=pair, **changes)
+        """Return the same case for another pair of hosts or ranks."""
+        pair_values: Values = {"pair": pair.label, "world_size": len(pair.slots)}
+        labels = self.labels | {name: str(value) for name, value in pair_values.items()}
+        return replace(
+            self,
+            name=case_name(self.bench, labels),
+            axes=self.axes | pair_values,
+            values=self.values | pair_values,
+            labels=labels,
+            slots=pair.slots,
+            pair=pair,
+        )

@@ -1,4 +1,4 @@
-"""What a file of tensors holds, as far as that can be read without torch."""
+"""Files of tensors (.npy, .npz, .safetensors, torch.save), as far as they can be read without torch."""
 
 import io
 import math
@@ -19,14 +19,17 @@ MAX_HEADER_BYTES = 16 * 2**20  # of all that is not a tensor's values
 _MAX_ARRAY_HEADER_BYTES = 2**14  # above NumPy's own limit
 _SAFETENSORS_DTYPES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E8M0": "e8m0", "C64": "complex64"}
 
+Form = tuple[tuple[int, ...], Dtype]  # the shape and dtype that a `value` or a `file` has by itself
+
 
 def split_name(text: str) -> tuple[Path, str | None]:
+    """Split `path:name` into the path and the name of a tensor, if one is given."""
     path = path_in(text, PathTo.DATA) or text
     return Path(path), text[len(path) + 1 :] or None
 
 
 def choose_tensor(path: Path, name: str | None, names: Collection[str]) -> str:
-    """A file of one tensor needs no name."""
+    """Return the name of the tensor that is meant. A file of one tensor needs no name."""
     if name is None and len(names) == 1:
         return next(iter(names))
     if name is None:
@@ -38,14 +41,14 @@ def choose_tensor(path: Path, name: str | None, names: Collection[str]) -> str:
 
 @contextmanager
 def as_bad_value(path: Path) -> Iterator[None]:
+    """Turn any failure to read this file into a BadValue."""
     try:
         yield
     except (BadValue, MemoryError):
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
-        raise BadValue(
-            f"cannot read {path}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}"
-        ) from None
+        reason = str(error).strip().splitlines()[0] if str(error) else repr(error)
+        raise BadValue(f"cannot read {path}: {reason}") from None
 
 
 def _limit_header(path: Path, size_bytes: int) -> None:
@@ -53,8 +56,8 @@ def _limit_header(path: Path, size_bytes: int) -> None:
         raise BadValue(f"{path} is damaged, or its header is larger than the limit of {format_size(MAX_HEADER_BYTES)}")
 
 
-class _Directory(io.FileIO):
-    """An archive as it is opened. zipfile reads the list of members at once, whatever its size."""
+class _LimitedFile(io.FileIO):
+    """A file that refuses huge reads, since zipfile reads the list of members at once, whatever its size."""
 
     def read(self, size: int | None = -1) -> bytes:
         _limit_header(Path(self.name), size or 0)
@@ -62,13 +65,13 @@ class _Directory(io.FileIO):
 
 
 def _members(path: Path) -> list[zipfile.ZipInfo]:
-    with _Directory(path) as file, zipfile.ZipFile(file) as archive:
+    with _LimitedFile(path) as file, zipfile.ZipFile(file) as archive:
         return archive.infolist()
 
 
 @contextmanager
 def open_array(path: Path, name: str | None) -> Iterator[tuple[IO[bytes], int]]:
-    """An array in NumPy's format, alone or in an archive, and its size in bytes."""
+    """Open an array in NumPy's format, alone or in an archive, and give its size in bytes too."""
     if path.suffix.lower() == ".npy":
         if name is not None:
             raise BadValue(f"{path.name} holds one array, which has no name. Leave out :{name}")
@@ -81,8 +84,8 @@ def open_array(path: Path, name: str | None) -> Iterator[tuple[IO[bytes], int]]:
         yield packed, member.file_size
 
 
-def _array_form(path: Path, name: str | None) -> tuple[tuple[int, ...], Dtype]:
-    """From the header alone, since a small archive may unpack to more than there is memory."""
+def _array_form(path: Path, name: str | None) -> Form:
+    """Read an array's shape and dtype from its header. A small archive may unpack to more than there is memory."""
     from numpy.lib import format as npy
 
     with open_array(path, name) as (file, size_bytes):
@@ -96,7 +99,8 @@ def _array_form(path: Path, name: str | None) -> tuple[tuple[int, ...], Dtype]:
 
 
 @lru_cache(maxsize=256)
-def _form_in(text: str, _stamp: int) -> tuple[tuple[int, ...], Dtype] | None:
+def _form_in(text: str, _ctime_ns: int) -> Form | None:
+    """Do the work of `form_in`. `_ctime_ns` makes a changed file miss the cache."""
     path, name = split_name(text)
     if path.suffix.lower() in (".npy", ".npz"):
         return _array_form(path, name)
@@ -115,8 +119,8 @@ def _form_in(text: str, _stamp: int) -> tuple[tuple[int, ...], Dtype] | None:
         return tuple(entry.get_shape()), parse_dtype(_SAFETENSORS_DTYPES.get(dtype, dtype))
 
 
-def form_in(text: str) -> tuple[tuple[int, ...], Dtype] | None:
-    """The shape and dtype. None for a file that only torch can read."""
+def form_in(text: str) -> Form | None:
+    """Return the shape and dtype of a tensor in a file, or None for a file that only torch can read."""
     path, _ = split_name(text)
     with as_bad_value(path):
         return _form_in(text, path.stat().st_ctime_ns)

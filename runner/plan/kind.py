@@ -20,7 +20,7 @@ TensorSpec = TypeVar("TensorSpec", bound=TensorBenchmark)
 
 
 class Needs(NamedTuple):
-    """A case whose needs the machine does not meet is skipped."""
+    """What a benchmark needs of the machine. A case whose needs are not met is skipped."""
 
     gpu: bool = False
     packages: tuple[str, ...] = ()  # as `kernrig doctor` names them
@@ -49,7 +49,7 @@ class Examination(NamedTuple):
 
 
 class Kind(Generic[Spec]):
-    """The supervisor imports this half, so it must not import torch."""
+    """The supervisor's half of a kind of benchmark. It must not import torch."""
 
     spec: type[Spec]  # the benchmark's keys, and their validation
     builder: str  # module:function, which takes a Context and gives a Workload. Only workers import it.
@@ -57,36 +57,45 @@ class Kind(Generic[Spec]):
     always_needs_gpu = False
 
     def needs(self, benchmark: Spec, environ: Mapping[str, object]) -> Needs:
+        """Say what the benchmark needs of the machine."""
         return Needs(gpu=self.always_needs_gpu)
 
     def examine(self, benchmark: Spec, names: dict[str, Any], site: Site) -> Examination:
-        """Raise BadValue for what is wrong on any machine. Give `skip` for what only cannot run at this site."""
+        """Tell what can be known of a case without running it.
+
+        Raise BadValue for what is wrong on any machine. Give `skip` for what only cannot run at this site.
+        """
         return Examination()
 
     def is_compiled(self, benchmark: Spec) -> bool:
-        """If so, `source` is built before anything is measured."""
+        """Whether `source` must be built before anything is measured."""
         return False
 
     def compiled_names(self, benchmark: Spec) -> set[str]:
-        """The names that `source` depends on. Cases that agree in them share one build."""
+        """Return the names that `source` depends on. Cases that agree in them share one build."""
         return set()
 
     def source(self, benchmark: Spec, names: Mapping[str, Any], capability: int) -> Source:
+        """Return what is compiled for a case, on a GPU of this compute capability."""
         raise NotImplementedError("a kind that is compiled must say what from")
 
     def files(self, benchmark: Spec) -> list[Path]:
-        """Files of code that the benchmark's keys do not name themselves, such as headers."""
+        """List the files of code that the benchmark's keys do not name themselves, such as headers."""
         return []
 
     def backend(self, names: Mapping[str, Any]) -> str:
-        """Of the process group of a case that has `world_size`."""
+        """Name the backend of the process group of a case that has `world_size`."""
         return "auto"
 
     def waiting(self, names: Mapping[str, Any]) -> Waiting:
+        """Say which ranks wait for a late one."""
         return Waiting.NOBODY
 
     def rates(self, names: Mapping[str, Any], work: Metrics, time_us: float) -> Metrics:
-        """Metrics beside those that `work.bytes`, `work.flops` and `work.items` give. `work` has extra times too."""
+        """Compute the kind's own metrics, beside those that `work.bytes`, `work.flops` and `work.items` give.
+
+        `work` has the extra times too.
+        """
         return {}
 
 
@@ -94,6 +103,7 @@ class TensorKind(Kind[TensorSpec]):
     """A kind whose benchmarks declare tensors."""
 
     def examine(self, benchmark: TensorSpec, names: dict[str, Any], site: Site) -> Examination:
+        """Evaluate all expressions that need no values, and add up the memory of the tensors."""
         tensors = describe_tensors(benchmark, names)
         scope = Scope({**dict.fromkeys(benchmark.open_names(), UNKNOWN), **names, **tensors})
         if benchmark.work.dtype is not None:
@@ -111,21 +121,27 @@ class TensorKind(Kind[TensorSpec]):
             return Examination(skip=str(error))
         places = ("auto",) if site.on_gpu else ("auto", "cpu")
         needed_bytes = 0
-        for name, each in tensors.items():
-            if each is not UNKNOWN:
-                needed_bytes += each.nbytes if each.place in places else 0
-                if each.fill != "normal" and (number := each.misfit()) is not None:
-                    notes += (warning("fill_misfit", name=name, dtype=each.dtype, number=number),)
+        for name, tensor in tensors.items():
+            if tensor is UNKNOWN:
+                continue
+            if tensor.place in places:
+                needed_bytes += tensor.nbytes
+            if (number := tensor.unrepresentable_fill()) is not None:
+                notes += (warning("fill_misfit", name=name, dtype=tensor.dtype, number=number),)
         return Examination(needed_bytes, None, resources, notes)
 
     def needs(self, benchmark: TensorSpec, environ: Mapping[str, object]) -> Needs:
-        """Only a GPU's driver can pin memory."""
-        return Needs(gpu=self.always_needs_gpu or any(each.device == "pinned" for each in benchmark.tensors.values()))
+        """Ask for a GPU if a tensor is pinned, too, since only a GPU's driver can pin memory."""
+        has_pinned = any(tensor.device == "pinned" for tensor in benchmark.tensors.values())
+        return Needs(gpu=self.always_needs_gpu or has_pinned)
 
     def examine_call(
         self, benchmark: TensorSpec, scope: Scope, signature: Signature | None
     ) -> tuple[Mapping[str, int] | None, tuple[CaseWarning, ...]]:
-        """Gives a kernel's resources, and notes. In `scope` a tensor has a shape and a dtype, but no values."""
+        """Check the call's arguments, and return the kernel's resources and any notes.
+
+        In `scope` a tensor has a shape and a dtype, but no values.
+        """
         return None, ()
 
 
@@ -135,4 +151,5 @@ def kind_of(benchmark: Benchmark) -> Kind[Any]:
 
 
 def runs_user_code(benchmark: Benchmark) -> bool:
+    """Whether a benchmark or its companion runs the user's code."""
     return kind_of(benchmark).runs_user_code or benchmark.companion_name is not None

@@ -1,7 +1,4 @@
-"""A case's tensors and work, worked out without making the tensors.
-
-The planner's stand-in for a tensor: its shape, dtype and place in memory, and the same of its views.
-"""
+"""The shapes, dtypes and strides of a case's tensors, and its work, evaluated without making a tensor."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,9 +11,13 @@ from runner.config.fields import as_list
 from runner.dtypes import Dtype, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.expressions import UNKNOWN, NeedsData, Scope, whole_number
-from runner.plan.datafiles import form_in
+from runner.plan.datafiles import Form, form_in
 from runner.results.records import Metrics
 from runner.units import as_lists, counted
+
+_DEFAULT_HIGH = 100  # of `randint`
+_MAX_INT64 = 2**63 - 1
+_SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -25,7 +26,10 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(slots=True, eq=False)
 class TensorInfo:
-    """Stands in for a tensor in expressions. What it cannot answer for sure raises NeedsData, and is left to torch."""
+    """A tensor without values, which stands in for one in expressions.
+
+    What it cannot answer for sure raises NeedsData, and is left to torch.
+    """
 
     shape: tuple[int, ...]
     dtype: Dtype
@@ -55,23 +59,29 @@ class TensorInfo:
     def storage_offset(self) -> int:
         return self.offset
 
-    def misfit(self) -> int | float | None:
-        """A number that its fill asks for and its dtype cannot hold."""
+    def unrepresentable_fill(self) -> int | float | None:
+        """Return a number that the fill asks for and the dtype cannot hold, if there is one."""
         asked: tuple[int | float, ...]
         if not isinstance(self.fill, str):
             asked = (self.fill,) if math.isfinite(self.fill) or self.dtype.family == "int" else ()
-        elif self.fill in ("uniform", "randint"):
-            asked = (self.low, self.high - (self.fill == "randint"))
+        elif self.fill == "uniform":
+            asked = (self.low, self.high)
+        elif self.fill == "randint":
+            asked = (self.low, self.high - 1)
         elif self.fill == "arange":
             asked = (max(0, self.numel() - 1),)
         else:
             return None
-        is_whole = self.dtype.family == "int" and not isinstance(self.fill, str)
-        return next((n for n in asked if not self.dtype.least <= n <= self.dtype.most or (is_whole and n % 1)), None)
+        must_be_whole = self.dtype.family == "int" and not isinstance(self.fill, str)
+        for number in asked:
+            if not self.dtype.least <= number <= self.dtype.most or (must_be_whole and number % 1):
+                return number
+        return None
 
-    def _with(self, dims: Sequence[tuple[int, int]], offset: int = 0) -> "TensorInfo":
-        """A view with a size and a stride for each dimension, which starts `offset` further on."""
-        shape, strides = tuple(size for size, _ in dims), tuple(stride for _, stride in dims)
+    def _view(self, dims: Sequence[tuple[int, int]], offset: int = 0) -> "TensorInfo":
+        """Make a view with a size and a stride for each dimension, which starts `offset` further on."""
+        shape = tuple(size for size, _ in dims)
+        strides = tuple(stride for _, stride in dims)
         _require(all(shape) and all(self.shape))  # torch has rules of its own for the strides of empty tensors
         return replace(self, shape=shape, strides=strides, offset=self.offset + offset)
 
@@ -79,13 +89,16 @@ class TensorInfo:
         return list(zip(self.shape, self.stride(), strict=True))
 
     def _axis(self, dim: Any) -> int:
+        """Turn a dimension that may be negative into its index."""
         _require(type(dim) is int and -len(self.shape) <= dim < len(self.shape))
         return int(dim % len(self.shape))
 
     def __getitem__(self, index: Any) -> "TensorInfo":
-        items, dims = list(index) if type(index) is tuple else [index], self._dims()
+        items = list(index) if type(index) is tuple else [index]
+        dims = self._dims()
         _require(all(type(item) in (int, slice) or item is ... for item in items))
-        if (at := next((at for at, item in enumerate(items) if item is ...), None)) is not None:
+        if ... in items:
+            at = items.index(...)
             items[at : at + 1] = [slice(None)] * (len(dims) + 1 - len(items))
         _require(len(items) <= len(dims) and not any(item is ... for item in items))
         kept, offset = [], 0
@@ -97,7 +110,7 @@ class TensorInfo:
                 _require(chosen.step > 0)
                 kept.append((len(chosen), stride * chosen.step))
             offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
-        return self._with([*kept, *dims[len(items) :]], offset)
+        return self._view([*kept, *dims[len(items) :]], offset)
 
     def narrow(self, dim: Any, start: Any, length: Any) -> "TensorInfo":
         axis = self._axis(dim)
@@ -107,10 +120,11 @@ class TensorInfo:
     def permute(self, *order: Any, **named: Any) -> "TensorInfo":
         axes = list(map(self._axis, _listed(order)))
         _require(not named and sorted(axes) == list(range(len(self.shape))))
-        return self._with([self._dims()[axis] for axis in axes])
+        return self._view([self._dims()[axis] for axis in axes])
 
     def transpose(self, dim0: Any, dim1: Any) -> "TensorInfo":
-        order, first, second = list(range(len(self.shape))), self._axis(dim0), self._axis(dim1)
+        first, second = self._axis(dim0), self._axis(dim1)
+        order = list(range(len(self.shape)))
         order[first], order[second] = second, first
         return self.permute(order)
 
@@ -120,44 +134,45 @@ class TensorInfo:
 
     @property
     def T(self) -> "TensorInfo":
-        return self._with(self._dims()[::-1])
+        return self._view(self._dims()[::-1])
 
     @property
     def mT(self) -> "TensorInfo":
         return self.transpose(-2, -1)
 
-    def _is_packed(self) -> bool:
+    def _is_contiguous(self) -> bool:
         return bool(self.stride() == contiguous_strides(self.shape))
 
-    def _as(self, dtype: Dtype) -> "TensorInfo":
+    def _view_as(self, dtype: Dtype) -> "TensorInfo":
+        """View the same bytes as another dtype."""
         old, new = self.dtype.size_bytes, dtype.size_bytes
         if old == new:
             return replace(self, dtype=dtype)
         _require(self.shape and self.stride(-1) == 1)
         *outer, (last, _) = self._dims()
         _require(not any(count * old % new for count in (last, self.offset, *(stride for _, stride in outer))))
-        viewed = self._with([*((size, stride * old // new) for size, stride in outer), (last * old // new, 1)])
+        viewed = self._view([*((size, stride * old // new) for size, stride in outer), (last * old // new, 1)])
         return replace(viewed, dtype=dtype, offset=self.offset * old // new)
 
     def view(self, *form: Any, **named: Any) -> "TensorInfo":
         is_dtype = len(form) == 1 and isinstance(form[0], Dtype) and not named
-        return self._as(form[0]) if is_dtype else self.reshape(*form, **named)
+        return self._view_as(form[0]) if is_dtype else self.reshape(*form, **named)
 
     def reshape(self, *form: Any, **named: Any) -> "TensorInfo":
         sizes = _listed(form)
-        _require(not named and self._is_packed() and sizes.count(-1) < 2)
+        _require(not named and self._is_contiguous() and sizes.count(-1) < 2)
         _require(all(type(size) is int and (size > 0 or size == -1) for size in sizes))
         shape = [self.numel() // -math.prod(sizes) if size == -1 else size for size in sizes]
         _require(sizes and math.prod(shape) == self.numel())
-        return self._with(list(zip(shape, contiguous_strides(shape), strict=True)))
+        return self._view(list(zip(shape, contiguous_strides(shape), strict=True)))
 
     def flatten(self, *dims: Any, **named: Any) -> "TensorInfo":
         _require(not dims and not named)
         return self.reshape(-1)
 
     def contiguous(self, *form: Any, **named: Any) -> "TensorInfo":
-        _require(not form and not named and (self._is_packed() or min(self.shape) > 1))
-        return self if self._is_packed() else replace(self, strides=None, offset=0)
+        _require(not form and not named and (self._is_contiguous() or min(self.shape) > 1))
+        return self if self._is_contiguous() else replace(self, strides=None, offset=0)
 
     def _needs_data(self, *_: object) -> Any:
         raise NeedsData
@@ -170,24 +185,18 @@ class TensorInfo:
 
 
 def _require(is_known: object) -> None:
+    """Leave the expression to torch unless this holds."""
     if not is_known:
         raise NeedsData
 
 
 def _listed(arguments: tuple[Any, ...]) -> list[Any]:
-    """torch takes sizes one by one, or as one list."""
+    """Return sizes as one list. torch takes them one by one, too."""
     return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments)
 
 
-_DEFAULT_HIGH = 100
-_MAX_INT64 = 2**63 - 1
-
-
-Form = tuple[tuple[int, ...], Dtype]  # the shape and dtype that a `value` or a `file` has by itself
-
-
 def derive_names(benchmark: Benchmark, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` with the `let` names, which resolving has put in an order that works."""
+    """Add the `let` names to `values`. Resolving has put them in an order that works."""
     names = {name: as_lists(value) for name, value in values.items()}
     if benchmark.let:
         scope = Scope(names)
@@ -197,6 +206,7 @@ def derive_names(benchmark: Benchmark, values: Mapping[str, Any]) -> dict[str, A
 
 
 def _number(tensor: Tensor, key: str, scope: Scope, default: float) -> int | float:
+    """Evaluate a tensor's key that must give a finite number."""
     if (written := getattr(tensor, key)) is None:
         return default
     number = scope.evaluate(written)
@@ -206,6 +216,7 @@ def _number(tensor: Tensor, key: str, scope: Scope, default: float) -> int | flo
 
 
 def _fill_of(tensor: Tensor, dtype: Dtype) -> str | int | float:
+    """Return a tensor's fill, which its other keys imply if it names none."""
     if tensor.value is not None or tensor.file:
         return "file" if tensor.file else "value"
     if tensor.fill is not None:
@@ -214,11 +225,19 @@ def _fill_of(tensor: Tensor, dtype: Dtype) -> str | int | float:
         return "normal"
     if dtype.family in ("int", "bool"):
         return "randint"
-    return "uniform" if tensor.low is not None else "normal" if tensor.high is None else "randint"
+    if tensor.low is not None:
+        return "uniform"
+    return "normal" if tensor.high is None else "randint"
 
 
 def _bounds(tensor: Tensor, scope: Scope, fill: str | int | float, dtype: Dtype) -> tuple[int | float, int | float]:
-    default = 1 if fill == "uniform" else 2 if dtype.family == "bool" else _DEFAULT_HIGH
+    """Evaluate `low` and `high`."""
+    if fill == "uniform":
+        default = 1
+    elif dtype.family == "bool":
+        default = 2
+    else:
+        default = _DEFAULT_HIGH
     if tensor.low is None and tensor.high is None:
         return 0, default
     low = _number(tensor, "low", scope, 0)
@@ -229,13 +248,15 @@ def _bounds(tensor: Tensor, scope: Scope, fill: str | int | float, dtype: Dtype)
         high = default if tensor.high is None else scope.whole(tensor.high, low + 1)
     if high <= low:
         raise BadValue(f"high is {high}, but must be a number above {low}")
-    if dtype.family == "int" and (high > dtype.most + 1 or low < dtype.least):
-        raise BadValue(f"{f'high={high}' if high > dtype.most + 1 else f'low={low}'} does not fit {dtype}")
+    if dtype.family == "int" and high > dtype.most + 1:
+        raise BadValue(f"high={high} does not fit {dtype}")
+    if dtype.family == "int" and low < dtype.least:
+        raise BadValue(f"low={low} does not fit {dtype}")
     return low, high
 
 
 def _sizes(expression: Any, scope: Scope) -> tuple[int, ...]:
-    """An item may itself be a list, as in [batch, dims]."""
+    """Evaluate a list of sizes. An item may itself be a list, as in [batch, dims]."""
     sizes: list[int] = []
     for written in as_list(expression):
         value = scope.evaluate(written)
@@ -245,6 +266,7 @@ def _sizes(expression: Any, scope: Scope) -> tuple[int, ...]:
 
 
 def _strides(tensor: Tensor, shape: tuple[int, ...], scope: Scope) -> tuple[int, ...] | None:
+    """Evaluate `layout`. None is contiguous."""
     if tensor.layout == "contiguous":
         return None
     if tensor.layout == "channels_last":
@@ -256,7 +278,9 @@ def _strides(tensor: Tensor, shape: tuple[int, ...], scope: Scope) -> tuple[int,
     if len(strides) != len(shape):
         raise BadValue(f"`layout` has {counted(len(strides), 'stride')}, but the shape is {list(shape)}")
     reach = 1
-    for stride, size in sorted(each for each in zip(strides, shape, strict=True) if each[1] > 1):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size <= 1:
+            continue
         if stride < reach:
             cure = "To repeat values, use an argument such as x.expand(...)"
             raise BadValue(f"with the strides {list(strides)}, elements of the shape {list(shape)} overlap. {cure}")
@@ -264,21 +288,26 @@ def _strides(tensor: Tensor, shape: tuple[int, ...], scope: Scope) -> tuple[int,
     return strides
 
 
-def _form(tensor: Tensor, scope: Scope, found: Form | None) -> Form:
+def _form(tensor: Tensor, scope: Scope, given: Form | None) -> Form:
+    """Evaluate `shape` and `dtype`, which may come from a `value` or a `file` instead."""
     dtype = parse_dtype(scope.names.get("dtype", "float32") if tensor.dtype is None else scope.evaluate(tensor.dtype))
-    if found is None:
+    if given is None:
         return _sizes(tensor.shape, scope), dtype
-    shape = found[0] if tensor.shape is None else _sizes(tensor.shape, scope)
-    ends = zip(reversed(found[0]), reversed(shape), strict=False)
-    spreads = not tensor.file and len(found[0]) <= len(shape) and all(own in (1, size) for own, size in ends)
-    if shape != found[0] and not spreads:
-        raise BadValue(f"the {'file' if tensor.file else 'value'} has the shape {list(found[0])}, not {list(shape)}")
-    follows_axis = tensor.file and "dtype" in scope.names and found[1].family == "float" and found[1].size_bytes > 1
-    return shape, dtype if tensor.dtype is not None or follows_axis else found[1]
+    given_shape, given_dtype = given
+    shape = given_shape if tensor.shape is None else _sizes(tensor.shape, scope)
+    ends = zip(reversed(given_shape), reversed(shape), strict=False)
+    broadcasts = not tensor.file and len(given_shape) <= len(shape) and all(own in (1, size) for own, size in ends)
+    if shape != given_shape and not broadcasts:
+        source = "file" if tensor.file else "value"
+        raise BadValue(f"the {source} has the shape {list(given_shape)}, not {list(shape)}")
+    is_wide_float = given_dtype.family == "float" and given_dtype.size_bytes > 1
+    follows_axis = tensor.file and "dtype" in scope.names and is_wide_float
+    return shape, dtype if tensor.dtype is not None or follows_axis else given_dtype
 
 
-def describe_tensor(tensor: Tensor, scope: Scope, found: Form | None = None) -> TensorInfo:
-    shape, dtype = _form(tensor, scope, found)
+def describe_tensor(tensor: Tensor, scope: Scope, given: Form | None = None) -> TensorInfo:
+    """Evaluate a tensor's keys. `given` is the shape and dtype of its `value` or `file`."""
+    shape, dtype = _form(tensor, scope, given)
     if tensor.requires_grad and dtype.family in ("int", "bool"):
         raise BadValue(f"requires_grad needs a floating dtype, not {dtype}")
     fill = _fill_of(tensor, dtype)
@@ -287,7 +316,8 @@ def describe_tensor(tensor: Tensor, scope: Scope, found: Form | None = None) -> 
         raise BadValue(f"std is {std}, which is negative")
     if fill == "randperm" and shape and shape[-1] > _whole_numbers_in(dtype):
         raise BadValue(f"randperm needs the numbers up to {shape[-1] - 1:,}, which do not all fit {dtype}")
-    mean_std, strides = (_number(tensor, "mean", scope, 0), std), _strides(tensor, shape, scope)
+    mean_std = (_number(tensor, "mean", scope, 0), std)
+    strides = _strides(tensor, shape, scope)
     span = sum(stride * size for stride, size in zip(strides, shape, strict=True) if size > 1) if strides else 0
     if max(math.prod(filter(None, shape)), span, *(strides or ())) > _MAX_INT64:
         raise BadValue(f"the shape {shorten(list(shape))} or its `layout` has a size, a stride or a count beyond int64")
@@ -295,19 +325,20 @@ def describe_tensor(tensor: Tensor, scope: Scope, found: Form | None = None) -> 
 
 
 def _whole_numbers_in(dtype: Dtype) -> int:
-    """How many it holds exactly, from 0 on."""
+    """Count the whole numbers that a dtype holds exactly, from 0 on."""
     if dtype.family == "int":
         return int(dtype.most) + 1
-    return int(2 ** {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}.get(dtype, 1))
+    return int(2 ** _SIGNIFICANT_BITS.get(dtype, 1))
 
 
 def tensor_error(name: str, error: BadValue | NeedsData) -> BadValue:
+    """Make an error that points at a tensor's key in the config."""
     text = str(error) if isinstance(error, BadValue) else "a shape cannot depend on a tensor's values"
     return BadValue(text, key=("tensors", name))
 
 
-def _found(tensor: Tensor, scope: Scope) -> Form | None:
-    """None where only a worker can tell."""
+def _given_form(tensor: Tensor, scope: Scope) -> Form | None:
+    """Return the shape and dtype of a tensor's `value` or `file`, or None where only a worker can tell."""
     if tensor.file:
         return form_in(tensor.file)
     with suppress(NeedsData):
@@ -316,13 +347,14 @@ def _found(tensor: Tensor, scope: Scope) -> Form | None:
     return None
 
 
-def _described(tensor: Tensor, scope: Scope) -> object:
+def _describe_if_known(tensor: Tensor, scope: Scope) -> object:
+    """Return a TensorInfo, or UNKNOWN where that takes values."""
     is_given = tensor.value is not None or tensor.file is not None
-    found = _found(tensor, scope) if is_given else None
-    if is_given and found is None and (tensor.shape is None or tensor.dtype is None):
+    given = _given_form(tensor, scope) if is_given else None
+    if is_given and given is None and (tensor.shape is None or tensor.dtype is None):
         return UNKNOWN
     try:
-        return describe_tensor(tensor, scope, found)
+        return describe_tensor(tensor, scope, given)
     except NeedsData:
         if not any(value is UNKNOWN for value in scope.names.values()):
             raise
@@ -330,22 +362,24 @@ def _described(tensor: Tensor, scope: Scope) -> object:
 
 
 def describe_tensors(benchmark: TensorBenchmark, names: Mapping[str, Any]) -> dict[str, Any]:
-    """A TensorInfo for each, or UNKNOWN where that takes values. Each tensor's keys may use those before it."""
+    """Give each tensor a TensorInfo, or UNKNOWN where that takes values. Its keys may use the tensors before it."""
     names = {"rank": 0, **names} if "world_size" in names else names  # only a worker has another
     known, described = dict(names), {}
     scope = Scope(known)
     for name, tensor in benchmark.tensors.items():
         try:
-            known[name] = described[name] = _described(tensor, scope)
+            known[name] = described[name] = _describe_if_known(tensor, scope)
         except (BadValue, NeedsData) as error:
             raise tensor_error(name, error) from None
     return described
 
 
 def _amount(expression: Any, scope: Scope, key: tuple[str, str], meaning: str) -> int | float:
+    """Evaluate an expression that must give a number from 0 up."""
     try:
         amount = scope.evaluate(expression)
-        amount = amount.item() if hasattr(amount, "item") and math.prod(amount.shape) == 1 else amount
+        if hasattr(amount, "item") and math.prod(amount.shape) == 1:
+            amount = amount.item()
         if isinstance(amount, bool) or not isinstance(amount, (int, float)) or not 0 <= amount < 1e300:
             raise BadValue(f"{shorten(expression)} gives {shorten(amount)}, which is not {meaning}")
     except BadValue as error:
@@ -362,7 +396,7 @@ def evaluate_work(benchmark: TensorBenchmark, scope: Scope) -> Metrics:
 
 
 def peak_dtype(benchmark: TensorBenchmark, scope: Scope) -> str | None:
-    """What `work.dtype` says."""
+    """Evaluate `work.dtype`, the dtype whose peak the flops are held against."""
     if benchmark.work.dtype is None:
         return None
     try:
@@ -377,5 +411,5 @@ def _tolerance(written: Any, scope: Scope, key: str) -> float | None:
 
 
 def evaluate_tolerances(check: Check, scope: Scope) -> tuple[float | None, float | None]:
-    """rtol and atol. None is the default."""
+    """Evaluate the check's rtol and atol. None stands for the default."""
     return _tolerance(check.rtol, scope, "rtol"), _tolerance(check.atol, scope, "atol")

@@ -1,6 +1,6 @@
-"""The files of code that a config measures, so that a change to them is noticed.
+"""The source files that a config measures, and their hashes, by which a change is noticed.
 
-Which files C++ code includes, found by reading it. Conditions are ignored, so this finds too many, never too few.
+Includes and imports are found by reading. Conditions are ignored, so this finds too many, never too few.
 """
 
 import ast
@@ -20,11 +20,14 @@ from runner.config.schema import Config
 from runner.plan.kind import kind_of
 from runner.protocol import KernelSource, Source
 
-_NAMED = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
-_COMPUTED = re.compile(rb'#[ \t]*include\b[ \t]*[^"< \t\r\n]')
+CACHE_KEPT_S = 30 * 24 * 3600  # how long an unused entry stays under `cache_root`
+_NAMED_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
+_COMPUTED_INCLUDE = re.compile(rb'#[ \t]*include\b[ \t]*[^"< \t\r\n]')
 
 
 class Scanned(NamedTuple):
+    """The hash of a C++ text, and the names that it includes."""
+
     digest: str
     quoted: frozenset[str]  # these are looked for beside the file first
     names: frozenset[str]
@@ -32,12 +35,12 @@ class Scanned(NamedTuple):
 
 
 def scan_text(text: bytes) -> Scanned:
-    found = [(mark, os.fsdecode(name)) for mark, name in _NAMED.findall(text)]
+    includes = [(mark, os.fsdecode(name)) for mark, name in _NAMED_INCLUDE.findall(text)]
     return Scanned(
         digest=hashlib.sha256(text).hexdigest(),
-        quoted=frozenset(name for mark, name in found if mark == b'"'),
-        names=frozenset(name for _, name in found),
-        computed=bool(_COMPUTED.search(text)),
+        quoted=frozenset(name for mark, name in includes if mark == b'"'),
+        names=frozenset(name for _, name in includes),
+        computed=bool(_COMPUTED_INCLUDE.search(text)),
     )
 
 
@@ -48,26 +51,37 @@ def _scan_version(path: str, _version: tuple[int, ...]) -> Scanned:
 
 
 def scan(path: str) -> Scanned:
-    """Raises OSError. The ctime shows every change to a file, also one that keeps its size and its mtime."""
+    """Scan a C++ file, unless this version of it is cached. Raises OSError.
+
+    The ctime shows every change to a file, also one that keeps its size and its mtime.
+    """
     status = os.stat(path)
     return _scan_version(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def locate(name: str, folders: Iterable[str]) -> str | None:
-    return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, name))), None)
+    """Find a file in the first folder that has it."""
+    for folder in folders:
+        path = os.path.join(folder, name)
+        if os.path.isfile(path):
+            return path
+    return None
 
 
 def included_files(files: Sequence[str], code: str, folders: Sequence[str]) -> list[str]:
-    """`files`, and all under `folders` or beside a file that they or `code` include, however indirectly."""
+    """List `files`, and all that they or `code` include, however indirectly.
+
+    Only files under `folders`, or beside the file that includes them, are found.
+    """
     known = {os.path.realpath(path): path for path in files}
     unread = [(os.path.dirname(path), scan(path)) for path in files] + [("", scan_text(code.encode()))]
     searched: set[str] = set()
     while unread:
         beside, scanned = unread.pop()
-        found = [locate(name, [beside]) for name in sorted(scanned.quoted) if beside]
-        found += [locate(name, folders) for name in sorted(scanned.names - searched)]
+        paths = [locate(name, [beside]) for name in sorted(scanned.quoted) if beside]
+        paths += [locate(name, folders) for name in sorted(scanned.names - searched)]
         searched |= scanned.names
-        for path in filter(None, found):
+        for path in filter(None, paths):
             if (real := os.path.realpath(path)) not in known:
                 known[real] = path
                 unread.append((os.path.dirname(path), scan(path)))
@@ -75,29 +89,26 @@ def included_files(files: Sequence[str], code: str, folders: Sequence[str]) -> l
 
 
 def include_folders(source: Source) -> list[str]:
-    """The user's own, in the order in which they are searched."""
-    homes = [os.path.dirname(path) for path in source.files] or [source.folder or ""]
+    """List the user's own include folders, in the order in which they are searched."""
+    source_folders = [os.path.dirname(path) for path in source.files] or [source.folder or ""]
     named = [option[2:] for option in source.options if option.startswith("-I")]
-    return list(dict.fromkeys(filter(None, [*homes, *named])))
+    return list(dict.fromkeys(filter(None, [*source_folders, *named])))
 
 
 def own_files(source: Source) -> list[str]:
-    """The user's files: those that are named, and the headers beside them or under an -I folder. Raises OSError."""
-    return included_files(
-        source.files, source.code if isinstance(source, KernelSource) else "", include_folders(source)
-    )
-
-
-CACHE_KEPT_S = 30 * 24 * 3600
+    """List the user's files: those named, and the headers beside them or under an -I folder. Raises OSError."""
+    code = source.code if isinstance(source, KernelSource) else ""
+    return included_files(source.files, code, include_folders(source))
 
 
 def cache_root() -> Path:
-    """Where what is built from sources is kept."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("KERNRIG_CACHE") or Path(home, "kernrig"))
+    """Return the folder that keeps what is built from sources."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KERNRIG_CACHE") or Path(cache_home, "kernrig"))
 
 
 def hash_file(path: str | Path) -> str:
+    """Return the SHA-256 of a file, or "missing" if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -106,7 +117,7 @@ def hash_file(path: str | Path) -> str:
 
 
 def _module_files(folder: Path, dotted: str) -> Iterator[Path]:
-    """The files under `folder` that importing this name runs."""
+    """Yield the files under `folder` that importing this name runs."""
     parts = [part for part in dotted.split(".") if part]
     for length in range(1, len(parts) + 1):
         base = folder.joinpath(*parts[:length])
@@ -114,20 +125,23 @@ def _module_files(folder: Path, dotted: str) -> Iterator[Path]:
 
 
 def _imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
+    """Yield the files under `folders` that a Python file imports."""
     try:
         tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):  # the worker will say what is wrong with it
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for folder in path.parents[level - 1 : level] if level else folders:
+            level = getattr(node, "level", 0)
+            module = getattr(node, "module", None) or ""
+            searched = path.parents[level - 1 : level] if level else folders
+            for folder in searched:
                 for alias in node.names:
                     yield from _module_files(folder, f"{module}.{alias.name}")
 
 
 def _named_files(benchmark: Benchmark) -> list[Path]:
-    """The files that its keys name, and whatever Python files those import from beside them."""
+    """List the files that a benchmark's keys name, and the Python files that those import from beside them."""
     folders = [Path(benchmark.folder)] if benchmark.folder else []
     files: list[Path] = []
     others: list[Path] = []
@@ -141,22 +155,25 @@ def _named_files(benchmark: Benchmark) -> list[Path]:
         elif path and target is not PathTo.FOLDER:
             others.append(Path(path))
     for file in files:  # which grows
-        files += [found for found in dict.fromkeys(_imported_by(file, folders)) if found not in files]
+        files += [imported for imported in dict.fromkeys(_imported_by(file, folders)) if imported not in files]
     return files + others
 
 
 def files_of(benchmark: Benchmark) -> list[Path]:
+    """List all files that a benchmark depends on, with those of the benchmarks that it embeds."""
     embedded = [path for other in benchmark.embedded for path in files_of(other)]
     return [*_named_files(benchmark), *kind_of(benchmark).files(benchmark), *embedded]
 
 
 def hash_sources(config: Config) -> dict[str, str]:
+    """Hash every file that the config's benchmarks depend on, by path."""
     paths: list[Path] = []
-    for whole in config.bench.values():
-        for benchmark in variants_of(whole).values():
+    for declared in config.bench.values():
+        for benchmark in variants_of(declared).values():
             paths += files_of(benchmark)
     return {str(path): hash_file(path) for path in dict.fromkeys(paths)}
 
 
 def changed_sources(recorded: dict[str, str]) -> list[str]:
+    """List the files that no longer have the recorded hash."""
     return [path for path, digest in recorded.items() if hash_file(path) != digest]
