@@ -10,9 +10,8 @@ from typing import Any
 
 from runner.dtypes import DTYPES, Dtype, parse_dtype
 from runner.errors import BadValue, shorten, suggest
-from runner.rank_lists import fit_ranks
 from runner.tensor_maps import tensor_map
-from runner.units import SIZE_PATTERN, parse_number, refuse_ambiguous
+from runner.units import SIZE_PATTERN, fit_ranks, parse_number, refuse_ambiguous
 
 MAX_LENGTH = 2_000
 MAX_DEPTH = 50

@@ -144,7 +144,7 @@ def kernrig(tmp_path):
 
 @pytest.fixture(scope="session")
 def warm_host():
-    from runner.launch.local import LocalHost
+    from runner.launch.host import LocalHost
 
     with contextlib.closing(LocalHost()) as host:
         yield host

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.errors import BadValue
-from runner.rank_lists import fit_ranks, format_ranks, parse_ranks
+from runner.units import fit_ranks, format_ranks, parse_ranks
 
 groups = st.sets(st.integers(0, 40), min_size=1) | st.builds(range, st.integers(0, 9), st.just(99), st.integers(1, 16))
 

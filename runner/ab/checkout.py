@@ -30,8 +30,7 @@ from runner.config.schema import Config
 from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ConfigError
 from runner.launch.multinode.handshake import with_paths
-from runner.launch.runtime import kept
-from runner.launch.scratch import scratch_folder
+from runner.launch.runtime import kept, scratch_folder
 from runner.plan.sources import CACHE_KEPT_S, cache_root, files_of, hash_file
 from runner.redaction import redact_shell_command, redact_text, remember
 from runner.results.writer import writing

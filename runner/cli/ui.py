@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from runner.cli.args import Parser
 from runner.errors import ConfigError
-from runner.launch.scratch import scratch_folder
+from runner.launch.runtime import scratch_folder
 
 if TYPE_CHECKING:
     from runner.cli.sync import Stores

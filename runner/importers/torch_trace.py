@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from runner.collectives import CHUNK_ALIGNMENT_BYTES, OPS
 from runner.errors import ConfigError
-from runner.rank_lists import WHOLE_WORLD, format_ranks, parse_ranks
 from runner.results.records import TracedCalls
 from runner.results.traced_calls import Found, Traced, World, count_in
 from runner.results.traces import MAX_TRACE_LENGTH, STEPS_KEY, TraceFile
 from runner.textfiles import read_pieces
-from runner.units import counted, format_size
+from runner.units import WHOLE_WORLD, counted, format_ranks, format_size, parse_ranks
 
 _HOW = "Record it with torch.profiler.profile(record_shapes=True), with the CPU among its activities"
 

@@ -11,8 +11,7 @@ from runner.config.merge import Job, variants_of
 from runner.config.schema import Config
 from runner.errors import ConfigError
 from runner.launch.group import Discard, Group
-from runner.launch.host import Host, Startup
-from runner.launch.local import LocalHost
+from runner.launch.host import Host, LocalHost, Startup
 from runner.launch.orders import Orders
 from runner.launch.runtime import Runtime
 from runner.plan.case import Case

@@ -1,11 +1,33 @@
-"""What a supervisor needs of a host, its own or another: workers, and what happens to them."""
+"""What a supervisor needs of a host, its own or another: workers, and what happens to them.
 
+This host's workers. One thread starts them, carries their messages and output, and sees them end.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+import signal
+import socket
+import struct
+import tempfile
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from runner import protocol
+from runner.config.profile_mode import RECORDS_ENVIRONMENTS
+from runner.config.schema import Profile
+from runner.framing import CappedText
+from runner.launch.forkserver import Child, ForkServer, Reader, Writer, by_frame
+from runner.launch.profilers import REPORT_STEM, tool_command
+from runner.launch.runtime import LOOPBACK, Runtime, scratch_folder, worker_command, worker_environment
 from runner.protocol import CaseName, Message
+from runner.redaction import redact_json_file, secret_names
 from runner.results.records import Record
 
 
@@ -61,3 +83,214 @@ class Host(Protocol):
     def dump_stack(self, worker: int) -> None: ...
 
     def kill(self, worker: int) -> None: ...
+
+
+_IDLE_SERVERS = 3  # each holds an import of torch
+_NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
+
+
+@dataclass
+class _Worker:
+    deliver: Deliver
+    scratch: Path
+    orders: Writer
+    output: CappedText
+    stacks: CappedText
+    readers: list[Reader] = field(default_factory=list)  # output, stacks, messages
+    pid: int | None = None  # known once it has connected
+    parent: Child | ForkServer | None = None
+    is_private: bool = False  # of the files that it leaves
+
+
+def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if pid:
+            (os.killpg if group else os.kill)(pid, number)
+
+
+class LocalHost:
+    def __init__(self) -> None:
+        self.interface: str | None = None  # towards the other hosts
+        self._cleanup = contextlib.ExitStack()
+        self.scratch = self._cleanup.enter_context(scratch_folder("kernrig-"))
+        self._numbers = itertools.count()
+        self._workers: dict[int, _Worker] = {}
+        self._servers: dict[Runtime, ForkServer] = {}  # the least recently used first
+        self._address = f"kernrig-{secrets.token_hex(16)}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._address}")
+        self._listener.listen(4096)
+        self._loop = asyncio.new_event_loop()
+        self._loop.add_reader(self._listener, self._accept)
+        self._loop.set_exception_handler(self._broken)
+        # Children die with the thread that started them, so all are started on this one.
+        self._thread = threading.Thread(target=self._loop.run_forever, name="kernrig-host", daemon=True)
+        self._thread.start()
+
+    def _broken(self, _loop: object, context: dict[str, Any]) -> None:
+        for worker in self._workers.values():
+            worker.deliver(Lost(f"cannot run workers on {socket.gethostname()}: {context.get('exception')!r}"))
+
+    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # closed, and so all workers have ended
+            self._loop.call_soon_threadsafe(action, *arguments)
+
+    def warm(self, runtime: Runtime) -> None:
+        """Begin importing torch."""
+        self._later(self._server, runtime)
+
+    def start(self, startup: Startup, deliver: Deliver) -> int:
+        number = next(self._numbers)
+        self._later(self._start, number, startup, deliver)
+        return number
+
+    def send(self, worker: int, message: protocol.Message) -> None:
+        self._later(self._send, worker, message)
+
+    def dump_stack(self, worker: int) -> None:
+        self._later(self._dump_stack, worker)
+
+    def kill(self, worker: int) -> None:
+        self._later(self._kill, worker)
+
+    def close(self) -> None:
+        self._later(self._shut_down)
+        self._thread.join(5)
+        if not self._thread.is_alive():
+            self._loop.close()
+        self._cleanup.close()
+
+    def _server(self, runtime: Runtime) -> ForkServer:
+        server = self._servers.pop(runtime, None)
+        idle = [name for name, other in self._servers.items() if not other.workers]
+        for name in idle[:-_IDLE_SERVERS]:
+            self._servers.pop(name).end()
+        if server is None or not server.alive:
+            server = ForkServer(
+                self._loop,
+                self._address,
+                worker_environment(runtime.env, python=runtime.python),
+                runtime.python,
+                self._exited,
+            )
+        self._servers[runtime] = server
+        return server
+
+    def _start(self, number: int, startup: Startup, deliver: Deliver) -> None:
+        output = CappedText(lambda text: deliver(Output(text)))
+        stacks = CappedText(lambda text: deliver(Output(text, is_stack=True)))
+        worker = _Worker(deliver, self.scratch / str(number), Writer(self._loop), output, stacks)
+        self._workers[number] = worker
+        worker.scratch.mkdir()
+        env = worker_environment(startup.env, self.interface if startup.spans_hosts else LOOPBACK, startup.python)
+        env[protocol.SCRATCH_VARIABLE] = str(worker.scratch)
+        if startup.profile is None:
+            worker.parent = self._server(Runtime.with_env(startup.env, startup.python))
+            worker.parent.fork(number, env)
+            return
+        # A profiler does not see what a forked process does.
+        profile = Profile.model_validate(startup.profile)
+        worker.is_private = profile.mode in RECORDS_ENVIRONMENTS
+        tool = tool_command(profile, worker.scratch / REPORT_STEM, startup.on_gpu)
+        rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
+        hidden = {name: env.pop(name) for name in secret_names(env) if not name.endswith(_NEEDED_TO_START)}
+        worker.orders.write(protocol.encode(protocol.Secrets(env=hidden)))
+        command = worker_command("keeper", *tool, *rank, python=startup.python)
+        worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)
+
+    def _accept(self) -> None:
+        channel = self._listener.accept()[0]
+        pid, user, _ = struct.unpack("3i", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user != os.geteuid():  # an abstract socket has no permissions of its own
+            channel.close()
+            return
+        self._loop.add_reader(channel, self._greet, channel, pid)
+
+    def _greet(self, channel: socket.socket, pid: int) -> None:
+        self._loop.remove_reader(channel)
+        with channel:
+            hello, descriptors, _, _ = socket.recv_fds(channel, 16, 2, socket.MSG_CMSG_CLOEXEC)
+            worker = self._workers.get(int(hello)) if len(descriptors) == 2 else None
+            if worker is None:  # it died in the meantime, or it will as this socket closes
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                return
+            worker.pid = pid
+            worker.readers = [
+                Reader(self._loop, descriptors[0], worker.output.feed),
+                Reader(self._loop, descriptors[1], worker.stacks.feed),
+                Reader(self._loop, os.dup(channel.fileno()), by_frame(lambda line: self._received(worker, line))),
+            ]
+            worker.orders.attach(os.dup(channel.fileno()))
+
+    def _received(self, worker: _Worker, line: bytes) -> None:
+        message = protocol.decode(line)
+        if isinstance(message, protocol.Done | protocol.Failed):
+            worker.readers[0].drain()
+            worker.output.flush()
+        if isinstance(message, protocol.Done) and message.observation.trace:
+            self._hand_over_files(worker)
+        worker.deliver(message)
+
+    def _hand_over_files(self, worker: _Worker) -> None:
+        for path in sorted(worker.scratch.glob("*")):
+            if path.is_file():
+                if worker.is_private:
+                    path.chmod(0o600)
+                elif path.suffix == ".json":
+                    redact_json_file(path)
+                worker.deliver(
+                    File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name), worker.is_private)
+                )
+
+    def _send(self, number: int, message: protocol.Message) -> None:
+        if worker := self._workers.get(number):
+            if isinstance(message, protocol.Task):
+                worker.output.reset_limit()
+                worker.stacks.reset_limit()
+            worker.orders.write(protocol.encode(message))
+
+    def _dump_stack(self, number: int) -> None:
+        if worker := self._workers.get(number):
+            _signal(worker.pid, signal.SIGUSR1)
+            _signal(worker.pid, signal.SIGCONT)  # a stopped rank has a stack too
+
+    def _kill(self, number: int) -> None:
+        if not (worker := self._workers.get(number)):
+            return
+        _signal(worker.pid, signal.SIGKILL)
+        if isinstance(worker.parent, Child):
+            worker.parent.process.terminate()
+        elif worker.pid is None:
+            if worker.parent and not any(
+                other.pid for other in self._workers.values() if other.parent is worker.parent
+            ):
+                worker.parent.child.process.kill()  # it has forked nothing, so it may be stuck in an import
+            self._exited(number, -signal.SIGKILL, "")
+
+    def _exited(self, number: int, code: int, text: str) -> None:
+        if not (worker := self._workers.pop(number, None)):
+            return
+        _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running, should its server have been killed
+        for reader in reversed(worker.readers):  # messages first, since each of them drains the output
+            reader.drain()
+            reader.close()
+        worker.orders.close()
+        worker.stacks.flush()
+        worker.output.flush()
+        if text:
+            worker.deliver(Output(text))
+        if isinstance(worker.parent, Child):
+            self._hand_over_files(worker)
+        shutil.rmtree(worker.scratch, ignore_errors=True)
+        worker.deliver(Exited(code))
+
+    def _shut_down(self) -> None:
+        for number in list(self._workers):
+            self._kill(number)
+            self._exited(number, -signal.SIGKILL, "")
+        for server in self._servers.values():
+            server.end()
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        self._loop.stop()

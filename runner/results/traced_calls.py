@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 from runner.collectives import OPS
 from runner.dtypes import parse_dtype
 from runner.errors import BadValue, ConfigError
-from runner.rank_lists import format_ranks
 from runner.redaction import REDACTED
 from runner.results.records import TracedCalls
-from runner.units import counted, format_size
+from runner.units import counted, format_ranks, format_size
 
 DISPATCH, RECORD, STEP = "c10d::", "record_param_comms", "ProfilerStep#"
 BACKENDS = ("nccl:", "gloo:")

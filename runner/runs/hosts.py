@@ -10,7 +10,7 @@ from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
 from runner.errors import ConfigError, exit_code_of
 from runner.launch.fleet import Fleet
-from runner.launch.local import LocalHost
+from runner.launch.host import LocalHost
 from runner.launch.multinode.detect import Launched, detect_launch, store_address
 from runner.launch.multinode.transport import KEY_CURE, read_key
 from runner.launch.runtime import Runtime

@@ -25,8 +25,7 @@ from runner.config.settings import Timeout
 from runner.config.stored import load_config, secrets_in_use, secrets_of
 from runner.errors import BadValue, ClusterError, KernrigError
 from runner.expressions import Scope
-from runner.launch.host import Exited, File, Lost, Output, Startup, WorkerEvent
-from runner.launch.local import LocalHost
+from runner.launch.host import Exited, File, LocalHost, Lost, Output, Startup, WorkerEvent
 from runner.launch.multinode import messages
 from runner.launch.multinode.detect import Launched, interface_towards, machine_id, own_address
 from runner.launch.multinode.handshake import Fingerprint, find_copies, fingerprint, move_paths

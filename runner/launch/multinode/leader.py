@@ -15,8 +15,7 @@ from runner import protocol
 from runner.config.schema import Config
 from runner.config.stored import dump_config, secrets_in_use
 from runner.errors import ClusterError, ConfigError, Terminated
-from runner.launch.host import Deliver, Exited, File, Host, Lost, Output, Startup, WorkerEvent
-from runner.launch.local import LocalHost
+from runner.launch.host import Deliver, Exited, File, Host, LocalHost, Lost, Output, Startup, WorkerEvent
 from runner.launch.multinode import messages
 from runner.launch.multinode.detect import Launched, interface_towards, machine_id
 from runner.launch.multinode.handshake import anchors, disagreement, fingerprint

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.rank_lists import format_ranks
 from runner.results.records import Method
+from runner.units import format_ranks
 from runner.worker.device import Timed, Timer
 from runner.worker.probe import peak_bytes_per_s
 from runner.worker.timing.gpu import Activity, Event, NoGate, Sensors
