@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 from runner.ab.git import GitError, Repository, git, plain_environment
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
-from runner.config.merge import Job, variants_of
+from runner.config.job import Job, variants_of
 from runner.config.paths import path_in, texts_of
 from runner.config.schema import Config
 from runner.config.stored import benchmarks_in, dump_config

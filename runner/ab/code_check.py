@@ -19,7 +19,7 @@ from runner.ab.loaded_sources import (
     trees_of,
 )
 from runner.config.fields import PathTo
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.paths import texts_of
 from runner.plan.case import Case
 from runner.results.records import Result

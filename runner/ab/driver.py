@@ -17,7 +17,7 @@ from runner.ab.loaded_sources import LoadedSources
 from runner.ab.matching import lone_differences, match
 from runner.ab.rounds import Sides
 from runner.config.benchmark import Benchmark
-from runner.config.merge import Job, variants_of
+from runner.config.job import Job, variants_of
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.plan.case import Case

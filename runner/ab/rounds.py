@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.settings import Measure
 from runner.launch.outcome import new_result
 from runner.launch.worker_pool import WorkerPool

@@ -132,7 +132,7 @@ def _find_file(word: str) -> Path:
             return path.resolve()
     except (OSError, ValueError):
         raise ConfigError(f"{word[:60]!r} is not a file") from None
-    from runner.config.compose import BUILT_IN
+    from runner.config.folders import BUILT_IN
 
     if path.is_dir():
         raise ConfigError(f"{word} is a folder. Name a YAML file, or use --config-dir")

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
         raise ConfigError(f"list takes no argument such as '{words[0]}'")
     from hydra.core.object_type import ObjectType
 
-    from runner.config.compose import BUILT_IN, Folders
+    from runner.config.folders import BUILT_IN, Folders
     from runner.textfiles import printable
 
     source = Folders([*(Path(folder).expanduser() for folder in reversed(options.config_dir)), BUILT_IN], None)

@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny
 
+from runner.config.axes import AxisKeys
 from runner.config.fields import (
-    AxisKeys,
     DataFile,
     Expression,
     Fill,

@@ -12,7 +12,8 @@ from typing import Any
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from runner.config.compose import PRIMARY, Composer
+from runner.config.compose import Composer
+from runner.config.folders import PRIMARY
 from runner.config.hints import dotted_keys
 from runner.config.hydra_internals import Hydra
 from runner.config.schema import Config

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from runner.config.fields import read_point
+from runner.config.axes import read_point
 from runner.config.loader import KeyPath, Quoted, settle
 from runner.config.origins import Origins
 from runner.config.tables import MAX_ROWS, MAX_VALUES, Mistake, Row, axis_name, table_rows

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.compose import Composer
 from runner.config.hydra_compat import Hooks, unused_keys
-from runner.config.merge import Job, resolve
+from runner.config.job import Job, resolve
 from runner.config.overrides import MAX_JOBS, Override, read_choices, read_value, split_word
 from runner.config.points import point_files
 from runner.config.precedence import outranked

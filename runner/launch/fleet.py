@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from runner.config.benchmark import Benchmark
-from runner.config.merge import Job, variants_of
+from runner.config.job import Job, variants_of
 from runner.config.schema import Config
 from runner.errors import ConfigError
 from runner.launch.group import Discard, Group

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.benchmark import Requirement, TensorBenchmark
+from runner.config.conditions import needing_no_baseline
 from runner.config.schema import Profile
-from runner.config.validate import needing_no_baseline
 from runner.launch.blame import Fault
 from runner.launch.profilers import ELSEWHERE_SUFFIX, REPORT_STEM
 from runner.metrics import METRICS

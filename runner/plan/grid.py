@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config.axes import ALL_DEVICES, axis_values, follows_world_size, read_value, row_identity
 from runner.config.benchmark import Benchmark
-from runner.config.fields import ALL_DEVICES, axis_values, follows_world_size, read_value, row_identity
 from runner.errors import BadValue
 from runner.redaction import REDACTED, redact_text, redact_variables
 from runner.units import AxisValue

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from runner.config.benchmark import PLACE_NAMES, Benchmark
-from runner.config.merge import Job, variants_of
+from runner.config.job import Job, variants_of
 from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError
 from runner.expressions import Scope

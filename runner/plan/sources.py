@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
-from runner.config.merge import variants_of
+from runner.config.job import variants_of
 from runner.config.paths import path_in, texts_of
 from runner.config.schema import Config
 from runner.plan.kind import kind_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.launch.profilers import require_tool

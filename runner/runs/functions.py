@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.benchmark import Benchmark
-from runner.config.fields import PARCEL_SUFFIX
+from runner.config.fields import PICKLE_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import BadValue, ConfigError, shorten
@@ -28,7 +28,7 @@ FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them t
 
 def store_function(output_dir: Path, name: str, content: bytes) -> Path:
     """Its file goes by its contents, so the same function is kept once."""
-    path = output_dir / FUNCTIONS_FOLDER / hashlib.sha256(content).hexdigest()[:16] / f"{name}{PARCEL_SUFFIX}"
+    path = output_dir / FUNCTIONS_FOLDER / hashlib.sha256(content).hexdigest()[:16] / f"{name}{PICKLE_SUFFIX}"
     if not path.exists():
         with writing(path):
             path.parent.mkdir(0o700, exist_ok=True)
@@ -39,7 +39,7 @@ def store_function(output_dir: Path, name: str, content: bytes) -> Path:
 
 
 def functions_of(run: Run) -> list[Path]:
-    return [Path(path) for path in run.info.sources if path.endswith(PARCEL_SUFFIX)]
+    return [Path(path) for path in run.info.sources if path.endswith(PICKLE_SUFFIX)]
 
 
 def _has_cases_left(run: Run) -> bool:

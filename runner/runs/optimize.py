@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.plugins import drive_sweeper
 from runner.config.stored import as_yaml
 from runner.config.sweep import Jobs

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import cast
 
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.errors import ConfigError
 from runner.launch.fleet import Fleet
 from runner.launch.multinode.handshake import version_disagreement

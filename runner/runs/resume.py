@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.fields import PARCEL_SUFFIX
-from runner.config.merge import Job
+from runner.config.fields import PICKLE_SUFFIX
+from runner.config.job import Job
 from runner.config.profile_mode import apply_profile_mode
 from runner.config.schema import Mlflow
 from runner.config.stored import load_config
@@ -52,7 +52,7 @@ def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
     # A module may have been loaded on another host, or from a folder that has been cleared since.
     loaded = {path: digest for path, digest in run.info.loaded.items() if Path(path).exists()}
     if changed := changed_sources({**loaded, **sources}):
-        if any(path.endswith(PARCEL_SUFFIX) and not Path(path).exists() for path in changed):
+        if any(path.endswith(PICKLE_SUFFIX) and not Path(path).exists() for path in changed):
             raise ConfigError(f"{run.id} has ended, so its functions were not kept. Call runner.bench again")
         raise ConfigError(
             f"{', '.join(changed)} changed since {run.id} began, so its results would not belong together"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.hydra_compat import Hooks
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.schema import Config, Mlflow
 from runner.config.stored import as_yaml, dump_config, literally, repeatable, secrets_in_use, why_incomplete
 from runner.errors import ClusterError, ConfigError, StorageError

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from runner.config.merge import Job
+from runner.config.job import Job
 from runner.config.plugins import make_launcher
 from runner.config.schema import Mlflow
 from runner.config.stored import secrets_of

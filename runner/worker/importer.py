@@ -25,7 +25,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from runner.config.fields import PARCEL_SUFFIX
+from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import did_you_mean, likely
 from runner.pickling import unpack
 from runner.protocol import SCRATCH_VARIABLE
@@ -326,7 +326,7 @@ class Code:
     def _resolve(self, reference: str) -> Any:
         self._note_shadowed(self._homes.active)
         path, _, name = reference.rpartition(":")
-        if path.endswith(PARCEL_SUFFIX):
+        if path.endswith(PICKLE_SUFFIX):
             return unpack(Path(path))
         if not path.endswith(".py"):
             self.origins.note_names([top_of(reference.replace(":", "."))])

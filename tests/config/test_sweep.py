@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.benchmark import built_in_specs
-from runner.config.merge import Job, resolve
+from runner.config.job import Job, resolve
 from runner.config.origins import Origins
 from runner.config.request import Request
 from runner.config.schema import Config

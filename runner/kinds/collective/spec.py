@@ -8,24 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from runner.collectives import BACKENDS, OPS, REDUCTIONS
+from runner.config.axes import ALL_DEVICES, DEVICE_TYPES, AxisKey, axis_values, follows_world_size, read_value
 from runner.config.benchmark import Benchmark, Pairing, Problems, Uses, parse_benchmark
-from runner.config.fields import (
-    ALL_DEVICES,
-    DEVICE_TYPES,
-    AxisKey,
-    AxisValues,
-    Expression,
-    PositiveCount,
-    Seconds,
-    Text,
-    axis_values,
-    choice,
-    follows_world_size,
-    parse_flag,
-    pick,
-    read_value,
-    word,
-)
+from runner.config.fields import AxisValues, Expression, PositiveCount, Seconds, Text, choice, parse_flag, pick, word
 from runner.config.settings import Model
 from runner.errors import BadValue
 from runner.units import Scalar, parse_count

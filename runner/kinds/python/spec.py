@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
+from runner.config.axes import AxisKey
 from runner.config.benchmark import Check, Problems, Uses
 from runner.config.fields import (
     EXTENSION_SUFFIXES,
     AutoFlag,
-    AxisKey,
     AxisValues,
     Expression,
     Flag,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.benchmark import spec_of
-from runner.config.compose import BUILT_IN
+from runner.config.folders import BUILT_IN
 from runner.config.loader import KeyPath
 from runner.config.paths import change_paths, path_keys
 from runner.config.schema import Config

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from runner.config.axes import axis_values, read_value
 from runner.config.benchmark import Benchmark
-from runner.config.fields import axis_values, read_value
 from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue

@@ -9,8 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from runner.config.axes import AxisKeys, axis_values, read_value
 from runner.config.benchmark import Benchmark, Problems, TensorBenchmark, spec_of, specs_for
-from runner.config.fields import AxisKeys, as_list, axis_values, read_value, word
+from runner.config.conditions import metric_problems, needing_no_baseline, requirement_problems
+from runner.config.fields import as_list, word
 from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
 from runner.config.kinds import installed_kinds
 from runner.config.loader import KeyPath, like
@@ -26,12 +28,9 @@ from runner.config.validate import (
     count_cases,
     find_losses,
     find_problems,
-    metric_problems,
-    needing_no_baseline,
     order_lets,
     problems_in,
     refuse,
-    requirement_problems,
     validate,
 )
 from runner.errors import BadValue, ConfigError, suggest
