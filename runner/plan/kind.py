@@ -52,7 +52,7 @@ class Kind(Generic[Spec]):
     """The supervisor's half of a kind of benchmark. It must not import torch."""
 
     spec: type[Spec]  # the benchmark's keys, and their validation
-    builder: str  # module:function, which takes a Context and gives a Workload. Only workers import it.
+    builder: str  # module:name of what makes a Workload from a Context. Only workers import it.
     runs_user_code = True  # which may change its process for good, so other benchmarks do not share that
     always_needs_gpu = False
 

@@ -23,6 +23,7 @@ from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
 from runner.results.warnings import warning
+from runner.worker.caller import Caller
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
 from runner.worker.context import Context
@@ -32,7 +33,7 @@ from runner.worker.importer import process_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.process_state import busy_thread
 from runner.worker.timing.sampler import CaseTiming
-from runner.worker.workload import Caller, Workload
+from runner.worker.workload import Workload
 
 # By name, since Triton need not be installed. Its interpreter has one error for all that its compiler would refuse.
 _TRITONS = {"CompilationError", "OutOfResources", "PTXASError", "InterpreterError"}
@@ -63,15 +64,15 @@ def _first_calls(workload: Workload, context: Context[Any], caller: Caller, chec
     if checker:
         checker.before_timing()
         return checker.checked
-    if workload.own_check:
-        wrong = workload.own_check()
+    if workload.checks_itself:
+        wrong = workload.check()
         return Checked(failed=context.any_rank(wrong), wrong=wrong)
     caller()
     return Checked(holds=False)
 
 
-def _time(workload: Workload, context: Context[Any], task: Task) -> tuple[Measurement, Workload]:
-    """Also gives the workload with its code as that was timed."""
+def _time(workload: Workload, context: Context[Any], task: Task) -> Measurement:
+    """Check and time the workload, and leave its call as that was timed."""
     caller = Caller(workload.timed, context)
     checker, marks = _checker(workload, context, caller), workload.inputs.marks() if workload.inputs else {}
     checked, measurement = _first_calls(workload, context, caller, checker), Measurement()
@@ -80,15 +81,16 @@ def _time(workload: Workload, context: Context[Any], task: Task) -> tuple[Measur
         if workload.inputs and (thread := busy_thread(caller, context.any_rank)):
             warnings.append(warning("busy_thread", thread=thread))
         timing = CaseTiming(workload, caller.timed(), context, task, checker.spare_bytes if checker else 0)
-        measurement, workload = timing.run(marks), replace(workload, timed=timing.timed)
+        measurement = timing.run(marks)
+        workload.timed = timing.timed
     warnings = [*workload.warnings(), *warnings]  # now, since the check puts back what the calls have changed
-    late_method = workload.late_method()
+    late_method = workload.method_after_timing()
     if checker and not checked.failed:
         checker.after_timing(statistics.median(measurement.times_us or [0.0]))
     method: Method = {**checked.method, **workload.method, **late_method}
     warnings += checked.warnings
     if checked.failed:
-        return Measurement(wrong=checked.wrong, checked=True, method=method, warnings=warnings), workload
+        return Measurement(wrong=checked.wrong, checked=True, method=method, warnings=warnings)
     if workload.uses_torch and tf32.in_products(context.device.name):
         method["tf32"] = True
     first_call = {"first_call_us": caller.first_us} if caller.first_us else {}
@@ -98,7 +100,7 @@ def _time(workload: Workload, context: Context[Any], task: Task) -> tuple[Measur
         "method": {**measurement.method, **method},
         "warnings": [*warnings, *measurement.warnings],
     }
-    return measurement.model_copy(update=whole), workload
+    return measurement.model_copy(update=whole)
 
 
 def _profile(task: Task, workload: Workload, context: Context[Any], profile: Profile) -> Measurement:
@@ -149,7 +151,7 @@ def _passes(
     if profile.active:
         yield _measured(task, _profile(task, workload, context, profile), is_users)
     elif "time" in task.passes:
-        measurement, workload = _time(workload, context, task)
+        measurement = _time(workload, context, task)
         yield _measured(task, measurement, is_users)
         if len(task.passes) > 1 and context.any_rank(measurement.wrong):
             return Observation()
@@ -158,7 +160,7 @@ def _passes(
     else:
         caller = Caller(workload.timed, context)
         caller()
-        workload = replace(workload, timed=caller.timed())
+        workload.timed = caller.timed()
     return _observe(task, workload, context)
 
 

@@ -179,7 +179,7 @@ def companion_names(companion: Benchmark, names: Mapping[str, Any]) -> dict[str,
 
 class CollectiveKind(Kind[CollectiveBenchmark]):
     spec = CollectiveBenchmark
-    builder = "runner.kinds.collective.worker:build"
+    builder = "runner.kinds.collective.worker:CollectiveWorkload"
     runs_user_code = False
 
     def needs(self, benchmark: CollectiveBenchmark, environ: Mapping[str, object]) -> Needs:

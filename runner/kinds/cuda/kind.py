@@ -150,7 +150,7 @@ def check_kernel(
 
 class CudaKind(TensorKind[CudaBenchmark]):
     spec = CudaBenchmark
-    builder = "runner.kinds.cuda.worker:build"
+    builder = "runner.kinds.cuda.worker:CudaWorkload"
     always_needs_gpu = True
 
     def needs(self, benchmark: CudaBenchmark, environ: Mapping[str, object]) -> Needs:

@@ -12,6 +12,7 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ import numpy as np
 import torch
 
 from runner.errors import BadValue, KernrigError, Unfit
+from runner.expressions import Scope
 from runner.kinds.cuda.arguments import GpuArray, Handle, Part, argument_parts, every_part, handles_in, variable_parts
 from runner.kinds.cuda.kind import Geometry, check_kernel, geometry
 from runner.kinds.cuda.spec import CudaBenchmark, kernel_source
 from runner.protocol import Signature
+from runner.results.records import Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.tensor_maps import L2_PROMOTIONS, MAP_BYTES, PADDINGS, SWIZZLES, TensorMap
 from runner.worker.compile import builder
@@ -33,7 +36,7 @@ from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.inputs.views import tensors_in
-from runner.worker.workload import Workload
+from runner.worker.workload import Workload, in_sequence
 
 _ALIGNMENT_BYTES = 128  # a CUtensorMap's, and the largest that a parameter is likely to have
 # The engine only copies, so any other type goes as whole numbers of its width.
@@ -289,59 +292,74 @@ class _Variables:
 
 
 def _resetter(inputs: Inputs, variables: _Variables) -> Callable[[], None] | None:
+    """The function that puts back the tensors and the variables under `reset`, if there are any."""
     benchmark = inputs.context.benchmark
-    restore = inputs.restorer(name for name in benchmark.reset if name in inputs.tensors)
-    if not (refilled := [name for name in benchmark.reset if name in benchmark.globals]):
-        return restore
-
-    def reset() -> None:
-        variables.fill(refilled)
-        if restore:
-            restore()
-
-    return reset
+    restore_tensors = inputs.restorer(name for name in benchmark.reset if name in inputs.tensors)
+    variable_names = [name for name in benchmark.reset if name in benchmark.globals]
+    if not variable_names:
+        return restore_tensors
+    return in_sequence(partial(variables.fill, variable_names), restore_tensors)
 
 
-def build(context: Context[CudaBenchmark]) -> Workload:
-    benchmark = context.benchmark
-    device: Any = context.device
-    built = builder.build(kernel_source(benchmark, context.names, device.capability))
-    signature, inputs = built.signature, Inputs(context)
-    resources, notes = check_kernel(benchmark, inputs.plain_scope(), signature)
-    arguments = argument_parts(benchmark, inputs.scope, signature)
-    code = Kernel(built) if benchmark.launch else HostFunction(str(benchmark.entry), built)
-    handles = {"stream": device.stream_handle}
-    if isinstance(code, HostFunction) and "cublas_handle" in handles_in(arguments):
-        handles["cublas_handle"] = code.cublas_handle(device.stream_handle)
-    packer = Packer(device, handles, on_host=benchmark.launch is None)
-    context.exits.callback(lambda: packer)  # keeps it alive until the case is over
-    values = [
-        packer.pack(ctype.size_bytes, parts) for ctype, parts in zip(signature.parameters, arguments, strict=True)
-    ]
-    if isinstance(code, HostFunction):
-        call = code.caller(values)
-    else:
-        assert benchmark.launch is not None
-        launch = geometry(benchmark.launch, inputs.scope)
-        code.fit(launch, device.properties)
-        call = code.launcher(launch, values, device.stream_handle)
-    variables = _Variables(code, signature, inputs)
-    variables.fill()
-    # The scope keeps alive what the code reaches only by its address, such as the value of the argument 2 * x.
-    parts = every_part(chain(*arguments, *variables.parts.values()))
-    addressed = [part.value for part in parts if part.ctype.pointer or isinstance(part.value, TensorMap)]
-    inputs.hold_all_but(tensors_in(addressed))
+class CudaWorkload(Workload):
+    """A launch of a CUDA kernel, or a call of a host function."""
 
-    def warnings() -> list[CaseWarning]:
-        changed = (name for name in variables.changed() if name not in benchmark.reset)
-        return [*notes, *(warning("variable_changed", name=name) for name in changed)]
+    def __init__(self, context: Context[CudaBenchmark]) -> None:
+        self._benchmark = benchmark = context.benchmark
+        device: Any = context.device
+        self._device = device
+        build = builder.build(kernel_source(benchmark, context.names, device.capability))
+        self._signature = signature = build.signature
 
-    return Workload(
-        timed=Timed(call, reset=_resetter(inputs, variables), uncapturable=_why_no_graph(benchmark, arguments)),
-        inputs=inputs,
-        restore=variables.fill,
-        work=inputs.work(),
-        metrics=lambda: dict(resources or {}),
-        method={"compiler": signature.compiler},
-        warnings=warnings,
-    )
+        inputs = Inputs(context)
+        self._resources, self._notes = check_kernel(benchmark, inputs.plain_scope(), signature)
+        arguments = argument_parts(benchmark, inputs.scope, signature)
+
+        code: Kernel | HostFunction
+        if benchmark.launch:
+            code = Kernel(build)
+            call = self._kernel_call(code, arguments, inputs.scope)
+        else:
+            code = HostFunction(str(benchmark.entry), build)
+            call = self._host_call(code, arguments)
+        self._variables = _Variables(code, signature, inputs)
+        self._variables.fill()
+
+        # The scope keeps alive what the code reaches only by its address, such as the value of the argument 2 * x.
+        parts = every_part(chain(*arguments, *self._variables.parts.values()))
+        addressed = [part.value for part in parts if part.ctype.pointer or isinstance(part.value, TensorMap)]
+        inputs.hold_all_but(tensors_in(addressed))
+
+        timed = Timed(call, reset=_resetter(inputs, self._variables), uncapturable=_why_no_graph(benchmark, arguments))
+        super().__init__(timed, inputs)
+        self.method["compiler"] = signature.compiler
+
+    def _kernel_call(self, kernel: Kernel, arguments: list[list[Part]], scope: Scope) -> Callable[[], None]:
+        assert self._benchmark.launch is not None
+        stream = self._device.stream_handle
+        values = self._pack(arguments, {"stream": stream})
+        launch = geometry(self._benchmark.launch, scope)
+        kernel.fit(launch, self._device.properties)
+        return kernel.launcher(launch, values, stream)
+
+    def _host_call(self, function: HostFunction, arguments: list[list[Part]]) -> Callable[[], None]:
+        handles = {"stream": self._device.stream_handle}
+        if "cublas_handle" in handles_in(arguments):
+            handles["cublas_handle"] = function.cublas_handle(self._device.stream_handle)
+        return function.caller(self._pack(arguments, handles))
+
+    def _pack(self, arguments: list[list[Part]], handles: Mapping[str, int]) -> list[np.ndarray]:
+        """Give the bytes of each argument. The packer is kept, since it owns the tables that they point to."""
+        self._packer = Packer(self._device, handles, on_host=self._benchmark.launch is None)
+        typed = zip(self._signature.parameters, arguments, strict=True)
+        return [self._packer.pack(ctype.size_bytes, parts) for ctype, parts in typed]
+
+    def restore(self) -> None:
+        self._variables.fill()
+
+    def metrics(self) -> Metrics:
+        return dict(self._resources or {})
+
+    def warnings(self) -> list[CaseWarning]:
+        changed = [name for name in self._variables.changed() if name not in self._benchmark.reset]
+        return [*self._notes, *(warning("variable_changed", name=name) for name in changed)]

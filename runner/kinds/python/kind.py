@@ -33,7 +33,7 @@ def extension_source(benchmark: PythonBenchmark, capability: int | None) -> Exte
 
 class PythonKind(TensorKind[PythonBenchmark]):
     spec = PythonBenchmark
-    builder = "runner.kinds.python.worker:build"
+    builder = "runner.kinds.python.worker:PythonWorkload"
 
     def needs(self, benchmark: PythonBenchmark, environ: Mapping[str, object]) -> Needs:
         if benchmark.arrays == "cupy":

@@ -22,14 +22,24 @@ from runner.kinds.python.spec import WEIGHTS, PythonBenchmark
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
 from runner.worker import torch_internals
+from runner.worker.caller import NEVER_RUNS
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.importer import process_code
-from runner.worker.inputs.bits import native
-from runner.worker.inputs.modules import Arguments, as_arguments, bind, declared, make_module, offered_names, weights_of
+from runner.worker.inputs.bits import Tensors, native
+from runner.worker.inputs.modules import (
+    Arguments,
+    Bound,
+    as_arguments,
+    bind,
+    declared,
+    make_module,
+    offered_names,
+    weights_of,
+)
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
 from runner.worker.inputs.views import hand_over
-from runner.worker.workload import NEVER_RUNS, Workload, in_turn
+from runner.worker.workload import Workload, in_sequence
 
 
 class Compilation:
@@ -176,13 +186,6 @@ def _init_arguments(context: Context[PythonBenchmark]) -> Arguments:
     return as_arguments([] if made is None else made)
 
 
-def _module(context: Context[PythonBenchmark], maker: Any) -> torch.nn.Module:
-    benchmark = context.benchmark
-    learns = benchmark.autograd_in(context.names) not in (None, "none")
-    training = learns if benchmark.train is None else benchmark.train
-    return make_module(maker, partial(_init_arguments, context), context, training)
-
-
 def _inputs(context: Context[PythonBenchmark], function: Any, is_module: bool) -> Inputs:
     benchmark = context.benchmark
     inputs = MadeInputs(context, function) if benchmark.inputs else Inputs(context, benchmark.kwargs, benchmark.arrays)
@@ -200,67 +203,110 @@ def _inputs(context: Context[PythonBenchmark], function: Any, is_module: bool) -
     return inputs
 
 
-def _with_backward(workload: Workload, inputs: Inputs, mode: str) -> Workload:
-    refuse_derived(inputs)
-    inputs.upstream = Upstream(inputs.seed_of)
-    passes, timed = Passes(workload.timed.call, inputs.upstream), workload.timed
-    if mode == "backward":
-        timed = replace(
-            timed, reset=in_turn(timed.reset, inputs.upstream.restore, passes.forward), uncapturable=_NO_GRAPH
-        )
-    elif (inputs.context.benchmark.measure.batch or 1) == 1:
-        timed = replace(timed, reset=in_turn(timed.reset, inputs.upstream.restore, passes.clear))
-    set_up = workload.set_up
-    return replace(
-        workload,
-        timed=replace(timed, call=passes.finish),
-        restore=passes.clear,
-        set_up=set_up and (lambda: Passes(set_up(), inputs.upstream).finish),  # type: ignore[arg-type]
-    )
-
-
-def build(context: Context[PythonBenchmark]) -> Workload:
+def _load_code(context: Context[PythonBenchmark]) -> Any:
+    """Load what `setup`, `module` or `call` names."""
     benchmark = context.benchmark
-    autograd, mode = benchmark.autograd_in(context.names), benchmark.compile_in(context.names)
-    if benchmark.arrays == "numpy":
-        import threadpoolctl
+    if benchmark.extension:
+        return _from_extension(context)
+    return context.load(benchmark.setup or benchmark.module or benchmark.call or "")
 
-        threadpoolctl.threadpool_limits(torch.get_num_threads())  # `threads` must hold for NumPy's BLAS too
-    named = benchmark.setup or benchmark.module or benchmark.call or ""
-    function = _from_extension(context) if benchmark.extension else context.load(named)
-    # An instance under `call` is left as it is, unless its gradients have to be known.
-    is_module = bool(benchmark.module) or (autograd is not None and isinstance(function, torch.nn.Module))
-    if is_module:
-        function = _module(context, function).to(context.device.name)
-    inputs = _inputs(context, function, is_module)
-    if autograd not in (None, "none"):
-        require_gradients(inputs, benchmark)
-    if benchmark.setup:
-        marks = inputs.marks()
-        callee = _set_up(function, inputs)
-        _keep_prepared(inputs, marks)
-    else:
-        callee = _callable(function, "call")
-    args, kwargs = ([], {}) if benchmark.setup else inputs.arguments()
-    if (is_module or autograd) and not context.is_reference:  # for the whole case, or each timed call would pay for it
-        context.exits.enter_context(torch.set_grad_enabled(autograd not in (None, "none")))
-    compilation = Compilation(mode, context.exits) if mode else None
-    callee = compilation.wrap(callee) if compilation else callee
-    call = partial(callee, *args, **kwargs) if args or kwargs else callee
-    workload = Workload(
-        Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.groups.size > 1),
-        inputs,
-        set_up=partial(_set_up, function, inputs) if benchmark.setup else None,
-        on=None if benchmark.setup else partial(bind, function, inputs),
-        make_module=_module,
-        work=inputs.work(),
-        uses_torch=True,
-    )
-    if compilation:
-        workload = replace(
-            workload,
-            before_timing=compilation.begin_timing,
-            late_method=compilation.method,
-            warnings=compilation.warnings,
-        )
-    return _with_backward(workload, inputs, autograd) if autograd in ("backward", "full") else workload
+
+def _limit_blas_threads() -> None:
+    """Make `threads` hold for NumPy's BLAS too."""
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(torch.get_num_threads())
+
+
+class PythonWorkload(Workload):
+    """A call of a function or a module, which may be compiled, and may be followed by its backward pass."""
+
+    inputs: Inputs
+    uses_torch = True
+
+    def __init__(self, context: Context[PythonBenchmark]) -> None:
+        benchmark = context.benchmark
+        autograd = benchmark.autograd_in(context.names)
+        needs_gradients = autograd not in (None, "none")
+        self.has_setup = bool(benchmark.setup)
+        self.takes_any_dtype = not self.has_setup
+        if benchmark.arrays == "numpy":
+            _limit_blas_threads()
+
+        self._code = _load_code(context)
+        # An instance under `call` is left as it is, unless its gradients have to be known.
+        is_module = bool(benchmark.module) or (autograd is not None and isinstance(self._code, torch.nn.Module))
+        if is_module:
+            self._code = self.make_module(context, self._code).to(context.device.name)
+        inputs = _inputs(context, self._code, is_module)
+        if needs_gradients:
+            require_gradients(inputs, benchmark)
+
+        if self.has_setup:
+            marks = inputs.marks()
+            function = _set_up(self._code, inputs)
+            _keep_prepared(inputs, marks)
+        else:
+            function = _callable(self._code, "call")
+        args, kwargs = ([], {}) if self.has_setup else inputs.arguments()
+
+        if (is_module or autograd) and not context.is_reference:
+            # For the whole case, or each timed call would pay for it.
+            context.exits.enter_context(torch.set_grad_enabled(needs_gradients))
+        self._compilation: Compilation | None = None
+        if compile_mode := benchmark.compile_in(context.names):
+            self._compilation = Compilation(compile_mode, context.exits)
+            function = self._compilation.wrap(function)
+
+        call = partial(function, *args, **kwargs) if args or kwargs else function
+        timed = Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.groups.size > 1)
+        super().__init__(timed, inputs)
+        self._passes: Passes | None = None
+        if autograd in ("backward", "full"):
+            self._add_backward(times_forward=autograd == "full")
+
+    def _add_backward(self, times_forward: bool) -> None:
+        """Make the timed call a backward pass. Its forward pass is timed with it, or else is part of the reset."""
+        inputs, timed = self.inputs, self.timed
+        refuse_derived(inputs)
+        inputs.upstream = upstream = Upstream(inputs.seed_of)
+        self._passes = passes = Passes(timed.call, upstream)
+        if not times_forward:
+            reset = in_sequence(timed.reset, upstream.restore, passes.forward)
+            timed = replace(timed, reset=reset, uncapturable=_NO_GRAPH)
+        elif (inputs.context.benchmark.measure.batch or 1) == 1:
+            timed = replace(timed, reset=in_sequence(timed.reset, upstream.restore, passes.clear))
+        self.timed = replace(timed, call=passes.finish)
+
+    def restore(self) -> None:
+        if self._passes:
+            self._passes.clear()
+
+    def set_up_again(self) -> Callable[[], object]:
+        if not self.has_setup:
+            return super().set_up_again()
+        call = _set_up(self._code, self.inputs)
+        upstream = self.inputs.upstream
+        return Passes(call, upstream).finish if upstream else call
+
+    def bind(self, tensors: Tensors) -> Bound:
+        if self.has_setup:
+            return super().bind(tensors)
+        return bind(self._code, self.inputs, tensors)
+
+    def make_module(self, context: Context[PythonBenchmark], maker: Any) -> torch.nn.Module:
+        """Make a module with the arguments under `init`, in the mode that `train` or `autograd` implies."""
+        benchmark = context.benchmark
+        needs_gradients = benchmark.autograd_in(context.names) not in (None, "none")
+        training = needs_gradients if benchmark.train is None else benchmark.train
+        return make_module(maker, partial(_init_arguments, context), context, training)
+
+    def before_timing(self) -> None:
+        if self._compilation:
+            self._compilation.begin_timing()
+
+    def method_after_timing(self) -> Method:
+        return self._compilation.method() if self._compilation else {}
+
+    def warnings(self) -> list[CaseWarning]:
+        return self._compilation.warnings() if self._compilation else []

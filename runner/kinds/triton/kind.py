@@ -90,7 +90,7 @@ def _check_descriptors(benchmark: TritonBenchmark, scope: Scope) -> None:
 
 class TritonKind(TensorKind[TritonBenchmark]):
     spec = TritonBenchmark
-    builder = "runner.kinds.triton.worker:build"
+    builder = "runner.kinds.triton.worker:TritonWorkload"
 
     def needs(self, benchmark: TritonBenchmark, environ: Mapping[str, object]) -> Needs:
         interpreted = environ.get("TRITON_INTERPRET") == "1"  # which runs kernels on the CPU

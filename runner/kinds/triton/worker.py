@@ -77,42 +77,58 @@ def _resources(compiled: Any, tuner: Any) -> Metrics:
     return {name: value + 0 for name, value in metrics.items() if isinstance(value, int | float)}  # + 0: no bools
 
 
-def build(context: Context[TritonBenchmark]) -> Workload:
-    from triton import CompilationError, InterpreterError
-    from triton.runtime import KernelInterface
+class _Launcher:
+    """A kernel with its grid and its arguments."""
 
-    benchmark = context.benchmark
-    assert benchmark.call is not None and benchmark.launch is not None
-    kernel = context.load(benchmark.call)
-    if not isinstance(kernel, KernelInterface):
-        raise BadValue(f"{benchmark.call} is no @triton.jit kernel. For a function that launches one, use kind: python")
-    layers = _layers(kernel)
-    tuner = next((layer for layer in layers if hasattr(layer, "configs")), None)
-    interpreted = type(layers[-1]).__name__ == "InterpretedFunction"
-    has_hooks = tuner is not None and all(config.pre_hook for config in tuner.configs)
+    def __init__(self, kernel: Any, grid: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._function = _layers(kernel)[-1].fn
+        self._launch, self._args, self._kwargs = kernel[grid], args, kwargs
+        self.compiled = None  # what the last launch ran
 
-    inputs = Inputs(context)
-    values = [_in_triton(value, has_hooks) for value in inputs.scope.evaluate(benchmark.args)]
-    # Not among the inputs, since they are launch settings that a reference does not take.
-    keywords = {name: _in_triton(value, has_hooks) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
-    launch = kernel[_grid(benchmark.launch.grid, inputs.scope)]
-    compiled = None
-
-    def call() -> None:
-        nonlocal compiled
+    def launch(self) -> None:
         try:
-            compiled = launch(*values, **keywords)
-        except (CompilationError, InterpreterError) as error:
-            if not (names := _plain_descriptors(layers[-1].fn, values, keywords)):
-                raise
+            self.compiled = self._launch(*self._args, **self._kwargs)
+        except Exception as error:
+            self._hint_at_descriptors(error)
+            raise
+
+    def _hint_at_descriptors(self, error: Exception) -> None:
+        """Raise Unfit in place of a compiler's error, if a plain tensor was given for a descriptor."""
+        from triton import CompilationError, InterpreterError
+
+        if not isinstance(error, CompilationError | InterpreterError):
+            return
+        if names := _plain_descriptors(self._function, self._args, self._kwargs):
             hint = f"the kernel uses {', '.join(names)} as a descriptor, but got a plain tensor"
             raise Unfit(f"{why_unfit(error)}. Also, {hint}. Unless it makes one, pass tensor_map(...)") from error
 
-    return Workload(
-        timed=Timed(call, reset=inputs.restorer(benchmark.reset)),
-        inputs=inputs,
-        tunes=tuner is not None,
-        work=inputs.work(),
-        metrics=lambda: _resources(compiled, tuner),
-        method={"interpreter": True} if interpreted else {},
-    )
+
+class TritonWorkload(Workload):
+    """A launch of a @triton.jit kernel."""
+
+    def __init__(self, context: Context[TritonBenchmark]) -> None:
+        from triton.runtime import KernelInterface
+
+        benchmark = context.benchmark
+        assert benchmark.call is not None and benchmark.launch is not None
+        kernel = context.load(benchmark.call)
+        if not isinstance(kernel, KernelInterface):
+            cure = "For a function that launches one, use kind: python"
+            raise BadValue(f"{benchmark.call} is no @triton.jit kernel. {cure}")
+        layers = _layers(kernel)
+        self._tuner = next((layer for layer in layers if hasattr(layer, "configs")), None)
+        self.autotunes = self._tuner is not None
+        has_hooks = self._tuner is not None and all(config.pre_hook for config in self._tuner.configs)
+
+        inputs = Inputs(context)
+        args = [_in_triton(value, has_hooks) for value in inputs.scope.evaluate(benchmark.args)]
+        # Not among the inputs, since they are launch settings that a reference does not take.
+        kwargs = {name: _in_triton(value, has_hooks) for name, value in inputs.scope.evaluate(benchmark.kwargs).items()}
+        self._launcher = _Launcher(kernel, _grid(benchmark.launch.grid, inputs.scope), args, kwargs)
+
+        super().__init__(Timed(self._launcher.launch, reset=inputs.restorer(benchmark.reset)), inputs)
+        if type(layers[-1]).__name__ == "InterpretedFunction":
+            self.method["interpreter"] = True
+
+    def metrics(self) -> Metrics:
+        return _resources(self._launcher.compiled, self._tuner)

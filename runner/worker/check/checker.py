@@ -11,6 +11,7 @@ from typing import NamedTuple
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.units import abridged, format_time
+from runner.worker.caller import Caller
 from runner.worker.check import fp8, probes, tf32
 from runner.worker.check.compare import Closeness
 from runner.worker.check.judge import CheckResult, Trials
@@ -21,7 +22,7 @@ from runner.worker.inputs.bits import Tensors, poison, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.inputs.views import shares_memory
-from runner.worker.workload import Caller, Workload
+from runner.worker.workload import Workload
 
 # Code that only just passes must not fail by chance in one of many calls. What later calls look for is gross.
 _LATER_SLACK = 2.0
@@ -133,7 +134,7 @@ class Checker:
     def _excuses_stale(self, probe: fp8.Sparsity) -> bool:
         """With values of one sign, the wide tolerance hides that an operand was prepared once, as `_excuse` allows."""
         stale = [name for name in probe.names if name not in self._trials.announced and self._is_stale(probe, name)]
-        if self._workload.set_up:
+        if self._workload.has_setup:
             self._inputs.held.update(stale)
         elif len(stale) + len(self._trials.announced) < len(probe.names):
             self._trials.announced += stale
@@ -195,7 +196,7 @@ class Checker:
 
     def _first(self) -> tuple[Trial, CheckResult]:
         inputs, trials = self._inputs, self._trials
-        if self._workload.tunes:
+        if self._workload.autotunes:
             trials.caller()
             inputs.refill()
         for name in inputs.outputs:
@@ -268,7 +269,7 @@ class Checker:
             trial = self._trials.play(draw, poisoned, call)
         except Exception as error:
             # What `setup` made for the first values may not suit others at all.
-            if not (draw and self._workload.set_up and self._context.groups.size == 1) or isinstance(error, NoRoom):
+            if not (draw and self._workload.has_setup and self._context.groups.size == 1) or isinstance(error, NoRoom):
                 raise
             return None, CheckResult(f"the call raised {error!r}")
         return trial, self._rule(trial, _LATER_SLACK)
@@ -301,7 +302,7 @@ class Checker:
         told = f"the answer does not follow {', '.join(unfollowed)}: with new values in the same memory, {{}}"
         if not unfollowed:
             self._require(problem if len(self._inputs.held) == held else None, f"{when} was wrong: {{}}")
-        elif (set_up := self._workload.set_up) is None:
+        elif not self._workload.has_setup:
             self._require(None if follows else problem, told)
             self._trials.announced = unfollowed
             if not self._passes(draw):
@@ -309,7 +310,8 @@ class Checker:
         else:
             if not follows:
                 self._inputs.refill()
-                if self._passes(draw, call=set_up()):  # so it is the first call that looks at them, and not `setup`
+                # If this passes, it is the first call that looks at them, and not `setup`.
+                if self._passes(draw, call=self._workload.set_up_again()):
                     self._require(problem, told)
                 self.checked.holds = False
                 self._warn("follows_no_input")

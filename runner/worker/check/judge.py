@@ -15,6 +15,7 @@ import torch
 from runner.config.benchmark import Check
 from runner.errors import BadValue
 from runner.plan.shapes import evaluate_tolerances
+from runner.worker.caller import Caller
 from runner.worker.check import fp8, tf32
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.expect import Change
@@ -26,7 +27,7 @@ from runner.worker.inputs.bits import PACKED_FP4, Tensors, same_bits, unpacked
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.inputs.views import is_dense, to_tensor
-from runner.worker.workload import Caller, Workload
+from runner.worker.workload import Workload
 
 _DISTURBANCES = 4
 _NOISY_REFERENCE = (2.0, 8.0)  # the code may have this many times its error, up to this many times the tolerance

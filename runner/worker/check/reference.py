@@ -22,14 +22,15 @@ from runner.errors import BadValue
 from runner.plan.kind import kind_of
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
+from runner.worker.caller import finish
 from runner.worker.check.expect import Change
 from runner.worker.context import Context
 from runner.worker.importer import process_code
 from runner.worker.inputs.bits import Tensors, same_bits
-from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, make_module, offered_names, weights_of
+from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, offered_names, weights_of
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, can_scale
 from runner.worker.inputs.views import hand_over, is_dense, opened, shares_memory
-from runner.worker.workload import Workload, finish
+from runner.worker.workload import Workload
 
 _MOST_PARTS = 1000  # of a result that is a long list of numbers
 
@@ -90,20 +91,6 @@ def _names_for(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
     return derive_names(variant, {**values, "variant": context.benchmark.check.variant})
 
 
-def _in_place(workload: Workload, tensors: Tensors) -> Bound:
-    """Code that knows only its own tensors gets the values in those. `tensors` then has them."""
-    inputs = workload.inputs
-    assert inputs is not None
-    inputs.refill()
-    for name, tensor in inputs.tensors.items():
-        tensor.data.copy_(tensors[name].detach())
-        tensors[name] = tensor.requires_grad_(tensors[name].requires_grad)
-    for each in inputs.scope.derived:
-        each.refresh()
-    workload.restore()
-    return Bound(workload.set_up() if workload.set_up else workload.timed.call, inputs.scope)
-
-
 def _pair_weights(theirs: Tensors, ours: Tensors) -> dict[str, str]:
     """Our name for each of theirs: the same name, or else that of the same values, drawn from the same seed."""
     pairs = {name: name for name in theirs if name in ours and ours[name].shape == theirs[name].shape}
@@ -112,10 +99,6 @@ def _pair_weights(theirs: Tensors, ours: Tensors) -> dict[str, str]:
         if twin := next((each for each in free if same_bits(ours[each], theirs[name].detach())), None):
             pairs[name] = twin
     return pairs
-
-
-def _plain_module(context: Context[Any], maker: Any) -> torch.nn.Module:
-    return make_module(maker, lambda: ([], {}), context, training=False)
 
 
 def _takes(function: Any, inputs: Inputs) -> bool:
@@ -170,10 +153,10 @@ class Reference:
         inputs, context = self._inputs, self._inputs.context
         function = process_code().load(context.benchmark.check.reference, context.benchmark.folder, is_first=False)
         if is_module_class(function) or (inputs.groups.get("module") is not None and not _takes(function, inputs)):
-            maker, make = function, workload.make_module or _plain_module
+            maker, make = function, workload.make_module
             function, self._weights_for = make(context, maker), lambda other: weights_of(make(other, maker))
             self._tensors |= weights_of(function)
-        if not workload.set_up or any(inputs.arguments(inputs.plain_scope())):
+        if not workload.has_setup or any(inputs.arguments(inputs.plain_scope())):
             return partial(bind, function, inputs)
 
         def by_name(tensors: Tensors) -> Bound:
@@ -204,10 +187,10 @@ class Reference:
                 told = f"{list(shape)} in the variant {context.benchmark.check.variant}"
                 raise BadValue(f"{our_name} has the shape {told}, so they cannot be given the same values")
         self._tensors, self._outputs = dict(theirs.tensors), theirs.outputs
-        self.can_widen, self.spare_bytes = workload.on is not None, theirs.bytes_on_device()
-        if workload.tunes:
+        self.can_widen, self.spare_bytes = workload.takes_any_dtype, theirs.bytes_on_device()
+        if workload.autotunes:
             workload.timed.call()
-        return workload.on or partial(_in_place, workload)
+        return workload.bind
 
     def _differing(self) -> set[str]:
         adopted = self._inputs.adopted

@@ -27,7 +27,7 @@ from runner.worker.inputs.tensors import Inputs
 from runner.worker.timing.drift import Drift, judge_drift
 from runner.worker.timing.interleave import TurnTaking
 from runner.worker.torch_internals import peak_allocated_bytes
-from runner.worker.workload import Workload, in_turn
+from runner.worker.workload import Workload, in_sequence
 
 MIN_SAMPLES = 10
 MAX_SAMPLES = 100_000
@@ -244,7 +244,7 @@ class CaseTiming:
             return False
         if drift is Drift.CHANGES_TIME and names:
             self._warnings.append(warning("inputs_restored", **told))
-        self.timed = replace(self.timed, reset=in_turn(inputs.restorer(names), self.timed.reset))
+        self.timed = replace(self.timed, reset=in_sequence(inputs.restorer(names), self.timed.reset))
         self._method["restored"] = names
         return True
 
@@ -256,7 +256,7 @@ class CaseTiming:
         if not (is_torchs and has_time) or context.brief or context.groups.size > 1:
             return {}
         self._workload.restore()
-        peak_bytes = peak_allocated_bytes(in_turn(self.timed.reset, self.timed.call))
+        peak_bytes = peak_allocated_bytes(in_sequence(self.timed.reset, self.timed.call))
         return {} if peak_bytes is None else {"memory_bytes": inputs.bytes_on_device() + peak_bytes}
 
     def run(self, marks: dict[str, bytes]) -> Measurement:

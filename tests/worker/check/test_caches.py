@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runner.worker import workload
+from runner.worker import caller
 from tests.support.checking import check_of, inputs_of
 
 LOOKUP_US, WORK_US, PAUSE_US = 10, 10_000, 50_000
@@ -14,7 +14,7 @@ LOOKUP_US, WORK_US, PAUSE_US = 10, 10_000, 50_000
 @pytest.mark.parametrize("remembers", [True, False])
 def test_one_pause_does_not_change_the_finding(monkeypatch, remembers):
     clock = SimpleNamespace(now_us=0, perf_counter=lambda: clock.now_us / 1e6)
-    monkeypatch.setattr(workload, "time", clock)
+    monkeypatch.setattr(caller, "time", clock)
 
     def check(paused):
         inputs, seen, calls = inputs_of({"x": {"shape": [8]}}, {"expect": {"result": "2 * x"}}), set(), count()

@@ -6,9 +6,10 @@ import itertools
 import pytest
 import torch
 
+from runner.worker.caller import Caller
 from runner.worker.check.checker import Checker
 from runner.worker.device import Timed
-from runner.worker.workload import Caller, Workload
+from runner.worker.workload import Workload
 from tests.support.checking import check_of, inputs_of
 
 X = {"x": {"shape": [100]}}
