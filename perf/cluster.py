@@ -65,10 +65,10 @@ def carry_beats() -> None:
     arrivals: list[float] = []
     greeted, done = threading.Event(), threading.Event()
 
-    def receive(letter: HostMessage) -> None:
-        if isinstance(letter, Finish):
+    def receive(message: HostMessage) -> None:
+        if isinstance(message, Finish):
             greeted.set()
-        if isinstance(letter, WorkerMessage):
+        if isinstance(message, WorkerMessage):
             arrivals.append(time.perf_counter())
         if len(arrivals) == BEATS:
             done.set()

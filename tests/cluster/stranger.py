@@ -51,10 +51,10 @@ def lead(address, port):
         3: run(intruding[0].name.model_copy(update={"values": {"name": "own"}})),
     }
     while True:
-        letter = inbox.get()
-        if isinstance(letter, messages.Hello):
-            for order in (messages.Welcome(interface=None, paths=[], lost_after_s=30), *asked[letter.sender]):
-                link.send(letter.sender, order)
+        message = inbox.get()
+        if isinstance(message, messages.Hello):
+            for order in (messages.Welcome(interface=None, paths=[], lost_after_s=30), *asked[message.sender]):
+                link.send(message.sender, order)
 
 
 def meddle(address, port):
@@ -63,8 +63,8 @@ def meddle(address, port):
 
     store, signer = dist.TCPStore(address, int(port)), Signer(b"", 0)
     name = CaseName(job=0, bench="work", variant=None, values={"name": "intruded"})
-    for letter in (own_job(), *run(name), messages.Finish(code=0, reason=None)):
-        for line in signer.seal(1, letter.model_dump_json().encode()):
+    for message in (own_job(), *run(name), messages.Finish(code=0, reason=None)):
+        for line in signer.seal(1, message.model_dump_json().encode()):
             store.queue_push("kernrig.0/1", line)
     for index in (0, 1):
         for text in ('{"type": "broken", "reason": "forged"}', "x\nbroken forged", ""):

@@ -51,7 +51,7 @@ def test_a_line_that_is_taken_away_is_noticed():
         second.open(*first.seal(1, b"next"))
 
 
-def test_a_letter_may_be_larger_than_the_store_takes():
+def test_a_message_may_be_larger_than_the_store_takes():
     first, second = introduced()
     lines = first.seal(1, payload := bytes(range(251)) * 40_000)
     assert max(map(len, lines)) < 8 << 20 and [second.open(line) for line in lines][-1].payload == payload

@@ -1,7 +1,4 @@
-"""Telling that torchrun or Slurm started this process, and where the others are.
-
-Which of this host's addresses and interfaces lead to the others.
-"""
+"""Finding this process's place in a launch by torchrun or Slurm, and the addresses that lead to the other hosts."""
 
 import contextlib
 import ipaddress
@@ -16,12 +13,16 @@ import psutil
 
 from runner.errors import ConfigError
 
-_FIRST_PORT, _PORTS = 15_000, 15_000  # below the range that the kernel hands out
-_STEPS_APART = 16
+_FIRST_PORT = 15_000
+_PORT_COUNT = 15_000  # all below the range that the kernel hands out
+_PORTS_PER_JOB = 16
+_OUTSIDE_ADDRESS = "192.0.2.1"  # reserved for documentation, so only the default route leads there
 
 
 @dataclass(frozen=True)
 class Launched:
+    """One process's place in a launch, and where the launch's TCP store is."""
+
     index: int  # 0 leads: it plans, stores and reports
     size: int
     address: str
@@ -34,15 +35,17 @@ class Launched:
 
     @property
     def serves(self) -> bool:
+        """Whether this process opens the store."""
         return self.is_our_store and self.index == 0
 
     @property
     def store(self) -> str:
+        """The store's place, as a worker is told it."""
         return f"tcp:{self.address}:{self.port}/{self.prefix}"
 
 
 def expand_nodelist(text: str) -> list[str]:
-    """Slurm's `gpu[01-03,7],login`."""
+    """Expand a Slurm node list such as `gpu[01-03,7],login` into names."""
     names = []
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         if not (match := re.fullmatch(r"([^\[]*)\[([\d,-]+)\](.*)", item)):
@@ -56,9 +59,10 @@ def expand_nodelist(text: str) -> list[str]:
 
 
 def _typed_in_a_step(environ: Mapping[str, str]) -> bool:
-    """In `srun --pty bash` only the first task has a terminal, so no other task runs what is typed there.
+    """Whether the command was typed into the shell of `srun --pty bash`, so that no other task runs it.
 
-    A shell gives a typed command a process group of its own. A task, and a script that it runs, have the task's.
+    Only the first task has a terminal. A shell gives a typed command a process group of its own. A task, and a script
+    that it runs, have the task's.
     """
     if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0":
         return False
@@ -72,7 +76,9 @@ def _typed_in_a_step(environ: Mapping[str, str]) -> bool:
 
 
 def _number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
-    text = environ.get(name) or ("" if default is None else str(default))
+    text = environ.get(name, "")
+    if not text and default is not None:
+        return default
     if not text.isdecimal():
         raise ConfigError(f"this process is one of several, but {name} is {text or 'not set'}. Use torchrun or srun")
     return int(text)
@@ -84,17 +90,23 @@ def _port(environ: Mapping[str, str], default: int | None = None) -> int:
     return port
 
 
-def _by_torch(environ: Mapping[str, str]) -> Launched:
+def _from_torch_variables(environ: Mapping[str, str]) -> Launched:
     index, size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
     if index >= size or not environ.get("MASTER_ADDR"):
         raise ConfigError(f"WORLD_SIZE is {size}, so RANK must be below that, and MASTER_ADDR must be set")
-    is_ours = environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     prefix = f"kernrig.{_number(environ, 'TORCHELASTIC_RESTART_COUNT', 0)}"
-    is_one_node = environ.get("LOCAL_WORLD_SIZE") == str(size)
-    return Launched(index, size, environ["MASTER_ADDR"], _port(environ), is_ours, prefix, is_one_node=is_one_node)
+    return Launched(
+        index=index,
+        size=size,
+        address=environ["MASTER_ADDR"],
+        port=_port(environ),
+        is_our_store=environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        prefix=prefix,
+        is_one_node=environ.get("LOCAL_WORLD_SIZE") == str(size),
+    )
 
 
-def _by_slurm(environ: Mapping[str, str]) -> Launched:
+def _from_slurm_variables(environ: Mapping[str, str]) -> Launched:
     nodes = tuple(expand_nodelist(environ.get("SLURM_STEP_NODELIST", "")))
     if not nodes or "TORCHELASTIC_RUN_ID" in environ:
         raise ConfigError(
@@ -102,33 +114,42 @@ def _by_slurm(environ: Mapping[str, str]) -> Launched:
         )
     index, size = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_NUM_TASKS")
     job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID", 0)
-    port = _port(environ, _FIRST_PORT + (job * _STEPS_APART + step % _STEPS_APART) % _PORTS)
-    address, node = environ.get("MASTER_ADDR") or nodes[0], _number(environ, "SLURM_NODEID")
-    return Launched(index, size, address, port, True, f"kernrig.{job}.{step}", nodes, node, len(nodes) == 1)
+    port = _port(environ, _FIRST_PORT + (job * _PORTS_PER_JOB + step % _PORTS_PER_JOB) % _PORT_COUNT)
+    return Launched(
+        index=index,
+        size=size,
+        address=environ.get("MASTER_ADDR") or nodes[0],
+        port=port,
+        is_our_store=True,
+        prefix=f"kernrig.{job}.{step}",
+        nodes=nodes,
+        node=_number(environ, "SLURM_NODEID"),
+        is_one_node=len(nodes) == 1,
+    )
 
 
 def detect_launch(environ: Mapping[str, str]) -> Launched | None:
-    """None for a process on its own. A launch that cannot be joined is an error, so nobody runs alone by mistake."""
+    """Read this process's place in a launch from its variables, or return None for a process on its own.
+
+    A launch that cannot be joined is an error, so nobody runs alone by mistake.
+    """
     if "TORCHELASTIC_RUN_ID" not in environ and _typed_in_a_step(environ):
         return None
     # Batch scripts export some of torch's variables for all their steps, and leave each task's rank to Slurm.
-    is_whole = all(map(environ.get, ("RANK", "MASTER_ADDR", "MASTER_PORT")))
+    has_torch_variables = all(map(environ.get, ("RANK", "MASTER_ADDR", "MASTER_PORT")))
     in_step = _number(environ, "SLURM_STEP_NUM_TASKS", 1) > 1  # a batch script has SLURM_NTASKS too
-    is_slurms = in_step or ("SLURM_JOB_ID" in environ and not environ.get("RANK"))
-    if _number(environ, "WORLD_SIZE", 1) > 1 and (is_whole or not is_slurms):
-        return _by_torch(environ)
+    slurm_gives_rank = in_step or ("SLURM_JOB_ID" in environ and not environ.get("RANK"))
+    if _number(environ, "WORLD_SIZE", 1) > 1 and (has_torch_variables or not slurm_gives_rank):
+        return _from_torch_variables(environ)
     if in_step:
-        return _by_slurm(environ)
+        return _from_slurm_variables(environ)
     if _number(environ, "OMPI_COMM_WORLD_SIZE", 1) > 1 or _number(environ, "PMI_SIZE", 1) > 1:
         raise ConfigError("under mpirun each process would run alone. Use torchrun or srun")
     return None
 
 
-_BEYOND = "192.0.2.1"  # reserved for documentation, so only the default route leads there
-
-
-def _resolved(name: str) -> list[str]:
-    """IPv4 first. A name that does not resolve yet has none."""
+def _resolve(name: str) -> list[str]:
+    """Look up a name's addresses, IPv4 first. A name that does not resolve yet has none."""
     try:
         entries = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError):
@@ -145,7 +166,8 @@ def _is_loopback(address: str) -> bool:
 
 
 def _source_towards(name: str) -> str | None:
-    for address in _resolved(name):
+    """The address of ours from which packets to a host would be sent."""
+    for address in _resolve(name):
         with contextlib.suppress(OSError), _socket_for(address) as probe:
             probe.connect((address, 9))  # only looks up the route; nothing is sent
             return str(probe.getsockname()[0])
@@ -155,17 +177,20 @@ def _source_towards(name: str) -> str | None:
 def interface_towards(name: str) -> str | None:
     """The interface that leads to a host. gloo would go by this host's name, which often means loopback."""
     source = _source_towards(name)
-    interfaces = psutil.net_if_addrs().items()
-    return next((key for key, own in interfaces if source in [one.address.partition("%")[0] for one in own]), None)
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == source for entry in entries):
+            return interface
+    return None
 
 
 def own_address(interface: str | None) -> str | None:
-    addresses = psutil.net_if_addrs().get(interface or "", [])
-    return next((one.address for one in addresses if one.family == socket.AF_INET), None)
+    """An interface's IPv4 address."""
+    entries = psutil.net_if_addrs().get(interface or "", [])
+    return next((entry.address for entry in entries if entry.family == socket.AF_INET), None)
 
 
 def machine_id(first_host: str) -> str:
-    """The same for processes that share a kernel and a network, in whatever containers they run.
+    """An id that is the same for processes that share a kernel and a network, in whatever containers they run.
 
     Launchers often do not tell who shares a node, and host names can be alike or differ for no such reason.
     """
@@ -177,16 +202,20 @@ def machine_id(first_host: str) -> str:
 
 
 def store_address(launched: Launched) -> str:
-    """Where this process finds the store. On Debian a host's name means loopback to itself, but not to others."""
-    name, addresses = launched.address, _resolved(launched.address)
+    """The address at which this process finds the store.
+
+    That is the launcher's, unless it resolves to loopback only here: on Debian a host's name means loopback to itself,
+    but not to others.
+    """
+    name, addresses = launched.address, _resolve(launched.address)
     means_loopback = name in addresses or name.lower().startswith(("localhost", "ip6-"))
     if means_loopback or launched.is_one_node or not launched.is_our_store or not any(map(_is_loopback, addresses)):
         return name
     peers = (node for number, node in enumerate(launched.nodes) if number != launched.node)
-    for peer in (*peers, _BEYOND):
+    for peer in (*peers, _OUTSIDE_ADDRESS):
         if (source := _source_towards(peer)) and not _is_loopback(source):
             return source
-    outward = [own for own in map(own_address, psutil.net_if_addrs()) if own and not _is_loopback(own)]
+    outward = [address for address in map(own_address, psutil.net_if_addrs()) if address and not _is_loopback(address)]
     if len(outward) > 1:
         raise ConfigError(
             f"here {name} means loopback, and the other hosts could mean any of {', '.join(outward)}. "
@@ -196,8 +225,12 @@ def store_address(launched: Launched) -> str:
 
 
 def listening_address(name: str) -> str:
-    """The address that `name` means, if it is this host's. If it is only forwarded here, the one that faces it."""
-    for address in _resolved(name):
+    """The address for the store to listen on.
+
+    That is the one that `name` means, if it is this host's. If `name` is only forwarded here, it is the one that faces
+    it.
+    """
+    for address in _resolve(name):
         with contextlib.suppress(OSError), _socket_for(address) as probe:
             probe.bind((address, 0))
             if not ipaddress.ip_address(address).is_unspecified:

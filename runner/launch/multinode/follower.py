@@ -1,6 +1,7 @@
 """Every launched process but the first: it runs those of its own cases that the first host names.
 
-The jobs that a host has from its own command, and finding in them the cases that the first host names.
+A message only chooses among what this host's own command gives. The code, values and variables come from its own
+config.
 """
 
 import base64
@@ -29,7 +30,7 @@ from runner.launch.host import Exited, File, LocalHost, Lost, Output, Startup, W
 from runner.launch.multinode import messages
 from runner.launch.multinode.detect import Launched, interface_towards, machine_id, own_address
 from runner.launch.multinode.handshake import Fingerprint, find_copies, fingerprint, move_paths
-from runner.launch.multinode.transport import BEAT_S, Link, lost_after_s
+from runner.launch.multinode.transport import HEARTBEAT_S, Link, lost_after_s
 from runner.launch.orders import Orders
 from runner.launch.profilers import reports_folder
 from runner.launch.runtime import LOOPBACK, Runtime
@@ -44,33 +45,42 @@ from runner.textfiles import printable
 from runner.trees import Tree
 from runner.units import format_duration
 
-_Dimension = tuple[list[str], dict[str, GridRow | None]]  # its axes, and its rows by their redacted values
+_PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
+_LEADER = 0
+_GRACE_S = 10.0  # the first host knows best who is missing, so it gets the time to say so
+
+# The axes of one dimension of a grid, and its rows by their redacted values. None is for rows that look alike.
+_Dimension = tuple[list[str], dict[str, GridRow | None]]
 
 
-def not_named(what: str) -> ClusterError:
+def _refusal(what: str) -> ClusterError:
+    """The error for a message that asks for more than this host's own command gives."""
     return ClusterError(f"a message asked for {what} that this host's own command does not name. It was not obeyed")
 
 
-def _identity(axes: Sequence[str], values: Mapping[str, Any]) -> str:
+def _row_key(axes: Sequence[str], values: Mapping[str, Any]) -> str:
+    """A row's values as they are sent, which is without their secrets."""
     return json.dumps([redact(values.get(axis)) for axis in axes])
 
 
 def _dimensions(benchmark: Benchmark, device_type: str, pool_size: int) -> list[_Dimension]:
+    """Index a benchmark's grid, so that a row can be found from its redacted values."""
     dimensions = []
     for rows in build_grid(benchmark, device_type, pool_size).dimensions:
         axes = list(rows[0])
         known: dict[str, GridRow | None] = {}
         for row in rows:
             values = {axis: value for axis, (value, _) in row.items()}
-            earlier = known.setdefault(identity := _identity(axes, values), row)
+            row_key = _row_key(axes, values)
+            earlier = known.setdefault(row_key, row)
             if earlier and any(earlier[axis][0] != values[axis] for axis in axes):
-                known[identity] = None
+                known[row_key] = None
         dimensions.append((axes, known))
     return dimensions
 
 
 @dataclass(frozen=True)
-class OwnCase:
+class _OwnCase:
     """A case, all of whose code, values and variables are this host's own."""
 
     orders: Orders
@@ -79,37 +89,45 @@ class OwnCase:
     backend: str | None
 
     def join(self, place: Place, first_host: str) -> Join:
+        """Make a worker's Join, if the case allows that place."""
         devices = self.orders.benchmark.device
-        is_allowed = (place.device == "cpu") == (self.values["device_type"] == "cpu") and (
-            not isinstance(devices, tuple) or place.shown_device in devices
-        )
-        if not is_allowed or place.world_size != self.values.get("world_size", 1) or place.rank >= place.world_size:
-            raise not_named("a device or a world size")
+        has_device_type = (place.device == "cpu") == (self.values["device_type"] == "cpu")
+        has_listed_device = not isinstance(devices, tuple) or place.shown_device in devices
+        has_world_size = place.world_size == self.values.get("world_size", 1) and place.rank < place.world_size
+        if not (has_device_type and has_listed_device and has_world_size):
+            raise _refusal("a device or a world size")
         return self.orders.join(place, self.backend, first_host)
 
-    def task(self, work: Pass, started_for: "OwnCase") -> Task:
+    def task(self, work: Pass, started_for: "_OwnCase") -> Task:
+        """Make a worker's Task, if the case allows that pass and the worker was started with the same settings."""
         benchmark = self.orders.benchmark
-        if self._process != started_for._process:
-            raise not_named("a case in the worker of another")
-        asked = {"time": True, "counters": benchmark.counters, "trace": benchmark.trace}
-        if not all(asked[name] for name in work.passes) or (
-            work.window is not None and not benchmark.measure.duration_s
-        ):
-            raise not_named("a pass")
+        if self._worker_settings != started_for._worker_settings:
+            raise _refusal("a case in the worker of another")
+        configured = {"time": True, "counters": benchmark.counters, "trace": benchmark.trace}
+        if not all(configured[name] for name in work.passes):
+            raise _refusal("a pass")
+        if work.window is not None and not benchmark.measure.duration_s:
+            raise _refusal("a pass")
         if benchmark.measure.batch and work.batch not in (None, benchmark.measure.batch):
             work = work.model_copy(update={"batch": benchmark.measure.batch})
         return self.orders.task(None, self.values, work)
 
     @property
-    def _process(self) -> tuple[object, ...]:
-        benchmark, place = self.orders.benchmark, (self.values["device_type"], self.values.get("world_size", 1))
+    def _worker_settings(self) -> tuple[object, ...]:
+        benchmark = self.orders.benchmark
+        place = (self.values["device_type"], self.values.get("world_size", 1))
         return (self.env, self.backend, benchmark.runtime, benchmark.threads, self.orders.config.profile, *place)
 
 
 class OwnJobs:
+    """The jobs that a follower may run, in which it looks up the cases that the first host names."""
+
     def __init__(self, configs: Sequence[Config]) -> None:
-        self._jobs: dict[int, tuple[Config, Tree | None]] = {number: (one, None) for number, one in enumerate(configs)}
-        self._grid: tuple[object, list[_Dimension]] = (None, [])  # the last one, since cases come in order
+        self._jobs: dict[int, tuple[Config, Tree | None]] = {}
+        for number, config in enumerate(configs):
+            self.add(number, config, None)
+        self._grid: list[_Dimension] = []  # only the last one is kept, since cases come in order
+        self._grid_key: object = None
         self._orders: dict[int, Orders] = {}
 
     def add(self, number: int, config: Config, tree: Tree | None) -> None:
@@ -121,33 +139,39 @@ class OwnJobs:
             whole = config.bench[name.bench]
             benchmark = whole if name.variant is None else whole.variants[name.variant]
         except KeyError:
-            raise not_named("a benchmark") from None
+            raise _refusal("a benchmark") from None
         return self._orders.setdefault(id(benchmark), Orders(config, benchmark, tree))
 
     def probe(self, name: CaseName) -> Startup:
-        """A worker that only describes the machine."""
+        """Say how to start a worker that only describes the machine."""
         runtime = Runtime.of(self._orders_of(name).benchmark)
         return Startup(env=runtime.env, python=runtime.python)
 
     def _row(self, benchmark: Benchmark, name: CaseName) -> GridRow:
-        if self._grid[0] != (key := (id(benchmark), name.device_type, name.pool_size)):
-            self._grid = (key, _dimensions(benchmark, name.device_type, name.pool_size))
+        """Find the row of our own grid that has the named values."""
+        grid_key = (id(benchmark), name.device_type, name.pool_size)
+        if grid_key != self._grid_key:
+            self._grid = _dimensions(benchmark, name.device_type, name.pool_size)
+            self._grid_key = grid_key
         row: GridRow = {}
-        for axes, known in self._grid[1]:
-            if (identity := _identity(axes, name.values or {})) not in known:
-                raise not_named(f"a value of {', '.join(axes)}")
-            if not (cells := known[identity]):
+        for axes, known in self._grid:
+            row_key = _row_key(axes, name.values or {})
+            if row_key not in known:
+                raise _refusal(f"a value of {', '.join(axes)}")
+            if not (cells := known[row_key]):
                 raise ClusterError(f"values of {', '.join(axes)} differ only in a secret. Put the secret under `env`")
             row |= cells
         return row
 
-    def case(self, name: CaseName) -> OwnCase:
+    def case(self, name: CaseName) -> _OwnCase:
+        """Find the named case. Raises ClusterError if our own jobs do not have it."""
         orders = self._orders_of(name)
-        benchmark, is_gpu = orders.benchmark, name.device_type == "cuda"
+        benchmark = orders.benchmark
+        is_gpu = name.device_type == "cuda"
         if benchmark.device not in ("auto", "all") and (benchmark.device != "cpu") != is_gpu:
-            raise not_named("a device")
+            raise _refusal("a device")
         if name.values is None or (name.variant is None and benchmark.variants):
-            raise not_named("a benchmark")
+            raise _refusal("a benchmark")
         try:
             row = self._row(benchmark, name)
             values: Values = {axis: value for axis, (value, _) in row.items()}
@@ -158,18 +182,15 @@ class OwnJobs:
             place = {"device_name": name.device_name, "hosts": name.hosts}
             where = None if benchmark.pairing else benchmark.where  # a pair that is tested again was not held to it
             if where is not None and not Scope(place | names).holds(where):
-                raise not_named("a case")
+                raise _refusal("a case")
         except BadValue:
-            raise not_named("a case") from None
-        return OwnCase(orders, values, env_of(benchmark, row), backend_of(benchmark, names))
-
-
-_PIECE_BYTES = 1 << 20  # the store takes values of 8 MiB at most
-_LEADER = 0
-_GRACE_S = 10.0  # the first host knows best who is missing, so it gets the time to say so
+            raise _refusal("a case") from None
+        return _OwnCase(orders, values, env_of(benchmark, row), backend_of(benchmark, names))
 
 
 class _Follower:
+    """Carries out the first host's messages on the local host, and sends back what its workers do."""
+
     def __init__(
         self, launched: Launched, key: bytes, local: LocalHost, configs: Sequence[Config], secrets: Mapping[str, Any]
     ) -> None:
@@ -183,14 +204,15 @@ class _Follower:
         for config in configs:  # the jobs that are sent are made from these
             self._secrets |= dict(secrets_in_use(config)) | secrets_of(config)
         self._init_s = (configs[0].timeout if configs else Timeout()).init_s
-        self._patience_s = float("inf")  # until our own relay is up
+        self._silence_limit_s = float("inf")  # until our own relay is up
         self._welcomed = False
-        self._paths: dict[str, str] = {}
-        self._workers: dict[int, tuple[int, OwnCase | None]] = {}  # by the leader's numbers: ours, and what it is for
+        self._paths: dict[str, str] = {}  # from the first host's to ours
+        self._workers: dict[int, tuple[int, _OwnCase | None]] = {}  # by the leader's numbers: ours, and what it is for
         self._inbox: queue.SimpleQueue[messages.HostMessage] = queue.SimpleQueue()
         self.link = Link(launched, key, self._init_s, self._inbox.put)
 
     def _forward(self, worker: int, event: WorkerEvent) -> None:
+        """Send one of a worker's events to the first host."""
         send = partial(self.link.send, _LEADER)
         match event:
             case Output():
@@ -215,102 +237,108 @@ class _Follower:
             case _:
                 send(messages.WorkerMessage(worker=worker, message=event))
 
-    def _welcome(self, letter: messages.Welcome) -> None:
-        self._welcomed, self._patience_s = True, lost_after_s(letter.lost_after_s)
-        if self._local.interface == LOOPBACK and letter.interface in psutil.net_if_addrs():  # we share its node
-            self._local.interface = letter.interface
-        self._paths = dict(zip(letter.paths, self._ours.paths, strict=False))
+    def _welcome(self, message: messages.Welcome) -> None:
+        self._welcomed = True
+        self._silence_limit_s = lost_after_s(message.lost_after_s)
+        if self._local.interface == LOOPBACK and message.interface in psutil.net_if_addrs():  # we share its node
+            self._local.interface = message.interface
+        self._paths = dict(zip(message.paths, self._ours.paths, strict=False))
 
-    def _add_job(self, letter: messages.AddJob) -> None:
+    def _add_job(self, message: messages.AddJob) -> None:
         if not self._has_key:
-            raise not_named("a config")
+            raise _refusal("a config")
         paths = self._paths
-        if not paths.keys() >= set(letter.files.paths):
-            paths = find_copies(letter.files, letter.anchors)
-        move_paths(letter.config, paths)
-        self._jobs.add(letter.number, load_config(letter.config, self._secrets), letter.tree)
+        if not paths.keys() >= set(message.files.paths):
+            paths = find_copies(message.files, message.anchors)
+        move_paths(message.config, paths)
+        self._jobs.add(message.number, load_config(message.config, self._secrets), message.tree)
 
-    def _start(self, letter: messages.StartWorker) -> None:
-        if letter.name.values is None:
-            case, startup = None, self._jobs.probe(letter.name)
+    def _start(self, message: messages.StartWorker) -> None:
+        if message.name.values is None:
+            case, startup = None, self._jobs.probe(message.name)
         else:
-            case = self._jobs.case(letter.name)
-            startup = case.orders.startup(None, case.values, case.env, letter.spans_hosts)
-        self._workers[letter.worker] = (self._local.start(startup, partial(self._forward, letter.worker)), case)
+            case = self._jobs.case(message.name)
+            startup = case.orders.startup(None, case.values, case.env, message.spans_hosts)
+        self._workers[message.worker] = (self._local.start(startup, partial(self._forward, message.worker)), case)
 
-    def _tell_worker(self, letter: messages.AboutWorker) -> None:
-        if letter.worker not in self._workers:
-            raise not_named("a worker")
-        worker, case = self._workers[letter.worker]
-        match letter:
+    def _tell_worker(self, message: messages.AboutWorker) -> None:
+        if message.worker not in self._workers:
+            raise _refusal("a worker")
+        worker, case = self._workers[message.worker]
+        match message:
             case messages.JoinGroup() if case:
-                self._local.send(worker, case.join(letter.place, self._launched.store))
+                self._local.send(worker, case.join(message.place, self._launched.store))
             case messages.RunCase() if case:
-                self._local.send(worker, self._jobs.case(letter.name).task(letter.work, case))
-            case messages.Prompt():
-                self._local.send(worker, letter.message)
+                self._local.send(worker, self._jobs.case(message.name).task(message.work, case))
+            case messages.TellWorker():
+                self._local.send(worker, message.message)
             case messages.DumpStack():
                 self._local.dump_stack(worker)
             case messages.KillWorker():
                 self._local.kill(worker)
             case _:
-                raise not_named("an order")
+                raise _refusal("an order")
 
-    def _obey(self, letter: messages.HostMessage) -> None:
-        match letter:
-            case messages.Loaded():
-                self._patience_s = self._init_s + _GRACE_S
+    def _handle(self, message: messages.HostMessage) -> None:
+        match message:
+            case messages.RelayStarted():
+                self._silence_limit_s = self._init_s + _GRACE_S
             case messages.Welcome():
-                self._welcome(letter)
+                self._welcome(message)
             case messages.AddJob():
-                self._add_job(letter)
+                self._add_job(message)
             case messages.StartWorker():
-                self._start(letter)
+                self._start(message)
             case messages.AboutWorker():
-                self._tell_worker(letter)
-            case messages.Broken():
-                raise self._alone(letter.reason)
+                self._tell_worker(message)
+            case messages.RelayFailed():
+                raise self._without_leader(message.reason)
 
-    def _alone(self, cause: str) -> ClusterError:
+    def _without_leader(self, cause: str) -> ClusterError:
+        """The error for a first host that was never reached, or is lost."""
         place = f"the first host at {self._launched.address}:{self._launched.port}"
         if self._welcomed:
             return ClusterError(f"lost {place}: {cause}")
         limit = f"timeout.init={format_duration(self._init_s)}"
-        return ClusterError(f"could not join {place} within {limit}: {cause}{self.link.remark}")
+        return ClusterError(f"could not join {place} within {limit}: {cause}{self.link.rejected_note}")
 
     def serve(self) -> tuple[int, str | None]:
-        launched, interface = self._launched, interface_towards(self._launched.address)
-        self._local.interface = interface
+        """Join the launch and handle messages until the last, whose exit code and reason are returned."""
+        launched = self._launched
+        self._local.interface = interface_towards(launched.address)
+        address = own_address(self._local.interface)
         hello = messages.Hello(
             host=socket.gethostname(),
             machine=machine_id(launched.address),
             node=launched.node,
             size=launched.size,
-            address=IPv4Address(address) if (address := own_address(interface)) else None,
+            address=IPv4Address(address) if address else None,
             fingerprint=self._ours,
         )
         self.link.send(_LEADER, hello)
-        heard_at = beat_at = time.monotonic()
+        heard_at = heartbeat_at = time.monotonic()
         while True:
             try:
-                letter = self._inbox.get(timeout=BEAT_S / 2)
+                message = self._inbox.get(timeout=HEARTBEAT_S / 2)
             except queue.Empty:
-                if time.monotonic() - heard_at > self._patience_s:
-                    raise self._alone(f"nothing was heard for {format_duration(self._patience_s)}") from None
+                if time.monotonic() - heard_at > self._silence_limit_s:
+                    raise self._without_leader(
+                        f"nothing was heard for {format_duration(self._silence_limit_s)}"
+                    ) from None
             else:
                 heard_at = time.monotonic()
-                if isinstance(letter, messages.Finish):
-                    return letter.code, letter.reason
-                self._obey(letter)
-            if self._welcomed and time.monotonic() - beat_at >= BEAT_S:
-                beat_at = time.monotonic()
-                self.link.send(_LEADER, messages.Alive())
+                if isinstance(message, messages.Finish):
+                    return message.code, message.reason
+                self._handle(message)
+            if self._welcomed and time.monotonic() - heartbeat_at >= HEARTBEAT_S:
+                heartbeat_at = time.monotonic()
+                self.link.send(_LEADER, messages.Heartbeat())
 
 
 def follow(
     launched: Launched, key: bytes, local: LocalHost, configs: Sequence[Config], secrets: Mapping[str, Any]
 ) -> int:
-    """Serve until the first host has finished, and give its exit code. `configs` are those of this host's command."""
+    """Serve until the first host has finished, and return its exit code. `configs` are from this host's command."""
     follower = _Follower(launched, key, local, configs, secrets)
     try:
         code, reason = follower.serve()

@@ -20,7 +20,7 @@ from runner.results.records import Record
 from runner.units import abridged
 from runner.version import __version__
 
-_HOSTS_OWN = ("output_dir", "mlflow", "tags")  # only the first host uses these
+_FIRST_HOSTS_KEYS = ("output_dir", "mlflow", "tags")  # no other host uses these, so they may differ
 _SAME_VERSIONS = ("kernrig", "torch", "cuda", "nccl", "cupy", "triton")
 
 
@@ -34,6 +34,7 @@ class Fingerprint(Record):
 
 
 def with_paths(benchmark: dict[str, Any], change: Callable[[KeyPath, str], str]) -> dict[str, Any]:
+    """Copy a dumped benchmark with `change` applied to each of its paths, and to those of the benchmarks in it."""
     changed = change_paths(benchmark, path_keys(spec_of(benchmark["kind"])), change)
     if against := changed.get("check", {}).get("against"):
         changed = {**changed, "check": {**changed["check"], "against": with_paths(against, change)}}
@@ -49,6 +50,7 @@ def move_paths(config: dict[str, Any], moved: Mapping[str, str]) -> None:
 
 
 def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yield the dotted key and the JSON of each leaf."""
     if isinstance(data, dict) and data:
         for name, value in data.items():
             yield from _flatten(value, f"{key}.{name}".lstrip("."))
@@ -57,6 +59,7 @@ def _flatten(data: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def fingerprint(configs: Sequence[Config]) -> Fingerprint:
+    """Hash the configs and their source files, in a form that does not depend on where the files lie."""
     keys = {"the number of jobs": str(len(configs))}
     sources: dict[str, str] = {}
     paths = []
@@ -66,7 +69,7 @@ def fingerprint(configs: Sequence[Config]) -> Fingerprint:
         return "" if key == ("folder",) else Path(path).name
 
     for index, config in enumerate(configs):
-        data = {key: value for key, value in dump_config(config).items() if key not in _HOSTS_OWN}
+        data = {key: value for key, value in dump_config(config).items() if key not in _FIRST_HOSTS_KEYS}
         for benchmark in benchmarks_in(data):
             benchmark.update(with_paths(benchmark, note_path))
         hashes = hash_sources(config)
@@ -85,21 +88,27 @@ def anchors() -> list[str]:
 
 
 def find_copies(theirs: Fingerprint, their_anchors: Sequence[str]) -> dict[str, str]:
-    """Our path for each of the first host's: the same one, or else the same from the working folder."""
+    """Map the first host's paths to our copies of its files, which must have the same contents.
+
+    The map is empty where the paths are the same. Otherwise each is looked for at the same place below our own anchors.
+    """
     if not changed_sources(theirs.sources):
         return {}
-    pairs = list(zip(their_anchors, anchors(), strict=True))
+    anchor_pairs = list(zip(their_anchors, anchors(), strict=True))
 
-    def here(path: str) -> str:
-        moved = (Path(ours, Path(path).relative_to(old)) for old, ours in pairs if Path(path).is_relative_to(old))
-        return str(next(moved, path))
+    def our_path(path: str) -> str:
+        for their_anchor, our_anchor in anchor_pairs:
+            if Path(path).is_relative_to(their_anchor):
+                return str(Path(our_anchor, Path(path).relative_to(their_anchor)))
+        return path
 
-    if changed := changed_sources({here(path): digest for path, digest in theirs.sources.items()}):
+    if changed := changed_sources({our_path(path): digest for path, digest in theirs.sources.items()}):
         raise ClusterError(f"{changed[0]} is missing, or is not the same as on the first host")
-    return {path: here(path) for path in theirs.paths}
+    return {path: our_path(path) for path in theirs.paths}
 
 
 def disagreement(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    """Say how another host's work differs from ours, or return None if it does not."""
     if ours.version != theirs.version:
         return f"it has kernrig {theirs.version}, not {ours.version}"
     if theirs.keys is None or ours.keys is None:
@@ -110,6 +119,7 @@ def disagreement(ours: Fingerprint, theirs: Fingerprint) -> str | None:
 
 
 def version_disagreement(machines: Sequence[Machine]) -> str | None:
+    """Say which library differs in its version between the hosts, or return None if none does."""
     first = machines[0]
     for machine in machines[1:]:
         for name in _SAME_VERSIONS:
