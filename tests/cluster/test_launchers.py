@@ -1,12 +1,21 @@
 """Telling a launch from the environment."""
 
 import re
+import socket
 
 import pytest
 
 from runner.cli.main import COMMANDS, main
 from runner.errors import ConfigError
-from runner.launch.multinode.detect import detect_launch, expand_nodelist
+from runner.launch.multinode.detect import (
+    Launched,
+    detect_launch,
+    expand_nodelist,
+    interface_towards,
+    listening_address,
+    machine_id,
+    store_address,
+)
 
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "head", "MASTER_PORT": "29500", "LOCAL_WORLD_SIZE": "2"}
 SRUN = {
@@ -107,3 +116,21 @@ def test_every_flag_gets_past_torchruns_parser(capsys):
     assert {"-m", "--multirun", "--profile", "--json", "--failed", "-cd"} <= flags
     for flag in flags:
         assert parse_args(["--nnodes=2", "-m", "runner", flag, "a=1"]).training_script_args == [flag, "a=1"]
+
+
+def test_the_first_hosts_name_is_looked_up_until_it_resolves_and_never_again(monkeypatch):
+    lookups = []
+
+    def getaddrinfo(name, port, type):
+        lookups.append(name)
+        if len(lookups) == 1:
+            raise socket.gaierror
+        return [(socket.AF_INET, type, 0, "", ("127.0.0.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    launched = Launched(0, 2, "first.invalid", 29500, True, "kernrig.0", is_one_node=True)
+    assert interface_towards(launched.address) is None
+    address = store_address(launched)
+    assert (listening_address(address), interface_towards(address)) == ("127.0.0.1", "lo")
+    assert machine_id(address).endswith("127.0.0.1")
+    assert lookups == ["first.invalid"] * 2

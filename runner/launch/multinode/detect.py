@@ -7,6 +7,7 @@ import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -148,13 +149,18 @@ def detect_launch(environ: Mapping[str, str]) -> Launched | None:
     return None
 
 
-def _resolve(name: str) -> list[str]:
+@cache  # so that the store, the interface and the machine's id all go by one answer. A failure is not kept.
+def _look_up(name: str) -> tuple[str, ...]:
+    entries = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM)
+    return tuple(str(entry[4][0]) for entry in sorted(entries, key=lambda entry: entry[0]))
+
+
+def _resolve(name: str) -> tuple[str, ...]:
     """Look up a name's addresses, IPv4 first. A name that does not resolve yet has none."""
     try:
-        entries = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM)
+        return _look_up(name)
     except (OSError, UnicodeError):
-        return []
-    return [str(entry[4][0]) for entry in sorted(entries, key=lambda entry: entry[0])]
+        return ()
 
 
 def _socket_for(address: str) -> socket.socket:
