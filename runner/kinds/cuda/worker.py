@@ -30,7 +30,6 @@ from runner.results.records import Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.tensor_maps import L2_PROMOTIONS, MAP_BYTES, PADDINGS, SWIZZLES, TensorMap
 from runner.worker.compile import builder
-from runner.worker.compile.loader import load_kernel
 from runner.worker.compile.toolkit import Build
 from runner.worker.context import Context
 from runner.worker.device import Timed
@@ -193,7 +192,7 @@ class Kernel:
         if build.signature.has_state:
             cupy.clear_memo()  # or CuPy would keep every earlier case's variables on the device
         self._variables = build.signature.variables
-        self._module, self.raw = load_kernel(build)
+        self._module, self.raw = builder.load_kernel(build)
 
     def address_of(self, variable: str) -> int:
         return int(self._module.get_global(self._variables[variable][0]).ptr)

@@ -1,1 +1,1 @@
-"""Compiling what a benchmark names. None of it needs a GPU."""
+"""Compiling the CUDA and C++ files that a benchmark names. Start at builder.py. Compiling needs no GPU."""

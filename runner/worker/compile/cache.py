@@ -1,4 +1,7 @@
-"""Builds kept on disk. One is used again only if every file that went into it is the same, and none is shadowed."""
+"""The cache of builds on disk.
+
+A build is used again only if every file that went into it is the same, and no new file shadows one of them.
+"""
 
 import hashlib
 import json
@@ -14,10 +17,11 @@ from runner.plan.sources import CACHE_KEPT_S, cache_root, scan
 from runner.protocol import Signature
 from runner.worker.compile.toolkit import Build
 
-States = dict[str, str]  # of sets of files, so that the variants of one plan look at their headers only once
+# The digest of each set of files, so that the variants of one plan look at their headers only once.
+FileStates = dict[str, str]
 
 # What compilers and linkers read from the environment.
-_VARIABLES = (
+_COMPILER_VARIABLES = (
     "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CC", "CXX", "CPATH", "C_INCLUDE_PATH",
     "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "TORCH_CUDA_ARCH_LIST",
 )  # fmt: skip
@@ -29,51 +33,59 @@ def cache_folder() -> Path:
 
 @cache
 def _own_digest() -> str:
-    """A change to this package's code can change what it builds."""
+    """A digest of this package's code, since a change to it can change what it builds."""
     files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _candidates(files: Iterable[str], code_names: Iterable[str], searched: list[str]) -> list[str]:
+def _include_candidates(files: Iterable[str], code_includes: Iterable[str], searched: list[str]) -> list[str]:
     """Every existing file that an #include could mean. If one comes or goes, the compiler may choose another."""
-    names: set[str] = set(code_names)
-    wanted: dict[str, set[str]] = {}
+    names: set[str] = set(code_includes)
+    names_by_folder: dict[str, set[str]] = {}
     for path in files:
         scanned = scan(path)
         names |= scanned.names
         # Its own name counts too, since a macro may have named it.
         names.update(path[len(folder) :].lstrip("/") for folder in searched if path.startswith(folder))
-        wanted.setdefault(os.path.dirname(path), set()).update(scanned.quoted)
-    wanted.update(dict.fromkeys(searched, names))
-    found: list[str] = []
-    for folder, sought in wanted.items():
+        names_by_folder.setdefault(os.path.dirname(path), set()).update(scanned.quoted)
+    names_by_folder.update(dict.fromkeys(searched, names))
+    existing: list[str] = []
+    for folder, sought in names_by_folder.items():
         with suppress(OSError):
             entries = {*os.listdir(folder), "", ".", ".."}
             paths = (os.path.join(folder, name) for name in sought if name.partition("/")[0] in entries)
-            found += filter(os.path.isfile, paths)
-    return sorted(found)
+            existing += filter(os.path.isfile, paths)
+    return sorted(existing)
 
 
 class CacheEntry:
-    """The place of one build. `identity` is all that decides it, other than the contents of files."""
+    """The file in the cache for one build.
 
-    def __init__(self, identity: object, code_names: Iterable[str]) -> None:
-        described = json.dumps([identity, _own_digest(), [os.environ.get(name) for name in _VARIABLES]])
+    `identity` is all that decides the build, other than the contents of files. `code_includes` are the headers that
+    inline code names.
+    """
+
+    def __init__(self, identity: object, code_includes: Iterable[str]) -> None:
+        described = json.dumps([identity, _own_digest(), [os.environ.get(name) for name in _COMPILER_VARIABLES]])
         self._path = cache_folder() / hashlib.sha256(described.encode()).hexdigest()
-        self._code_names = sorted(code_names)
+        self._code_includes = sorted(code_includes)
         self._began_ns = time.time_ns()
 
     def _state(self, files: list[str], searched: list[str]) -> str:
-        seen = [[scan(path).digest for path in files], _candidates(files, self._code_names, searched)]
-        return hashlib.sha256(json.dumps(seen).encode()).hexdigest()
+        """A digest of what the files hold now, and of which files their #include lines could mean."""
+        contents = [scan(path).digest for path in files]
+        candidates = _include_candidates(files, self._code_includes, searched)
+        return hashlib.sha256(json.dumps([contents, candidates]).encode()).hexdigest()
 
-    def load(self, states: States) -> Build | None:
+    def load(self, states: FileStates) -> Build | None:
+        """The stored build, or None if there is none or it is out of date."""
         try:
             head, _, binary = self._path.read_bytes().partition(b"\n")
             stored = json.loads(head)
             if hashlib.sha256(binary).hexdigest() != stored["binary"]:
                 return None
-            if (key := json.dumps([stored["files"], stored["searched"], self._code_names])) not in states:
+            key = json.dumps([stored["files"], stored["searched"], self._code_includes])
+            if key not in states:
                 states[key] = self._state(stored["files"], stored["searched"])
             if states[key] != stored["state"]:
                 return None
@@ -85,7 +97,7 @@ class CacheEntry:
         return build
 
     def store(self, build: Build, files: list[str], searched: list[str]) -> None:
-        """A cache that cannot be written only costs time."""
+        """Store a build that was made from `files`. A cache that cannot be written only costs time."""
         with suppress(OSError):
             stored = {
                 "files": files,
@@ -103,7 +115,8 @@ class CacheEntry:
             os.replace(file.name, self._path)
 
 
-def forget_unused() -> None:
+def evict_unused() -> None:
+    """Delete the builds that have not been used for a long time."""
     with suppress(OSError):
         for path in cache_folder().iterdir():
             if path.stat().st_mtime < time.time() - CACHE_KEPT_S:

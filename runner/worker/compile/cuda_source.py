@@ -1,7 +1,4 @@
-"""Building CUDA C++: choosing the compiler, and reading the signature from what it gives.
-
-Which functions a host function can come to, from the references in its object files.
-"""
+"""Building a CUDA C++ kernel or host function: running NVRTC or nvcc, and reading the signature from the output."""
 
 import re
 from collections import defaultdict
@@ -13,68 +10,79 @@ from typing import Any
 from runner.errors import suggest
 from runner.protocol import CType, KernelSource, Signature
 from runner.worker.compile import nvcc, nvrtc
-from runner.worker.compile.diagnostics import cause_of, errors_in, explain, not_a_kernel, only_the_entry_fails, replaced
-from runner.worker.compile.program import SIGNATURE_KERNEL, own_code, own_macros
+from runner.worker.compile.diagnostics import macro_replaced, not_a_kernel, only_the_entry_fails
 from runner.worker.compile.ptx import Ptx, plain_name, resources
-from runner.worker.compile.signature import function_types, layouts, other_readings
-from runner.worker.compile.toolkit import Build, CompileError, CompilerOutput, NoCompiler, Rejected, find_nvcc
-
-
-def _references(path: Path) -> dict[object, set[object]]:
-    """What each symbol and each section leads to. Symbols are known by name, and sections by file and number."""
-    from elftools.elf.elffile import ELFFile
-
-    leads: dict[object, set[object]] = defaultdict(set)
-    with path.open("rb") as file:
-        elf: Any = ELFFile(file)
-        symbols = [(each.name, each["st_shndx"]) for each in elf.get_section_by_name(".symtab").iter_symbols()]
-        for name, section in symbols:
-            if name and isinstance(section, int):
-                leads[name].add((path, section))
-                leads[path, section].add(name)
-        for table in elf.iter_sections("SHT_RELA"):
-            for name, section in (symbols[each["r_info_sym"]] for each in table.iter_relocations()):
-                leads[path, table["sh_info"]].add(name or (path, section))
-    return leads
-
-
-def reached_from(root: str, objects: Sequence[Path]) -> set[str]:
-    """Each function has a section of its own. A kernel is there under its own name, as the stub that launches it."""
-    tables = list(map(_references, objects))
-    reached: set[object] = set()
-    waiting: set[object] = {root}
-    while waiting:
-        reached |= waiting
-        waiting = {target for table in tables for each in waiting for target in table.get(each, ())} - reached
-    return {each for each in reached if isinstance(each, str)}
-
+from runner.worker.compile.signature import disambiguations, function_types, layouts
+from runner.worker.compile.toolkit import Build, CompileError, CompilerOutput, Rejected, find_nvcc
+from runner.worker.compile.translation_unit import SIGNATURE_KERNEL, own_code, own_macros
 
 _COMPILERS: dict[str, Callable[[KernelSource, Path, bool], CompilerOutput]] = {
     "nvrtc": nvrtc.compile_source,
     "nvcc": nvcc.compile_source,
 }
-_FILLING = ("cudaMemcpyToSymbol", "cudaGetSymbolAddress")
 IDENTITIES: dict[str, Callable[[], object]] = {"nvrtc": nvrtc.identity, "nvcc": nvcc.identity}
+_FILL_FUNCTIONS = ("cudaMemcpyToSymbol", "cudaGetSymbolAddress")  # with which a host function can set a __constant__
 
 
 def compilers_for(source: KernelSource) -> list[str]:
-    """In the order in which they are tried."""
+    """The compilers that may build a source, in the order in which they are tried."""
     if source.compiler != "auto":
         return [source.compiler]
     return ["nvcc"] if source.host or source.is_relocatable else ["nvrtc", "nvcc"]
 
 
-def _unfilled(source: KernelSource, output: CompilerOutput, ptx: Ptx, folder: Path) -> tuple[str, ...]:
+def _references(path: Path) -> dict[object, set[object]]:
+    """What each symbol and each section of an object file refers to.
+
+    Symbols are known by name, and sections by file and number.
+    """
+    from elftools.elf.elffile import ELFFile
+
+    references: dict[object, set[object]] = defaultdict(set)
+    with path.open("rb") as file:
+        elf: Any = ELFFile(file)
+        symbols = [(symbol.name, symbol["st_shndx"]) for symbol in elf.get_section_by_name(".symtab").iter_symbols()]
+        for name, section in symbols:
+            if name and isinstance(section, int):
+                references[name].add((path, section))
+                references[path, section].add(name)
+        for table in elf.iter_sections("SHT_RELA"):
+            for relocation in table.iter_relocations():
+                name, section = symbols[relocation["r_info_sym"]]
+                references[path, table["sh_info"]].add(name or (path, section))
+    return references
+
+
+def _symbols_reached_from(root: str, objects: Sequence[Path]) -> set[str]:
+    """The symbols that a host function can come to, by the references in its object files.
+
+    Each function has a section of its own. A kernel is there under its own name, as the stub that launches it.
+    """
+    tables = list(map(_references, objects))
+    reached: set[object] = {root}
+    waiting: list[object] = [root]
+    while waiting:
+        node = waiting.pop()
+        for table in tables:
+            new = table.get(node, set()) - reached
+            reached |= new
+            waiting += new
+    return {node for node in reached if isinstance(node, str)}
+
+
+def _unfilled_constants(source: KernelSource, output: CompilerOutput, ptx: Ptx, folder: Path) -> tuple[str, ...]:
+    """The __constant__ variables that the entry would read as zeros, since nothing gives them a value."""
     kernels = [output.symbol] if output.symbol else list(ptx.functions)
     if source.host and ptx.zero_constants(ptx.code_of(kernels)):
-        reached = set(map(plain_name, reached_from("kernrig_call", sorted(folder.glob("unit*.o")))))
-        if any(name.startswith(_FILLING) for name in reached):
+        reached = set(map(plain_name, _symbols_reached_from("kernrig_call", sorted(folder.glob("unit*.o")))))
+        if any(name.startswith(_FILL_FUNCTIONS) for name in reached):
             return ()
         kernels = [name for name in kernels if plain_name(name) in reached]
     return tuple(name for name in ptx.zero_constants(ptx.code_of(kernels)) if name not in source.variables)
 
 
 def _unused_macros(compiler: str, source: KernelSource) -> tuple[str, ...]:
+    """The macros under `defines` that the user's code never mentions."""
     toolkit = nvrtc.toolkit_folders() if compiler == "nvrtc" else find_nvcc().headers
     texts = [own_code(source), source.entry, *source.options, *(value for _, value in source.defines)]
     words = set(re.findall(r"\w+", " ".join(texts))) if source.defines else set()
@@ -82,13 +90,14 @@ def _unused_macros(compiler: str, source: KernelSource) -> tuple[str, ...]:
 
 
 def _check_names(source: KernelSource, output: CompilerOutput, ptx: Ptx) -> None:
+    """Raise CompileError if the entry, a macro or a variable that the config names is not what it should be."""
     if not source.host and not (output.symbol in ptx.functions and ptx.functions[output.symbol].is_kernel):
         raise CompileError(not_a_kernel(source))
-    # The program's own test of this misses a macro that takes parameters, or that is undefined by the end.
+    # The static_assert in the translation unit misses a macro that takes parameters, or that is undefined by the end.
     redefined = {"".join(match) for match in re.findall(r'"(\w+)" redefined|redefinition of macro "(\w+)"', output.log)}
     for name, _ in source.defines:
         if name.partition("(")[0] in redefined:
-            raise CompileError(replaced(name))
+            raise CompileError(macro_replaced(name))
     for name in source.variables:
         if name not in ptx.variables:
             raise CompileError(
@@ -98,12 +107,17 @@ def _check_names(source: KernelSource, output: CompilerOutput, ptx: Ptx) -> None
 
 
 def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build, CompilerOutput]:
+    """Build a source with one compiler, in the scratch `folder`.
+
+    Structs and variables take a second compilation, whose debug information has their layout.
+    """
     try:
         output = _COMPILERS[compiler](source, folder, False)
     except Rejected as rejected:
-        for meant in other_readings(source) if only_the_entry_fails(str(rejected)) else ():
-            with suppress(Rejected):
-                return build_with(compiler, meant, folder)
+        if only_the_entry_fails(str(rejected)):
+            for meant in disambiguations(source):
+                with suppress(Rejected):
+                    return build_with(compiler, meant, folder)
         raise
     ptx = Ptx(output.ptx)
     _check_names(source, output, ptx)
@@ -126,30 +140,9 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
             name: (ptx.variables[name].symbol, ctype) for name, ctype in zip(source.variables, variables, strict=True)
         },
         has_state=bool(ptx.variables),
-        unfilled=_unfilled(source, output, ptx, folder),
+        unfilled=_unfilled_constants(source, output, ptx, folder),
         unused_macros=_unused_macros(compiler, source),
         resources=resources(output.log, output.symbol, ptx.capability) if output.symbol else {},
         limits=ptx.limits(output.symbol) if output.symbol else None,
     )
     return Build(output.binary, output.symbol, signature), output
-
-
-def give_up(source: KernelSource, failures: dict[str, Rejected | NoCompiler]) -> Exception:
-    """The one error for what each compiler said."""
-    logs = {name: str(failure) for name, failure in failures.items() if isinstance(failure, Rejected)}
-    if not logs:
-        return NoCompiler(str(next(iter(failures.values()))))
-    if "nvcc" not in logs:
-        hint = "NVRTC takes no host code and no host headers, which nvcc does"
-        cure = f"{hint}, but {failures['nvcc']}" if "nvcc" in failures else f"{hint}. Try compiler: auto"
-        message = explain(source, logs["nvrtc"])
-        return CompileError(
-            f"{message}\n{cure}" if "does not compile" in message and "\nptxas" not in message else message
-        )
-    message = explain(source, logs["nvcc"])
-    # Code that was written for NVRTC fails in nvcc for other reasons than its real fault.
-    quick = errors_in(logs.get("nvrtc", ""))
-    is_host_code = any(word in logs.get("nvrtc", "") for word in ("catastrophic", "launch", "unrecognized option"))
-    if quick and not is_host_code and "does not compile" in message and cause_of(quick[0]) not in logs["nvcc"]:
-        message += f"\nThat is from nvcc. With NVRTC, {explain(source, logs['nvrtc'])}"
-    return CompileError(message)

@@ -1,4 +1,4 @@
-"""Building a C++ or CUDA file with torch's own builder, and loading the result."""
+"""Building a torch extension from C++ or CUDA files with torch's own builder, and loading it."""
 
 import hashlib
 import importlib.util
@@ -19,18 +19,19 @@ import torch
 from runner.errors import BadValue, suggest
 from runner.plan.sources import include_folders
 from runner.protocol import ExtensionSource, Signature
-from runner.worker.compile.diagnostics import excerpt, unlinked
-from runner.worker.compile.nvcc import (
+from runner.worker.compile.diagnostics import excerpt, link_problem
+from runner.worker.compile.flags import (
     LIBRARY_OPTION,
     STUBS,
-    cuda_folders,
-    environment_folders,
+    cuda_library_folders,
+    gencode,
     library_names,
     link_flags,
-    offer_runtime,
     split_options,
+    symlink_runtime,
+    target_of,
+    with_target,
 )
-from runner.worker.compile.program import gencode, own_code, target_of, with_target
 from runner.worker.compile.signature import demangle
 from runner.worker.compile.toolkit import (
     Build,
@@ -39,8 +40,10 @@ from runner.worker.compile.toolkit import (
     NoCompiler,
     find_nvcc,
     host_compiler,
+    include_path_folders,
     version_of,
 )
+from runner.worker.compile.translation_unit import own_code
 
 _DEFAULT_NAME = "kernrig_extension"
 _MODULE = re.compile(r"\bPYBIND11_MODULE\s*\(\s*(\w+)")
@@ -52,13 +55,16 @@ _FOR_ANY_COMPILER = ("-I", "-D", "-U")
 # The builder takes its settings from the environment and loads what it built, so it gets a process of its own.
 _BUILDER = "import json, sys; from torch.utils.cpp_extension import load; load(**json.loads(sys.argv[1]))"
 
+_loaded: dict[str, Any] = {}  # by the digest of the binary: its module, or None if it only registers operators
+
 
 def _search_path() -> str:
-    """The ninja package puts its program beside Python, which need not be on the PATH."""
+    """The PATH for the builder. The ninja package puts its program beside Python, which need not be on the PATH."""
     return os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 
 
 def identity(source: ExtensionSource) -> object:
+    """What tells these compilers and this torch from others, for the key of the cache. Raises NoCompiler."""
     compilers = [version_of(host_compiler("CXX", "c++").split()[0])]
     if not shutil.which("ninja", path=_search_path()):
         raise NoCompiler("torch builds extensions with ninja. Install it with: pip install ninja")
@@ -75,8 +81,11 @@ def _bindings(source: ExtensionSource) -> tuple[list[str], list[str]]:
     return _MODULE.findall(code), _OPERATORS.findall(code)
 
 
-def _sources(source: ExtensionSource, folder: Path, bound: bool) -> list[str]:
-    """Each file under a name of its own, since the builder would make one object of a/op.cpp and b/op.cpp."""
+def _write_sources(source: ExtensionSource, folder: Path, bound: bool) -> list[str]:
+    """Write a file that includes each of the user's, with a binding for the entry if the source has none.
+
+    Each has a name of its own, since the builder would make one object of a/op.cpp and b/op.cpp.
+    """
     paths = []
     for index, path in enumerate(source.files):
         text = f'#include "{path}"\n'
@@ -91,43 +100,65 @@ def _sources(source: ExtensionSource, folder: Path, bound: bool) -> list[str]:
 
 
 def _default_target(capability: int) -> list[str]:
-    """The GPU's own, unless TORCH_CUDA_ARCH_LIST names exactly one. Containers set it to every GPU that there is."""
+    """The -gencode flags for this GPU, unless TORCH_CUDA_ARCH_LIST names exactly one architecture.
+
+    Containers set that variable to every GPU that there is.
+    """
     if not (named := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip())):
         return [gencode(target_of(capability))]
     target = named[1] + named[2]
-    return [gencode(target), *([f"-gencode=arch=compute_{target},code=compute_{target}"] if named[3] else [])]
+    flags = [gencode(target)]
+    if named[3]:
+        flags.append(f"-gencode=arch=compute_{target},code=compute_{target}")
+    return flags
 
 
 def _cuda_settings(
     source: ExtensionSource, names: list[str], folder: Path
 ) -> tuple[dict[str, str], list[str], list[str]]:
-    """The builder's variables, and the folders of CUDA's headers and libraries."""
+    """The builder's environment variables, and the folders of CUDA's headers and libraries."""
     if not source.capability:
         return {}, [], []
     nvcc = find_nvcc()
-    offer_runtime(nvcc, folder)
+    symlink_runtime(nvcc, folder)
     # The builder loads what it built, which must work with no driver too.
     loaded_from = os.pathsep.join(filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(folder / STUBS))))
-    return {"CUDA_HOME": nvcc.home, "LD_LIBRARY_PATH": loaded_from}, nvcc.headers, cuda_folders(nvcc, names, folder)
+    variables = {"CUDA_HOME": nvcc.home, "LD_LIBRARY_PATH": loaded_from}
+    return variables, nvcc.headers, cuda_library_folders(nvcc, names, folder)
+
+
+def _explain(log: str) -> str:
+    """The message for a build that failed."""
+    if undefined := re.search(r"undefined symbol: (\S+)", log):
+        log = f"undefined reference to `{demangle(undefined[1])}'"
+    if problem := link_problem(log):
+        return f"the extension does not link: {problem}"
+    return f"the extension does not compile:\n{excerpt(log.rpartition('Error building extension')[2])}"
 
 
 def build_extension(source: ExtensionSource, folder: Path) -> tuple[Build, CompilerOutput]:
+    """Build an extension into a shared library, in the scratch `folder`."""
     modules, namespaces = _bindings(source)
     name = next((module for module in modules if module != "TORCH_EXTENSION_NAME"), _DEFAULT_NAME)
     options = split_options(source.options)
     names = library_names(source.libraries, options)
     variables, headers, libraries = _cuda_settings(source, names, folder)
-    linked, copied = link_flags(names, options, libraries)
+    linked, archives = link_flags(names, options, libraries)
     if source.capability:  # the builder then adds no architecture of its own
         options = with_target(options, source.capability, _default_target(source.capability))
-    compiled = [shlex.quote(each) for each in options if not (each.startswith("-L") or LIBRARY_OPTION.fullmatch(each))]
-    spare = [shlex.quote(f"-idirafter{path}") for path in headers]
-    own = [option for option in compiled if option.lstrip("'").startswith(_FOR_ANY_COMPILER) or not source.capability]
+    options = [option for option in options if not (option.startswith("-L") or LIBRARY_OPTION.fullmatch(option))]
+    # With CUDA files the options are nvcc's, and the C++ compiler gets only those that any compiler knows.
+    host_options = [option for option in options if option.startswith(_FOR_ANY_COMPILER) or not source.capability]
+    fallback_headers = [shlex.quote(f"-idirafter{path}") for path in headers]
     settings = {
         "name": name,
-        "sources": _sources(source, folder, bound=bool(modules or namespaces)),
-        "extra_cflags": ["-O3", *own, *spare],  # the builder itself asks for no optimisation
-        "extra_cuda_cflags": ["-O3", *compiled, *(f"-Xcompiler={flag}" for flag in spare)],
+        "sources": _write_sources(source, folder, bound=bool(modules or namespaces)),
+        "extra_cflags": [
+            "-O3",
+            *map(shlex.quote, host_options),
+            *fallback_headers,
+        ],  # the builder itself asks for no optimisation
+        "extra_cuda_cflags": ["-O3", *map(shlex.quote, options), *(f"-Xcompiler={flag}" for flag in fallback_headers)],
         "extra_ldflags": [f"-L{folder}", *(shlex.quote(f"-Wl,{flag}") for flag in linked)],
         "extra_include_paths": include_folders(source),
         "build_directory": str(folder),
@@ -138,27 +169,19 @@ def build_extension(source: ExtensionSource, folder: Path) -> tuple[Build, Compi
     done = subprocess.run([sys.executable, "-c", _BUILDER, json.dumps(settings)], stdin=subprocess.DEVNULL, **run)
     if done.returncode:
         raise CompileError(_explain(done.stderr.replace(f"{folder}/", "")))
-    listed = re.findall(r"^    (.+)$", subprocess.run(["ninja", "-t", "deps"], **run).stdout, re.MULTILINE)
+    dependencies = subprocess.run(["ninja", "-t", "deps"], **run).stdout
+    listed = re.findall(r"^    (.+)$", dependencies, re.MULTILINE)
     read = [path for path in dict.fromkeys(listed) if os.path.isabs(path) and not path.startswith(f"{folder}/")]
     binary = (folder / f"{name}.so").read_bytes()
-    searched = [*include_folders(source), *environment_folders()]
-    output = CompilerOutput(binary, "", "", name, [*read, *copied] if read else None, searched)
+    searched = [*include_folders(source), *include_path_folders()]
+    output = CompilerOutput(
+        binary, ptx="", log="", symbol=name, read=[*read, *archives] if read else None, searched=searched
+    )
     return Build(binary, name, Signature(compiler="nvcc" if source.capability else "c++")), output
 
 
-def _explain(log: str) -> str:
-    if undefined := re.search(r"undefined symbol: (\S+)", log):
-        log = f"undefined reference to `{demangle(undefined[1])}'"
-    if problem := unlinked(log):
-        return f"the extension does not link: {problem}"
-    return f"the extension does not compile:\n{excerpt(log.rpartition('Error building extension')[2])}"
-
-
-_loaded: dict[str, Any] = {}
-
-
 def _load(source: ExtensionSource, build: Build) -> list[Any]:
-    """The module, and the namespaces of torch.ops, in which its functions are."""
+    """Load an extension once, and give the module and the namespaces of torch.ops in which its functions are."""
     modules, namespaces = _bindings(source)
     digest = hashlib.sha256(build.binary).hexdigest()
     if digest not in _loaded:
@@ -178,6 +201,7 @@ def _load(source: ExtensionSource, build: Build) -> list[Any]:
 
 
 def load_function(source: ExtensionSource, build: Build) -> Any:
+    """Load an extension, and give the function that is its entry."""
     owners = _load(source, build)
     for owner in owners:
         if hasattr(owner, source.entry):

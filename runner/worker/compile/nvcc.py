@@ -1,31 +1,23 @@
-"""Compiling with nvcc: a kernel into a cubin, and a host function into a shared library.
-
-The libraries that a host function or an extension links, and the linker's flags for them.
-
-The translation units of a source. Its files are one unit, unless -rdc=true asks for them to be linked.
-"""
+"""Compiling with nvcc: a kernel into a cubin, and a host function into a shared library."""
 
 import os
 import re
 import shlex
 import subprocess
 import sysconfig
-from collections.abc import Sequence
 from pathlib import Path
 
-from runner.plan.sources import include_folders, locate, scan_text
+from runner.plan.sources import include_folders, scan_text
 from runner.protocol import KernelSource
-from runner.worker.compile.program import (
-    GLOBALS_LINES,
-    LAUNCHER_HEADER,
-    entry_address,
+from runner.worker.compile.flags import (
+    LIBRARY_OPTION,
+    cuda_library_folders,
     has_option,
-    own_code,
-    prepare_options,
-    program_text,
-    signature_kernel,
+    library_names,
+    link_flags,
+    split_options,
+    symlink_runtime,
     target_of,
-    types_kernel,
     with_target,
 )
 from runner.worker.compile.signature import overloads
@@ -34,92 +26,23 @@ from runner.worker.compile.toolkit import (
     CompilerOutput,
     Nvcc,
     Rejected,
-    find_library,
     find_nvcc,
     host_compiler,
+    include_path_folders,
     version_of,
 )
-
-LIBRARY_OPTION = re.compile(r"-l(?!ineinfo|to)\w+")
-STUBS = "stubs"  # the name of a folder whose libraries are only for linking
-_STUB_LIBRARY_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
-
-
-def library_names(libraries: Sequence[str], options: Sequence[str]) -> list[str]:
-    return [*libraries, *(option[2:] for option in options if LIBRARY_OPTION.fullmatch(option))]
-
-
-def link_flags(names: Sequence[str], options: Sequence[str], folders: list[str]) -> tuple[list[str], list[str]]:
-    """The linker's flags for these libraries, and the files whose code they copy into the result."""
-    folders = [*(option[2:] for option in options if option.startswith("-L")), *folders]
-    flags, copied = [], []
-    for name in names:
-        if not (path := find_library(name, folders)):
-            flags.append(f"-l{name}")
-            continue
-        flags.append(path)
-        if path.endswith(".a"):
-            copied.append(path)
-        elif Path(path).parent.name != STUBS:
-            flags.append(f"-rpath={Path(path).parent}")
-    return flags, copied
-
-
-def offer_runtime(nvcc: Nvcc, folder: Path) -> None:
-    """Lets -lcudart find the shared runtime in `folder`."""
-    if (runtime := find_library("cudart", nvcc.libraries)) and not (folder / "libcudart.so").exists():
-        (folder / "libcudart.so").symlink_to(runtime)
-
-
-def _write_driver_stub(nvcc: Nvcc, folder: Path) -> None:
-    """A libcuda with every function that the toolkit's headers declare. The real one is loaded in its place."""
-    headers = filter(None, (locate(name, nvcc.headers) for name in ("cuda.h", "cudaProfiler.h")))
-    names = {name for path in headers for name in re.findall(r"\bcu[A-Z]\w+", Path(path).read_text(errors="replace"))}
-    lines = [f"int kernrig_stub() {{ return {_STUB_LIBRARY_ERROR}; }}"]
-    for name in sorted({f"{name}{suffix}" for name in names for suffix in ("", "_ptds", "_ptsz")}):
-        lines.append(f'int {name}() __attribute__((alias("kernrig_stub")));')
-    folder.mkdir(exist_ok=True)
-    compiler = host_compiler("CXX", "c++").split()
-    command = [*compiler, "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
-    done = subprocess.run(command, input="\n".join(lines), cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise CompileError(f"cannot make a stub of the driver's library to link against: {done.stderr}")
-
-
-def cuda_folders(nvcc: Nvcc, names: Sequence[str], folder: Path) -> list[str]:
-    """Where CUDA's libraries are. Not every toolkit has a stub of the driver's, so that is made in `folder`."""
-    if "cuda" not in names:
-        return nvcc.libraries
-    _write_driver_stub(nvcc, folder / STUBS)
-    return [str(folder / STUBS), *nvcc.libraries]
-
+from runner.worker.compile.translation_unit import (
+    GLOBALS_LINES,
+    LAUNCHER_HEADER,
+    entry_address,
+    own_code,
+    prepare_options,
+    signature_kernel,
+    types_kernel,
+    unit_text,
+)
 
 _HEADER_SUFFIXES = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl")
-
-
-def units_of(source: KernelSource) -> list[KernelSource]:
-    """The one that has the entry comes first. A header among the files is included before each file after it."""
-    if not source.is_relocatable:
-        return [source]
-    headers: list[str] = []
-    units: list[list[str]] = []
-    for path in source.files:
-        if path.endswith(_HEADER_SUFFIXES):
-            headers.append(path)
-        else:
-            units.append([*headers, path])
-    if len(units) < 2:
-        return [source]
-    units[-1] += [path for path in headers if path not in units[-1]]
-    name = re.escape(source.entry.partition("<")[0].rpartition("::")[2].strip())
-
-    def claim(unit: KernelSource) -> tuple[bool, bool]:
-        """Whether it defines the entry, and whether it names it at all, as a declaration or a macro does."""
-        return bool(overloads(unit)), bool(re.search(rf"\b{name}\b", own_code(unit)))
-
-    return sorted((source.model_copy(update={"files": tuple(files)}) for files in units[::-1]), key=claim, reverse=True)
-
-
 _ENTRY_VARIABLE = "kernrig_entry"
 _ENTERED_FILE = re.compile(rb'^# 1 "((?:[^"\\]|\\.)*)" 1', re.MULTILINE)
 _UNDECLARED = re.compile(r'identifier "(u?int(8|16|32|64|ptr)_t|(FLT|DBL|U?INT\d*)_[A-Z]+)" is undefined')
@@ -128,24 +51,13 @@ _HOST_FLAGS = "-fPIC,-fvisibility=hidden,-fno-gnu-unique,-ffunction-sections,-fd
 
 
 def identity() -> object:
+    """What tells this nvcc and its host compiler from others, for the key of the cache."""
     nvcc = find_nvcc()
     return [nvcc, version_of(nvcc.path), version_of(host_compiler("NVCC_CCBIN", "g++"))]
 
 
-def split_options(options: Sequence[str]) -> list[str]:
-    """One item may be a flag with its value, such as `-Xptxas -O2`. A path or a macro keeps its spaces."""
-    try:
-        return [word for item in options for word in ([item] if item[:2] in ("-I", "-L", "-D") else shlex.split(item))]
-    except ValueError as error:
-        raise CompileError(f"`options` cannot be split into words: {error}") from None
-
-
-def environment_folders() -> list[str]:
-    return [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH") for folder in os.getenv(name, "").split(":") if folder]
-
-
 def _torch_folders(source: KernelSource) -> list[str]:
-    """A kernel can be taken from a file that was written as a torch extension."""
+    """torch's include folders, if the source needs them. A kernel can be taken from a file of a torch extension."""
     names = scan_text(own_code(source).encode()).names
     if not any(name.startswith(("torch/", "ATen/", "c10/", "pybind11/")) for name in names):
         return []
@@ -155,6 +67,7 @@ def _torch_folders(source: KernelSource) -> list[str]:
 
 
 def _ending(source: KernelSource, for_types: bool) -> str:
+    """The lines after the user's code, which instantiate the entry and export what Python calls."""
     lines = []
     if source.host:
         # Called by name, so that the compiler refuses a kernel, which would otherwise run with no launch.
@@ -181,6 +94,7 @@ def _ending(source: KernelSource, for_types: bool) -> str:
 
 
 def _defaults(options: list[str], nvcc: Nvcc, torch_folders: list[str]) -> list[str]:
+    """The flags that kernrig adds where the user's options do not say otherwise."""
     defaults = ["--expt-relaxed-constexpr", "--extended-lambda", "-Xptxas", "-v"]
     if not has_option(options, "-std", "--std"):
         defaults.append("-std=c++20" if torch_folders else "-std=c++17")
@@ -192,38 +106,73 @@ def _defaults(options: list[str], nvcc: Nvcc, torch_folders: list[str]) -> list[
     return [*defaults, *(f"-Xcompiler=-idirafter{shlex.quote(path)}" for path in (*nvcc.headers, *torch_folders))]
 
 
-def _library_flags(source: KernelSource, options: list[str], nvcc: Nvcc, folder: Path) -> tuple[list[str], list[str]]:
-    """What the entry does not reach is dropped, so main() and what only it needs do not have to link.
+def _shared_library_flags(
+    source: KernelSource, options: list[str], nvcc: Nvcc, folder: Path
+) -> tuple[list[str], list[str]]:
+    """The flags for a host function, and the static libraries that they link.
 
-    The runtime is the shared one, which is torch's too.
+    What the entry does not reach is dropped, so main() and what only it needs do not have to link. The runtime is the
+    shared one, which is torch's too.
     """
     names = library_names(source.libraries, options)
-    libraries, copied = link_flags([*names, "cudart"], options, cuda_folders(nvcc, names, folder))
+    libraries, archives = link_flags([*names, "cudart"], options, cuda_library_folders(nvcc, names, folder))
     wrapped = re.findall(r"^KERNRIG_WATCH\w*\((\w+)\)", Path(LAUNCHER_HEADER).read_text(), re.MULTILINE)
     linker = ["--gc-sections", "--no-undefined", *(f"--wrap={name}" for name in (*wrapped, "exit")), *libraries]
-    flags = ["-shared", f"-Xcompiler={_HOST_FLAGS}", "-cudart=none", *(f"-Xlinker={shlex.quote(x)}" for x in linker)]
-    if source.is_relocatable:  # nvcc links device code only with a runtime named
-        offer_runtime(nvcc, folder)
-        flags[flags.index("-cudart=none")] = "-cudart=shared"
-        flags += copied  # they may hold device code too
+    runtime = "shared" if source.is_relocatable else "none"  # nvcc links device code only with a runtime named
+    flags = ["-shared", f"-Xcompiler={_HOST_FLAGS}", f"-cudart={runtime}"]
+    flags += [f"-Xlinker={shlex.quote(flag)}" for flag in linker]
+    if source.is_relocatable:
+        symlink_runtime(nvcc, folder)
+        flags += archives  # they may hold device code too
     flags += [f"-L{path}" for path in (folder, *nvcc.libraries)]
-    return [*flags, *(["-DKERNRIG_CUBLAS"] if "cublas" in source.libraries else [])], copied
+    if "cublas" in source.libraries:
+        flags.append("-DKERNRIG_CUBLAS")
+    return flags, archives
 
 
 def _cubin_flags(source: KernelSource, options: list[str], nvcc: Nvcc) -> tuple[list[str], list[str]]:
     """The flags for a kernel, and the static libraries whose device code they link."""
     if not source.is_relocatable:
         return ["-cubin"], []
-    _, copied = link_flags(library_names(source.libraries, options), options, nvcc.libraries)
-    return ["-dlink", "-cubin", "-Xnvlink", "-v", *copied, *(f"-L{path}" for path in nvcc.libraries)], copied
+    _, archives = link_flags(library_names(source.libraries, options), options, nvcc.libraries)
+    return ["-dlink", "-cubin", "-Xnvlink", "-v", *archives, *(f"-L{path}" for path in nvcc.libraries)], archives
+
+
+def _split_into_units(source: KernelSource) -> list[KernelSource]:
+    """Split a source into translation units, with the one that has the entry first.
+
+    Its files are one unit, unless -rdc=true asks for them to be linked. Then a header among the files is included
+    before each file after it.
+    """
+    if not source.is_relocatable:
+        return [source]
+    headers: list[str] = []
+    units: list[list[str]] = []
+    for path in source.files:
+        if path.endswith(_HEADER_SUFFIXES):
+            headers.append(path)
+        else:
+            units.append([*headers, path])
+    if len(units) < 2:
+        return [source]
+    units[-1] += [path for path in headers if path not in units[-1]]
+    name = re.escape(source.entry.partition("<")[0].rpartition("::")[2].strip())
+
+    def has_entry(unit: KernelSource) -> tuple[bool, bool]:
+        """Whether it defines the entry, and whether it names it at all, as a declaration or a macro does."""
+        return bool(overloads(unit)), bool(re.search(rf"\b{name}\b", own_code(unit)))
+
+    sources = [source.model_copy(update={"files": tuple(files)}) for files in reversed(units)]
+    return sorted(sources, key=has_entry, reverse=True)
 
 
 def _write_units(source: KernelSource, nvcc: Nvcc, folder: Path, for_types: bool) -> list[Path]:
-    first, *others = units_of(source)
-    texts = [program_text(first, _ending(source, for_types), nvcc.headers)]
+    """Write each translation unit to a .cu file in `folder`."""
+    first, *others = _split_into_units(source)
+    texts = [unit_text(first, _ending(source, for_types), nvcc.headers)]
     if not for_types:
         for index, unit in enumerate(others):  # each file may have a main() of its own, and none is run
-            text = program_text(unit.model_copy(update={"host": False}), "", nvcc.headers)
+            text = unit_text(unit.model_copy(update={"host": False}), "", nvcc.headers)
             texts.append(f"#define main(...) kernrig_main_{index}(__VA_ARGS__)\n".encode() + text)
     paths = [folder / f"unit{index}.cu" for index in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
@@ -231,32 +180,38 @@ def _write_units(source: KernelSource, nvcc: Nvcc, folder: Path, for_types: bool
     return paths
 
 
-def _files_read(folder: Path, home: str) -> list[str]:
-    """The preprocessor marks each file that it enters. There is a pass for the GPU, and maybe one for the host."""
+def _files_read(folder: Path, cwd: str) -> list[str]:
+    """The files that went into a build, from the mark that the preprocessor leaves as it enters each.
+
+    There is a pass for the GPU, and maybe one for the host.
+    """
     marked = {name for path in folder.glob("*.ii") for name in _ENTERED_FILE.findall(path.read_bytes())}
     names = (os.fsdecode(name.decode("unicode_escape").encode("latin-1")) for name in marked)
-    paths = (os.path.join(home, name) for name in names if not name.startswith("<"))
+    paths = (os.path.join(cwd, name) for name in names if not name.startswith("<"))
     return sorted(path for path in paths if not path.startswith(f"{folder}/"))
 
 
 def compile_source(source: KernelSource, folder: Path, for_types: bool = False) -> CompilerOutput:
-    """`for_types` gives a cubin that is only good for its debug information."""
-    nvcc, torch_folders, home = find_nvcc(), _torch_folders(source), source.folder or str(folder)
+    """Compile a source. With `for_types` the result is a cubin that is only good for its debug information."""
+    nvcc = find_nvcc()
+    torch_folders = _torch_folders(source)
+    cwd = source.folder or str(folder)
     options = split_options(prepare_options(source, nvcc.headers, folder))
     options = with_target(options, source.capability, [f"-arch=sm_{target_of(source.capability)}"])
-    copied: list[str] = []
+    archives: list[str] = []
     if for_types:
         flags = ["-cubin"] if has_option(options, "-G", "--device-debug") else ["-cubin", "-G"]
     elif source.host:
-        flags, copied = _library_flags(source, options, nvcc, folder)
+        flags, archives = _shared_library_flags(source, options, nvcc, folder)
     else:
-        flags, copied = _cubin_flags(source, options, nvcc)
+        flags, archives = _cubin_flags(source, options, nvcc)
     options = [option for option in options if not LIBRARY_OPTION.fullmatch(option)]
-    units, result = _write_units(source, nvcc, folder, for_types), folder / "result"
+    units = _write_units(source, nvcc, folder, for_types)
+    result = folder / "result"
     flags += [*options, *_defaults(options, nvcc, torch_folders), "--keep", f"--keep-dir={folder}"]
     done = subprocess.run(
         [nvcc.path, *units, *flags, "-o", result],
-        cwd=home,
+        cwd=cwd,
         env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -269,12 +224,12 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
             with_headers = source.model_copy(update={"options": (*source.options, _USUAL_HEADERS)})
             return compile_source(with_headers, folder, for_types)
         raise Rejected(log if log.strip() else f"nvcc printed nothing, and ended with the status {done.returncode}")
-    kept = [max(folder.glob(f"{unit.stem}.*ptx"), default=None) for unit in units]
-    if None in kept or not result.exists():
+    ptx_files = [max(folder.glob(f"{unit.stem}.*ptx"), default=None) for unit in units]
+    if None in ptx_files or not result.exists():
         raise CompileError("the options give no machine code. Name a real architecture such as -arch=sm_90, or none")
-    ptx = "\n".join(path.read_text(errors="replace") for path in kept if path)
+    ptx = "\n".join(path.read_text(errors="replace") for path in ptx_files if path)
     symbol = re.search(rf"\b{_ENTRY_VARIABLE} = (?:generic\()?([\w$]+)", ptx)
-    named = [path for option in options if os.path.isfile(path := os.path.join(home, option))]
-    read = [*source.files, *_files_read(folder, home), *copied, *named]
-    searched = [*include_folders(source), *environment_folders(), *nvcc.headers, *torch_folders]
+    named = filter(os.path.isfile, (os.path.join(cwd, option) for option in options))  # such as an object file
+    read = [*source.files, *_files_read(folder, cwd), *archives, *named]
+    searched = [*include_folders(source), *include_path_folders(), *nvcc.headers, *torch_folders]
     return CompilerOutput(result.read_bytes(), ptx, log, symbol and symbol[1], list(dict.fromkeys(read)), searched)

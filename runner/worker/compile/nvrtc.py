@@ -11,16 +11,15 @@ from typing import Any
 
 from runner.plan.sources import include_folders, included_files, own_files, scan, scan_text
 from runner.protocol import KernelSource
-from runner.worker.compile.program import (
-    entry_address,
-    has_option,
-    prepare_options,
-    program_text,
-    signature_kernel,
-    target_of,
-    types_kernel,
-)
+from runner.worker.compile.flags import has_option, target_of
 from runner.worker.compile.toolkit import CompileError, CompilerOutput, NoCompiler, Rejected, headers_for, install_cure
+from runner.worker.compile.translation_unit import (
+    entry_address,
+    prepare_options,
+    signature_kernel,
+    types_kernel,
+    unit_text,
+)
 
 # From then on NVRTC caches through the driver. That starts CUDA, and a hit has no report of registers.
 _FIRST_WITH_CACHE = (12, 9)
@@ -39,16 +38,18 @@ def nvrtc_version() -> tuple[int, int]:
 
 @cache
 def toolkit_folders() -> list[str]:
-    """The copies of CUB, Thrust and libcu++ that CuPy carries, and CUDA's headers."""
+    """NVRTC's include folders: the copies of CUB, Thrust and libcu++ that CuPy carries, and CUDA's headers."""
     folders = []
     if (cupy := importlib.util.find_spec("cupy")) and cupy.origin:
-        own = Path(cupy.origin).parent / "_core" / "include"
-        folders += [*(own / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")), own]
+        include = Path(cupy.origin).parent / "_core" / "include"
+        folders = [include / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
+        folders.append(include)
     return [*(str(folder) for folder in folders if folder.is_dir()), *headers_for(nvrtc_version())]
 
 
 @cache
 def identity() -> object:
+    """What tells this NVRTC from another, for the key of the cache."""
     version = nvrtc_version()
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -58,6 +59,7 @@ def identity() -> object:
 
 
 def _defaults(options: list[str], capability: int) -> list[str]:
+    """The flags that kernrig adds where the user's options do not say otherwise."""
     defaults = ["--ptxas-options=-v", *(f"-I{folder}" for folder in toolkit_folders())]
     if not has_option(options, "-arch", "--gpu-architecture"):
         defaults.append(f"-arch=sm_{target_of(capability)}")
@@ -71,6 +73,7 @@ def _defaults(options: list[str], capability: int) -> list[str]:
 
 
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    """Read one of a program's outputs, through NVRTC's pair of functions for its size and its bytes."""
     buffer = bytearray(get_size(program)[1])
     if buffer:
         get(program, buffer)
@@ -78,7 +81,10 @@ def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
 
 
 def _files_read(source: KernelSource, text: bytes, searched: list[str]) -> list[str] | None:
-    """NVRTC does not tell which files it read, so they are found by reading, where that can find them all."""
+    """The files that went into a build, or None where following the #include lines cannot find them all.
+
+    NVRTC does not tell which files it read.
+    """
     computed = scan_text(source.code.encode()).computed or any(scan(path).computed for path in own_files(source))
     if computed or has_option(source.options, "-include", "--pre-include"):
         return None
@@ -86,11 +92,11 @@ def _files_read(source: KernelSource, text: bytes, searched: list[str]) -> list[
 
 
 def compile_source(source: KernelSource, folder: Path, for_types: bool = False) -> CompilerOutput:
-    """`for_types` gives a cubin that is only good for its debug information."""
+    """Compile a kernel into a cubin. With `for_types` the cubin is only good for its debug information."""
     toolkit = toolkit_folders()
     from cuda.bindings import nvrtc
 
-    text = program_text(source, types_kernel(source) if for_types else "", toolkit)
+    text = unit_text(source, types_kernel(source) if for_types else "", toolkit)
     options = prepare_options(source, toolkit, folder)
     flags = [flag.encode() for flag in (*options, *_defaults(options, source.capability))]
     if for_types and not has_option(options, "-G", "--device-debug"):

@@ -19,7 +19,7 @@ _HIDDEN_SCOPE = re.compile(r"(\(anonymous namespace\)|_INTERNAL_\w+)::")
 
 
 def plain_name(symbol: str) -> str:
-    """As the source has it. What is static is mangled one way for the host and another for the GPU."""
+    """A symbol's name as the source has it. What is static is mangled one way for the host and another for the GPU."""
     return _HIDDEN_SCOPE.sub("", demangle(symbol))
 
 
@@ -30,15 +30,20 @@ class Function(NamedTuple):
 
 
 class Variable(NamedTuple):
+    """A __constant__ or __device__ variable."""
+
     symbol: str
     is_constant: bool
     has_value: bool
 
 
 class Ptx:
+    """The functions and the variables of a PTX module."""
+
     def __init__(self, text: str) -> None:
         self._text = text = re.sub(r"//.*", "", text)
-        self.capability = int(target[1]) if (target := re.search(r"\.target\s+sm_(\d+)", text)) else 0
+        target = re.search(r"\.target\s+sm_(\d+)", text)
+        self.capability = int(target[1]) if target else 0
         self.functions = {
             name: Function(kind == "entry", head, body) for kind, name, head, body in _FUNCTION.findall(text)
         }
@@ -51,7 +56,7 @@ class Ptx:
     def code_of(self, symbols: list[str]) -> str:
         """The bodies of these functions, and of all that they call."""
         reached = list(symbols)
-        for name in reached:  # which grows
+        for name in reached:  # the list grows as it is walked
             mentioned = set(re.findall(_NAME, self.functions[name].body)) & self.functions.keys()
             reached += sorted(mentioned - set(reached))
         return "".join(self.functions[name].body for name in reached)
@@ -75,7 +80,8 @@ class Ptx:
                 return True
             following = [index + 1]
             if branch := re.search(rf"\bbra(?:\.uni)?\s+({_NAME})", step):
-                following = [labels[branch[1]], *(following if step.startswith("@") else [])]
+                is_predicated = step.startswith("@")
+                following = [labels[branch[1]], index + 1] if is_predicated else [labels[branch[1]]]
             called = set(re.findall(_NAME, step)) & self.functions.keys() if step.startswith("call") else set()
             returns = all(self.can_avoid_traps(name, (*callers, symbol)) for name in called - {symbol, *callers})
             if returns and not any(map(is_trap, following)):
@@ -92,11 +98,12 @@ class Ptx:
         ]
 
     def limits(self, symbol: str) -> Limits:
+        """What a kernel's directives and code demand of its launch."""
         head, code = self.functions[symbol].head, self.code_of([symbol])
 
         def numbers(directive: str) -> list[int]:
-            found = re.search(rf"\.{directive}\s+([\d, ]+)", head)
-            return [int(number) for number in found[1].split(",")] if found else []
+            listed = re.search(rf"\.{directive}\s+([\d, ]+)", head)
+            return [int(number) for number in listed[1].split(",")] if listed else []
 
         cluster, threads = numbers("reqnctapercluster"), numbers("maxntid")
         x, y, z = [*cluster, 1, 1, 1][:3]
@@ -115,7 +122,10 @@ class Ptx:
 
 
 def resources(log: str, symbol: str, capability: int) -> dict[str, int]:
-    """From the report of `ptxas -v`, or from nvlink's, which also counts what the kernel calls in other units."""
+    """A kernel's registers, shared memory and local memory, from the compiler's log.
+
+    They are in the report of `ptxas -v`, or in nvlink's, which also counts what the kernel calls in other units.
+    """
     used = r"used (\d+) registers.*?(\d+) stack, (\d+) bytes smem"
     if linked := re.search(rf"properties for '{re.escape(symbol)}':\nnvlink info\s*: {used}", log):
         registers, stack_bytes, shared_bytes = map(int, linked.groups())
@@ -128,8 +138,8 @@ def resources(log: str, symbol: str, capability: int) -> dict[str, int]:
     report = re.search(rf"entry function '{re.escape(symbol)}'.*?Used \d+ registers[^\n]*", log, re.DOTALL)
 
     def amount(*units: str) -> int:
-        found = re.findall(rf"(\d+) (?:{'|'.join(units)})", report[0]) if report else []
-        return max(map(int, found), default=0)
+        amounts = re.findall(rf"(\d+) (?:{'|'.join(units)})", report[0]) if report else []
+        return max(map(int, amounts), default=0)
 
     return {
         "registers": amount("registers"),

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from runner.protocol import KernelSource
-from runner.worker.compile.builder import build
-from runner.worker.compile.loader import load_kernel
+from runner.worker.compile.builder import build, load_kernel
 from runner.worker.timing.gpu import GATE_TIMEOUT_S, TimerError
 
 GATE_KERNEL = "kernrig_gate"

@@ -10,8 +10,7 @@ from runner.dtypes import parse_dtype
 from runner.errors import BadValue
 from runner.kinds.cuda.spec import kernel_source
 from runner.protocol import KernelSource
-from runner.worker.compile import cuda_source as building
-from runner.worker.compile import nvrtc, signature, toolkit
+from runner.worker.compile import cuda_source, nvrtc, signature, toolkit
 from runner.worker.compile.builder import build, signature_of
 from runner.worker.compile.toolkit import NoCompiler
 from runner.worker.timing.launch_gate import gate_source
@@ -225,7 +224,7 @@ def test_without_nvcc_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setattr(toolkit, "_packages", lambda *_: [])
     for name in ("CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setitem(building.IDENTITIES, "nvcc", toolkit.find_nvcc.__wrapped__)
+    monkeypatch.setitem(cuda_source.IDENTITIES, "nvcc", toolkit.find_nvcc.__wrapped__)
     assert "pip install 'kernrig[nvcc]'" in signature_of(source("#include <cmath>\n" + KERNEL)).error
     assert "pip install 'kernrig[nvcc]'" in signature_of(source("void f() {}", **HOST)).missing
 
@@ -341,7 +340,9 @@ def test_relocatable_files_are_units_of_their_own(tmp_path, order, keys):
 
 
 def test_the_alignment_of_each_vector_type_is_the_compilers():
-    names = [f"{lane}{count}" for lane in signature._LANES if lane[0] != "_" for count in range(1, 5)]
+    names = [
+        f"{element}{count}" for element in signature._VECTOR_ELEMENTS if element[0] != "_" for count in range(1, 5)
+    ]
     names += ["__half2", "__nv_bfloat162", "double4_32a"]
     checks = "".join(f'static_assert(alignof({name}) == {signature._vector(name)[1]}, "{name}");' for name in names)
     assert signature_of(source(f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n{checks}{KERNEL}")).error is None

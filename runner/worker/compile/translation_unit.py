@@ -1,7 +1,4 @@
-"""The text that is compiled: the user's files, unchanged, between a few lines that ask the compiler about them.
-
-The architecture that code is compiled for, and nvcc's flags for it.
-"""
+"""The text that is compiled: the user's files, unchanged, between a few lines that ask the compiler about them."""
 
 import os
 import re
@@ -13,12 +10,15 @@ from runner.plan.sources import include_folders, locate, own_files, scan_text
 from runner.protocol import KernelSource, Source
 
 # The compiler's messages about these lines carry these names in place of a file's.
-ENTRY_LINES, GLOBALS_LINES = "kernrig-entry", "kernrig-globals"
-SIGNATURE_KERNEL, TYPES_KERNEL = "kernrig_signature", "kernrig_types"
-REPLACED = "kernrig finds another value in"
+ENTRY_LINES = "kernrig-entry"
+GLOBALS_LINES = "kernrig-globals"
+
+SIGNATURE_KERNEL = "kernrig_signature"
+TYPES_KERNEL = "kernrig_types"
+REPLACED = "kernrig finds another value in"  # how a static_assert shows a redefined macro in the compiler's log
 LAUNCHER_HEADER = str(Path(__file__).with_name("launcher.h"))
 
-_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "__nv_fp8": "cuda_fp8.h"}
+_TYPE_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "__nv_fp8": "cuda_fp8.h"}
 _CONDITION = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif)\w*((?:[^\n/\\]|\\\r?\n)*)", re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _MACROS_ON = "kernrig_macros_are_on"
@@ -57,6 +57,7 @@ constexpr __host__ __device__ bool kernrig_same(const char* kernrig_a, const cha
 
 
 def entry_address(source: KernelSource) -> str:
+    """The C++ expression for the entry's address, with a cast where one of several overloads is meant."""
     if source.parameters is None:
         return f"&{source.entry}"
     returns = f"kernrig_returned<kernrig_caller, void({source.parameters})>::type" if source.host else "void"
@@ -77,25 +78,30 @@ def types_kernel(source: KernelSource) -> str:
 
 
 @cache
-def _tested_in(folder: str) -> frozenset[str]:
+def _macros_tested_in(folder: str) -> frozenset[str]:
+    """Every name in an #if, #ifdef or #elif of the headers under a folder."""
     names: set[bytes] = set()
     for parent, _, files in os.walk(folder):
         for name in files:
             if os.path.isfile(path := os.path.join(parent, name)):
-                names.update(re.findall(rb"\w+", b" ".join(_CONDITION.findall(Path(path).read_bytes()))))
+                conditions = _CONDITION.findall(Path(path).read_bytes())
+                names.update(re.findall(rb"\w+", b" ".join(conditions)))
     return frozenset(name.decode() for name in names)
 
 
 def _is_for_headers(name: str, toolkit: Sequence[str]) -> bool:
     """Whether a macro is a setting of the compiler's headers, such as NDEBUG, and not only the user's own."""
-    outer = [folder for folder in toolkit if not any(folder.startswith(f"{other}/") for other in toolkit)]
-    return name.startswith("_") or name == "NDEBUG" or any(name in _tested_in(folder) for folder in outer)
+    if name.startswith("_") or name == "NDEBUG":
+        return True
+    outermost = [folder for folder in toolkit if not any(folder.startswith(f"{other}/") for other in toolkit)]
+    return any(name in _macros_tested_in(folder) for folder in outermost)
 
 
 def own_code(source: Source) -> str:
-    """All of the user's files, without comments."""
+    """The text of all of the user's files, without comments."""
+    inline = source.code if isinstance(source, KernelSource) else ""
     files = [Path(path).read_text(errors="replace") for path in own_files(source)]
-    return _COMMENT.sub("", "\n".join([source.code if isinstance(source, KernelSource) else "", *files]))
+    return _COMMENT.sub("", "\n".join([inline, *files]))
 
 
 def own_macros(source: KernelSource, toolkit: Sequence[str]) -> dict[str, str]:
@@ -107,8 +113,8 @@ def own_macros(source: KernelSource, toolkit: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _write_shields(source: KernelSource, macros: dict[str, str], toolkit: Sequence[str], folder: Path) -> None:
-    """Stand-ins for the compiler's headers, which include the real ones with the user's macros set aside.
+def _write_header_wrappers(source: KernelSource, macros: dict[str, str], toolkit: Sequence[str], folder: Path) -> None:
+    """Write wrappers for the compiler's headers, which include the real ones with the user's macros set aside.
 
     Those headers use names such as T and BLOCK_THREADS themselves. NVRTC has no push_macro, so each is defined anew.
     """
@@ -124,18 +130,23 @@ def _write_shields(source: KernelSource, macros: dict[str, str], toolkit: Sequen
             (folder / name).write_text(f"#ifdef {_MACROS_ON}\n{off}{include}{on}#else\n{include}#endif\n")
 
 
-def _still_as_given(source: KernelSource) -> str:
-    """Fails to compile if the source has replaced a macro. Compilers only warn of that, if they say anything."""
+def _macro_assertions(source: KernelSource) -> str:
+    """Lines that fail to compile if the source has replaced a macro. Compilers only warn of that, at most."""
     lines = []
     for index, (name, value) in enumerate(source.defines):
         if name.isidentifier() and len(value) < _LONGEST_COMPARED:
             same = f"kernrig_same(kernrig_text({name}), kernrig_text(kernrig_given_{index}))"
-            lines += [f"#define kernrig_given_{index} {' '.join(value.splitlines())}", f"#ifdef {name}"]
-            lines += [f'static_assert({same}, "{REPLACED} {name}");', "#endif"]
+            lines += [
+                f"#define kernrig_given_{index} {' '.join(value.splitlines())}",
+                f"#ifdef {name}",
+                f'static_assert({same}, "{REPLACED} {name}");',
+                "#endif",
+            ]
     return "".join(f"{line}\n" for line in lines)
 
 
 def _include(path: str) -> bytes:
+    """The line that includes a file, or the file's own text where it cannot be included."""
     text = Path(path).read_bytes()
     if text.startswith(_BOM):  # NVRTC cannot include such a file
         return b'#line 1 "%s"\n%s\n' % (os.fsencode(path), text.removeprefix(_BOM))
@@ -147,83 +158,25 @@ def prepare_options(source: KernelSource, toolkit: Sequence[str], folder: Path) 
 
     `toolkit` has the compiler's include folders, and `folder` is for scratch.
     """
-    options = [f"-I{home}" for home in include_folders(source) if f"-I{home}" not in source.options]
+    options = [f"-I{path}" for path in include_folders(source) if f"-I{path}" not in source.options]
     options += source.options
     own = own_macros(source, toolkit)
     options += [f"-D{name}={value}" for name, value in source.defines if name.partition("(")[0] not in own]
     if own:
-        _write_shields(source, own, toolkit, folder / "shields")
+        _write_header_wrappers(source, own, toolkit, folder / "shields")
         options.append(f"-I{folder / 'shields'}")
     return options
 
 
-def program_text(source: KernelSource, ending: str, toolkit: Sequence[str]) -> bytes:
-    """One translation unit, in which `ending` follows the user's code."""
+def unit_text(source: KernelSource, ending: str, toolkit: Sequence[str]) -> bytes:
+    """The text of one translation unit, in which `ending` follows the user's code."""
     from_config = " ".join((source.entry, *source.options, *(value for _, value in source.defines)))
-    lines = [f"#include <{header}>" for ctype, header in _HEADERS.items() if ctype in from_config]
-    lines += [_TEMPLATES, *([f'#include "{LAUNCHER_HEADER}"'] if source.host else [])]
+    lines = [f"#include <{header}>" for ctype, header in _TYPE_HEADERS.items() if ctype in from_config]
+    lines.append(_TEMPLATES)
+    if source.host:
+        lines.append(f'#include "{LAUNCHER_HEADER}"')
     lines += [*own_macros(source, toolkit).values(), f"#define {_MACROS_ON}"]
-    ending = _still_as_given(source) + ending
+    prologue = "".join(f"{line}\n" for line in lines)
     code = b"".join(map(_include, source.files)) or f'#line 1 "code"\n{source.code}\n'.encode()
-    return "\n".join([*lines, ""]).encode() + code + f'\n#line 1 "{ENTRY_LINES}"\n{ending}\n'.encode()
-
-
-def has_option(options: Sequence[str], *prefixes: str) -> bool:
-    return any(option.startswith(prefixes) for option in options)
-
-
-_FIRST_WITH_OWN_FEATURES = 90
-_ARCH = ("-arch", "--gpu-architecture")
-_SPECIFIC = re.compile(r"(?:-arch|--gpu-architecture)=sm_(\d+[af])")
-_GENCODE = ("-gencode", "--generate-code")
-_CODES = re.compile(r"(?:-gencode|--generate-code)=.*?arch=(\w+),\s*code=(.*)")
-
-
-def target_of(capability: int) -> str:
-    """Such as 80 or 90a. Only the `a` target has wgmma and its like, and code that tests for them falls back."""
-    return f"{capability}a" if capability >= _FIRST_WITH_OWN_FEATURES else str(capability)
-
-
-def gencode(target: str) -> str:
-    return f"-gencode=arch=compute_{target},code=sm_{target}"
-
-
-def _for_the_gpu(options: list[str], capability: int) -> list[str]:
-    """Of the machine code that -gencode asks for, only what this GPU would run. A kernel is one cubin."""
-    named = [found for option in options if (found := _CODES.fullmatch(option))]
-    codes = [
-        (int(number), letter, found[1])
-        for found in named
-        for number, letter in re.findall(r"sm_(\d+)([af]?)", found[2])
-    ]
-    runs = [
-        (number, letter, virtual)
-        for number, letter, virtual in codes
-        if number == capability or (letter != "a" and number < capability and number // 10 == capability // 10)
-    ]
-    if not runs:
-        return options
-    number, letter, virtual = max(runs, key=lambda code: (code[0], code[1] == "a", code[1]))
-    return [
-        *(each for each in options if not _CODES.fullmatch(each)),
-        f"-gencode=arch={virtual},code=sm_{number}{letter}",
-    ]
-
-
-def with_target(options: Sequence[str], capability: int, default: Sequence[str]) -> list[str]:
-    """nvcc's options, with the flags of `default` if they name no architecture.
-
-    nvcc's own -arch=sm_90a also assembles the code for plain sm_90, which fails on what only sm_90a has.
-    """
-    joined: list[str] = []
-    for option in options:
-        joined.append(f"{joined.pop()}={option}" if joined and joined[-1] in (*_ARCH, *_GENCODE) else option)
-    # For nvcc these are several targets, or whichever GPUs it finds. Only the one that this GPU would run is built.
-    words = {"native": capability, "all": capability, "all-major": capability // 10 * 10}
-    meant = {f"{flag}={word}": f"-arch=sm_{target}" for flag in _ARCH for word, target in words.items()}
-    joined = [meant.get(option, option) for option in _for_the_gpu(joined, capability)]
-    if not has_option(joined, *_ARCH, *_GENCODE):
-        joined += default
-    if has_option(joined, "-code", "--gpu-code", "-dlto", "--dlink-time-opt"):  # nvcc takes these only with -arch
-        return joined
-    return [gencode(found[1]) if (found := _SPECIFIC.fullmatch(option)) else option for option in joined]
+    epilogue = f'\n#line 1 "{ENTRY_LINES}"\n{_macro_assertions(source)}{ending}\n'
+    return prologue.encode() + code + epilogue.encode()
