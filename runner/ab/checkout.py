@@ -30,7 +30,7 @@ from runner.config.schema import Config
 from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ConfigError
 from runner.launch.multinode.handshake import with_paths
-from runner.launch.runtime import kept, scratch_folder
+from runner.launch.runtime import scratch_folder, under_keeper
 from runner.plan.sources import CACHE_KEPT_S, cache_root, files_of, hash_file
 from runner.redaction import redact_shell_command, redact_text, remember
 from runner.results.writer import writing
@@ -152,7 +152,7 @@ def _run_build(command: str, folder: Path, log: Path) -> int:
     remember(os.environ)
     redact_shell_command(command)  # so that its secrets are known in its output
     process = subprocess.Popen(
-        kept(["/bin/sh", "-c", command]),
+        under_keeper(["/bin/sh", "-c", command]),
         cwd=folder,
         env=plain_environment(),
         stdin=subprocess.DEVNULL,

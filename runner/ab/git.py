@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import ConfigError
-from runner.launch.runtime import kept
+from runner.launch.runtime import under_keeper
 
 # A hook of git's has these set for the repository that runs it.
 _OF_ONE_REPOSITORY = (
@@ -37,7 +37,9 @@ def git(
     try:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         variables = {**plain_environment(), **(env or {})}
-        with subprocess.Popen(kept(command) if is_long else command, cwd=folder, env=variables, **pipes) as process:
+        with subprocess.Popen(
+            under_keeper(command) if is_long else command, cwd=folder, env=variables, **pipes
+        ) as process:
             try:
                 output, errors = process.communicate(os.fsencode(feed))
             finally:

@@ -89,7 +89,7 @@ def worker_command(role: str, *arguments: object, direct: bool = True, python: s
     return [*start, role, str(os.getpid() if direct else 0), *map(str, arguments)]
 
 
-def kept(command: Sequence[str | Path]) -> list[str | Path]:
+def under_keeper(command: Sequence[str | Path]) -> list[str | Path]:
     """The command under a keeper, which ends all its processes when it ends, or when the calling thread does."""
     return [sys.executable, "-P", Path(__file__).parents[1] / "worker" / "lifetime.py", str(os.getpid()), *command]
 

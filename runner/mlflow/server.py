@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from runner.errors import ConfigError, KernrigError
-from runner.launch.runtime import kept
+from runner.launch.runtime import under_keeper
 from runner.mlflow.address import Address, quiet_environment
 from runner.mlflow.ports import HOST, announcing
 from runner.mlflow.sqlite import relative_uri
@@ -54,7 +54,7 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
     command += ["--no-serve-artifacts", "--default-artifact-root", address.artifacts.as_uri()]
     with tempfile.TemporaryFile() as log, announcing(address, port):
         process = subprocess.Popen(
-            kept(command),
+            under_keeper(command),
             cwd=database.parent if database else None,
             env=environment | {"PYTHONSAFEPATH": "1"},  # an outputs folder from elsewhere is no place to import from
             stdin=subprocess.DEVNULL,
