@@ -9,15 +9,16 @@ from runner.errors import Skip
 from runner.worker.inputs.views import is_dense
 
 Tensors = dict[str, torch.Tensor]
+
 PACKED_FP4 = getattr(torch, "float4_e2m1fn_x2", None)
-_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MARK_VALUES = 1024
-_PIECE = 2**24
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FINGERPRINT_SAMPLE = 1024
+_PIECE_VALUES = 2**24
 
 
 def native(value: Any) -> Any:
-    """A value as torch takes it."""
+    """Turn each of kernrig's dtypes in a value into torch's."""
     if type(value) in (list, tuple):
         return type(value)(native(item) for item in value)
     if not isinstance(value, Dtype):
@@ -28,38 +29,44 @@ def native(value: Any) -> Any:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers."""
+    """View the same memory as integers."""
     plain = tensor.detach().resolve_conj().resolve_neg()
     real = torch.view_as_real(plain) if plain.is_complex() else plain
-    return real.view(_WHOLE_NUMBERS[real.itemsize])
+    return real.view(_INT_OF_SIZE[real.itemsize])
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """A piece at a time, since one of them may be on the host for want of room."""
+    """Whether two tensors are equal bit for bit.
+
+    They are compared a piece at a time, since one of them may be on the host for want of room.
+    """
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
     sides = [torch.atleast_1d(bits_of(side)) for side in (left, right)]
     longest = max(range(sides[0].dim()), key=sides[0].size)
-    pieces = (side.tensor_split(1 + left.numel() // _PIECE, longest) for side in sides)
+    pieces = (side.tensor_split(1 + left.numel() // _PIECE_VALUES, longest) for side in sides)
     return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in zip(*pieces, strict=True))
 
 
 def strided_sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """About `count` of its values. The step is odd, so that they are not all from one column."""
+    """Pick about `count` of a tensor's values. The step is odd, so that they are not all from one column."""
     return tensor.reshape(-1)[:: tensor.numel() // count | 1]
 
 
-def mark_of(tensor: torch.Tensor) -> bytes:
-    """The sum sees a change to any one value, and the sample a change of order. Neither needs a copy."""
+def fingerprint(tensor: torch.Tensor) -> bytes:
+    """Sum up a tensor in a few bytes that show a change, without copying it.
+
+    The sum sees a change to any one value, and the sample a change of order.
+    """
     if not is_dense(tensor):
         return b""
     bits = bits_of(tensor)
-    parts = (bits.sum(dtype=bits.dtype), strided_sample(bits, _MARK_VALUES))
+    parts = (bits.sum(dtype=bits.dtype), strided_sample(bits, _FINGERPRINT_SAMPLE))
     return b"".join(part.cpu().numpy().tobytes() for part in parts)
 
 
 def poison(tensor: torch.Tensor) -> None:
-    """Fill with what no correct kernel leaves behind, so that a missed element is seen."""
+    """Fill a tensor with what no correct kernel leaves behind, so that a missed element is seen."""
     if tensor.dtype == torch.bool:
         tensor.fill_(True)
     elif tensor.is_floating_point() or tensor.is_complex():
@@ -69,19 +76,26 @@ def poison(tensor: torch.Tensor) -> None:
 
 
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:
-    """fp4, which torch cannot compute with, as float32 with twice the last dimension. Any other stays as it is."""
+    """Unpack fp4, which torch cannot compute with, to float32 with twice the last dimension.
+
+    A tensor of any other dtype stays as it is.
+    """
     if tensor.dtype != PACKED_FP4:
         return tensor
     pairs = torch.atleast_1d(bits_of(tensor)).long()
-    values = torch.tensor([*_FP4_SIZES, *(-size for size in _FP4_SIZES)], device=tensor.device)
+    values = torch.tensor([*_FP4_MAGNITUDES, *(-size for size in _FP4_MAGNITUDES)], device=tensor.device)
     return values[torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)]
 
 
 def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """As `copy_` does. For fp4, `values` has twice the last dimension, and each is rounded to the nearest."""
+    """Copy values into a tensor, as `copy_` does, but into packed fp4 too.
+
+    For fp4, `values` has twice the last dimension, and each is rounded to the nearest.
+    """
     if tensor.dtype != PACKED_FP4 or values.dtype == PACKED_FP4:
         tensor.copy_(values)
         return
-    sizes = torch.tensor(_FP4_SIZES, device=values.device)
-    codes = torch.bucketize(values.abs().float(), (sizes[1:] + sizes[:-1]) / 2) + 8 * (values < 0)
+    magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
+    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
+    codes = torch.bucketize(values.abs().float(), midpoints) + 8 * (values < 0)
     bits_of(tensor).copy_((codes[..., 0::2] | codes[..., 1::2] << 4).reshape(tensor.shape))

@@ -1,4 +1,4 @@
-"""Instances of nn.Module, and functions that take whichever of a case's names they declare."""
+"""Calling a user's function or nn.Module: making the module, and binding either to a case's arguments."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,23 +15,24 @@ from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.inputs.views import RecordingScope, is_dense
 
 Arguments = tuple[list[Any], dict[str, Any]]
-_SEEDING = 1000  # of the weights, so that they are not the same numbers as the inputs
+_WEIGHTS_SEED = 1000  # so that the weights are not the same numbers as the inputs
 
 
 class Bound(NamedTuple):
-    """Code with its arguments, which were made from some tensors."""
+    """A call with its arguments bound, and the scope that made them from the tensors."""
 
     call: Callable[[], Any]
     scope: RecordingScope
 
 
 def offered_names(context: Context[Any]) -> dict[str, Any]:
+    """Return the names that a user's function may declare as parameters, apart from the tensors."""
     names = {name: native(value) for name, value in context.names.items()}
     return {"rank": context.groups.rank, **names, "device": torch.device(context.device.name)}
 
 
 def declared(function: Callable[..., Any], offered: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Those of `offered` that the function has parameters for. `key` is the one that names the function."""
+    """Pick those of `offered` that a function has parameters for. `key` is the config key that names it."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -48,6 +49,7 @@ def declared(function: Callable[..., Any], offered: Mapping[str, Any], key: str)
 
 
 def as_arguments(value: Any) -> Arguments:
+    """Take a mapping as keyword arguments, and a list or a single value as positional ones."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return [], dict(value)
     return list(value) if isinstance(value, list | tuple) else [value], {}
@@ -58,11 +60,14 @@ def is_module_class(value: object) -> bool:
 
 
 def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any], training: bool) -> torch.nn.Module:
-    """In the case's dtype, and still where it was made. Two classes that draw alike get the same weights."""
+    """Build a module in the case's dtype, and leave it on the device where it was made.
+
+    Two classes that draw alike get the same weights.
+    """
     module = maker
     if not isinstance(maker, torch.nn.Module):
         args, kwargs = init()
-        context.reseed(_SEEDING)
+        context.reseed(_WEIGHTS_SEED)
         try:
             with torch.enable_grad():
                 module = maker(*args, **kwargs)
@@ -82,23 +87,27 @@ def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any]
 
 
 def weights_of(module: torch.nn.Module) -> Tensors:
-    named = (*module.named_parameters(), *module.named_buffers())
-    return {WEIGHTS_PREFIX + name: each for name, each in named if is_dense(each) and type(each.data) is torch.Tensor}
+    """Return a module's parameters and buffers, as far as they are plain dense tensors."""
+    weights = {}
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if is_dense(tensor) and type(tensor.data) is torch.Tensor:
+            weights[WEIGHTS_PREFIX + name] = tensor
+    return weights
 
 
 def _call_scripted(module: torch.nn.Module, weights: Tensors, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """torch's functional_call refuses TorchScript."""
-    with ExitStack() as undoing:
+    """Call a TorchScript module with other weights, which torch's functional_call refuses to do."""
+    with ExitStack() as undo:
         for path, tensor in weights.items():
             *parents, name = path.split(".")
             owner = reduce(getattr, parents, module)
-            undoing.callback(setattr, owner, name, getattr(owner, name))
+            undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, tensor)
         return module(*args, **kwargs)
 
 
 def bind(function: Any, inputs: Inputs, tensors: Tensors, more: Mapping[str, Any] | None = None) -> Bound:
-    """The call that `inputs` describe, on other tensors. A module takes its weights from among those."""
+    """Bind the call that `inputs` describe to other tensors. A module takes its weights from among those."""
     scope = inputs.scope_over(tensors)
     args, kwargs = inputs.arguments(scope)
     kwargs |= more or {}

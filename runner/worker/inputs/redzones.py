@@ -1,4 +1,7 @@
-"""Tensors with a zone of known values on each side, which shows a write past an end."""
+"""Allocating tensors, with a redzone of known values on each side that shows a write past an end.
+
+The manual calls these guard zones.
+"""
 
 from functools import lru_cache
 
@@ -14,10 +17,14 @@ ZONE_BYTES = 4 * 4096
 
 @lru_cache(maxsize=256)
 def _pattern(dtype: torch.dtype, number: int) -> torch.Tensor:
-    """Ordinary values, so that arithmetic on them changes them. Each tensor has its own, so that a copy does too."""
-    count, generator = ZONE_BYTES // dtype.itemsize, torch.Generator("cpu").manual_seed(number)
+    """Make the bytes of a zone.
+
+    They are ordinary values, so that arithmetic on them changes them. Each tensor has its own, so that a copy does too.
+    """
     if dtype == PACKED_FP4:
         return _pattern(torch.uint8, number)
+    count = ZONE_BYTES // dtype.itemsize
+    generator = torch.Generator("cpu").manual_seed(number)
     if dtype.is_floating_point or dtype.is_complex:
         values = torch.randn(count, dtype=torch.float32, device="cpu", generator=generator)
     else:
@@ -27,14 +34,17 @@ def _pattern(dtype: torch.dtype, number: int) -> torch.Tensor:
 
 
 def allocate(info: TensorInfo, device: str) -> torch.Tensor:
-    """In its layout and its place."""
-    place, is_pinned = device if info.place == "auto" else "cpu", info.place == "pinned"
+    """Allocate a tensor in its layout and its place, without redzones."""
+    place = device if info.place == "auto" else "cpu"
+    is_pinned = info.place == "pinned"
     return torch.empty_strided(info.shape, info.stride(), dtype=native(info.dtype), device=place, pin_memory=is_pinned)
 
 
-class Guarded:
+class RedzonedTensor:
+    """A tensor between two redzones."""
+
     def __init__(self, info: TensorInfo, device: str, number: int) -> None:
-        """`number` tells the tensor from the others of its case."""
+        """Allocate the tensor and fill its zones. `number` tells it from the others of its case."""
         span = 1 + sum((size - 1) * stride for size, stride in zip(info.shape, info.stride(), strict=True))
         size_bytes = span * info.dtype.size_bytes + 2 * ZONE_BYTES
         block = allocate(TensorInfo((size_bytes,), DTYPES["uint8"], "output", place=info.place), device)
@@ -47,10 +57,11 @@ class Guarded:
         for zone in self._zones.values():
             zone.copy_(self._pattern)
 
-    def breach(self) -> str | None:
-        """How much was written where, if anything was."""
+    def overrun(self) -> str | None:
+        """Say how many values were written outside the tensor, and where, if any were."""
         for place, zone in self._zones.items():
-            if not torch.equal(found := zone.cpu(), self._pattern):
-                count = int((found != self._pattern).view(-1, self.tensor.itemsize).any(1).sum())
+            actual = zone.cpu()
+            if not torch.equal(actual, self._pattern):
+                count = int((actual != self._pattern).view(-1, self.tensor.itemsize).any(1).sum())
                 return f"{count:,} {'value' if count == 1 else 'values'} {place}"
         return None

@@ -1,6 +1,7 @@
-"""Arguments that are worked out from tensors, such as x.T.contiguous(), and keeping them in step with those.
+"""Views of a case's tensors, and the tensors behind a value.
 
-Tensors as CuPy or NumPy arrays over the same memory, and back.
+An argument may be derived from a tensor, as x.T.contiguous() is, and must then follow when that gets new values. It
+may also be a CuPy or NumPy array over the tensor's memory.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from runner.expressions import Scope, names_in
 
 
 def opened(value: Any) -> Any:
-    """An object that holds tensors, such as a dataclass, as a dict of its fields. Anything else stays as it is."""
+    """Turn an object that holds tensors, such as a dataclass, into a dict of its fields. Leave any other as it is."""
     if isinstance(value, torch.Tensor | torch.nn.Module | type | dict | list | tuple) or hasattr(value, "shape"):
         return value
     if dataclasses.is_dataclass(value):
@@ -27,12 +28,15 @@ def opened(value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those of a dict come in the order of their keys, however it was filled."""
+    """Yield the tensors in a nested value. Those of a dict come in the order of their keys, however it was filled."""
     value = opened(value)
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        for key in sorted(value, key=str):
+            yield from tensors_in(value[key])
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from tensors_in(item)
 
 
@@ -41,7 +45,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def memory_of(tensor: torch.Tensor) -> int | None:
-    """The same for tensors that share their memory. None where that cannot be told."""
+    """Return the address of a tensor's storage, which all its views share, or None where that cannot be told."""
     try:
         return tensor.untyped_storage().data_ptr() or None
     except RuntimeError:  # a sparse tensor has no storage, and a subclass may hide its own
@@ -52,12 +56,13 @@ def shares_memory(some: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) 
     return bool((set(map(memory_of, some)) & set(map(memory_of, others))) - {None})
 
 
-def _follow(old: Any, new: Any) -> bool:
-    """Give `old` the values of `new`, where it is. False if that cannot be done."""
+def _update_in_place(old: Any, new: Any) -> bool:
+    """Give `old` the values of `new` without moving it. Return False if that cannot be done."""
     if isinstance(old, list | tuple):
-        return isinstance(new, list | tuple) and len(old) == len(new) and all(map(_follow, old, new))
+        return isinstance(new, list | tuple) and len(old) == len(new) and all(map(_update_in_place, old, new))
     if not isinstance(old, torch.Tensor):
-        return isinstance(same := old == new, bool) and same
+        same = old == new
+        return isinstance(same, bool) and same
     if not (isinstance(new, torch.Tensor) and is_dense(old) and old.shape == new.shape):
         return False
     if memory_of(old) == memory_of(new):
@@ -70,17 +75,20 @@ def _follow(old: Any, new: Any) -> bool:
 
 
 class Derived(NamedTuple):
+    """A value that an expression made from tensors."""
+
     expression: str
     value: Any
     reads: set[str]  # the names of tensors
     evaluate: Callable[[], Any]
 
     def refresh(self) -> bool:
-        return _follow(self.value, self.evaluate())
+        """Evaluate the expression again, into the same memory. Return False if that cannot be done."""
+        return _update_in_place(self.value, self.evaluate())
 
 
 class RecordingScope(Scope):
-    """Remembers each value that it works out from a tensor."""
+    """A scope that remembers each value that it derives from a tensor."""
 
     def __init__(
         self, names: Mapping[str, Any], native: Callable[[Any], Any], derived: list[Derived] | None = None
@@ -100,18 +108,21 @@ class RecordingScope(Scope):
         return RecordingScope({**names, **self.names}, self._native, self.derived)
 
     def copies(self) -> Iterator[tuple[str, torch.Tensor, set[str]]]:
-        """Each derived tensor that has memory of its own, with a name for it and the tensors that it is made from."""
+        """Yield each derived tensor that has memory of its own, with a name for it and the tensors that it reads."""
         named = {memory_of(tensor) for tensor in self._tensors.values()}
         taken: set[str] = set()
-        for each in self.derived:
-            for tensor in tensors_in(each.value):
+        for derived in self.derived:
+            for tensor in tensors_in(derived.value):
                 if is_dense(tensor) and tensor.numel() and memory_of(tensor) not in named and 0 not in tensor.stride():
-                    name = each.expression if each.expression not in taken else f"{each.expression} ({len(taken)})"
+                    name = derived.expression
+                    if name in taken:
+                        name = f"{name} ({len(taken)})"
                     taken.add(name)
-                    yield name, tensor, each.reads
+                    yield name, tensor, derived.reads
 
 
-def _view(tensor: torch.Tensor, arrays: str) -> Any:
+def _as_array(tensor: torch.Tensor, arrays: str) -> Any:
+    """View a tensor as a NumPy or CuPy array."""
     # A copy would hide the function's writes from the check, and time it on another device.
     if tensor.is_cuda != (arrays == "cupy"):
         cure = "set device: cpu" if arrays == "numpy" else "it needs a GPU"
@@ -127,15 +138,15 @@ def _view(tensor: torch.Tensor, arrays: str) -> Any:
 
 
 def hand_over(value: Any, arrays: str) -> Any:
-    """`value` with each tensor and dtype in it as the library named by `arrays` takes them."""
+    """Convert each tensor and dtype in `value` for the library that `arrays` names: torch, numpy or cupy."""
     if arrays == "torch":
         return value
     if isinstance(value, torch.Tensor):
-        return _view(value, arrays)
+        return _as_array(value, arrays)
     if value is torch.bfloat16 and arrays == "cupy":  # CuPy has it from ml_dtypes, and NumPy alone does not
-        return _view(torch.empty(1, dtype=value, device="cuda"), arrays).dtype
+        return _as_array(torch.empty(1, dtype=value, device="cuda"), arrays).dtype
     if isinstance(value, torch.dtype):
-        return _view(torch.empty(0, dtype=value, device="cpu"), "numpy").dtype
+        return _as_array(torch.empty(0, dtype=value, device="cpu"), "numpy").dtype
     if type(value) in (list, tuple):
         return type(value)(hand_over(item, arrays) for item in value)
     if isinstance(value, dict):
@@ -144,7 +155,7 @@ def hand_over(value: Any, arrays: str) -> Any:
 
 
 def to_tensor(value: Any) -> torch.Tensor:
-    """What a function returned, for checking. A Python float keeps its 64 bits."""
+    """Convert what a function returned to a tensor. A Python float keeps its 64 bits."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
