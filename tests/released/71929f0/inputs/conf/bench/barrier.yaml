@@ -1,0 +1,6 @@
+barrier:
+  kind: collective
+  description: Every rank waits for all the others
+  op: barrier
+  axes:
+    world_size: 2

@@ -1,0 +1,7 @@
+gather:
+  kind: collective
+  description: The root gets every rank's chunk
+  op: gather
+  axes:
+    world_size: 2
+    size: 1KiB..1GiB:x4 if device_type == 'cuda' else 1KiB..16MiB:x4

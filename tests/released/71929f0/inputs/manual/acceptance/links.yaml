@@ -1,0 +1,5 @@
+# links.yaml
+kind: collective
+op: sendrecv
+size: 1MiB
+pairs: hosts

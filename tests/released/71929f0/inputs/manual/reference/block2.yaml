@@ -1,0 +1,3 @@
+defaults:
+  - bench: [copy, all_gather]
+axes: {size: 1MiB}

@@ -1,0 +1,3 @@
+# sums.py
+def plain(x, window):
+    return x.unfold(0, window, 1).sum(1)
