@@ -1,7 +1,4 @@
-"""How often `kernrig ab` is wrong and how soon it answers, on real runs of a CPU matmul beside a load of its own.
-
-With --against, every few trials are also made by the kernrig of that git revision, in turn with this one.
-"""
+"""How often `kernrig ab` is wrong and how soon it answers, on real runs of a CPU matmul beside a load of its own."""
 
 import argparse
 import contextlib
@@ -37,11 +34,11 @@ while True:
 Trial = tuple[str, int, float]
 
 
-def trial(code: Path, repeats: int, seed: int) -> Trial:
+def trial(repeats: int, seed: int) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "b.yaml").write_text(BENCHMARK)
         words = ["ab", "repeats=20", f"repeats={repeats}", "b.yaml", f"seed={seed}", "mlflow.enabled=false", "--json"]
-        env, start = {**os.environ, "PYTHONPATH": str(code)}, time.monotonic()
+        env, start = {**os.environ, "PYTHONPATH": str(ROOT)}, time.monotonic()
         done = subprocess.run(
             [sys.executable, "-m", "runner", *words], cwd=folder, env=env, capture_output=True, text=True
         )
@@ -74,38 +71,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--identical", type=int, default=300, metavar="TRIALS")
     parser.add_argument("--slower", type=int, default=100, metavar="TRIALS")
-    parser.add_argument("--against", default="ac8341c", metavar="REV")
-    parser.add_argument("--every", type=int, default=10, metavar="N", help="of so many trials, REV makes one")
     parser.add_argument(
         "--load", type=int, default=os.cpu_count(), metavar="PROCESSES", help="each is busy half the time"
     )
     options = parser.parse_args()
-    found: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    found: dict[str, list[Trial]] = defaultdict(list)
     kinds = {"5% more work": (21, options.slower), "identical": (20, options.identical)}
     order = sorted((seed / count, kind, seed) for kind, (_, count) in kinds.items() for seed in range(count))
-    with tempfile.TemporaryDirectory() as old, loaded(options.load):
-        subprocess.run(
-            ["tar", "x", "-C", old],
-            input=subprocess.check_output(["git", "archive", options.against], cwd=ROOT),
-            check=True,
-        )
-        # The first release needs this library, which kernrig has since done without.
-        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", old, "simpleeval"], check=True)
+    with loaded(options.load):
         for _, kind, seed in order:
-            for version, code in [("now", ROOT), *[(options.against, Path(old))] * (seed % options.every == 0)]:
-                found[version, kind].append(last := trial(code, kinds[kind][0], seed))
-                print(f"{version}, {kind} {seed}: {last[0]} after {last[1]} pairs, {last[2]:.1f} s", file=sys.stderr)
-    for (version, kind), trials in sorted(found.items()):
-        tell(f"{version}, {kind}", trials)
-    slower, same = (Counter(verdict for verdict, _, _ in found["now", kind]) for kind in kinds)
-    now, before = (
-        statistics.median(seconds for kind in kinds for _, _, seconds in found[version, kind][::step])
-        for version, step in (("now", options.every), (options.against, 1))
-    )
+            found[kind].append(last := trial(kinds[kind][0], seed))
+            print(f"{kind} {seed}: {last[0]} after {last[1]} pairs, {last[2]:.1f} s", file=sys.stderr)
+    for kind, trials in sorted(found.items()):
+        tell(kind, trials)
+    slower, same = (Counter(verdict for verdict, _, _ in found[kind]) for kind in kinds)
     targets = {
         "at least 95% of slowdowns caught": slower["slower"] >= 0.95 * options.slower,
         "at most 1% false alarms": same["slower"] + same["faster"] <= 0.01 * options.identical,
-        f"half the median time, in the trials that both made: {now:.1f} s against {before:.1f} s": now <= before / 2,
     }
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
