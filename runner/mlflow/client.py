@@ -28,7 +28,7 @@ def check_database_server(uri: str) -> None:
 def _as_copy(run: Run) -> Copy:
     info = run.info
     is_active = info.lifecycle_stage == "active"
-    return Copy(info.run_id, info.status, info.start_time, info.artifact_uri, is_active, run.data.tags)
+    return Copy(info.run_id, info.status, info.start_time, info.artifact_uri, is_active, run.data.tags, run.data.params)
 
 
 def _points(metrics: Metrics, start_ms: int) -> list[Metric]:
@@ -57,6 +57,11 @@ class ClientExperiment:
     def _client(self) -> MlflowClient:
         self._progress()
         return self._mlflow
+
+    def has_moved(self, location: str) -> bool:
+        """Whether an experiment whose files kernrig placed expects them anywhere but at `location`."""
+        own = self._client.search_experiments(ViewType.ALL, filter_string=f"tags.`{OWN_ARTIFACTS_TAG}` LIKE '%'")
+        return bool(own.token) or any(experiment.artifact_location != location for experiment in own)
 
     def open_by_id(self, experiment_id: str, name: str | None) -> None:
         chosen = f"MLFLOW_EXPERIMENT_ID is {experiment_id}"
@@ -117,18 +122,17 @@ class ClientExperiment:
             for name, text in entry["texts"].items():
                 files[name].parent.mkdir(parents=True, exist_ok=True)
                 files[name].write_text(text, encoding="utf-8", errors="replace")
-            for name, path in (files | {name: Path(path) for name, path in entry["files"].items()}).items():
+            files |= {name: Path(path) for name, path in entry["files"].items()}
+            files["results.jsonl"] = files.pop("results.jsonl")  # last: it marks the artifacts as whole
+            for name, path in files.items():
                 self._client.log_artifact(run_id, str(path), posixpath.dirname(name) or None)
 
-    def write(self, entries: list[tuple[Entry, Copy | None]]) -> None:
-        for entry, unfinished in entries:
-            if unfinished:
-                run_id = unfinished.id
-            else:
-                run_id = self._client.create_run(self.id, entry["start_ms"], entry["tags"], entry["name"]).info.run_id
-            self._log(run_id, _points(entry["metrics"], entry["start_ms"]), entry["params"], {})
-            self._upload(run_id, entry)
-            self._client.set_terminated(run_id, entry["status"], entry["end_ms"])  # last: it marks the copy as whole
+    def write(self, entry: Entry, unfinished: Copy | None) -> None:
+        copy = unfinished or _as_copy(self._client.create_run(self.id, entry["start_ms"], entry["tags"], entry["name"]))
+        params = {name: value for name, value in entry["params"].items() if name not in copy.params}
+        self._log(copy.id, _points(entry["metrics"], entry["start_ms"]), params, {})
+        self._upload(copy.id, entry)
+        self._client.set_terminated(copy.id, entry["status"], entry["end_ms"])  # last: it marks the copy as whole
 
     def amend(self, amendments: list[Amendment]) -> None:
         for copy, tags, metrics in amendments:

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 from runner.mlflow.address import Address, quiet_environment
@@ -57,7 +56,7 @@ def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
 class Connection:
     """Creating one starts the import and opens the store in the background; `experiment_id` waits for that."""
 
-    def __init__(self, address: Address, cache: Path, hurried: bool = False) -> None:
+    def __init__(self, address: Address, hurried: bool = False) -> None:
         self.address = address
         self._hurried = hurried and not address.database and _patience_s(address) > HURRIED_PATIENCE_S
         self._patience_s = HURRIED_PATIENCE_S if self._hurried else _patience_s(address)
@@ -87,7 +86,6 @@ class Connection:
             artifacts=str(address.artifacts) if address.artifacts else None,
             experiment=address.experiment,
             experiment_id=address.experiment_id,
-            cache=str(cache.absolute()),
             patience_s=self._patience_s,
         )
         self._send(**opening)

@@ -37,7 +37,6 @@ class Opening(TypedDict):
     artifacts: str | None
     experiment: str | None
     experiment_id: str | None
-    cache: str
     patience_s: float
 
 

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
-from runner.mlflow.entry import Entry, Metrics
+from runner.mlflow.entry import Metrics
 
 OWN_ARTIFACTS_TAG = "kernrig.artifacts"  # marks the experiments whose files we placed, and so may look for
 
@@ -20,6 +19,7 @@ class Copy:
     artifact_uri: str
     is_active: bool
     tags: dict[str, str]
+    params: dict[str, str]
 
     @property
     def folder(self) -> Path | None:
@@ -34,21 +34,3 @@ class Copy:
 
 
 Amendment = tuple[Copy, dict[str, str], Metrics]  # with the tags to set and the metrics to add
-
-
-class Experiment(Protocol):
-    id: str
-
-    def copies(self, tag: str, values: list[str]) -> list[Copy]:
-        """The runs whose tag has one of the values, deleted ones too."""
-
-    def write(self, entries: list[tuple[Entry, Copy | None]]) -> None:
-        """Each with the unfinished copy that it completes, if there is one."""
-
-    def amend(self, amendments: list[Amendment]) -> None: ...
-
-    def tags(self) -> dict[str, str]: ...
-
-    def set_tag(self, name: str, value: str) -> None: ...
-
-    def delete_tag(self, name: str) -> None: ...

@@ -15,25 +15,10 @@ from runner.mlflow.connection import Connection, TooSlow, TrackingError
 from runner.mlflow.figures import Figures, figures_of
 from runner.mlflow.links import Links
 from runner.mlflow.views import View
-from runner.plan.sources import cache_root
 from runner.report.plots import series_plot
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Series, gather_series
-
-_POINTS_AT_ONCE = 200  # in one request to the copier, which bounds the memory and how long the store is locked
-
-
-def _batches(everything: list[Figures]) -> Iterator[list[Figures]]:
-    batch, points = [], 0
-    for figures in everything:
-        batch.append(figures)
-        points += len(figures.series.points)
-        if points >= _POINTS_AT_ONCE or layout.first_failure(figures.series):  # its logs may be large
-            yield batch
-            batch, points = [], 0
-    if batch:
-        yield batch
 
 
 class Publisher:
@@ -75,7 +60,7 @@ class Publisher:
             raise
 
     def _connect(self) -> Connection:
-        self._connection = self._connection or Connection(self.address, cache_root(), hurried=bool(self._on_delay))
+        self._connection = self._connection or Connection(self.address, hurried=bool(self._on_delay))
         return self._connection
 
     def __enter__(self) -> Self:
@@ -102,11 +87,11 @@ class Publisher:
         return None
 
     def _put(self, run: Run, missing: list[Figures]) -> None:
-        for batch in _batches(missing):
+        for figures in missing:
             if self._config[0] != run.id:
                 self._config = (run.id, layout.config_text(run))
-            entries = [layout.build_entry(figures, self._config[1], series_plot(figures.series)) for figures in batch]
-            self.copied += self._connect().call("put", entries=entries)
+            entry = layout.build_entry(figures, self._config[1], series_plot(figures.series))
+            self.copied += self._connect().call("put", entry=entry)
 
     def copy(self, run: Run, series: list[Series], baselines: Iterable[Result] = ()) -> None:
         """Copy series that have ended. One that is there already is left alone."""

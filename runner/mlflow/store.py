@@ -4,13 +4,12 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from runner.mlflow import mlflow_internals, ownership, sqlite
+from runner.mlflow.client import ClientExperiment, check_database_server
 from runner.mlflow.colours import distinct_colours, is_users_colour
 from runner.mlflow.entry import (
     COLOUR_GIVEN_TAG,
@@ -28,42 +27,25 @@ from runner.mlflow.entry import (
     Look,
     Opening,
 )
-from runner.mlflow.experiment import Amendment, Copy, Experiment
+from runner.mlflow.experiment import Amendment, Copy
 from runner.mlflow.keys import short_hash
-
-if TYPE_CHECKING:
-    from runner.mlflow.client import ClientExperiment
 
 _KEPT_VIEWS = 100  # they are tags of the experiment, which the UI loads whole
 
 
-def _open_tables(opening: Opening, location: str, progress: Callable[[], None]) -> Experiment | None:
-    """The quick way to the embedded store, where nothing calls for MLflow's client."""
-    database, name = Path(opening["database"] or ""), opening["experiment"]
-    if opening["uri"] or opening["experiment_id"] or not name or not mlflow_internals.has_known_tables(database):
-        return None
-    mlflow_internals.mend_artifact_paths(database, location)
-    experiment = mlflow_internals.TableExperiment(database, location, progress)
-    return experiment if experiment.open_by_name(name) else None
-
-
-def _open_experiment(opening: Opening, progress: Callable[[], None]) -> Experiment:
+def _open_experiment(opening: Opening, progress: Callable[[], None]) -> ClientExperiment:
     uri, database = opening["uri"], Path(opening["database"]) if opening["database"] else None
     location = Path(opening["artifacts"]).as_uri() if opening["artifacts"] else None
     if database and location:
         os.chdir(database.parent)
-        sqlite.create(database, Path(opening["cache"]))
-        if tables := _open_tables(opening, location, progress):
-            return tables
+        sqlite.create(database)
         uri = sqlite.relative_uri(database)
-
-    from runner.mlflow.client import ClientExperiment, check_database_server
 
     progress()
     if uri and location and not database:
         check_database_server(uri)
     experiment = ClientExperiment(uri, progress)
-    if database and location:
+    if database and location and experiment.has_moved(location):
         mlflow_internals.mend_artifact_paths(database, location)
     if opening["experiment_id"]:
         experiment.open_by_id(opening["experiment_id"], opening["experiment"])
@@ -98,7 +80,6 @@ def _view_suffix(state: str) -> str:
 class Store:
     def __init__(self, opening: Opening, progress: Callable[[], None]) -> None:
         """`progress` is called before each request."""
-        self._opening, self._progress = opening, progress
         self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if opening["database"]:
             path = Path(opening["database"])
@@ -106,17 +87,6 @@ class Store:
             self._lock = FileLock(sqlite.lock_file(path))
         with self._lock:
             self.experiment = _open_experiment(opening, progress)
-
-    @cached_property
-    def _client(self) -> "ClientExperiment":
-        """Runs are replaced through MLflow's client in every store, since it alone knows all that a run can hold."""
-        from runner.mlflow.client import ClientExperiment
-
-        if isinstance(self.experiment, ClientExperiment):
-            return self.experiment
-        client = ClientExperiment(sqlite.relative_uri(Path(self._opening["database"] or "")), self._progress)
-        client.id = self.experiment.id
-        return client
 
     def _standing(self, identities: list[Identity], run_ids: list[str] | None = None) -> list[list[Copy]]:
         """For each series, the runs that stand for it. With `run_ids` they take fewer requests to find."""
@@ -135,34 +105,25 @@ class Store:
         with self._lock:
             return list(map(_state, self._standing(identities, [run_id]), identities))
 
-    def _replace(self, entry: Entry) -> None:
+    def put(self, entry: Entry) -> bool:
+        """Copy a series if it is wanting, and tell whether it was."""
         identity = entry["identity"]
-        (heads,) = self._standing([identity])
-        if unfinished := [copy for copy in heads if copy.is_active and REPLACING_TAG in copy.tags]:
-            for copy in unfinished:
-                self._client.finish_replacing(copy.id, entry)
-            (heads,) = self._standing([identity])
-        if ownership.is_deleted(heads):
-            return
-        kept = heads.pop(0) if heads and ownership.is_current(heads[0], identity) else None
-        for old in heads:
-            kept = self._client.replace(old, entry, kept)
-        if not (kept and kept.is_whole):
-            self.experiment.write([(entry, kept)])
-
-    def put(self, entries: list[Entry]) -> int:
-        """Copy the series that are wanting, and give their number."""
         with self._lock:
-            standing = zip(entries, self._standing([entry["identity"] for entry in entries]), strict=True)
-            wanting = [(entry, heads) for entry, heads in standing if _state(heads, entry["identity"]) == "wanting"]
-            plain = []
-            for entry, heads in wanting:
-                if ownership.needs_replacing(heads, entry["identity"]):
-                    self._replace(entry)
-                else:
-                    plain.append((entry, heads[0] if heads else None))
-            self.experiment.write(plain)
-        return len(wanting)
+            (heads,) = self._standing([identity])
+            if _state(heads, identity) != "wanting":
+                return False
+            if unfinished := [copy for copy in heads if copy.is_active and REPLACING_TAG in copy.tags]:
+                for copy in unfinished:
+                    self.experiment.finish_replacing(copy.id, entry)
+                (heads,) = self._standing([identity])
+            if ownership.is_deleted(heads):
+                return True
+            kept = heads.pop(0) if heads and ownership.is_current(heads[0], identity) else None
+            for old in heads:
+                kept = self.experiment.replace(old, entry, kept)
+            if not (kept and kept.is_whole):
+                self.experiment.write(entry, kept)
+        return True
 
     def dress(self, run_ids: list[str], looks: list[Look], view: str | None) -> dict[str, str]:
         """Name and colour the series of a view, and mark them for it if it is given. Gives MLflow's id of each."""

@@ -40,7 +40,7 @@ class InProcess(Publisher):
         super().__init__(settings, outputs)
         self._left = None
         address = self.address
-        opening = {"uri": address.uri, "experiment": address.experiment, "experiment_id": None, "cache": str(outputs)}
+        opening = {"uri": address.uri, "experiment": address.experiment, "experiment_id": None}
         places = {name: path and str(path) for name in ("database", "artifacts") for path in [getattr(address, name)]}
         self._store = Store(opening | places, self._count)
         self._left = requests
