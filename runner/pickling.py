@@ -8,7 +8,6 @@ import os
 import pickle
 import pkgutil
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -18,12 +17,13 @@ from typing import Any
 import cloudpickle
 
 from runner.errors import BadValue
+from runner.installed import is_installed, is_standard_library
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-def _is_installed(path: str | None) -> bool:
-    return path is None or "-packages/" in path or path.startswith(sysconfig.get_path("stdlib"))
+def _is_library(path: str | None) -> bool:
+    return path is None or is_installed(path) or is_standard_library(path)
 
 
 def _decorated(name: str, options: dict[str, Any], function: Any) -> Any:
@@ -60,9 +60,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: dict[str, list[str]] = {}  # Triton compiles from these, and tracebacks show them
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType) and not _is_installed(value.co_filename):
+        if isinstance(value, CodeType) and not _is_library(value.co_filename):
             self.sources[value.co_filename] = linecache.getlines(value.co_filename)
-        if hasattr(type(value), "cache_info") and not _is_installed(
+        if hasattr(type(value), "cache_info") and not _is_library(
             getattr(sys.modules.get(value.__module__), "__file__", "")
         ):
             return _decorated, ("functools.lru_cache", value.cache_parameters(), value.__wrapped__)
@@ -78,7 +78,7 @@ def _own_modules(value: Any) -> list[ModuleType]:
         if (
             name != "__main__"
             and name.partition(".")[0] != "runner"
-            and not _is_installed(path)
+            and not _is_library(path)
             and str(path).endswith(".py")
         ):
             is_lost = not PathFinder.find_spec(name.partition(".")[0])

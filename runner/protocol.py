@@ -273,12 +273,20 @@ class Done(Record):
     left_state: bool = False  # the next case in this process might notice this one
 
 
+class Missing(Record):
+    """What a worker's code raised for the lack of, if anything. An older revision may well lack it."""
+
+    file: bool = False
+    attribute: str | None = None  # of a module
+
+
 class Failed(Record):
     type: Literal["failed"] = "failed"
     cause: Literal["raised", "skip", "timeout", "peer"]  # its own doing, or else how its wait for the others ended
     summary: str
     traceback: str
     beat: Beat | None = None
+    missing: Missing = Missing()
 
 
 Message = Annotated[

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from runner.config.benchmark import Benchmark
 from runner.errors import StorageError
+from runner.installed import is_installed
 from runner.redaction import remember
 from runner.version import __version__
 
@@ -75,7 +76,7 @@ def worker_environment(
     root = str(Path(__file__).parents[2])
     if python:  # for the programs that its packages bring, and that its code starts
         merged["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(python), merged.get("PATH"))))
-    elif Path(root).name not in ("site-packages", "dist-packages"):  # a checkout, which -P would hide from the worker
+    elif not is_installed(root):  # a checkout, which -P would hide from the worker
         merged["PYTHONPATH"] = os.pathsep.join(filter(None, (merged.get("PYTHONPATH"), root)))
     return merged
 

@@ -16,7 +16,6 @@ import pkgutil
 import re
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
@@ -27,6 +26,7 @@ from typing import Any, NamedTuple
 
 from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import did_you_mean, likely
+from runner.installed import is_standard_library
 from runner.pickling import unpack
 from runner.protocol import SCRATCH_VARIABLE
 from runner.results.warnings import CaseWarning, warning
@@ -109,8 +109,7 @@ class ImportScopes(importlib.abc.MetaPathFinder):
         self._homes: dict[object, ImportScope] = {}
         self._found: dict[str, bool] = {}  # the names that were imported here, and whether each is the user's
         self._asked: set[str] = set()  # those and the user's submodules, which spares each case a walk of sys.modules
-        standard = sysconfig.get_path("stdlib")
-        self._standard = [entry for entry in sys.path if entry.startswith(standard) and not entry.endswith("-packages")]
+        self._standard = [entry for entry in sys.path if is_standard_library(entry)]
         self._installed = [entry for entry in sys.path if entry not in self._standard]
 
     def take_from(self, tree: Tree) -> None:

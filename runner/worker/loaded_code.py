@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import sys
-import sysconfig
 import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -14,18 +13,17 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from runner import protocol
+from runner.installed import is_installed, is_standard_library, package_folder
 from runner.plan.sources import hash_file
 
 _OWN = os.path.dirname(protocol.__file__) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_SITE = re.compile(r"(.*/(?:site|dist)-packages)/(.*)")
 _MAPPED = re.compile(r" r-xp [^/\n]*(/.*\.so)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
 _COMPILER_CACHE = re.compile(r"/(\.triton|\.cache|torchinductor_[^/]*)/")
 
 
 def is_users(path: str) -> bool:
-    return not (path.startswith((_OWN, _STANDARD)) or _SITE.match(path))
+    return not (path.startswith(_OWN) or is_installed(path) or is_standard_library(path))
 
 
 def file_of(module: object) -> str | None:
@@ -71,8 +69,8 @@ def _versions(files: dict[str, str]) -> dict[str, str]:
         try:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            if found := _SITE.match(path):
-                sought.setdefault(found[1], set()).add(f"\n{found[2]},")
+            if folder := package_folder(path):
+                sought.setdefault(folder, set()).add(f"\n{os.path.relpath(path, folder)},")
     for folder, lines in sought.items():  # packages_distributions() would take a second
         for distribution in importlib.metadata.distributions(path=[folder]):
             record = "\n" + (distribution.read_text("RECORD") or "")

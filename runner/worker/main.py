@@ -1,5 +1,6 @@
 """A worker's life: connect to the supervisor, and do as it says until it says no more."""
 
+import errno
 import faulthandler
 import os
 import queue
@@ -10,6 +11,7 @@ import socket
 import sys
 import threading
 import traceback
+from types import ModuleType
 from typing import Literal, NoReturn
 
 import torch
@@ -17,6 +19,7 @@ import torch
 from runner import protocol
 from runner.errors import KernrigError, Skip
 from runner.framing import READ_BYTES, FrameBuffer
+from runner.installed import is_installed
 from runner.redaction import redact_text, remember
 from runner.worker.case import run_case
 from runner.worker.device import Device
@@ -136,9 +139,7 @@ class Rank:
         summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
         frames = traceback.extract_tb(error.__traceback__)
         own = os.path.dirname(protocol.__file__)
-        theirs = [
-            frame for frame in frames if not frame.filename.startswith(own) and "-packages/" not in frame.filename
-        ]
+        theirs = [frame for frame in frames if not frame.filename.startswith(own) and not is_installed(frame.filename)]
         if isinstance(error, Skip):
             summary = str(error) or "the code skipped it"
         elif isinstance(error, SyntaxError):
@@ -150,7 +151,16 @@ class Rank:
             summary=_printable(summary)[:2000],
             traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,
+            missing=_what_is_missing(error),
         )
+
+
+def _what_is_missing(error: BaseException) -> protocol.Missing:
+    """Describe the file or the function whose absence raised `error`."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return protocol.Missing(attribute=error.name)
+    # dlopen and compilers give no errno, only the C library's words for it.
+    return protocol.Missing(file=isinstance(error, FileNotFoundError) or os.strerror(errno.ENOENT) in str(error))
 
 
 def _printable(text: str) -> str:
