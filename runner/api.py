@@ -6,7 +6,6 @@ Each function imports what it needs, so that a mistake in a config is reported w
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +50,8 @@ _SILENT = Listener()
 
 @dataclass(frozen=True)
 class Plan:
+    """What a request would measure."""
+
     cases: list[Case]  # empty on a host that only served the first of a launch
     jobs: int
     is_first_trial: bool  # an optimising sweeper will choose the jobs, and this is one that it might
@@ -64,21 +65,18 @@ def run(request: Request, listener: Listener = _SILENT) -> Finished:
     """Measure a run, a sweep or an optimising sweeper's trials, and store them."""
     from runner.config.sweep import Jobs
 
-    source = Jobs(request)
-    jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.runs.command import Here, RunCommand, Venue
-    from runner.runs.session import conduct
+    sweep = Jobs(request)
+    if sweep.adaptive:
+        from runner.runs.optimize import optimize
 
-    venue: Venue = Here()
-    if source.remote:
-        from runner.runs.submit import Submitter
+        return optimize(sweep, request.recorded(), listener)
+    if sweep.remote:
+        from runner.runs.submit import submit_sweep
 
-        venue = Submitter(source)
-    if source.adaptive:
-        from runner.runs.optimize import TuneCommand
+        return submit_sweep(sweep, request.recorded(), listener)
+    from runner.runs.run import run_sweep
 
-        return conduct(TuneCommand(source, jobs[0], request.recorded(), venue), listener)
-    return conduct(RunCommand(source, jobs, request.recorded(), venue), listener)
+    return run_sweep(sweep, request.recorded(), listener)
 
 
 def bench(subject: Any = None, /, *, name: str | None = None, listener: Listener = _SILENT, **keys: Any) -> Finished:
@@ -93,13 +91,11 @@ def plan(request: Request, listener: Listener = _SILENT) -> Plan:
     """Validate a request, compile its sources and list its cases. Nothing is measured or stored."""
     from runner.config.sweep import Jobs
 
-    source = Jobs(request)
-    jobs = [source.trial(None)] if source.adaptive else source.expand()
-    from runner.runs.command import vet
-    from runner.runs.preflight import plan_only
+    sweep = Jobs(request)
+    jobs = [sweep.trial(None)] if sweep.adaptive else sweep.expand()
+    from runner.runs.run import list_cases
 
-    vet(jobs, here=False)
-    return Plan(plan_only(jobs, listener), len(jobs), source.adaptive)
+    return Plan(list_cases(jobs, listener), len(jobs), sweep.adaptive)
 
 
 def resume(
@@ -116,18 +112,13 @@ def resume(
     `secrets` has the values under `env` that were not stored, where the environment lacks them. The keys that `mlflow`
     was given replace the run's own.
     """
-    from runner.runs.functions import functions_of, using_functions
-    from runner.runs.hosts import follow_if_launched
-    from runner.runs.resume import resume_command
-    from runner.runs.session import conduct
+    from runner.runs import resume
+    from runner.runs.hosts import serve_unless_first
 
-    if followed := follow_if_launched((), "`resume`", secrets):  # only the first host has the folder
-        return followed
+    if served := serve_unless_first((), "`resume`", secrets):  # only the first host has the folder
+        return served
     folder = find_folder(os.fspath(run), Path(output_dir))
-    command = resume_command(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})})
-    has_functions = any(map(functions_of, open_runs(folder)))
-    with using_functions(command.output_dir) if has_functions else contextlib.nullcontext():
-        return conduct(command, listener)
+    return resume.resume(folder, failed, mlflow or Mlflow(), {**os.environ, **(secrets or {})}, listener)
 
 
 def ab(
@@ -143,13 +134,13 @@ def ab(
     """Measure both sides in turn until each case is decided. The answer is in `verdicts`."""
     from runner.config.sweep import Jobs
 
-    sources = (Jobs(a), Jobs(b))
-    from runner.ab.driver import AbCommand, Rules
-    from runner.runs.session import conduct
+    sweeps = (Jobs(a), Jobs(b))
+    from runner.ab import driver
+    from runner.ab.comparison import Rules
 
-    words = a.recorded() if a.command_line else ["kernrig", "ab", a.as_word(), b.as_word()]
+    command_line = a.recorded() if a.command_line else ["kernrig", "ab", a.as_word(), b.as_word()]
     rules = Rules(threshold, max_rounds, ignore)
-    return conduct(AbCommand(sources, (a.revision, b.revision), words, rules, build), listener)
+    return driver.ab(sweeps, (a.revision, b.revision), rules, build, command_line, listener)
 
 
 def bisect(
@@ -165,13 +156,14 @@ def bisect(
     """Find the first commit after `good` that is slower. The answer is in `bisection`."""
     from runner.config.sweep import Jobs
 
-    source = Jobs(request)
-    from runner.ab.bisect import BisectCommand
-    from runner.ab.driver import Rules
-    from runner.runs.session import conduct
+    sweep = Jobs(request)
+    from runner.ab import bisect
+    from runner.ab.comparison import Rules
 
-    words = request.recorded() if request.command_line else ["kernrig", "bisect", good, bad, *request.recorded()[1:]]
-    return conduct(BisectCommand(source, (good, bad), words, Rules(threshold, max_rounds), build), listener)
+    command_line = request.recorded()
+    if not request.command_line:
+        command_line = ["kernrig", "bisect", good, bad, *command_line[1:]]
+    return bisect.bisect(sweep, (good, bad), Rules(threshold, max_rounds), build, command_line, listener)
 
 
 def history(
@@ -222,13 +214,12 @@ def import_log(
     `op` and `world_size` are for a log that does not tell them.
     """
     from runner.importers.files import read_files
-    from runner.runs.imports import ImportCommand
-    from runner.runs.session import conduct
+    from runner.runs.run import store_imported
 
     imported = read_files([Path(log).expanduser() for log in logs], op, world_size)
     words = Request(command_line=command_line or ("import", *map(str, logs))).recorded()
     labels = {key: dict(given) for key, given in (("tags", tags), ("env", env)) if given}
-    return conduct(ImportCommand(imported, labels, mlflow or Mlflow(), Path(output_dir), words), listener)
+    return store_imported(imported, labels, mlflow or Mlflow(), Path(output_dir), words, listener)
 
 
 def import_trace(trace: Place, *, world_size: int | None = None) -> Replay:

@@ -1,8 +1,6 @@
-"""Checkouts that last as long as a command, and built ones that are kept for the next.
+"""Checkouts of revisions, and jobs that take their files from one.
 
-Writing out a commit, with its submodules, as a repository of its own that borrows the user's objects.
-
-A job of the working tree, with its files taken from a checkout.
+A checkout lasts as long as a command. One that --build has built is kept in the cache for the next.
 """
 
 import contextlib
@@ -21,7 +19,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from runner.ab.git import GitError, Repository, git, plain_environment
+from runner.ab.git import Repository, digest_of, export, lay_over, plain_environment, uncommitted
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
 from runner.config.job import Job, variants_of
@@ -31,108 +29,14 @@ from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ConfigError
 from runner.launch.multinode.handshake import with_paths
 from runner.launch.runtime import scratch_folder, under_keeper
-from runner.plan.sources import CACHE_KEPT_S, cache_root, files_of, hash_file
+from runner.plan.sources import CACHE_KEPT_S, cache_root, files_of
 from runner.redaction import redact_shell_command, redact_text, remember
 from runner.results.writer import writing
 from runner.trees import BORROWED, RENAMED, Tree
 from runner.units import abridged
 
-_SUBMODULE = "160000"
-_WHOLE_TREE = ("core.sparseCheckout=false", "core.splitIndex=false", "index.sparse=false", "submodule.recurse=false")
-
-
-def _git_folder(folder: Path, which: str = "--git-common-dir") -> Path:
-    return Path(folder, git(folder, "rev-parse", which))
-
-
-def _submodules(target: Path, commit: str) -> Iterator[tuple[str, str, str]]:
-    """Each one's path, name and commit."""
-    names = {}
-    with contextlib.suppress(GitError):
-        listed = git(target, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$")
-        pairs = (entry.partition("\n") for entry in listed.split("\0") if entry)
-        names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, _, path in pairs}
-    for entry in git(target, "ls-tree", "-r", "-z", commit).split("\0"):
-        if entry.startswith(_SUBMODULE):
-            facts, _, path = entry.partition("\t")
-            yield path, names.get(path, path), facts.split()[2]
-
-
-def _export(store: Path, working: Path, commit: str, target: Path, notice: Callable[[str], None]) -> None:
-    """`store` is the git folder that has the objects, and `working` the place of its working tree, if it has one."""
-    source = (f"--git-dir={store}", f"--work-tree={target}")
-    target.mkdir(parents=True, exist_ok=True)
-    git(
-        target,
-        "init",
-        "--quiet",
-        "--template=",
-        f"--object-format={git(target, *source, 'rev-parse', '--show-object-format')}",
-    )
-    own = target / ".git"
-    (own / "objects/info/alternates").write_text(f"{store / 'objects'}\n")
-    if (store / "shallow").is_file():
-        shutil.copy(store / "shallow", own)
-    # The user's repository does the reading, since it knows its filters and where to fetch what a partial clone lacks.
-    settings = (word for setting in _WHOLE_TREE for word in ("-c", setting))
-    index = {"GIT_INDEX_FILE": str(own / "index")}
-    git(target, *source, *settings, "read-tree", "-u", "--reset", commit, env=index, is_long=True)
-    (own / "HEAD").write_text(f"{commit}\n")
-    tags = git(target, *source, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-    (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")  # builds take versions from them
-    for path, name, wanted in _submodules(target, commit):
-        inner = _git_folder(working / path) if (working / path / ".git").exists() else store / "modules" / name
-        if not inner.is_dir():
-            notice(f"note: the submodule {path} is not set up, so it is empty. See `git submodule update --init`")
-            continue
-        try:
-            git(target, f"--git-dir={inner}", f"--work-tree={target}", "cat-file", "-e", f"{wanted}^{{commit}}")
-        except GitError:
-            cure = f"git --git-dir={inner} fetch origin {wanted}"
-            raise ConfigError(f"the submodule {path} lacks the commit {wanted[:12]}. Mend that with: {cure}") from None
-        _export(inner, working / path, wanted, target / path, notice)
-
-
-def export(root: Path, commit: str, target: Path, notice: Callable[[str], None]) -> None:
-    _export(_git_folder(root).resolve(), root, commit, target, notice)
-
-
-def uncommitted(root: Path, left_out: Path) -> list[Path]:
-    """The files in which the working tree differs from its commit, without those that git ignores."""
-    listed = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-    paths: list[Path] = []
-    for path in (root / entry[3:] for entry in listed.split("\0") if entry):
-        if (path / ".git").exists():  # a submodule, which may be at another commit too
-            paths += [
-                *(path / name for name in git(path, "ls-files", "-z").split("\0") if name),
-                *uncommitted(path, left_out),
-            ]
-        elif (
-            not path.is_relative_to(left_out)
-            and "__pycache__" not in path.parts
-            and "-packages" not in str(path.relative_to(root))
-        ):
-            paths.append(path)
-    return paths
-
-
-def digest_of(paths: list[Path]) -> str:
-    return hashlib.sha256(os.fsencode(repr([(str(path), hash_file(path)) for path in paths]))).hexdigest()[:12]
-
-
-def lay_over(root: Path, paths: list[Path], target: Path) -> None:
-    for path in paths:
-        copy = target / path.relative_to(root)
-        if not copy.is_dir() or copy.is_symlink():
-            copy.unlink(missing_ok=True)
-        if path.is_file() or path.is_symlink():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy, follow_symlinks=False)
-            if not copy.is_symlink():
-                copy.chmod(copy.stat().st_mode & 0o700)
-
-
 WORKING_TREE = "."
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _LOG_LINES = 10
 _BUILT = "built"  # a link to the tree, once that is whole
 _OWNER_ONLY = 0o700  # a checkout can hold untracked files, and whatever a build makes of its environment
@@ -143,12 +47,21 @@ class BuildFailed(ConfigError):
 
 
 @dataclass(frozen=True)
-class Checkout:
+class Side:
+    """One side of a comparison: its job, and the log of the build of its revision."""
+
+    job: Job
+    build_log: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Checkout:
     folder: Path
     build_log: Path | None = None
 
 
 def _run_build(command: str, folder: Path, log: Path) -> int:
+    """Run the command of --build with its output redacted into `log`, and return its exit code."""
     remember(os.environ)
     redact_shell_command(command)  # so that its secrets are known in its output
     process = subprocess.Popen(
@@ -175,6 +88,7 @@ def _run_build(command: str, folder: Path, log: Path) -> int:
 
 
 def _give_back(checkout: Path) -> None:
+    """Remove the files that an earlier command copied into a built checkout."""
     for listed in (checkout / BORROWED, checkout / RENAMED):
         if listed.exists():
             for name in filter(None, listed.read_text().split("\0")):
@@ -183,6 +97,7 @@ def _give_back(checkout: Path) -> None:
 
 
 def _forget_unused(folder: Path) -> None:
+    """Remove the builds that no command has used for long."""
     for entry in folder.iterdir():
         with contextlib.suppress(OSError):  # it is in use, or is somebody else's
             if entry.stat().st_mtime < time.time() - CACHE_KEPT_S:
@@ -195,15 +110,31 @@ def _forget_unused(folder: Path) -> None:
 
 
 class Checkouts:
+    """The checkouts of one command. `build` is the shell command that builds each, if there is one."""
+
     def __init__(
         self, repository: Repository, build: str | None, output_dir: Path, notice: Callable[[str], None]
     ) -> None:
-        self._repository, self._build, self._output_dir, self._notice = repository, build, output_dir, notice
-        self._open: dict[str, Checkout] = {}
+        self.repository = repository
+        self._build = build
+        self._output_dir = output_dir
+        self._notice = notice
+        self._open: dict[str, _Checkout] = {}
+
+    @contextlib.contextmanager
+    def side(self, job: Job, revision: str) -> Iterator[Side]:
+        """Check out a revision, and give `job` its code. `revision` is a commit's full hash, or the working tree."""
+        label = "the copy of the working tree" if revision == WORKING_TREE else revision[:12]
+        with self._shared(revision) as checkout:
+            if revision != WORKING_TREE:
+                _follow_renames(checkout.folder, self.repository.renamed_since(revision))
+            yield Side(
+                _relocated_job(job, self.repository.root, checkout.folder, label, self._notice), checkout.build_log
+            )
 
     @contextlib.contextmanager
     def _claimed(self, wanted: Path, commit: str) -> Iterator[Path]:
-        """A place in the cache for this command alone. One that holds another never waits, so two cannot deadlock."""
+        """Lock a place in the cache. A command that holds another never waits, so two cannot deadlock."""
         for number in itertools.count():
             entry = wanted.with_name(f"{wanted.name}-{number}")
             lock = FileLock(entry.with_suffix(".lock"))
@@ -221,8 +152,8 @@ class Checkouts:
             lock.release()
 
     def _build_in(self, entry: Path, build: str, commit: str, changed: list[Path]) -> None:
-        """Each attempt has a new folder, which nothing that is left of an earlier one can write to."""
-        root, log = self._repository.root, entry.with_suffix(".log")
+        """Export and build a commit, in a new folder that no process left by an earlier attempt can write to."""
+        root, log = self.repository.root, entry.with_suffix(".log")
         shutil.rmtree(entry, ignore_errors=True)
         try:
             with writing(entry):
@@ -230,7 +161,7 @@ class Checkouts:
                 tree = Path(tempfile.mkdtemp(prefix="tree-", dir=entry))
             export(root, commit, tree, self._notice)
             lay_over(root, changed, tree)
-            self._notice(f"building {'the working tree' if changed else self._repository.subject(commit)}")
+            self._notice(f"building {'the working tree' if changed else self.repository.subject(commit)}")
             if code := _run_build(build, tree, log):
                 end = "\n".join(log.read_text(encoding="utf-8").splitlines()[-_LOG_LINES:])
                 raise BuildFailed(f"--build exited with {code} for {commit[:12]}. Its log is {log}, and ends:\n{end}")
@@ -241,17 +172,17 @@ class Checkouts:
             raise
 
     @contextlib.contextmanager
-    def _built(self, build: str, commit: str, changed: list[Path]) -> Iterator[Checkout]:
-        """It is built where it stays, since builds store their paths."""
+    def _built(self, build: str, commit: str, changed: list[Path]) -> Iterator[_Checkout]:
+        """Take a build from the cache, or make it there. It is built where it stays, since builds store their paths."""
         folder = cache_root().resolve() / "revisions"
-        key = hashlib.sha256(os.fsencode(f"{self._repository.root}\0{build}\0{digest_of(changed)}")).hexdigest()[:12]
+        key = hashlib.sha256(os.fsencode(f"{self.repository.root}\0{build}\0{digest_of(changed)}")).hexdigest()[:12]
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         with self._claimed(folder / f"{commit[:12]}-{key}", commit) as entry:
             if not (entry / _BUILT).exists():
                 _forget_unused(folder)
                 self._build_in(entry, build, commit, changed)
-            checkout = Checkout((entry / _BUILT).resolve(), entry.with_suffix(".log"))
+            checkout = _Checkout((entry / _BUILT).resolve(), entry.with_suffix(".log"))
             with writing(entry):
                 for path in (entry, entry.with_suffix(".log")):
                     path.touch()
@@ -259,27 +190,28 @@ class Checkouts:
             yield checkout
 
     @contextlib.contextmanager
-    def _made(self, revision: str) -> Iterator[Checkout]:
-        root = self._repository.root
+    def _made(self, revision: str) -> Iterator[_Checkout]:
+        """Make a checkout. With --build, the working tree is built in a copy, and stays as it is."""
+        root = self.repository.root
         if self._build:
             changed = uncommitted(root, self._output_dir) if revision == WORKING_TREE else []
-            commit = self._repository.commit("HEAD") if revision == WORKING_TREE else revision
+            commit = self.repository.commit("HEAD") if revision == WORKING_TREE else revision
             if revision == WORKING_TREE and not changed:
-                with self.of(commit) as checkout:
+                with self._shared(commit) as checkout:
                     yield checkout
             else:
                 with self._built(self._build, commit, changed) as checkout:
                     yield checkout
         elif revision == WORKING_TREE:
-            yield Checkout(root)
+            yield _Checkout(root)
         else:
             with scratch_folder(f"kernrig-{revision[:12]}-") as folder:
                 export(root, revision, folder, self._notice)
-                yield Checkout(folder)
+                yield _Checkout(folder)
 
     @contextlib.contextmanager
-    def of(self, revision: str) -> Iterator[Checkout]:
-        """`revision` is a commit's full hash, or the working tree. That is built in a copy, and stays as it is."""
+    def _shared(self, revision: str) -> Iterator[_Checkout]:
+        """Make a checkout, or use the one of that revision that is open already."""
         if revision in self._open:
             yield self._open[revision]
             return
@@ -290,32 +222,31 @@ class Checkouts:
                 del self._open[revision]
 
 
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
-
-
 def _import_roots(root: Path, home: Path) -> tuple[str, ...]:
-    """Where a flat layout and a src layout have their packages, for the project that holds the YAML and for the top."""
+    """List the folders that hold packages in a flat or a src layout, for the YAML's project and for the top."""
     above = [folder for folder in (home, *home.parents) if folder.is_relative_to(root)]
     projects = [
         folder for folder in above if folder == root or any((folder / name).is_file() for name in _PROJECT_FILES)
     ]
-    return tuple(str(each) for folder in projects for each in (folder / "src", folder))
+    return tuple(str(folder) for project in projects for folder in (project / "src", project))
 
 
-def _named(benchmark: Benchmark) -> list[Path]:
-    own = [
-        Path(path)
-        for _, target, text in texts_of(benchmark)
-        if target is not PathTo.FOLDER and (path := path_in(text, target))
-    ]
-    return own + [path for other in benchmark.embedded for path in _named(other)]
+def _named_files(benchmark: Benchmark) -> list[Path]:
+    """List the files that a benchmark's keys name, without those that they include."""
+    paths = []
+    for _, target, text in texts_of(benchmark):
+        if target is not PathTo.FOLDER and (path := path_in(text, target)):
+            paths.append(Path(path))
+    for other in benchmark.embedded:
+        paths += _named_files(other)
+    return paths
 
 
 def _lacking(job: Job, tree: Tree) -> list[Path]:
     """The files that the config needs and the revision lacks. A worker finds what Python imports by itself."""
     lacking: dict[Path, None] = {}
-    for benchmark in (each for whole in job.config.bench.values() for each in variants_of(whole).values()):
-        named = _named(benchmark)
+    for benchmark in (variant for whole in job.config.bench.values() for variant in variants_of(whole).values()):
+        named = _named_files(benchmark)
         for path in files_of(benchmark):
             if not (copy := tree.in_checkout(str(path))) or os.path.lexists(copy):
                 continue
@@ -325,11 +256,15 @@ def _lacking(job: Job, tree: Tree) -> list[Path]:
     return list(lacking)
 
 
-def _relocated(config: Config, tree: Tree) -> Config:
-    in_text = re.compile(re.escape(tree.root) + r"(?=/|$|[\s:])(?![^\s:]*-packages)")
+def _relocated_config(config: Config, tree: Tree) -> Config:
+    """Point the paths of a config at the checkout, also those inside compiler options and variables."""
+    in_text = re.compile(re.escape(tree.root) + r"(?=/|$|[\s:])[^\s:]*")
+
+    def in_checkout(path: re.Match[str]) -> str:
+        return path[0].replace(tree.root, tree.checkout) if tree.in_checkout(path[0]) else path[0]
 
     def text(value: Any) -> Any:
-        return in_text.sub(lambda _: tree.checkout, value) if isinstance(value, str) else value
+        return in_text.sub(in_checkout, value) if isinstance(value, str) else value
 
     data = dump_config(config)
     for benchmark in benchmarks_in(data):
@@ -344,7 +279,7 @@ def _relocated(config: Config, tree: Tree) -> Config:
 
 
 def _copy(copies: Mapping[Path, Path], listed: Path) -> None:
-    """They are listed first, so that they are removed whatever happens."""
+    """Copy files into a checkout. They are written in `listed` first, so that they are removed whatever happens."""
     with listed.open("a") as file:
         file.write("".join(f"{copy}\0" for copy in copies.values()))
     for path, copy in copies.items():
@@ -352,14 +287,14 @@ def _copy(copies: Mapping[Path, Path], listed: Path) -> None:
         shutil.copy(path, copy)
 
 
-def follow_renames(checkout: Path, renamed: Mapping[str, str]) -> None:
-    """The config knows a file by today's name. Without this, the revision would be lent today's file."""
+def _follow_renames(checkout: Path, renamed: Mapping[str, str]) -> None:
+    """Copy renamed files to today's names, by which the config knows them. Else they would be lent from today."""
     copies = {checkout / old: checkout / new for new, old in renamed.items()}
     _copy({old: new for old, new in copies.items() if _can_stand_as(old, new)}, checkout / RENAMED)
 
 
 def _can_stand_as(old: Path, new: Path) -> bool:
-    """The copy must not hide a package or a module of the revision's, which may hold more than was renamed."""
+    """Whether a copy of `old` may be put at `new`. It must not hide a package or a module of the revision's."""
     if not old.is_file() or os.path.lexists(new) or any(folder.is_file() for folder in new.parents):
         return False
     is_same_module = [part for part in old.parts if part != "src"] == [part for part in new.parts if part != "src"]
@@ -367,7 +302,8 @@ def _can_stand_as(old: Path, new: Path) -> bool:
     return not (new.suffix == ".py" and hides)
 
 
-def relocated(job: Job, root: Path, checkout: Path, label: str, notice: Callable[[str], None]) -> Job:
+def _relocated_job(job: Job, root: Path, checkout: Path, label: str, notice: Callable[[str], None]) -> Job:
+    """Make a job of the working tree take its files from a checkout, which is lent those that it lacks."""
     tree = Tree(str(root), str(checkout), _import_roots(root, job.home))
     if checkout == root:
         return replace(job, tree=tree)
@@ -376,4 +312,4 @@ def relocated(job: Job, root: Path, checkout: Path, label: str, notice: Callable
     if copies:
         names = abridged([copy.relative_to(checkout) for copy in copies.values()], 5)
         notice(f"note: {label} lacks {names}, so the working tree's is used")
-    return replace(job, config=_relocated(job.config, tree), home=checkout, tree=tree)
+    return replace(job, config=_relocated_config(job.config, tree), home=checkout, tree=tree)

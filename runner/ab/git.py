@@ -1,14 +1,19 @@
-"""Asking a repository, and never changing it."""
+"""Git: asking the user's repository, and writing its commits out elsewhere. The repository is never changed."""
 
+import contextlib
+import hashlib
 import os
+import shutil
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.errors import ConfigError
+from runner.installed import is_installed
 from runner.launch.runtime import under_keeper
+from runner.plan.sources import hash_file
 
 # A hook of git's has these set for the repository that runs it.
 _OF_ONE_REPOSITORY = (
@@ -19,27 +24,33 @@ _OF_ONE_REPOSITORY = (
     "GIT_PREFIX",
     "GIT_OBJECT_DIRECTORY",
 )
+_SUBMODULE = "160000"  # the mode of its entry in a tree
+_WHOLE_TREE = ("core.sparseCheckout=false", "core.splitIndex=false", "index.sparse=false", "submodule.recurse=false")
 
 
 class GitError(ConfigError):
-    """What git printed."""
+    """Git failed. The message has what it printed."""
 
 
 def plain_environment() -> dict[str, str]:
+    """This process's environment, without the variables that tie git to one repository."""
     return {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
 
 
 def git(
     folder: Path, *words: str | Path, feed: str = "", env: Mapping[str, str] | None = None, is_long: bool = False
 ) -> str:
-    """`is_long` is for a command that can run filters or fetch, which must not go on once kernrig has ended."""
+    """Run git in `folder`, with `feed` as its input, and return its output.
+
+    `is_long` is for a command that can run filters or fetch, which must not go on once kernrig has ended.
+    """
     command = ["git", "--no-optional-locks", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *words]
+    if is_long:
+        command = under_keeper(command)
     try:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         variables = {**plain_environment(), **(env or {})}
-        with subprocess.Popen(
-            under_keeper(command) if is_long else command, cwd=folder, env=variables, **pipes
-        ) as process:
+        with subprocess.Popen(command, cwd=folder, env=variables, **pipes) as process:
             try:
                 output, errors = process.communicate(os.fsencode(feed))
             finally:
@@ -53,10 +64,13 @@ def git(
 
 @dataclass(frozen=True)
 class Repository:
+    """The repository whose working tree is at `root`."""
+
     root: Path
 
     @classmethod
     def holding(cls, folder: Path) -> "Repository":
+        """Find the repository that `folder` lies in."""
         try:
             return cls(Path(git(folder, "rev-parse", "--show-toplevel")).resolve())
         except GitError as error:
@@ -68,12 +82,14 @@ class Repository:
         return git(self.root, "rev-parse", "--is-shallow-repository") == "true"
 
     def find(self, revision: str) -> str | None:
+        """The full hash of a revision, or None if the repository lacks it."""
         try:
             return git(self.root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         except GitError:
             return None
 
     def _how_to_get(self, revision: str) -> str:
+        """Advice on a revision that the repository lacks."""
         remotes = git(self.root, "remote").split()
         remote = "origin" if "origin" in remotes or not remotes else remotes[0]
         if self.find(f"{remote}/{revision}"):
@@ -81,19 +97,22 @@ class Repository:
         if not self.is_shallow():
             return "See `git branch --all` and `git tag`."
         name = revision.removeprefix(f"{remote}/")
-        if set("~^@") & set(name) or not set(name) - set("0123456789abcdef"):
+        is_relative = any(sign in name for sign in "~^@")
+        is_hash = set(name) <= set("0123456789abcdef")
+        if is_relative or is_hash:
             branches = f"'+refs/heads/*:refs/remotes/{remote}/*'"
             return f"It is a shallow clone. Mend that with: git fetch --unshallow {remote} {branches}"
         local = f"refs/remotes/{revision}" if name != revision else name
         return f"It is a shallow clone. Mend that with: git fetch --depth=1 {remote} {name}:{local}"
 
     def commit(self, revision: str) -> str:
-        if not (found := self.find(revision)):
+        """The full hash of a revision that must exist."""
+        if not (commit := self.find(revision)):
             raise ConfigError(f"{self.root} has no revision '{revision}'. {self._how_to_get(revision)}")
-        return found
+        return commit
 
     def renamed_since(self, commit: str) -> dict[str, str]:
-        """Each file's name in the working tree, with the one that it had then."""
+        """Map the name of each renamed file in the working tree to the name that it had in `commit`."""
         words = git(self.root, "diff-index", "-z", "--name-status", "--find-renames", "--diff-filter=R", commit, "--")
         fields = words.split("\0")
         return dict(zip(fields[2::3], fields[1::3], strict=True))
@@ -113,9 +132,99 @@ class Repository:
         return [line.split()[0] for line in listed.splitlines()]
 
     def order_of(self, commits: Iterable[str]) -> dict[str, int] | None:
-        """A number for each that is higher than its ancestors'. None unless it has them all."""
+        """Number these commits and their ancestors, each higher than its parents. None if one is unknown."""
         try:
             listed = git(self.root, "rev-list", "--date-order", "--reverse", "--stdin", feed="\n".join(commits) + "\n")
         except GitError:
             return None
         return {commit: number for number, commit in enumerate(listed.split())}
+
+
+def _git_folder(folder: Path, which: str = "--git-common-dir") -> Path:
+    return Path(folder, git(folder, "rev-parse", which))
+
+
+def _submodules(target: Path, commit: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the path, the name and the commit of each submodule."""
+    names = {}
+    with contextlib.suppress(GitError):
+        listed = git(target, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$")
+        pairs = (entry.partition("\n") for entry in listed.split("\0") if entry)
+        names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, _, path in pairs}
+    for entry in git(target, "ls-tree", "-r", "-z", commit).split("\0"):
+        if entry.startswith(_SUBMODULE):
+            facts, _, path = entry.partition("\t")
+            yield path, names.get(path, path), facts.split()[2]
+
+
+def _export(store: Path, working: Path, commit: str, target: Path, notice: Callable[[str], None]) -> None:
+    """Write out a commit of one repository, and then its submodules.
+
+    `store` is the git folder that has the objects, and `working` the place of its working tree, if it has one.
+    """
+    source = (f"--git-dir={store}", f"--work-tree={target}")
+    target.mkdir(parents=True, exist_ok=True)
+    object_format = git(target, *source, "rev-parse", "--show-object-format")
+    git(target, "init", "--quiet", "--template=", f"--object-format={object_format}")
+    own = target / ".git"
+    (own / "objects/info/alternates").write_text(f"{store / 'objects'}\n")
+    if (store / "shallow").is_file():
+        shutil.copy(store / "shallow", own)
+    # The user's repository does the reading, since it knows its filters and where to fetch what a partial clone lacks.
+    settings = (word for setting in _WHOLE_TREE for word in ("-c", setting))
+    index = {"GIT_INDEX_FILE": str(own / "index")}
+    git(target, *source, *settings, "read-tree", "-u", "--reset", commit, env=index, is_long=True)
+    (own / "HEAD").write_text(f"{commit}\n")
+    tags = git(target, *source, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")  # builds take versions from them
+    for path, name, wanted in _submodules(target, commit):
+        inner = _git_folder(working / path) if (working / path / ".git").exists() else store / "modules" / name
+        if not inner.is_dir():
+            notice(f"note: the submodule {path} is not set up, so it is empty. See `git submodule update --init`")
+            continue
+        try:
+            git(target, f"--git-dir={inner}", f"--work-tree={target}", "cat-file", "-e", f"{wanted}^{{commit}}")
+        except GitError:
+            cure = f"git --git-dir={inner} fetch origin {wanted}"
+            raise ConfigError(f"the submodule {path} lacks the commit {wanted[:12]}. Mend that with: {cure}") from None
+        _export(inner, working / path, wanted, target / path, notice)
+
+
+def export(root: Path, commit: str, target: Path, notice: Callable[[str], None]) -> None:
+    """Write out a commit, with its submodules, as a repository of its own that borrows the user's objects."""
+    _export(_git_folder(root).resolve(), root, commit, target, notice)
+
+
+def uncommitted(root: Path, left_out: Path) -> list[Path]:
+    """The files in which the working tree differs from its commit, without those that git ignores."""
+    listed = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
+    paths: list[Path] = []
+    for path in (root / entry[3:] for entry in listed.split("\0") if entry):
+        if (path / ".git").exists():  # a submodule, which may be at another commit too
+            paths += [path / name for name in git(path, "ls-files", "-z").split("\0") if name]
+            paths += uncommitted(path, left_out)
+        elif (
+            not path.is_relative_to(left_out)
+            and "__pycache__" not in path.parts
+            and not is_installed(str(path.relative_to(root)))
+        ):
+            paths.append(path)
+    return paths
+
+
+def digest_of(paths: list[Path]) -> str:
+    """A short hash of the names and contents of files."""
+    return hashlib.sha256(os.fsencode(repr([(str(path), hash_file(path)) for path in paths]))).hexdigest()[:12]
+
+
+def lay_over(root: Path, paths: list[Path], target: Path) -> None:
+    """Make `paths` under `target` as they are under `root`: copied for the owner alone, or deleted."""
+    for path in paths:
+        copy = target / path.relative_to(root)
+        if not copy.is_dir() or copy.is_symlink():
+            copy.unlink(missing_ok=True)
+        if path.is_file() or path.is_symlink():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy, follow_symlinks=False)
+            if not copy.is_symlink():
+                copy.chmod(copy.stat().st_mode & 0o700)

@@ -1,4 +1,4 @@
-"""Which case of one side is which of the other."""
+"""Matching each case of one side with the same case of the other."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -8,6 +8,8 @@ from runner.units import AxisValue
 
 
 class Placed(Protocol):
+    """What a planned case and a stored result have in common."""
+
     @property
     def bench(self) -> str: ...
     @property
@@ -21,43 +23,53 @@ class Placed(Protocol):
 T = TypeVar("T")
 
 
-def lone_differences(old: Sequence[Placed], new: Sequence[Placed]) -> list[str]:
-    """The axes that tell the sides apart and nothing else: no benchmark has two values of one on the same side."""
-    values: dict[str, dict[tuple[int, str], set[str]]] = {}
-    for side, items in enumerate((old, new)):
-        names = {name for item in items for name in item.axes}
-        for item in items:
-            for name in names:
-                values.setdefault(name, {}).setdefault((side, item.bench), set()).add(repr(item.axes.get(name)))
-
-    def of_side(name: str, side: int) -> set[str]:
-        return {value for (owner, _), found in values[name].items() if owner == side for value in found}
-
-    lone = (name for name, sets in values.items() if all(len(found) == 1 for found in sets.values()))
-    return sorted(name for name in lone if of_side(name, 0) != of_side(name, 1))
+def axes_that_name_the_side(old: Sequence[Placed], new: Sequence[Placed]) -> list[str]:
+    """List the axes that tell the sides apart and nothing else: on a side, no benchmark has two values of one."""
+    names = {name for item in (*old, *new) for name in item.axes}
+    return [name for name in sorted(names) if _names_the_side(name, old, new)]
 
 
 def match(
     old: Sequence[T], new: Sequence[T], place: Callable[[T], Placed], ignored: Collection[str], by_name: bool = True
 ) -> list[tuple[T | None, T | None]]:
-    """On benchmark and axes; on the device, and then the host, only where a side has the case on several."""
+    """Pair the items of two sides by benchmark and axes. An item that only one side has is paired with None.
+
+    The device and the host count only where a side has the case on several.
+    """
     groups: dict[tuple[object, ...], tuple[list[T], list[T]]] = {}
     for side, items in enumerate((old, new)):
         for item in items:
             axes = sorted((name, repr(value)) for name, value in place(item).axes.items() if name not in ignored)
-            groups.setdefault((place(item).bench if by_name else "", *axes), ([], []))[side].append(item)
+            key = (place(item).bench if by_name else "", *axes)
+            groups.setdefault(key, ([], []))[side].append(item)
+
     pairs: list[tuple[T | None, T | None]] = []
     for sides in groups.values():
         by_device = any(len({place(item).device for item in items}) > 1 for items in sides)
         by_host = any(len({place(item).host for item in items}) > 1 for items in sides)
-        keyed = [
-            {(place(item).host * by_host, place(item).device * by_device): item for item in items} for items in sides
-        ]
-        for found, items in zip(keyed, sides, strict=True):
-            if len(found) < len(items):
+        keyed: tuple[dict[object, T], dict[object, T]] = ({}, {})
+        for by_place, items in zip(keyed, sides, strict=True):
+            for item in items:
+                host = place(item).host if by_host else None
+                device = place(item).device if by_device else None
+                by_place[host, device] = item
+            if len(by_place) < len(items):
                 raise ConfigError(
                     f"without {', '.join(sorted(ignored)) or 'an axis to tell them apart'}, one side has "
                     f"{len(items)} cases of {place(items[0]).bench} that cannot be told apart"
                 )
-        pairs += [(keyed[0].get(key), keyed[1].get(key)) for key in {**keyed[0], **keyed[1]}]
+        pairs += [(keyed[0].get(where), keyed[1].get(where)) for where in {**keyed[0], **keyed[1]}]
     return pairs
+
+
+def _names_the_side(axis: str, old: Sequence[Placed], new: Sequence[Placed]) -> bool:
+    values_of_sides = []
+    for items in (old, new):
+        by_benchmark: dict[str, set[str]] = {}
+        if any(axis in item.axes for item in items):
+            for item in items:
+                by_benchmark.setdefault(item.bench, set()).add(repr(item.axes.get(axis)))
+        if any(len(values) > 1 for values in by_benchmark.values()):
+            return False
+        values_of_sides.append(set[str]().union(*by_benchmark.values()))
+    return values_of_sides[0] != values_of_sides[1]

@@ -8,10 +8,10 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
@@ -26,7 +26,7 @@ from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
 from runner.plan.placement import host_numbers
 from runner.plan.sources import files_of, hash_file
-from runner.protocol import Connect, Done, LoadedCode, Measured, Pass, Place, Turns
+from runner.protocol import Connect, Done, LoadedCode, Measured, Missing, Pass, Place, Turns
 from runner.results.folder import Samples
 from runner.results.records import Result
 from runner.results.warnings import warning
@@ -83,8 +83,29 @@ class Ledger:
             self._writer.update(loaded=loaded, environment={**info.environment, "packages": packages})
 
 
+class MeasuredCase(NamedTuple):
+    """A case's result, with what is known of it beyond the stored record."""
+
+    result: Result
+    samples: Samples | None = None
+    loaded: Sequence[LoadedCode] = ()  # by each rank
+    missing: Missing = Missing()
+
+
+def _sharing_key(case: Case, round_number: int) -> object:
+    """What cases must have in common to be measured by the same workers."""
+    benchmark = case.benchmark
+    # A user's code may change the process for good, so it shares one only with its own variant's cases.
+    owner = (case.bench, case.values["variant"]) if runs_user_code(benchmark) else None
+    settings = (benchmark.threads, benchmark.timeout.op_s, benchmark.runtime)
+    return case.slots, case.backend, case.env, settings, owner, round_number
+
+
 class WorkerPool:
-    """`on_idle` is called when no worker of this lane is alive, just before the next ones start."""
+    """Workers that measure cases one after another, and are kept for the next case as long as that is safe.
+
+    As a context manager it closes them at the end, or kills them after an exception.
+    """
 
     def __init__(
         self,
@@ -92,7 +113,6 @@ class WorkerPool:
         config: Config,
         folder: Path,
         ledger: Ledger,
-        on_idle: Callable[[], None] = lambda: None,
         sharing: int = 1,
         tree: Tree | None = None,
     ) -> None:
@@ -101,13 +121,28 @@ class WorkerPool:
         self._folder = folder
         self._tree = tree
         self._ledger = ledger
-        self._on_idle = on_idle
         self._sharing = sharing  # how many lanes run on this host at the same time
-        self.loaded: list[LoadedCode] = []  # by the last case's workers
         self._group: Group | None = None
         self._key: object = None
         self._began = 0.0
         self._orders: Orders | None = None
+
+    def __enter__(self) -> "WorkerPool":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.close()
+        finally:
+            self.abandon()
+
+    def has_workers_for(self, case: Case, round_number: int) -> bool:
+        """Whether the workers that are alive would measure this case. If not, new ones will be started."""
+        return self._has_workers(_sharing_key(case, round_number))
+
+    def _has_workers(self, key: object) -> bool:
+        return self._group is not None and key == self._key and self._group.healthy
 
     def _orders_of(self, case: Case) -> Orders:
         if self._orders is None or self._orders.benchmark is not case.benchmark:
@@ -144,9 +179,8 @@ class WorkerPool:
         return fault and replace(fault, reason=f"at start-up: {fault.reason}")
 
     def _pass(self, case: Case, key: object, files: CaseFiles, turns: Turns | None = None, **how: Any) -> Outcome:
-        if self._group is None or key != self._key or not self._group.healthy:
+        if not self._has_workers(key):
             self.close()
-            self._on_idle()
             self._began, self._key = time.monotonic(), key
             if fault := self._start(case, files):
                 self._group = None
@@ -194,27 +228,18 @@ class WorkerPool:
         self,
         case: Case,
         round_number: int,
-        batch: int | None = None,
-        brief: bool = False,
         baseline_us: float | None = None,
+        batch: int | None = None,
         turns: Turns | None = None,
         full_budget_s: float | None = None,
-    ) -> tuple[Result, Samples | None]:
-        """`brief` leaves out the slower parts of the check, which an earlier measurement of the case has made."""
+    ) -> MeasuredCase:
+        """Measure one case in one round.
+
+        `batch` comes from an earlier measurement of the case, so the slower parts of the check are not made again.
+        """
         benchmark, profile = case.benchmark, self._config.profile
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
-        # A user's code may change the process for good, so it shares one only with its own variant's cases.
-        owner = (case.bench, case.values["variant"]) if runs_user_code(benchmark) else None
-        key = (
-            case.slots,
-            case.backend,
-            case.env,
-            benchmark.threads,
-            benchmark.timeout.op_s,
-            benchmark.runtime,
-            owner,
-            round_number,
-        )
+        key = _sharing_key(case, round_number)
         has_gpu = any(self._fleet.survey(benchmark)[slot.machine].gpus for slot in case.slots)
         counting = bool(benchmark.counters) and case.on_gpu and len(case.slots) == 1
         # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
@@ -226,6 +251,7 @@ class WorkerPool:
         if benchmark.measure.duration_s and not profile.active:
             outcome = self._soak(case, key, files, round_number)
         else:
+            brief = batch is not None
             outcome = self._pass(
                 case, key, files, passes=passes, batch=batch, brief=brief, turns=turns, full_budget_s=full_budget_s
             )
@@ -242,7 +268,7 @@ class WorkerPool:
         if benchmark.counters and not counting:
             cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
             outcome.warnings.append(warning("counters_left_out", why=cause))
-        self.loaded = outcome.loaded
+        loaded = outcome.loaded
         if changed := self._ledger.admit(benchmark, outcome.loaded):
             reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
             outcome = Outcome(fault=Fault("error", reason, []))
@@ -252,7 +278,8 @@ class WorkerPool:
             self.close()
         if outcome.wrong or counting or tracing_cupti:
             self.close()  # CUPTI stays attached and slows what follows
-        return conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
+        result, samples = conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
+        return MeasuredCase(result, samples, loaded, outcome.fault.missing if outcome.fault else Missing())
 
     def close(self) -> None:
         if self._group:

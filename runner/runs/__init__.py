@@ -1,1 +1,1 @@
-"""A command from its plan to its stored and published results. session.py has the whole of a run."""
+"""A command from its plan to its stored and published results. run.py has the whole of a run."""

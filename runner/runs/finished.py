@@ -1,6 +1,6 @@
-"""What a command that measured gives back.
+"""What a command tells its caller: its progress through a Listener, and its ending as a Finished.
 
-How a command tells of its progress. Nothing below the command line prints.
+Nothing below the command line prints.
 """
 
 import os
@@ -17,6 +17,8 @@ from runner.results.verdicts import Verdict
 
 @dataclass(frozen=True)
 class Bisection:
+    """The answer of `bisect`."""
+
     commit: str | None  # the first slow one
     case: str | None
     ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD
@@ -28,7 +30,7 @@ class Bisection:
 
 @dataclass(frozen=True)
 class Finished:
-    """It can stand wherever a path to the run can."""
+    """A command that has ended. It can stand wherever a path to its run can."""
 
     path: Path | None  # None on a host that only served another, and for a command that stores nothing
     exit_code: int
@@ -46,7 +48,7 @@ class Finished:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """One for each job."""
+        """The stored runs, one for each job."""
         return open_runs(self.path) if self.path else []
 
     @cached_property
@@ -55,7 +57,7 @@ class Finished:
 
 
 def shown(path: Path) -> str:
-    """As it would be typed in the working folder."""
+    """Spell a path as it would be typed in the working folder."""
     return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 
@@ -68,7 +70,7 @@ def fails_for_suspects(run: Run) -> bool:
 
 
 def has_failed(runs: Sequence[Run]) -> bool:
-    """Having measured nothing is a failure too."""
+    """Whether the results fail the command. Having measured nothing does too."""
 
     def fails(run: Run) -> bool:
         strict = "skipped" in run.info.config.get("fail_on", ())
@@ -80,10 +82,10 @@ def has_failed(runs: Sequence[Run]) -> bool:
 
 
 class Listener:
-    """Hears everything and does nothing. Override what you want to know."""
+    """The receiver of a command's progress. This one does nothing: override what you want to know."""
 
     def notice(self, text: str) -> None:
-        """Something that the user should read, in one line."""
+        """There is something that the user should read, in one line."""
 
     def built(self, count: int, total: int, entry: str | None) -> None:
         """`count` of `total` sources have been compiled, `entry` last."""
@@ -104,7 +106,7 @@ class Listener:
         """The run was cut short, and `cause` is about to be raised."""
 
     def finished(self, finished: Finished) -> None:
-        """Called while the other hosts of a launch still wait, since their exit may end this process too."""
+        """The command has ended. The other hosts of a launch still wait, since their exit may end this process too."""
 
     def elsewhere(self) -> "Listener":
         """The listener of a job that a launcher runs in another process. It is pickled."""

@@ -1,6 +1,7 @@
-"""Functions of the caller's own, and keywords, as a request like any other.
+"""`runner.bench`'s functions and keywords as a request like any other.
 
-The pickled functions of `runner.bench`, which can hold anything that the caller's process held.
+The functions are pickled into the outputs folder. A pickle can hold anything that the caller's process held, so only
+its owner can read it, and it is removed once no run needs it.
 """
 
 import contextlib
@@ -24,10 +25,11 @@ from runner.results.writer import writing
 from runner.runs.finished import is_over
 
 FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
+_ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
 
 
 def store_function(output_dir: Path, name: str, content: bytes) -> Path:
-    """Its file goes by its contents, so the same function is kept once."""
+    """Write a pickled function to a file that is named by its contents, so that the same one is kept once."""
     path = output_dir / FUNCTIONS_FOLDER / hashlib.sha256(content).hexdigest()[:16] / f"{name}{PICKLE_SUFFIX}"
     if not path.exists():
         with writing(path):
@@ -39,6 +41,7 @@ def store_function(output_dir: Path, name: str, content: bytes) -> Path:
 
 
 def functions_of(run: Run) -> list[Path]:
+    """List the pickled functions that a run measures."""
     return [Path(path) for path in run.info.sources if path.endswith(PICKLE_SUFFIX)]
 
 
@@ -48,9 +51,12 @@ def _has_cases_left(run: Run) -> bool:
 
 
 def _forget_unneeded(output_dir: Path) -> None:
+    """Remove the pickled functions that no run could resume with."""
     unneeded = {path.name: path for path in (output_dir / FUNCTIONS_FOLDER).iterdir() if path.is_dir()}
+    if not unneeded:
+        return
     is_last = True  # the last run's failures can still be retried
-    for folder in reversed(list_folders(output_dir)) if unneeded else ():
+    for folder in reversed(list_folders(output_dir)):
         with contextlib.suppress(ConfigError):  # a damaged run cannot be resumed
             for run in open_runs(folder):
                 used = {path.parent.name for path in functions_of(run)}
@@ -63,7 +69,7 @@ def _forget_unneeded(output_dir: Path) -> None:
 
 @contextlib.contextmanager
 def using_functions(output_dir: Path) -> Iterator[None]:
-    """The last command to leave removes the functions that no unfinished run needs."""
+    """Keep the pickled functions while this lasts. The last command to leave removes those that no run needs."""
     with writing(folder := output_dir / FUNCTIONS_FOLDER):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         lock = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
@@ -77,9 +83,6 @@ def using_functions(output_dir: Path) -> Iterator[None]:
         os.close(lock)
 
 
-_ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
-
-
 def _name_of(function: Any) -> str:
     function = getattr(function, "func", function)
     while is_triton_kernel(function):
@@ -89,7 +92,7 @@ def _name_of(function: Any) -> str:
 
 
 def _is_module(value: Any) -> bool:
-    """By name, since the supervisor does not import torch."""
+    """Whether a value is an nn.Module or a class of one. This goes by name, since the supervisor imports no torch."""
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     return any(kind.__module__ == "torch.nn.modules.module" and kind.__name__ == "Module" for kind in kinds)
 
@@ -103,7 +106,7 @@ def _keys_for(subject: Any) -> dict[str, Any]:
 
 
 def _as_written(value: Any, key: str, folder: Path) -> Any:
-    """As a YAML file would have it."""
+    """Turn the value of a keyword into what a YAML file would have. A function becomes the name of its pickle."""
     if isinstance(value, Mapping):
         return {str(name): _as_written(item, f"{key}.{name}".lstrip("."), folder) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -111,17 +114,13 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
     library = type(value).__module__.partition(".")[0]
     if library == "pandas" and hasattr(value, "columns"):
         return _as_written(value.to_dict("records"), key, folder)
-    if (
-        library in ("numpy", "pandas")
-        and hasattr(value, "tolist")
-        and key.partition(".")[0] in ("axes", "points", "let")
-    ):
+    is_array = library in ("numpy", "pandas") and hasattr(value, "tolist")
+    if is_array and key.partition(".")[0] in ("axes", "points", "let"):
         return _as_written(value.tolist(), key, folder)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, os.PathLike | str) or (
-        library in ("torch", "numpy") and re.search("dtype|device", str(type(value)), re.I)
-    ):
+    is_dtype_or_device = library in ("torch", "numpy") and re.search("dtype|device", str(type(value)), re.I)
+    if is_dtype_or_device or isinstance(value, os.PathLike | str):
         return str(value)
     if not (callable(value) or is_triton_kernel(value)):
         cure = "Declare it under `tensors`, return it from `inputs`, or use it in a closure"
@@ -138,11 +137,14 @@ def output_dir_in(keys: Mapping[str, Any]) -> Path:
 
 
 def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Request:
-    """`subject` is a function, a module or a kernel, or a mapping of variant names to those or to their keys."""
+    """Make the request for a call of `runner.bench`.
+
+    `subject` is a function, a module or a kernel, or a mapping of variant names to those or to their keys.
+    """
     if isinstance(subject, Mapping):
         if not subject or "variants" in keys:
             raise ConfigError("give the variants once, as a mapping with at least one function")
-        own: dict[str, Any] = {"variants": {label: _keys_for(each) for label, each in subject.items()}}
+        own: dict[str, Any] = {"variants": {label: _keys_for(variant) for label, variant in subject.items()}}
     else:
         own = {} if subject is None else _keys_for(subject)
         if twice := own.keys() & keys.keys() - {"kind"}:

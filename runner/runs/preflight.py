@@ -1,46 +1,153 @@
-"""Planning jobs against the machines that the workers find."""
+"""What comes before the first case: checking jobs, compiling their sources, and planning them for real machines."""
 
+import contextlib
 import gc
 import itertools
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from runner.config.job import Job
 from runner.errors import ConfigError
 from runner.launch.fleet import Fleet
 from runner.launch.multinode.handshake import version_disagreement
+from runner.launch.profilers import require_tool
 from runner.launch.runtime import Runtime
 from runner.plan.case import Case
 from runner.plan.kind import kind_of
-from runner.plan.planner import plan_job, sources_of
+from runner.plan.planner import plan_first_cases, plan_job, sources_of
 from runner.protocol import Signature, Source
 from runner.results.environment import allowed_variables, git_state
 from runner.results.records import DeviceInfo, Environment
 from runner.results.requirements import may_apply
-from runner.runs.finished import Finished, Listener
-from runner.runs.hosts import with_fleet
+from runner.runs.finished import Listener
 
 
-def _build(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> dict[Source, Signature]:
-    built: dict[Source, Signature] = {}
+def check_jobs(jobs: Sequence[Job], needs_tools: bool = True) -> None:
+    """Refuse what can be refused before any process starts. `needs_tools` is false if they will not run here."""
+    if len({(job.config.output_dir, job.config.mlflow) for job in jobs}) > 1:
+        raise ConfigError("jobs that run together share one output_dir and one MLflow store, so those cannot differ")
+    for job in jobs:
+        plan_first_cases(job)
+        if needs_tools:
+            require_tool(job.config.profile)
+
+
+def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: bool = True) -> list[list[Case]]:
+    """Plan each job's cases. Whatever is wrong with any of them is raised here, before the first is measured."""
+    for job in jobs:
+        fleet.share(job)
+    signatures = _compile_sources(fleet, jobs, listener)
+    usable = {source: signature for source, signature in signatures.items() if not signature.missing}
+    with _without_garbage_collection():
+        plans = [plan_job(job, fleet.survey, usable.get, os.environ) for job in jobs]
+    cases = [case for plan in plans for case in plan]
+
+    for machines in fleet.surveys:
+        if problem := version_disagreement(machines):
+            raise ConfigError(problem)
+    if not cases:
+        raise ConfigError("`where` leaves no case to measure")
+    gpu_problems = [machine.gpu_problem for machines in fleet.surveys for machine in machines if machine.gpu_problem]
+    for problem in gpu_problems:
+        if to_run and any(case.skip == problem for case in cases):
+            raise ConfigError(f"{problem}. To measure the CPU instead, pass device=cpu")
+
+    notices = [text for job in jobs for text in job.notices] + gpu_problems
+    for job, plan in zip(jobs, plans, strict=True):
+        notices += _notices_of_plan(job, plan, is_alone=len(jobs) == 1)
+    notices += _idle_requirements(cases)
+    missing_tools = [signature.missing for signature in signatures.values() if signature.missing]
+    if missing_tools and not (to_run and _skips_all_compiled(cases)):
+        notices += [f"could not check the CUDA sources: {reason}" for reason in missing_tools]
+    for text in dict.fromkeys(notices):
+        listener.notice(f"note: {text}")
+    return plans
+
+
+def describe_job(number: int, job: Job) -> str:
+    """The line that announces a job of a sweep."""
+    return f"job {number}: {shlex.join(f'{name}={value}' for name, value in job.swept.items())}"
+
+
+def describe_environment(fleet: Fleet, job: Job) -> Environment:
+    """Describe the hosts, devices and variables, as the workers of the job's first benchmark see them."""
+    machines = fleet.survey(next(iter(job.config.bench.values())))
+    hosts = {machine.host: machine for machine in machines}
+    devices = [
+        DeviceInfo(host=host, device="cpu", name=machine.cpu, cores=machine.cores) for host, machine in hosts.items()
+    ]
+    for machine in machines:
+        for gpu in machine.gpus:
+            facts = cast(DeviceInfo, gpu.model_dump(exclude={"index", "own_index"}))
+            devices.append({"host": machine.host, "device": f"cuda:{gpu.index}", **facts})
+
+    variables = dict(os.environ)
+    for name, value in job.config.env.items():
+        if value is None:
+            variables.pop(name, None)
+        elif isinstance(value, str):
+            variables[name] = value
+
+    first = machines[0]
+    environment = Environment(
+        host=first.host,
+        cpu=first.cpu,
+        cores=first.cores,
+        versions=first.versions,
+        devices=devices,
+        variables=allowed_variables(variables),
+    )
+    if len(hosts) > 1:
+        environment["hosts"] = list(hosts)
+    return environment | git_state(job.home)
+
+
+def _compile_sources(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> dict[Source, Signature]:
+    """Compile each source once in each runtime that needs it. An error in any runtime is the source's."""
     wanted: dict[Runtime, dict[Source, None]] = {}
     for job in jobs:
         for benchmark, source in sources_of(job, fleet.survey):
             wanted.setdefault(Runtime.of(benchmark), {})[source] = None
+    signatures: dict[Source, Signature] = {}
     if not wanted:
-        return built
-    total, counter = sum(map(len, wanted.values())), itertools.count(1)
+        return signatures
+    total = sum(map(len, wanted.values()))
+    counter = itertools.count(1)
 
     def keep(source: Source, signature: Signature) -> None:
-        if source not in built or signature.error:
-            built[source] = signature
+        if source not in signatures or signature.error:
+            signatures[source] = signature
         listener.built(next(counter), total, source.entry)
 
     listener.built(0, total, None)
     for runtime, sources in wanted.items():
         fleet.build(list(sources), runtime, keep)
-    return built
+    return signatures
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. Cases hold no cycles, and it would walk all of them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _notices_of_plan(job: Job, cases: Sequence[Case], is_alone: bool) -> list[str]:
+    notices = []
+    if is_alone:
+        empty = job.config.bench.keys() - {case.bench for case in cases}
+        notices += [f"`where` leaves {name} no case" for name in sorted(empty)]
+    notices += [f"{case.bench}: {note.text}" for case in cases for note in case.notes]
+    if any(case.benchmark.counters and not case.on_gpu for case in cases):
+        notices.append("counters need a GPU, so they are left out on the CPU")
+    return notices
 
 
 def _idle_requirements(cases: Sequence[Case]) -> list[str]:
@@ -48,86 +155,12 @@ def _idle_requirements(cases: Sequence[Case]) -> list[str]:
     applies: dict[tuple[str, str, str], bool] = {}
     for case in cases:
         for requirement in case.benchmark.require:
-            if not applies.get(key := (case.bench, str(requirement.that), str(requirement.where))):
+            key = (case.bench, str(requirement.that), str(requirement.where))
+            if not applies.get(key):
                 applies[key] = may_apply(requirement, case.names())
-    idle = (key for key, found in applies.items() if not found)
+    idle = [key for key in applies if not applies[key]]
     return [f"{bench}: no case has {where}, so {that} is required of none" for bench, that, where in idle]
 
 
-def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: bool = True) -> list[list[Case]]:
-    """Each job's cases. Whatever is wrong with any of them is raised here, before the first is measured."""
-    for job in jobs:
-        fleet.share(job)
-    built = _build(fleet, jobs, listener)
-    missing = [signature.missing for signature in built.values() if signature.missing]
-    usable = {source: signature for source, signature in built.items() if not signature.missing}
-    collecting = gc.isenabled()
-    gc.disable()  # cases hold no cycles, and the collector would walk all of them again and again
-    try:
-        plans = [plan_job(job, fleet.survey, usable.get, os.environ) for job in jobs]
-    finally:
-        if collecting:
-            gc.enable()
-    if problem := next(filter(None, map(version_disagreement, fleet.surveys)), None):
-        raise ConfigError(problem)
-    if not any(plans):
-        raise ConfigError("`where` leaves no case to measure")
-    notices = [text for job in jobs for text in job.notices]
-    for machine in (machine for machines in fleet.surveys for machine in machines):
-        if machine.gpu_problem and to_run and any(case.skip == machine.gpu_problem for plan in plans for case in plan):
-            raise ConfigError(f"{machine.gpu_problem}. To measure the CPU instead, pass device=cpu")
-        notices += filter(None, [machine.gpu_problem])
-    for job, cases in zip(jobs, plans, strict=True):
-        empty = job.config.bench.keys() - {case.bench for case in cases}
-        notices += [f"`where` leaves {name} no case" for name in sorted(empty) if len(jobs) == 1]
-        notices += [f"{case.bench}: {note.text}" for case in cases for note in case.notes]
-        if any(case.benchmark.counters and not case.on_gpu for case in cases):
-            notices.append("counters need a GPU, so they are left out on the CPU")
-    notices += _idle_requirements([case for plan in plans for case in plan])
-    compiled = (case for plan in plans for case in plan if kind_of(case.benchmark).is_compiled(case.benchmark))
-    if missing and not (to_run and all(case.skip for case in compiled)):
-        notices += [f"could not check the CUDA sources: {reason}" for reason in missing]
-    for text in dict.fromkeys(notices):
-        listener.notice(f"note: {text}")
-    return plans
-
-
-def plan_only(jobs: Sequence[Job], listener: Listener) -> list[Case]:
-    """None of them on a host that only served the first of a launch."""
-    cases: list[Case] = []
-
-    def work(fleet: Fleet) -> Finished:
-        cases.extend(case for plan in plan_jobs(fleet, jobs, listener, to_run=False) for case in plan)
-        return Finished(None, 0)
-
-    try:
-        with_fleet([job.config for job in jobs], work)
-    finally:
-        listener.idle()
-    return cases
-
-
-def describe_environment(fleet: Fleet, job: Job) -> Environment:
-    """As the workers of the job's first benchmark see it."""
-    machines = fleet.survey(next(iter(job.config.bench.values())))
-    first = machines[0]
-    hosts = {machine.host: machine for machine in machines}
-    devices = [DeviceInfo(host=host, device="cpu", name=each.cpu, cores=each.cores) for host, each in hosts.items()]
-    for machine in machines:
-        for gpu in machine.gpus:
-            facts = cast(DeviceInfo, gpu.model_dump(exclude={"index", "own_index"}))
-            devices.append({"host": machine.host, "device": f"cuda:{gpu.index}", **facts})
-    variables = {**os.environ, **{name: value for name, value in job.config.env.items() if isinstance(value, str)}}
-    environment = Environment(
-        host=first.host,
-        cpu=first.cpu,
-        cores=first.cores,
-        versions=first.versions,
-        devices=devices,
-        variables=allowed_variables(
-            {name: variables[name] for name in variables if job.config.env.get(name, "") is not None}
-        ),
-    )
-    if len(hosts) > 1:
-        environment["hosts"] = list(hosts)
-    return environment | git_state(job.home)
+def _skips_all_compiled(cases: Sequence[Case]) -> bool:
+    return all(case.skip for case in cases if kind_of(case.benchmark).is_compiled(case.benchmark))

@@ -1,5 +1,6 @@
-"""Finishing stored runs: the cases that have no result yet, from the config that was frozen with them."""
+"""The `resume` command: measure the cases that a stored run lacks, from the config that was frozen with it."""
 
+import contextlib
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,22 +22,67 @@ from runner.redaction import REDACTED
 from runner.results.folder import Run, open_runs, open_sweep, output_dir_of
 from runner.results.records import Environment
 from runner.results.writer import RunWriter, in_use
-from runner.runs.finished import Listener, shown
-from runner.runs.functions import FUNCTIONS_FOLDER, functions_of
+from runner.runs.finished import Finished, Listener, shown
+from runner.runs.functions import FUNCTIONS_FOLDER, functions_of, using_functions
+from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import describe_environment, plan_jobs
-from runner.runs.scheduler import Attempt, Measuring, attempts_for
-from runner.runs.session import Command, Session
+from runner.runs.scheduler import Attempt, Scheduler, attempts_for
+from runner.runs.session import Session
+
+
+def resume(folder: Path, retry: bool, given: Mlflow, secrets: Mapping[str, Any], listener: Listener) -> Finished:
+    """Measure what a stored run or sweep lacks; with `retry`, its failures too.
+
+    The keys that `given` has set replace the run's own MLflow settings.
+    """
+    sweep = open_sweep(folder) or open_sweep(folder.parent)
+    if sweep and sweep.paired:
+        raise ConfigError("the sides of `ab` must be measured in one sitting. Run it again")
+    if not (runs := open_runs(folder)):
+        raise ConfigError(f"{folder} holds no jobs")
+    _refuse_several_values(runs)
+    jobs = [stored_job(run, secrets) for run in runs]
+    enabled = given.enabled if "enabled" in given.model_fields_set else jobs[0].config.mlflow.enabled
+    mlflow = settings_of(runs[0], given) if enabled else Mlflow(enabled=False)
+    is_job_of_sweep = sweep is not None and not open_sweep(folder)
+    with using_functions(output_dir_of(folder)) if any(map(functions_of, runs)) else contextlib.nullcontext():
+        return finish_runs(folder, jobs, mlflow, listener, retry, sweep=folder.parent if is_job_of_sweep else None)
+
+
+def finish_runs(
+    folder: Path,
+    jobs: Sequence[Job],
+    mlflow: Mlflow,
+    listener: Listener,
+    retry: bool = False,
+    sweep: Path | None = None,
+) -> Finished:
+    """Plan, measure and publish the runs of a folder. A job that a launcher starts is one, with nothing in it yet."""
+    configs = [job.config for job in jobs]
+    if served := serve_unless_first(configs):
+        return served
+    with Session(listener, mlflow, output_dir_of(folder), configs) as session:
+        session.reopen_folder(folder, sweep)
+        work = _plan_remaining(session, jobs, retry)
+        with session.measuring():
+            for scheduler, attempts in work:
+                scheduler.run(attempts)
+                if scheduler.stopped:
+                    break
+            for run in open_runs(folder):
+                session.publisher.complete(run)
+        return session.publish()
 
 
 def _moved_functions(run: Run) -> dict[str, str]:
-    """Those of `runner.bench` lie in the outputs folder, wherever that is now."""
+    """Map the stored path of each function of `runner.bench` to its place in the outputs folder as that lies now."""
     folder = output_dir_of(run.path) / FUNCTIONS_FOLDER
     places = {str(path): folder / path.parent.name / path.name for path in functions_of(run)}
     return {path: str(now) for path, now in places.items() if now.exists()}
 
 
 def _refuse_several_values(runs: Sequence[Run]) -> None:
-    """A secret is given again by its name, which would put one value where there were several."""
+    """Refuse runs in which a secret had several values. It is given again by its name, so only one could be."""
     for name in {name for run in runs for name in (*run.info.secrets, *run.info.swept)}:
         if any(len(run.info.secrets.get(name, ())) > 1 for run in runs):
             raise ConfigError(f"env.{name} is a secret with several values in one job, so start the run anew")
@@ -47,6 +93,7 @@ def _refuse_several_values(runs: Sequence[Run]) -> None:
 
 
 def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
+    """Load the job of a stored run, with its secrets put back. Its code must be as it was."""
     moved = _moved_functions(run)
     sources = {moved.get(path, path): digest for path, digest in run.info.sources.items()}
     # A module may have been loaded on another host, or from a folder that has been cleared since.
@@ -68,8 +115,11 @@ def stored_job(run: Run, secrets: Mapping[str, Any]) -> Job:
     return Job(config, run.info.swept)
 
 
-def remaining(run: Run, cases: Sequence[Case], rounds: int, retry: bool) -> list[Attempt]:
-    """A new allocation has other hosts, so the host counts only for a case that runs on several."""
+def _remaining(run: Run, cases: Sequence[Case], rounds: int, retry: bool) -> list[Attempt]:
+    """List the attempts that a run still lacks.
+
+    A new allocation has other hosts, so the host counts only for a case that runs on several.
+    """
     hosts = Counter((case.name, case.device) for case in cases)
 
     def key(name: str, host: str, device: str) -> tuple[str, str, str]:
@@ -95,6 +145,7 @@ def _hardware(environment: Environment) -> tuple[object, ...]:
 
 
 def _compare_machines(run: Run, now: Environment, listener: Listener) -> None:
+    """Refuse other GPUs or another torch than the run began with, and warn of changed variables."""
     before = run.info.environment
     if _hardware(before) != _hardware(now):
         raise ConfigError(f"{run.id} began with {_hardware(before)}, but here there is {_hardware(now)}")
@@ -103,58 +154,29 @@ def _compare_machines(run: Run, now: Environment, listener: Listener) -> None:
         listener.notice(f"warning: {', '.join(sorted(changed))} had another value when {run.id} began")
 
 
-class ResumeCommand(Command):
-    """`folders` begins with the one to finish. A job that a launcher starts is such a run, with nothing in it yet."""
+def _plan_remaining(session: Session, jobs: Sequence[Job], retry: bool) -> list[tuple[Scheduler, list[Attempt]]]:
+    """Plan what each run of the folder lacks. Nothing is written until all are known to fit this machine."""
+    runs = open_runs(session.folder)  # again, now that the folder is held
+    for run in runs:
+        if run.path != session.folder and in_use(run.path):  # a job that a launcher left running
+            raise ConfigError(f"{run.path} is in use by a job that is still going")
+    if len(runs) != len(jobs):
+        raise ConfigError(f"{session.folder} has changed meanwhile. Try again")
+    plans = plan_jobs(session.fleet, jobs, session.listener)
+    checked = []
+    for run, job, cases in zip(runs, jobs, plans, strict=True):
+        now = describe_environment(session.fleet, job)
+        attempts = _remaining(run, cases, job.config.rounds, retry)
+        if attempts and run.results:
+            _compare_machines(run, now, session.listener)
+        checked.append((run, job, cases, now, attempts))
 
-    def __init__(self, folders: Sequence[Path], jobs: Sequence[Job], mlflow: Mlflow, retry: bool) -> None:
-        self.stored, self.mlflow, self.output_dir = folders, mlflow, output_dir_of(folders[0])
-        self.configs = [job.config for job in jobs]
-        self._jobs, self._retry = jobs, retry
-        self._left: list[tuple[Measuring, list[Attempt]]] = []
-
-    def plan(self, session: Session) -> None:
-        """Nothing is written until all the runs are known to fit this machine."""
-        runs = open_runs(self.stored[0])  # now that the folder is held
-        for run in runs:
-            if run.path != self.stored[0] and in_use(run.path):  # a job that a launcher left running
-                raise ConfigError(f"{run.path} is in use by a job that is still going")
-        if len(runs) != len(self._jobs):
-            raise ConfigError(f"{self.stored[0]} has changed meanwhile. Try again")
-        checked = []
-        for run, job, cases in zip(
-            runs, self._jobs, plan_jobs(session.fleet, self._jobs, session.listener), strict=True
-        ):
-            now = describe_environment(session.fleet, job)
-            attempts = remaining(run, cases, job.config.rounds, self._retry)
-            if attempts and run.results:
-                _compare_machines(run, now, session.listener)
-            checked.append((run, job, cases, now, attempts))
-        for run, job, cases, now, attempts in checked:
-            writer = RunWriter.reopen(run)
-            if not run.results:
-                commit = {key: value for key, value in run.info.environment.items() if key.startswith("git_")}
-                writer.update(environment={**now, **commit})
-            session.listener.expect(len(attempts))
-            self._left.append((Measuring(session, job.config, writer, cases), attempts))
-
-    def measure(self, session: Session) -> None:
-        for measuring, attempts in self._left:
-            measuring.run(attempts)
-            if measuring.stopped:
-                break
-        for run in open_runs(session.folder):
-            session.publisher.complete(run)
-
-
-def resume_command(folder: Path, retry: bool, given: Mlflow, secrets: Mapping[str, Any]) -> ResumeCommand:
-    sweep = open_sweep(folder) or open_sweep(folder.parent)
-    if sweep and sweep.paired:
-        raise ConfigError("the sides of `ab` must be measured in one sitting. Run it again")
-    if not (runs := open_runs(folder)):
-        raise ConfigError(f"{folder} holds no jobs")
-    _refuse_several_values(runs)
-    jobs = [stored_job(run, secrets) for run in runs]
-    enabled = given.enabled if "enabled" in given.model_fields_set else jobs[0].config.mlflow.enabled
-    settings = settings_of(runs[0], given) if enabled else Mlflow(enabled=False)
-    is_one_job = sweep is not None and not open_sweep(folder)
-    return ResumeCommand([folder, folder.parent] if is_one_job else [folder], jobs, settings, retry)
+    work = []
+    for run, job, cases, now, attempts in checked:
+        writer = RunWriter.reopen(run)
+        if not run.results:
+            commit = {key: value for key, value in run.info.environment.items() if key.startswith("git_")}
+            writer.update(environment={**now, **commit})
+        session.listener.expect(len(attempts))
+        work.append((Scheduler(session, job, writer, cases), attempts))
+    return work

@@ -1,20 +1,24 @@
-"""One job's cases, in order: what is still to do, what is given up, and each result stored as it comes."""
+"""The scheduler: it measures one job's cases on pools of workers, and stores each result as it comes.
+
+A run calls `Scheduler.run`, which has the order of the cases. `ab` has a scheduler for each side, and chooses the
+order itself.
+"""
 
 import contextlib
 import queue
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from runner.config.schema import Config
+from runner.config.job import Job
 from runner.errors import KernrigError
 from runner.launch.outcome import new_result
-from runner.launch.worker_pool import WorkerPool
+from runner.launch.worker_pool import Ledger, MeasuredCase, WorkerPool
 from runner.plan.case import Case
 from runner.plan.placement import UnitPair
-from runner.results.folder import Samples
+from runner.protocol import Turns
 from runner.results.records import Result
 from runner.results.series import Baselines, gather_series
 from runner.results.suspects import find_suspects, pair_tables, table_name
@@ -23,174 +27,259 @@ from runner.runs.finished import has_failed
 from runner.runs.session import Session
 
 GIVE_UP_AFTER = 3  # timeouts or crashes in a row, in one series
-_MOST_RETESTS = 4  # waves
-
-Concluded = tuple[Result, Samples | None]
+_MOST_RETEST_WAVES = 4
+_KILL_EVERY_S = 0.05
 
 
 class Attempt(NamedTuple):
+    """A case that is to be measured in one round."""
+
     case: Case
     round: int
     earlier: Result | None = None  # what a retry replaces
+    batch: int | None = None  # the calls in a sample, where an earlier measurement has settled them
+    turns: Turns | None = None  # how to take samples in turn with the other side of `ab`
+    full_budget_s: float | None = None  # what a GPU may take if the case's own budget is too short for it
+
+
+Completed = tuple[Attempt, MeasuredCase]
 
 
 def attempts_for(cases: Sequence[Case], rounds: int) -> list[Attempt]:
-    """A round of everything before the next, so that a case's rounds see the machine at different times."""
+    """List each case once for each round.
+
+    A round of everything comes before the next, so that a case's rounds see the machine at different times.
+    """
     return [Attempt(case, number) for number in range(rounds) for case in cases]
 
 
-@contextlib.contextmanager
-def running(writer: RunWriter) -> Iterator[None]:
-    writer.update(status="running")
+def in_parallel(
+    work: Mapping[WorkerPool, Iterable[Completed]], all_or_none: bool = False
+) -> Generator[Completed, None, None]:
+    """Go through each pool's measurements in a thread of its own, and yield them here as they end.
+
+    With `all_or_none`, a case that is not `ok` kills the workers of the other pools, which may be waiting for it.
+    """
+    outbox: queue.SimpleQueue[Completed | BaseException | None] = queue.SimpleQueue()
+    cancelled = threading.Event()
+
+    def go_through(pool: WorkerPool) -> None:
+        try:
+            with pool:
+                for completed in work[pool]:
+                    outbox.put(completed)
+                    if cancelled.is_set():
+                        break
+            outbox.put(None)
+        except BaseException as error:
+            outbox.put(error)
+
+    def cancel() -> None:
+        cancelled.set()
+        for pool in work:
+            pool.abandon()
+
     try:
-        yield
-    except BaseException:
-        with contextlib.suppress(KernrigError):  # the disk may be what failed
-            writer.update(status="interrupted")
-        raise
-
-
-class Measuring:
-    def __init__(self, session: Session, config: Config, writer: RunWriter, cases: Sequence[Case]) -> None:
-        self._session = session
-        self._config = config
-        self._writer = writer
-        self._cases = cases
-        self._ledger = session.ledger_of(writer)
-        self._lengths = Counter(case.series for case in cases)
-        self._baselines = Baselines(writer.snapshot().results)
-        self._streaks: Counter[object] = Counter()
-        self._open: dict[object, list[Result]] = {}
-        self._ended: list[Result] = []
-        self.stopped = False  # by fail_fast
-
-    def _publish(self) -> None:
-        ended, self._ended = self._ended, []
-        if ended:
-            self._session.publisher.copy(self._writer.snapshot(), gather_series(ended), self._baselines.of(ended))
-
-    def _measure(self, lane: WorkerPool, attempt: Attempt) -> Concluded | None:
-        case, profile = attempt.case, self._config.profile
-        if case.skip:
-            return new_result(case, attempt.round, profile, status="skipped", reason=case.skip), None
-        if self._streaks[case.series] >= GIVE_UP_AFTER:
-            reason = f"given up after {GIVE_UP_AFTER} timeouts or crashes in a row; `kernrig resume --failed` runs it"
-            skipped = new_result(case, attempt.round, profile, status="skipped", reason=reason, given_up=True)
-            return None if attempt.earlier else (skipped, None)  # a skip must not hide the failure before it
-        baseline_us = self._baselines.time_us(case.baseline_case, case.host, case.device)
-        result, samples = lane.measure(case, attempt.round, baseline_us=baseline_us)
-        self._baselines.note(result)
-        self._streaks[case.series] = self._streaks[case.series] + 1 if result.status in ("timeout", "crashed") else 0
-        if result.failed and self._config.fail_fast:
-            self.stopped = True
-        return result, samples
-
-    def _record(self, attempt: Attempt, measured: Concluded | None) -> None:
-        if measured is None:
-            return
-        series, earlier = attempt.case.series, attempt.earlier
-        length = self._lengths[series] * self._config.rounds
-        moved = earlier.host if earlier and earlier.host != attempt.case.host else None
-        self._ledger.store()
-        result = self._writer.append(
-            measured[0].model_copy(update={"series_length": length, "replaces_host": moved}), measured[1]
-        )
-        self._session.listener.measured(result)
-        self._open.setdefault(series, []).append(result)
-        if len(self._open[series]) == length:
-            self._ended += self._open.pop(series)
-
-    def _in_turn(self, attempts: Sequence[Attempt]) -> None:
-        lane = WorkerPool(self._session.fleet, self._config, self._writer.path, self._ledger, on_idle=self._publish)
-        try:
-            for attempt in attempts:
-                if self.stopped:
-                    break
-                self._session.listener.begin(attempt.case.name, attempt.case.series not in self._open)
-                self._record(attempt, self._measure(lane, attempt))
-            lane.close()
-        finally:
-            lane.abandon()
-
-    def _side_by_side(self, queues: dict[object, list[Attempt]]) -> None:
-        """A thread for each device or pair. Only this one writes, and MLflow waits until all are done."""
-        done: queue.SimpleQueue[tuple[Attempt, Concluded | None] | BaseException | None] = queue.SimpleQueue()
-        hosts = {key: attempts[0].case.host for key, attempts in queues.items()}
-        sharing = Counter(hosts.values())
-        lanes = {
-            key: WorkerPool(self._session.fleet, self._config, self._writer.path, self._ledger, sharing=sharing[host])
-            for key, host in hosts.items()
-        }
-        over = threading.Event()
-
-        def work(key: object) -> None:
+        for pool in work:
+            threading.Thread(target=go_through, args=(pool,), daemon=True).start()
+        threads_left = len(work)
+        while threads_left:
             try:
-                for attempt in queues[key]:
-                    if not self.stopped and not over.is_set():
-                        done.put((attempt, self._measure(lanes[key], attempt)))
-                lanes[key].close()
-                done.put(None)
-            except BaseException as error:
-                done.put(error)
+                item = outbox.get(timeout=_KILL_EVERY_S if cancelled.is_set() else None)
+            except queue.Empty:
+                cancel()  # again, since a pool may have been about to start its workers
+                continue
+            if isinstance(item, BaseException):
+                raise item
+            if item is None:
+                threads_left -= 1
+                continue
+            if all_or_none and item[1].result.status != "ok":
+                cancelled.set()
+            yield item
+    finally:
+        cancel()
 
+
+class Scheduler:
+    """Measures the cases of one job, and stores their results in its run."""
+
+    def __init__(self, session: Session, job: Job, writer: RunWriter, cases: Sequence[Case]) -> None:
+        self.job = job
+        self.writer = writer
+        self.stopped = False  # by fail_fast
+        self._session = session
+        self._config = job.config
+        self._cases = cases
+        self._ledger = Ledger(writer, session.file_hashes)
+        self._baselines = Baselines(writer.snapshot().results)
+        self._cases_in_series = Counter(case.series for case in cases)
+        self._timeouts_in_a_row: Counter[object] = Counter()  # or crashes, by series
+        self._open_series: dict[object, list[Result]] = {}
+        self._unpublished: list[Result] = []  # of the series that have ended
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Keep the run's status: running, and then finished, failed or interrupted."""
+        self._session.publisher.wait()  # its start must not take a core from a case
+        self.writer.update(status="running")
         try:
-            for key in queues:
-                threading.Thread(target=work, args=(key,), daemon=True).start()
-            for _ in queues:
-                while (item := done.get()) is not None:
-                    if isinstance(item, BaseException):
-                        raise item
-                    self._record(*item)
-                    self._session.listener.begin(item[0].case.name)
-        finally:
-            over.set()
-            for lane in lanes.values():
-                lane.abandon()
+            yield
+        except BaseException:
+            with contextlib.suppress(KernrigError):  # the disk may be what failed
+                self.writer.update(status="interrupted")
+            raise
+        run = self.writer.snapshot()
+        self.writer.update(status="failed" if run.results and has_failed([run]) else "finished")
 
-    def _in_order(self, attempts: Sequence[Attempt]) -> None:
-        for _, group in groupby(attempts, key=lambda attempt: attempt.round):
-            queues: dict[object, list[Attempt]] = {}
+    def new_pool(self, sharing: int = 1) -> WorkerPool:
+        """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores."""
+        return WorkerPool(self._session.fleet, self._config, self.writer.path, self._ledger, sharing, self.job.tree)
+
+    def measure(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase:
+        """Measure one case. Any thread may call this."""
+        case = attempt.case
+        if case.skip:
+            return self._skipped(attempt, case.skip)
+        baseline_us = self._baselines.time_us(case.baseline_case, case.host, case.device)
+        measured = pool.measure(case, attempt.round, baseline_us, attempt.batch, attempt.turns, attempt.full_budget_s)
+        self._baselines.note(measured.result)
+        return measured
+
+    def store(self, attempt: Attempt, measured: MeasuredCase, rounds: int = 1) -> Result:
+        """Append a result to the run. `rounds` is how many its series is planned to have."""
+        earlier = attempt.earlier
+        fields = {
+            "series_length": self._cases_in_series[attempt.case.series] * rounds,
+            "replaces_host": earlier.host if earlier and earlier.host != attempt.case.host else None,
+        }
+        self._ledger.store()
+        return self.writer.append(measured.result.model_copy(update=fields), measured.samples)
+
+    def run(self, attempts: Sequence[Attempt]) -> None:
+        """Measure and store all of `attempts`, and copy each series to MLflow once it has ended."""
+        with self.running():
+            self._run_rounds(attempts)
+            self._retest_suspects()
+            self._publish()
+            self.writer.update(suspects=find_suspects(self.writer.snapshot().results, self.writer.info.environment))
+        if self._open_series or self.stopped:  # series that were cut short, or begun by an earlier command
+            self._session.publisher.complete(self.writer.snapshot())
+        if self.stopped:
+            self._session.listener.notice("note: fail_fast stopped the run; `kernrig resume` measures the rest")
+
+    def _run_rounds(self, attempts: Sequence[Attempt]) -> None:
+        """In each round, run the cases that have a device to themselves, then the rest, then the waves of pairs."""
+        for _, of_round in groupby(attempts, key=lambda attempt: attempt.round):
+            by_device: dict[object, list[Attempt]] = {}
             waves: dict[object, dict[object, list[Attempt]]] = {}
-            rest: list[Attempt] = []
-            for attempt in group:
+            serial: list[Attempt] = []
+            for attempt in of_round:
                 case = attempt.case
-                alone = self._config.parallel and len(case.slots) == 1 and not case.skip
                 if pair := case.pair:  # worlds of different sizes have waves of their own
                     wave = waves.setdefault((case.bench, case.values["variant"], len(pair.units), pair.wave), {})
                     wave.setdefault(pair.names, []).append(attempt)
-                elif alone and (case.on_gpu or case.benchmark.device == "all"):
-                    queues.setdefault(case.slots[0], []).append(attempt)
+                elif self._has_own_device(case):
+                    by_device.setdefault(case.slots[0], []).append(attempt)
                 else:
-                    rest.append(attempt)
-            self._side_by_side(queues)
-            self._in_turn(rest)
+                    serial.append(attempt)
+            self._run_parallel(list(by_device.values()))
+            self._run_serial(serial)
             for wave in waves.values():
-                self._side_by_side(wave)
+                self._run_parallel(list(wave.values()))
 
-    def _retest(self) -> None:
-        """Where only some rounds of pairs were planned, each doubtful host is measured against healthy ones."""
-        partly = (case for case in self._cases if (pairing := case.benchmark.pairing) and pairing.rounds)
-        for name, model in {table_name(case.bench, case.labels): case for case in partly}.items():
-            for wave in range(_MOST_RETESTS):
-                table = next((each for each in pair_tables(self._writer.snapshot().results) if each.name == name), None)
-                if self.stopped or not (table and model.pair and (pairs := table.retests(list(model.pair.units)))):
+    def _has_own_device(self, case: Case) -> bool:
+        if case.skip or not self._config.parallel or len(case.slots) > 1:
+            return False
+        return case.on_gpu or case.benchmark.device == "all"
+
+    def _run_serial(self, attempts: Sequence[Attempt]) -> None:
+        with self.new_pool() as pool:
+            for attempt in attempts:
+                if self.stopped:
                     break
-                cases = [model.between(UnitPair(names, wave, model.pair.units, is_retest=True)) for names in pairs]
-                self._lengths.update(case.series for case in cases)
-                self._session.listener.expect(len(cases) * self._config.rounds)
-                self._in_order(attempts_for(cases, self._config.rounds))
+                case = attempt.case
+                self._session.listener.begin(case.name, case.series not in self._open_series)
+                if not case.skip and not pool.has_workers_for(case, attempt.round):
+                    pool.close()
+                    self._publish()  # only now, when no worker is alive to be disturbed
+                if measured := self._measure_or_give_up(pool, attempt):
+                    self._record(attempt, measured)
 
-    def run(self, attempts: Sequence[Attempt]) -> None:
-        self._session.publisher.wait()
-        with running(self._writer):
-            self._in_order(attempts)
-            self._retest()
-            self._publish()
-        self._writer.update(suspects=find_suspects(self._writer.snapshot().results, self._writer.info.environment))
-        run = self._writer.snapshot()
-        failed = bool(run.results) and has_failed([run])
-        self._writer.update(status="failed" if failed else "finished")
-        if self._open or self.stopped:  # series that were cut short, or begun by an earlier command
-            self._session.publisher.complete(run)
-        if self.stopped:
-            self._session.listener.notice("note: fail_fast stopped the run; `kernrig resume` measures the rest")
+    def _run_parallel(self, queues: Sequence[Sequence[Attempt]]) -> None:
+        """Run each queue on a pool of its own. Only this thread stores, and MLflow waits until all are done."""
+        queues_on_host = Counter(attempts[0].case.host for attempts in queues)
+        work = {}
+        for attempts in queues:
+            pool = self.new_pool(sharing=queues_on_host[attempts[0].case.host])
+            work[pool] = self._measure_queue(pool, attempts)
+        with contextlib.closing(in_parallel(work)) as completions:
+            for attempt, measured in completions:
+                self._record(attempt, measured)
+                self._session.listener.begin(attempt.case.name)
+
+    def _measure_queue(self, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
+        for attempt in attempts:
+            if not self.stopped and (measured := self._measure_or_give_up(pool, attempt)):
+                yield attempt, measured
+
+    def _measure_or_give_up(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase | None:
+        """Measure a case, unless its series keeps hanging or crashing. None means that nothing is to be stored."""
+        case = attempt.case
+        if case.skip:
+            return self.measure(pool, attempt)
+        if self._timeouts_in_a_row[case.series] >= GIVE_UP_AFTER:
+            if attempt.earlier:  # a skip must not hide the failure before it
+                return None
+            reason = f"given up after {GIVE_UP_AFTER} timeouts or crashes in a row; `kernrig resume --failed` runs it"
+            return self._skipped(attempt, reason, given_up=True)
+        measured = self.measure(pool, attempt)
+        if measured.result.status in ("timeout", "crashed"):
+            self._timeouts_in_a_row[case.series] += 1
+        else:
+            self._timeouts_in_a_row[case.series] = 0
+        if measured.result.failed and self._config.fail_fast:
+            self.stopped = True
+        return measured
+
+    def _skipped(self, attempt: Attempt, reason: str, given_up: bool = False) -> MeasuredCase:
+        profile = self._config.profile
+        result = new_result(attempt.case, attempt.round, profile, status="skipped", reason=reason, given_up=given_up)
+        return MeasuredCase(result)
+
+    def _record(self, attempt: Attempt, measured: MeasuredCase) -> None:
+        """Store a result, show it, and note whether it ends its series."""
+        result = self.store(attempt, measured, self._config.rounds)
+        self._session.listener.measured(result)
+        series = attempt.case.series
+        self._open_series.setdefault(series, []).append(result)
+        if len(self._open_series[series]) == result.series_length:
+            self._unpublished += self._open_series.pop(series)
+
+    def _publish(self) -> None:
+        ended, self._unpublished = self._unpublished, []
+        if ended:
+            self._session.publisher.copy(self.writer.snapshot(), gather_series(ended), self._baselines.of(ended))
+
+    def _retest_suspects(self) -> None:
+        """Measure each doubtful host against healthy ones, where only some rounds of pairs were planned."""
+        partial_tables = {}
+        for case in self._cases:
+            if case.benchmark.pairing and case.benchmark.pairing.rounds:
+                partial_tables[table_name(case.bench, case.labels)] = case
+        for name, model in partial_tables.items():
+            for wave in range(_MOST_RETEST_WAVES):
+                if self.stopped or not (cases := self._retest_cases(name, model, wave)):
+                    break
+                self._cases_in_series.update(case.series for case in cases)
+                self._session.listener.expect(len(cases) * self._config.rounds)
+                self._run_rounds(attempts_for(cases, self._config.rounds))
+
+    def _retest_cases(self, name: str, model: Case, wave: int) -> list[Case]:
+        """The case `model` between each pair that the table `name` wants measured next."""
+        tables = {table.name: table for table in pair_tables(self.writer.snapshot().results)}
+        if name not in tables or model.pair is None:
+            return []
+        units = model.pair.units
+        pairs = tables[name].retests(list(units))
+        return [model.between(UnitPair(names, wave, units, is_retest=True)) for names in pairs]

@@ -1,4 +1,4 @@
-"""The life of a run: workers, MLflow, the folder, callbacks, interrupts and the ending. `conduct` has all of it."""
+"""The session: the workers, the folder and the MLflow experiment that the jobs of one command share."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,6 @@ from runner.config.schema import Config, Mlflow
 from runner.config.stored import as_yaml, dump_config, literally, repeatable, secrets_in_use, why_incomplete
 from runner.errors import ClusterError, ConfigError, StorageError
 from runner.launch.fleet import Fleet
-from runner.launch.worker_pool import Ledger
 from runner.mlflow.publisher import Publisher
 from runner.plan.sources import hash_sources
 from runner.redaction import redact
@@ -21,158 +20,190 @@ from runner.results.folder import open_runs
 from runner.results.verdicts import Verdict
 from runner.results.writer import RunWriter, discard, hold, mark_latest, new_folder, write_sweep
 from runner.runs.finished import Bisection, Finished, Listener, has_failed, is_over
-from runner.runs.hosts import with_fleet
+from runner.runs.hosts import Hosts, open_hosts
 from runner.runs.preflight import describe_environment
 
 
-class Command:
-    """Chooses what is measured next. A session calls `plan`, `create_runs` and `measure`, in that order."""
-
-    mlflow: Mlflow
-    output_dir: Path
-    words: Sequence[str] = ()  # the command line that is recorded, with secrets redacted
-    configs: Sequence[Config] = ()  # for this launch's own workers. With none, no worker is started.
-    sends_jobs: str | None = None  # what makes further configs, which the other hosts of a launch cannot know
-    stored: Sequence[Path] = ()  # the folder to go on in, and any other that must not be in use meanwhile
-    first_job: Job | None = None  # what the callbacks of the whole run are given
-    hooks: Hooks | None = None
-    is_sweep = False
-    is_paired = False
-    is_resumable = True
-
-    failed = False  # for a reason that the results do not show
-    verdicts: list[Verdict] | None = None
-    bisection: Bisection | None = None  # it alone then decides whether the command failed
-
-    def plan(self, session: "Session") -> None:
-        """Refuse what can be refused. There is no new folder yet."""
-
-    def create_runs(self, session: "Session") -> None:
-        """Create the runs that are known beforehand. This is not called for a stored folder."""
-
-    def measure(self, session: "Session") -> None:
-        raise NotImplementedError
-
-
 class Session:
-    """What the jobs of one command share."""
+    """What the jobs of one command share. It is a context manager, and holds all of that until it exits.
 
-    folder: Path
+    Workers are started for `configs`, and none if there are none. `command_line` is recorded with each run, so its
+    secrets must have been redacted.
+    """
 
-    def __init__(self, command: Command, listener: Listener, fleet: Fleet | None, publisher: Publisher) -> None:
+    folder: Path  # once it has been created or reopened
+
+    def __init__(
+        self,
+        listener: Listener,
+        mlflow: Mlflow,
+        output_dir: Path,
+        configs: Sequence[Config] = (),
+        command_line: Sequence[str] = (),
+    ) -> None:
         self.listener = listener
-        self.publisher = publisher
-        self.exits = contextlib.ExitStack()  # closed when the command ends
-        self._command = command
-        self._fleet = fleet
-        self._first_seen: dict[str, str] = {}
-        self._secrets: dict[str, dict[str, int]] = {}
+        self.file_hashes: dict[str, str] = {}  # of each file of code, as the command first saw it
+        self._mlflow = mlflow
+        self._output_dir = output_dir
+        self._configs = configs
+        self._command_line = list(command_line)
+        self._exits = contextlib.ExitStack()
+        self._hosts: Hosts | None = None
+        self._hooks: Hooks | None = None
+        self._is_sweep = False
+        self._secret_numbers: dict[str, dict[str, int]] = {}
+
+    @classmethod
+    def for_jobs(
+        cls, jobs: Sequence[Job], command_line: Sequence[str], listener: Listener, is_remote: bool = False
+    ) -> "Session":
+        """Make the session of jobs from a config. Jobs that run elsewhere need no workers here."""
+        first = jobs[0].config
+        configs = [] if is_remote else [job.config for job in jobs]
+        return cls(listener, first.mlflow, Path(first.output_dir), configs, command_line)
+
+    def __enter__(self) -> "Session":
+        with contextlib.ExitStack() as stack:
+            if self._configs:
+                self._hosts = stack.enter_context(open_hosts(self._configs))
+            stack.callback(self.listener.idle)
+            publisher = Publisher(self._mlflow, self._output_dir, on_delay=self.listener.notice)
+            self.publisher = stack.enter_context(publisher)
+            self._exits = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.__exit__(*error)
 
     @property
     def fleet(self) -> Fleet:
-        assert self._fleet is not None, "the command has no configs for this launch's workers"
-        return self._fleet
+        assert self._hosts is not None, "the session has no configs, and so no workers"
+        return self._hosts.fleet
 
-    def create_run(self, number: int, **fields: Any) -> RunWriter:
-        """`number` is the job's, and `fields` are those of its RunInfo."""
-        path, run_id = self.folder, self.folder.name
-        if self._command.is_sweep:
-            path, run_id = path / str(number), f"{run_id}/{number}"
-        return RunWriter.create(path, run_id, command=list(self._command.words), **fields)
+    @contextlib.contextmanager
+    def run_callbacks(self, hooks: Hooks | None, first_job: Job) -> Iterator[None]:
+        """Call Hydra's callbacks for the start and the end of the whole command."""
+        self._hooks = hooks
+        with hooks.around_run(literally(dump_config(first_job.config))) if hooks else contextlib.nullcontext():
+            yield
 
-    def _secret_numbers(self, config: Config) -> dict[str, list[int]]:
-        """So that `resume` knows where one value cannot stand for all."""
-        numbers: dict[str, set[int]] = {}
-        for name, value in secrets_in_use(config):
-            seen = self._secrets.setdefault(name, {})
-            numbers.setdefault(name, set()).add(seen.setdefault(repr(value), len(seen)))
-        return {name: sorted(own) for name, own in numbers.items()}
+    def job_callbacks(self, job: Job, writer: RunWriter) -> contextlib.AbstractContextManager[None]:
+        """Call Hydra's callbacks for the start and the end of one job."""
+        if self._hooks is None:
+            return contextlib.nullcontext()
+        number = int(writer.info.id.partition("/")[2] or 0)
+        return self._hooks.around_job(literally(dump_config(job.config)), number, writer.path, writer.snapshot)
 
-    def create_run_of(self, number: int, job: Job) -> RunWriter:
-        """A job that will run elsewhere describes its machine once it is there."""
-        environment = describe_environment(self._fleet, job) if self._fleet else git_state(job.home)
+    def create_folder(self, jobs: Sequence[Job], is_sweep: bool = False, is_paired: bool = False) -> list[RunWriter]:
+        """Create the command's folder, with a pending run for each of `jobs`. A sweep can get more runs later."""
+        self._is_sweep = is_sweep
+        with self._new_folder():
+            writers = [self.create_run(number, job) for number, job in enumerate(jobs)]
+            if is_sweep:  # only now, so that a kill cannot leave a sweep that lacks some of its jobs
+                write_sweep(self.folder, self._command_line, is_paired)
+        return writers
+
+    def create_imported_run(self, **fields: Any) -> RunWriter:
+        """Create the command's folder as a run that has no job. `fields` are those of its RunInfo."""
+        with self._new_folder():
+            return RunWriter.create(self.folder, self.folder.name, command=self._command_line, **fields)
+
+    def reopen_folder(self, folder: Path, sweep: Path | None = None) -> None:
+        """Go on in a stored folder, and keep other commands out of it and of the `sweep` that it is a job of."""
+        self.folder = folder
+        self._exits.enter_context(hold(folder))
+        if sweep:
+            self._exits.enter_context(hold(sweep))
+
+    def create_run(self, number: int, job: Job) -> RunWriter:
+        """Create the pending run of a job. One that will run elsewhere describes its machine once it is there."""
+        environment = describe_environment(self.fleet, job) if self._hosts else git_state(job.home)
         if number == 0 and (problem := environment.get("git_problem")):
             self.listener.notice(f"note: no commit is recorded, since git says: {problem}")
-        config = dump_config(job.config)
-        code = {"config": config, "sources": hash_sources(job.config), "secrets": self._secret_numbers(job.config)}
-        writer = self.create_run(number, environment=environment, swept=job.swept, **code)
+        path, run_id = self.folder, self.folder.name
+        if self._is_sweep:
+            path, run_id = path / str(number), f"{run_id}/{number}"
+        writer = RunWriter.create(
+            path,
+            run_id,
+            command=self._command_line,
+            environment=environment,
+            swept=job.swept,
+            config=dump_config(job.config),
+            sources=hash_sources(job.config),
+            secrets=self._number_secrets(job.config),
+        )
         if number == 0 and (problem := why_incomplete(writer.info.config)):
             self.listener.notice(f"note: this run cannot be resumed or repeated: {problem}")
         writer.keep_text(".hydra/config.yaml", as_yaml(repeatable(writer.info.config)))
         writer.keep_text(".hydra/overrides.yaml", as_yaml(redact(list(job.overrides))))
         return writer
 
-    def ledger_of(self, writer: RunWriter) -> Ledger:
-        return Ledger(writer, self._first_seen)
+    @contextlib.contextmanager
+    def measuring(self, is_resumable: bool = True) -> Iterator[None]:
+        """Tell the listener when the measuring ends, or what cut it short. MLflow then waits for `resume` or `sync`."""
+        try:
+            yield
+        except (KeyboardInterrupt, ClusterError, StorageError) as cause:
+            self.listener.idle()
+            self.listener.stopped(self.folder, cause, is_resumable)
+            raise
+        self.listener.idle()
 
-    def calling_back(self, job: Job, writer: RunWriter) -> contextlib.AbstractContextManager[None]:
-        """Hydra's callbacks round one job."""
-        if self._command.hooks is None:
-            return contextlib.nullcontext()
-        number = int(writer.info.id.partition("/")[2] or 0)
-        return self._command.hooks.around_job(literally(dump_config(job.config)), number, writer.path, writer.snapshot)
+    def publish(
+        self, failed: bool = False, verdicts: list[Verdict] | None = None, bisection: Bisection | None = None
+    ) -> Finished:
+        """Write the report, complete the copy in MLflow, and settle the exit code.
+
+        `failed` is for a reason that the results do not show. A bisection alone decides whether its command failed.
+        """
+        runs = open_runs(self.folder)
+        try:
+            write_report(self.folder)
+        except StorageError as error:
+            self.listener.notice(f"warning: {error}")
+        curves = self.publisher.finish(runs)
+        failed = failed or has_failed(runs) or not all(map(is_over, runs))
+        if bisection:
+            failed = bisection.commit is None
+        exit_code = 0
+        if failed:
+            exit_code = 1
+        elif self.publisher.problem:
+            exit_code = 3
+        if self._hosts:
+            self._hosts.exit_code = exit_code
+        finished = Finished(self.folder, exit_code, verdicts, curves, self.publisher.problem, bisection)
+        self.listener.finished(finished)
+        return finished
+
+    @contextlib.contextmanager
+    def _new_folder(self) -> Iterator[None]:
+        """Create and lock the command's folder, and make it `latest` once the block has filled it."""
+        self.folder = new_folder(self._output_dir)
+        self._exits.enter_context(hold(self.folder))
+        yield
+        self._exits.enter_context(_discarded_if_refused(self.folder))
+        mark_latest(self.folder)
+
+    def _number_secrets(self, config: Config) -> dict[str, list[int]]:
+        """Number the values that each secret has in this command, so that `resume` knows where one is not enough."""
+        numbers: dict[str, set[int]] = {}
+        for name, value in secrets_in_use(config):
+            seen = self._secret_numbers.setdefault(name, {})
+            numbers.setdefault(name, set()).add(seen.setdefault(repr(value), len(seen)))
+        return {name: sorted(own) for name, own in numbers.items()}
 
 
 @contextlib.contextmanager
-def _in_new_folder(command: Command, session: Session) -> Iterator[None]:
-    folder = session.folder = new_folder(command.output_dir)
-    with hold(folder):
-        command.create_runs(session)
-        if command.is_sweep:  # only now, so that a kill cannot leave a sweep that lacks some of its jobs
-            write_sweep(folder, list(command.words), command.is_paired)
-        try:
-            mark_latest(folder)
-            yield
-        except ConfigError:  # a launcher's or a sweeper's settings can be tried only once there is a folder
-            if all(run.info.status == "pending" for run in open_runs(folder)):
-                discard(folder)
-            raise
+def _discarded_if_refused(folder: Path) -> Iterator[None]:
+    """Remove a folder whose command is refused before any run begins.
 
-
-def _end(command: Command, session: Session) -> Finished:
-    folder, publisher = session.folder, session.publisher
-    runs = open_runs(folder)
+    A launcher's or a sweeper's settings can be tried only once there is a folder.
+    """
     try:
-        write_report(folder)
-    except StorageError as error:
-        session.listener.notice(f"warning: {error}")
-    curves = publisher.finish(runs)
-    failed = command.failed or has_failed(runs) or not all(map(is_over, runs))
-    if command.bisection:
-        failed = command.bisection.commit is None
-    exit_code = 1 if failed else 3 if publisher.problem else 0
-    finished = Finished(folder, exit_code, command.verdicts, curves, publisher.problem, command.bisection)
-    session.listener.finished(finished)
-    return finished
-
-
-def conduct(command: Command, listener: Listener) -> Finished:
-    """Of several launched processes the first does this, and the others serve it."""
-
-    def live(fleet: Fleet | None) -> Finished:
-        with contextlib.ExitStack() as stack:
-            stack.callback(listener.idle)
-            for folder in command.stored:
-                stack.enter_context(hold(folder))
-            if command.hooks and command.first_job:
-                stack.enter_context(command.hooks.around_run(literally(dump_config(command.first_job.config))))
-            publisher = Publisher(command.mlflow, command.output_dir, on_delay=listener.notice)
-            stack.callback(publisher.close)
-            publisher.start()
-            session = Session(command, listener, fleet, publisher)
-            stack.enter_context(session.exits)
-            command.plan(session)
-            if command.stored:
-                session.folder = command.stored[0]
-            else:
-                stack.enter_context(_in_new_folder(command, session))
-            try:
-                command.measure(session)
-            except (KeyboardInterrupt, ClusterError, StorageError) as cause:  # MLflow can wait for `resume` or `sync`
-                listener.idle()
-                listener.stopped(session.folder, cause, command.is_resumable)
-                raise
-            listener.idle()
-            return _end(command, session)
-
-    return with_fleet(command.configs, live, command.sends_jobs) if command.configs else live(None)
+        yield
+    except ConfigError:
+        if all(run.info.status == "pending" for run in open_runs(folder)):
+            discard(folder)
+        raise

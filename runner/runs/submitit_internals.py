@@ -9,16 +9,16 @@ from typing import Any
 
 
 def submit(launcher: Any, numbers: Sequence[int]) -> list[Any]:
-    """Gives submitit's handle of each job."""
+    """Submit the jobs with these numbers, and return submitit's handle of each."""
     import submitit
     from hydra.core.singleton import Singleton
     from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
     cluster, settings = launcher._EXECUTOR, dict(launcher.params)
     folder = settings.pop("submitit_folder")
-    requeueing = (
-        {f"{cluster}_max_num_timeout": settings.pop("max_num_timeout")} if "max_num_timeout" in settings else {}
-    )
+    requeueing = {}
+    if "max_num_timeout" in settings:
+        requeueing[f"{cluster}_max_num_timeout"] = settings.pop("max_num_timeout")
     executor = submitit.AutoExecutor(folder, cluster, **requeueing)
     common = BaseQueueConf.__dataclass_fields__
     executor.update_parameters(**{key if key in common else f"{cluster}_{key}": settings[key] for key in settings})

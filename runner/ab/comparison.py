@@ -1,0 +1,315 @@
+"""A comparison: two jobs measured in interleaved rounds until every case is decided.
+
+`ab` is one comparison, and `bisect` is several. Each measurement has fresh processes.
+"""
+
+import contextlib
+import os
+import random
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from runner.ab.checkout import Side
+from runner.ab.code_check import IDENTICAL, SAME_MODULES, LoadedSources, check_folders, check_revisions
+from runner.ab.compare import device_label
+from runner.ab.decision import CasePair
+from runner.ab.matching import axes_that_name_the_side, match
+from runner.config.benchmark import Benchmark
+from runner.config.fields import PathTo
+from runner.config.job import Job, variants_of
+from runner.config.paths import texts_of
+from runner.config.settings import Measure
+from runner.errors import ConfigError
+from runner.launch.worker_pool import MeasuredCase, WorkerPool
+from runner.plan.case import Case
+from runner.protocol import Turns
+from runner.results.records import Result
+from runner.results.verdicts import Verdict
+from runner.results.writer import RunWriter, append_log
+from runner.runs.preflight import plan_jobs
+from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
+from runner.runs.session import Session
+from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
+from runner.stats.verdict import DEFAULT_THRESHOLD, OF_THE_CODE, caveats, fails
+from runner.units import Scalar, counted
+
+SIDES = (0, 1)  # A and B
+
+# Processes differ more than samples do, so the time goes into many short rounds. By key, the field and its value.
+_SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
+_SHARED_BATCH_RATIO = 8  # sides whose times are further apart than this keep their own batches
+_MEMORY_HEADROOM = 4  # taking turns needs the memory of both sides, and of their checks
+_NOTICE_EVERY_ROUNDS = 24
+_NOT_CHECKED_OUT = "A checkout lacks what git ignores: make that with --build, or give its whole path"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the user has said of how to compare."""
+
+    threshold: float = DEFAULT_THRESHOLD
+    max_rounds: int | None = None
+    ignored: Collection[str] = ()  # axes that cases are matched without
+
+
+def with_short_rounds(job: Job) -> Job:
+    """Shorten the warm-up and the budget wherever the user has not set them. `ab` measures and stores that job."""
+
+    def shortened(benchmark: Benchmark, name: str, variant: str | None) -> Benchmark:
+        unset = {}
+        for key, (field, value) in _SHORT_ROUND.items():
+            if not job.origins.is_set_in(name, variant, ("measure", key)):
+                unset[field] = value
+        return benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=unset)})
+
+    benchmarks = {}
+    for name, benchmark in job.config.bench.items():
+        variants = {label: shortened(variant, name, label) for label, variant in benchmark.variants.items()}
+        first_variant = next(iter(variants), None)
+        benchmarks[name] = shortened(benchmark, name, first_variant).model_copy(update={"variants": variants})
+    measure = shortened(Benchmark(measure=job.config.measure), "", None).measure
+    return replace(job, config=job.config.model_copy(update={"bench": benchmarks, "measure": measure}))
+
+
+def check_comparable(jobs: Sequence[Job], rules: Rules) -> None:
+    """Refuse the settings that have no meaning in a comparison."""
+    if any(job.config.profile.active for job in jobs):
+        raise ConfigError("times from profile mode are no measurements, so `ab` cannot compare them")
+    benchmarks = [benchmark for job in jobs for benchmark in job.config.bench.values()]
+    if any(variant.measure.duration_s for benchmark in benchmarks for variant in variants_of(benchmark).values()):
+        raise ConfigError("`ab` takes many short rounds, so it cannot soak. Leave out measure.duration")
+    if any("suspect" in job.config.fail_on for job in jobs):
+        raise ConfigError("`ab` names no suspects, so fail_on=suspect could never fail")
+    if _round_limits(jobs, rules)[1] > MOST_ROUNDS:
+        raise ConfigError(f"{'--max-rounds' if rules.max_rounds else 'in `ab`, rounds'} can be {MOST_ROUNDS} at most")
+
+
+class Comparison:
+    """Two sides, planned and with their cases matched. With `only`, all other cases are left out."""
+
+    def __init__(self, session: Session, sides: Sequence[Side], rules: Rules, only: Verdict | None = None) -> None:
+        self._session = session
+        self._listener = session.listener
+        self._sides = sides
+        self._jobs = [side.job for side in sides]
+        self._rules = rules
+        self._is_bisecting = only is not None
+        self._random = random.Random(self._jobs[0].config.seed)
+        self._schedulers: list[Scheduler] = []
+        self._sources: dict[CasePair, tuple[LoadedSources, LoadedSources]] = {}
+        self._plans = plan_jobs(session.fleet, self._jobs, session.listener)
+        self._pairs = self._match_cases()
+        if only:
+            self._pairs = [pair for pair in self._pairs if _is_case_of(pair, only)]
+
+    def jobs_to_store(self, **swept: Scalar) -> list[Job]:
+        """The sides as jobs of a sweep, in which `side` and `swept` tell them apart."""
+        return [replace(job, swept={**swept, "side": name}) for job, name in zip(self._jobs, "AB", strict=True)]
+
+    def run(self, writers: Sequence[RunWriter]) -> list[Verdict]:
+        """Try out each case, check whose code it ran, and measure rounds until it is decided."""
+        with contextlib.ExitStack() as stack:
+            for side, writer, cases in zip(self._sides, writers, self._plans, strict=True):
+                if side.build_log:
+                    append_log(writer.path / "logs" / "build.log", side.build_log.read_text(encoding="utf-8"))
+                scheduler = Scheduler(self._session, side.job, writer, cases)
+                stack.enter_context(self._session.job_callbacks(side.job, writer))
+                stack.enter_context(scheduler.running())
+                self._schedulers.append(scheduler)
+            for pair in self._pairs:
+                self._try_out(pair)
+            self._check_code()
+            self._measure_rounds()
+        return self._verdicts()
+
+    def _match_cases(self) -> list[CasePair]:
+        old_cases, new_cases = self._plans
+        # Two files of one benchmark each are two versions of it, whatever they are called.
+        by_name = any(len(job.config.bench) > 1 for job in self._jobs)
+        differing = axes_that_name_the_side(old_cases, new_cases)
+        matches = match(old_cases, new_cases, lambda case: case, {*self._rules.ignored, *differing}, by_name)
+        if differing:
+            names = ", ".join(differing)
+            self._listener.notice(f"note: the sides differ in {names}, so cases are matched without that")
+        if not any(old and new for old, new in matches):
+            firsts = " and ".join(cases[0].name if cases else "nothing" for cases in self._plans)
+            raise ConfigError(f"the sides have no case in common: they begin with {firsts}. See --ignore")
+        several_hosts = any(len({case.host for case in cases}) > 1 for cases in self._plans)
+        return [CasePair((old, new), device_label(new or old, several_hosts)) for old, new in matches]
+
+    def _verdicts(self) -> list[Verdict]:
+        return [pair.verdict for pair in self._pairs if pair.verdict]
+
+    def _undecided(self) -> list[CasePair]:
+        return [pair for pair in self._pairs if not pair.is_decided]
+
+    def _try_out(self, pair: CasePair) -> None:
+        """Measure each side once, to find the batch. These results are stored only if they decide the case."""
+        tried = {}
+        for side, case in zip(SIDES, pair.cases, strict=True):
+            if case:
+                tried[side] = self._measure_alone(side, self._attempt(side, case, 0))
+        passed = [measured for _, measured in tried.values() if measured.result.status == "ok"]
+        if len(passed) == len(SIDES):
+            self._prepare_rounds(pair, passed)
+            if not pair.is_decided:
+                return
+
+        is_revision = self._jobs[0].tree is not None
+        if is_revision and passed and 0 in tried and _lacks_timed_function(tried[0]):
+            attempt, measured = tried[0]
+            tried[0] = attempt, measured._replace(result=measured.result.model_copy(update={"status": "skipped"}))
+        self._listener.expect(len(tried))
+        results = {side: self._store(side, completed) for side, completed in tried.items()}
+        if pair.is_decided:
+            return
+        pair.decide_without_times(results.get(0), results.get(1))
+        if is_revision and pair.verdict and any(measured.missing.file for _, measured in tried.values()):
+            pair.verdict = replace(pair.verdict, reason=f"{pair.verdict.reason}. {_NOT_CHECKED_OUT}")
+
+    def _prepare_rounds(self, pair: CasePair, firsts: Sequence[MeasuredCase]) -> None:
+        """Settle from the try-outs how the rounds are measured, and note their warnings and their code."""
+        results = [first.result for first in firsts]
+        times_us = [result.metrics["time_us"] for result in results]
+        pair.batches = [result.method["batch"] for result in results]
+        if max(times_us) <= _SHARED_BATCH_RATIO * min(times_us):
+            pair.batches = [max(pair.batches) for _ in SIDES]
+        memory_bytes = self._session.fleet.survey(pair.both[0].benchmark)[0].memory_bytes
+        pair.takes_turns = all(_can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
+
+        old, new = (
+            LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded) for side in SIDES
+        )
+        self._sources[pair] = old, new
+        for name, result in zip("AB", results, strict=True):
+            for code, text in zip(result.warning_codes, result.warnings, strict=True):
+                if code == "remembers":
+                    pair.fail(f"side {name} is {text}")
+            pair.remarks += caveats(name, [result], OF_THE_CODE)
+
+    def _check_code(self) -> None:
+        """Fail each case whose sides did not load their own code, and remark on those that loaded the same."""
+        pairs = self._undecided()
+        sources = [self._sources[pair] for pair in pairs]
+        if self._jobs[0].tree:
+            checks, sameness = check_revisions(sources, self._jobs, self._is_bisecting), SAME_MODULES
+        else:
+            checks, sameness = check_folders(sources), IDENTICAL
+        for remark in dict.fromkeys(remark for check in checks for remark in check.remarks):
+            self._listener.notice(f"note: {remark}")
+        if identical := sum(check.is_identical for check in checks):
+            self._listener.notice(f"note: in {identical} of {counted(len(pairs), 'case')} {sameness}")
+        for pair, check in zip(pairs, checks, strict=True):
+            pair.why_new = check.why_new
+            pair.remarks += check.remarks
+            if check.is_identical:
+                pair.remarks.append(sameness)
+            if check.problem:
+                pair.fail(check.problem)
+
+    def _measure_rounds(self) -> None:
+        least, most = _round_limits(self._jobs, self._rules)
+        test = Sequential(len(self._undecided()), most, least)
+        if least not in (1, test.first):
+            advice = f"the first verdict comes after {test.first}. See --max-rounds"
+            self._listener.notice(f"note: rounds is {least}, but {advice}")
+        self._listener.expect(len(SIDES) * test.first * len(self._undecided()))
+        for rounds in range(1, most + 1):
+            if rounds > test.first:
+                self._listener.expect(len(SIDES) * len(self._undecided()))
+            for pair in self._undecided():
+                self._measure_round(pair, rounds - 1)
+                if not pair.is_decided and test.looks_at(rounds):
+                    pair.decide_from_rounds(test, self._rules.threshold)
+            undecided = len(self._undecided())
+            has_failure = rounds >= test.first and fails(self._verdicts(), strict=False)
+            if not undecided or (has_failure and self._jobs[1].config.fail_fast):
+                return
+            if rounds % _NOTICE_EVERY_ROUNDS == 0:
+                self._listener.notice(f"after {rounds} rounds, {undecided} of {len(self._pairs)} undecided")
+
+    def _measure_round(self, pair: CasePair, number: int) -> None:
+        attempts = [self._attempt(side, pair.both[side], number, pair.batches[side]) for side in SIDES]
+        completed = self._measure_in_turns(attempts) if pair.takes_turns else None
+        if completed is None:
+            pair.takes_turns = False
+            completed = {side: self._measure_alone(side, attempts[side]) for side in self._random_order()}
+        results = [self._store(side, completed[side]) for side in SIDES]
+        if any(result.status != "ok" for result in results):
+            pair.decide_without_times(*results)
+            return
+        for side in SIDES:
+            pair.results[side].append(results[side])
+
+    def _random_order(self) -> list[int]:
+        return self._random.sample(SIDES, len(SIDES))
+
+    def _attempt(self, side: int, case: Case, number: int, batch: int | None = None) -> Attempt:
+        """Describe one measurement. A short round gives way to a GPU that needs longer, and a user's budget doesn't."""
+        variant = None if case.values["variant"] is None else str(case.values["variant"])
+        has_own_budget = self._jobs[side].origins.is_set_in(case.bench, variant, ("measure", "budget"))
+        full_budget_s = Measure().budget_s if case.on_gpu and not has_own_budget else None
+        return Attempt(case, number, batch=batch, full_budget_s=full_budget_s)
+
+    def _measure_alone(self, side: int, attempt: Attempt) -> Completed:
+        if not attempt.case.skip:
+            self._listener.begin(attempt.case.name)
+        scheduler = self._schedulers[side]
+        with scheduler.new_pool() as pool:
+            return attempt, scheduler.measure(pool, attempt)
+
+    def _measure_in_turns(self, attempts: Sequence[Attempt]) -> dict[int, Completed] | None:
+        """Measure both sides at once, sampling in turn. None if either fails, which being together may have caused."""
+        self._listener.begin(attempts[1].case.name)
+        address = f"kernrig-{secrets.token_hex(16)}"
+        core = self._random.choice(sorted(os.sched_getaffinity(0)))
+        order = self._random_order()
+        completed: dict[int, Completed] = {}
+
+        def measure(side: int, pool: WorkerPool) -> Iterator[Completed]:
+            attempt = attempts[side]._replace(turns=Turns(address=address, is_first=side == order[0], core=core))
+            completed[side] = attempt, self._schedulers[side].measure(pool, attempt)
+            yield completed[side]
+
+        pools = {side: self._schedulers[side].new_pool() for side in order}
+        work = {pool: measure(side, pool) for side, pool in pools.items()}
+        statuses = {measured.result.status for _, measured in in_parallel(work, all_or_none=True)}
+        return completed if statuses == {"ok"} else None
+
+    def _store(self, side: int, completed: Completed) -> Result:
+        result = self._schedulers[side].store(*completed)
+        self._listener.measured(result, is_one_of_many=True)
+        return result
+
+
+def _round_limits(jobs: Sequence[Job], rules: Rules) -> tuple[int, int]:
+    """The least and the most rounds that a case gets."""
+    least = max(job.config.rounds for job in jobs)
+    return least, rules.max_rounds or max(DEFAULT_MAX_ROUNDS, least)
+
+
+def _is_case_of(pair: CasePair, verdict: Verdict) -> bool:
+    new = pair.cases[1]
+    return new is not None and (new.name, pair.device) == (verdict.case, verdict.device)
+
+
+def _can_take_turns(case: Case, first: Result, memory_bytes: int) -> bool:
+    """Whether a side can share this host's core with the other one, by what its try-out showed."""
+    if [slot.machine for slot in case.slots] != [0] or case.benchmark.measure.isolate or case.benchmark.trace:
+        return False
+    if case.on_gpu:  # two contexts would cost memory and switches, and its times are steady anyway
+        return False
+    # A pool's threads spin on after a call, so they would take the cores of the other side during its turn.
+    if "threaded" in first.method or "busy_thread" in first.warning_codes or "restored" in first.method:
+        return False
+    return first.metrics.get("memory_bytes", 0) * len(SIDES) * _MEMORY_HEADROOM < memory_bytes
+
+
+def _lacks_timed_function(completed: Completed) -> bool:
+    """Whether a revision failed only because the function that the case times was added to its file later."""
+    attempt, measured = completed
+    for key, target, text in texts_of(attempt.case.benchmark):
+        if target is PathTo.FUNCTION and len(key) == 1 and text.rpartition(":")[2] == measured.missing.attribute:
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""Where `ab` decides: the rounds of one case on both sides, and the verdict that they give."""
+
+import statistics
+from dataclasses import dataclass, field, replace
+
+from runner.ab.compare import verdict_without_times
+from runner.plan.case import Case
+from runner.results.records import Result
+from runner.results.verdicts import Verdict
+from runner.stats.sequential import Sequential
+from runner.stats.verdict import SAME_MARGIN, allow_for_the_machine, allow_for_ticks, judge, verdict_of, with_remarks
+
+
+@dataclass(eq=False)
+class CasePair:
+    """One case as sides A and B have it. A side that lacks the case has None."""
+
+    cases: tuple[Case | None, Case | None]
+    device: str
+    batches: list[int] = field(default_factory=list)  # each side's calls in a sample
+    takes_turns: bool = False  # both sides are alive at once, and take their samples in turn
+    results: tuple[list[Result], list[Result]] = field(default_factory=lambda: ([], []))
+    remarks: list[str] = field(default_factory=list)
+    why_new: str | None = None  # why side A may have run no code of its own
+    verdict: Verdict | None = None
+    is_decided: bool = False
+
+    @property
+    def both(self) -> tuple[Case, Case]:
+        """The two cases, of a pair that is known to have both."""
+        old, new = self.cases
+        assert old is not None and new is not None
+        return old, new
+
+    def fail(self, reason: str) -> None:
+        """Decide that the sides cannot be compared."""
+        self.verdict = Verdict(self.both[1].name, self.device, "failed", reason=reason)
+        self.is_decided = True
+
+    def decide_without_times(self, old: Result | None, new: Result | None) -> None:
+        """Decide a case that one side lacks, skipped or failed."""
+        self.is_decided = True
+        if old is not None and old.failed and not (new and new.failed):  # no baseline, so there can be no answer
+            self.verdict = Verdict(old.case, self.device, "failed", reason=f"side A {old.status}: {old.reason}")
+        else:
+            self.verdict = verdict_without_times(old, new, self.device)
+
+    def decide_from_rounds(self, test: Sequential, threshold: float) -> None:
+        """Give the verdict of the rounds so far. The case stays undecided while more rounds could settle it."""
+        name = self.both[1].name
+        old_us = [result.metrics["time_us"] for result in self.results[0]]
+        new_us = [result.metrics["time_us"] for result in self.results[1]]
+        medians_us = (statistics.median(old_us), statistics.median(new_us))
+
+        as_read = test.estimate(old_us, new_us)
+        estimate = allow_for_ticks(as_read, *self.results)
+        verdict = verdict_of(name, self.device, estimate, threshold, medians_us, len(old_us))
+        self.is_decided = verdict.verdict != "inconclusive"
+
+        only_ticks_are_in_doubt = not self.is_decided and judge(as_read, threshold) != "inconclusive"
+        if only_ticks_are_in_doubt and estimate.high - as_read.high > SAME_MARGIN:
+            self.is_decided = True  # more rounds would read the same ticks
+            verdict = replace(verdict, reason="the clock is too coarse for it. Set measure.batch=100")
+        if self.why_new and verdict.verdict == "same":
+            verdict = Verdict(name, self.device, "new", reason=self.why_new)
+        self.verdict = with_remarks(allow_for_the_machine(verdict, *self.results), self.remarks)
