@@ -32,7 +32,7 @@ from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import process_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.process_state import busy_thread
-from runner.worker.timing.sampler import CaseTiming
+from runner.worker.timing.measurement import CaseTiming
 from runner.worker.workload import Workload
 
 # By name, since Triton need not be installed. Its interpreter has one error for all that its compiler would refuse.
@@ -104,7 +104,7 @@ def _time(workload: Workload, context: Context[Any], task: Task) -> Measurement:
 
 
 def _profile(task: Task, workload: Workload, context: Context[Any], profile: Profile) -> Measurement:
-    from runner.worker.profiling.ranges import run_profiled
+    from runner.worker.profiling.profile_mode import run_profiled
 
     caller, call = Caller(workload.timed, context), workload.timed.call
     timed = replace(workload.timed, call=lambda: caller.settle(call())) if workload.inputs else workload.timed

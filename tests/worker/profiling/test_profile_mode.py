@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from runner.worker.device import Timed
-from runner.worker.profiling import ranges
+from runner.worker.profiling import profile_mode
 
 needs_nsys = pytest.mark.skipif(not shutil.which("nsys"), reason="needs nsys")
 
@@ -95,10 +95,10 @@ def test_a_profilers_variables_turn_the_mode_on_and_deadlines_still_hold(kernrig
 def test_ranks_meet_once_their_profilers_run_and_again_before_any_stops(monkeypatch):
     log = []
     for name in ("start", "stop"):
-        monkeypatch.setattr(ranges.torch.cuda.profiler, name, lambda name=name: log.append(name))
+        monkeypatch.setattr(profile_mode.torch.cuda.profiler, name, lambda name=name: log.append(name))
     device = SimpleNamespace(name="cuda:0", synchronize=lambda: None)
     groups = SimpleNamespace(meet=lambda: log.append("meet"))
-    ranges.run_profiled("case", Timed(lambda: log.append("call")), device, groups, warmup=1, calls=2)
+    profile_mode.run_profiled("case", Timed(lambda: log.append("call")), device, groups, warmup=1, calls=2)
     assert log == ["call", "meet", "start", "meet", "call", "call", "meet", "stop"]
 
 
