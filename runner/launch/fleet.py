@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from runner.config.benchmark import Benchmark
@@ -26,7 +26,7 @@ _BUILD_BYTES = 3 * 2**30  # what a compiler can take for a file that includes to
 
 
 class Peers(Protocol):
-    """The launched processes, this one first."""
+    """The launched processes, this one first, as multinode/leader.py gives them."""
 
     @property
     def hosts(self) -> Sequence[Host]: ...
@@ -39,7 +39,7 @@ class Peers(Protocol):
         """The number by which the others know a job. One that their own commands do not give is sent to them."""
 
 
-def _numbered(machines: Sequence[Machine]) -> dict[str, int]:
+def _gpu_numbers(machines: Sequence[Machine]) -> dict[str, int]:
     """A number for each GPU of one node. Where Slurm binds a GPU to each task, all of them call theirs cuda:0."""
     gpus = {gpu.uuid: gpu for machine in machines for gpu in machine.gpus}
     if len({machine.gpus for machine in machines if machine.gpus}) < 2:
@@ -47,37 +47,47 @@ def _numbered(machines: Sequence[Machine]) -> dict[str, int]:
     return {uuid: number for number, uuid in enumerate(sorted(gpus, key=lambda uuid: gpus[uuid].bus_id))}
 
 
+def _node_names(machines_by_node: Mapping[int, Sequence[Machine]]) -> dict[int, str]:
+    """Each node's host name, with a number where several nodes have the same."""
+    hosts = {node: machines[0].host for node, machines in machines_by_node.items()}
+    uses = Counter(hosts.values())
+    return {node: f"{host}#{number}" if uses[host] > 1 else host for number, (node, host) in enumerate(hosts.items())}
+
+
 def share_out(machines: Sequence[Machine], nodes: Sequence[int]) -> list[Machine]:
-    """Give each node a name of its own, and each GPU to one of the processes that see it."""
-    members: dict[int, list[Machine]] = {}
-    seeing: dict[tuple[str, ...], list[int]] = {}
+    """Give each node a name of its own, and each GPU to one of the processes that see it.
+
+    `machines` has what each launched process sees, and `nodes` the node that it is on.
+    """
+    machines_by_node: dict[int, list[Machine]] = {}
+    processes_by_view: dict[tuple[str, ...], list[int]] = {}
     for index, machine in enumerate(machines):
-        members.setdefault(nodes[index], []).append(machine)
-        seeing.setdefault(tuple(gpu.uuid for gpu in machine.gpus), []).append(index)
-    repeated = Counter(found[0].host for found in members.values())
-    names = {
-        node: f"{found[0].host}#{place}" if repeated[found[0].host] > 1 else found[0].host
-        for place, (node, found) in enumerate(members.items())
-    }
-    numbers = {node: _numbered(found) for node, found in members.items()}
+        machines_by_node.setdefault(nodes[index], []).append(machine)
+        processes_by_view.setdefault(tuple(gpu.uuid for gpu in machine.gpus), []).append(index)
+    names = _node_names(machines_by_node)
+    gpu_numbers = {node: _gpu_numbers(on_node) for node, on_node in machines_by_node.items()}
+
     shared = list(machines)
     taken: set[str] = set()  # views may overlap, and a GPU must not be counted twice
-    for view, indexes in seeing.items():
+    for view, processes in processes_by_view.items():
         free = [uuid for uuid in view if uuid not in taken]
         taken.update(free)
-        for place, index in enumerate(indexes):
+        for position, index in enumerate(processes):
             machine, node = machines[index], nodes[index]
-            own = free[-(-place * len(free) // len(indexes)) : -(-(place + 1) * len(free) // len(indexes))]
+            start = math.ceil(position * len(free) / len(processes))
+            end = math.ceil((position + 1) * len(free) / len(processes))
             gpus = tuple(
-                gpu.model_copy(update={"index": numbers[node][gpu.uuid], "own_index": gpu.index})
+                gpu.model_copy(update={"index": gpu_numbers[node][gpu.uuid], "own_index": gpu.index})
                 for gpu in machine.gpus
-                if gpu.uuid in own
+                if gpu.uuid in free[start:end]
             )
             shared[index] = machine.model_copy(update={"host": names[node], "gpus": gpus})
     return shared
 
 
 class Fleet:
+    """The hosts that cases can run on: the local one alone, or with its peers."""
+
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self._peers = peers
@@ -95,7 +105,7 @@ class Fleet:
                     self._names[id(benchmark)] = CaseName(job=number, bench=bench, variant=variant)
 
     def name_of(self, case: Case, orders: Orders) -> CaseName | None:
-        """None for a case that no other process has a part in."""
+        """The name by which other hosts find a case in their own jobs, or None if none of them has a part in it."""
         if not self._peers or not any(slot.machine for slot in case.slots):
             return None
         benchmark = case.benchmark
@@ -109,24 +119,26 @@ class Fleet:
             "values": values,
             "pool_size": self._pool_sizes[id(benchmark)],
             "pair_size": len(case.slots) if case.pair else None,
-            **{name: case.values[name] for name in ("device_type", "sm_count")},
+            "device_type": case.values["device_type"],
+            "sm_count": case.values["sm_count"],
             **place_names(case.slots, case.device_name),
         }
         return CaseName.model_validate(dict(self._names[id(benchmark)]) | planned)
 
-    def _answers(self, group: Group, message: Message, timeout_s: float, task: str) -> list[Message]:
+    def _ask_all(self, group: Group, message: Message, timeout_s: float, task: str) -> list[Message]:
+        """Send each worker the message and return their answers. `task` says in an error what they were to do."""
         if fault := group.ask([message] * len(group.states), timeout_s, "timeout.init"):
             raise ConfigError(f"a worker could not {task}: {fault.reason}")
         return [replies[-1] for replies in group.replies]
 
     def survey(self, benchmark: Benchmark) -> list[Machine]:
-        """The machines as this benchmark's workers will see them."""
+        """Probe the machines as this benchmark's workers will see them, once for each runtime."""
         if (runtime := Runtime.of(benchmark)) not in self._machines:
             startup = Startup(name=self._names.get(id(benchmark)), env=runtime.env, python=runtime.python)
             group = Group(self.hosts, startup, Discard())
-            found = self._answers(group, Probe(), max(benchmark.timeout.init_s, _START_S), "start")
+            replies = self._ask_all(group, Probe(), max(benchmark.timeout.init_s, _START_S), "start")
             group.close()
-            machines = [machine for machine in found if isinstance(machine, Machine)]
+            machines = [reply for reply in replies if isinstance(reply, Machine)]
             self._machines[runtime] = share_out(machines, self._peers.nodes if self._peers else [0])
         return self._machines[runtime]
 
@@ -138,15 +150,15 @@ class Fleet:
     def build(self, sources: Sequence[Source], runtime: Runtime, on_built: Callable[[Source, Signature], None]) -> None:
         """Build on the first host, one source to a core."""
 
-        def hear(reply: Message) -> None:
+        def on_reply(reply: Message) -> None:
             if isinstance(reply, Compiled):
                 on_built(sources[reply.index], reply.signature)
 
         machine = self._machines[runtime][0]
         at_once = max(1, min(machine.cores, machine.memory_bytes // _BUILD_BYTES))
-        group = Group(self.hosts[:1], Startup(env=runtime.env, python=runtime.python), Discard(), on_reply=hear)
+        group = Group(self.hosts[:1], Startup(env=runtime.env, python=runtime.python), Discard(), on_reply=on_reply)
         try:
             order = Compile(sources=list(sources), at_once=at_once)
-            self._answers(group, order, _BUILD_S * math.ceil(len(sources) / at_once), f"compile {sources[0].entry}")
+            self._ask_all(group, order, _BUILD_S * math.ceil(len(sources) / at_once), f"compile {sources[0].entry}")
         finally:
             group.close(kill=True)

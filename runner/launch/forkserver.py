@@ -1,6 +1,7 @@
-"""The supervisor's end of a warm server.
+"""The supervisor's end of a fork server, which imports torch once and forks a worker for each request.
 
-Reading and writing that never holds up the event loop, whatever the process at the other end does.
+Its child process and pipes never hold up the event loop, whatever the process at the other end does. Workers are
+reached through the same classes.
 """
 
 import asyncio
@@ -15,9 +16,11 @@ from typing import Any
 from runner.framing import READ_BYTES, CappedText, FrameBuffer, frame
 from runner.launch.runtime import worker_command
 
+_MAX_DRAINED_READS = 32  # a writer may never stop
+
 
 class Reader:
-    """Owns its descriptor."""
+    """Passes what arrives on a descriptor to `consume`, on the event loop. It owns the descriptor."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, descriptor: int, consume: Callable[[bytes], None]) -> None:
         self._loop = loop
@@ -27,6 +30,7 @@ class Reader:
         loop.add_reader(descriptor, self._read)
 
     def _read(self) -> bool:
+        """Read once, and return whether anything came."""
         if self._descriptor is None:
             return False
         try:
@@ -42,8 +46,8 @@ class Reader:
         return bool(data)
 
     def drain(self) -> None:
-        """Take what is there now. The bound is for a writer that never stops."""
-        for _ in range(32):
+        """Read what is there now, without waiting for the loop."""
+        for _ in range(_MAX_DRAINED_READS):
             if not self._read():
                 break
 
@@ -55,7 +59,10 @@ class Reader:
 
 
 class Writer:
-    """Keeps what cannot be written yet, also before there is anywhere to write it. Owns its descriptor."""
+    """Writes to a descriptor without blocking, and owns it.
+
+    It keeps what cannot be written yet, also before there is anywhere to write it.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -101,7 +108,10 @@ def by_frame(consume: Callable[[bytes], None]) -> Callable[[bytes], None]:
 
 
 class Child:
-    """A process in a session of its own, so that Ctrl-C reaches only the supervisor."""
+    """A child process whose output and exit are reported on the event loop.
+
+    It has a session of its own, so that Ctrl-C reaches only the supervisor.
+    """
 
     def __init__(
         self,
@@ -140,14 +150,17 @@ class Child:
         self._on_exit(code)
 
     def end(self) -> None:
-        """It ends its descendants first."""
+        """Ask the process to end, even if it is stopped. It ends its descendants first."""
         self.process.terminate()
         self.process.send_signal(signal.SIGCONT)
         self._output.close()
 
 
 class ForkServer:
-    """`on_exit(worker, code, text)` is called for each worker that ends; `text` is the server's, if that died."""
+    """A process of worker/forkserver.py, and the workers that it has forked.
+
+    `on_exit(worker, code, output)` is called for each worker that ends. `output` is the server's own, if that has died.
+    """
 
     def __init__(
         self,
@@ -162,7 +175,8 @@ class ForkServer:
         self._on_exit = on_exit
         self._tail: list[str] = []
         self._output = CappedText(self._tail.append, head_bytes=0)
-        (requests, requests_end), (replies, replies_end) = os.pipe(), os.pipe()
+        requests, requests_end = os.pipe()
+        replies, replies_end = os.pipe()
         command = worker_command("server", address, requests, replies_end, python=python)
         self.child = Child(loop, command, self._output.feed, self._died, env=env, pass_fds=(requests, replies_end))
         os.close(requests)

@@ -26,7 +26,19 @@ class Sink(Protocol):
     def keep(self, rank: int, path: Path) -> None: ...
 
 
+class Discard:
+    """A Sink that keeps nothing."""
+
+    def log(self, rank: int, text: str) -> None:
+        pass
+
+    def keep(self, rank: int, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+
 class Group:
+    """The workers of a case, one for each rank, and what the supervisor knows of them."""
+
     def __init__(
         self,
         hosts: Sequence[Host],
@@ -36,7 +48,7 @@ class Group:
         on_reply: Callable[[Message], None] = lambda _: None,
         quit_s: float = 0.0,
     ) -> None:
-        """A worker on each of `hosts`, which has one entry per rank. In profile mode they have `quit_s` to exit."""
+        """Start a worker on each of `hosts`, one for each rank. In profile mode they have `quit_s` to exit."""
         self._quit_s = quit_s
         self.sink = sink
         self._on_reply = on_reply
@@ -54,6 +66,7 @@ class Group:
         self._inbox.put((rank, event))
 
     def _handle(self, rank: int, event: WorkerEvent) -> None:
+        """Note an event in its rank's state."""
         state = self.states[rank]
         match event:
             case Lost():
@@ -95,7 +108,8 @@ class Group:
         if self._first_failed is None:
             self._first_failed = rank
 
-    def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+    def _wait_until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        """Handle events until the condition holds or the time is up, and return whether it holds."""
         deadline = time.monotonic() + timeout_s
         while not condition():
             try:
@@ -109,8 +123,8 @@ class Group:
 
     @property
     def healthy(self) -> bool:
-        """Also false if a rank has died since the last case."""
-        self._until(lambda: False, 0)
+        """Whether no rank has failed, or died since the last case."""
+        self._wait_until(lambda: False, 0)
         return self._first_failed is None
 
     def ask(self, messages: Sequence[Message], timeout_s: float, setting: str) -> Fault | None:
@@ -121,12 +135,13 @@ class Group:
             state.finished, state.tail = False, ""
             state.moved_at, state.longest_pause_s = time.monotonic(), 0.0
             host.send(worker, message)
-        self._until(lambda: not self._unfinished or self._first_failed is not None, timeout_s)
+        self._wait_until(lambda: not self._unfinished or self._first_failed is not None, timeout_s)
         if not self._unfinished:
             return None
         fault = self._diagnose(f"{setting}={format_duration(timeout_s)}")
         # A lone worker that raised can still exit normally, which keeps what a profiler has recorded of it.
-        self.close(kill=not (self._profiled and fault.status == "error" and len(self.states) == 1))
+        can_exit = self._profiled and fault.status == "error" and len(self.states) == 1
+        self.close(kill=not can_exit)
         return fault
 
     def _ping(self) -> None:
@@ -135,55 +150,56 @@ class Group:
                 host.send(worker, Ping())
 
     def _diagnose(self, deadline: str) -> Fault:
-        first, states, now = self._first_failed, self.states, time.monotonic()
+        """Ask the ranks where they stand, and find who is at fault. `deadline` names the limit of the wait."""
+        first, states = self._first_failed, self.states
+        now = time.monotonic()
         moving = all(state.moving(now) for state in states)
         if len(states) > 1:
             self._ping()
-            self._until(lambda: all(state.stopped or state.answered for state in states), _ANSWER_S)
+            self._wait_until(lambda: all(state.stopped or state.answered for state in states), _ANSWER_S)
             if first is not None and states[first].lost_connection:
                 # The rank that closed the connection may not have said why yet.
-                self._until(lambda: any(state.gave_up or state.died or state.raised for state in states), _ANSWER_S)
+                self._wait_until(
+                    lambda: any(state.gave_up or state.died or state.raised for state in states), _ANSWER_S
+                )
             if first is not None and states[first].raised:
-                self._until(lambda: all(state.stopped for state in states), _SETTLE_S)
+                self._wait_until(lambda: all(state.stopped for state in states), _SETTLE_S)
         fault = assign_blame(states, first, self._op_s, deadline, moving)
-        if fault.status == "skipped":
-            return fault
-        live = {rank for rank, state in enumerate(states) if state.exit_code is None and not state.failure}
-        for rank in live:
-            self.sink.log(rank, f"\n[rank {rank}'s stack when the case ended as {fault.status}]\n")
-            self._workers[rank][0].dump_stack(self._workers[rank][1])
-        if live and self._until(lambda: live <= self._dumped, _STACKS_S):
-            self._until(lambda: False, 0.03)  # the rest of each stack
+        if fault.status != "skipped":
+            self._log_stacks(fault)
         return fault
 
-    def _ended(self) -> bool:
+    def _log_stacks(self, fault: Fault) -> None:
+        """Have each rank that is alive and has not failed by itself write its stack to its log."""
+        live = {rank for rank, state in enumerate(self.states) if state.exit_code is None and not state.failure}
+        for rank in live:
+            self.sink.log(rank, f"\n[rank {rank}'s stack when the case ended as {fault.status}]\n")
+            host, worker = self._workers[rank]
+            host.dump_stack(worker)
+        if live and self._wait_until(lambda: live <= self._dumped, _STACKS_S):
+            self._wait_until(lambda: False, 0.03)  # the rest of each stack
+
+    def _all_exited(self) -> bool:
         return all(state.exit_code is not None for state in self.states)
 
     def close(self, kill: bool = False) -> list[int]:
-        """Wait for the workers to be gone, so that the next group has their devices to itself.
+        """End the workers and wait for them, so that the next group has their devices to itself.
 
-        Gives the ranks that were asked to exit and did not.
+        Returns the ranks that were asked to exit and did not.
         """
         lingering = []
         if self._profiled and not kill:  # a profiler writes its report only after a normal exit
             for host, worker in self._workers:
                 host.send(worker, Quit())
-            self._until(self._ended, self._quit_s)
+            self._wait_until(self._all_exited, self._quit_s)
             lingering = [rank for rank, state in enumerate(self.states) if state.exit_code is None]
         elif not kill:
             self.sink = Discard()  # of ranks that see each other go
         self.abandon()
-        self._until(self._ended, _EXIT_S)
+        self._wait_until(self._all_exited, _EXIT_S)
         return lingering
 
     def abandon(self) -> None:
+        """Kill the workers without waiting."""
         for host, worker in self._workers:
             host.kill(worker)
-
-
-class Discard:
-    def log(self, rank: int, text: str) -> None:
-        pass
-
-    def keep(self, rank: int, path: Path) -> None:
-        path.unlink(missing_ok=True)

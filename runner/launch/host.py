@@ -1,6 +1,6 @@
-"""What a supervisor needs of a host, its own or another: workers, and what happens to them.
+"""A host as its supervisor sees it: workers to start, message and kill, and the events that come from them.
 
-This host's workers. One thread starts them, carries their messages and output, and sees them end.
+`Host` is the interface, and `LocalHost` is this machine. multinode/leader.py makes a Host of each other machine.
 """
 
 import asyncio
@@ -30,6 +30,9 @@ from runner.protocol import CaseName, Message
 from runner.redaction import redact_json_file, secret_names
 from runner.results.records import Record
 
+_MAX_IDLE_SERVERS = 3  # each holds an import of torch
+_NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
+
 
 class Startup(Record):
     """How to start one worker."""
@@ -44,13 +47,15 @@ class Startup(Record):
 
 @dataclass(frozen=True)
 class Output:
+    """What a worker has printed, or a dump of its stack."""
+
     text: str
     is_stack: bool = False
 
 
 @dataclass(frozen=True)
 class File:
-    """Something that a worker left behind, now the receiver's to move."""
+    """A file that a worker has left, which is now the receiver's to move."""
 
     path: Path
     is_private: bool = False  # it can hold secrets that cannot be redacted
@@ -65,6 +70,8 @@ class Exited:
 
 @dataclass(frozen=True)
 class Lost:
+    """A host cannot run workers any more, so the run has to end."""
+
     reason: str
 
 
@@ -73,10 +80,10 @@ Deliver = Callable[[WorkerEvent], None]
 
 
 class Host(Protocol):
-    """No method blocks. Events arrive on another thread."""
+    """A machine that runs workers. No method blocks, and events arrive on another thread."""
 
     def start(self, startup: Startup, deliver: Deliver) -> int:
-        """Gives the number by which the other methods know the worker."""
+        """Start a worker, and return the number by which the other methods know it."""
 
     def send(self, worker: int, message: Message) -> None: ...
 
@@ -85,15 +92,13 @@ class Host(Protocol):
     def kill(self, worker: int) -> None: ...
 
 
-_IDLE_SERVERS = 3  # each holds an import of torch
-_NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
-
-
 @dataclass
 class _Worker:
+    """What the local host keeps of one worker."""
+
     deliver: Deliver
     scratch: Path
-    orders: Writer
+    writer: Writer  # of messages to it
     output: CappedText
     stacks: CappedText
     readers: list[Reader] = field(default_factory=list)  # output, stacks, messages
@@ -103,12 +108,15 @@ class _Worker:
 
 
 def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> None:
+    """Signal a process or its group, if it is still there."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if pid:
             (os.killpg if group else os.kill)(pid, number)
 
 
 class LocalHost:
+    """This machine's workers. One thread starts them, carries their messages and output, and sees them end."""
+
     def __init__(self) -> None:
         self.interface: str | None = None  # towards the other hosts
         self._cleanup = contextlib.ExitStack()
@@ -122,56 +130,58 @@ class LocalHost:
         self._listener.listen(4096)
         self._loop = asyncio.new_event_loop()
         self._loop.add_reader(self._listener, self._accept)
-        self._loop.set_exception_handler(self._broken)
+        self._loop.set_exception_handler(self._on_loop_error)
         # Children die with the thread that started them, so all are started on this one.
         self._thread = threading.Thread(target=self._loop.run_forever, name="kernrig-host", daemon=True)
         self._thread.start()
 
-    def _broken(self, _loop: object, context: dict[str, Any]) -> None:
+    def _on_loop_error(self, _loop: object, context: dict[str, Any]) -> None:
         for worker in self._workers.values():
             worker.deliver(Lost(f"cannot run workers on {socket.gethostname()}: {context.get('exception')!r}"))
 
-    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+    def _call_soon(self, action: Callable[..., object], *arguments: object) -> None:
+        """Run an action on the host's thread."""
         with contextlib.suppress(RuntimeError):  # closed, and so all workers have ended
             self._loop.call_soon_threadsafe(action, *arguments)
 
     def warm(self, runtime: Runtime) -> None:
-        """Begin importing torch."""
-        self._later(self._server, runtime)
+        """Start the fork server for a runtime, so that it imports torch before a worker is needed."""
+        self._call_soon(self._server, runtime)
 
     def start(self, startup: Startup, deliver: Deliver) -> int:
         number = next(self._numbers)
-        self._later(self._start, number, startup, deliver)
+        self._call_soon(self._start, number, startup, deliver)
         return number
 
-    def send(self, worker: int, message: protocol.Message) -> None:
-        self._later(self._send, worker, message)
+    def send(self, worker: int, message: Message) -> None:
+        self._call_soon(self._send, worker, message)
 
     def dump_stack(self, worker: int) -> None:
-        self._later(self._dump_stack, worker)
+        self._call_soon(self._dump_stack, worker)
 
     def kill(self, worker: int) -> None:
-        self._later(self._kill, worker)
+        self._call_soon(self._kill, worker)
 
     def close(self) -> None:
-        self._later(self._shut_down)
+        self._call_soon(self._shut_down)
         self._thread.join(5)
         if not self._thread.is_alive():
             self._loop.close()
         self._cleanup.close()
 
     def _server(self, runtime: Runtime) -> ForkServer:
+        """Return the runtime's fork server, started if need be, and end those that have long been idle."""
         server = self._servers.pop(runtime, None)
-        idle = [name for name, other in self._servers.items() if not other.workers]
-        for name in idle[:-_IDLE_SERVERS]:
-            self._servers.pop(name).end()
+        idle = [key for key, other in self._servers.items() if not other.workers]
+        for key in idle[:-_MAX_IDLE_SERVERS]:
+            self._servers.pop(key).end()
         if server is None or not server.alive:
             server = ForkServer(
                 self._loop,
                 self._address,
                 worker_environment(runtime.env, python=runtime.python),
                 runtime.python,
-                self._exited,
+                self._on_exit,
             )
         self._servers[runtime] = server
         return server
@@ -187,16 +197,23 @@ class LocalHost:
         if startup.profile is None:
             worker.parent = self._server(Runtime.with_env(startup.env, startup.python))
             worker.parent.fork(number, env)
-            return
-        # A profiler does not see what a forked process does.
+        else:
+            self._start_profiled(number, startup, env)
+
+    def _start_profiled(self, number: int, startup: Startup, env: dict[str, str]) -> None:
+        """Start a worker by exec, since a profiler does not see what a forked process does."""
+        worker = self._workers[number]
         profile = Profile.model_validate(startup.profile)
         worker.is_private = profile.mode in RECORDS_ENVIRONMENTS
         tool = tool_command(profile, worker.scratch / REPORT_STEM, startup.on_gpu)
         rank = worker_command("rank", self._address, number, direct=False, python=startup.python)
-        hidden = {name: env.pop(name) for name in secret_names(env) if not name.endswith(_NEEDED_TO_START)}
-        worker.orders.write(protocol.encode(protocol.Secrets(env=hidden)))
+        # The report holds the environment that the worker starts with.
+        withheld = {name: env.pop(name) for name in secret_names(env) if not name.endswith(_NEEDED_TO_START)}
+        worker.writer.write(protocol.encode(protocol.Secrets(env=withheld)))
         command = worker_command("keeper", *tool, *rank, python=startup.python)
-        worker.parent = Child(self._loop, command, output.feed, lambda code: self._exited(number, code, ""), env=env)
+        worker.parent = Child(
+            self._loop, command, worker.output.feed, lambda code: self._on_exit(number, code), env=env
+        )
 
     def _accept(self) -> None:
         channel = self._listener.accept()[0]
@@ -204,9 +221,10 @@ class LocalHost:
         if user != os.geteuid():  # an abstract socket has no permissions of its own
             channel.close()
             return
-        self._loop.add_reader(channel, self._greet, channel, pid)
+        self._loop.add_reader(channel, self._read_hello, channel, pid)
 
-    def _greet(self, channel: socket.socket, pid: int) -> None:
+    def _read_hello(self, channel: socket.socket, pid: int) -> None:
+        """Read a new connection's first bytes: the worker's number, with the pipes of its output and stacks."""
         self._loop.remove_reader(channel)
         with channel:
             hello, descriptors, _, _ = socket.recv_fds(channel, 16, 2, socket.MSG_CMSG_CLOEXEC)
@@ -219,11 +237,11 @@ class LocalHost:
             worker.readers = [
                 Reader(self._loop, descriptors[0], worker.output.feed),
                 Reader(self._loop, descriptors[1], worker.stacks.feed),
-                Reader(self._loop, os.dup(channel.fileno()), by_frame(lambda line: self._received(worker, line))),
+                Reader(self._loop, os.dup(channel.fileno()), by_frame(lambda line: self._on_message(worker, line))),
             ]
-            worker.orders.attach(os.dup(channel.fileno()))
+            worker.writer.attach(os.dup(channel.fileno()))
 
-    def _received(self, worker: _Worker, line: bytes) -> None:
+    def _on_message(self, worker: _Worker, line: bytes) -> None:
         message = protocol.decode(line)
         if isinstance(message, protocol.Done | protocol.Failed):
             worker.readers[0].drain()
@@ -233,22 +251,23 @@ class LocalHost:
         worker.deliver(message)
 
     def _hand_over_files(self, worker: _Worker) -> None:
+        """Deliver the files in a worker's scratch folder, each redacted or made private."""
         for path in sorted(worker.scratch.glob("*")):
-            if path.is_file():
-                if worker.is_private:
-                    path.chmod(0o600)
-                elif path.suffix == ".json":
-                    redact_json_file(path)
-                worker.deliver(
-                    File(path.rename(Path(tempfile.mkdtemp(dir=self.scratch)) / path.name), worker.is_private)
-                )
+            if not path.is_file():
+                continue
+            if worker.is_private:
+                path.chmod(0o600)
+            elif path.suffix == ".json":
+                redact_json_file(path)
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))  # the worker's own is removed when it ends
+            worker.deliver(File(path.rename(folder / path.name), worker.is_private))
 
-    def _send(self, number: int, message: protocol.Message) -> None:
+    def _send(self, number: int, message: Message) -> None:
         if worker := self._workers.get(number):
             if isinstance(message, protocol.Task):
                 worker.output.reset_limit()
                 worker.stacks.reset_limit()
-            worker.orders.write(protocol.encode(message))
+            worker.writer.write(protocol.encode(message))
 
     def _dump_stack(self, number: int) -> None:
         if worker := self._workers.get(number):
@@ -262,24 +281,24 @@ class LocalHost:
         if isinstance(worker.parent, Child):
             worker.parent.process.terminate()
         elif worker.pid is None:
-            if worker.parent and not any(
-                other.pid for other in self._workers.values() if other.parent is worker.parent
-            ):
+            has_forked = any(other.pid for other in self._workers.values() if other.parent is worker.parent)
+            if worker.parent and not has_forked:
                 worker.parent.child.process.kill()  # it has forked nothing, so it may be stuck in an import
-            self._exited(number, -signal.SIGKILL, "")
+            self._on_exit(number, -signal.SIGKILL)
 
-    def _exited(self, number: int, code: int, text: str) -> None:
+    def _on_exit(self, number: int, code: int, server_output: str = "") -> None:
+        """Deliver all that is left of a worker that has ended, and then its exit code."""
         if not (worker := self._workers.pop(number, None)):
             return
         _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running, should its server have been killed
         for reader in reversed(worker.readers):  # messages first, since each of them drains the output
             reader.drain()
             reader.close()
-        worker.orders.close()
+        worker.writer.close()
         worker.stacks.flush()
         worker.output.flush()
-        if text:
-            worker.deliver(Output(text))
+        if server_output:
+            worker.deliver(Output(server_output))
         if isinstance(worker.parent, Child):
             self._hand_over_files(worker)
         shutil.rmtree(worker.scratch, ignore_errors=True)
@@ -288,7 +307,7 @@ class LocalHost:
     def _shut_down(self) -> None:
         for number in list(self._workers):
             self._kill(number)
-            self._exited(number, -signal.SIGKILL, "")
+            self._on_exit(number, -signal.SIGKILL)
         for server in self._servers.values():
             server.end()
         self._loop.remove_reader(self._listener)

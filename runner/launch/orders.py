@@ -1,4 +1,7 @@
-"""What a case's workers are told. Each host makes these from its own copy of the config."""
+"""What a case's workers are told: how to start, which group to join and what to measure.
+
+Each host makes these orders from its own copy of the config, so that no code or secret has to be sent between hosts.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,20 +18,21 @@ from runner.trees import Tree
 
 
 def _dumped(benchmark: Benchmark) -> dict[str, Any]:
+    """Dump a benchmark without its grid and its variables, of which a worker gets only its own case's."""
     dumped = dump_benchmark(benchmark, with_variants=False)
     return {name: value for name, value in dumped.items() if name not in ("axes", "points", "env")}
 
 
 @dataclass(frozen=True)
 class Orders:
-    """For the cases of one benchmark, or of one variant."""
+    """Makes the orders for the cases of one benchmark, or of one variant."""
 
     config: Config
     benchmark: Benchmark
     tree: Tree | None
 
     @cached_property
-    def _whole(self) -> dict[str, Any]:
+    def _dumped_benchmark(self) -> dict[str, Any]:
         return _dumped(self.benchmark)
 
     def startup(self, name: CaseName | None, values: Values, env: dict[str, str | None], spans_hosts: bool) -> Startup:
@@ -43,23 +47,28 @@ class Orders:
         )
 
     def join(self, place: Place, backend: str | None, first_host: str | None) -> Join:
-        """`first_host` is the launch's store. One host's ranks meet through a file, so nothing listens for them."""
+        """Make the message that turns a worker into a rank.
+
+        `first_host` is the launch's store. One host's ranks meet through a file, so nothing listens for them.
+        """
         threads = self.benchmark.threads
+        store = first_host if place.spans_processes else "file:.."
         return Join(
             **dict(place),
             threads=threads or place.cores,
             threads_are_a_share=threads is None,
             backend=backend,
-            store=f"{first_host if place.spans_processes else 'file:..'}/group-{place.group}",
+            store=f"{store}/group-{place.group}",
             **self.benchmark.timeout.model_dump(),
         )
 
     def task(self, name: CaseName | None, values: Values, work: Pass) -> Task:
+        """Make the message that has a rank run one pass of a case."""
         benchmark = self.benchmark
         return Task(
             name=name,
             **dict(work),
-            benchmark=self._whole if work.window is None else _dumped(in_window(benchmark, work.window)),
+            benchmark=self._dumped_benchmark if work.window is None else _dumped(in_window(benchmark, work.window)),
             values={axis: value for axis, value in values.items() if axis != "pair" or not benchmark.pairing},
             seed=int(str(values["seed"])) if "seed" in benchmark.point_names else self.config.seed,
             profile=self.config.profile.model_dump(),

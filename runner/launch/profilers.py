@@ -12,21 +12,23 @@ from runner.units import format_duration
 REPORT_STEM = "profile"
 ELSEWHERE_SUFFIX = ".txt"  # of a note that says on which host a report has stayed
 REPORTING_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute"}
-_SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite"}
-_OUTPUT = {"nsys": "--output", "ncu": "--export"}
+_NSYS_SHORT_FLAGS = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite"}
+_OUTPUT_FLAGS = {"nsys": "--output", "ncu": "--export"}
 
 
 def reports_folder(config: Config) -> Path:
-    """Where a host that is not the first leaves the reports that it must not send."""
+    """The folder where a host that is not the first leaves the reports that it must not send."""
     return Path(config.output_dir).resolve() / ".reports"
 
 
 def _flags(profile: Profile) -> set[str]:
+    """The flags in `profile.args`, by their long names."""
     words = (word.partition("=")[0] for word in profile.args)
-    return {_SHORT.get(word, word) if profile.mode == "nsys" else word for word in words}
+    return {_NSYS_SHORT_FLAGS.get(word, word) if profile.mode == "nsys" else word for word in words}
 
 
 def require_tool(profile: Profile) -> None:
+    """Refuse a profile whose tool is not installed, or whose arguments name the report."""
     tool = profile.mode
     if tool not in REPORTING_TOOLS:
         return
@@ -35,35 +37,36 @@ def require_tool(profile: Profile) -> None:
             f"profile={tool} needs `{tool}`, which is not on PATH. Install {REPORTING_TOOLS[tool]}, or add its "
             "folder to PATH (the CUDA toolkit has it in /usr/local/cuda/bin)"
         )
-    if _flags(profile) & {"-o", _OUTPUT[tool]}:
+    if _flags(profile) & {"-o", _OUTPUT_FLAGS[tool]}:
         raise ConfigError("profile.args cannot name the report, which is kept with the run. Set output_dir instead")
 
 
 def tool_command(profile: Profile, report_stem: Path, on_gpu: bool) -> list[str]:
-    """What goes before the worker's own command. A flag in `profile.args` replaces the default of that name."""
-    tool, given = profile.mode, _flags(profile)
+    """The profiler's words before the worker's command. A flag in `profile.args` replaces the default of its name."""
+    tool = profile.mode
     if tool not in REPORTING_TOOLS:
         return []
+    given = _flags(profile)
+    command = [shutil.which(tool) or tool]
     if tool == "nsys":
+        command.append("profile")
         # Sampling the CPU needs privileges that few containers have.
         defaults = {"--trace": "cuda,nvtx" if on_gpu else "nvtx", "--sample": "none", "--cpuctxsw": "none"}
         if on_gpu and "--capture-range" not in given:
             # One report for each case, without the set-up and the warm-up.
             defaults |= {"--capture-range": "cudaProfilerApi", "--capture-range-end": "repeat"}
     else:
+        if "--nvtx" not in given:
+            command.append("--nvtx")
         # ncu locks the clocks unless it is told not to.
         defaults = {"--profile-from-start": "off", "--clock-control": "none"}
-    return [
-        shutil.which(tool) or tool,
-        *(["profile"] if tool == "nsys" else [] if "--nvtx" in given else ["--nvtx"]),
-        *(f"{flag}={value}" for flag, value in defaults.items() if flag not in given),
-        f"{_OUTPUT[tool]}={str(report_stem).replace('%', '%%')}",  # both tools expand % in the name
-        *profile.args,
-    ]
+    command += [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
+    report = str(report_stem).replace("%", "%%")  # both tools expand % in the name
+    return [*command, f"{_OUTPUT_FLAGS[tool]}={report}", *profile.args]
 
 
 def start_fault(tool: str, states: Sequence[RankState], fault: Fault) -> Fault:
-    """If a worker was never heard from, the profiler that was to start it is at fault, and no rank."""
+    """Blame the profiler, and no rank, if a worker that it was to start was never heard from."""
     unheard = [states[rank] for rank in fault.culprits or range(len(states)) if states[rank].beat is None]
     if tool not in REPORTING_TOOLS or not unheard:
         return fault
@@ -74,17 +77,18 @@ def start_fault(tool: str, states: Sequence[RankState], fault: Fault) -> Fault:
 
 
 def report_fault(
-    tool: str, states: Sequence[RankState], lingering: Sequence[int], lacking: Sequence[int], case_s: float
+    tool: str, states: Sequence[RankState], lingering: Sequence[int], without_report: Sequence[int], case_s: float
 ) -> Fault | None:
-    """`lingering` are the ranks whose profiler did not end, and `lacking` those that have no report."""
+    """Say how a profiler failed at the end of a case, if it did. `lingering` are the ranks where it did not end."""
     failed = [rank for rank, state in enumerate(states) if state.exit_code]
-    if not (ranks := lingering or failed or lacking):
+    if not (ranks := lingering or failed or without_report):
         return None
-    state, subject = states[ranks[0]], f"{tool} on rank {ranks[0]}" if len(states) > 1 else tool
+    state = states[ranks[0]]
+    subject = f"{tool} on rank {ranks[0]}" if len(states) > 1 else tool
     if lingering:
         limit = f"timeout.case={format_duration(case_s)}"
         return Fault("timeout", f"{subject} had not ended after {limit}", [])
     if failed:
         return Fault("error", f"{subject} {describe_exit(state)}", [])
-    said = state.profiler_error or last_words(state.tail)
-    return Fault("error", f"{subject} wrote no report" + (f": {said}" if said else ""), [])
+    cause = state.profiler_error or last_words(state.tail)
+    return Fault("error", f"{subject} wrote no report" + (f": {cause}" if cause else ""), [])

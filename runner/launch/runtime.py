@@ -1,9 +1,4 @@
-"""What workers run in. Servers, probes and builds are shared only by those that have the same.
-
-The environment that a worker gets.
-
-Temporary folders that are removed even if kernrig is killed.
-"""
+"""What a child process runs in: its Python, its environment, its command line and its scratch folder."""
 
 import contextlib
 import json
@@ -22,25 +17,47 @@ from runner.installed import is_installed
 from runner.redaction import remember
 from runner.version import __version__
 
+LOOPBACK = "lo"
+KEY_VARIABLE = "KERNRIG_KEY"  # signs the messages between hosts, so no worker gets it
+_LAUNCHER_VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
+_DEFAULTS = {
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
+    "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
+}
 # These are read when they are used, so a forked worker can have its own. Any other may be read by an import.
 _READ_LATE = ("NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "UCX_", "FI_")
+# A shell script whose input ends when we do. The second try is for what a dying process wrote during the first.
+_REMOVE_AT_END_OF_INPUT = 'read -r line; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """The Python and the variables that a worker's imports see.
+
+    Fork servers, probes and builds are shared only by workers that have the same.
+    """
+
     variables: tuple[tuple[str, str | None], ...] = ()  # in which it differs from this process; None is unset
     python: str | None = None  # None is our own
 
     @classmethod
     def with_env(cls, env: Mapping[str, str | None], python: str | None = None) -> "Runtime":
+        """The runtime of a worker that is given these variables."""
         early = {name: value for name, value in env.items() if not name.startswith(_READ_LATE)}
-        return cls(
-            tuple(sorted((name, value) for name, value in early.items() if os.environ.get(name) != value)), python
-        )
+        differing = [(name, value) for name, value in early.items() if os.environ.get(name) != value]
+        return cls(tuple(sorted(differing)), python)
 
     @classmethod
     def of(cls, benchmark: Benchmark) -> "Runtime":
-        """Of a variable that is an axis, the first value stands for all."""
+        """A benchmark's runtime. Of a variable that is an axis, the first value stands for all."""
         env = {name: value[0] if isinstance(value, tuple) else value for name, value in benchmark.env.items()}
         return cls.with_env(env, benchmark.runtime.python)
 
@@ -49,25 +66,21 @@ class Runtime:
         return dict(self.variables)
 
 
-_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
-LOOPBACK = "lo"
-KEY_VARIABLE = "KERNRIG_KEY"  # signs the messages between hosts, so no worker gets it
-_DEFAULTS = {
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
-    "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
-}
-
-
 def worker_environment(
     env: Mapping[str, str | None], interface: str | None = LOOPBACK, python: str | None = None
 ) -> dict[str, str]:
-    """`interface` is the one that leads to the other hosts; None leaves that choice to the libraries."""
+    """Build a worker's environment: kernrig's defaults, then ours without the launcher's, then `env`.
+
+    `interface` is the one that leads to the other hosts; None leaves that choice to the libraries.
+    """
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in (*_LAUNCHERS, KEY_VARIABLE) and not name.startswith("TORCHELASTIC_")
+        if name not in (*_LAUNCHER_VARIABLES, KEY_VARIABLE) and not name.startswith("TORCHELASTIC_")
     }
-    defaults = {**_DEFAULTS, **({"GLOO_SOCKET_IFNAME": interface} if interface else {})}
+    defaults = dict(_DEFAULTS)
+    if interface:
+        defaults["GLOO_SOCKET_IFNAME"] = interface
     if interface == LOOPBACK:
         defaults["NCCL_SOCKET_IFNAME"] = LOOPBACK
     merged = {name: value for name, value in {**defaults, **inherited, **env}.items() if value is not None}
@@ -82,7 +95,7 @@ def worker_environment(
 
 
 def worker_command(role: str, *arguments: object, direct: bool = True, python: str | None = None) -> list[str]:
-    """`direct` is false where a keeper stands between us and the worker."""
+    """The command line of a process of `runner.worker`. `direct` is false where a keeper stands between it and us."""
     start = [sys.executable, "-P", "-m", "runner.worker"]
     if python:
         ours = {"python": sys.version_info[:2], "kernrig": __version__, "path": list(filter(None, sys.path))}
@@ -91,17 +104,16 @@ def worker_command(role: str, *arguments: object, direct: bool = True, python: s
 
 
 def under_keeper(command: Sequence[str | Path]) -> list[str | Path]:
-    """The command under a keeper, which ends all its processes when it ends, or when the calling thread does."""
+    """Wrap a command in a keeper, which ends all its processes when it ends, or when the calling thread does."""
     return [sys.executable, "-P", Path(__file__).parents[1] / "worker" / "lifetime.py", str(os.getpid()), *command]
-
-
-# Its input ends when we do. The second try is for what a dying process wrote during the first.
-_REMOVE_AT_END_OF_INPUT = 'read -r line; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str) -> Iterator[Path]:
-    """A folder for its owner alone. A shell stands by to remove it, since nothing of ours runs after SIGKILL."""
+    """Make a private temporary folder that is removed even if kernrig is killed.
+
+    A shell stands by to remove it, since nothing of ours runs after SIGKILL.
+    """
     try:
         folder = Path(tempfile.mkdtemp(prefix=prefix)).resolve()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A case that goes on for a set time, as windows that are each timed and checked."""
+"""A soak: a case that goes on for a set time, as windows that are each timed and checked."""
 
 import math
 import statistics
@@ -13,8 +13,8 @@ from runner.launch.outcome import Outcome
 from runner.results.measurement import Measurement
 from runner.results.records import Metrics
 
-_LEAST_WINDOWS = 10
-_LONGEST_WINDOW_S = 30.0  # which leaves as long again for the checks of each minute
+_MIN_WINDOWS = 10
+_MAX_WINDOW_S = 30.0  # which leaves as long again for the checks of measurement minute
 _KEPT_SAMPLES = 20_000
 _FITTED_WINDOWS = 200
 
@@ -27,17 +27,20 @@ def trend_pct(moments_s: list[float], times_us: list[float]) -> float:
     return 100 * statistics.median(slopes) * (moments_s[-1] - moments_s[0]) / statistics.median(times_us)
 
 
-def _joined(before: Measurement, new: Measurement, most: int) -> Measurement:
-    """With at most so many samples of the new one, evenly spaced."""
-    kept = range(0, len(new.times_us), math.ceil(len(new.times_us) / most) or 1)
-    throttled = set(new.throttled)
+def _append(before: Measurement, new: Measurement, max_samples: int) -> Measurement:
+    """Add a window to one rank's measurement, with at most `max_samples` of its samples, evenly spaced."""
+    times_us, throttled = list(before.times_us), list(before.throttled)
+    new_throttled = set(new.throttled)
+    step = math.ceil(len(new.times_us) / max_samples) or 1
+    for index in range(0, len(new.times_us), step):
+        if index in new_throttled:
+            throttled.append(len(times_us))
+        times_us.append(new.times_us[index])
+    warnings = {warning.code: warning for warning in (*before.warnings, *new.warnings)}
     changes = {
-        "times_us": [*before.times_us, *(new.times_us[index] for index in kept)],
-        "throttled": [
-            *before.throttled,
-            *(at for at, index in enumerate(kept, len(before.times_us)) if index in throttled),
-        ],
-        "warnings": list({each.code: each for each in (*before.warnings, *new.warnings)}.values()),
+        "times_us": times_us,
+        "throttled": throttled,
+        "warnings": list(warnings.values()),
         "checked": before.checked and new.checked,
         "metrics": {**new.metrics, **before.metrics},
         "method": {**new.method, "stop": "duration"},
@@ -46,19 +49,25 @@ def _joined(before: Measurement, new: Measurement, most: int) -> Measurement:
 
 
 def _window_s(benchmark: Benchmark) -> float:
-    return min((benchmark.measure.duration_s or 0.0) / _LEAST_WINDOWS, _LONGEST_WINDOW_S, benchmark.timeout.case_s / 3)
+    return min((benchmark.measure.duration_s or 0.0) / _MIN_WINDOWS, _MAX_WINDOW_S, benchmark.timeout.case_s / 3)
 
 
 def in_window(benchmark: Benchmark, number: int) -> Benchmark:
-    changes = {"budget_s": _window_s(benchmark), "precision": 0.0, **({"warmup": 0} if number else {})}
+    """The benchmark as one window measures it: for the window's length, and with a warm-up only in the first."""
+    changes = {"budget_s": _window_s(benchmark), "precision": 0.0}
+    if number > 0:
+        changes["warmup"] = 0
     return benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=changes)})
 
 
 class Soak:
+    """Adds up the windows of a soak into one outcome, and says when it is over."""
+
     def __init__(self, benchmark: Benchmark) -> None:
-        self._duration_s, self._began = benchmark.measure.duration_s or 0.0, time.monotonic()
+        self._duration_s = benchmark.measure.duration_s or 0.0
+        self._began = time.monotonic()
         self._window_s = _window_s(benchmark)
-        self._whole = Outcome()
+        self._total = Outcome()
         self.batch: int | None = None  # the first window's, so that all are measured alike
         self.windows: list[Metrics] = []  # at_s and time_us
 
@@ -68,44 +77,52 @@ class Soak:
 
     @property
     def is_over(self) -> bool:
-        has_failed = bool(self._whole.fault or self._whole.wrong)
-        return has_failed or (len(self.windows) >= _LEAST_WINDOWS and self.elapsed_s >= self._duration_s)
+        has_failed = bool(self._total.fault or self._total.wrong)
+        return has_failed or (len(self.windows) >= _MIN_WINDOWS and self.elapsed_s >= self._duration_s)
 
     def _when(self) -> str:
-        done, whole = (timedelta(seconds=math.ceil(each)) for each in (self.elapsed_s, self._duration_s))
-        return f"after {done} of a soak of {whole}"
+        elapsed = timedelta(seconds=math.ceil(self.elapsed_s))
+        duration = timedelta(seconds=math.ceil(self._duration_s))
+        return f"after {elapsed} of a soak of {duration}"
 
     def add(self, window: Outcome) -> None:
-        whole = self._whole
-        whole.loaded += window.loaded
-        whole.left_state |= window.left_state
+        """Take a window's outcome. A fault or a wrong answer ends the soak."""
+        total = self._total
+        total.loaded += window.loaded
+        total.left_state |= window.left_state
         if window.fault:
-            whole.fault = replace(window.fault, reason=f"{window.fault.reason}, {self._when()}")
+            total.fault = replace(window.fault, reason=f"{window.fault.reason}, {self._when()}")
         elif window.wrong:
-            whole.measurements = [
-                each.model_copy(update={"wrong": each.wrong and f"{each.wrong}, {self._when()}"})
-                for each in window.measurements
+            total.measurements = [
+                measurement.model_copy(update={"wrong": measurement.wrong and f"{measurement.wrong}, {self._when()}"})
+                for measurement in window.measurements
             ]
         else:
-            timed = [each for each in window.measurements if each.times_us]
+            timed = [measurement for measurement in window.measurements if measurement.times_us]
             self.batch = timed[0].method.get("batch")
-            slowest = map(max, zip(*(each.times_us for each in timed), strict=True))
-            self.windows.append({"at_s": self.elapsed_s, "time_us": statistics.median(slowest)})
-            most = max(1, int(_KEPT_SAMPLES * self._window_s / self._duration_s))
-            earlier = whole.measurements or [Measurement(checked=True)] * len(window.measurements)
-            whole.measurements = [_joined(*pair, most) for pair in zip(earlier, window.measurements, strict=True)]
+            slowest_us = map(max, zip(*(measurement.times_us for measurement in timed), strict=True))
+            self.windows.append({"at_s": self.elapsed_s, "time_us": statistics.median(slowest_us)})
+            max_samples = max(1, int(_KEPT_SAMPLES * self._window_s / self._duration_s))
+            earlier = total.measurements or [Measurement(checked=True)] * len(window.measurements)
+            total.measurements = [
+                _append(before, new, max_samples) for before, new in zip(earlier, window.measurements, strict=True)
+            ]
 
     def outcome(self) -> Outcome:
+        """The outcome of the windows so far, with the soak's own metrics."""
         if not self.windows:
-            return self._whole
-        moments, times = ([window[name] for window in self.windows] for name in ("at_s", "time_us"))
-        metrics: Metrics = {"worst_window_us": max(times), "windows": len(times)}
-        metrics |= {"trend_pct": trend_pct(moments, times)} if len(times) > 2 else {}
+            return self._total
+        moments_s = [window["at_s"] for window in self.windows]
+        times_us = [window["time_us"] for window in self.windows]
+        metrics: Metrics = {"worst_window_us": max(times_us), "windows": len(times_us)}
+        if len(times_us) > 2:
+            metrics["trend_pct"] = trend_pct(moments_s, times_us)
         measurements = [
-            each.model_copy(update={"metrics": each.metrics | metrics}) for each in self._whole.measurements
+            measurement.model_copy(update={"metrics": measurement.metrics | metrics})
+            for measurement in self._total.measurements
         ]
-        return replace(self._whole, measurements=measurements)
+        return replace(self._total, measurements=measurements)
 
     def cut_short(self) -> Outcome:
-        """What stands for the case if the run should end here."""
-        return replace(self.outcome(), fault=self._whole.fault or Fault("error", f"the run ended {self._when()}", []))
+        """The outcome that stands for the case if the run should end here."""
+        return replace(self.outcome(), fault=self._total.fault or Fault("error", f"the run ended {self._when()}", []))
