@@ -8,7 +8,7 @@ import os
 import pickle
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -16,10 +16,9 @@ from typing import Any
 
 import cloudpickle
 
+from runner import triton_internals
 from runner.errors import BadValue
 from runner.installed import is_installed, is_standard_library
-
-_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
 def _is_library(path: str | None) -> bool:
@@ -28,30 +27,6 @@ def _is_library(path: str | None) -> bool:
 
 def _decorated(name: str, options: dict[str, Any], function: Any) -> Any:
     return pkgutil.resolve_name(name)(**options)(function)
-
-
-def _triton_kernel(kernel: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A kernel holds locks and compiled code. It is decorated again, as the worker's TRITON_INTERPRET says."""
-    if hasattr(kernel, "configs"):
-        pruning = {"early_config_prune": kernel.early_config_prune, "perf_model": kernel.perf_model}
-        options = {
-            "configs": kernel.configs,
-            "key": kernel.keys,
-            "prune_configs_by": {**pruning, "top_k": kernel.configs_top_k},
-            "reset_to_zero": kernel.reset_to_zero or None,
-            "restore_value": kernel.restore_value or None,
-            "pre_hook": kernel.pre_hook if kernel.user_defined_pre_hook else None,
-            "post_hook": kernel.post_hook if kernel.user_defined_post_hook else None,
-        }
-        return _decorated, ("triton.autotune", options, kernel.fn)
-    if hasattr(kernel, "values"):
-        return _decorated, ("triton.heuristics", {"values": kernel.values}, kernel.fn)
-    given = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter's kernel keeps them apart
-    return _decorated, ("triton.jit", {name: given[name] for name in _JIT_OPTIONS if name in given}, kernel.fn)
-
-
-def is_triton_kernel(value: object) -> bool:
-    return any(kind.__name__ == "KernelInterface" for kind in type(value).__mro__)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -66,7 +41,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             getattr(sys.modules.get(value.__module__), "__file__", "")
         ):
             return _decorated, ("functools.lru_cache", value.cache_parameters(), value.__wrapped__)
-        return _triton_kernel(value) if is_triton_kernel(value) else super().reducer_override(value)
+        if triton_internals.is_kernel(value):
+            # A kernel holds locks and compiled code. It is decorated again, as the worker's TRITON_INTERPRET says.
+            return _decorated, tuple(triton_internals.outermost_decoration(value))
+        return super().reducer_override(value)
 
 
 def _own_modules(value: Any) -> list[ModuleType]:

@@ -14,12 +14,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner import triton_internals
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PICKLE_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import BadValue, ConfigError, shorten
-from runner.pickling import is_triton_kernel, pack
+from runner.pickling import pack
 from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
 from runner.results.writer import writing
 from runner.runs.finished import is_over
@@ -85,8 +86,8 @@ def using_functions(output_dir: Path) -> Iterator[None]:
 
 def _name_of(function: Any) -> str:
     function = getattr(function, "func", function)
-    while is_triton_kernel(function):
-        function = function.fn
+    if triton_internals.is_kernel(function):
+        function = triton_internals.python_function(function)
     name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
     return name if name.isidentifier() and name != "lambda" else "function"
 
@@ -100,7 +101,7 @@ def _is_module(value: Any) -> bool:
 def _keys_for(subject: Any) -> dict[str, Any]:
     if isinstance(subject, Mapping):
         return dict(subject)
-    if is_triton_kernel(subject):
+    if triton_internals.is_kernel(subject):
         return {"kind": "triton", "call": subject}
     return {"kind": "python", "module" if _is_module(subject) else "call": subject}
 
@@ -122,7 +123,7 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
     is_dtype_or_device = library in ("torch", "numpy") and re.search("dtype|device", str(type(value)), re.I)
     if is_dtype_or_device or isinstance(value, os.PathLike | str):
         return str(value)
-    if not (callable(value) or is_triton_kernel(value)):
+    if not (callable(value) or triton_internals.is_kernel(value)):
         cure = "Declare it under `tensors`, return it from `inputs`, or use it in a closure"
         raise ConfigError(f"{key}: {shorten(value)} cannot stand in a config. {cure}")
     try:

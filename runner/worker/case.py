@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner import triton_internals
 from runner.config.benchmark import TensorBenchmark, parse_benchmark
 from runner.config.schema import Profile
 from runner.dtypes import is_dtype_axis, parse_dtype
@@ -35,24 +36,14 @@ from runner.worker.process_state import busy_thread
 from runner.worker.timing.measurement import CaseTiming
 from runner.worker.workload import Workload
 
-# By name, since Triton need not be installed. Its interpreter has one error for all that its compiler would refuse.
-_TRITONS = {"CompilationError", "OutOfResources", "PTXASError", "InterpreterError"}
 
-
-def _is_tritons(error: BaseException) -> bool:
-    return any(kind.__name__ in _TRITONS and kind.__module__.startswith("triton") for kind in type(error).__mro__)
-
-
-def why_unfit(error: BaseException) -> str | None:
+def _why_unfit(error: BaseException) -> str | None:
+    """The reason, if the error means only that the case does not compile or does not fit its device."""
     if isinstance(error, Unfit):
         return str(error)
     if is_out_of_memory(error):
         return f"it does not fit the device's memory: {str(error).partition('. ')[0]}"
-    if not _is_tritons(error):
-        return None
-    while error.__cause__ is not None and not getattr(error, "error_message", None):
-        error = error.__cause__
-    return f"Triton refuses it: {getattr(error, 'error_message', None) or str(error) or type(error).__name__}"
+    return triton_internals.why_refused(error)
 
 
 def _checker(workload: Workload, context: Context[Any], caller: Caller) -> Checker | None:
@@ -182,7 +173,7 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
         with context.exits:
             observation = yield from _passes(task, pkgutil.resolve_name(kind.builder)(context), context, profile)
     except Exception as error:
-        if getattr(benchmark, "on_invalid", None) == "skip" and (reason := why_unfit(error)):
+        if getattr(benchmark, "on_invalid", None) == "skip" and (reason := _why_unfit(error)):
             raise Skip(reason) from error
         raise
     is_watched = runs_user_code(benchmark) and benchmark.measure.isolate is None

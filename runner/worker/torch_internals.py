@@ -38,6 +38,17 @@ def changes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def autograd_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors in which a backward pass from `outputs` leaves gradients, with weights that only the code knows."""
+    nodes = [output.grad_fn for output in outputs if output.grad_fn]
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        unseen = {earlier for earlier, _ in node.next_functions if earlier} - seen
+        seen |= unseen
+        nodes += unseen
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 # The switches of the backends, by the names of their getters.
 _SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
 _BACKENDS = ("generic", "cuda", "mkldnn")

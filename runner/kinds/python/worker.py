@@ -95,17 +95,6 @@ def refuse_derived(inputs: Inputs) -> None:
             )
 
 
-def _leaves_of(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """They include weights that only the code knows of."""
-    nodes = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(nodes)
-    for node in nodes:  # which grows
-        found = {earlier for earlier, _ in node.next_functions if earlier} - seen
-        seen |= found
-        nodes += found
-    return [node.variable for node in nodes if hasattr(node, "variable")]
-
-
 class Passes:
     """Each backward pass has a forward pass of its own, since it may free or overwrite what that has saved."""
 
@@ -131,7 +120,7 @@ class Passes:
             raise BadValue(f"the code writes to an input that is to have a gradient. {cure}") from error
         self._ready = (result, self._upstream.start(result))
         if self._leaves is None:
-            self._leaves = _leaves_of(self._ready[1][0])
+            self._leaves = torch_internals.autograd_leaves(self._ready[1][0])
 
     def finish(self) -> Any:
         """The backward pass, and first the forward one unless that has been made. Gives the forward one's result."""
