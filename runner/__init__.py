@@ -23,9 +23,8 @@ def run(*arguments: "str | os.PathLike[str]") -> "Finished":
     from runner.runs.finished import Finished
 
     command, rest = find_command([os.fspath(argument) for argument in arguments])
-    if hasattr(command, "execute"):
-        return command.execute(rest) or Finished(None, 0)
-    return Finished(None, command.main(rest))
+    ending: Finished | int = command.main(rest)
+    return Finished(None, ending) if isinstance(ending, int) else ending
 
 
 def bench(subject: Any = None, /, **keys: Any) -> "pandas.DataFrame":
@@ -42,7 +41,7 @@ def bench(subject: Any = None, /, **keys: Any) -> "pandas.DataFrame":
 def load(
     run: "str | os.PathLike[str]" = "latest", output_dir: "str | os.PathLike[str]" = "outputs"
 ) -> "pandas.DataFrame":
-    """The results of a run or sweep, a row each. `run` is what `run()` gave, a folder, an id, or "latest"."""
+    """Load the results of a run or sweep, a row each. `run` is a result of `run()`, a folder, an id or "latest"."""
     from runner import api
 
     return api.load(run, output_dir)

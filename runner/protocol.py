@@ -286,6 +286,7 @@ class Failed(Record):
     summary: str
     traceback: str
     beat: Beat | None = None
+    error_type: str | None = None  # the name of the exception's class
     missing: Missing = Missing()
 
 

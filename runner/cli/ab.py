@@ -1,4 +1,4 @@
-"""`kernrig ab`."""
+"""`kernrig ab`: measure two sides interleaved, and say whether B is slower."""
 
 import argparse
 import shlex
@@ -33,23 +33,21 @@ if one is undecided."""
 
 
 def _side(word: str) -> list[str]:
+    """Split the shell word of a side into its file, overrides and revision."""
     try:
         whole = " " not in word or (len(word) < 4000 and Path(word).expanduser().is_file())
         words = [word] if whole else shlex.split(word)
     except (ValueError, OSError) as error:
         raise ConfigError(f"cannot read the side {word!r}: {error}") from None
-    # `size=[1KiB, 2KiB]` is one override.
-    return (
-        [word]
-        if is_override(word) and any(part.count("[") != part.count("]") for part in words)
-        else [*filter(None, words)]
-    )
+    if is_override(word) and any(part.count("[") != part.count("]") for part in words):
+        return [word]  # `size=[1KiB, 2KiB]` is one override
+    return [part for part in words if part]
 
 
-def add_duel_flags(parser: Parser) -> None:
+def add_comparison_flags(parser: Parser) -> None:
     parser.add_argument("--max-rounds", metavar="N", help="pairs to measure at most for an undecided case (192)")
     parser.add_argument("--build", metavar="CMD", help="a shell command to run once in the checkout of each revision")
-    add_config_flags(parser, runs=False)
+    add_config_flags(parser, sweeps=False)
 
 
 def max_rounds_in(options: argparse.Namespace) -> int | None:
@@ -57,6 +55,7 @@ def max_rounds_in(options: argparse.Namespace) -> int | None:
 
 
 def _request(word: str, common: list[str], options: argparse.Namespace, arguments: list[str]) -> Request:
+    """Make the request of one side, from its own word and those that apply to both."""
     own = [word] if word.startswith(REVISION) and " " not in word else _side(word)
     revisions = [part.removeprefix(REVISION) for part in own if part.startswith(REVISION)]
     if len(revisions) + own.count(".") > 1 or "" in revisions:
@@ -65,10 +64,10 @@ def _request(word: str, common: list[str], options: argparse.Namespace, argument
     return replace(read_request(words, options, ["ab", *arguments]), revision=next(iter(revisions), None))
 
 
-def execute(arguments: list[str]) -> "Finished":
+def main(arguments: list[str]) -> "Finished":
     parser = Parser("ab", "A B [FILE] [NAME=VALUE...] [--threshold 3%%] [--build CMD] [-o FILE] [--json]", _DESCRIPTION)
     add_verdict_flags(parser)
-    add_duel_flags(parser)
+    add_comparison_flags(parser)
     options = parser.read(arguments)
     if len(options.words) < 2:
         parser.error("give two sides, A and B")
@@ -89,7 +88,3 @@ def execute(arguments: list[str]) -> "Finished":
     if finished.path:
         write_outputs(outputs, finished.runs)
     return finished
-
-
-def main(arguments: list[str]) -> int:
-    return execute(arguments).exit_code

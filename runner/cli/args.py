@@ -1,23 +1,24 @@
-"""What the commands share in reading their arguments.
-
-The subcommands: the module of each, and its line in the help.
-
-The arguments that describe a run, which `plan` and `ab` take too.
-
-The files that `-o` names.
-"""
+"""What the commands share in reading their arguments: the parser, overrides, config flags and `-o`."""
 
 import argparse
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from runner.config.request import Request
 from runner.errors import ConfigError, did_you_mean, likely, suggest
 
-# Each is imported only when it is used, which keeps `--help` and config errors quick.
+if TYPE_CHECKING:
+    from runner.config.schema import Mlflow
+    from runner.report.formats import Compared
+    from runner.results.folder import Run
+
+Outputs = list[tuple[Path | None, str]]  # each file with its format; None is stdout
+
+# The subcommands: the module of each, and its line in the help. Only the one that is used is imported, which keeps
+# `--help` and config errors quick.
 COMMANDS = {
     "plan": ("plan", "validate and list the cases; measure nothing"),
     "list": ("list_", "the built-in benchmarks and suites"),
@@ -34,14 +35,11 @@ COMMANDS = {
 }
 
 
-if TYPE_CHECKING:
-    from runner.config.schema import Mlflow
-
-
 class Parser(argparse.ArgumentParser):
-    """Flags may stand anywhere. Everything else is gathered in `words`."""
+    """The parser of one command. Flags may stand anywhere, and everything else is gathered in `words`."""
 
     def __init__(self, command: str, usage: str, description: str, epilog: str | None = None) -> None:
+        self._flags: list[str] = []
         super().__init__(
             prog=f"kernrig {command}".strip(),
             usage=f"%(prog)s {usage}",
@@ -50,6 +48,10 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+
+    def add_argument(self, *flags: Any, **settings: Any) -> argparse.Action:
+        self._flags += flags
+        return super().add_argument(*flags, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
@@ -60,15 +62,15 @@ class Parser(argparse.ArgumentParser):
         for word in options.words:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                hint = suggest(flag, self._option_string_actions)
-                if "=" in word and not likely(flag, self._option_string_actions):
+                hint = suggest(flag, self._flags)
+                if "=" in word and not likely(flag, self._flags):
                     hint = f"An override has no dashes: {word.lstrip('-')}"
                 self.error(f"unknown flag {flag}. {hint}".removesuffix("."))
         return options
 
 
 def is_override(word: str) -> bool:
-    """NAME=VALUE, unless a file has that name."""
+    """Whether a word is NAME=VALUE or ~NAME, and no file has that name."""
     return bool(re.match(r"[+~]*[\w./@-]+=|~[\w.]+$", word)) and not _exists(word)
 
 
@@ -80,13 +82,15 @@ def _exists(word: str) -> bool:
 
 
 class StoreArguments(NamedTuple):
+    """The arguments of a command that works on stored runs."""
+
     words: list[str]  # all that is no override
     output_dir: Path
     mlflow: "Mlflow"  # `model_fields_set` tells which keys were given
 
 
 def store_arguments(words: list[str]) -> StoreArguments:
-    """For commands that work on stored runs, which take `output_dir=` and `mlflow.*=` and no other override."""
+    """Read the words of a command that takes `output_dir=` and `mlflow.*=`, and no other override."""
     from runner.config.fields import parse_flag
     from runner.config.schema import Mlflow
 
@@ -99,18 +103,17 @@ def store_arguments(words: list[str]) -> StoreArguments:
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         given[key] = value[1:-1] if quoted else value
     output_dir = Path(given.pop("output_dir", "outputs")).expanduser()
-    mlflow = {
-        key.removeprefix("mlflow."): parse_flag(value)
-        if key == "mlflow.enabled"
-        else None
-        if value == "null"
-        else value
-        for key, value in given.items()
-    }
+    mlflow: dict[str, object] = {}
+    for key, value in given.items():
+        if key == "mlflow.enabled":
+            mlflow["enabled"] = parse_flag(value)
+        else:
+            mlflow[key.removeprefix("mlflow.")] = None if value == "null" else value
     return StoreArguments([word for word in words if not is_override(word)], output_dir, Mlflow.model_validate(mlflow))
 
 
-def add_config_flags(parser: Parser, runs: bool = True) -> None:
+def add_config_flags(parser: Parser, sweeps: bool = True) -> None:
+    """Add the flags that say where a config comes from. Without `sweeps` there is no --multirun."""
     parser.add_argument(
         "--config-dir",
         "-cd",
@@ -120,12 +123,13 @@ def add_config_flags(parser: Parser, runs: bool = True) -> None:
         help="a folder with your own bench/, suite/ and other config groups",
     )
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="a FILE under --config-dir, by its name")
-    if runs:
+    if sweeps:
         parser.add_argument("--multirun", "-m", action="store_true", help="sweep: a job for each value of NAME=a,b")
     parser.add_argument("--profile", action="store_true", help="for Nsight: CUPTI off, and exact calls in NVTX ranges")
 
 
 def _find_file(word: str) -> Path:
+    """Resolve the config file that a word names, or say what may have been meant."""
     path = Path(word).expanduser()
     try:
         if path.is_file():
@@ -145,14 +149,21 @@ def _find_file(word: str) -> Path:
     raise ConfigError(f"'{word}' is no command, file or NAME=VALUE. {hint}")
 
 
+def _find_named_config(name: str, folders: Sequence[Path]) -> Path:
+    """Resolve --config-name: in the last --config-dir that has it, or else in the working folder."""
+    for folder in (*reversed(folders), Path.cwd()):
+        for suffix in (".yaml", ".yml", ""):
+            if (path := folder / f"{name}{suffix}").is_file():
+                return path.resolve()
+    return _find_file(f"{name}.yaml")
+
+
 def read_request(words: list[str], options: argparse.Namespace, command_line: Sequence[str] = ()) -> Request:
+    """Make the request that a file, overrides and the flags of `add_config_flags` describe."""
     files = [_find_file(word) for word in words if not is_override(word)]
     folders = tuple(Path(folder).expanduser().resolve() for folder in options.config_dir)
     if name := options.config_name:
-        paths = (
-            folder / f"{name}{suffix}" for folder in (*folders[::-1], Path.cwd()) for suffix in (".yaml", ".yml", "")
-        )
-        files.append(_find_file(str(next((path for path in paths if path.is_file()), f"{name}.yaml"))))
+        files.append(_find_named_config(name, folders))
     if len(files) > 1:
         raise ConfigError(f"give one FILE, not {len(files)}. To combine files, list them under `defaults:` in one")
     overrides = [word for word in words if is_override(word)]
@@ -161,19 +172,15 @@ def read_request(words: list[str], options: argparse.Namespace, command_line: Se
     return Request(files[0] if files else None, overrides, getattr(options, "multirun", False), folders, command_line)
 
 
-if TYPE_CHECKING:
-    from runner.report.formats import Compared
-    from runner.results.folder import Run
-
-Outputs = list[tuple[Path | None, str]]  # each file with its format; None is stdout
-
-
 def add_output_flag(parser: Parser, help_text: str) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", action="append", default=[], help=f"{help_text}; repeatable")
 
 
 def read_outputs(names: list[str], json_is: str, given_format: str | None = None) -> Outputs:
-    """Refuses what could not be written, before any time goes into measuring."""
+    """Read the files of `-o`, and refuse any that could not be written before time goes into measuring.
+
+    `json_is` is the format that a file ending in .json gets.
+    """
     from runner.report.formats import FORMATS, format_of
 
     if given_format and given_format not in FORMATS:

@@ -1,8 +1,8 @@
-"""`kernrig bisect`."""
+"""`kernrig bisect`: find the first commit that is slower."""
 
 from typing import TYPE_CHECKING
 
-from runner.cli.ab import REVISION, add_duel_flags, max_rounds_in
+from runner.cli.ab import REVISION, add_comparison_flags, max_rounds_in
 from runner.cli.args import Parser, read_request
 from runner.cli.compare import add_threshold_flag
 
@@ -18,10 +18,10 @@ Exits 0 if it names a commit, and 1 if GOOD and BAD do not differ or it can
 only give a range."""
 
 
-def execute(arguments: list[str]) -> "Finished":
+def main(arguments: list[str]) -> "Finished":
     parser = Parser("bisect", "GOOD BAD [FILE] [NAME=VALUE...] [--build CMD] [--json]", _DESCRIPTION)
     add_threshold_flag(parser)
-    add_duel_flags(parser)
+    add_comparison_flags(parser)
     parser.add_argument("--json", action="store_true", help="print {commit, case, ratio, low, high, range, reason}")
     options = parser.read(arguments)
     if len(options.words) < 2:
@@ -39,7 +39,3 @@ def execute(arguments: list[str]) -> "Finished":
         build=options.build,
         listener=Terminal(verdicts_as_json=options.json),
     )
-
-
-def main(arguments: list[str]) -> int:
-    return execute(arguments).exit_code

@@ -1,4 +1,4 @@
-"""`kernrig compare`."""
+"""`kernrig compare`: give verdicts from two stored runs."""
 
 import argparse
 
@@ -59,20 +59,18 @@ def main(arguments: list[str]) -> int:
     words, output_dir, _ = store_arguments([word for word in options.words if word not in gates])
     if len(words) != 2:
         parser.error("give two runs, OLD and NEW")
-    given = [
-        pick(gate, ("skipped", "inconclusive"))
-        for word in gates
-        for gate in as_list(read_value(split_word(word)).value)
-    ]
+    given = []
+    for word in gates:
+        given += [pick(gate, ("skipped", "inconclusive")) for gate in as_list(read_value(split_word(word)).value)]
     old, new = words
     fail_on = given if gates else None
-    found = api.compare(
+    comparison = api.compare(
         old, new, threshold=options.threshold, ignore=options.ignore, fail_on=fail_on, output_dir=output_dir
     )
-    show_verdicts(found.verdicts, options.json, found.differences)
-    write_outputs(outputs, found.runs, Compared(found.verdicts, found.differences, found.fail_on))
+    show_verdicts(comparison.verdicts, options.json, comparison.differences)
+    write_outputs(outputs, comparison.runs, Compared(comparison.verdicts, comparison.differences, comparison.fail_on))
     notice("note: this is weaker than `kernrig ab`: whatever else changed between the two runs counts as a change.")
-    if any(each.ratio is not None and each.rounds < 3 for each in found.verdicts):
+    if any(verdict.ratio is not None and verdict.rounds < 3 for verdict in comparison.verdicts):
         notice("note: with under 3 rounds the spread between processes is assumed, cautiously. Use rounds=5.")
-    notice(count_verdicts(found.verdicts) + (", and fail_on has skipped" if found.fails_for_skips else ""))
-    return found.exit_code
+    notice(count_verdicts(comparison.verdicts) + (", and fail_on has skipped" if comparison.fails_for_skips else ""))
+    return comparison.exit_code

@@ -1,6 +1,6 @@
 """`kernrig doctor`: what this machine can do, what is missing, and whether its GPU measures true.
 
-The GPU self-check: a few short runs, and what their results must show.
+The last is a self-check: a few short runs, whose results are known beforehand.
 """
 
 import json
@@ -25,9 +25,19 @@ from runner.units import format_time
 _FILE = Path(__file__).with_name("selfcheck.yaml")
 LEAST_BANDWIDTH_PCT = 60  # GDDR cards, and those with ECC in the same memory, stay well below HBM's share
 _SPIN_SLACK_US = (-3, 12)  # the GPU's nanosecond timer may tick once a µs, and starting a kernel takes a few
+_NEEDED_FOR = {
+    "cupy": "CUDA kernels, the launch gate and arrays: cupy",
+    "nvrtc": "compiling and checking CUDA kernels",
+    "nvcc": "CUDA files with host code or host headers",
+    "triton": "Triton kernels",
+    "nccl": "collectives on GPUs",
+}
+_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute"}
 
 
 class Diagnosis(NamedTuple):
+    """One line of the doctor's report."""
+
     state: Literal["ok", "note", "FAILED"]  # a note is a limit of this machine, and no fault in the numbers
     subject: str
     detail: str
@@ -39,17 +49,22 @@ def _unmeasured(subject: str, result: Result) -> Diagnosis:
 
 
 def judge_kernels(results: list[Result]) -> Iterator[Diagnosis]:
+    """Say of each built-in kernel whether it passed its check."""
     for bench in dict.fromkeys(result.bench for result in results):
-        bad = [each for each in results if each.bench == bench and not (each.status == "ok" and each.checked)]
+        own = [result for result in results if result.bench == bench]
+        bad = [result for result in own if not (result.status == "ok" and result.checked)]
         yield _unmeasured(bench, bad[0]) if bad else Diagnosis("ok", bench, "gives the right answer")
 
 
 def _judge_spin(result: Result) -> Diagnosis:
+    """Hold a timer's reading against a kernel that spins for a known time."""
     timer, true_us = str(result.axes["variant"]), float(str(result.axes["duration_us"] or 0))
     subject = f"{timer} timer"
     if result.status != "ok":
         diagnosis = _unmeasured(subject, result)
-        return diagnosis._replace(state="note") if "CUPTI recorded no work" in diagnosis.detail else diagnosis
+        if timer == "cupti" and result.error_type == "TimerError":  # another profiler may hold CUPTI
+            return diagnosis._replace(state="note")
+        return diagnosis
     time_us, fallback = result.metrics["time_us"], result.method.get("fallback")
     right = _SPIN_SLACK_US[0] <= time_us - true_us <= _SPIN_SLACK_US[1] and not fallback
     detail = f"{format_time(time_us)} for a kernel of {format_time(true_us)}{f' ({fallback})' if fallback else ''}"
@@ -67,6 +82,7 @@ def _judge_copy(result: Result) -> Diagnosis:
 
 
 def judge_timing(results: list[Result]) -> Iterator[Diagnosis]:
+    """Judge the results of selfcheck.yaml."""
     for result, following in zip(results, [*results[1:], None], strict=True):
         if result.bench == "spin":
             yield _judge_spin(result)
@@ -89,17 +105,18 @@ def judge_timing(results: list[Result]) -> Iterator[Diagnosis]:
 
 
 def judge_counters(results: list[Result]) -> Iterator[Diagnosis]:
+    """Hold the load efficiency of a strided copy against what its stride implies."""
     for result in results:
         stride = int(str(result.axes["stride"] or 1))
-        subject, found = f"counters, stride {stride}", result.metrics.get("counters.load_efficiency")
+        subject, efficiency = f"counters, stride {stride}", result.metrics.get("counters.load_efficiency")
         if result.status != "ok":
             yield _unmeasured(subject, result)
-        elif found is None:
+        elif efficiency is None:
             told = (text for code, text in zip(result.warning_codes, result.warnings, strict=True) if "counter" in code)
             yield Diagnosis("note", subject, next(told, "not read"))
         else:
-            state: Literal["ok", "FAILED"] = "ok" if abs(found - 100 / stride) < 3 else "FAILED"
-            yield Diagnosis(state, subject, f"load efficiency is {found:.0f}%, and should be {100 / stride:.0f}%")
+            state: Literal["ok", "FAILED"] = "ok" if abs(efficiency - 100 / stride) < 3 else "FAILED"
+            yield Diagnosis(state, subject, f"load efficiency is {efficiency:.0f}%, and should be {100 / stride:.0f}%")
 
 
 RUNS: list[tuple[Request, Callable[[list[Result]], Iterator[Diagnosis]]]] = [
@@ -109,17 +126,8 @@ RUNS: list[tuple[Request, Callable[[list[Result]], Iterator[Diagnosis]]]] = [
 ]
 
 
-_NEEDED_FOR = {
-    "cupy": "CUDA kernels, the launch gate and arrays: cupy",
-    "nvrtc": "compiling and checking CUDA kernels",
-    "nvcc": "CUDA files with host code or host headers",
-    "triton": "Triton kernels",
-    "nccl": "collectives on GPUs",
-}
-_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute"}
-
-
 def describe(machine: Machine) -> Iterator[Diagnosis]:
+    """List the machine's host, GPUs, libraries and profilers, and what is missing of them."""
     memory = f"{machine.memory_bytes / 2**30:.0f} GiB"
     yield Diagnosis("ok", "host", f"{machine.host}: {machine.cpu}, {machine.cores} usable cores, {memory}")
     yield Diagnosis("ok", "versions", ", ".join(f"{name} {version}" for name, version in machine.versions.items()))
@@ -146,6 +154,7 @@ def describe(machine: Machine) -> Iterator[Diagnosis]:
 
 
 def self_check(folder: str, device: str) -> Iterator[Diagnosis]:
+    """Measure and judge each of `RUNS` on one GPU, with their results in `folder`."""
     shared = [f"device={device}", f"output_dir={json.dumps(folder, ensure_ascii=False)}", "mlflow.enabled=false"]
     for asked, judge in RUNS:
         try:
@@ -158,7 +167,7 @@ def self_check(folder: str, device: str) -> Iterator[Diagnosis]:
 
 
 def _show(diagnoses: Iterator[Diagnosis]) -> bool:
-    """Print them as they come. True if none failed."""
+    """Print diagnoses as they come, and return whether none failed."""
     width, passed = max(60, shutil.get_terminal_size().columns), True
     for state, subject, detail in diagnoses:
         head = f"{state:<7}{subject:<19}"

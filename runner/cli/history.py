@@ -1,4 +1,4 @@
-"""`kernrig history`."""
+"""`kernrig history`: follow each case over the stored runs."""
 
 import sys
 
@@ -30,8 +30,9 @@ def main(arguments: list[str]) -> int:
         parser.error("give one CASE_GLOB, in quotes")
     renderers = {"table": history.render_text, "json": history.render_json, "html": history.render_page}
     outputs = read_outputs(options.output, "json")
-    for path in (path for path, name in outputs if name not in renderers):
-        raise ConfigError(f"{path}: a history is written as .html, .json or .txt")
+    for path, name in outputs:
+        if name not in renderers:
+            raise ConfigError(f"{path}: a history is written as .html, .json or .txt")
     trends = api.history(
         *words, tags=options.tag, by=options.by, threshold=options.threshold, output_dir=output_dir, listener=Terminal()
     )

@@ -24,6 +24,7 @@ _LABEL = re.compile(r"""\+*(tags|env)\.([\w.-]+)=(['"]?)(.*)\3""", re.DOTALL)
 
 
 def _replay(trace: str, world_size: int | None, target: Path | None) -> int:
+    """Show the collectives of a trace, and write the config that measures them to `target`."""
     from runner import api
     from runner.cli.terminal import notice
     from runner.report.console import print_calls

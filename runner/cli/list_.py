@@ -1,10 +1,18 @@
-"""`kernrig list`."""
+"""`kernrig list`: show the benchmarks, suites and other config groups."""
 
 from pathlib import Path
 from typing import Any
 
 from runner.cli.args import Parser, store_arguments
 from runner.errors import ConfigError
+
+
+def _first_benchmark(data: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a file that is one benchmark, or of the first of those that it names."""
+    for keys in (data, *data.values()):
+        if isinstance(keys, dict) and "kind" in keys:
+            return keys
+    return {}
 
 
 def main(arguments: list[str]) -> int:
@@ -26,8 +34,8 @@ def main(arguments: list[str]) -> int:
             if group == "suite":
                 line = f"suite={name:<15} {'suite':<11}{document.comment if document else ''}"
             else:
-                found = [item for item in (data, *data.values()) if isinstance(item, dict) and "kind" in item] or [{}]
-                line = f"bench={name:<15} {found[0].get('kind', ''):<11}{found[0].get('description', '')}"
+                benchmark = _first_benchmark(data)
+                line = f"bench={name:<15} {benchmark.get('kind', ''):<11}{benchmark.get('description', '')}"
             print(printable(line).rstrip())
     for group in sorted(set(source.list("", ObjectType.GROUP)) - {"bench", "suite", "profile", "hydra"}):
         for name in source.list(group, ObjectType.CONFIG):

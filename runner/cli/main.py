@@ -25,6 +25,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
+    """Handle a signal that ends the command, by raising it as an exception."""
     for name in _STOPPING:
         signal.signal(name, lambda *_: None)  # launchers repeat the signal, and the clean-up is brief
     if number == signal.SIGHUP:
@@ -35,7 +36,10 @@ def _stop(number: int, _frame: FrameType | None) -> NoReturn:
 
 
 def find_command(arguments: list[str]) -> tuple[ModuleType, list[str]]:
-    """The subcommand's module, and the arguments that are its own."""
+    """Find the subcommand's module, and the arguments that are its own.
+
+    The module's `main` takes those. It returns a `Finished` if it has stored a run, and otherwise an exit code.
+    """
     for index, word in enumerate(arguments):
         if word.startswith("-") or (index and arguments[index - 1] in _FLAGS_WITH_VALUES):
             continue
@@ -47,9 +51,10 @@ def find_command(arguments: list[str]) -> tuple[ModuleType, list[str]]:
 
 
 def main(arguments: list[str]) -> int:
+    """Run a command, print its error if it has one, and return its exit code."""
     try:
         command, rest = find_command(arguments)
-        code: int = command.main(rest)
+        ending = command.main(rest)
         sys.stdout.flush()
     except KernrigError as error:
         print(f"kernrig: error: {error}", file=sys.stderr)
@@ -59,11 +64,11 @@ def main(arguments: list[str]) -> int:
     except BrokenPipeError:  # `kernrig plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return code
+    return ending if isinstance(ending, int) else int(ending.exit_code)
 
 
 class _Stdout(io.TextIOWrapper):
-    """Tells a failure to write here from one of any other file. What is left unwritten is dropped."""
+    """Standard output, on which a failure to write is a StorageError. What is left unwritten is dropped."""
 
     def write(self, text: str) -> int:
         with self._explained():
@@ -85,6 +90,7 @@ class _Stdout(io.TextIOWrapper):
 
 
 def entry() -> NoReturn:
+    """Be the installed command: set up the streams and signals, run `main`, and exit."""
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:  # closed, so the next file to be opened would get its number
             os.dup2(os.open(os.devnull, os.O_WRONLY), number)
@@ -96,7 +102,8 @@ def entry() -> NoReturn:
     sys.stderr.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.excepthook = lambda _, error, __: sys.stderr.write(redact_text("".join(traceback.format_exception(error))))
     for stop in _STOPPING:
-        if (stop, signal.getsignal(stop)) != (signal.SIGHUP, signal.SIG_IGN):  # as nohup leaves it
+        is_under_nohup = stop == signal.SIGHUP and signal.getsignal(stop) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(stop, _stop)
     code = main(sys.argv[1:])
     gc.freeze()  # or Python would spend a fifth of a second on collecting what the exit frees anyway

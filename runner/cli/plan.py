@@ -1,4 +1,4 @@
-"""`kernrig plan`."""
+"""`kernrig plan`: validate a run's arguments and list its cases."""
 
 import json
 import sys

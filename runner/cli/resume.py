@@ -1,4 +1,4 @@
-"""`kernrig resume`."""
+"""`kernrig resume`: finish a run that was cut short."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from runner.runs.finished import Finished
 
 
-def execute(arguments: list[str]) -> "Finished":
+def main(arguments: list[str]) -> "Finished":
     parser = Parser(
         "resume",
         "[RUN] [--failed] [env.SECRET=VALUE...]",
@@ -30,7 +30,3 @@ def execute(arguments: list[str]) -> "Finished":
     return api.resume(
         *words, failed=options.failed, secrets=secrets, output_dir=output_dir, mlflow=mlflow, listener=Terminal()
     )
-
-
-def main(arguments: list[str]) -> int:
-    return execute(arguments).exit_code

@@ -1,5 +1,7 @@
-"""`kernrig [FILE] [OVERRIDE...]`."""
+"""`kernrig [FILE] [OVERRIDE...]`: measure a run or a sweep, or only show its config."""
 
+import argparse
+import json
 from typing import TYPE_CHECKING
 
 from runner.cli.args import COMMANDS, Parser, add_config_flags, read_request
@@ -53,8 +55,23 @@ def _parser() -> Parser:
     return parser
 
 
-def execute(arguments: list[str]) -> "Finished | None":
-    """None where a flag asked only to be shown something."""
+def _show(options: argparse.Namespace) -> None:
+    """Print what --schema, --shell-completion, --info or --cfg asks for."""
+    from runner.config import inspection
+    from runner.config.schema import json_schema
+    from runner.config.sweep import Jobs
+
+    if options.schema:
+        print(json.dumps(json_schema(), indent=1))
+    elif options.shell_completion:
+        inspection.complete(options.words, list(COMMANDS))
+    elif options.info:
+        print(inspection.hydra_info(Jobs(read_request(options.words, options)), options.info), end="")
+    else:
+        print(inspection.config_text(Jobs(read_request(options.words, options)), options.cfg, options.package), end="")
+
+
+def main(arguments: list[str]) -> "Finished | int":
     # A bare --info must not take the override after it for its topic.
     spelled = [
         "--info=all" if word in ("--info", "-i") and following not in _INFO else word
@@ -62,16 +79,9 @@ def execute(arguments: list[str]) -> "Finished | None":
     ]
     options = _parser().read(spelled)
     if options.cfg or options.info or options.shell_completion or options.schema:
-        from runner.cli.show_config import show
-
-        show(options)
-        return None
+        _show(options)
+        return 0
     from runner import api
     from runner.cli.terminal import Terminal
 
     return api.run(read_request(options.words, options, arguments), Terminal())
-
-
-def main(arguments: list[str]) -> int:
-    finished = execute(arguments)
-    return finished.exit_code if finished else 0

@@ -25,6 +25,7 @@ _NAMED_FAILURES = 3
 
 
 def notice(text: str) -> None:
+    """Print a line on stderr, without secrets or control characters."""
     print(printable(redact_text(text)), file=sys.stderr, flush=True)
 
 
@@ -35,19 +36,23 @@ def show_verdicts(verdicts: list[Verdict], in_json: bool, differences: list[str]
         print_verdicts(verdicts, sys.stdout, differences)
 
 
-def _show_bisection(found: Bisection, in_json: bool) -> None:
+def _show_bisection(bisection: Bisection, in_json: bool) -> None:
     if in_json:
-        print(json.dumps(asdict(found), indent=2))
-    elif found.commit:
-        print(f"The first slow commit is {found.commit}\n  {printable(found.reason)}")
-        print(f"  {printable(str(found.case))}: {format_ratio(found.ratio or 1)}")
+        print(json.dumps(asdict(bisection), indent=2))
+    elif bisection.commit:
+        print(f"The first slow commit is {bisection.commit}\n  {printable(bisection.reason)}")
+        print(f"  {printable(str(bisection.case))}: {format_ratio(bisection.ratio or 1)}")
     else:
-        print(f"No commit is named: {printable(found.reason)}.")
-        print(*(["It is one of:", *(f"  {commit}" for commit in found.range)] if found.range else []), sep="\n")
+        print(f"No commit is named: {printable(bisection.reason)}.")
+        if bisection.range:
+            print("It is one of:", *bisection.range, sep="\n  ")
+        else:
+            print()
     sys.stdout.flush()
 
 
 def _describe(result: Result, with_host: bool) -> str:
+    """The progress line of one result."""
     text = result.case
     if gpus := gpus_of(result):
         text += f" on {gpus}"
@@ -64,19 +69,22 @@ def _describe(result: Result, with_host: bool) -> str:
 
 
 def _tally(runs: Sequence[Run]) -> str:
+    """Count the results by status, and say why the command failed if no case did."""
     results = [result for run in runs for result in run.results]
     counts = Counter(result.status for result in results)
     text = ", ".join(f"{counts[status]:,} {status}" for status in sorted(counts, key=lambda status: status != "ok"))
     if failed := list(dict.fromkeys(result.bench for result in results if result.failed)):
         text += f" (failed: {abridged(failed, _NAMED_FAILURES)})"
+    elif results and not counts["ok"]:
+        text += " (nothing was measured)"
     elif results and has_failed(runs):
-        strict = any(map(fails_for_suspects, runs))
-        text += f" (fail_on has {'suspect' if strict else 'skipped'})" if counts["ok"] else " (nothing was measured)"
+        gate = "suspect" if any(map(fails_for_suspects, runs)) else "skipped"
+        text += f" (fail_on has {gate})"
     return text or "nothing was measured"
 
 
 class _Bar:
-    """Drawn only on a terminal, and only when asked, so that no thread of ours runs beside a measurement."""
+    """The progress bar on a terminal. It is drawn only when asked, so that no thread runs beside a measurement."""
 
     def __init__(self) -> None:
         self._bar: Any = None
@@ -118,7 +126,10 @@ class _Bar:
 
 
 class Terminal(Listener):
-    """Tables and verdicts go to stdout. Progress goes to stderr: a bar on a terminal, or a line for each result."""
+    """The listener of the command line.
+
+    Tables and verdicts go to stdout. Progress goes to stderr: a bar on a terminal, or a line for each result.
+    """
 
     def __init__(self, verdicts_as_json: bool = False) -> None:
         self._verdicts_as_json = verdicts_as_json
@@ -158,8 +169,8 @@ class Terminal(Listener):
 
     def finished(self, finished: Finished) -> None:
         runs, folder = finished.runs, shown(Path(finished))
-        if found := finished.bisection:
-            _show_bisection(found, self._verdicts_as_json)
+        if bisection := finished.bisection:
+            _show_bisection(bisection, self._verdicts_as_json)
             headline = counted(len(runs) // 2, "comparison")
         elif finished.verdicts is None:
             print_tables(runs, sys.stdout)

@@ -129,6 +129,7 @@ class Fault:
     status: Literal["error", "crashed", "timeout", "skipped"]
     reason: str
     culprits: list[int]
+    error_type: str | None = None
     missing: Missing = field(default_factory=Missing)
 
 
@@ -205,7 +206,7 @@ def assign_blame(states: Sequence[RankState], first: int | None, op_s: float, de
         # Others that raise the same are at fault too. Any that raise something else may only be following.
         same = [rank for rank in raised if (own := states[rank].failure) and own.summary == failure.summary]
         reason = f"{_named(same)}: {failure.summary}" if several else failure.summary
-        return Fault("error", reason, same, failure.missing)
+        return Fault("error", reason, same, failure.error_type, failure.missing)
     gave_up = [rank for rank, state in enumerate(states) if state.gave_up]
     if first is not None and not gave_up and (error := states[first].nccl_error) and error.is_of_the_network:
         return Fault("error", f"NCCL failed, at rank {first} or at a peer or link of it. {error.text}", [])

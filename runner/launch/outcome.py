@@ -209,6 +209,7 @@ def conclude(
             fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
+        fields["error_type"] = fault.error_type
     methods = (measurement.method for measurement in outcome.measurements)
     nodes = {rank: method.get("numa_node") for rank, method in enumerate(methods) if method.get("numa_local")}
     ranks = [

@@ -174,6 +174,7 @@ class Result(Record):
     elapsed_s: float = 0.0
     status: Status
     reason: str | None = None
+    error_type: str | None = None  # the class of the exception, if one made it an `error`
     culprits: list[int] = []
     checked: bool = False
     warnings: list[str] = []  # each says what was seen, then what to do

@@ -151,6 +151,7 @@ class Rank:
             summary=_printable(summary)[:2000],
             traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,
+            error_type=type(error).__name__,
             missing=_what_is_missing(error),
         )
 

@@ -21,6 +21,10 @@ def spin(time_us, **method):
     return result("spin", axes={"variant": "event", "duration_us": 200}, metrics={"time_us": time_us}, method=method)
 
 
+def no_time(timer, error_type):
+    return result("spin", "error", {"variant": timer, "duration_us": 200}, error_type=error_type)
+
+
 def copy(share):
     return result("large_copy", metrics={"bandwidth_gb_s": 1, "bandwidth_pct": share})
 
@@ -63,6 +67,8 @@ def test_the_self_check_decides_the_exit_code(monkeypatch, capsys, tmp_path, tim
         (judge_kernels, [result("a", checked=True), result("b", "wrong"), result("c")], "ok FAILED FAILED"),
         (judge_kernels, [result("a", "skipped", reason="no CuPy")], "note"),
         (judge_timing, [spin(2), spin(203, fallback="no gate")], "FAILED FAILED"),
+        (judge_timing, [no_time("cupti", "TimerError")], "note"),
+        (judge_timing, [no_time("cupti", "RuntimeError"), no_time("event", "TimerError")], "FAILED FAILED"),
         (judge_timing, [copy(70), copy(50), copy(130)], "ok note FAILED"),
         (judge_timing, [result("illegal_address", "error"), copy(90)], "ok ok"),
         (judge_timing, [result("illegal_address"), copy(90)], "FAILED ok"),
