@@ -57,14 +57,14 @@ class Dtype(str):
     def __init__(self, name: str) -> None:
         self.size_bytes, self.family, self.ctype, _ = _TABLE[name]
         bits = 1 if self.family == "bool" else 8 * self.size_bytes
-        self.least: float
-        self.most: float
+        self.min: float
+        self.max: float
         if self.family in ("float", "complex"):
-            self.most = _LARGEST.get(name, sys.float_info.max)
-            self.least = -self.most
+            self.max = _LARGEST.get(name, sys.float_info.max)
+            self.min = -self.max
         else:
-            self.least = -(2 ** (bits - 1)) if name.startswith("int") else 0
-            self.most = self.least + 2**bits - 1
+            self.min = -(2 ** (bits - 1)) if name.startswith("int") else 0
+            self.max = self.min + 2**bits - 1
 
     def __eq__(self, other: object) -> bool:
         return self is other or str(self) == _canonical(other)

@@ -19,7 +19,7 @@ class Metric(NamedTuple):
     show: Callable[[float], str] = format_figure
     column: str | None = None  # its heading, if tables show it
     chart: str | None = None  # its axis's title, if it is charted
-    gives_way: bool = False  # a case that has this name as one of its own does without the metric
+    can_be_shadowed: bool = False  # a case that has this name as one of its own does without the metric
 
 
 def _scaled(number: float, base: int, units: tuple[str, ...]) -> str:
@@ -60,29 +60,29 @@ METRICS = {
     "bandwidth_gb_s": Metric("GB/s", "higher", column="GB/s", chart="bandwidth, GB/s"),
     "bandwidth_pct": Metric("%", "higher", format_percent, "of peak"),
     "tflops": Metric("TFLOP/s", "higher", column="TFLOP/s", chart="TFLOP/s"),
-    "flops_pct": Metric("%", "higher", format_percent, "of peak FLOP/s", gives_way=True),
-    "roofline_pct": Metric("%", "higher", format_percent, "of roofline", gives_way=True),
+    "flops_pct": Metric("%", "higher", format_percent, "of peak FLOP/s", can_be_shadowed=True),
+    "roofline_pct": Metric("%", "higher", format_percent, "of roofline", can_be_shadowed=True),
     "items_per_s": Metric("1/s", "higher", _rate, "items/s", "items/s"),
-    "forward_gb_s": Metric("GB/s", "higher", column="forward GB/s", gives_way=True),
-    "backward_gb_s": Metric("GB/s", "higher", column="backward GB/s", gives_way=True),
-    "alone_us": _TIME._replace(column="alone", gives_way=True),
-    "compute_us": _TIME._replace(column="compute", gives_way=True),
-    "overlap_pct": Metric("%", "higher", format_percent, "hidden", gives_way=True),
-    "worst_window_us": _TIME._replace(column="worst window", gives_way=True),
-    "trend_pct": Metric("%", "lower", "{:+.1f}%".format, "trend", gives_way=True),
-    "windows": Metric("", column="windows", show="{:,.0f}".format, gives_way=True),
+    "forward_gb_s": Metric("GB/s", "higher", column="forward GB/s", can_be_shadowed=True),
+    "backward_gb_s": Metric("GB/s", "higher", column="backward GB/s", can_be_shadowed=True),
+    "alone_us": _TIME._replace(column="alone", can_be_shadowed=True),
+    "compute_us": _TIME._replace(column="compute", can_be_shadowed=True),
+    "overlap_pct": Metric("%", "higher", format_percent, "hidden", can_be_shadowed=True),
+    "worst_window_us": _TIME._replace(column="worst window", can_be_shadowed=True),
+    "trend_pct": Metric("%", "lower", "{:+.1f}%".format, "trend", can_be_shadowed=True),
+    "windows": Metric("", column="windows", show="{:,.0f}".format, can_be_shadowed=True),
     "skew_us": Metric("µs", "lower", _skew, "skew"),
     "memory_bytes": _BYTES._replace(column="memory"),
-    "speedup": Metric("", "higher", format_speedup, gives_way=True),
-    "first_call_us": _TIME._replace(gives_way=True),
+    "speedup": Metric("", "higher", format_speedup, can_be_shadowed=True),
+    "first_call_us": _TIME._replace(can_be_shadowed=True),
     "time_min_us": _TIME,
     "time_mean_us": _TIME,
     "time_p95_us": _TIME,
     "host_time_us": _TIME,
     "resolution_us": _TIME,
     "samples": Metric(""),
-    "error_max": Metric("", "lower", gives_way=True),
-    "error_rms": Metric("", "lower", gives_way=True),
+    "error_max": Metric("", "lower", can_be_shadowed=True),
+    "error_rms": Metric("", "lower", can_be_shadowed=True),
     "size_bytes": _BYTES._replace(better=None),
     "registers": Metric("", "lower"),
     "shared_bytes": _BYTES,

@@ -43,9 +43,13 @@ def offset_bytes(tensor: Any) -> int:
     return int(tensor.storage_offset()) * parse_dtype(tensor.dtype).size_bytes
 
 
-def _misfits(made: TensorMap) -> Iterator[str]:
+def _violations(descriptor: TensorMap) -> Iterator[str]:
     """What no tensor map can be, whether the driver or Triton makes it."""
-    shape, strides, element_bytes = list(made.tensor.shape), list(made.tensor.stride()), made.element_bytes
+    shape, strides, element_bytes = (
+        list(descriptor.tensor.shape),
+        list(descriptor.tensor.stride()),
+        descriptor.element_bytes,
+    )
     if not all(1 <= size <= _MAX_SIZE for size in shape):
         yield f"each size of its tensor must be from 1 to 2**32, and the shape is {shape}"
     if strides[-1] != 1:
@@ -56,42 +60,42 @@ def _misfits(made: TensorMap) -> Iterator[str]:
                 f"each stride but the last must be a multiple of 16 bytes and below 2**40, and one is "
                 f"{stride_bytes:,} bytes. Pad the rows with the tensor's `layout`"
             )
-    if (offset := offset_bytes(made.tensor)) % _ALIGNMENT_BYTES:
+    if (offset := offset_bytes(descriptor.tensor)) % _ALIGNMENT_BYTES:
         yield f"its tensor must be aligned to 16 bytes, and this view starts {offset:,} bytes into its memory"
 
 
-def _row_misfits(made: TensorMap) -> Iterator[str]:
-    if (row_bytes := made.box[-1] * made.element_bytes) % _ALIGNMENT_BYTES:
+def _row_violations(descriptor: TensorMap) -> Iterator[str]:
+    if (row_bytes := descriptor.box[-1] * descriptor.element_bytes) % _ALIGNMENT_BYTES:
         yield f"the last dimension of its box must be a multiple of 16 bytes, and is {row_bytes:,} bytes"
 
 
-def driver_misfits(made: TensorMap) -> Iterator[str]:
+def driver_violations(descriptor: TensorMap) -> Iterator[str]:
     """The further rules for a CUtensorMap. Triton splits a box that is too large, and chooses the swizzle itself."""
-    yield from _row_misfits(made)
-    if max(made.box) > _MAX_BOX_SIZE:
-        yield f"each size of its box may be {_MAX_BOX_SIZE} at most, and the box is {list(made.box)}"
-    if made.swizzle and (row_bytes := made.box[-1] * made.element_bytes) > made.swizzle:
+    yield from _row_violations(descriptor)
+    if max(descriptor.box) > _MAX_BOX_SIZE:
+        yield f"each size of its box may be {_MAX_BOX_SIZE} at most, and the box is {list(descriptor.box)}"
+    if descriptor.swizzle and (row_bytes := descriptor.box[-1] * descriptor.element_bytes) > descriptor.swizzle:
         yield (
-            f"with swizzle={made.swizzle} the last dimension of its box may have {made.swizzle} bytes at most, "
+            f"with swizzle={descriptor.swizzle} the last dimension of its box may have {descriptor.swizzle} bytes at most, "
             f"and has {row_bytes:,}"
         )
-    if (box_bytes := math.prod(made.box) * made.element_bytes) > _MAX_BOX_BYTES:
+    if (box_bytes := math.prod(descriptor.box) * descriptor.element_bytes) > _MAX_BOX_BYTES:
         yield f"its box must fit in shared memory, and has {box_bytes:,} bytes"
 
 
-def triton_misfits(made: TensorMap, may_be_tuned: bool) -> Iterator[str]:
+def triton_violations(descriptor: TensorMap, may_be_tuned: bool) -> Iterator[str]:
     """A box of ones is Triton's usual stand-in for one that the autotuner sets."""
-    if set(made.box) != {1}:
-        yield from _row_misfits(made)
+    if set(descriptor.box) != {1}:
+        yield from _row_violations(descriptor)
     elif not may_be_tuned:
         yield "a box of ones only stands in for one that a triton.Config's pre_hook sets, and the kernel has none"
-    if any(size & (size - 1) for size in made.box):
-        yield f"in Triton each size of its box must be a power of two, and the box is {list(made.box)}"
+    if any(size & (size - 1) for size in descriptor.box):
+        yield f"in Triton each size of its box must be a power of two, and the box is {list(descriptor.box)}"
 
 
-def refuse_misfits(misfits: Iterator[str], key: tuple[str, ...] = ()) -> None:
-    if misfit := next(misfits, None):
-        raise Unfit(f"the tensor map cannot be made: {misfit}", key)
+def refuse_violations(violations: Iterator[str], key: tuple[str, ...] = ()) -> None:
+    if violation := next(violations, None):
+        raise Unfit(f"the tensor map cannot be made: {violation}", key)
 
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
@@ -117,15 +121,15 @@ def tensor_map(tensor: Any, box: Any, swizzle: Any = 0, l2_promotion: Any = 0, p
         raise BadValue(f"there is no tensor map of {dtype}. Use .view() for the same bytes as floats")
     if padding == "nan" and (dtype.family != "float" or dtype.size_bytes == 1):
         raise BadValue(f"a tensor map pads with NaN only for floats of 16 bits or more, not for {dtype}")
-    made = TensorMap(
+    descriptor = TensorMap(
         tensor,
         tuple(map(int, sizes)),
         _choice("swizzle", swizzle, SWIZZLES),
         _choice("l2_promotion", l2_promotion, L2_PROMOTIONS),
         _choice("padding", padding, PADDINGS),
     )
-    refuse_misfits(_misfits(made))
-    return made
+    refuse_violations(_violations(descriptor))
+    return descriptor
 
 
 def replace_maps(value: Any, change: Callable[[TensorMap], Any]) -> Any:

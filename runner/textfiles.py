@@ -63,7 +63,7 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
-class JsonGauge:
+class JsonLimits:
     """Counts the values and the nesting of JSON, a piece at a time, before a parser spends memory on them."""
 
     def __init__(self, name: object, max_values: int | None = None) -> None:
@@ -92,6 +92,6 @@ class JsonGauge:
 
 
 def check_json(text: str, name: object, max_values: int) -> None:
-    gauge = JsonGauge(name, max_values)
+    limits = JsonLimits(name, max_values)
     for start in range(0, len(text), _PIECE_LENGTH):
-        gauge.add(text[start : start + _PIECE_LENGTH].encode())
+        limits.add(text[start : start + _PIECE_LENGTH].encode())

@@ -16,7 +16,7 @@ from runner.errors import BadValue, ConfigError
 from runner.importers.files import read_files
 from runner.importers.torch_trace import is_trace, read_trace
 from runner.plan.datafiles import form_in
-from runner.textfiles import MAX_DEPTH, JsonGauge, printable
+from runner.textfiles import MAX_DEPTH, JsonLimits, printable
 from tests.nccl_logs import json_log, text_log
 from tests.planning import config
 
@@ -131,9 +131,9 @@ def depth_of(value):
 @given(JSON, st.integers(1, 7))
 def test_nesting_is_measured_exactly_wherever_the_pieces_end(value, piece_length):
     def measure(levels):
-        data, gauge = ("[" * levels + json.dumps(value) + "]" * levels).encode(), JsonGauge("x")
+        data, limits = ("[" * levels + json.dumps(value) + "]" * levels).encode(), JsonLimits("x")
         for start in range(0, len(data), piece_length):
-            gauge.add(data[start : start + piece_length])
+            limits.add(data[start : start + piece_length])
 
     measure(MAX_DEPTH - depth_of(value))
     with pytest.raises(ConfigError, match="nests"):
@@ -166,9 +166,9 @@ def test_a_tensors_file_with_too_large_a_header_is_refused(tmp_path, name):
 @pytest.mark.parametrize("cut", [0, 500, 1002, 1003])
 def test_a_long_key_is_refused_wherever_a_piece_ends(cut):
     def feed(text):
-        gauge = JsonGauge("t.json")
-        gauge.add(text[:cut])
-        gauge.add(text[cut:])
+        limits = JsonLimits("t.json")
+        limits.add(text[:cut])
+        limits.add(text[cut:])
 
     feed(b'{"%s": [1], "name": "%s"}' % (b"k" * 999, b"v" * 5000))
     with pytest.raises(ConfigError, match="has a key of 1,000 characters"):

@@ -154,7 +154,7 @@ def _completed(
         return metrics, []
     if over_us := metrics["time_us"] if case.baseline_case == case.name else baseline_us:
         metrics = {**metrics, "speedup": over_us / metrics["time_us"]}
-    giving_way = {name for name in names if name in METRICS and METRICS[name].gives_way}
+    giving_way = {name for name in names if name in METRICS and METRICS[name].can_be_shadowed}
     metrics = {name: value for name, value in metrics.items() if name not in giving_way}
     tensors = describe_tensors(benchmark, names) if benchmark.metrics and isinstance(benchmark, TensorBenchmark) else {}
     own, warnings = own_metrics(benchmark.metrics, {**names, **tensors}, metrics)

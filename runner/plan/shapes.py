@@ -74,7 +74,7 @@ class TensorInfo:
             return None
         must_be_whole = self.dtype.family == "int" and not isinstance(self.fill, str)
         for number in asked:
-            if not self.dtype.least <= number <= self.dtype.most or (must_be_whole and number % 1):
+            if not self.dtype.min <= number <= self.dtype.max or (must_be_whole and number % 1):
                 return number
         return None
 
@@ -248,9 +248,9 @@ def _bounds(tensor: Tensor, scope: Scope, fill: str | int | float, dtype: Dtype)
         high = default if tensor.high is None else scope.whole(tensor.high, low + 1)
     if high <= low:
         raise BadValue(f"high is {high}, but must be a number above {low}")
-    if dtype.family == "int" and high > dtype.most + 1:
+    if dtype.family == "int" and high > dtype.max + 1:
         raise BadValue(f"high={high} does not fit {dtype}")
-    if dtype.family == "int" and low < dtype.least:
+    if dtype.family == "int" and low < dtype.min:
         raise BadValue(f"low={low} does not fit {dtype}")
     return low, high
 
@@ -327,7 +327,7 @@ def describe_tensor(tensor: Tensor, scope: Scope, given: Form | None = None) -> 
 def _whole_numbers_in(dtype: Dtype) -> int:
     """Count the whole numbers that a dtype holds exactly, from 0 on."""
     if dtype.family == "int":
-        return int(dtype.most) + 1
+        return int(dtype.max) + 1
     return int(2 ** _SIGNIFICANT_BITS.get(dtype, 1))
 
 

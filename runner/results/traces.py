@@ -11,7 +11,7 @@ import ijson
 
 from runner.errors import ConfigError
 from runner.results.writer import writing
-from runner.textfiles import JsonGauge, read_pieces
+from runner.textfiles import JsonLimits, read_pieces
 from runner.units import format_size
 
 TraceEvent = dict[str, Any]
@@ -48,12 +48,12 @@ class TraceFile:
             pass
 
     def _parse(self, prefix: str, max_gap: int) -> Iterator[Any]:
-        gauge, gap = JsonGauge(self.path), 0
+        limits, gap = JsonLimits(self.path), 0
         items = ijson.sendable_list()
         parser = ijson.items_coro(items, prefix)  # use_float would refuse NCCL's ids of 64 bits
         try:
             for piece in read_pieces(self.path, MAX_TRACE_LENGTH):
-                gauge.add(data := as_json(piece))
+                limits.add(data := as_json(piece))
                 parser.send(data)
                 if (gap := 0 if items else gap + len(piece)) > max_gap:
                     raise ConfigError(f"{self.path} has over {format_size(max_gap)} in one event, or beside its events")

@@ -13,7 +13,7 @@ import itertools, json, torch
 from runner.errors import BadValue
 from runner.expressions import Scope
 from runner.kinds.cuda.worker import _encode
-from runner.tensor_maps import TensorMap, driver_misfits
+from runner.tensor_maps import TensorMap, driver_violations
 
 def passes(make):
     try:
@@ -27,7 +27,7 @@ for dtype, columns, view in itertools.product(dtypes, (16, 20, 24), views):
     scope = Scope({"x": torch.empty(4, columns, dtype=dtype, device="cuda")})
     tensor = scope.evaluate(view)
     for box, swizzle in itertools.product(((1, 4), (256, 16), (257, 16), (2, 24), (2, 64)), (0, 32, 128)):
-        planned = passes(lambda: list(driver_misfits(scope.evaluate(f"tensor_map({view}, {box}, {swizzle})"))))
+        planned = passes(lambda: list(driver_violations(scope.evaluate(f"tensor_map({view}, {box}, {swizzle})"))))
         encoded = passes(lambda: not _encode(TensorMap(tensor, box, swizzle), tensor.data_ptr()))
         verdicts.append((planned, encoded))
 print(json.dumps(verdicts))

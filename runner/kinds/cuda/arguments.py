@@ -122,13 +122,13 @@ def _number(dtype_name: str, value: Any) -> bool | int | float:
         raise BadValue(f"needs a number, not {shorten(value)}")
     dtype = DTYPES[dtype_name]
     if dtype.family == "float":
-        if dtype.most < abs(value) != math.inf:
+        if dtype.max < abs(value) != math.inf:
             raise BadValue(f"cannot hold {shorten(value)}")
         return float(value)
     if isinstance(value, float) and not value.is_integer():
         raise BadValue(f"needs a whole number, not {value}. Round it with //, ceil() or floor()")
-    if not dtype.least <= value <= dtype.most:
-        raise BadValue(f"holds {dtype.least:,} to {dtype.most:,}, so {shorten(value)} would overflow")
+    if not dtype.min <= value <= dtype.max:
+        raise BadValue(f"holds {dtype.min:,} to {dtype.max:,}, so {shorten(value)} would overflow")
     return bool(value) if dtype.family == "bool" else int(value)
 
 

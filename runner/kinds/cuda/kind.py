@@ -20,7 +20,7 @@ from runner.plan.kind import Needs, TensorKind
 from runner.plan.shapes import TensorInfo
 from runner.protocol import KernelSource, Limits, Signature
 from runner.results.warnings import CaseWarning, warning
-from runner.tensor_maps import FIRST_CAPABILITY, TensorMap, driver_misfits, refuse_misfits
+from runner.tensor_maps import FIRST_CAPABILITY, TensorMap, driver_violations, refuse_violations
 
 _MAX_CLUSTER_BLOCKS = 16
 _FIRST_WITH_CLUSTERS = 90
@@ -113,7 +113,7 @@ def _check_maps(parts: Iterable[Part], signature: Signature, key: str) -> None:
                 )
             if isinstance(tensor := part.value.tensor, TensorInfo) and tensor.place == "cpu":
                 raise BadValue("the GPU cannot reach a tensor with `device: cpu` through a tensor map", (key,))
-            refuse_misfits(driver_misfits(part.value), (key,))
+            refuse_violations(driver_violations(part.value), (key,))
 
 
 def check_kernel(

@@ -16,7 +16,7 @@ from runner.expressions import NeedsData, Scope, calls_in, names_in
 from runner.kinds.launch import Launch, dimensions
 from runner.plan.kind import Needs, TensorKind
 from runner.protocol import Signature
-from runner.tensor_maps import TensorMap, refuse_misfits, replace_maps, triton_misfits
+from runner.tensor_maps import TensorMap, refuse_violations, replace_maps, triton_violations
 
 
 class TritonBenchmark(TensorBenchmark):
@@ -73,7 +73,7 @@ def check_triton_grid(benchmark: TritonBenchmark, scope: Scope) -> None:
 
 
 def check_descriptor(made: TensorMap, may_be_tuned: bool = True) -> None:
-    refuse_misfits(triton_misfits(made, may_be_tuned))
+    refuse_violations(triton_violations(made, may_be_tuned))
 
 
 def _check_descriptors(benchmark: TritonBenchmark, scope: Scope) -> None:
