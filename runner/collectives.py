@@ -1,4 +1,7 @@
-"""The op table: element counts, bus factors and what each backend supports. Figures follow nccl-tests."""
+"""The collective operations: their element counts, bus factors and what each backend supports.
+
+Figures follow nccl-tests.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,33 +9,6 @@ from typing import NamedTuple
 from runner.dtypes import Dtype
 
 CHUNK_ALIGNMENT_BYTES = 16
-
-
-class Op(NamedTuple):
-    bus_factor: Callable[[int], float]
-    split: bool = False  # the buffer is one chunk per rank
-    reduces: bool = False
-    rooted: bool = False
-    in_place: bool = False  # torch overwrites its argument
-    events_per_call: int = 1
-
-
-def _share(ranks: int) -> float:
-    return (ranks - 1) / ranks
-
-
-OPS = {
-    "all_reduce": Op(lambda ranks: 2 * _share(ranks), reduces=True, in_place=True),
-    "reduce": Op(lambda _: 1, reduces=True, rooted=True, in_place=True),
-    "broadcast": Op(lambda _: 1, rooted=True, in_place=True),
-    "all_gather": Op(_share, split=True),
-    "reduce_scatter": Op(_share, split=True, reduces=True),
-    "all_to_all": Op(_share, split=True),
-    "gather": Op(_share, split=True, rooted=True),
-    "scatter": Op(_share, split=True, rooted=True),
-    "sendrecv": Op(lambda _: 1, events_per_call=2),
-    "barrier": Op(lambda _: 0),
-}
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 BACKENDS = ("auto", "gloo", "nccl")
 
@@ -41,17 +17,51 @@ _COMPLEX_DTYPES = {"complex64", "complex128"}
 _FLOAT8_DTYPES = {"float8_e4m3fn", "float8_e5m2"}
 
 
+class Op(NamedTuple):
+    """What kernrig knows of one collective."""
+
+    bus_factor: Callable[[int], float]  # busbw over algbw, from the number of ranks
+    split: bool = False  # the buffer is one chunk per rank
+    reduces: bool = False
+    rooted: bool = False
+    in_place: bool = False  # torch overwrites its argument
+    events_per_call: int = 1  # in a trace
+
+
+def _remote_fraction(ranks: int) -> float:
+    """The part of a buffer that belongs to other ranks."""
+    return (ranks - 1) / ranks
+
+
+OPS = {
+    "all_reduce": Op(lambda ranks: 2 * _remote_fraction(ranks), reduces=True, in_place=True),
+    "reduce": Op(lambda _: 1, reduces=True, rooted=True, in_place=True),
+    "broadcast": Op(lambda _: 1, rooted=True, in_place=True),
+    "all_gather": Op(_remote_fraction, split=True),
+    "reduce_scatter": Op(_remote_fraction, split=True, reduces=True),
+    "all_to_all": Op(_remote_fraction, split=True),
+    "gather": Op(_remote_fraction, split=True, rooted=True),
+    "scatter": Op(_remote_fraction, split=True, rooted=True),
+    "sendrecv": Op(lambda _: 1, events_per_call=2),
+    "barrier": Op(lambda _: 0),
+}
+
+
 class Layout(NamedTuple):
+    """The size of a collective's buffers."""
+
     count: int  # type: ignore[assignment]  # nccl-tests' name: elements in all, or per rank where the op splits
     size_bytes: int  # the larger of one rank's two buffers
 
 
 def chunk_count(chunk_bytes: int, element_bytes: int) -> int:
+    """The elements in one rank's chunk, rounded down to whole units of 16 bytes."""
     count = chunk_bytes // element_bytes
     return count - count % max(1, CHUNK_ALIGNMENT_BYTES // element_bytes)
 
 
 def layout(op: str, requested_bytes: int, element_bytes: int, ranks: int) -> Layout:
+    """Round a requested size down to what the op can take on this many ranks."""
     elements = requested_bytes // element_bytes
     if not OPS[op].split:
         return Layout(elements, elements * element_bytes)
@@ -60,13 +70,13 @@ def layout(op: str, requested_bytes: int, element_bytes: int, ranks: int) -> Lay
 
 
 def bandwidths(op: str, size_bytes: int, ranks: int, time_us: float) -> tuple[float, float]:
-    """algbw and busbw, in GB/s."""
+    """Compute algbw and busbw, in GB/s."""
     algbw = size_bytes / time_us / 1e3
     return algbw, algbw * OPS[op].bus_factor(ranks)
 
 
 def unsupported(op: str, backend: str, dtype: Dtype, reduction: str, capability: int = 0) -> str | None:
-    """Why the backend cannot run this, or None. `capability` is the GPU's, as 90 for sm_90."""
+    """Say why the backend cannot run this, or return None. `capability` is the GPU's, as 90 for sm_90."""
     if op == "barrier" or (op == "sendrecv" and backend == "gloo"):
         return None
     name = str(dtype)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runner.errors import BadValue, shorten, suggest
 
 
-class _Facts(NamedTuple):
+class _DtypeInfo(NamedTuple):
     size_bytes: int
     family: str  # float, int, complex or bool
     ctype: str
@@ -14,25 +14,27 @@ class _Facts(NamedTuple):
 
 
 _TABLE = {
-    "float64": _Facts(8, "float", "double", "double fp64 f64"),
-    "float32": _Facts(4, "float", "float", "float fp32 f32 single"),
-    "float16": _Facts(2, "float", "__half", "half fp16 f16"),
-    "bfloat16": _Facts(2, "float", "__nv_bfloat16", "bf16"),
-    "float8_e4m3fn": _Facts(1, "float", "__nv_fp8_e4m3", "float8_e4m3 fp8_e4m3 f8e4m3 e4m3 fp8 float8"),
-    "float8_e5m2": _Facts(1, "float", "__nv_fp8_e5m2", "fp8_e5m2 f8e5m2 e5m2"),
-    "float8_e8m0fnu": _Facts(1, "float", "__nv_fp8_e8m0", "float8_e8m0 fp8_e8m0 e8m0"),
-    "float4_e2m1fn_x2": _Facts(1, "float", "__nv_fp4x2_e2m1", "float4_e2m1 fp4_e2m1 e2m1 fp4 float4"),  # two to a byte
-    "int64": _Facts(8, "int", "long long", "long i64"),
-    "int32": _Facts(4, "int", "int", "int i32"),
-    "int16": _Facts(2, "int", "short", "short i16"),
-    "int8": _Facts(1, "int", "signed char", "i8"),
-    "uint64": _Facts(8, "int", "unsigned long long", "u64"),
-    "uint32": _Facts(4, "int", "unsigned int", "u32"),
-    "uint16": _Facts(2, "int", "unsigned short", "u16"),
-    "uint8": _Facts(1, "int", "unsigned char", "u8 byte"),
-    "bool": _Facts(1, "bool", "bool"),
-    "complex64": _Facts(8, "complex", "float2", "cfloat"),
-    "complex128": _Facts(16, "complex", "double2", "cdouble"),
+    "float64": _DtypeInfo(8, "float", "double", "double fp64 f64"),
+    "float32": _DtypeInfo(4, "float", "float", "float fp32 f32 single"),
+    "float16": _DtypeInfo(2, "float", "__half", "half fp16 f16"),
+    "bfloat16": _DtypeInfo(2, "float", "__nv_bfloat16", "bf16"),
+    "float8_e4m3fn": _DtypeInfo(1, "float", "__nv_fp8_e4m3", "float8_e4m3 fp8_e4m3 f8e4m3 e4m3 fp8 float8"),
+    "float8_e5m2": _DtypeInfo(1, "float", "__nv_fp8_e5m2", "fp8_e5m2 f8e5m2 e5m2"),
+    "float8_e8m0fnu": _DtypeInfo(1, "float", "__nv_fp8_e8m0", "float8_e8m0 fp8_e8m0 e8m0"),
+    "float4_e2m1fn_x2": _DtypeInfo(
+        1, "float", "__nv_fp4x2_e2m1", "float4_e2m1 fp4_e2m1 e2m1 fp4 float4"
+    ),  # two to a byte
+    "int64": _DtypeInfo(8, "int", "long long", "long i64"),
+    "int32": _DtypeInfo(4, "int", "int", "int i32"),
+    "int16": _DtypeInfo(2, "int", "short", "short i16"),
+    "int8": _DtypeInfo(1, "int", "signed char", "i8"),
+    "uint64": _DtypeInfo(8, "int", "unsigned long long", "u64"),
+    "uint32": _DtypeInfo(4, "int", "unsigned int", "u32"),
+    "uint16": _DtypeInfo(2, "int", "unsigned short", "u16"),
+    "uint8": _DtypeInfo(1, "int", "unsigned char", "u8 byte"),
+    "bool": _DtypeInfo(1, "bool", "bool"),
+    "complex64": _DtypeInfo(8, "complex", "float2", "cfloat"),
+    "complex128": _DtypeInfo(16, "complex", "double2", "cdouble"),
 }
 _LARGEST = {
     "float16": 65504.0,
@@ -41,10 +43,11 @@ _LARGEST = {
     "float8_e4m3fn": 448.0,
     "float8_e5m2": 57344.0,
 }
-_CANONICAL = {alias: name for name, facts in _TABLE.items() for alias in (name, *facts.aliases.split())}
+_CANONICAL = {alias: name for name, info in _TABLE.items() for alias in (name, *info.aliases.split())}
 
 
 def _canonical(value: object) -> str | None:
+    """The canonical name of an alias, or of a dtype such as torch's. None if it is no dtype."""
     text = str(value)
     return _CANONICAL.get(text) or _CANONICAL.get(text.strip().lower().rpartition(".")[2])
 
@@ -78,6 +81,7 @@ DTYPES = {alias: _BY_NAME[name] for alias, name in _CANONICAL.items()}
 
 
 def parse_dtype(value: object) -> Dtype:
+    """Read a dtype from its name, an alias, or torch's dtype. Raises BadValue."""
     if type(value) is Dtype:
         return value
     name = _canonical(value)
@@ -87,4 +91,5 @@ def parse_dtype(value: object) -> Dtype:
 
 
 def is_dtype_axis(name: str) -> bool:
+    """Whether an axis's name says that its values are dtypes."""
     return name == "dtype" or name.endswith("_dtype") or name.startswith("dtype_")

@@ -1,4 +1,7 @@
-"""Errors that are the user's to mend. They print as a message, never as a traceback."""
+"""The errors that are the user's to mend, and the suggestions in their messages.
+
+They print as a message, never as a traceback.
+"""
 
 import re
 import signal
@@ -9,8 +12,8 @@ from runner.redaction import redact_text
 _MAX_LISTED = 20
 _MAX_LENGTH = 200
 _MAX_OFFERED = 3
-_COUNTING = ("n", "num")
-_PARTIAL = 4  # the remoteness from which only a part of the name matches
+_COUNT_PREFIXES = ("n", "num")
+_PARTIAL = 4  # the distance from which only a part of the name matches
 
 
 class KernrigError(Exception):
@@ -35,7 +38,7 @@ class BadValue(ConfigError, ValueError):
 
 
 class Unfit(BadValue):
-    """A case does not compile, or does not fit its device. `on_invalid: skip` makes that a skip."""
+    """A case that does not compile, or does not fit its device. `on_invalid: skip` makes that a skip."""
 
 
 class Skip(Exception):
@@ -63,6 +66,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def exit_code_of(error: BaseException) -> int:
+    """The exit code of a command that this exception has ended."""
     if isinstance(error, KernrigError | Terminated):
         return error.exit_code
     return 130 if isinstance(error, KeyboardInterrupt) else 1
@@ -72,7 +76,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
 
 
-def _slips(typed: str, meant: str) -> int:
+def _edit_distance(typed: str, meant: str) -> int:
     """How many letters are missing, extra, wrong or swapped with a neighbour."""
     rows = [list(range(len(meant) + 1))]
     for i, letter in enumerate(typed, 1):
@@ -85,41 +89,52 @@ def _slips(typed: str, meant: str) -> int:
     return rows[-1][-1]
 
 
-def _slips_allowed(typed: str, meant: str) -> int:
-    """Short names are all near each other, as are `gpu` and `cpu`, and another number names another thing."""
+def _max_edits(typed: str, meant: str) -> int:
+    """How many edits may lie between a typo and the name that was meant.
+
+    Short names are all near each other, as are `gpu` and `cpu`, and another number names another thing.
+    """
     shorter, longer = sorted((len(typed), len(meant)))
     numbers = [re.findall(r"\d+", text) for text in (typed, meant)]
     if longer - shorter > 2 or longer < 3 or (all(numbers) and numbers[0] != numbers[1]):
         return 0
-    if longer == shorter and sorted(typed) != sorted(meant) and (longer < 4 or (longer < 6 and typed[0] != meant[0])):
+    has_other_letters = longer == shorter and sorted(typed) != sorted(meant)
+    if has_other_letters and (longer < 4 or (longer < 6 and typed[0] != meant[0])):
         return 0
     return 2 if shorter >= 8 else 1
 
 
-def _remoteness(name: str, choice: str) -> int | None:
-    """Lower is likelier, and None is not likely at all."""
-    words, own = _words(name), _words(choice)
-    typed, meant = "".join(words), "".join(own)
+def _distance(name: str, choice: str) -> int | None:
+    """How far a name is from a choice: lower is likelier, and None is not likely at all."""
+    words, choice_words = _words(name), _words(choice)
+    typed, meant = "".join(words), "".join(choice_words)
     if not typed or not meant:
         return None
     if typed == meant:
         return 0
-    bare = "".join(words[1:]) if words[0] in _COUNTING else typed
+    bare = "".join(words[1:]) if words[0] in _COUNT_PREFIXES else typed
     if meant in (bare, bare.removesuffix("s"), f"{bare}s"):
         return 1
-    if (allowed := _slips_allowed(typed, meant)) and (slips := _slips(typed, meant)) <= allowed:
-        return 1 + slips
-    is_part = meant.startswith(typed) or set(words) <= set(own)
-    is_longer = (len(meant) > 3 and words[: len(own)] == own) or (len(meant) > 4 and typed.startswith(meant))
-    return _PARTIAL + abs(len(own) - len(words)) if (len(typed) > 2 and is_part) or is_longer else None
+    max_edits = _max_edits(typed, meant)
+    if max_edits and (edits := _edit_distance(typed, meant)) <= max_edits:
+        return 1 + edits
+    is_part = meant.startswith(typed) or set(words) <= set(choice_words)
+    adds_words = len(meant) > 3 and words[: len(choice_words)] == choice_words
+    is_longer = adds_words or (len(meant) > 4 and typed.startswith(meant))
+    if (len(typed) > 2 and is_part) or is_longer:
+        return _PARTIAL + abs(len(choice_words) - len(words))
+    return None
 
 
 def likely(name: object, choices: Iterable[str], in_part: bool = True) -> list[str]:
-    """The choices that were probably meant. A far-fetched guess misleads, and so does one of many that are as near."""
+    """The choices that were probably meant. With `in_part`, those that match only a part of the name count too.
+
+    A far-fetched guess misleads, and so does one of many that are as near.
+    """
     typed = str(name)[:_MAX_LENGTH]
-    ranks = {choice: rank for choice in choices if (rank := _remoteness(typed, choice)) is not None}
-    best = min(ranks.values(), default=0)
-    nearest = sorted(choice for choice, rank in ranks.items() if rank == best)
+    distances = {choice: _distance(typed, choice) for choice in choices}
+    best = min((distance for distance in distances.values() if distance is not None), default=0)
+    nearest = sorted(choice for choice, distance in distances.items() if distance == best)
     return nearest if len(nearest) <= _MAX_OFFERED and (in_part or best < _PARTIAL) else []
 
 
@@ -128,11 +143,11 @@ def did_you_mean(names: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Nobody reads a long list, so it is cut."""
-    every = sorted(set(names))
-    if len(every) <= _MAX_LISTED:
-        return ", ".join(every)
-    return f"{', '.join(every[:10])} and {len(every) - 10} more"
+    """Join names in order for a message. Nobody reads a long list, so it is cut."""
+    ordered = sorted(set(names))
+    if len(ordered) <= _MAX_LISTED:
+        return ", ".join(ordered)
+    return f"{', '.join(ordered[:10])} and {len(ordered) - 10} more"
 
 
 def suggest(name: object, choices: Iterable[str], otherwise: str = "") -> str:
@@ -146,6 +161,6 @@ def suggest(name: object, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 def shorten(value: object, limit: int = 60) -> str:
-    """A value as it is quoted in a message."""
+    """Quote a value for a message, redacted and cut to `limit` characters."""
     text = redact_text(repr(value))  # half a secret would not be recognised later
     return text if len(text) <= limit else text[: limit - 3] + "..."

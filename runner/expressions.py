@@ -15,6 +15,7 @@ from runner.units import SIZE_PATTERN, fit_ranks, parse_number, refuse_ambiguous
 
 MAX_LENGTH = 2_000
 MAX_DEPTH = 50
+UNKNOWN = object()  # stands for a name that only a worker has a value for
 _MAX_BITS = 4_096
 _MAX_ITEMS = 10_000
 _STRING_OR_SIZE = re.compile(rf"""'[^']*'|"[^"]*"|(?<![\w.]){SIZE_PATTERN}\b""", re.IGNORECASE | re.ASCII)
@@ -29,14 +30,14 @@ class NeedsData(Exception):
     """Raised by a stand-in for a tensor when an expression asks for more than its shape and dtype."""
 
 
-UNKNOWN = object()  # stands for a name that only a worker has a value for
-
-
 def _elementwise(method: str, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make a function that applies `plain` to a number, and the method of that name to a tensor."""
     return lambda value: plain(value) if isinstance(value, (int, float)) else getattr(value, method)()
 
 
 def _extreme(plain: Callable[..., Any], pairwise: str, bound: str) -> Callable[..., Any]:
+    """Make `min` or `max` for any mix of numbers and tensors."""
+
     def extreme(*values: Any) -> Any:
         tensors = [value for value in values if hasattr(value, "shape")]
         if not tensors:
@@ -56,7 +57,7 @@ def _dtype_of(value: Any) -> Dtype:
 
 
 def _total(of_one: Callable[[Any], int], value: Any) -> int:
-    """Of a tensor, or of all those in a list or mapping."""
+    """Sum a quantity over a tensor, or over all those in a list or mapping."""
     if not isinstance(value, (list, tuple, dict)):
         return of_one(value)
     items = value.values() if isinstance(value, dict) else value
@@ -65,7 +66,7 @@ def _total(of_one: Callable[[Any], int], value: Any) -> int:
     )
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": _elementwise("ceil", math.ceil),
     "floor": _elementwise("floor", math.floor),
     "sqrt": _elementwise("sqrt", math.sqrt),
@@ -152,10 +153,12 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def _size_literal(match: re.Match[str]) -> str:
+    """Turn a size such as 4MiB into its number, and leave a string as it is."""
     return match[0] if match[1] is None else str(parse_number(match[0]))
 
 
 def _check_syntax(node: ast.AST, text: str, depth: int = 0) -> None:
+    """Refuse what Python can parse but the language does not have."""
     if depth > MAX_DEPTH:
         raise BadValue(f"the expression {shorten(text)} nests more than {MAX_DEPTH} deep")
     if not isinstance(node, _SYNTAX):
@@ -165,17 +168,20 @@ def _check_syntax(node: ast.AST, text: str, depth: int = 0) -> None:
     if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
         raise BadValue(f"{shorten(text)}: only public attributes can be used")
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        if (name := node.func.id) not in FUNCTIONS:
-            raise BadValue(f"{shorten(text)}: unknown function '{name}'. {suggest(name, FUNCTIONS)}")
-        for keyword in (str(each.arg) for each in node.keywords if each.arg not in _KEYWORDS.get(name, ())):
-            offer = suggest(keyword, _KEYWORDS.get(name, ()))
-            raise BadValue(f"{shorten(text)}: {name} has no keyword '{keyword}'. {offer}".strip())
+        if (name := node.func.id) not in _FUNCTIONS:
+            raise BadValue(f"{shorten(text)}: unknown function '{name}'. {suggest(name, _FUNCTIONS)}")
+        allowed = _KEYWORDS.get(name, ())
+        for keyword in node.keywords:
+            if keyword.arg not in allowed:
+                offer = suggest(keyword.arg, allowed)
+                raise BadValue(f"{shorten(text)}: {name} has no keyword '{keyword.arg}'. {offer}".strip())
     for child in ast.iter_child_nodes(node):
         _check_syntax(child, text, depth + 1)
 
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> ast.expr:
+    """Parse an expression into Python's syntax tree. Raises BadValue."""
     if len(text) > MAX_LENGTH:
         raise BadValue(f"the expression has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
     refuse_ambiguous(text)
@@ -217,6 +223,7 @@ def calls_in(expression: object, function: str) -> list[ast.Call]:
 
 
 def check_names(expression: object, known: Iterable[str]) -> None:
+    """Refuse an expression that reads a name which is neither known nor a constant."""
     known = set(known)
     for name in sorted(names_in(expression) - known - CONSTANTS.keys()):
         quoting = f" Text needs quotes of its own: \"'{name}'\"." if name.isalpha() and len(name) > 2 else ""
@@ -224,7 +231,10 @@ def check_names(expression: object, known: Iterable[str]) -> None:
 
 
 class Scope:
-    """Names to evaluate against. `native` turns a Dtype into torch's where it is passed to a tensor's method."""
+    """The names that expressions are evaluated against.
+
+    `native` turns a Dtype into torch's where it is passed to a tensor's method.
+    """
 
     def __init__(self, names: Mapping[str, Any], native: Callable[[Any], Any] = lambda value: value) -> None:
         self.operators = _OPERATORS
@@ -232,7 +242,10 @@ class Scope:
         self._native = native
 
     def evaluate(self, expression: Any) -> Any:
-        """Text is an expression, lists and mappings are taken item by item, and anything else stands for itself."""
+        """Evaluate an expression.
+
+        Text is an expression, lists and mappings are taken item by item, and anything else stands for itself.
+        """
         if not isinstance(expression, str):
             if isinstance(expression, (list, tuple)):
                 return [self.evaluate(item) for item in expression]
@@ -254,11 +267,12 @@ class Scope:
         return Scope({**names, **self.names}, self._native)
 
     def holds(self, condition: Any) -> bool:
-        """A list holds if all of its items do."""
+        """Whether a condition is true. A list holds if all of its items do."""
         value = self.evaluate(condition)
         return all(value) if isinstance(value, (list, tuple)) else bool(value)
 
     def whole(self, expression: Any, minimum: int = 0) -> int:
+        """Evaluate an expression that must give a whole number."""
         return whole_number(self.evaluate(expression), expression, minimum)
 
     def _known(self, name: str) -> Any:
@@ -329,7 +343,7 @@ class Scope:
     def _eval_call(self, node: ast.Call) -> Any:
         if isinstance(node.func, ast.Name):
             named = {str(keyword.arg): self._eval(keyword.value) for keyword in node.keywords}
-            return FUNCTIONS[node.func.id](*map(self._eval, node.args), **named)
+            return _FUNCTIONS[node.func.id](*map(self._eval, node.args), **named)
         keywords = {str(keyword.arg): self._native(self._eval(keyword.value)) for keyword in node.keywords}
         return self._eval(node.func)(*(self._native(self._eval(argument)) for argument in node.args), **keywords)
 
@@ -338,7 +352,7 @@ _HANDLERS: dict[type, Any] = {node: getattr(Scope, f"_eval_{node.__name__.lower(
 
 
 def whole_number(value: Any, expression: object, minimum: int = 0) -> int:
-    """`value` as an int. 4.0 passes and 4.5 does not: rounding is the user's decision."""
+    """Convert an expression's value to an int. 4.0 passes and 4.5 does not: rounding is the user's decision."""
     if type(value) is int and value >= minimum:
         return value
     if isinstance(value, float) and value.is_integer():

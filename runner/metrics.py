@@ -14,15 +14,18 @@ RESULT_COLUMNS = (
 
 
 class Metric(NamedTuple):
+    """One metric's unit, which way is better, and how it is shown."""
+
     unit: str
     better: Literal["lower", "higher"] | None = None
     show: Callable[[float], str] = format_figure
     column: str | None = None  # its heading, if tables show it
     chart: str | None = None  # its axis's title, if it is charted
-    can_be_shadowed: bool = False  # a case that has this name as one of its own does without the metric
+    can_be_shadowed: bool = False  # a case that uses this name itself does without the metric
 
 
 def _scaled(number: float, base: int, units: tuple[str, ...]) -> str:
+    """Format a number in the largest of the units that it reaches."""
     power = max((power for power in range(len(units)) if number >= base**power), default=0)
     return f"{format_figure(number / base**power)} {units[power]}".rstrip()
 
@@ -35,20 +38,20 @@ def format_speedup(ratio: float) -> str:
     return f"{format_figure(ratio)}x"
 
 
-def _memory(size_bytes: float) -> str:
+def _format_memory(size_bytes: float) -> str:
     return f"{size_bytes:g} B" if size_bytes < 1024 else _scaled(size_bytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
-def _rate(per_s: float) -> str:
+def _format_rate(per_s: float) -> str:
     return _scaled(per_s, 1000, ("", "k", "M", "G", "T"))
 
 
-def _skew(skew_us: float) -> str:
+def _format_skew(skew_us: float) -> str:
     return format_time(skew_us) if skew_us else "0"
 
 
 _TIME = Metric("µs", "lower", format_time)
-_BYTES = Metric("B", "lower", _memory)
+_BYTES = Metric("B", "lower", _format_memory)
 
 # In the order of a table's columns.
 METRICS = {
@@ -62,7 +65,7 @@ METRICS = {
     "tflops": Metric("TFLOP/s", "higher", column="TFLOP/s", chart="TFLOP/s"),
     "flops_pct": Metric("%", "higher", format_percent, "of peak FLOP/s", can_be_shadowed=True),
     "roofline_pct": Metric("%", "higher", format_percent, "of roofline", can_be_shadowed=True),
-    "items_per_s": Metric("1/s", "higher", _rate, "items/s", "items/s"),
+    "items_per_s": Metric("1/s", "higher", _format_rate, "items/s", "items/s"),
     "forward_gb_s": Metric("GB/s", "higher", column="forward GB/s", can_be_shadowed=True),
     "backward_gb_s": Metric("GB/s", "higher", column="backward GB/s", can_be_shadowed=True),
     "alone_us": _TIME._replace(column="alone", can_be_shadowed=True),
@@ -71,7 +74,7 @@ METRICS = {
     "worst_window_us": _TIME._replace(column="worst window", can_be_shadowed=True),
     "trend_pct": Metric("%", "lower", "{:+.1f}%".format, "trend", can_be_shadowed=True),
     "windows": Metric("", column="windows", show="{:,.0f}".format, can_be_shadowed=True),
-    "skew_us": Metric("µs", "lower", _skew, "skew"),
+    "skew_us": Metric("µs", "lower", _format_skew, "skew"),
     "memory_bytes": _BYTES._replace(column="memory"),
     "speedup": Metric("", "higher", format_speedup, can_be_shadowed=True),
     "first_call_us": _TIME._replace(can_be_shadowed=True),
@@ -96,5 +99,6 @@ RATES = tuple(name for name, metric in METRICS.items() if metric.better == "high
 
 
 def is_metric(name: str) -> bool:
+    """Whether a name is in the table, or of one of the families."""
     family, dot, _ = name.partition(".")
     return family in FAMILIES if dot else name in METRICS

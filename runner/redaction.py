@@ -1,7 +1,8 @@
 """Keeping secrets out of everything that is stored, shown or sent.
 
 A secret is a value that was given to a secret name. Text is redacted where it passes in any case: as a worker or a
-build prints it, as a record is written or read, as a letter is sent, and as an error or a notice is shown.
+build prints it, as a record is written or read, as a message is sent to another host, and as an error or a notice is
+shown.
 """
 
 import json
@@ -50,6 +51,7 @@ _known: list[str] = []  # the longest first
 
 
 def is_secret_name(name: str) -> bool:
+    """Whether a variable's or a flag's name says that its value is a secret."""
     return bool(_SECRET_NAME.search(_LOOKUP_KEY.sub("", name)))
 
 
@@ -57,21 +59,26 @@ def _is_secret_parameter(name: str) -> bool:
     return is_secret_name(name) or bool(_SIGNS_A_URL.search(name))
 
 
-def _hide_named(text: str, namings: Sequence[re.Pattern[str]]) -> tuple[str, list[tuple[str, str]]]:
-    """The text without the values that it gives to secret names, and those names and values."""
+def _hide_named(text: str, patterns: Sequence[re.Pattern[str]]) -> tuple[str, list[tuple[str, str]]]:
+    """Hide the values that a text gives to secret names. Returns the new text, and those names and values."""
     hidden = []
-    for naming in namings:
+    for pattern in patterns:
         place = 0
-        while match := naming.search(text, place):
-            name, place = match[1] if naming.groups else "password", match.end()
+        while match := pattern.search(text, place):
+            name = match[1] if pattern.groups else "password"
+            place = match.end()
             word = _SHELL_WORD.match(text, place) if is_secret_name(name) else None
-            if word and (value := word[0].strip("\\'\"")) and not value.startswith("$"):
+            if word is None:
+                continue
+            value = word[0].strip("\\'\"")
+            if value and not value.startswith("$"):
                 hidden.append((name, value))
                 text = text[:place] + word[0].replace(value, REDACTED) + text[word.end() :]
     return text, hidden
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:
+    """Yield the secrets in a variable: its value if its name is secret, and any credentials inside it."""
     is_place = name.upper().endswith(("_PATH", "_FILE", "_DIR", "_SOCK"))  # where a secret is kept is none
     if is_secret_name(name) and not is_place:
         yield from (value, *map(str.strip, value.splitlines()), re.sub(r"(?i)^(?:bearer|basic|token) +", "", value))
@@ -82,8 +89,9 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
 
 def _spellings(secret: str) -> set[str]:
     """The ways in which programs print a string."""
+    data = os.fsencode(secret)
     quoted = [repr(secret), ascii(secret), json.dumps(secret), json.dumps(secret, ensure_ascii=False)]
-    quoted.append(repr(data := os.fsencode(secret))[1:])
+    quoted.append(repr(data).removeprefix("b"))
     escaped = {text[1:-1] for text in quoted}
     in_quotes = {text.replace("'", mark) for text in (secret, *escaped) for mark in ("'", "\\'", "'\"'\"'")}
     return in_quotes | {quote(data), quote(data, ""), quote_plus(data)}
@@ -91,16 +99,16 @@ def _spellings(secret: str) -> set[str]:
 
 def remember(variables: Mapping[str, object]) -> None:
     """Note the secrets among these variables, so that they are also hidden where they turn up without their names."""
-    secrets = {
-        spelling
-        for name, values in variables.items()
-        for value in (values if isinstance(values, list | tuple) else [values])
-        for secret in _secrets_in(name, str(value))
-        if len(secret) >= _MIN_SECRET_LENGTH and REDACTED not in secret and not secret.startswith(("${", "$("))
-        for spelling in _spellings(secret)
-    }
-    if not secrets.issubset(_known):
-        _known[:] = sorted(secrets.union(_known), key=len, reverse=True)
+    secrets: list[str] = []
+    for name, values in variables.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            secrets += _secrets_in(name, str(value))
+    spellings: set[str] = set()
+    for secret in secrets:
+        if len(secret) >= _MIN_SECRET_LENGTH and REDACTED not in secret and not secret.startswith(("${", "$(")):
+            spellings |= _spellings(secret)
+    if not spellings.issubset(_known):
+        _known[:] = sorted(spellings.union(_known), key=len, reverse=True)
 
 
 def redact_text(text: str) -> str:
@@ -111,7 +119,9 @@ def redact_text(text: str) -> str:
         text = _USER_INFO.sub(lambda match: f"{match[1]}{match[2] or ''}{REDACTED}@", text)
     if "?" in text or "&" in text:  # an HTTP client's error may have only the path and the query
         text = _QUERY_VALUE.sub(lambda match: match[1] + REDACTED if _is_secret_parameter(match[2]) else match[0], text)
-    return _HEADER.sub(rf"\1{REDACTED}", text) if "uthorization" in text or "AUTHORIZATION" in text else text
+    if "uthorization" in text or "AUTHORIZATION" in text:
+        text = _HEADER.sub(rf"\1{REDACTED}", text)
+    return text
 
 
 def _redact_json_string(match: re.Match[str]) -> str:
@@ -133,11 +143,13 @@ def redact_json_file(path: Path) -> None:
 def _redact_variable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_redact_variable(item) for item in value]
-    return redact(_hide_named(value, _IN_VARIABLE)[0] if isinstance(value, str) else value)
+    if isinstance(value, str):
+        value, _ = _hide_named(value, _IN_VARIABLE)
+    return redact(value)
 
 
 def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Environment variables or tags, where the name tells whether the value is a secret."""
+    """Redact environment variables or tags, where the name tells whether the value is a secret."""
     return {
         name: REDACTED if value is not None and is_secret_name(name) else _redact_variable(value)
         for name, value in variables.items()
@@ -145,7 +157,7 @@ def redact_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def secret_names(variables: Mapping[str, Any]) -> list[str]:
-    """The variables that are a secret, or hold one."""
+    """The names of the variables that are a secret, or hold one."""
     return [name for name, shown in redact_variables(variables).items() if REDACTED in str(shown)]
 
 
@@ -162,7 +174,7 @@ def redact(data: Any) -> Any:
 
 
 def redact_argument(argument: str) -> str:
-    """One word of a command line. It may hold several overrides, as a side of `ab` does."""
+    """Redact one word of a command line. It may hold several overrides, as a side of `ab` does."""
 
     def hide(match: re.Match[str]) -> str:
         return match[1] + match[2] + REDACTED if is_secret_name(match[1]) else match[0]
@@ -176,7 +188,7 @@ def redact_argument(argument: str) -> str:
 
 
 def redact_shell_command(command: str) -> str:
-    """Hide what it gives to secret-named variables and flags, and remember that for its output."""
+    """Hide what a shell command gives to secret-named variables and flags, and remember that for its output."""
     remember({"command": command})
     command, secrets = _hide_named(command, _IN_COMMAND)
     for name, value in secrets:
@@ -185,7 +197,7 @@ def redact_shell_command(command: str) -> str:
 
 
 def redact_command_line(words: Sequence[str]) -> list[str]:
-    """kernrig's own, in which `--build` has a shell command."""
+    """Redact kernrig's own command line, in which `--build` has a shell command."""
     return [
         redact_shell_command(word) if before == "--build" or word.startswith("--build=") else redact_argument(word)
         for before, word in zip(("", *words), words, strict=False)

@@ -15,14 +15,22 @@ MAP_TYPES = ("CUtensorMap_st", "CUtensorMap")
 MAP_BYTES = 128
 FIRST_CAPABILITY = 90
 _ALIGNMENT_BYTES = 16
-_MAX_DIMS, _MAX_SIZE, _MAX_STRIDE_BYTES, _MAX_BOX_SIZE = 5, 2**32, 2**40 - 1, 256
+_MAX_DIMS = 5
+_MAX_SIZE = 2**32
+_MAX_STRIDE_BYTES = 2**40 - 1
+_MAX_BOX_SIZE = 256
 _MAX_BOX_BYTES = 227 * 1024  # the most shared memory that a block has on any GPU
 # In the order of the driver's enums.
-SWIZZLES, L2_PROMOTIONS, PADDINGS = (0, 32, 64, 128), (0, 64, 128, 256), ("zero", "nan")
+SWIZZLES = (0, 32, 64, 128)
+L2_PROMOTIONS = (0, 64, 128, 256)
+PADDINGS = ("zero", "nan")
 
 
 class TensorMap(NamedTuple):
-    """A tuple, so that whatever follows the tensors in an argument finds this one's."""
+    """A tensor, and the box of it that one copy moves.
+
+    It is a tuple, so that whatever follows the tensors in an argument finds this one's.
+    """
 
     tensor: Any
     box: tuple[int, ...]  # in torch's order of dimensions
@@ -44,17 +52,13 @@ def offset_bytes(tensor: Any) -> int:
 
 
 def _violations(descriptor: TensorMap) -> Iterator[str]:
-    """What no tensor map can be, whether the driver or Triton makes it."""
-    shape, strides, element_bytes = (
-        list(descriptor.tensor.shape),
-        list(descriptor.tensor.stride()),
-        descriptor.element_bytes,
-    )
+    """Yield the broken rules that hold for every tensor map, whether the driver or Triton makes it."""
+    shape, strides = list(descriptor.tensor.shape), list(descriptor.tensor.stride())
     if not all(1 <= size <= _MAX_SIZE for size in shape):
         yield f"each size of its tensor must be from 1 to 2**32, and the shape is {shape}"
     if strides[-1] != 1:
         yield f"the last dimension of its tensor must be contiguous, and the strides are {strides}"
-    for stride_bytes in (stride * element_bytes for stride in strides[:-1]):
+    for stride_bytes in (stride * descriptor.element_bytes for stride in strides[:-1]):
         if stride_bytes % _ALIGNMENT_BYTES or stride_bytes > _MAX_STRIDE_BYTES:
             yield (
                 f"each stride but the last must be a multiple of 16 bytes and below 2**40, and one is "
@@ -70,21 +74,27 @@ def _row_violations(descriptor: TensorMap) -> Iterator[str]:
 
 
 def driver_violations(descriptor: TensorMap) -> Iterator[str]:
-    """The further rules for a CUtensorMap. Triton splits a box that is too large, and chooses the swizzle itself."""
+    """Yield the broken rules that hold only for a CUtensorMap.
+
+    Triton splits a box that is too large, and chooses the swizzle itself.
+    """
     yield from _row_violations(descriptor)
     if max(descriptor.box) > _MAX_BOX_SIZE:
         yield f"each size of its box may be {_MAX_BOX_SIZE} at most, and the box is {list(descriptor.box)}"
     if descriptor.swizzle and (row_bytes := descriptor.box[-1] * descriptor.element_bytes) > descriptor.swizzle:
         yield (
-            f"with swizzle={descriptor.swizzle} the last dimension of its box may have {descriptor.swizzle} bytes at most, "
-            f"and has {row_bytes:,}"
+            f"with swizzle={descriptor.swizzle} the last dimension of its box may have {descriptor.swizzle} bytes "
+            f"at most, and has {row_bytes:,}"
         )
     if (box_bytes := math.prod(descriptor.box) * descriptor.element_bytes) > _MAX_BOX_BYTES:
         yield f"its box must fit in shared memory, and has {box_bytes:,} bytes"
 
 
 def triton_violations(descriptor: TensorMap, may_be_tuned: bool) -> Iterator[str]:
-    """A box of ones is Triton's usual stand-in for one that the autotuner sets."""
+    """Yield the broken rules that hold for Triton's descriptors.
+
+    A box of ones is Triton's usual stand-in for one that the autotuner sets.
+    """
     if set(descriptor.box) != {1}:
         yield from _row_violations(descriptor)
     elif not may_be_tuned:
@@ -94,6 +104,7 @@ def triton_violations(descriptor: TensorMap, may_be_tuned: bool) -> Iterator[str
 
 
 def refuse_violations(violations: Iterator[str], key: tuple[str, ...] = ()) -> None:
+    """Raise Unfit for the first violation, if there is one."""
     if violation := next(violations, None):
         raise Unfit(f"the tensor map cannot be made: {violation}", key)
 
@@ -105,7 +116,7 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 
 
 def tensor_map(tensor: Any, box: Any, swizzle: Any = 0, l2_promotion: Any = 0, padding: Any = "zero") -> TensorMap:
-    """The function of that name in expressions."""
+    """Make a TensorMap, as the function of this name in expressions does."""
     if not hasattr(tensor, "shape"):
         raise BadValue(f"tensor_map takes a tensor first, not {shorten(tensor)}")
     dims, dtype = len(tensor.shape), parse_dtype(tensor.dtype)
@@ -133,9 +144,11 @@ def tensor_map(tensor: Any, box: Any, swizzle: Any = 0, l2_promotion: Any = 0, p
 
 
 def replace_maps(value: Any, change: Callable[[TensorMap], Any]) -> Any:
-    """`value`, with `change` applied to each tensor map in it or in its lists and mappings."""
+    """Copy `value` with `change` applied to each tensor map in it, or in its lists and mappings."""
     if isinstance(value, TensorMap):
         return change(value)
     if type(value) in (list, tuple):
         return type(value)(replace_maps(item, change) for item in value)
-    return {key: replace_maps(item, change) for key, item in value.items()} if type(value) is dict else value
+    if type(value) is dict:
+        return {key: replace_maps(item, change) for key, item in value.items()}
+    return value

@@ -1,4 +1,4 @@
-"""The one way from a file's bytes to text, and the limits that keep a reader's memory in bounds."""
+"""Text from files: the one way to read it, limits that keep a reader's memory in bounds, and how to show it safely."""
 
 import io
 import json
@@ -26,7 +26,11 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 def read_pieces(path: Path, max_length: int, cure: str = "") -> Iterator[str]:
-    """A file's text, unpacked and with plain line ends. A piece ends with a line, unless that is very long."""
+    """Yield a file's text, unpacked and with plain line ends.
+
+    A piece ends with a line, unless that is very long. `cure` is the advice for a file that is longer than
+    `max_length`.
+    """
     from xopen import xopen
 
     length = 0
@@ -34,22 +38,26 @@ def read_pieces(path: Path, max_length: int, cure: str = "") -> Iterator[str]:
         with path.open("rb") as packed, xopen(packed, "rb", threads=0) as unpacked:
             data: Any = unpacked
             text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
-            while length <= max_length and (piece := text.read(_PIECE_LENGTH) + text.readline(_PIECE_LENGTH)):
-                if (length := length + len(piece)) <= max_length:
-                    yield piece
+            while piece := text.read(_PIECE_LENGTH) + text.readline(_PIECE_LENGTH):
+                length += len(piece)
+                if length > max_length:
+                    break
+                yield piece
     except Exception as error:  # each packed format has errors of its own
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise ConfigError(f"cannot read {path}: {cause}") from None
     if length > max_length:
-        raise ConfigError(f"{path} is larger than the limit of {format_size(max_length)} of text{cure and '. '}{cure}")
+        problem = f"{path} is larger than the limit of {format_size(max_length)} of text"
+        raise ConfigError(f"{problem}. {cure}" if cure else problem)
 
 
 def read_text(path: Path, max_length: int, cure: str = "") -> str:
+    """Read a whole file as `read_pieces` does."""
     return "".join(read_pieces(path, max_length, cure)).removesuffix("\x1a")  # which ends a file of DOS's
 
 
 def undecoded(value: str) -> str | None:
-    """Why a value that was read from a file is not text, or None if it is."""
+    """Say why a value that was read from a file is not text, or return None if it is."""
     if not (mark := _NOT_TEXT.search(value)):
         return None
     around = shorten(value[max(0, mark.start() - 20) : mark.end() + 20])
@@ -67,21 +75,28 @@ class JsonLimits:
     """Counts the values and the nesting of JSON, a piece at a time, before a parser spends memory on them."""
 
     def __init__(self, name: object, max_values: int | None = None) -> None:
-        self._name, self._max_values = name, max_values
-        self._values = self._depth = 0
+        self._name = name
+        self._max_values = max_values
+        self._values = 0
+        self._depth = 0
         self._end = b""  # of the last piece
         self._carried = b""  # the quote of a string that is still open, and a backslash that ended the last piece
 
     def add(self, data: bytes) -> None:
+        """Count the next piece. Raises ConfigError once a limit is passed."""
         if b"0" * _MAX_DIGITS in data.translate(_DIGITS_TO_ZERO):  # ijson crashes on one that Python refuses to read
             raise ConfigError(f"{self._name} has a number of {_MAX_DIGITS:,} digits or more")
-        data = (self._carried + data).replace(b"\\\\", b"").replace(b'\\"', b"")
-        if _LONG_KEY.search(joined := self._end + data[self._carried.count(b'"') :]):
+        data = (self._carried + data).replace(b"\\\\", b"").replace(b'\\"', b"")  # now each quote bounds a string
+        joined = self._end + data[self._carried.count(b'"') :]
+        if _LONG_KEY.search(joined):
             raise ConfigError(f"{self._name} has a key of {_MAX_KEY_LENGTH:,} characters or more")
         self._end = joined[-2 * _MAX_KEY_LENGTH :]
         parts = data.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-        self._carried = (b"" if len(parts) % 2 else b'"') + (b"\\" if data.endswith(b"\\") else b"")
-        structure = b"".join(parts[::2])
+        ends_in_string = len(parts) % 2 == 0
+        self._carried = b'"' if ends_in_string else b""
+        if data.endswith(b"\\"):
+            self._carried += b"\\"
+        structure = b"".join(parts[::2])  # the brackets and commas outside strings
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, structure.replace(b",", b"")), initial=self._depth))
         self._depth = depths[-1]
         self._values += sum(map(structure.count, b"[{,"))
@@ -92,6 +107,7 @@ class JsonLimits:
 
 
 def check_json(text: str, name: object, max_values: int) -> None:
+    """Refuse JSON that is beyond the limits, before it is parsed."""
     limits = JsonLimits(name, max_values)
     for start in range(0, len(text), _PIECE_LENGTH):
         limits.add(text[start : start + _PIECE_LENGTH].encode())

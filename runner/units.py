@@ -1,15 +1,11 @@
-"""Numbers, sizes, durations and ranges as people write them, and back to text.
+"""Numbers, sizes, durations, ranges and lists of ranks as people write them, and back to text."""
 
-Sets of ranks as text: 0-3+8 and, with a stride, 0-120:8. That is as taskset has it, but an axis takes no comma.
-"""
-
-import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from runner.errors import BadValue, shorten
@@ -17,7 +13,8 @@ from runner.errors import BadValue, shorten
 Scalar = bool | int | float | str
 AxisValue = Scalar | tuple[Scalar | tuple[Scalar, ...], ...]  # a list, such as a shape, is held as a tuple
 
-MAX_RANGE_VALUES = 1_000_000
+WHOLE_WORLD = "all"  # in place of a list of ranks
+_MAX_RANGE_VALUES = 1_000_000
 _MAX_MULTIPLICATIONS = 1_000
 _MAX_MAGNITUDE = 2**128
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -30,6 +27,7 @@ _HEX = re.compile(r"0x[0-9a-f]{1,32}", _FLAGS)
 _DURATION = re.compile(rf"([+-]?{_DECIMAL}) ?(ns|us|ms|s|sec|min|m|h)?", _FLAGS)
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _RANGE = re.compile(r"(?P<first>[^:]+?)\s*\.\.\s*(?P<last>[^:]+?)(?:\s*:\s*(?P<step>.*))?")
+_RANK_SPAN = re.compile(r"(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?")
 
 
 class Value(NamedTuple):
@@ -39,8 +37,8 @@ class Value(NamedTuple):
     label: str
 
 
-def _exact(text: str) -> Fraction | None:
-    """A number, a size, or a product or power of those. Fractions keep `0.1..0.3:+0.1` exact."""
+def _parse_exact(text: str) -> Fraction | None:
+    """Parse a number, a size, or a product or power of those. Fractions keep `0.1..0.3:+0.1` exact."""
     if len(text) > 100:
         return None
     product = Fraction(1)
@@ -66,7 +64,7 @@ def _exact(text: str) -> Fraction | None:
     return product
 
 
-def _plain(number: Fraction) -> int | float:
+def _int_or_float(number: Fraction) -> int | float:
     return int(number) if number.denominator == 1 else float(number)
 
 
@@ -84,12 +82,12 @@ def refuse_ambiguous(text: str) -> None:
 
 
 def parse_number(value: object) -> int | float:
-    """A number or a size. Whole values come back as int."""
+    """Parse a number or a size. Whole values come back as int."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         value = repr(value)
     if isinstance(value, str):
-        if (number := _exact(value.strip())) is not None:
-            return _plain(number)
+        if (number := _parse_exact(value.strip())) is not None:
+            return _int_or_float(number)
         refuse_ambiguous(value)
     raise BadValue(f"{shorten(value)} is not a number or a size such as 1024, 1e6, 2**20 or 4MiB")
 
@@ -102,7 +100,7 @@ def parse_count(value: object, minimum: int = 0) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is seconds already."""
+    """Parse a duration into seconds. A bare number is seconds already."""
     text = str(value).strip().replace("µ", "u").replace("μ", "u")
     match = _DURATION.fullmatch(text) if len(text) < 100 else None
     if not match:
@@ -114,7 +112,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_fraction(value: object) -> float:
-    """`3%` or `0.03`. A bare 3 could be either 3% or 300%, so it is refused."""
+    """Parse a fraction such as `3%` or `0.03`. A bare 3 could be either 3% or 300%, so it is refused."""
     text = str(value).strip()
     number = parse_number(text.removesuffix("%"))
     if number < 0:
@@ -129,10 +127,10 @@ def parse_fraction(value: object) -> float:
 def _parse_list(items: Sequence[Any], depth: int) -> Value:
     if depth > 1:
         raise BadValue("a value can be a list, or a list of lists, but no deeper")
-    if found := next(filter(is_range, items), None):
-        raise BadValue(f"the range {shorten(found)} stands inside a list that is one value. Give it an axis of its own")
-    values: list[Any] = [parse_value(item, depth + 1) for item in items]
-    return Value(tuple(each.value for each in values), f"[{','.join(each.label for each in values)}]")
+    if inner := next(filter(is_range, items), None):
+        raise BadValue(f"the range {shorten(inner)} stands inside a list that is one value. Give it an axis of its own")
+    parsed: list[Any] = [parse_value(item, depth + 1) for item in items]
+    return Value(tuple(item.value for item in parsed), f"[{','.join(item.label for item in parsed)}]")
 
 
 def as_lists(value: Any) -> Any:
@@ -141,7 +139,7 @@ def as_lists(value: Any) -> Any:
 
 
 def parse_value(value: object, depth: int = 0) -> Value:
-    """One axis value: a number, a size, a boolean, a list of values, or else text."""
+    """Parse one axis value: a number, a size, a boolean, a list of values, or else text."""
     if type(value) is int and abs(value) <= _MAX_MAGNITUDE:  # most of a large table
         return Value(value, str(value))
     if isinstance(value, list | tuple):
@@ -157,23 +155,26 @@ def _parse_scalar(text: str) -> Value:
         return Value(text[1:-1], text[1:-1])
     if text.lower() in ("true", "false"):
         return Value(text.lower() == "true", text.lower())
-    if (number := _exact(text)) is not None:
+    if (number := _parse_exact(text)) is not None:
         if size := _SIZE.fullmatch(text):
             text = size[1] + size[2].upper().replace("I", "i")
-        return Value(_plain(number), text.replace(" ", ""))
+        return Value(_int_or_float(number), text.replace(" ", ""))
     refuse_ambiguous(text)
     if not text:
         raise BadValue("an axis value is empty")
-    if "," in text and all(_exact(part.strip()) is not None for part in text.split(",")):
+    if "," in text and all(_parse_exact(part.strip()) is not None for part in text.split(",")):
         raise BadValue(f"{shorten(text)} needs brackets to be a list: [{text}]")
     return Value(text, text)
 
 
 def is_range(value: object) -> bool:
+    """Whether a value is meant as a range, be it a valid one or not."""
     return isinstance(value, str) and ".." in value and bool(re.match(r"\s*[+-]?\.?\d", value))
 
 
 class _Range(NamedTuple):
+    """A range that has been checked, but not expanded."""
+
     first: Fraction
     last: Fraction
     step: Fraction
@@ -182,6 +183,7 @@ class _Range(NamedTuple):
 
     @property
     def length(self) -> int:
+        """How many values it has at most."""
         if self.adds:
             return int((self.last - self.first) / self.step) + 1
         ratio = self.last / self.first
@@ -194,7 +196,9 @@ class _Range(NamedTuple):
             yield from range(int(number), math.floor(self.last) + 1, int(self.step))
             return
         while number <= self.last:
-            yield int(number) if whole and not self.adds else _plain(number)  # 1KiB..4KiB:x1.5 stays in whole bytes
+            yield (
+                int(number) if whole and not self.adds else _int_or_float(number)
+            )  # 1KiB..4KiB:x1.5 stays in whole bytes
             number = number + self.step if self.adds else number * self.step
 
 
@@ -202,13 +206,13 @@ class _Range(NamedTuple):
 def _read_range(text: str) -> _Range:
     refuse_ambiguous(text)
     match = _RANGE.fullmatch(text.strip()) if len(text) < 300 else None
-    first, last = (_exact(match["first"]), _exact(match["last"])) if match else (None, None)
+    first, last = (_parse_exact(match["first"]), _parse_exact(match["last"])) if match else (None, None)
     if match is None or first is None or last is None:
         raise BadValue(f"{shorten(text)} is not a range such as 1KiB..1MiB, 1..64:x4 or 0..256:+64")
     sized = bool(_SIZE.fullmatch(match["first"]) or _SIZE.fullmatch(match["last"]))
     rule = (match["step"] if match["step"] is not None else "x2").lower()
     adds = rule.startswith("+")
-    step = _exact(rule[1:].strip()) if rule[:1] in ("+", "x", "*", "×") else None
+    step = _parse_exact(rule[1:].strip()) if rule[:1] in ("+", "x", "*", "×") else None
     if step is None:
         raise BadValue(f"the step of {shorten(text)} must be a factor such as :x4 or an increment such as :+64")
     if "..." in text and (first + step if adds else first * step) > last:  # the third was read as a decimal point
@@ -217,29 +221,30 @@ def _read_range(text: str) -> _Range:
         raise BadValue(f"the range {shorten(text)} is empty. Did you mean '{match['last']}..{match['first']}'?")
     if step <= (0 if adds else 1) or (not adds and first <= 0):
         raise BadValue(f"the range {shorten(text)} never grows. Start above 0 with a factor above 1, or step by :+N")
-    found, limit = _Range(first, last, step, adds, sized), MAX_RANGE_VALUES if adds else _MAX_MULTIPLICATIONS
-    if found.length > limit:
+    parsed = _Range(first, last, step, adds, sized)
+    limit = _MAX_RANGE_VALUES if adds else _MAX_MULTIPLICATIONS
+    if parsed.length > limit:
         raise BadValue(f"the range {shorten(text)} has too many values; the limit is {limit:,}")
-    return found
+    return parsed
 
 
 def outline_range(text: str) -> tuple[int, list[int | float]]:
     """How many values a range has at most, and its first two, without expanding it."""
-    found = _read_range(text)
-    return found.length, list(itertools.islice(found.numbers(), 2))
+    parsed = _read_range(text)
+    return parsed.length, list(islice(parsed.numbers(), 2))
 
 
 def parse_range(text: str) -> list[Value]:
-    """`A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
-    found = _read_range(text)
+    """Expand a range: `A..B` doubles, `A..B:x4` multiplies and `A..B:+64` adds. B is included when it is reached."""
+    parsed = _read_range(text)
     return [
-        Value(number, format_size(number) if found.sized and isinstance(number, int) else str(number))
-        for number in dict.fromkeys(found.numbers())
+        Value(number, format_size(number) if parsed.sized and isinstance(number, int) else str(number))
+        for number in dict.fromkeys(parsed.numbers())
     ]
 
 
 def format_size(size_bytes: int) -> str:
-    """The largest unit that loses nothing, so that the text reads back as the same size."""
+    """Format a size in the largest unit that loses nothing, so that the text reads back as the same size."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size_bytes and size_bytes % 1024**power == 0:
             return f"{size_bytes // 1024**power}{unit}"
@@ -247,7 +252,7 @@ def format_size(size_bytes: int) -> str:
 
 
 def format_figure(number: float) -> str:
-    """Three significant digits, with no exponent for everyday magnitudes."""
+    """Format a number to three significant digits, with no exponent for everyday magnitudes."""
     if number == 0 or not 1e-4 <= abs(number) < 1e9:
         return f"{number:.3g}"
     rounded = float(f"{number:.3g}")
@@ -255,6 +260,7 @@ def format_figure(number: float) -> str:
 
 
 def format_time(time_us: float) -> str:
+    """Format a measured time in the unit that suits it."""
     for scale, unit in ((1e6, "s"), (1e3, "ms"), (1, "µs")):
         if time_us >= scale * 0.9995:
             return f"{format_figure(time_us / scale)} {unit}"
@@ -262,46 +268,57 @@ def format_time(time_us: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """A setting's duration, as it could be typed."""
+    """Format a setting's duration as it could be typed."""
     return f"{seconds * 1e3:g}ms" if seconds < 1 else f"{seconds:g}s"
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 case` and `2 cases`."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def abridged(items: Sequence[object], most: int) -> str:
-    return ", ".join(map(str, items if len(items) <= most else [*items[:most], "..."]))
-
-
-WHOLE_WORLD = "all"
-_ITEM = re.compile(r"(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?")
+def abridged(items: Sequence[object], limit: int) -> str:
+    """Join items with commas, with dots in place of those beyond the limit."""
+    return ", ".join(map(str, items if len(items) <= limit else [*items[:limit], "..."]))
 
 
 def format_ranks(ranks: Iterable[int], separator: str = "+") -> str:
+    """Format a set of ranks as 0-3+8 or, with a stride, 0-120:8.
+
+    That is as taskset has it, but an axis takes no comma.
+    """
     ordered = sorted(ranks)
     strides = {later - earlier for earlier, later in pairwise(ordered)}
     if len(ordered) > 2 and len(strides) == 1 and (stride := strides.pop()) > 1:
         return f"{ordered[0]}-{ordered[-1]}:{stride}"
-    runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     return separator.join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def parse_ranks(text: str) -> list[int]:
+    """Parse what `format_ranks` writes."""
     ranks: set[int] = set()
     for item in text.split("+"):
-        if not (found := _ITEM.fullmatch(item.strip())) or int(found[2] or found[1]) < int(found[1]):
+        match = _RANK_SPAN.fullmatch(item.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)) if match else None
+        if not span:
             raise BadValue(f"{shorten(text)} is no list of ranks such as 0-3+8 or 0-120:8")
-        ranks.update(range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))
+        ranks.update(span)
     return sorted(ranks)
 
 
 def fit_ranks(text: object, world_size: int) -> list[int] | None:
-    """A traced group in a world of any size. None is the whole world.
+    """Fit a traced group's ranks into a world of any size. None is the whole world.
 
     A group that does not fit keeps its size as far as it can, and its ranks as far apart as they were.
     """
-    text = "+".join(map(str, text)) if isinstance(text, list | tuple) else text
+    if isinstance(text, list | tuple):
+        text = "+".join(map(str, text))
     ranks = [] if text == WHOLE_WORLD else parse_ranks(str(text))
     if not ranks or len(ranks) >= world_size:
         return None
