@@ -1,1 +1,1 @@
-"""Passes beside the timing: counters, traces and profile ranges."""
+"""The passes beside the timing: hardware counters, traces, and the calls of profile mode."""

@@ -9,13 +9,14 @@ from runner.results.records import Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.device import Timed
 from runner.worker.profiling import cupti
-from runner.worker.timing.cuda_events import make_calls
+from runner.worker.timing.gpu import make_calls
 
 _PERMISSION = (
     "reading them needs permission. Run as root or with CAP_SYS_ADMIN (docker: --cap-add SYS_ADMIN), or load the "
     "nvidia module with NVreg_RestrictProfilingToAdminUsers=0"
 )
 _IN_USE = "another profiler holds them. Stop Nsight or cuda-gdb, or pause DCGM with `dcgmi profile --pause`"
+# By CUptiResult.
 _CURES = {
     26: _IN_USE,
     27: "CUPTI does not support this GPU or this mix of metrics. Ask for fewer, or use a newer torch",
@@ -36,6 +37,8 @@ _CURES = {
 
 
 def _read(metrics: list[str], timed: Timed, device: Any, cold: bool) -> tuple[str, dict[str, float]]:
+    """Replay one call under CUPTI. Gives the chip's name, and the values of those metrics that it has."""
+
     def prepare() -> None:
         if timed.reset:
             timed.reset()
@@ -53,11 +56,13 @@ def _read(metrics: list[str], timed: Timed, device: Any, cold: bool) -> tuple[st
 
 
 def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True) -> tuple[Metrics, list[CaseWarning]]:
-    """Values by the names that were asked for, and warnings. `cold` is how the cache was for the timing."""
+    """Read counters, and give their values by the names that were asked for, with warnings.
+
+    `cold` is how the cache was for the timing.
+    """
     if timed.several_ranks:
-        return {}, [
-            warning("no_counters", why="ranks cannot replay their calls in step. Use trace=true or profile=nsys")
-        ]
+        why = "ranks cannot replay their calls in step. Use trace=true or profile=nsys"
+        return {}, [warning("no_counters", why=why)]
     metrics = {name: COUNTERS.get(name, name) for name in names}
     try:
         chip, values = _read(list(dict.fromkeys(metrics.values())), timed, device, cold)

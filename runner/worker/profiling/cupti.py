@@ -58,6 +58,8 @@ CALLS: dict[str, dict[str, Any]] = {
 
 
 class CuptiError(Exception):
+    """A failure of CUPTI. `code` is the CUptiResult, where a call returned one."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -65,18 +67,19 @@ class CuptiError(Exception):
 
 @cache
 def struct(call: str) -> Any:
+    """The ctypes class of a call's struct of parameters."""
     fields = {"structSize": c_size_t, "pPriv": c_void_p, **CALLS[call]}
     return type(f"CUpti_{call}_Params", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
 def struct_size(call: str) -> int:
-    """CUPTI counts to the end of the last field, without the padding after it."""
+    """A call's structSize. CUPTI counts to the end of the last field, without the padding after it."""
     last = getattr(struct(call), struct(call)._fields_[-1][0])
     return int(last.offset + last.size)
 
 
 def load_library() -> ctypes.CDLL:
-    """The copy that torch has mapped, if any: two in one process do not work."""
+    """Load libcupti. It is the copy that torch has mapped, if any, since two in one process do not work."""
     with open("/proc/self/maps") as lines:
         mapped = next((line[line.index("/") :].strip() for line in lines if "/libcupti.so" in line), None)
     try:
@@ -90,6 +93,7 @@ def load_library() -> ctypes.CDLL:
 
 
 def current_context() -> int:
+    """The address of this thread's CUDA context."""
     context = c_void_p()
     if ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) or not context.value:
         raise CuptiError("this thread has no CUDA context")
@@ -110,35 +114,43 @@ class CounterPlan(NamedTuple):
 
 
 class Cupti:
+    """The calls of the range profiler, on a loaded libcupti."""
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
     def call(self, name: str, **fields: Any) -> Any:
-        """Arrays are passed by address, so the caller keeps them for as long as CUPTI does."""
+        """Make a call with these fields in its struct, and give the struct as CUPTI left it.
+
+        Arrays are passed by address, so the caller keeps them for as long as CUPTI does.
+        """
         function = "cupti" + name.replace("_", "")
         if not hasattr(self._library, function):
             raise CuptiError(f"this CUPTI has no {function}. Install a torch that is built for CUDA 12.8 or later")
-        values = {key: ctypes.addressof(it) if isinstance(it, ctypes.Array) else it for key, it in fields.items()}
+        values = {
+            field: ctypes.addressof(value) if isinstance(value, ctypes.Array) else value
+            for field, value in fields.items()
+        }
         parameters = struct(name)(structSize=struct_size(name), **values)
         if code := getattr(self._library, function)(ctypes.byref(parameters)):
             raise CuptiError(f"{function} returned {code}", code)
         return parameters
 
-    def _undo(self, name: str, **fields: Any) -> None:
+    def _clean_up(self, name: str, **fields: Any) -> None:
         with suppress(CuptiError):  # it must not hide the first error, nor cost values that are already read
             self.call(name, **fields)
 
     @contextmanager
     def profiling(self, device_index: int) -> Iterator[str]:
-        """Gives the chip's name. Asking for that after a failed initialisation would crash."""
+        """Initialise the profiler, and give the chip's name. Asking for that after a failed initialisation crashes."""
         self.call("Profiler_Initialize")
         try:
             yield self.call("Device_GetChipName", deviceIndex=device_index).pChipName.decode()
         finally:
-            self._undo("Profiler_DeInitialize")
+            self._clean_up("Profiler_DeInitialize")
 
     @contextmanager
-    def _host(self, chip: str, metrics: Sequence[str]) -> Iterator[int]:
+    def _host_object(self, chip: str, metrics: Sequence[str]) -> Iterator[int]:
         host = self.call("Profiler_Host_Initialize", profilerType=RANGE_PROFILER, pChipName=chip.encode()).pHostObject
         try:
             if metrics:  # in one call, or each would get passes of its own
@@ -148,12 +160,15 @@ class Cupti:
                 )
             yield host
         finally:
-            self._undo("Profiler_Host_Deinitialize", pHostObject=host)
+            self._clean_up("Profiler_Host_Deinitialize", pHostObject=host)
 
-    def _has(self, chip: str, metric: str) -> bool:
-        """On a host object of its own, since an unknown name spoils the one that it is added to."""
+    def _has_metric(self, chip: str, metric: str) -> bool:
+        """Whether a chip has a metric.
+
+        It is tried on a host object of its own, since an unknown name spoils the one that it is added to.
+        """
         try:
-            with self._host(chip, [metric]):
+            with self._host_object(chip, [metric]):
                 return True
         except CuptiError as error:
             if error.code not in (INVALID_PARAMETER, INVALID_METRIC_NAME):
@@ -162,8 +177,9 @@ class Cupti:
 
     @contextmanager
     def plan(self, chip: str, metrics: Sequence[str]) -> Iterator[CounterPlan]:
-        known = [metric for metric in metrics if self._has(chip, metric)]
-        with self._host(chip, known) as host:
+        """Plan the passes for those of `metrics` that the chip has."""
+        known = [metric for metric in metrics if self._has_metric(chip, metric)]
+        with self._host_object(chip, known) as host:
             image, passes = None, 0
             if known:
                 size = self.call("Profiler_Host_GetConfigImageSize", pHostObject=host).configImageSize
@@ -173,6 +189,7 @@ class Cupti:
             yield CounterPlan(host, known, image, passes)
 
     def _configure(self, profiler: dict[str, int], plan: CounterPlan, names: Any) -> Any:
+        """Configure the profiler for one range, and give the image that its counter data goes into."""
         size = self.call(
             "RangeProfiler_GetCounterDataSize",
             **profiler, pMetricNames=names, numMetrics=len(names), maxNumOfRanges=1, maxNumRangeTreeNodes=1,
@@ -187,10 +204,11 @@ class Cupti:
         )  # fmt: skip
         return data
 
-    def _pass(self, profiler: dict[str, int], work: Callable[[], None]) -> bool:
+    def _run_pass(self, profiler: dict[str, int], work: Callable[[], None]) -> bool:
+        """Run `work` in a range, and tell whether that was the last pass."""
         self.call("RangeProfiler_Start", **profiler)
         with ExitStack() as on_failure:
-            on_failure.callback(self._undo, "RangeProfiler_Stop", **profiler)
+            on_failure.callback(self._clean_up, "RangeProfiler_Stop", **profiler)
             self.call("RangeProfiler_PushRange", **profiler, pRangeName=b"kernrig")
             work()
             self.call("RangeProfiler_PopRange", **profiler)
@@ -205,14 +223,14 @@ class Cupti:
         work: Callable[[], None],
         wait: Callable[[], None],
     ) -> dict[str, float]:
-        """Replay `work` until every counter has had its pass."""
+        """Replay `work` until every counter has had its pass, and give the values by metric."""
         names = _strings(plan.metrics)
         profiler = {"pRangeProfilerObject": self.call("RangeProfiler_Enable", ctx=context).pRangeProfilerObject}
         try:
             data = self._configure(profiler, plan, names)
             for _ in range(limit := max(MAX_PASSES, 2 * plan.passes)):
                 prepare()
-                finished = self._pass(profiler, work)
+                finished = self._run_pass(profiler, work)
                 wait()
                 if finished:
                     break
@@ -230,4 +248,4 @@ class Cupti:
             )  # fmt: skip
             return dict(zip(plan.metrics, values, strict=True))
         finally:
-            self._undo("RangeProfiler_Disable", **profiler)
+            self._clean_up("RangeProfiler_Disable", **profiler)

@@ -12,7 +12,8 @@ from runner.worker.distributed import ProcessGroups
 
 
 @contextmanager
-def _marked(case: str, device: Device, groups: ProcessGroups) -> Iterator[None]:
+def _profiled_range(case: str, device: Device, groups: ProcessGroups) -> Iterator[None]:
+    """Turn the outside profiler on, inside an NVTX range that has the name of the case."""
     on_gpu = device.name.startswith("cuda")
     if on_gpu:
         torch.cuda.profiler.start()
@@ -29,10 +30,11 @@ def _marked(case: str, device: Device, groups: ProcessGroups) -> Iterator[None]:
             torch.cuda.profiler.stop()
 
 
-def _make_calls(timed: Timed, device: Device, calls: int) -> int:
-    """Nanoseconds of wall time, without the resets."""
+def _time_calls(timed: Timed, device: Device, calls: int) -> int:
+    """Make some calls, and give their wall time in nanoseconds, without the resets."""
     spent_ns = 0
-    for batch in [1] * calls if timed.reset else [calls]:
+    batches = [1] * calls if timed.reset else [calls]
+    for batch in batches:
         if timed.reset:
             timed.reset()
         device.synchronize()
@@ -47,9 +49,9 @@ def _make_calls(timed: Timed, device: Device, calls: int) -> int:
 
 
 def run_profiled(case: str, timed: Timed, device: Device, groups: ProcessGroups, warmup: int, calls: int) -> float:
-    """Microseconds per profiled call, with the profiler's overhead."""
-    _make_calls(timed, device, warmup)
+    """Warm up and make the profiled calls. Gives the microseconds per call, with the profiler's overhead."""
+    _time_calls(timed, device, warmup)
     groups.meet()
-    with _marked(case, device, groups):
-        spent_ns = _make_calls(timed, device, calls)
+    with _profiled_range(case, device, groups):
+        spent_ns = _time_calls(timed, device, calls)
     return spent_ns / calls / 1e3

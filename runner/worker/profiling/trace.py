@@ -13,15 +13,22 @@ from runner.results.traces import STEPS_KEY, TraceEvent, TraceFile, is_backend_e
 from runner.worker.context import Context
 from runner.worker.workload import Workload
 
-_SUMMARISED = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
+_SUMMARISED_CATEGORIES = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset")
 
 
 def count_collectives(events: Iterable[TraceEvent], backend: str | None) -> int:
-    """From the raw events, one by one. torch's own tree folds overlapping events of one name into each other."""
+    """Count the collectives in a trace.
+
+    The raw events are counted, since torch's own tree folds overlapping events of one name into each other.
+    """
     issued = run = 0
-    for event in (event for event in events if event.get("ph") == "X"):
-        issued += event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH)
-        run += is_backend_event(event, backend)
+    for event in events:
+        if event.get("ph") != "X":
+            continue
+        if event.get("cat") == "cpu_op" and event["name"].startswith(DISPATCH):
+            issued += 1
+        if is_backend_event(event, backend):
+            run += 1
     if backend != "gloo":  # NCCL records a batch of sends and receives as one
         return issued
     # gloo runs one or more operations for each that is issued; fewer means that the trace lost some.
@@ -29,29 +36,36 @@ def count_collectives(events: Iterable[TraceEvent], backend: str | None) -> int:
 
 
 def _profiler(on_gpu: bool, shapes: bool = False) -> Any:
-    return profile(
-        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])], record_shapes=shapes
-    )
+    activities = [ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(ProfilerActivity.CUDA)
+    return profile(activities=activities, record_shapes=shapes)
 
 
 @cache
 def _load_profiler(on_gpu: bool) -> None:
-    """The first start takes seconds, and would leave ranks further apart than timeout.op."""
+    """Start the profiler once. The first start takes seconds, and would leave ranks further apart than timeout.op."""
     with _profiler(on_gpu):
         pass
 
 
 def _world(trace: TraceFile, context: Context[Any]) -> World:
-    """gloo records no call's group. Where there are smaller ones, the world's size would be a guess at it."""
-    size, groups = context.groups.size, (trace.header("distributedInfo") or {}).get("pg_config", ())
-    return World(None if any(1 < each["pg_size"] < size for each in groups) else size, context.groups.rank)
+    """The world that a trace's calls were made in.
+
+    gloo records no call's group. Where there are smaller ones, the world's size would be a guess, so it is left out.
+    """
+    size = context.groups.size
+    groups = (trace.header("distributedInfo") or {}).get("pg_config", ())
+    has_subgroups = any(1 < group["pg_size"] < size for group in groups)
+    return World(None if has_subgroups else size, context.groups.rank)
 
 
 def record(workload: Workload, context: Context[Any], calls: int, path: Path) -> TraceCount:
+    """Trace some calls into a Chrome trace at `path`, and count its events."""
     timed, on_gpu = workload.timed, context.device.name != "cpu"
     _load_profiler(on_gpu)
     context.groups.meet()
-    is_users = bool(context.groups.backend) and workload.events_per_call is None
+    has_own_collectives = bool(context.groups.backend) and workload.events_per_call is None
     with _profiler(on_gpu, shapes=bool(context.groups.backend)) as profiler:
         profiler.add_metadata_json(STEPS_KEY, str(calls))
         for _ in range(calls):
@@ -66,7 +80,7 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
     trace = TraceFile(path)
     durations: dict[str, list[float]] = {}
     for event in trace.events():
-        if event.get("ph") == "X" and event.get("cat") in _SUMMARISED:
+        if event.get("ph") == "X" and event.get("cat") in _SUMMARISED_CATEGORIES:
             durations.setdefault(event["name"], []).append(float(event["dur"]))
     per_call = workload.events_per_call if context.groups.backend else 0
     return TraceCount(
@@ -74,5 +88,5 @@ def record(workload: Workload, context: Context[Any], calls: int, path: Path) ->
         expected=None if per_call is None else per_call * calls,
         counted=count_collectives(trace.events(), context.groups.backend),
         durations_us=durations,
-        collectives=traced_calls(trace.events(), _world(trace, context)) if is_users else [],
+        collectives=traced_calls(trace.events(), _world(trace, context)) if has_own_collectives else [],
     )

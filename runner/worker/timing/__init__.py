@@ -1,1 +1,1 @@
-"""Timers and sampling, on the CPU and on GPUs."""
+"""Timers and sampling, on the CPU and on GPUs. Start at measurement.py."""

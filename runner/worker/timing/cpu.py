@@ -1,4 +1,4 @@
-"""The CPU, timed by the host's clock."""
+"""The CPU as a device, and the timer that reads the host's clock."""
 
 import contextlib
 import gc
@@ -18,12 +18,12 @@ from runner.units import parse_count
 from runner.worker.device import Timed, Timer, TimerReport
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
-_CROWDED = 0.4
-_HOUSEKEEPING = 0.2  # of the timed thread's time: other threads that take less have no part in the work
+_CROWDED_SHARE = 0.4  # of the wall time: threads that waited longer for a core did not have the machine to themselves
+_HOUSEKEEPING_SHARE = 0.2  # of the timed thread's time: other threads that take less have no part in the work
 
 
 class HostTimer:
-    """The wall time of a batch, from an idle device until it is idle again."""
+    """The Timer that takes the wall time of a batch, from an idle device until it is idle again."""
 
     clock = Clock.HOST
 
@@ -82,12 +82,14 @@ class HostTimer:
 
 @cache
 def _flush_buffer() -> torch.Tensor:
+    """A tensor of twice the size of the largest CPU cache, within limits."""
     sizes = [parse_count(path.read_text()) for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     least, most = _FLUSH_BYTES
-    return torch.zeros(min(max(least, 2 * max(sizes, default=0)), most) // 8, dtype=torch.int64)
+    size_bytes = min(max(least, 2 * max(sizes, default=0)), most)
+    return torch.zeros(size_bytes // 8, dtype=torch.int64)
 
 
-def queued_s() -> float:
+def _run_queue_wait_s() -> float:
     """How long this process's threads have been ready to run without a core. 0 where the kernel does not count it."""
     total_ns = 0
     for thread in os.listdir("/proc/self/task"):
@@ -97,18 +99,20 @@ def queued_s() -> float:
 
 
 class ThreadUse:
-    """Which of this process's threads have had time on a core since this was made."""
+    """The CPU time that this thread and the other threads of the process have had since this object was made."""
 
     def __init__(self) -> None:
         self._all_s, self._own_s = time.process_time(), time.thread_time()
 
     def others_took_under(self, share: float) -> bool:
-        """`share` is of this thread's time."""
+        """Whether the other threads together took less than `share` of this thread's time."""
         own_s = time.thread_time() - self._own_s
         return time.process_time() - self._all_s - own_s < share * own_s
 
 
 class CpuDevice:
+    """The Device for cases that run on the CPU."""
+
     name = "cpu"
     peak_bytes_per_s = None
 
@@ -126,15 +130,17 @@ class CpuDevice:
             warnings.append(warning("timer_needs_gpu", timer=timer))
         # add_ reads as well as writes; a plain fill may bypass the cache and evict nothing.
         flush = (lambda: _flush_buffer().add_(1)) if cache == "cold" else None
-        began_s, queued_before_s, threads = time.perf_counter(), queued_s(), ThreadUse()
+        began_s = time.perf_counter()
+        queued_before_s = _run_queue_wait_s()
+        threads = ThreadUse()
 
         def report() -> TimerReport:
             if timed.several_ranks:
                 return TimerReport(method, warnings=warnings)
-            if not threads.others_took_under(_HOUSEKEEPING):
+            if not threads.others_took_under(_HOUSEKEEPING_SHARE):
                 method["threaded"] = True
             # Two threads that spin for each other on one core give a steady time of whole scheduler ticks.
-            if queued_s() - queued_before_s > _CROWDED * (time.perf_counter() - began_s):
+            if _run_queue_wait_s() - queued_before_s > _CROWDED_SHARE * (time.perf_counter() - began_s):
                 warnings.append(warning("crowded_threads" if "threaded" in method else "crowded_cores"))
             return TimerReport(method, warnings=warnings)
 

@@ -1,6 +1,6 @@
-"""A real GPU. torch owns its memory, stream, events and graphs, and CuPy launches on that same stream.
+"""A real GPU as a device. torch owns its memory, stream, events and graphs, and CuPy launches on that same stream.
 
-Binding a worker to its GPU's NUMA node, so that copies from the host do not cross to another socket.
+Opening it binds the worker to the GPU's NUMA node, so that copies from the host do not cross to another socket.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ from runner.worker.timing.launch_gate import SpinGate
 from runner.worker.timing.nvml import numa_node_of, open_sensors
 from runner.worker.torch_internals import free_cublas_workspaces
 
+_FINE_CLOCKS = (90,)  # capabilities whose published event times show no steps
+
 # get_mempolicy and set_mempolicy, which glibc does not wrap.
 _SYSCALLS = {"x86_64": (239, 238), "aarch64": (236, 237)}
 _DEFAULT_POLICY, _PREFERRED_POLICY = 0, 1
@@ -35,25 +37,31 @@ _NODE_BITS = 1024
 
 
 def _prefer_memory_of(node: int) -> bool | None:
-    """Whether memory now comes from that node. None where it follows the cores, as in a container that sets no policy.
+    """Take the process's memory from a NUMA node, and tell whether it now comes from there.
 
-    A policy that the process was started with, as by numactl, stays.
+    None means that it follows the cores, as in a container that sets no policy. A policy that the process was started
+    with, as by numactl, stays.
     """
     if not (numbers := _SYSCALLS.get(platform.machine())):
         return None
+    get_mempolicy, set_mempolicy = numbers
     syscall, long = ctypes.CDLL(None).syscall, ctypes.c_long
     policy, nodes = ctypes.c_int(), ctypes.create_string_buffer(_NODE_BITS // 8)
-    if syscall(long(numbers[0]), ctypes.byref(policy), nodes, long(_NODE_BITS), None, long(0)):
+    if syscall(long(get_mempolicy), ctypes.byref(policy), nodes, long(_NODE_BITS), None, long(0)):
         return None
     if policy.value != _DEFAULT_POLICY:
         given = int.from_bytes(nodes.raw, "little")
-        return given == 1 << node if given else None
+        return (given == 1 << node) if given else None
     nodes.raw = (1 << node).to_bytes(len(nodes), "little")
-    return None if syscall(long(numbers[1]), long(_PREFERRED_POLICY), nodes, long(_NODE_BITS)) else True
+    failed = syscall(long(set_mempolicy), long(_PREFERRED_POLICY), nodes, long(_NODE_BITS))
+    return None if failed else True
 
 
-def bind_to(node: int, node_cpus: set[int]) -> Method:
-    """Within the cores that the process was given. If none of those is on the node, only its memory is bound."""
+def _bind_to_numa_node(node: int, node_cpus: set[int]) -> Method:
+    """Bind the process to a NUMA node, and give what a result's method says about that.
+
+    It keeps within the cores that it was given. If none of those is on the node, only its memory is bound.
+    """
     given = os.sched_getaffinity(0)
     if near := given & node_cpus:
         for thread in os.listdir("/proc/self/task"):
@@ -67,11 +75,8 @@ def bind_to(node: int, node_cpus: set[int]) -> Method:
     }
 
 
-_FINE_CLOCKS = (90,)  # capabilities whose published event times show no steps
-
-
 class CudaDevice:
-    """Both the Device that sampling sees and the Gpu that its timers do."""
+    """One GPU. It is both the Device that sampling sees and the Gpu that its timers do."""
 
     def __init__(self, name: str) -> None:
         self._index = torch.device(name).index or 0
@@ -79,14 +84,14 @@ class CudaDevice:
         self.properties: Any = torch.cuda.get_device_properties(self._index)
         self.capability: int = 10 * self.properties.major + self.properties.minor
         # Before there is a context, which has buffers on the host too.
-        self._facts = bind_to(*node) if (node := numa_node_of(self.properties)) else Method()
+        self._facts = _bind_to_numa_node(*node) if (node := numa_node_of(self.properties)) else Method()
         if self.capability in _FINE_CLOCKS:
             self._facts["fine_clock"] = True
         torch.cuda.set_device(self._index)
         self.peak_bytes_per_s = peak_bytes_per_s(self._index)
         self._stream = torch.cuda.default_stream(self._index)
         self._cupy: Any = None
-        self._no_cupy = ""
+        self._no_cupy = ""  # why CuPy cannot be used
         try:
             import cupy
 
@@ -95,15 +100,18 @@ class CudaDevice:
         except Exception as error:  # torch's own ops are measured all the same
             self._no_cupy = " ".join(str(error).split())[:200]
         self._gate: SpinGate | None = None
-        self._flusher: torch.Tensor | None = None
+        self._flush_buffer: torch.Tensor | None = None
         self._foreign_bytes = 0  # allocated, but not by this case
         self._on_cupy_stream = ExitStack()
         self._make_current()
 
     @cached_property
-    def _capturable(self) -> torch.cuda.Stream:
-        """The default stream cannot be captured. Unlike torch's own streams this one is blocking, so it keeps its
-        order with the default stream, and work there breaks a capture instead of being left out of it."""
+    def _capturable_stream(self) -> torch.cuda.Stream:
+        """The stream for `timer=graph`, since the default stream cannot be captured.
+
+        Unlike torch's own streams this one is blocking, so it keeps its order with the default stream, and work there
+        breaks a capture instead of being left out of it.
+        """
         handle = ctypes.c_void_p()
         torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
         return torch.cuda.ExternalStream(handle.value, self._index)
@@ -113,6 +121,7 @@ class CudaDevice:
         return int(self._stream.cuda_stream)
 
     def _make_current(self) -> None:
+        """Make this GPU and the shared stream current, in torch and in CuPy."""
         torch.cuda.set_device(self._index)
         torch.cuda.set_stream(self._stream)
         if self._cupy:
@@ -131,17 +140,18 @@ class CudaDevice:
         runtime.memcpy(address, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice)
 
     def read(self, address: int, size_bytes: int) -> bytes:
+        """Copy out of the device's memory."""
         runtime, values = self._cupy.cuda.runtime, np.empty(size_bytes, np.uint8)
         runtime.memcpy(values.ctypes.data, address, size_bytes, runtime.memcpyDeviceToHost)
         return values.tobytes()
 
     def begin_case(self, timer: str) -> None:
         # The default stream is where `kernel<<<grid, block>>>` goes, and all blocking streams keep order with it.
-        self._stream = self._capturable if timer == "graph" else torch.cuda.default_stream(self._index)
+        self._stream = self._capturable_stream if timer == "graph" else torch.cuda.default_stream(self._index)
         self._make_current()
         gc.collect()
         self.synchronize()
-        self._flusher = None
+        self._flush_buffer = None
         # Or only the first matrix product in a worker would be charged for cuBLAS's workspace.
         free_cublas_workspaces()
         torch.cuda.empty_cache()
@@ -179,12 +189,12 @@ class CudaDevice:
         return self._gate
 
     def flush_l2(self) -> None:
-        if self._flusher is None:
+        if self._flush_buffer is None:
             # Twice the size, since the cache does not evict strictly the oldest lines.
             before = torch.cuda.memory_allocated(self._index)
-            self._flusher = torch.empty(self.properties.L2_cache_size // 2, dtype=torch.int32, device=self.name)
+            self._flush_buffer = torch.empty(self.properties.L2_cache_size // 2, dtype=torch.int32, device=self.name)
             self._foreign_bytes += torch.cuda.memory_allocated(self._index) - before
-        self._flusher.zero_()
+        self._flush_buffer.zero_()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         # torch uses the default stream as a capture begins, which a blocking stream forbids. So that one joins after.
@@ -203,7 +213,8 @@ class CudaDevice:
         finally:
             if collecting:
                 gc.enable()
-        return None if any("graph is empty" in str(warning.message).lower() for warning in caught) else graph.replay
+        is_empty = any("graph is empty" in str(warning.message).lower() for warning in caught)
+        return None if is_empty else graph.replay
 
     @cached_property
     def _record(self) -> Callable[[Callable[[], None]], list[Activity]]:
@@ -229,7 +240,7 @@ class CudaDevice:
 
 
 class _StreamEvent:
-    """Tied to the shared stream, whichever stream the code under test leaves current."""
+    """A CUDA event that is tied to the shared stream, whichever stream the code under test leaves current."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream

@@ -12,11 +12,14 @@ from runner.worker.timing.launch_gate import GATE_KERNEL
 
 # The profiler drops records that seem to lie outside its window, and the GPU's clock is only roughly the host's.
 _MARGIN_S = 0.002
-_SPARE_LEADERS = 16
+_SPARE_LEAD_IN = 16
 
 
 def device_work(events: Iterable[Any]) -> list[Activity]:
-    """An annotation is drawn on the GPU's timeline too, and spans the gaps between its kernels."""
+    """The kernels, copies and memsets among the profiler's events.
+
+    Annotations are left out: they are drawn on the GPU's timeline too, and span the gaps between their kernels.
+    """
     return [
         Activity(event.start_ns(), event.start_ns() + event.duration_ns())
         for event in events
@@ -25,28 +28,29 @@ def device_work(events: Iterable[Any]) -> list[Activity]:
 
 
 class Recorder:
-    """CUPTI can lose a session's first kernels, and more of them with each session of a process.
+    """Records the GPU's activities during some work.
 
-    So launches of the gate's kernel lead the work. If one of those is recorded, the loss has ended before the work.
+    CUPTI can lose a session's first kernels, and more of them with each session of a process. So launches of the gate's
+    kernel lead the work. If one of those is recorded, the loss has ended before the work.
     """
 
     def __init__(self, synchronize: Callable[[], None], launch_gate: Callable[[], None] | None) -> None:
         self._synchronize, self._launch_gate = synchronize, launch_gate
-        self._leaders = _SPARE_LEADERS
+        self._lead_in_launches = _SPARE_LEAD_IN
 
-    def _lead(self) -> None:
+    def _launch_lead_in(self) -> None:
         if self._launch_gate is not None:
-            for _ in range(self._leaders):
+            for _ in range(self._lead_in_launches):
                 self._launch_gate()
             self._synchronize()
 
     def record(self, work: Callable[[], None]) -> list[Activity]:
-        """Nothing, rather than records of which some may be missing."""
+        """Run `work`, and give its activities. Gives none at all if some may be missing."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*clears events")
             with profile(activities=[ProfilerActivity.CUDA]) as session:
                 time.sleep(_MARGIN_S)
-                self._lead()
+                self._launch_lead_in()
                 work()
                 self._synchronize()
                 time.sleep(_MARGIN_S)
@@ -54,7 +58,7 @@ class Recorder:
         events = recorder.kineto_results.events()
         if self._launch_gate is not None:
             seen = len(device_work(event for event in events if GATE_KERNEL in event.name()))
-            self._leaders = 2 * (self._leaders - seen) + _SPARE_LEADERS
+            self._lead_in_launches = 2 * (self._lead_in_launches - seen) + _SPARE_LEAD_IN
             if not seen:
                 return []
         return device_work(event for event in events if GATE_KERNEL not in event.name())

@@ -1,10 +1,16 @@
-"""The little that the timers ask of a GPU. Nothing behind it decides anything, so a simulated one can stand in."""
+"""The interfaces on either side of the GPU timers: what they ask of a GPU, and the stopwatch that each of them is.
+
+Nothing behind `Gpu` decides anything, so a simulated one can stand in. cuda.py has the real one.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from runner.errors import KernrigError
+from runner.results.records import Method
+from runner.results.warnings import CaseWarning
+from runner.worker.device import Timed
 
 GATE_TIMEOUT_S = 1.0
 
@@ -14,24 +20,28 @@ class TimerError(KernrigError):
 
 
 class NoGate(Exception):
-    """Why there is no launch gate, and the cure."""
+    """The launch gate cannot be used. The text says why, and the cure."""
 
 
 class Event(Protocol):
+    """A CUDA event."""
+
     def record(self) -> None:
-        """Queue it on the shared stream."""
+        """Queue the event on the shared stream."""
 
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
     def elapsed_time(self, end: "Event", /) -> float:
-        """Milliseconds."""
+        """The milliseconds from this event to `end`."""
 
 
 class Gate(Protocol):
+    """The launch gate, which keeps the GPU from starting until the host has queued a whole batch."""
+
     def closed(self) -> AbstractContextManager[None]:
-        """Holds work on any stream until the block is left, however it is left, or for GATE_TIMEOUT_S at most."""
+        """Hold work on any stream until the block is left, however it is left, or for GATE_TIMEOUT_S at most."""
 
 
 class Activity(NamedTuple):
@@ -42,7 +52,7 @@ class Activity(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """From NVML. What the GPU does not tell is None."""
+    """One reading of a GPU's sensors through NVML. What the GPU does not tell is None."""
 
     sm_clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
@@ -54,17 +64,21 @@ class Reading(NamedTuple):
 
 
 class Sensors(Protocol):
+    """A GPU's clocks, power and temperature, and the count of other processes on it."""
+
     def read(self) -> Reading: ...
 
     def other_processes(self) -> int: ...
 
 
 class Gpu(Protocol):
+    """The operations that the timers need of a GPU."""
+
     @property
     def sensors(self) -> Sensors | None: ...
 
     def clock_ns(self) -> int:
-        """The host's."""
+        """The host's clock."""
 
     def spin(self, time_us: float) -> None:
         """Let the host's time pass without giving up the core."""
@@ -72,7 +86,7 @@ class Gpu(Protocol):
     def event(self) -> Event: ...
 
     def gate(self) -> Gate:
-        """Raises NoGate."""
+        """The launch gate. Raises NoGate if it cannot be used."""
 
     def synchronize(self) -> None:
         """Wait for every stream."""
@@ -80,7 +94,7 @@ class Gpu(Protocol):
     def flush_l2(self) -> None: ...
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
-        """What `work` queues on the shared stream as a graph, and the function that replays it. None if empty."""
+        """Capture what `work` queues on the shared stream as a graph, and give what replays it. None if it is empty."""
 
     def activities(self, work: Callable[[], None]) -> list[Activity]:
         """Run `work` to its end, and give CUPTI's records of it."""
@@ -88,3 +102,56 @@ class Gpu(Protocol):
     def reset_peak_memory(self) -> None: ...
 
     def peak_memory_bytes(self) -> int: ...
+
+
+class BatchTime(NamedTuple):
+    """The times of one batch, not yet divided by its calls."""
+
+    device_us: float
+    host_us: float | None = None  # spent inside the calls
+    stray_us: float = 0.0  # waiting for the rest of the device once the shared stream had finished
+    gated: bool = False
+    event_pairs: int = 1
+    records_per_call: float = 0.0
+
+
+class MethodReport(NamedTuple):
+    """How a stopwatch really timed its batches, and its warnings about them."""
+
+    method: Method
+    warnings: list[CaseWarning]
+
+
+class Stopwatch(Protocol):
+    """One way of timing a batch, on a device that is idle before and after."""
+
+    @property
+    def max_batch(self) -> int | None: ...
+
+    def time_batch(self, batch: int) -> BatchTime: ...
+
+    def report(self, timings: list[BatchTime]) -> MethodReport:
+        """Report on the batches that count as samples."""
+
+
+def make_calls(timed: Timed, calls: int) -> None:
+    """Make a batch of calls, and wait for any operations that they overlap."""
+    call = timed.call
+    for _ in range(calls):
+        call()
+    if timed.drain:
+        timed.drain()
+
+
+def add_up(timings: list[BatchTime]) -> BatchTime:
+    """The times of a batch that was timed in parts."""
+    if len(timings) == 1:
+        return timings[0]
+    return BatchTime(
+        device_us=sum(timing.device_us for timing in timings),
+        host_us=None if timings[0].host_us is None else sum(timing.host_us or 0 for timing in timings),
+        stray_us=sum(timing.stray_us for timing in timings),
+        gated=all(timing.gated for timing in timings),
+        event_pairs=sum(timing.event_pairs for timing in timings),
+        records_per_call=min(timing.records_per_call for timing in timings),
+    )

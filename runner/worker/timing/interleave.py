@@ -11,12 +11,12 @@ from runner.worker.timing.cpu import ThreadUse
 
 _TURN_S = 0.001
 _RETRY_S = 0.002
-_OTHER_THREADS = 0.02  # their share of the process's time, below which the code counts as using one
+_OTHER_THREADS_SHARE = 0.02  # of the timed thread's time: below it, the code counts as using one thread
 _GO, _DONE = b"g", b"d"
 
 
-def _meet(turns: Turns) -> socket.socket:
-    """If the other never comes, the supervisor ends this worker."""
+def _connect(turns: Turns) -> socket.socket:
+    """Connect to the other side's worker. If that never comes, the supervisor ends this one."""
     end = socket.socket(socket.AF_UNIX)
     if turns.is_first:
         with end:
@@ -28,15 +28,21 @@ def _meet(turns: Turns) -> socket.socket:
     return end
 
 
-class TurnTaking:
-    """It stands where a groups would for the sampler. Neither side does other work until both have their samples."""
+class Interleaver:
+    """The sampler's `Peers` in `ab`: it hands the machine to the other side after each turn.
+
+    Neither side does other work until both have their samples.
+    """
 
     def __init__(self, turns: Turns) -> None:
-        self._turns, self._cores = turns, os.sched_getaffinity(0)
-        self._waited_s, self._taken, self._other_is_done = 0.0, 0, False
+        self._turns = turns
+        self._cores = os.sched_getaffinity(0)
+        self._waited_s = 0.0
+        self._turns_taken = 0
+        self._other_is_done = False
 
-    def __enter__(self) -> "TurnTaking":
-        self._other = _meet(self._turns)
+    def __enter__(self) -> "Interleaver":
+        self._other = _connect(self._turns)
         if not self._turns.is_first:
             self._wait()
         self._began_s, self._threads = time.perf_counter(), ThreadUse()
@@ -44,12 +50,12 @@ class TurnTaking:
 
     def __exit__(self, *_: object) -> None:
         with self._other:
-            self._tell(_DONE)
+            self._send(_DONE)
             while not self._other_is_done:
                 self._wait()
         os.sched_setaffinity(0, self._cores)
 
-    def _tell(self, word: bytes) -> None:
+    def _send(self, word: bytes) -> None:
         with contextlib.suppress(OSError):
             self._other.send(word, socket.MSG_NOSIGNAL)
 
@@ -60,23 +66,31 @@ class TurnTaking:
         self._other_is_done = word != _GO
         self._waited_s += time.perf_counter() - began_s
 
-    def _share_the_core(self) -> None:
-        """Only code that has kept to this thread, since threads and children would inherit the one core."""
+    def _pin_to_shared_core(self) -> None:
+        """Move to the core that both sides use, if the code has kept to this thread.
+
+        Threads and children would inherit the one core.
+        """
         has_children = any(os.times()[2:4]) or has_living_children()
-        if self._threads.others_took_under(_OTHER_THREADS) and not has_children and self._turns.core in self._cores:
+        if (
+            self._threads.others_took_under(_OTHER_THREADS_SHARE)
+            and not has_children
+            and self._turns.core in self._cores
+        ):
             os.sched_setaffinity(0, {self._turns.core})
 
     def clock(self) -> float:
-        """It stands still during the other's turns."""
+        """Seconds on a clock that stands still during the other side's turns."""
         return time.perf_counter() - self._waited_s
 
     def line_up(self) -> None:
+        """If this turn is used up, let the other side have one."""
         if self._other_is_done or time.perf_counter() - self._began_s < _TURN_S:
             return
-        self._taken += 1
-        if self._taken == 1:
-            self._share_the_core()
-        self._tell(_GO)
+        self._turns_taken += 1
+        if self._turns_taken == 1:
+            self._pin_to_shared_core()
+        self._send(_GO)
         self._wait()
         self._began_s = time.perf_counter()
 

@@ -34,7 +34,10 @@ def gate_source(capability: int) -> KernelSource:
 
 
 class SpinGate:
-    """Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it."""
+    """The Gate of a real GPU: a kernel that spins until the flag reaches its ticket.
+
+    Each closing has a ticket of its own, so the flag is never set back under a kernel that has yet to read it.
+    """
 
     def __init__(self, capability: int, cupy_stream: Callable[[], Any]) -> None:
         self._stream = cupy_stream
@@ -50,12 +53,15 @@ class SpinGate:
         self._holds_all = hasattr(self._driver, "cuCtxWaitEvent") and not self._hold_all()  # from CUDA 12.5 on
 
     def _hold_all(self) -> int:
-        """Gives the driver's status. Work on another stream could otherwise end before the start event."""
+        """Make every stream of the context wait for the gate, and give the driver's status.
+
+        Work on another stream could otherwise end before the start event.
+        """
         self._stream().record(self._passed)
         return int(self._driver.cuCtxWaitEvent(self._context, ctypes.c_void_p(self._passed.ptr)))
 
     def launch(self) -> None:
-        """Outside `closed` the gate is open, so its kernel ends at once."""
+        """Launch the gate's kernel. Outside `closed` the gate is open, so the kernel ends at once."""
         arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
         self._kernel((1,), (1,), arguments, stream=self._stream())
 

@@ -19,16 +19,23 @@ MIN_SAMPLES = 10
 MAX_SAMPLES = 100_000
 TARGET_SAMPLE_US = 200.0  # long against the clock's own cost, short against the gaps between interruptions
 _MAX_BATCH = 2**20
-_MAX_GROWTH = 16
+_MAX_GROWTH = 16  # of the batch, from one warm-up sample to the next
 
 
-class Agreeing(Protocol):
-    def line_up(self) -> None: ...
-    def largest(self, values: list[float]) -> list[float]: ...
+class Peers(Protocol):
+    """What the sampler needs of the other processes: the process groups, or the other side of `ab`."""
+
+    def line_up(self) -> None:
+        """Wait until it is time for the next sample."""
+
+    def largest(self, values: list[float]) -> list[float]:
+        """The maximum of each value over the ranks."""
 
 
 @dataclass(frozen=True)
 class Sampled:
+    """One rank's samples, and why the sampling stopped."""
+
     times_us: list[float]  # this rank's
     batch: int
     stop: str  # count, precision, tick, budget or limit
@@ -36,17 +43,20 @@ class Sampled:
 
 
 class Sampler:
-    """`timer` is None on a rank that only keeps the others company."""
+    """Samples a timer until the median is precise enough or the budget is spent.
 
-    def __init__(self, timer: Timer | None, groups: Agreeing, clock: Callable[[], float] = time.perf_counter) -> None:
+    `timer` is None on a rank that only keeps the others company.
+    """
+
+    def __init__(self, timer: Timer | None, groups: Peers, clock: Callable[[], float] = time.perf_counter) -> None:
         self._timer = timer
         self._groups = groups
         self._clock = clock
-        self._ticking = Clock.HOST
+        self._timer_clock = Clock.HOST
         self._idle_s: deque[float] = deque(maxlen=100)
 
     def _take(self, batch: int, count: int, since: float) -> tuple[list[float], list[float], float]:
-        """This rank's samples, each sample's slowest rank, and the seconds gone by."""
+        """Take `count` samples. Gives this rank's, the slowest rank's of each, and the seconds since `since`."""
         own = []
         for number in range(count):
             left_s = self._clock()
@@ -60,66 +70,78 @@ class Sampler:
     def _agree_on_batch(self, batch: int | None, default: int | None) -> tuple[int, int]:
         """The batch to begin with, and the largest to grow to."""
         own_limit = (self._timer.max_batch if self._timer else None) or _MAX_BATCH
-        limit = int(-self._groups.largest([-own_limit])[0])
+        limit = int(-self._groups.largest([-own_limit])[0])  # the smallest of any rank
         if batch is not None:
             return (batch, batch) if limit > 1 else (1, 1)
-        return (min(default, limit),) * 2 if default else (1, limit)
+        if default:
+            return min(default, limit), min(default, limit)
+        return 1, limit
 
     def _warm_up(self, warmup: int | float, batch: int, limit: int) -> int:
-        """Gives the batch, which grows here until a sample is long enough."""
+        """Warm up for some calls or seconds, and give the batch, which grows until a sample is long enough."""
         if isinstance(warmup, int) and warmup:
             self._groups.line_up()
             if self._timer:
                 for _ in range(warmup):
                     self._timer.sample(1)
         duration_s = 0.0 if isinstance(warmup, int) else warmup
-        start, elapsed_s, settled = self._clock(), 0.0, batch == limit
+        start = self._clock()
+        elapsed_s = 0.0
+        settled = batch == limit
         while elapsed_s < duration_s or not settled:
             _, (time_us,), elapsed_s = self._take(batch, 1, start)
             wanted = 2 ** max(0, math.ceil(math.log2(TARGET_SAMPLE_US / max(time_us, 1e-6))))
             grown = max(batch, min(wanted, batch * _MAX_GROWTH, limit))
-            batch, settled = grown, grown == batch
+            settled = grown == batch
+            batch = grown
         return batch
 
     def run(
         self, measure: Measure, batch: int | None, default_batch: int | None = None, full_budget_s: float | None = None
     ) -> Sampled:
-        """`full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks."""
-        self._ticking = Clock(int(self._groups.largest([self._timer.clock if self._timer else Clock.HOST])[0]))
+        """Warm up, and take samples until there is a reason to stop.
+
+        `full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks.
+        """
+        own_clock = self._timer.clock if self._timer else Clock.HOST
+        self._timer_clock = Clock(int(self._groups.largest([own_clock])[0]))
         batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
         start = self._clock()
         own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
         while True:
             if full_budget_s and measure.budget_s <= elapsed_s and self._needs_longer(slowest, batch, elapsed_s):
-                measure, full_budget_s = measure.model_copy(update={"budget_s": full_budget_s}), None
-            if stop := self._stop(measure, slowest, batch, elapsed_s):
+                measure = measure.model_copy(update={"budget_s": full_budget_s})
+                full_budget_s = None
+            if stop := self._stop_reason(measure, slowest, batch, elapsed_s):
                 break
             affordable = math.ceil((measure.budget_s - elapsed_s) * len(own) / max(elapsed_s, 1e-9))
-            more, more_slowest, elapsed_s = self._take(
-                batch, min(affordable, len(own) // 2, MAX_SAMPLES - len(own)), start
-            )
+            count = min(affordable, len(own) // 2, MAX_SAMPLES - len(own))
+            more, more_slowest, elapsed_s = self._take(batch, count, start)
             own += more
             slowest += more_slowest
-        return Sampled(own, batch, stop, statistics.median(self._idle_s or [0.0]) * 1e6 / batch)
+        idle_us = statistics.median(self._idle_s or [0.0]) * 1e6 / batch
+        return Sampled(own, batch, stop, idle_us)
 
     def _is_settling(self, elapsed_s: float) -> bool:
-        return self._groups.largest([float(self._timer is not None and self._timer.settling(elapsed_s))])[0] > 0
+        settling_here = self._timer is not None and self._timer.settling(elapsed_s)
+        return self._groups.largest([float(settling_here)])[0] > 0
 
     def _needs_longer(self, samples: list[float], batch: int, elapsed_s: float) -> bool:
-        ticks = find_ticks(samples, batch, self._ticking) if self._ticking is not Clock.HOST else None
+        """Whether the device has yet to settle, or the timer's ticks are still coarse against the median."""
+        ticks = find_ticks(samples, batch, self._timer_clock) if self._timer_clock is not Clock.HOST else None
         return self._is_settling(elapsed_s) or bool(ticks and ticks.resolution_us() > COARSE * ticks.median_us())
 
-    def _moving(self, measure: Measure, samples: list[float], elapsed_s: float) -> bool:
-        """A trend counts if it would outgrow the precision within the budget."""
+    def _is_drifting(self, measure: Measure, samples: list[float], elapsed_s: float) -> bool:
+        """Whether the times still move. A trend counts if it would outgrow the precision within the budget."""
         trend = abs(drift(samples)) * max(1.0, measure.budget_s / max(elapsed_s, 1e-9))
         return self._is_settling(elapsed_s) or trend > measure.precision
 
-    def _stop(self, measure: Measure, samples: list[float], batch: int, elapsed_s: float) -> str | None:
+    def _stop_reason(self, measure: Measure, samples: list[float], batch: int, elapsed_s: float) -> str | None:
         if measure.samples is not None:
             return "count"
-        ticks = find_ticks(samples, batch, self._ticking)
+        ticks = find_ticks(samples, batch, self._timer_clock)
         precision = ticks.precision() if ticks else median_precision(samples)
-        if precision <= measure.precision and not self._moving(measure, samples, elapsed_s):
+        if precision <= measure.precision and not self._is_drifting(measure, samples, elapsed_s):
             return "tick" if ticks and ticks.resolution_us() > measure.precision * ticks.median_us() else "precision"
         if elapsed_s >= measure.budget_s:
             return "budget"
