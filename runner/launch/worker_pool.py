@@ -34,7 +34,7 @@ from runner.results.writer import RunWriter, file_stem, keep_provisional
 from runner.trees import Tree
 
 
-class Ledger:
+class SourceTracker:
     def __init__(self, writer: RunWriter, first_seen: dict[str, str]) -> None:
         """`first_seen` has the hashes of files, and is shared by all the jobs of a command."""
         self._writer, self._first_seen = writer, first_seen
@@ -112,7 +112,7 @@ class WorkerPool:
         fleet: Fleet,
         config: Config,
         folder: Path,
-        ledger: Ledger,
+        source_tracker: SourceTracker,
         sharing: int = 1,
         tree: Tree | None = None,
     ) -> None:
@@ -120,7 +120,7 @@ class WorkerPool:
         self._config = config
         self._folder = folder
         self._tree = tree
-        self._ledger = ledger
+        self._source_tracker = source_tracker
         self._sharing = sharing  # how many lanes run on this host at the same time
         self._group: Group | None = None
         self._key: object = None
@@ -269,7 +269,7 @@ class WorkerPool:
             cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
             outcome.warnings.append(warning("counters_left_out", why=cause))
         loaded = outcome.loaded
-        if changed := self._ledger.admit(benchmark, outcome.loaded):
+        if changed := self._source_tracker.admit(benchmark, outcome.loaded):
             reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
             outcome = Outcome(fault=Fault("error", reason, []))
         if profile.mode in REPORTING_TOOLS and self._group:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from runner.config.job import Job
 from runner.errors import KernrigError
 from runner.launch.outcome import new_result
-from runner.launch.worker_pool import Ledger, MeasuredCase, WorkerPool
+from runner.launch.worker_pool import MeasuredCase, SourceTracker, WorkerPool
 from runner.plan.case import Case
 from runner.plan.placement import UnitPair
 from runner.protocol import Turns
@@ -111,7 +111,7 @@ class Scheduler:
         self._session = session
         self._config = job.config
         self._cases = cases
-        self._ledger = Ledger(writer, session.file_hashes)
+        self._source_tracker = SourceTracker(writer, session.file_hashes)
         self._baselines = Baselines(writer.snapshot().results)
         self._cases_in_series = Counter(case.series for case in cases)
         self._timeouts_in_a_row: Counter[object] = Counter()  # or crashes, by series
@@ -134,7 +134,9 @@ class Scheduler:
 
     def new_pool(self, sharing: int = 1) -> WorkerPool:
         """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores."""
-        return WorkerPool(self._session.fleet, self._config, self.writer.path, self._ledger, sharing, self.job.tree)
+        return WorkerPool(
+            self._session.fleet, self._config, self.writer.path, self._source_tracker, sharing, self.job.tree
+        )
 
     def measure(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase:
         """Measure one case. Any thread may call this."""
@@ -153,7 +155,7 @@ class Scheduler:
             "series_length": self._cases_in_series[attempt.case.series] * rounds,
             "replaces_host": earlier.host if earlier and earlier.host != attempt.case.host else None,
         }
-        self._ledger.store()
+        self._source_tracker.store()
         return self.writer.append(measured.result.model_copy(update=fields), measured.samples)
 
     def run(self, attempts: Sequence[Attempt]) -> None:
