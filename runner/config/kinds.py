@@ -25,6 +25,15 @@ def installed_kinds() -> dict[str, str]:
     return BUILT_IN_KINDS | {name: place for name, place in outside.items() if name not in BUILT_IN_KINDS}
 
 
+def load_failure(name: str, place: str, error: Exception) -> BadValue:
+    """The error for a half of a kind that cannot be loaded. `place` is its `module:name`."""
+    message = f"the kind '{name}' cannot be loaded from {place}: {type(error).__name__}: {error}"
+    module = error.name if isinstance(error, ImportError) else None
+    if module and module.startswith("runner.") and module != "runner.plugin":
+        message += ". It imports an inner module of kernrig, and those have moved. Import only from runner.plugin"
+    return BadValue(message)
+
+
 @cache
 def _load(name: str) -> Any:
     place = BUILT_IN_KINDS.get(name) or installed_kinds().get(name)
@@ -35,7 +44,7 @@ def _load(name: str) -> Any:
         if not isinstance(kind.spec, type) or not isinstance(kind.builder, str):
             raise TypeError("`spec` must be a class, and `builder` the name of a function")
     except Exception as error:
-        raise BadValue(f"the kind '{name}' cannot be loaded from {place}: {type(error).__name__}: {error}") from error
+        raise load_failure(name, place, error) from error
     return kind
 
 

@@ -4,7 +4,6 @@ Telling a case that does not compile, or does not fit its device, from one that 
 """
 
 import os
-import pkgutil
 import statistics
 import sys
 import time
@@ -18,7 +17,7 @@ from runner.config.benchmark import TensorBenchmark, parse_benchmark
 from runner.config.schema import Profile
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, Skip, Unfit
-from runner.plan.kind import kind_of, runs_user_code
+from runner.plan.kind import runs_user_code
 from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.measurement import Measurement, Observation
@@ -34,7 +33,7 @@ from runner.worker.importer import process_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.process_state import busy_thread
 from runner.worker.timing.measurement import CaseTiming
-from runner.worker.workload import Workload
+from runner.worker.workload import Workload, build_workload
 
 
 def _why_unfit(error: BaseException) -> str | None:
@@ -164,14 +163,13 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
     context = Context(benchmark, names, task.seed, device, groups, profile.active, task.brief, deadline_s, task.hosts)
     groups.begin_case(benchmark.timeout.case_s)
     device.begin_case(benchmark.measure.timer)
-    kind = kind_of(benchmark)
     if runs_user_code(benchmark):
         context.reseed()
         process_code().take_from(task.tree)
         process_code().state.begin()
     try:
         with context.exits:
-            observation = yield from _passes(task, pkgutil.resolve_name(kind.builder)(context), context, profile)
+            observation = yield from _passes(task, build_workload(context), context, profile)
     except Exception as error:
         if getattr(benchmark, "on_invalid", None) == "skip" and (reason := _why_unfit(error)):
             raise Skip(reason) from error

@@ -1,10 +1,13 @@
 """What a kind of benchmark supplies for one case. Deadlines, checks, sampling and profiling are the same for all."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from runner.config.kinds import load_failure
+from runner.plan.kind import kind_of
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning
 from runner.worker.context import Context
@@ -91,6 +94,17 @@ class Workload:
     def warnings(self) -> list[CaseWarning]:
         """Warnings about the code. They are read after the timing."""
         return []
+
+
+def build_workload(context: Context[Any]) -> Workload:
+    """Make the workload of a case, with the builder that its kind names."""
+    place = kind_of(context.benchmark).builder
+    try:
+        builder = pkgutil.resolve_name(place)
+    except ImportError as error:
+        raise load_failure(context.benchmark.kind, place, error) from error
+    workload: Workload = builder(context)
+    return workload
 
 
 def in_sequence(*steps: Callable[[], object] | None) -> Callable[[], None]:

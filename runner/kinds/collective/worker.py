@@ -1,7 +1,6 @@
 """The workload of the `collective` kind: torch.distributed's operations, sized as nccl-tests sizes them."""
 
 import math
-import pkgutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,14 +15,13 @@ from runner.collectives import OPS
 from runner.kinds.collective.calls import Operation, Pattern, fill, first_mismatch
 from runner.kinds.collective.kind import companion_names, describe_collectives
 from runner.kinds.collective.spec import CollectiveBenchmark
-from runner.plan.kind import kind_of
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, size_warnings
 from runner.worker.caller import call_once
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.distributed import ProcessGroups
-from runner.worker.workload import Workload
+from runner.worker.workload import Workload, build_workload
 
 _BACK_TO_BACK = 20  # nccl-tests' iterations
 _IN_PARTS = "it waits for an asynchronous operation in each call"
@@ -56,7 +54,7 @@ def _build_companion(context: Context[CollectiveBenchmark]) -> Workload | None:
         profiling=context.profiling,
         exits=context.exits,
     )
-    workload: Workload = pkgutil.resolve_name(kind_of(benchmark).builder)(own_context)
+    workload = build_workload(own_context)
     if not context.profiling:  # compiling must not count against timeout.op
         call_once(workload.timed, own_context)
     return workload

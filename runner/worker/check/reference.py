@@ -5,7 +5,6 @@ The tensors, arrays and numbers that a result is made of.
 
 import contextlib
 import inspect
-import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,6 @@ from runner.config.benchmark import Benchmark
 from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue
-from runner.plan.kind import kind_of
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
 from runner.worker.caller import finish
@@ -30,7 +28,7 @@ from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, offered_names, weights_of
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, can_scale
 from runner.worker.inputs.views import hand_over, is_dense, opened, shares_memory
-from runner.worker.workload import Workload
+from runner.worker.workload import Workload, build_workload
 
 _MOST_PARTS = 1000  # of a result that is a long list of numbers
 
@@ -172,9 +170,14 @@ class Reference:
         settings = {name: getattr(context.benchmark, name) for name in Settings.model_fields}
         spec = variant.model_copy(update={**settings, "reset": []})
         own_context = replace(context, benchmark=spec, names=_names_for(variant, context), is_reference=True)
-        build = pkgutil.resolve_name(kind_of(variant).builder)
-        workload: Workload = build(own_context)
-        self._weights_for = lambda other: build(replace(own_context, seed=other.seed)).inputs.tensors
+        workload = build_workload(own_context)
+
+        def weights_for(other: Context[Any]) -> Tensors:
+            inputs = build_workload(replace(own_context, seed=other.seed)).inputs
+            assert inputs is not None
+            return inputs.tensors
+
+        self._weights_for = weights_for
         if (theirs := workload.inputs) is None:
             raise BadValue(f"the variant {context.benchmark.check.variant} gives no answer to compare")
         names, shared = [name for name in theirs.tensors if not name.startswith(WEIGHTS_PREFIX)], list(self._tensors)
