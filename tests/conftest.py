@@ -1,7 +1,8 @@
 """Fixtures for driving the installed command as a user would."""
 
-import contextlib
+import compileall
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import warm
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
@@ -37,11 +40,29 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     from tests.support.gpu_record import GpuRecord
 
+    # Under PYTHONDONTWRITEBYTECODE every process that a test starts would compile the package anew.
+    compileall.compile_dir(config.rootpath / "runner", quiet=2)
     path, is_mock = config.getoption("--gpu-record"), config.getoption("--mock-gpu")
     if path or not is_mock:
         config.pluginmanager.register(
             GpuRecord(path or config.rootpath / "outputs/gpu-tests.json", is_mock), "gpu-record"
         )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # the imports make millions of objects that stay, and that no later collection need walk
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # threads that spin for a core which other tests hold are several times slower
+
+
+def pytest_sessionfinish():
+    warm.hosts.close()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -91,20 +112,30 @@ def gpus(request, tmp_path_factory):
 
 
 class Kernrig:
-    """The command, run in an empty folder."""
+    """The command, run in an empty folder.
 
-    def __init__(self, folder):
+    It runs warm: `main` is called in this process, and the workers come from the session's host. It runs cold, as a
+    process of its own, from `start`, in a test that is marked `cold`, with variables in `env`, and on a real GPU.
+    """
+
+    def __init__(self, folder, cold=False):
         self.folder = folder
+        self._cold = cold
+
+    def _is_cold(self, env):
+        has_real_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and "MOCK_GPU_BUILT" not in os.environ
+        # An import may read any variable, but the mock GPU reads its own in the worker.
+        return self._cold or has_real_gpu or any(not name.startswith("MOCK_GPU_") for name in env)
 
     def __call__(self, *arguments, code=0, env=None, timeout=240):
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env={**os.environ, "COLUMNS": "80", **(env or {})},
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+        words = list(map(str, arguments))
+        environment = {**os.environ, "COLUMNS": "80", **(env or {})}
+        if self._is_cold(env or {}):
+            done = subprocess.run(
+                [*COMMAND, *words], cwd=self.folder, env=environment, capture_output=True, text=True, timeout=timeout
+            )
+        else:
+            done = warm.run_warm(words, self.folder, environment)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
@@ -138,26 +169,17 @@ class Kernrig:
 
 
 @pytest.fixture
-def kernrig(tmp_path):
-    return Kernrig(tmp_path)
-
-
-@pytest.fixture(scope="session")
-def warm_host():
-    from runner.launch.host import LocalHost
-
-    with contextlib.closing(LocalHost()) as host:
-        yield host
+def kernrig(request, tmp_path):
+    return Kernrig(tmp_path, cold=request.node.get_closest_marker("cold") is not None)
 
 
 @pytest.fixture
-def measure(kernrig, warm_host, monkeypatch):
-    """`runner.run`, briefly and without MLflow. Tests share one warm server, which saves an import of torch each."""
+def measure(kernrig, monkeypatch):
+    """`runner.run`, briefly and without MLflow. The whole test has the warm host, also where it calls `runner.api`."""
     import runner
 
     monkeypatch.chdir(kernrig.folder)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("runner.runs.hosts.local_host", lambda _=(): contextlib.nullcontext(warm_host))
 
     def run(*arguments, code=0, quick=True):
         given = {str(argument).partition("=")[0] for argument in arguments}
@@ -166,4 +188,5 @@ def measure(kernrig, warm_host, monkeypatch):
         assert finished.exit_code == code, [(result.case, result.status, result.reason) for result in finished.results]
         return finished
 
-    return run
+    with warm.warm_host():
+        yield run

@@ -179,15 +179,6 @@ def breaks_its_graph(x):
     return y * 2
 
 
-@torch.compiler.disable
-def _kept_eager(x):
-    return 2 * x
-
-
-def not_compiled(x):
-    return _kept_eager(x)
-
-
 def counting_calls(x, calls=[0]):  # noqa: B006
     calls[0] += 1
     return x * 2 if str(calls[0]) else x

@@ -1,5 +1,7 @@
 """Backward passes and torch.compile."""
 
+from pathlib import Path
+
 import pytest
 
 X = {"tensors": {"x": {"shape": [1000]}}, "args": ["x"]}
@@ -88,6 +90,7 @@ def test_inductor_compiles_each_case_outside_the_timing(run):
 @pytest.mark.slow
 def test_breaks_recompiles_and_eager_code_are_told_of(run):
     variants = {name: {"call": f"@{name}"} for name in ("breaks_its_graph", "not_compiled", "counting_calls")}
+    variants["not_compiled"]["call"] = f"{Path(__file__).with_name('eager_subject.py')}:not_compiled"
     broken, disabled, counting = run(
         "timeout.case=5m", "measure.samples=12", **X, compile="default", variants=variants
     ).values()
