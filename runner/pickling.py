@@ -1,4 +1,4 @@
-"""A function of the caller's process as a file, from which a worker makes it anew."""
+"""Pickling a function of the caller's process, so that a worker can make it anew."""
 
 import contextlib
 import functools
@@ -26,10 +26,13 @@ def _is_library(path: str | None) -> bool:
 
 
 def _decorated(name: str, options: dict[str, Any], function: Any) -> Any:
+    """Apply the decorator of this name to a function. Stored pickles call this as they are loaded."""
     return pkgutil.resolve_name(name)(**options)(function)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle that also takes Triton kernels and cached functions, and notes the user's source lines."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.sources: dict[str, list[str]] = {}  # Triton compiles from these, and tracebacks show them
@@ -37,37 +40,36 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType) and not _is_library(value.co_filename):
             self.sources[value.co_filename] = linecache.getlines(value.co_filename)
-        if hasattr(type(value), "cache_info") and not _is_library(
-            getattr(sys.modules.get(value.__module__), "__file__", "")
-        ):
-            return _decorated, ("functools.lru_cache", value.cache_parameters(), value.__wrapped__)
+        if hasattr(type(value), "cache_info"):  # which would be pickled by its name
+            path = getattr(sys.modules.get(value.__module__), "__file__", "")
+            if not _is_library(path):
+                return _decorated, ("functools.lru_cache", value.cache_parameters(), value.__wrapped__)
         if triton_internals.is_kernel(value):
             # A kernel holds locks and compiled code. It is decorated again, as the worker's TRITON_INTERPRET says.
             return _decorated, tuple(triton_internals.outermost_decoration(value))
         return super().reducer_override(value)
 
 
-def _own_modules(value: Any) -> list[ModuleType]:
-    """The module that defines it, and any of the user's that a worker could not find by its name."""
-    inner = value.func if isinstance(value, functools.partial) else value
-    found = []
+def _modules_by_value(value: Any) -> list[ModuleType]:
+    """The module that defines a function, and any of the user's that a worker could not find by its name."""
+    function = value.func if isinstance(value, functools.partial) else value
+    defining = getattr(function, "__module__", None)
+    modules = []
     for name, module in list(sys.modules.items()):
-        path = vars(module).get("__file__") if type(module) is ModuleType else None
-        if (
-            name != "__main__"
-            and name.partition(".")[0] != "runner"
-            and not _is_library(path)
-            and str(path).endswith(".py")
-        ):
-            is_lost = not PathFinder.find_spec(name.partition(".")[0])
-            found += (
-                [module] if module.__name__ == name and (is_lost or name == getattr(inner, "__module__", None)) else []
-            )
-    return found
+        package = name.partition(".")[0]
+        if type(module) is not ModuleType or name == "__main__" or package == "runner":
+            continue
+        path = vars(module).get("__file__")
+        if _is_library(path) or not str(path).endswith(".py") or module.__name__ != name:
+            continue
+        if name == defining or not PathFinder.find_spec(package):
+            modules.append(module)
+    return modules
 
 
 @contextlib.contextmanager
 def _by_value(modules: list[ModuleType]) -> Iterator[None]:
+    """Have cloudpickle take these modules by value within the block."""
     added = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
     for module in added:
         cloudpickle.register_pickle_by_value(module)
@@ -79,7 +81,9 @@ def _by_value(modules: list[ModuleType]) -> Iterator[None]:
 
 
 def _packed(value: Any, modules: list[ModuleType]) -> bytes:
-    pickler = _Pickler(body := io.BytesIO())
+    """Two pickles in a row: the search path with the source lines, and then the value."""
+    body = io.BytesIO()
+    pickler = _Pickler(body)
     with _by_value(modules):
         pickler.dump(value)
     search_path = [os.path.abspath(entry) for entry in sys.path]
@@ -87,8 +91,8 @@ def _packed(value: Any, modules: list[ModuleType]) -> bytes:
 
 
 def pack(value: Any) -> bytes:
-    """It goes as it is now, with the variables that it uses. If those cannot be pickled, it goes by its name."""
-    modules = _own_modules(value)
+    """Pickle a function by value, with the globals that it uses. If those cannot be pickled, it goes by its name."""
+    modules = _modules_by_value(value)
     try:
         return _packed(value, modules)
     except Exception as error:
@@ -100,6 +104,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(path: Path) -> Any:
+    """Load what `pack` has made, after restoring the caller's search path and source lines."""
     with path.open("rb") as file:
         search_path, sources = pickle.load(file)
         sys.path += [entry for entry in search_path if entry not in sys.path]

@@ -1,4 +1,8 @@
-"""The JSON messages between a supervisor and its workers, one to a line."""
+"""The JSON messages between a supervisor and its workers, and the records that they carry.
+
+A worker is sent Probe or Compile, or else Join, Connect and a Task for each case. It answers a Task with Measured and
+then Done, and anything with Failed.
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,8 +17,12 @@ from runner.results.records import Record
 from runner.trees import Tree
 from runner.units import AxisValue
 
+SCRATCH_VARIABLE = "KERNRIG_SCRATCH"  # a folder of the worker's own; what it leaves there is kept with the run
+
 
 class GpuInfo(Record):
+    """One GPU, as a probe finds it."""
+
     index: int  # among its host's
     own_index: int | None = None  # among those that its process sees, where processes have shared a host's out
     name: str
@@ -112,6 +120,8 @@ class Limits(Record):
 
 
 class Signature(Record):
+    """What compiling a source has shown of its entry, or why it could not be compiled."""
+
     compiler: str | None = None
     capability: int = 0  # of the GPU that it was built for, whatever architecture the options name
     parameters: tuple[CType, ...] = ()
@@ -134,11 +144,13 @@ class Secrets(Record):
 
 
 class Probe(Record):
+    """Describe the machine. Answered by Machine."""
+
     type: Literal["probe"] = "probe"
 
 
 class Compile(Record):
-    """Answered by a Compiled for each source as it is ready, and then by Done."""
+    """Build these sources. Answered by a Compiled for each as it is ready, and then by Done."""
 
     type: Literal["compile"] = "compile"
     sources: list[Annotated[Source, Field(discriminator="type")]]
@@ -146,6 +158,8 @@ class Compile(Record):
 
 
 class Compiled(Record):
+    """The signature of the source at this index of a Compile."""
+
     type: Literal["compiled"] = "compiled"
     index: int
     signature: Signature
@@ -193,17 +207,19 @@ class Join(Place):
 
 
 class Connect(Record):
-    """Every rank is up, so the rendezvous will not have to wait for a slow one."""
+    """Make the process group. Every rank is up by now, so the rendezvous will not have to wait for a slow one."""
 
     type: Literal["connect"] = "connect"
 
 
 class Ready(Record):
+    """The answer to Join and to Connect."""
+
     type: Literal["ready"] = "ready"
 
 
 class Turns(Record):
-    """Two workers of `ab` take their samples in turn, on one host."""
+    """How two workers of `ab`, on one host, take their samples in turn."""
 
     address: str
     is_first: bool
@@ -223,6 +239,8 @@ class Pass(Record):
 
 
 class Task(Pass):
+    """Run one pass of a case. Answered by Measured if it is timed, and then by Done."""
+
     type: Literal["task"] = "task"
     name: CaseName | None = Field(default=None, exclude=True)  # what another host is sent in its place
     benchmark: dict[str, Any]  # a dumped Benchmark: the variant's, with its settings
@@ -234,15 +252,19 @@ class Task(Pass):
 
 
 class Ping(Record):
+    """Say at once how far you have come. Answered by a Beat."""
+
     type: Literal["ping"] = "ping"
 
 
 class Quit(Record):
+    """Exit normally, so that a profiler writes its report."""
+
     type: Literal["quit"] = "quit"
 
 
 class Beat(Record):
-    """How far a rank has come, from its side thread."""
+    """A heartbeat from a rank's side thread, which says how far the rank has come."""
 
     type: Literal["beat"] = "beat"
     progress: tuple[int, int]  # meetings entered, then operations entered since the last meeting
@@ -268,6 +290,8 @@ class Measured(Record):
 
 
 class Done(Record):
+    """The end of a Task or a Compile, with any counters and trace."""
+
     type: Literal["done"] = "done"
     observation: Observation = Field(default_factory=Observation)
     left_state: bool = False  # the next case in this process might notice this one
@@ -281,6 +305,8 @@ class Missing(Record):
 
 
 class Failed(Record):
+    """The exception that ended an order. The worker stays, so that the other ranks keep their connections."""
+
     type: Literal["failed"] = "failed"
     cause: Literal["raised", "skip", "timeout", "peer"]  # its own doing, or else how its wait for the others ended
     summary: str
@@ -309,8 +335,6 @@ Message = Annotated[
     Field(discriminator="type"),
 ]
 
-SCRATCH_VARIABLE = "KERNRIG_SCRATCH"  # a folder of the worker's own; what it leaves there is kept with the run
-
 
 @cache
 def _adapter() -> TypeAdapter[Message]:
@@ -318,6 +342,7 @@ def _adapter() -> TypeAdapter[Message]:
 
 
 def encode(message: Message) -> bytes:
+    """Frame a message for the worker's socket."""
     return frame(message.model_dump_json().encode())
 
 

@@ -1,12 +1,9 @@
-"""From what a case's ranks said, or how they failed, to its Result.
-
-One case's logs, traces and profiler reports, put in the run's folder.
-"""
+"""A case's outcome, which is what its ranks measured, left behind or failed with, and the Result that is made of it."""
 
 import contextlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -34,6 +31,8 @@ from runner.stats.summary import DevicePeaks, Waiting, summarise, summarise_grou
 
 
 class CaseFiles:
+    """Puts one case's logs, traces and profiler reports in the run's folder, and lists them by their paths there."""
+
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder = folder
         self.stem = stem
@@ -44,6 +43,7 @@ class CaseFiles:
         append_log(self.folder / self.logs.setdefault(rank, f"logs/{self.stem}.rank{rank}.log"), text)
 
     def keep(self, rank: int, path: Path) -> None:
+        """Move a file that a rank has left into the run's folder."""
         name = f"traces/{self.stem}.rank{rank}.{path.name}"
         with writing(self.folder / name):
             (self.folder / name).parent.mkdir(exist_ok=True)
@@ -53,12 +53,15 @@ class CaseFiles:
         self.kept.append((rank, name))
 
     def has_report(self, rank: int) -> bool:
-        reports = (name for owner, name in self.kept if owner == rank and f".rank{rank}.{REPORT_STEM}" in name)
-        return any(
-            (self.folder / name).stat().st_size for name in reports if name.endswith(("rep", f"rep{ELSEWHERE_SUFFIX}"))
-        )
+        """Whether a profiler has left a report for this rank that is not empty, or a note of where it is."""
+        for owner, name in self.kept:
+            is_report = f".rank{rank}.{REPORT_STEM}" in name and name.endswith(("rep", f"rep{ELSEWHERE_SUFFIX}"))
+            if owner == rank and is_report and (self.folder / name).stat().st_size:
+                return True
+        return False
 
     def keep_windows(self, windows: list[Metrics]) -> None:
+        """Write a soak's windows so far."""
         name = f"logs/{self.stem}.windows.json"
         write_atomically(self.folder / name, json.dumps(windows))
         if (0, name) not in self.kept:
@@ -70,26 +73,31 @@ class CaseFiles:
 
     @property
     def others(self) -> list[str]:
+        """All files but the traces, the logs first."""
         logs = [self.logs[rank] for rank in sorted(self.logs)]
         return [*logs, *(name for _, name in sorted(self.kept) if not name.endswith(".trace.json"))]
 
 
 @dataclass
 class Outcome:
+    """What came of a case's passes, before any statistics."""
+
     measurements: list[Measurement] = field(default_factory=list)  # one per rank, or none
     observations: list[Observation] = field(default_factory=list)
     fault: Fault | None = None
     warnings: list[CaseWarning] = field(default_factory=list)
-    cupti: bool = False
+    cupti: bool = False  # it was attached, for counters or a trace
     loaded: list[LoadedCode] = field(default_factory=list)
     left_state: bool = False
 
     @property
     def wrong(self) -> list[int]:
+        """The ranks whose answer was wrong."""
         return [rank for rank, measurement in enumerate(self.measurements) if measurement.wrong]
 
 
 def new_result(case: Case, round_number: int, profile: Profile, **fields: Any) -> Result:
+    """Make a Result with the fields that the case itself decides, and the given ones."""
     method: Method = fields.pop("method", Method()) | {"profile": profile.mode}
     method.setdefault("cupti", False)
     if case.pair and (pairing := case.benchmark.pairing):
@@ -114,9 +122,11 @@ def new_result(case: Case, round_number: int, profile: Profile, **fields: Any) -
 
 
 def _trace(case: Case, counts: Sequence[TraceCount], files: CaseFiles) -> tuple[Trace, Fault | None]:
+    """Merge the ranks' traces. One that has more or fewer collectives than were called is a fault."""
     merged = f"traces/{files.stem}.merged.json"
     merge_traces([files.folder / name for name in files.traces], case.backend, files.folder / merged)
-    expected, counted = [count.expected for count in counts], [count.counted for count in counts]
+    expected = [count.expected for count in counts]
+    counted = [count.counted for count in counts]
     trace = Trace(
         calls=counts[0].calls,
         expected=expected,
@@ -126,16 +136,16 @@ def _trace(case: Case, counts: Sequence[TraceCount], files: CaseFiles) -> tuple[
         ops=summarise_ops(counts),
         collectives=counts[0].collectives,
     )
-    off = [rank for rank, count in enumerate(counts) if count.expected not in (None, count.counted)]
-    if not off:
+    mismatched = [rank for rank, count in enumerate(counts) if count.expected not in (None, count.counted)]
+    if not mismatched:
         return trace, None
-    reason = (
-        f"the trace of rank {off[0]} has {counted[off[0]]} collective events, but its calls made {expected[off[0]]}"
-    )
-    return trace, Fault("error", reason, off)
+    rank = mismatched[0]
+    reason = f"the trace of rank {rank} has {counted[rank]} collective events, but its calls made {expected[rank]}"
+    return trace, Fault("error", reason, mismatched)
 
 
-def _peaks(case: Case, measurement: Measurement) -> DevicePeaks:
+def _device_peaks(case: Case, measurement: Measurement) -> DevicePeaks:
+    """The peaks that rates are held against: those of the config, or else the published one."""
     dtype, measure = measurement.arithmetic, case.benchmark.measure
     if dtype == "float32" and measurement.method.get("tf32"):
         dtype = "tf32"
@@ -145,29 +155,57 @@ def _peaks(case: Case, measurement: Measurement) -> DevicePeaks:
     return DevicePeaks(published, measure.peak_gb_s, headroom(case.device_name))
 
 
-def _completed(
+def _add_derived_metrics(
     case: Case, names: dict[str, Any], metrics: Metrics, baseline_us: float | None
 ) -> tuple[Metrics, list[CaseWarning]]:
-    """With the speed-up and the user's own."""
+    """Add the speed-up and the user's own metrics. The warnings are of those that could not be computed."""
     benchmark = case.benchmark
     if "time_us" not in metrics:
         return metrics, []
-    if over_us := metrics["time_us"] if case.baseline_case == case.name else baseline_us:
-        metrics = {**metrics, "speedup": over_us / metrics["time_us"]}
-    giving_way = {name for name in names if name in METRICS and METRICS[name].can_be_shadowed}
-    metrics = {name: value for name, value in metrics.items() if name not in giving_way}
+    if case.baseline_case == case.name:
+        baseline_us = metrics["time_us"]
+    if baseline_us:
+        metrics = {**metrics, "speedup": baseline_us / metrics["time_us"]}
+    shadowed = {name for name in names if name in METRICS and METRICS[name].can_be_shadowed}
+    metrics = {name: value for name, value in metrics.items() if name not in shadowed}
     tensors = describe_tensors(benchmark, names) if benchmark.metrics and isinstance(benchmark, TensorBenchmark) else {}
     own, warnings = own_metrics(benchmark.metrics, {**names, **tensors}, metrics)
     return metrics | own, warnings
 
 
-def _required_of(case: Case) -> list[Requirement]:
-    """The first variant need not be faster than itself."""
+def _requirements(case: Case) -> list[Requirement]:
+    """The requirements that apply to a case. The first variant need not be faster than itself."""
     is_baseline = case.baseline is not None and case.axes["variant"] == case.baseline
     return needing_no_baseline(case.benchmark) if is_baseline else case.benchmark.require
 
 
-def conclude(
+def _wrong_fields(case: Case, outcome: Outcome) -> dict[str, Any]:
+    """The fields of the result of a case that gave a wrong answer."""
+    rank = outcome.wrong[0]
+    measurement = outcome.measurements[rank]
+    # A wrong answer shows where it arrives, which for a collective says nothing of who spoiled it.
+    is_independent = kind_of(case.benchmark).waiting(case.names()) is Waiting.NOBODY
+    return {
+        "status": "wrong",
+        "reason": f"rank {rank}: {measurement.wrong}" if len(case.slots) > 1 else measurement.wrong,
+        "culprits": outcome.wrong if is_independent else [],
+        "checked": True,
+        "method": measurement.method,
+    }
+
+
+def _rank_results(case: Case, measurements: Sequence[Measurement], times_us: Mapping[int, float]) -> list[RankResult]:
+    ranks = []
+    for rank, slot in enumerate(case.slots):
+        method = measurements[rank].method if measurements else Method()
+        numa_node = method.get("numa_node") if method.get("numa_local") else None
+        ranks.append(
+            RankResult(rank=rank, host=slot.host, device=slot.device, time_us=times_us.get(rank), numa_node=numa_node)
+        )
+    return ranks
+
+
+def build_result(
     case: Case,
     round_number: int,
     profile: Profile,
@@ -176,49 +214,43 @@ def conclude(
     elapsed_s: float,
     baseline_us: float | None = None,
 ) -> tuple[Result, Samples | None]:
+    """Turn a case's outcome into its result, with the samples if it was timed."""
     fields: dict[str, Any] = {"status": "ok", "elapsed_s": round(elapsed_s, 4)}
-    fault, warnings, samples, rank_times = outcome.fault, outcome.warnings, None, {}
-    kind, names = kind_of(case.benchmark), case.names()
-    waiting = kind.waiting(names)
-    if wrong := outcome.wrong:
-        reason = outcome.measurements[wrong[0]].wrong
-        if len(case.slots) > 1:
-            reason = f"rank {wrong[0]}: {reason}"
-        # A wrong answer shows where it arrives, which for a collective says nothing of who spoiled it.
-        culprits = wrong if waiting is Waiting.NOBODY else []
-        fields |= {"status": "wrong", "reason": reason, "culprits": culprits, "checked": True}
-        fields["method"] = outcome.measurements[wrong[0]].method
-        warnings = [*outcome.measurements[wrong[0]].warnings, *warnings]
+    fault = outcome.fault
+    warnings = outcome.warnings
+    samples = None
+    rank_times_us = {}
+    if outcome.wrong:
+        fields |= _wrong_fields(case, outcome)
+        warnings = [*outcome.measurements[outcome.wrong[0]].warnings, *warnings]
     elif outcome.measurements:
-        peaks = _peaks(case, outcome.measurements[0])
-        summary_of = partial(summarise, waiting=waiting, own_rates=partial(kind.rates, names), peaks=peaks)
+        kind, names = kind_of(case.benchmark), case.names()
+        peaks = _device_peaks(case, outcome.measurements[0])
+        summary_of = partial(summarise, waiting=kind.waiting(names), own_rates=partial(kind.rates, names), peaks=peaks)
         summary, fields["groups"] = summarise_groups(outcome.measurements, summary_of)
-        metrics, samples, rank_times = dict(summary.metrics), summary.samples, summary.rank_times_us
+        samples, rank_times_us = summary.samples, summary.rank_times_us
+        fields["method"] = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
+        fields["checked"] = all(measurement.checked for measurement in outcome.measurements)
+
+        metrics = dict(summary.metrics)
         warnings = [*summary.warnings, *warnings]
         for observation in outcome.observations:
             metrics |= {f"counters.{name}": value for name, value in observation.counters.items()}
             warnings += observation.warnings
-        metrics, lacking = _completed(case, names, metrics, baseline_us)
-        warnings += lacking
+        fields["metrics"], metric_warnings = _add_derived_metrics(case, names, metrics, baseline_us)
+        warnings += metric_warnings
+
         if counts := [observation.trace for observation in outcome.observations if observation.trace]:
             fields["trace"], fault = _trace(case, counts, files)
-        method = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
-        fields |= {"metrics": metrics, "method": method, "checked": all(each.checked for each in outcome.measurements)}
-        required = [] if profile.active else _required_of(case)
-        if required and (unmet := missed(required, names, metrics)):
+        required = [] if profile.active else _requirements(case)
+        if required and (unmet := missed(required, names, fields["metrics"])):
             fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
         fields["error_type"] = fault.error_type
-    methods = (measurement.method for measurement in outcome.measurements)
-    nodes = {rank: method.get("numa_node") for rank, method in enumerate(methods) if method.get("numa_local")}
-    ranks = [
-        RankResult(
-            rank=rank, host=slot.host, device=slot.device, time_us=rank_times.get(rank), numa_node=nodes.get(rank)
-        )
-        for rank, slot in enumerate(case.slots)
-    ]
-    distinct = list(dict.fromkeys(warnings))
-    fields |= {"warnings": [each.text for each in distinct], "warning_codes": [each.code for each in distinct]}
-    result = new_result(case, round_number, profile, ranks=ranks, files=files.others, **fields)
-    return result, samples
+
+    warnings = list(dict.fromkeys(warnings))
+    fields["warnings"] = [warning.text for warning in warnings]
+    fields["warning_codes"] = [warning.code for warning in warnings]
+    fields["ranks"] = _rank_results(case, outcome.measurements, rank_times_us)
+    return new_result(case, round_number, profile, files=files.others, **fields), samples

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.config.schema import Config, Profile
 from runner.errors import ConfigError
-from runner.launch.blame import Fault, RankState, describe_exit, last_words
+from runner.launch.blame import Fault, RankState, describe_exit, last_error_line
 from runner.units import format_duration
 
 REPORT_STEM = "profile"
@@ -90,5 +90,5 @@ def report_fault(
         return Fault("timeout", f"{subject} had not ended after {limit}", [])
     if failed:
         return Fault("error", f"{subject} {describe_exit(state)}", [])
-    cause = state.profiler_error or last_words(state.tail)
+    cause = state.profiler_error or last_error_line(state.tail)
     return Fault("error", f"{subject} wrote no report" + (f": {cause}" if cause else ""), [])

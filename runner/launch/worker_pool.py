@@ -1,6 +1,6 @@
-"""Measuring cases one after another, in a group that lasts as long as it safely can.
+"""Measuring cases one after another, in a group of workers that lasts as long as it safely can.
 
-What code a run has measured. A result of other code than the run began with is no result.
+What those workers load is tracked, since a result of other code than the run began with is no result.
 """
 
 import os
@@ -19,7 +19,7 @@ from runner.launch.blame import Fault
 from runner.launch.fleet import Fleet
 from runner.launch.group import Group
 from runner.launch.orders import Orders
-from runner.launch.outcome import CaseFiles, Outcome, conclude
+from runner.launch.outcome import CaseFiles, Outcome, build_result
 from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.launch.soak import Soak
 from runner.plan.case import Case
@@ -35,9 +35,12 @@ from runner.trees import Tree
 
 
 class SourceTracker:
+    """Records the files and packages that a run's workers load, and notices a file that is edited meanwhile."""
+
     def __init__(self, writer: RunWriter, first_seen: dict[str, str]) -> None:
         """`first_seen` has the hashes of files, and is shared by all the jobs of a command."""
-        self._writer, self._first_seen = writer, first_seen
+        self._writer = writer
+        self._first_seen = first_seen
         self._loaded = dict(writer.info.loaded)
         self._packages = dict(writer.info.environment.get("packages", {}))
         self._compiled: dict[int, list[str]] = {}
@@ -48,18 +51,21 @@ class SourceTracker:
                 first_seen.setdefault(path, digest)
 
     def _is_edited(self, path: str) -> bool:
+        """Whether a file differs from when it was first seen. It is hashed again only if its status has changed."""
         try:
-            found = os.stat(path)
+            status = os.stat(path)
         except OSError:
             return path in self._first_seen
-        stamp = (found.st_ino, found.st_size, found.st_ctime_ns)
-        if self._stamps.get(path) != stamp and self._first_seen.setdefault(path, digest := hash_file(path)) != digest:
-            return True
+        stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
+        if self._stamps.get(path) != stamp:
+            digest = hash_file(path)
+            if self._first_seen.setdefault(path, digest) != digest:
+                return True
         self._stamps[path] = stamp
         return False
 
-    def admit(self, benchmark: Benchmark, reports: Sequence[LoadedCode]) -> list[str]:
-        """Note what a case's workers have loaded. Gives the files that were not as the run began with them."""
+    def record(self, benchmark: Benchmark, reports: Sequence[LoadedCode]) -> list[str]:
+        """Note what a case's workers have loaded, and return the files that were not as the run began with them."""
         with self._lock:
             if id(benchmark) not in self._compiled:  # these are read anew for each case
                 self._compiled[id(benchmark)] = [str(path) for path in files_of(benchmark) if path.suffix != ".py"]
@@ -76,8 +82,10 @@ class SourceTracker:
             return sorted(set(changed))
 
     def store(self) -> None:
+        """Write what has been loaded so far to the run's record."""
         with self._lock:
-            loaded, packages = dict(sorted(self._loaded.items())), dict(sorted(self._packages.items()))
+            loaded = dict(sorted(self._loaded.items()))
+            packages = dict(sorted(self._packages.items()))
         info = self._writer.info
         if (loaded, packages) != (info.loaded, info.environment.get("packages", {})):
             self._writer.update(loaded=loaded, environment={**info.environment, "packages": packages})
@@ -121,10 +129,10 @@ class WorkerPool:
         self._folder = folder
         self._tree = tree
         self._source_tracker = source_tracker
-        self._sharing = sharing  # how many lanes run on this host at the same time
+        self._sharing = sharing  # how many pools run on this host at the same time
         self._group: Group | None = None
         self._key: object = None
-        self._began = 0.0
+        self._began = 0.0  # the present case, without the wait for the last one's workers to end
         self._orders: Orders | None = None
 
     def __enter__(self) -> "WorkerPool":
@@ -150,6 +158,7 @@ class WorkerPool:
         return self._orders
 
     def _cores(self, case: Case) -> list[int | None]:
+        """Each rank's share of its host's cores, or None where OMP_NUM_THREADS decides."""
         if {**os.environ, **case.env}.get("OMP_NUM_THREADS"):
             return [None] * len(case.slots)
         ranks = Counter(slot.host for slot in case.slots)
@@ -157,7 +166,9 @@ class WorkerPool:
         return [max(1, machines[slot.machine].cores // ranks[slot.host] // self._sharing) for slot in case.slots]
 
     def _start(self, case: Case, files: CaseFiles) -> Fault | None:
-        timeout, profile, orders = case.benchmark.timeout, self._config.profile, self._orders_of(case)
+        """Start a group for the case and connect its ranks. Returns the fault, if that fails."""
+        timeout = case.benchmark.timeout
+        orders = self._orders_of(case)
         spans_hosts = len({slot.host for slot in case.slots}) > 1
         startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
         hosts = [self._fleet.hosts[slot.machine] for slot in case.slots]
@@ -175,13 +186,17 @@ class WorkerPool:
         fault = group.ask(joins, timeout.init_s, "timeout.init")
         if fault is None and case.backend:
             fault = group.ask([Connect()] * len(joins), timeout.init_s, "timeout.init")
-        fault = fault and start_fault(profile.mode, group.states, fault)
-        return fault and replace(fault, reason=f"at start-up: {fault.reason}")
+        if fault is None:
+            return None
+        fault = start_fault(self._config.profile.mode, group.states, fault)
+        return replace(fault, reason=f"at start-up: {fault.reason}")
 
-    def _pass(self, case: Case, key: object, files: CaseFiles, turns: Turns | None = None, **how: Any) -> Outcome:
+    def _run_pass(self, case: Case, key: object, files: CaseFiles, turns: Turns | None = None, **how: Any) -> Outcome:
+        """Send the case to the workers once, starting new ones if need be. `how` has fields of Pass."""
         if not self._has_workers(key):
             self.close()
-            self._began, self._key = time.monotonic(), key
+            self._began = time.monotonic()
+            self._key = key
             if fault := self._start(case, files):
                 self._group = None
                 return Outcome(fault=fault)
@@ -205,23 +220,42 @@ class WorkerPool:
         )
 
     def _soak(self, case: Case, key: object, files: CaseFiles, round_number: int) -> Outcome:
-        """Each window is a pass of its own, with its checks and its deadline, in the same processes."""
+        """Run a soak. Each window is a pass of its own, with its checks and its deadline, in the same processes."""
         soak = Soak(case.benchmark)
         while not soak.is_over:
             window = len(soak.windows)
-            soak.add(self._pass(case, key, files, window=window, batch=soak.batch, brief=window > 0))
+            soak.add(self._run_pass(case, key, files, window=window, batch=soak.batch, brief=window > 0))
             if soak.windows:
                 files.keep_windows(soak.windows)
-                so_far = conclude(case, round_number, self._config.profile, soak.cut_short(), files, soak.elapsed_s)
-                keep_provisional(self._folder, so_far[0])
+                so_far, _ = build_result(
+                    case, round_number, self._config.profile, soak.cut_short(), files, soak.elapsed_s
+                )
+                keep_provisional(self._folder, so_far)
         return soak.outcome()
 
+    def _finish_counters(self, case: Case, key: object, files: CaseFiles, outcome: Outcome, were_in_pass: bool) -> None:
+        """Add the counters to an outcome, if the timed pass had none. A failure to count costs only the counters."""
+        fault = None
+        if were_in_pass:
+            if outcome.measurements:  # the timing had been handed over
+                fault, outcome.fault = outcome.fault, None
+        elif not outcome.fault and not outcome.wrong:
+            self.close()  # one process has room for one user of CUPTI
+            counted = self._run_pass(case, key, files, passes=("counters",))
+            outcome.observations += counted.observations
+            fault = counted.fault
+        if fault:
+            outcome.warnings.append(warning("counters_lost", why=fault.reason))
+
     def _collect_reports(self, case: Case, group: Group, outcome: Outcome, files: CaseFiles) -> Outcome:
-        """A profiler writes its report as the worker exits, and the case is worth nothing without it."""
-        lingering, self._group = group.close(), None
+        """End the workers, since a profiler writes its report as they exit. The case fails without its report."""
+        lingering = group.close()
+        self._group = None
         profiled = [rank for rank, measurement in enumerate(outcome.measurements) if measurement.profiled_time_us]
-        lacking = [rank for rank in profiled if not files.has_report(rank)]
-        fault = report_fault(self._config.profile.mode, group.states, lingering, lacking, case.benchmark.timeout.case_s)
+        without_report = [rank for rank in profiled if not files.has_report(rank)]
+        fault = report_fault(
+            self._config.profile.mode, group.states, lingering, without_report, case.benchmark.timeout.case_s
+        )
         return Outcome(fault=fault) if fault and not outcome.fault else outcome
 
     def measure(
@@ -241,47 +275,55 @@ class WorkerPool:
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
         key = _sharing_key(case, round_number)
         has_gpu = any(self._fleet.survey(benchmark)[slot.machine].gpus for slot in case.slots)
-        counting = bool(benchmark.counters) and case.on_gpu and len(case.slots) == 1
+        has_counters = bool(benchmark.counters) and case.on_gpu and len(case.slots) == 1
         # Where there is a GPU, torch.profiler takes CUPTI even for a trace of the CPU.
-        tracing_cupti = (bool(benchmark.trace) and has_gpu) or (benchmark.measure.timer == "cupti" and case.on_gpu)
-        together = counting and not tracing_cupti and not benchmark.trace
-        passes = ("time", *(["counters"] if together else []), *(["trace"] if benchmark.trace else []))
+        traces_with_cupti = bool(benchmark.trace) and has_gpu
+        times_with_cupti = benchmark.measure.timer == "cupti" and case.on_gpu
+        passes = ["time"]
+        if benchmark.trace:
+            passes.append("trace")
+        elif has_counters and not times_with_cupti:
+            passes.append("counters")
 
         self._began = time.monotonic()
         if benchmark.measure.duration_s and not profile.active:
             outcome = self._soak(case, key, files, round_number)
         else:
             brief = batch is not None
-            outcome = self._pass(
-                case, key, files, passes=passes, batch=batch, brief=brief, turns=turns, full_budget_s=full_budget_s
+            outcome = self._run_pass(
+                case,
+                key,
+                files,
+                passes=tuple(passes),
+                batch=batch,
+                brief=brief,
+                turns=turns,
+                full_budget_s=full_budget_s,
             )
-        outcome.cupti = counting or (bool(benchmark.trace) and has_gpu)
-        began, lost = self._began, outcome.fault if together and outcome.measurements else None
-        if counting and not together and not outcome.fault and not outcome.wrong:
-            self.close()  # one process has room for one user of CUPTI
-            counted = self._pass(case, key, files, passes=("counters",))
-            outcome.observations += counted.observations
-            lost = counted.fault
-        if lost:
-            outcome.fault = None
-            outcome.warnings.append(warning("counters_lost", why=lost.reason))
-        if benchmark.counters and not counting:
+        began = self._began
+        outcome.cupti = has_counters or traces_with_cupti
+        if has_counters:
+            self._finish_counters(case, key, files, outcome, were_in_pass="counters" in passes)
+        elif benchmark.counters:
             cause = "ranks cannot replay their kernels in step" if case.on_gpu else "they need a GPU"
             outcome.warnings.append(warning("counters_left_out", why=cause))
+
         loaded = outcome.loaded
-        if changed := self._source_tracker.admit(benchmark, outcome.loaded):
+        if changed := self._source_tracker.record(benchmark, outcome.loaded):
             reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
             outcome = Outcome(fault=Fault("error", reason, []))
         if profile.mode in REPORTING_TOOLS and self._group:
             outcome = self._collect_reports(case, self._group, outcome, files)
         if changed or outcome.left_state or benchmark.measure.isolate:
             self.close()
-        if outcome.wrong or counting or tracing_cupti:
+        if outcome.wrong or has_counters or traces_with_cupti or times_with_cupti:
             self.close()  # CUPTI stays attached and slows what follows
-        result, samples = conclude(case, round_number, profile, outcome, files, time.monotonic() - began, baseline_us)
+        elapsed_s = time.monotonic() - began
+        result, samples = build_result(case, round_number, profile, outcome, files, elapsed_s, baseline_us)
         return MeasuredCase(result, samples, loaded, outcome.fault.missing if outcome.fault else Missing())
 
     def close(self) -> None:
+        """End the workers, and wait for them to be gone."""
         if self._group:
             self._group.close()
         self._group = None
