@@ -1,4 +1,4 @@
-"""What a case is built and measured in."""
+"""The context of a case, which a kind's builder gets and which the check and the timing share."""
 
 import contextlib
 import math
@@ -16,11 +16,13 @@ from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import process_code
 
-_APART = 1_000_003  # more than there are ranks
+_SEED_STRIDE = 1_000_003  # more than there are ranks
 
 
 @dataclass(frozen=True)
 class Context(Generic[Spec]):
+    """One case in one rank: its benchmark, the values of its names, its device and its process groups."""
+
     benchmark: Spec
     names: dict[str, Any]  # axes, `let`, device_type and sm_count
     seed: int
@@ -39,7 +41,7 @@ class Context(Generic[Spec]):
 
     def reseed(self, number: int = 0) -> None:
         """Start the global generators anew, for code that draws values itself. Each `number` gives other values."""
-        seed = self.seed + self.groups.rank + number * _APART
+        seed = self.seed + self.groups.rank + number * _SEED_STRIDE
         torch.default_generator.manual_seed(seed % 2**63)
         np.random.seed(seed % 2**32)
         random.seed(seed)
@@ -51,10 +53,11 @@ class Context(Generic[Spec]):
                     cupy.random.reset_states()
 
     def load(self, reference: str) -> Any:
-        """The function that a key of the benchmark names."""
+        """Import the function that a key of the benchmark names."""
         function = process_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
         self.reseed()  # again, since a module draws at its import only in the first case of a process
         return function
 
     def any_rank(self, condition: object) -> bool:
+        """Whether the condition holds on any rank. Every rank must call this."""
         return bool(self.groups.largest([float(bool(condition))])[0])
