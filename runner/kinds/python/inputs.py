@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from runner.dtypes import parse_dtype
 from runner.expressions import Scope
-from runner.kinds.python.spec import ALL_INPUTS, PythonBenchmark
+from runner.kinds.python.kind import ALL_INPUTS, PythonBenchmark
 from runner.plan.shapes import TensorInfo
 from runner.worker.context import Context
 from runner.worker.importer import process_code

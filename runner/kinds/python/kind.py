@@ -1,15 +1,256 @@
-"""Planning a `python` benchmark."""
+"""Planning a `python` benchmark.
 
-from collections.abc import Mapping
+The keys of a `python` benchmark.
+
+What a Python file shows without being run, so that `plan` can refuse a name that is plainly wrong.
+"""
+
+import ast
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from runner.errors import BadValue
-from runner.expressions import Scope
-from runner.kinds.compiled import check_built, compiler_options, with_headers
-from runner.kinds.python.spec import PythonBenchmark
+from pydantic import Field, PlainValidator
+
+from runner.config.axes import AxisKey
+from runner.config.benchmark import Check, Problems, Uses
+from runner.config.fields import (
+    EXTENSION_SUFFIXES,
+    AutoFlag,
+    AxisValues,
+    Expression,
+    Flag,
+    Function,
+    PathTo,
+    choice,
+    pick,
+    shorthand,
+)
+from runner.config.settings import Model
+from runner.errors import BadValue, shorten, suggest
+from runner.expressions import CONSTANTS, Scope, calls_in, names_in
+from runner.kinds.compiled import CompiledBenchmark, check_built, compiler_options, with_headers
 from runner.plan.kind import Needs, TensorKind
-from runner.protocol import ExtensionSource, Signature
+from runner.protocol import ExtensionSource, Signature, asks_for_rdc
+from runner.units import Scalar
+
+_BINDS_UNSEEN = ("globals", "exec", "setattr", "vars", "__getattr__", "*")
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: bytes) -> ast.Module | None:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):  # the worker will say what is wrong with it
+        return None
+
+
+def _names_bound(tree: ast.Module) -> list[str]:
+    """Anywhere in the file, once for each time. Names that are only read count if they could bind others."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Store) or node.id in _BINDS_UNSEEN):
+            names.append(node.id)
+        elif isinstance(node, ast.alias):
+            names.append((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.append(node.name)
+    return names
+
+
+def mistake_in(reference: str, offered: Collection[str] | None = None) -> str | None:
+    """`offered` has the names that the function may declare, if it takes its arguments by name."""
+    place, _, name = reference.rpartition(":")
+    try:
+        tree = _parsed(Path(place).read_bytes()) if place.endswith(".py") else None
+    except OSError:
+        return None
+    if tree is None or set(bound := _names_bound(tree)).intersection(_BINDS_UNSEEN):
+        return None
+    defined = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    if (first := name.partition(".")[0]) not in bound:
+        return f"{Path(place).name} has no '{first}'. {suggest(first, defined)}"
+    function = defined.get(name)
+    if offered is None or not isinstance(function, ast.FunctionDef) or function.decorator_list or bound.count(name) > 1:
+        return None
+    parameters = function.args
+    required = parameters.args[: len(parameters.args) - len(parameters.defaults)]
+    required += [
+        each for each, default in zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True) if not default
+    ]
+    for each in (each.arg for each in required if each.arg not in offered):
+        return f"{name} asks for '{each}', which is no axis and no name under `let`. {suggest(each, offered)}"
+    return None
+
+
+_BUILD_KEYS = {"source", "options", "libraries"}  # only for a torch extension
+_CALLEES = ("call", "setup", "module")
+ALL_INPUTS = "inputs"  # in expressions and under `reset`: every tensor that the function `inputs` makes
+WEIGHTS = "module"  # likewise, for a module's parameters and buffers
+AUTOGRAD = ("none", "forward", "backward", "full")
+COMPILE = ("eager", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _compile_mode(value: Scalar) -> str:
+    return ("default" if value else "eager") if isinstance(value, bool) else pick(value, COMPILE)
+
+
+def _init(value: Any) -> Any:
+    if not isinstance(value, str | list | dict):
+        raise BadValue(f"expected a function, or a list or mapping of arguments, not {shorten(value)}")
+    names_in(None if isinstance(value, str) else value)  # parses every part
+    return value
+
+
+class InputsKey(Model):
+    call: Function = Field(
+        description="The function that returns the arguments. `inputs: F` is short for `inputs: {call: F}`."
+    )
+    unpack: Flag = Field(
+        default=True,
+        description="Whether a list or mapping that it returns is spread over the parameters. `false` passes it as "
+        "one argument.",
+    )
+
+
+def _extension_in(call: object) -> str | None:
+    place = str(call).rpartition(":")[0]
+    return place if place.endswith(EXTENSION_SUFFIXES) else None
+
+
+class PythonBenchmark(CompiledBenchmark):
+    axis_keys = {
+        "autograd": AxisKey(lambda value: pick(value, AUTOGRAD), words=AUTOGRAD, on_request=True),
+        "compile": AxisKey(_compile_mode, words=COMPILE, on_request=True, tells_variants_apart=True),
+    }
+    alternatives = {"call": ("setup", "module"), "setup": ("call", "module"), "module": ("call", "setup")}
+    extension_keys = {("call",)}
+    has_result = True
+
+    call: Function | None = Field(
+        default=None,
+        description="The function to time: `file.py:name`, `package.module:name` or a dotted name such as "
+        "`torch.matmul`. `op.cu:name` builds a torch extension.",
+    )
+    setup: Function | None = Field(
+        default=None,
+        description="A function that returns the function to time, in place of `call`. It gets the axes and tensors "
+        "that it names as parameters.",
+    )
+    module: Function | None = Field(
+        default=None, description="An `nn.Module` class, or a function that returns a module, in place of `call`."
+    )
+    init: Annotated[Any, PlainValidator(_init), PathTo.FUNCTION] = Field(
+        default=None,
+        description="The arguments of the module's constructor: a list or mapping of expressions, or a function "
+        "that returns them.",
+    )
+    inputs: Annotated[InputsKey | None, shorthand("call", InputsKey | str | None)] = Field(
+        default=None, description="A function that returns the call's arguments, in place of `tensors` and `args`."
+    )
+    kwargs: dict[str, Expression] = Field(
+        default={}, description="The keyword arguments of the call. Each is an expression."
+    )
+    arrays: Annotated[str, choice("torch", "cupy", "numpy")] = Field(
+        default="torch", description="The library whose arrays the code gets: `torch`, `cupy` or `numpy`."
+    )
+    autograd: AxisValues = Field(
+        default=None,
+        description="Which pass is timed: `none` (gradients off), `forward`, `backward` or `full` (both). It makes "
+        "an axis.",
+    )
+    compile: AxisValues = Field(
+        default=None,
+        description="`eager`, or a mode of torch.compile: `default`, `reduce-overhead`, `max-autotune` or "
+        "`max-autotune-no-cudagraphs`. It makes an axis.",
+    )
+    train: AutoFlag = Field(
+        default=None,
+        description="Whether a module is in training mode. With `auto` it is when `autograd` is `forward`, "
+        "`backward` or `full`.",
+    )
+
+    def autograd_in(self, names: Mapping[str, Any]) -> str | None:
+        """The case's value. Without the key, that name is the user's own."""
+        return None if self.autograd is None else names["autograd"]
+
+    def compile_in(self, names: Mapping[str, Any]) -> str | None:
+        """Likewise, and None for eager too."""
+        return None if self.compile is None or names["compile"] == "eager" else names["compile"]
+
+    def is_checked(self, names: Mapping[str, Any]) -> bool:
+        """Once it is compiled, the variant that the others are held against is held against itself in eager mode."""
+        return super().is_checked(names) or bool(self.check and self.check.enabled and self.compile_in(names))
+
+    def open_names(self) -> set[str]:
+        """The arguments from `inputs` are named after the parameters of what is called."""
+        if not self.inputs:
+            return {WEIGHTS} if self.module and WEIGHTS not in self.tensors else set()
+        check = self.check or Check()
+        used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, check.rtol, check.atol])
+        named = {*self.reset, *check.expect, *(name for name in check.ignore if not name.startswith("result"))}
+        own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", "device_type", "sm_count"}
+        return (used | named) - own
+
+    def takes_gradients(self) -> bool:
+        return self.autograd is not None
+
+    @property
+    def extension(self) -> str | None:
+        """The C++ or CUDA file that `call` names."""
+        return _extension_in(self.call)
+
+    @classmethod
+    def not_inherited(cls, variant: Mapping[str, Any], changes_kind: bool) -> set[str]:
+        """Another kind's `source` is no part of an extension, and a plain function has none."""
+        is_plain = any(variant.get(key) for key in _CALLEES) and not _extension_in(variant.get("call"))
+        dropped = super().not_inherited(variant, changes_kind) | (_BUILD_KEYS if changes_kind or is_plain else set())
+        if variant.get("inputs"):
+            return dropped | {"tensors", "args"}
+        return dropped | {"inputs"} if variant.get("tensors") else dropped
+
+    def expressions(self, scalars: list[str]) -> Uses:
+        yield from super().expressions(scalars)
+        everything = [*scalars, *self.tensors, *self.open_names()]
+        yield from ((("kwargs", name), value, everything) for name, value in self.kwargs.items())
+        if not isinstance(self.init, str):
+            yield ("init",), self.init, scalars
+
+    def _misnamed(self) -> Problems:
+        offered = [*self.axis_names, *self.let, "variant", "device_type", "sm_count", "device", "rank", "seed"]
+        found = {
+            "module": self.module and mistake_in(self.module),
+            "init": isinstance(self.init, str) and mistake_in(self.init, offered),
+            "inputs": self.inputs and mistake_in(self.inputs.call, offered),
+        }
+        yield from (((key,), problem) for key, problem in found.items() if problem)
+
+    def problems(self) -> Problems:
+        yield from self.lacks_one_of(*_CALLEES)
+        yield from self._misnamed()
+        for key in (key for key in ("tensors", "args", "setup") if self.inputs and getattr(self, key)):
+            yield (key,), f"`inputs` makes the arguments of `call` or `module`, so there can be no `{key}` beside it"
+        may_have_module = self.module or (self.check and (self.check.reference or self.check.variant))
+        for key in (key for key in ("init", "train") if getattr(self, key) is not None and not may_have_module):
+            yield (key,), f"`{key}` is for a `module`, or for a reference that is one"
+        if self.arrays != "torch" and self.autograd is not None:
+            yield ("autograd",), "autograd needs torch's tensors, so `arrays` must be torch"
+        if self.setup and (self.args or self.kwargs) and not (self.check and self.check.reference):
+            yield ("args",), "`setup` takes what it declares as parameters, so `args` and `kwargs` would be ignored"
+        if not self.extension:
+            for key in sorted(self.model_fields_set & _BUILD_KEYS):
+                yield (key,), f"a python benchmark has no `{key}`, unless `call` names a C++ or CUDA file"
+        elif self.arrays != "torch":
+            yield ("arrays",), "a torch extension takes torch's tensors"
+        elif asks_for_rdc(self.options):
+            yield ("options",), "torch's builder links no relocatable code. Leave out -rdc=true, or use kind: cuda"
+        for key in (key for key in ("args", "kwargs") if calls_in(getattr(self, key), "tensor_map")):
+            yield (
+                (key,),
+                "tensor_map is for the kinds cuda and triton. Pass the tensor, and make the map in the function",
+            )
+        yield from super().problems()
 
 
 def _extension_files(benchmark: PythonBenchmark) -> tuple[str, ...]:

@@ -17,8 +17,7 @@ import torch
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import Scope
 from runner.kinds.python.inputs import MadeInputs
-from runner.kinds.python.kind import extension_source
-from runner.kinds.python.spec import WEIGHTS, PythonBenchmark
+from runner.kinds.python.kind import WEIGHTS, PythonBenchmark, extension_source
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
 from runner.worker import torch_internals
