@@ -46,6 +46,7 @@ _IN_VARIABLE = (
 _JSON_STRING = re.compile(r'"((?:[^"\\\n]|\\.)*+)("(?: *:)?|$)', re.MULTILINE)  # with the colon, if it is a key
 _PIECE_BYTES = 2**18
 _SHELL_WORD = re.compile(r"""\\?"[^"]*"|'[^']*'|[^\s'";&|]+""")
+_HOLDS_VARIABLES = "(?:env|env_set|tags)"  # the keys under which a name tells a secret
 _MIN_SECRET_LENGTH = 8  # shorter values, such as "1" or "true", would match innocent text
 _known: list[str] = []  # the longest first
 
@@ -179,10 +180,10 @@ def redact_argument(argument: str) -> str:
     def hide(match: re.Match[str]) -> str:
         return match[1] + match[2] + REDACTED if is_secret_name(match[1]) else match[0]
 
-    hidden = re.sub(r"((?:env|tags)\.[\w.-]+)(=)(?:(?!\s+[\w./]+=).)*", hide, argument)
-    if re.search(r"\b(?:env|tags)=\{", argument):
+    hidden = re.sub(rf"({_HOLDS_VARIABLES}\.[\w.-]+)(=)(?:(?!\s+[\w./]+=).)*", hide, argument)
+    if re.search(rf"\b{_HOLDS_VARIABLES}=\{{", argument):
         hidden = re.sub(r"([\w.-]+)(:\s*)[^,}]+", hide, hidden)
-    if re.search(r"\b(?:env|tags)[.=]", argument):
+    if re.search(rf"\b{_HOLDS_VARIABLES}[.=]", argument):
         hidden, _ = _hide_named(hidden, _IN_VARIABLE)
     return redact_text(hidden)
 

@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.errors import ConfigError, StorageError
-from runner.redaction import redact_text
+from runner.redaction import redact, redact_text
 from runner.results.folder import (
     LATEST,
     LOCK_FILE,
@@ -112,7 +112,7 @@ def discard(folder: Path) -> None:
 
 
 def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
-    info = SweepInfo(id=folder.name, command=command, paired=paired)
+    info = SweepInfo(id=folder.name, command=redact(command), paired=paired)
     write_atomically(folder / SWEEP_FILE, info.model_dump_json(indent=2) + "\n")
 
 

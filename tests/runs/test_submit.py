@@ -87,3 +87,19 @@ def test_each_variant_gets_its_own_secret_and_hydras_are_not_stored(kernrig):
     kernrig.write("b.yaml", json.dumps({"kind": "python", "call": "f.py:f", "check": False, "variants": variants}))
     assert len(kernrig.quick(*LOCAL, "b.yaml", f"hydra.job.env_set.B_TOKEN={SECRET}")) == 2
     assert [path for path in kernrig.latest.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.cold  # a process remembers the secrets of its earlier commands
+@pytest.mark.parametrize(
+    ("command", "given", "secret"),
+    [
+        (["ab", "n=1", "n=2", "--max-rounds=1"], "hydra.job.env_set.B_TOKEN={}", "pin4711"),
+        (["-m", "n=1"], "+hydra.job.env_set={{B_TOKEN:{}}}", "pin4711"),
+        (["-m", "n=1"], "+bench.b.description={}", SECRET),
+    ],
+)
+def test_a_sweeps_command_line_is_stored_without_secrets(kernrig, command, given, secret):
+    keys = {"kind": "python", "call": "math.sqrt", "axes": {"n": 1}, "args": ["n"], "env": {"A_TOKEN": SECRET}}
+    kernrig.write("b.yaml", json.dumps(keys))
+    kernrig.quick(*command, "b.yaml", given.format(secret))
+    assert [path for path in kernrig.latest.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
