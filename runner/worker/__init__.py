@@ -1,1 +1,1 @@
-"""What runs in a rank. Nothing else imports torch or CuPy."""
+"""What runs in a worker process, which is one rank of a case. Nothing else imports torch or CuPy."""

@@ -1,7 +1,10 @@
 """Calls outside the timing, and what they show of work that a call leaves undone."""
 
+import contextlib
 import inspect
+import os
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,9 +23,17 @@ from runner.results.warnings import CaseWarning, warning
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.distributed import waits
+from runner.worker.process_state import foreign_threads
 
 NEVER_RUNS = "calling a generator or an async function runs none of its code. Wrap it in a plain function, or list()"
 _MAX_ITEMS = 64  # of a long list, only so many are searched for handles
+
+# A thread that is still busy after a call is found by watching it for a moment, after each of a few calls.
+_WATCH_S = 0.002
+_WATCHED_CALLS = 2
+_BUSY_S = 0.0002  # of a core, more than a pool takes to tidy up after a job
+# A thread whose innermost frame is in one of these waits for work.
+_WAITING = ("threading.py", "queue.py", "selectors.py", "futures/thread.py", "multiprocessing/connection.py")
 
 
 def call_once(timed: Timed, context: Context[Any]) -> None:
@@ -131,3 +142,53 @@ class Caller:
 
     def warnings(self) -> list[CaseWarning]:
         return [warning("returns_work", what=self._undone)] if self._undone else []
+
+
+def _cpu_s(thread: threading.Thread) -> float:
+    """The CPU time that a thread has had."""
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/schedstat") as file:
+        return int(file.read().split()[0]) / 1e9
+    return 0.0
+
+
+def _thread_state(thread: threading.Thread) -> str:
+    """What a thread is doing: `waiting`, `job` if it runs an executor's job, or else `running`."""
+    frame = innermost = sys._current_frames().get(thread.ident or 0)
+    while frame is not None:
+        if frame.f_code.co_name == "run" and frame.f_code.co_filename.endswith("futures/thread.py"):
+            return "job"
+        frame = frame.f_back
+    return "waiting" if innermost is None or innermost.f_code.co_filename.endswith(_WAITING) else "running"
+
+
+def _busy_after(call: Callable[[], object]) -> list[str]:
+    """Make a call, and give the names of the threads that are still at work after it."""
+    running = {thread for thread in foreign_threads() if _thread_state(thread) == "running"}  # it may sleep for ever
+    known = set(foreign_threads())
+    call()
+    began = {thread: _cpu_s(thread) for thread in foreign_threads()}
+    os.sched_yield()
+    time.sleep(_WATCH_S)
+
+    def is_busy(thread: threading.Thread) -> bool:
+        if not thread.is_alive():
+            return thread not in known
+        state = _thread_state(thread)
+        woken = state == "job" or (state == "running" and thread not in running)
+        return woken or _cpu_s(thread) - began[thread] > _BUSY_S
+
+    return [thread.name for thread in began if is_busy(thread)]
+
+
+def busy_thread(call: Callable[[], object], any_rank: Callable[[object], bool]) -> str | None:
+    """The name of a Python thread that is still at work after a call has returned, if there is one.
+
+    This makes calls of its own, but only if the code has started a thread.
+    """
+    names: list[str] = []
+    for attempt in range(_WATCHED_CALLS):
+        suspects = names if attempt else foreign_threads()
+        if not any_rank(suspects):
+            return None
+        names = _busy_after(call)
+    return next(iter(names), None)

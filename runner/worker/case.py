@@ -21,15 +21,14 @@ from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
-from runner.worker.caller import Caller
+from runner.worker.caller import Caller, busy_thread
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
 from runner.worker.context import Context
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
-from runner.worker.importer import process_code
+from runner.worker.importer import user_code
 from runner.worker.inputs.memory import is_out_of_memory
-from runner.worker.process_state import busy_thread
 from runner.worker.timing.measurement import CaseTiming
 from runner.worker.workload import Workload, build_workload
 
@@ -76,8 +75,8 @@ def _prepare_process(task: Task, context: Context[Any]) -> None:
     context.device.begin_case(benchmark.measure.timer)
     if runs_user_code(benchmark):
         context.reseed()
-        process_code().take_from(task.tree)
-        process_code().state.begin()
+        user_code().take_from(task.tree)
+        user_code().state.begin()
 
 
 @contextlib.contextmanager
@@ -189,7 +188,7 @@ def _with_loaded_code(measurement: Measurement, task: Task, context: Context[Any
     """Make the message of a measurement, which also says which of the user's files were loaded."""
     if not runs_user_code(context.benchmark):
         return Measured(measurement=measurement)
-    code = process_code()
+    code = user_code()
     if borrowed := sorted(code.origins.borrowed()):
         raise BadValue(f"the code imports {borrowed[0]}, which is not installed for {sys.executable}. Install it there")
     measurement = measurement.model_copy(update={"warnings": [*code.warnings(), *measurement.warnings]})
@@ -227,4 +226,4 @@ def _observe(task: Task, workload: Workload, context: Context[Any], measurement:
 def _has_left_state(benchmark: Benchmark) -> bool:
     """Whether the user's code has changed the process. That is watched only where `measure.isolate` leaves it open."""
     is_watched = runs_user_code(benchmark) and benchmark.measure.isolate is None
-    return is_watched and process_code().state.has_changed()
+    return is_watched and user_code().state.has_changed()

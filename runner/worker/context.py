@@ -14,7 +14,7 @@ import torch
 from runner.plan.kind import Spec
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
-from runner.worker.importer import process_code
+from runner.worker.importer import user_code
 
 _SEED_STRIDE = 1_000_003  # more than there are ranks
 
@@ -54,7 +54,7 @@ class Context(Generic[Spec]):
 
     def load(self, reference: str) -> Any:
         """Import the function that a key of the benchmark names."""
-        function = process_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
+        function = user_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
         self.reseed()  # again, since a module draws at its import only in the first case of a process
         return function
 

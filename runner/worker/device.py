@@ -1,4 +1,4 @@
-"""What sampling needs of a device."""
+"""The interfaces between sampling and a device: the code to time, a Timer, and the Device that makes one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Timed:
 
 @dataclass(frozen=True)
 class TimerReport:
+    """What a Timer tells about its samples, beside their times."""
+
     method: Method  # timer and cache as they really were, and any fallback
     metrics: Metrics = field(default_factory=dict)
     warnings: list[CaseWarning] = field(default_factory=list)
@@ -29,6 +31,8 @@ class TimerReport:
 
 
 class Timer(Protocol):
+    """Takes samples of one piece of code."""
+
     @property
     def max_batch(self) -> int | None:
         """The largest batch that should be chosen automatically: 1 with a cold cache."""
@@ -43,21 +47,23 @@ class Timer(Protocol):
         """Whether it is too early to trust the samples, after taking them for this long."""
 
     def needs_trial(self, samples: int) -> bool:
-        """Whether the last `samples` samples raise a doubt that more calls must settle before the report."""
+        """Whether the last `samples` samples raise a suspicion that more calls must settle before the report."""
 
     def make_trial(self) -> None:
-        """Make such calls, which are no sample. Every rank must, if any needs to."""
+        """Make the calls that `needs_trial` asks for, which are no sample. Every rank must, if any needs to."""
 
     def report(self, samples: int) -> TimerReport:
-        """How the last `samples` samples were taken; earlier ones were warm-up."""
+        """Report how the last `samples` samples were taken; earlier ones were warm-up."""
 
     def close(self) -> None: ...
 
 
 class Device(Protocol):
+    """The CPU or a GPU, on which a case runs."""
+
     @property
     def name(self) -> str:
-        """As torch spells it: cpu or cuda:1."""
+        """The device's name as torch spells it: cpu or cuda:1."""
 
     @property
     def peak_bytes_per_s(self) -> float | None: ...
@@ -68,4 +74,7 @@ class Device(Protocol):
         """Free what the last case held, start counting memory anew, and choose the stream that suits `timer`."""
 
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
-        """`timer`, `cache` and `batch` are the settings of those names; None and "auto" leave the choice here."""
+        """Make a Timer for some code.
+
+        `timer`, `cache` and `batch` are the settings of those names; None and "auto" leave the choice here.
+        """

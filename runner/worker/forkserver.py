@@ -1,4 +1,4 @@
-"""The warm server: it imports torch once, never touches CUDA, and forks a worker for each request on its stdin."""
+"""The fork server: it imports torch once, never touches CUDA, and forks a worker for each request."""
 
 import contextlib
 import ctypes
@@ -22,6 +22,7 @@ from runner.worker.main import run_worker
 
 
 def _preload() -> None:
+    """Import and build all that a worker would otherwise spend its start on."""
     kinds = [load_kind(name) for name in BUILT_IN_KINDS]
     for kind in kinds:
         if not kind.always_needs_gpu:
@@ -40,6 +41,7 @@ def _preload() -> None:
 
 
 def _become_worker(address: str, request: dict[str, Any], server: int, inherited: list[int]) -> NoReturn:
+    """Run a worker in a freshly forked child, without the server's handlers, descriptors and environment."""
     code = 1
     try:
         die_with(server)
@@ -60,32 +62,26 @@ def _become_worker(address: str, request: dict[str, Any], server: int, inherited
         os._exit(code)
 
 
-def serve(address: str, requests: int, replies: int) -> None:
-    _preload()
-    adopt_orphans()
-    signal.signal(signal.SIGTERM, end_all)
-    try:
-        _fork_on_request(address, requests, replies)
-    finally:
-        end_children()
-
-
 def _fork_on_request(address: str, requests: int, replies: int) -> None:
+    """Fork a worker for each request, and reply with its exit code when it ends, until `requests` is closed."""
     wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
-    children: dict[int, int] = {}
+    children: dict[int, int] = {}  # each worker's number, by its pid
     server = os.getpid()
     buffer = FrameBuffer()
     while True:
         readable = select.select([requests, wakeup], [], [])[0]
         if wakeup in readable:
             os.read(wakeup, 4096)
-        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] in children:
-                number = children.pop(ended[0])
+        while children:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            if pid in children:
+                number = children.pop(pid)
                 end_children(spared=children)
-                os.write(replies, frame(b"%d %d" % (number, os.waitstatus_to_exitcode(ended[1]))))
+                os.write(replies, frame(b"%d %d" % (number, os.waitstatus_to_exitcode(status))))
         if requests in readable:
             if not (received := os.read(requests, READ_BYTES)):
                 return
@@ -95,3 +91,14 @@ def _fork_on_request(address: str, requests: int, replies: int) -> None:
                 if pid == 0:
                     _become_worker(address, request, server, [requests, replies, wakeup, wakeup_end])
                 children[pid] = request["number"]
+
+
+def serve(address: str, requests: int, replies: int) -> None:
+    """Run the server. `requests` and `replies` are the descriptors of its pipes to the supervisor."""
+    _preload()
+    adopt_orphans()
+    signal.signal(signal.SIGTERM, end_all)
+    try:
+        _fork_on_request(address, requests, replies)
+    finally:
+        end_children()

@@ -1,6 +1,7 @@
-"""Where the imports of a function look first, and keeping those of two functions apart.
+"""Importing the user's functions that a benchmark names.
 
-Finding the functions that a benchmark names.
+Each function has an import scope: the folders in which its imports look first, and the modules that they gave. So a
+call and its reference can each have a `utils.py`, and a side of `ab` takes its modules from its own checkout.
 """
 
 import ast
@@ -16,7 +17,7 @@ import pkgutil
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder
@@ -33,21 +34,23 @@ from runner.results.warnings import CaseWarning, warning
 from runner.trees import Tree
 from runner.worker.importlib_internals import load_by_content
 from runner.worker.loaded_code import CodeOrigins, file_of, is_users
-from runner.worker.process_state import State
+from runner.worker.process_state import ProcessState
 
-_IMPORTED_LATE = ("triton", "cupy")
+_IMPORTED_LATE = ("triton", "cupy")  # libraries of kernrig's that are not yet in sys.modules
 
 
 @dataclass
 class ImportScope:
+    """Where a function's imports look, and the modules that they have given."""
+
     first: tuple[str, ...]  # folders that win over what is installed
-    last: tuple[str, ...] = ()
+    last: tuple[str, ...] = ()  # folders that serve only what is not installed
     path: list[str] = field(default_factory=list)  # its sys.path, which its code may change
-    parked: dict[str, ModuleType] = field(default_factory=dict)  # its modules, while another home is in use
+    parked: dict[str, ModuleType] = field(default_factory=dict)  # its modules, while another scope is in use
 
 
-class _Shared(importlib.abc.Loader):
-    """A file that both homes import runs once."""
+class _SharedLoader(importlib.abc.Loader):
+    """Gives a module that another scope has loaded, so that a file which both import runs once."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -56,25 +59,28 @@ class _Shared(importlib.abc.Loader):
         sys.modules[module.__name__] = self._module
 
 
-def top_of(name: str) -> str:
+def _top_level(name: str) -> str:
     return name.partition(".")[0]
 
 
-def is_package(spec: ModuleSpec) -> bool:
+def _is_package(spec: ModuleSpec) -> bool:
+    """Whether a spec is of a regular package, with an __init__.py."""
     return spec.origin is not None and spec.submodule_search_locations is not None
 
 
-def _importer() -> dict[str, Any]:
+def _importing_globals() -> dict[str, Any]:
     """The globals of the code that asks for a module."""
     frame = sys._getframe()
-    while frame.f_back and (
-        frame.f_globals is globals() or "importlib" in top_of(frame.f_globals.get("__name__") or "")
-    ):
+    while frame.f_back:
+        package = _top_level(frame.f_globals.get("__name__") or "")
+        if frame.f_globals is not globals() and "importlib" not in package:
+            break
         frame = frame.f_back
     return frame.f_globals
 
 
 def _spec_at(name: str, place: str) -> ModuleSpec | None:
+    """The spec of the module, package or namespace package at a path."""
     if os.path.isfile(place):
         return importlib.util.spec_from_file_location(name, place)
     if os.path.isfile(start := os.path.join(place, "__init__.py")):
@@ -84,36 +90,43 @@ def _spec_at(name: str, place: str) -> ModuleSpec | None:
     return spec
 
 
-def _is_ignored(path: str) -> bool:
-    asked = subprocess.run(["git", "check-ignore", "--quiet", path], cwd=os.path.dirname(path), capture_output=True)
-    return asked.returncode == 0
+def _is_git_ignored(path: str) -> bool:
+    done = subprocess.run(["git", "check-ignore", "--quiet", path], cwd=os.path.dirname(path), capture_output=True)
+    return done.returncode == 0
 
 
-def _came_later(tree: Tree, spec: ModuleSpec) -> bool:
+def _checked_out(tree: Tree | None, paths: Iterable[str]) -> list[str]:
+    """These paths, with those of the working tree mapped into the checkout."""
+    return [(tree and tree.in_checkout(path)) or path for path in paths]
+
+
+def _is_only_in_working_tree(tree: Tree, spec: ModuleSpec) -> bool:
     """Whether a revision's own code asks for a module that only the working tree has, as for an optional backend.
 
     What git ignores is lent even so, since a build has made it.
     """
     if not (spec.origin and spec.has_location and tree.in_checkout(spec.origin)):
         return False
-    asking = _importer().get("__file__")
-    return isinstance(asking, str) and tree.owns(asking) and not _is_ignored(spec.origin)
+    asking = _importing_globals().get("__file__")
+    return isinstance(asking, str) and tree.owns(asking) and not _is_git_ignored(spec.origin)
 
 
-class ImportScopes(importlib.abc.MetaPathFinder):
+class _ScopeFinder(importlib.abc.MetaPathFinder):
+    """The import hook that keeps the scopes, and resolves each import in the active one."""
+
     def __init__(self) -> None:
         self.active = ImportScope((), path=list(sys.path))
         self.tree: Tree | None = None
         self.aliases: dict[str, str] = {}  # names for files and folders whose own name is taken
-        self.libraries = {*map(top_of, sys.modules), *_IMPORTED_LATE} - sys.stdlib_module_names - {"__main__"}
-        self._homes: dict[object, ImportScope] = {}
-        self._found: dict[str, bool] = {}  # the names that were imported here, and whether each is the user's
+        self.libraries = {*map(_top_level, sys.modules), *_IMPORTED_LATE} - sys.stdlib_module_names - {"__main__"}
+        self._scopes: dict[object, ImportScope] = {}
+        self._is_users: dict[str, bool] = {}  # for each top-level name that was imported here
         self._asked: set[str] = set()  # those and the user's submodules, which spares each case a walk of sys.modules
         self._standard = [entry for entry in sys.path if is_standard_library(entry)]
         self._installed = [entry for entry in sys.path if entry not in self._standard]
 
     def take_from(self, tree: Tree) -> None:
-        """Relative paths and child processes lead into the checkout too."""
+        """Import from a revision's checkout from now on. Relative paths and child processes lead into it too."""
         if tree == self.tree:
             return
         self.tree = tree
@@ -122,61 +135,69 @@ class ImportScopes(importlib.abc.MetaPathFinder):
             os.chdir(folder)
         given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         editable = filter(tree.in_checkout, self._installed)
-        folders = (tree.in_checkout(each) or each for each in (*given, *tree.import_roots, *editable))
+        folders = _checked_out(tree, (*given, *tree.import_roots, *editable))
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
 
-    def home(self, first: tuple[str, ...], last: tuple[str, ...]) -> ImportScope:
+    def _hides_a_library(self, folder: str) -> bool:
+        return any(os.path.isfile(f"{folder}/{name}.py") for name in self.libraries)
+
+    def scope_for(self, first: tuple[str, ...], last: tuple[str, ...]) -> ImportScope:
+        """The scope that has these folders, which is made on first use."""
         if tree := self.tree:
-            own = [tree.in_checkout(each) or each for each in (*first, *tree.import_roots)]
+            own = _checked_out(tree, (*first, *tree.import_roots))
             first = tuple(dict.fromkeys(own))
             # The working tree comes last, and so serves only what the revision lacks.
             last = tuple(dict.fromkeys([*last, *filter(None, map(tree.in_working_tree, own))]))
-        if (first, last) not in self._homes:
+        if (first, last) not in self._scopes:
             # Children get this path and no finder, so a torch.py must not come first on it.
-            late = [each for each in first if any(os.path.isfile(f"{each}/{name}.py") for name in self.libraries)]
-            early = [each for each in first if each not in late]
-            installed = [(self.tree and self.tree.in_checkout(each)) or each for each in self._installed]
+            late = [folder for folder in first if self._hides_a_library(folder)]
+            early = [folder for folder in first if folder not in late]
+            installed = _checked_out(self.tree, self._installed)
             path = dict.fromkeys([*self._standard, *early, *installed, *late, *last, *sys.path])
-            self._homes[first, last] = ImportScope(first, last, list(path))
-        return self._homes[first, last]
+            self._scopes[first, last] = ImportScope(first, last, list(path))
+        return self._scopes[first, last]
 
-    def enter(self, home: ImportScope) -> None:
-        if home is (left := self.active):
+    def enter(self, scope: ImportScope) -> None:
+        """Make a scope the active one: swap sys.path, and the user's modules in sys.modules."""
+        left = self.active
+        if scope is left:
             return
-        theirs = {name for name, own in self._found.items() if own or PathFinder.find_spec(name, home.first)}
-        theirs = theirs - self.libraries | set(map(top_of, home.parked))
-        left.parked = {name: sys.modules.pop(name) for name in list(sys.modules) if top_of(name) in theirs}
-        left.path, sys.path[:] = list(sys.path), home.path
-        sys.modules.update(home.parked)
-        self.active, home.parked = home, {}
+        swapped = {name for name, own in self._is_users.items() if own or PathFinder.find_spec(name, scope.first)}
+        swapped = (swapped - self.libraries) | set(map(_top_level, scope.parked))
+        left.parked = {name: sys.modules.pop(name) for name in list(sys.modules) if _top_level(name) in swapped}
+        left.path = list(sys.path)
+        sys.path[:] = scope.path
+        sys.modules.update(scope.parked)
+        scope.parked = {}
+        self.active = scope
 
-    def elsewhere(self, name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-        """What Python would find without the folders of this home."""
+    def find_outside_scope(self, name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
+        """What Python would find without the folders of the active scope."""
         own = (*self.active.first, *self.active.last)
-        searched = (
-            [entry for entry in sys.path if entry not in own or entry in self._installed] if path is None else path
-        )
+        searched = path
+        if path is None:
+            searched = [entry for entry in sys.path if entry not in own or entry in self._installed]
         for finder in sys.meta_path:
             if finder is not self and (spec := finder.find_spec(name, searched if finder is PathFinder else path)):
                 return spec
         return None
 
     def _choose(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """Choose between the user's own module of a name and an installed one. Namespace packages are merged."""
         if path is None:  # what the code itself has put in front stays there
             ours = [*itertools.takewhile(lambda entry: entry not in self._standard, sys.path), *self.active.first]
         else:
             ours = [entry for entry in path if is_users(entry)]
         own = PathFinder.find_spec(name, ours)
-        if own is not None and is_package(own):
+        if own is not None and _is_package(own):
             return own
-        other = self.elsewhere(name, path and [entry for entry in path if entry not in ours])
+        other = self.find_outside_scope(name, path and [entry for entry in path if entry not in ours])
         if other is None:
             return own or PathFinder.find_spec(name, path)
         if path is None:
-            importer = _importer()
-            if top_of(importer.get("__name__") or "") in self.libraries - {"runner"} and not is_users(
-                other.origin or ""
-            ):
+            importer = _importing_globals()
+            library_asks = _top_level(importer.get("__name__") or "") in self.libraries - {"runner"}
+            if library_asks and not is_users(other.origin or ""):
                 self.libraries.add(name)
             # A lone sympy.py is no copy of what torch asks for, and a file does not mean itself.
             if name in self.libraries or (own and own.origin and own.origin == importer.get("__file__")):
@@ -193,29 +214,31 @@ class ImportScopes(importlib.abc.MetaPathFinder):
     def _of_revision(
         self, tree: Tree, name: str, path: Sequence[str] | None, spec: ModuleSpec | None
     ) -> ModuleSpec | None:
-        """However the working tree's module was found, as through an editable install, the revision's replaces it."""
+        """Replace a module of the working tree with the revision's, however it was found, as by an editable install."""
         if spec is None:
             folders = list(filter(None, map(tree.in_working_tree, path or ())))
             return PathFinder.find_spec(name, folders) if folders else None
         if spec.origin is None:
-            places = list(spec.submodule_search_locations or ())
-            spec.submodule_search_locations = [tree.in_checkout(each) or each for each in places]
+            spec.submodule_search_locations = _checked_out(tree, spec.submodule_search_locations or ())
             return spec
-        if not (place := tree.in_checkout(spec.origin) if spec.has_location else None):
+        place = tree.in_checkout(spec.origin) if spec.has_location else None
+        if not place:
             return spec
-        place = os.path.dirname(place) if is_package(spec) else place
+        if _is_package(spec):
+            place = os.path.dirname(place)
         if os.path.isfile(place) or os.path.isfile(os.path.join(place, "__init__.py")):
             return _spec_at(name, place)
         return PathFinder.find_spec(name, [os.path.dirname(place)]) or spec
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if top_of(name) in sys.stdlib_module_names or (path is not None and not self._found.get(top_of(name))):
+        top = _top_level(name)
+        if top in sys.stdlib_module_names or (path is not None and not self._is_users.get(top)):
             return None
         self._asked.add(name)
         spec = _spec_at(name, self.aliases[name]) if name in self.aliases else self._choose(name, path)
         if self.tree:
             spec = self._of_revision(self.tree, name, path, spec)
-            if spec and _came_later(self.tree, spec):
+            if spec and _is_only_in_working_tree(self.tree, spec):
                 if path is None:  # or the next finder would lead to the working tree
                     raise ModuleNotFoundError(f"No module named '{name}' in this revision", name=name)
                 return None
@@ -225,127 +248,145 @@ class ImportScopes(importlib.abc.MetaPathFinder):
             # As a list, or Python would work it out anew from sys.path.
             spec.submodule_search_locations = list(spec.submodule_search_locations)
         if path is None:
-            self._found[name] = self._found.get(name) or any(
-                map(is_users, spec.submodule_search_locations or [spec.origin or ""])
-            )
-        for home in self._homes.values():
-            if spec.origin and file_of(home.parked.get(name)) == spec.origin and target is None:
-                return ModuleSpec(name, _Shared(home.parked[name]), origin=spec.origin)
+            locations = spec.submodule_search_locations or [spec.origin or ""]
+            self._is_users[name] = self._is_users.get(name) or any(map(is_users, locations))
+        for scope in self._scopes.values():
+            if spec.origin and file_of(scope.parked.get(name)) == spec.origin and target is None:
+                return ModuleSpec(name, _SharedLoader(scope.parked[name]), origin=spec.origin)
         return spec
 
     def users_modules(self) -> Iterator[ModuleType]:
-        names = [name for name in tuple(self._asked) if self._found.get(top_of(name))]
-        for modules in (sys.modules, *(home.parked for home in self._homes.values())):
+        """The user's modules that are loaded, in any scope."""
+        names = [name for name in tuple(self._asked) if self._is_users.get(_top_level(name))]
+        for modules in (sys.modules, *(scope.parked for scope in self._scopes.values())):
             for name in names:
-                if (module := modules.get(name)) is not None and (path := file_of(module)) and is_users(path):
+                module = modules.get(name)
+                path = file_of(module)
+                if module is not None and path and is_users(path):
                     yield module
 
 
-class _Place(NamedTuple):
+class _ImportLayout(NamedTuple):
     """How a file is imported."""
 
     top: Path  # the file itself, or the outermost folder of its package
-    inner: tuple[str, ...]
-    first: tuple[str, ...]
+    inner: tuple[str, ...]  # the parts of the module's name below `top`
+    first: tuple[str, ...]  # as in ImportScope
     last: tuple[str, ...]
 
 
 @cache
-def _place_of(file: Path) -> _Place:
+def _layout_of(file: Path) -> _ImportLayout:
+    """Work out how to import a file, from its relative imports and the packages round it."""
     tree = ast.parse(file.read_bytes(), file)
     level = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
     root = file.parents[min(level, len(file.parents)) - 1] if level else file
     while (root.parent / "__init__.py").is_file() and root.parent != root:
         root = root.parent
-    # The files inside a package are named with no thought of what they might hide.
-    is_plain = not (file.parent / "__init__.py").is_file()
-    first = [file.parent] * is_plain + [root.parent] * (root / "__init__.py").is_file()
-    last = tuple(str(each) for each in (file.parent, root.parent) if each not in first)
-    # A file that can do without its package is spared the package's __init__.py.
-    top = root if level else file
-    inner = tuple(part for part in file.with_suffix("").relative_to(root).parts if part != "__init__") if level else ()
-    return _Place(top, inner, tuple(map(str, first)), last)
+    first = []
+    # The files inside a package are named with no thought of what they might hide, so their folder comes last.
+    if not (file.parent / "__init__.py").is_file():
+        first.append(str(file.parent))
+    if (root / "__init__.py").is_file():
+        first.append(str(root.parent))
+    last = tuple(folder for folder in (str(file.parent), str(root.parent)) if folder not in first)
+    if not level:  # with no relative import it can do without its package, and is spared the __init__.py
+        return _ImportLayout(file, (), tuple(first), last)
+    inner = tuple(part for part in file.with_suffix("").relative_to(root).parts if part != "__init__")
+    return _ImportLayout(root, inner, tuple(first), last)
 
 
-class Code:
-    """The user's code in this process."""
+class UserCode:
+    """The user's code in this process: it loads functions, and records their origins and their state."""
 
     def __init__(self) -> None:
-        self.origins, self._homes = CodeOrigins(), ImportScopes()
-        self.state = State(self._homes.users_modules)
+        self.origins = CodeOrigins()
+        self._finder = _ScopeFinder()
+        self.state = ProcessState(self._finder.users_modules)
         self._modules: dict[Path, Any] = {}
         self._resolved: set[str] = set()
         self._shadowed: dict[int, list[CaseWarning]] = {}
 
     def take_from(self, tree: Tree | None) -> None:
+        """Import from a revision's checkout from now on, if there is one."""
         if tree:
-            self._homes.take_from(tree)
+            self._finder.take_from(tree)
 
     def _is_free(self, name: str, top: Path) -> bool:
         """Whether importing this name gives `top`, and hides nothing."""
-        if "." in name or name in sys.stdlib_module_names or name in self._homes.libraries:
+        if "." in name or name in sys.stdlib_module_names or name in self._finder.libraries:
             return False
-        if not (found := self._homes.find_spec(name)):
+        if not (spec := self._finder.find_spec(name)):
             return False
         if top.is_dir():
-            return next(iter(found.submodule_search_locations or ()), None) == str(top)
-        other = self._homes.elsewhere(name)
-        return found.origin == str(top) and (other is None or other.origin in (None, found.origin))
+            return next(iter(spec.submodule_search_locations or ()), None) == str(top)
+        other = self._finder.find_outside_scope(name)
+        return spec.origin == str(top) and (other is None or other.origin in (None, spec.origin))
 
     def _alias(self, top: Path) -> str:
+        """Make up a name under which a file or folder can be imported, since its own is taken."""
         name = re.sub(r"\W", "_", f"_kernrig_{top.stem}_{hashlib.sha256(bytes(top)).hexdigest()[:8]}")
-        self._homes.aliases[name] = str(top)
+        self._finder.aliases[name] = str(top)
         if scratch := os.environ.get(SCRATCH_VARIABLE):  # so that a spawned child can import it too
-            (links := Path(scratch, "modules")).mkdir(exist_ok=True)
+            links = Path(scratch, "modules")
+            links.mkdir(exist_ok=True)
+            link = links / (f"{name}.py" if top.is_file() else name)
             with contextlib.suppress(OSError):
-                (links / (name + ".py" * top.is_file())).symlink_to(top)
+                link.symlink_to(top)
             sys.path.append(str(links))
         return name
 
-    def _home_of(self, reference: str, folder: str | None) -> ImportScope:
-        if self._homes not in sys.meta_path:
-            sys.meta_path.insert(0, self._homes)
+    def _scope_of(self, reference: str, folder: str | None) -> ImportScope:
+        """The scope of a function. The first call installs the import hook."""
+        if self._finder not in sys.meta_path:
+            sys.meta_path.insert(0, self._finder)
             load_by_content(is_users, self.origins.note_file)
-        path, beside = reference.rpartition(":")[0], [folder] if folder else []
+        path = reference.rpartition(":")[0]
+        beside = [folder] if folder else []
         if not path.endswith(".py"):
-            return self._homes.home(tuple(beside), ())
-        place = _place_of(Path(path))
-        return self._homes.home(tuple(dict.fromkeys([*place.first, *beside])), place.last)
+            return self._finder.scope_for(tuple(beside), ())
+        layout = _layout_of(Path(path))
+        return self._finder.scope_for(tuple(dict.fromkeys([*layout.first, *beside])), layout.last)
 
-    def _note_shadowed(self, home: ImportScope) -> None:
-        """Packages beside the YAML that came too late, because kernrig itself uses one of that name."""
-        if id(home) not in self._shadowed:
-            found = self._shadowed[id(home)] = []
-            for name in sorted(self._homes.libraries & sys.modules.keys()):
-                spec, used = PathFinder.find_spec(name, home.first), file_of(sys.modules[name])
-                if spec and is_package(spec) and used and not os.path.samefile(str(spec.origin), used):
-                    folders = map(os.path.dirname, (str(spec.origin), used))
-                    found.append(warning("shadowed", name=name, **dict(zip(("path", "used"), folders, strict=True))))
+    def _note_shadowed(self, scope: ImportScope) -> None:
+        """Warn of packages beside the YAML that came too late, because kernrig itself uses one of that name."""
+        if id(scope) in self._shadowed:
+            return
+        warnings = self._shadowed[id(scope)] = []
+        for name in sorted(self._finder.libraries & sys.modules.keys()):
+            spec = PathFinder.find_spec(name, scope.first)
+            used = file_of(sys.modules[name])
+            if spec and _is_package(spec) and used and not os.path.samefile(str(spec.origin), used):
+                path = os.path.dirname(str(spec.origin))
+                warnings.append(warning("shadowed", name=name, path=path, used=os.path.dirname(used)))
 
     def _resolve(self, reference: str) -> Any:
-        self._note_shadowed(self._homes.active)
+        """Import what a reference names, in the active scope."""
+        self._note_shadowed(self._finder.active)
         path, _, name = reference.rpartition(":")
         if path.endswith(PICKLE_SUFFIX):
             return unpack(Path(path))
         if not path.endswith(".py"):
-            self.origins.note_names([top_of(reference.replace(":", "."))])
+            self.origins.note_names([_top_level(reference.replace(":", "."))])
             return pkgutil.resolve_name(reference)
         if (file := Path(path)) not in self._modules:
-            top, inner, *_ = _place_of(file)
+            top, inner, *_ = _layout_of(file)
             own = top.name if top.is_dir() else top.stem
             module = ".".join([own if self._is_free(own, top) else self._alias(top), *inner])
             self._modules[file] = importlib.import_module(module)
-        loaded, first = self._modules[file], name.partition(".")[0]
+        loaded = self._modules[file]
+        first = name.partition(".")[0]
         if not hasattr(loaded, first) and (meant := likely(first, dir(loaded))):
             raise AttributeError(f"{file.name} has no '{first}'. {did_you_mean(meant)}")
         return reduce(getattr, name.split("."), loaded)
 
     def load(self, reference: str, folder: str | None, is_first: bool = True) -> Any:
-        """`file.py:name`, `package.module:name` or a dotted name. What lies in `folder` wins over what is installed.
+        """Load `file.py:name`, `package.module:name` or a dotted name, and leave its scope active.
 
-        `is_first` says that none of the user's code has run in this case yet.
+        What lies in `folder` wins over what is installed. `is_first` says that none of the user's code has run in this
+        case yet.
         """
-        self._homes.enter(self._home_of(reference, folder))
+        self._finder.enter(self._scope_of(reference, folder))
         function = self._resolve(reference)
         if is_first:
             self.state.begin()  # what an import does, it does for every case alike
@@ -355,29 +396,30 @@ class Code:
         return function
 
     @property
-    def home(self) -> ImportScope:
-        return self._homes.active
+    def scope(self) -> ImportScope:
+        return self._finder.active
 
     @contextlib.contextmanager
-    def away(self, home: ImportScope | None = None) -> Iterator[None]:
-        """The modules that were in force are so again afterwards."""
-        before = self._homes.active
-        self._homes.enter(home or before)
+    def temporary_scope(self, scope: ImportScope | None = None) -> Iterator[None]:
+        """Enter a scope, if one is given, and afterwards return to the one that was active."""
+        before = self._finder.active
+        self._finder.enter(scope or before)
         try:
             yield
         finally:
-            self._homes.enter(before)
+            self._finder.enter(before)
 
     @contextlib.contextmanager
-    def beside(self, reference: str, folder: str | None) -> Iterator[Any]:
-        """A second function, which has its own modules for as long as this lasts."""
-        with self.away():
+    def load_temporarily(self, reference: str, folder: str | None) -> Iterator[Any]:
+        """Load a second function, whose scope is active for as long as the block lasts."""
+        with self.temporary_scope():
             yield self.load(reference, folder, is_first=False)
 
     def warnings(self) -> list[CaseWarning]:
-        return [each for found in self._shadowed.values() for each in found]
+        return list(itertools.chain.from_iterable(self._shadowed.values()))
 
 
 @cache
-def process_code() -> Code:
-    return Code()
+def user_code() -> UserCode:
+    """The one UserCode of this process."""
+    return UserCode()

@@ -1,4 +1,7 @@
-"""The user's files never run from stale bytecode. This is the one place where kernrig changes Python's own loader."""
+"""Bytecode that is cached by content, so that the user's files never run stale.
+
+This is the one place where kernrig changes Python's own loader.
+"""
 
 import contextlib
 import importlib.util
@@ -17,7 +20,10 @@ _plain_get_code = SourceFileLoader.get_code
 
 
 def _code_of(loader: SourceFileLoader, source: bytes) -> CodeType:
-    """Python's usual cache goes by the size and the second of a change, and so misses a quick edit."""
+    """Compile a source, or take its code from a .pyc that has the source's hash.
+
+    Python's usual cache goes by the size and the second of a change, and so misses a quick edit.
+    """
     header = importlib.util.MAGIC_NUMBER + _CHECKED_HASH + importlib.util.source_hash(source)
     cache = importlib.util.cache_from_source(loader.path)
     with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
@@ -32,13 +38,17 @@ def _code_of(loader: SourceFileLoader, source: bytes) -> CodeType:
 
 
 def load_by_content(applies_to: Callable[[str], bool], on_load: Callable[[str, bytes, CodeType], None]) -> None:
-    """On the loader's class, since code may load a file by its path and so pass by every finder."""
+    """From now on load the files that `applies_to` picks by their content, and report each to `on_load`.
+
+    The loader's class is patched, since code may load a file by its path and so pass by every finder.
+    """
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         if not applies_to(path := os.path.abspath(loader.path)):
             return _plain_get_code(loader, fullname)
         source = loader.get_data(loader.path)
-        on_load(path, source, code := _code_of(loader, source))
+        code = _code_of(loader, source)
+        on_load(path, source, code)
         return code
 
     loader_class: Any = SourceFileLoader

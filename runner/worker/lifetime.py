@@ -1,4 +1,4 @@
-"""No process of ours outlives the one that started it, and nor does any that the user's code starts."""
+"""Tying the life of a process to its parent's, so that none of ours or of the user's code is left behind."""
 
 import contextlib
 import ctypes
@@ -16,23 +16,26 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def die_with(parent: int, number: signal.Signals = signal.SIGKILL) -> None:
-    """SIGKILL by default, since a rank that is stopped or blocked in a collective acts on no other signal."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+def die_with(parent: int, death_signal: signal.Signals = signal.SIGKILL) -> None:
+    """Have Linux signal this process when its parent ends.
+
+    The default is SIGKILL, since a rank that is stopped or blocked in a collective acts on no other signal.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, death_signal)
     if os.getppid() != parent:  # it died before the line above
         os._exit(1)
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes this process's child, even if it has a session of its own."""
+    """Become the parent of any descendant whose own parent ends, even if it has a session of its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def end_children(spared: Collection[int] = ()) -> None:
-    """Their own children are adopted as they end, and are the next to go."""
-    while doomed := [child.pid for child in psutil.Process().children() if child.pid not in spared]:
+    """Kill all children but those in `spared`. Their own children are adopted as they end, and are the next to go."""
+    while children := [child.pid for child in psutil.Process().children() if child.pid not in spared]:
         ended = []
-        for pid in doomed:
+        for pid in children:
             with contextlib.suppress(OSError):  # one may run as another user
                 os.kill(pid, signal.SIGKILL)
                 ended.append(pid)
@@ -44,11 +47,12 @@ def end_children(spared: Collection[int] = ()) -> None:
 
 
 def end_all(*_: object) -> NoReturn:
+    """Kill all descendants, and exit. It is a signal handler."""
     end_children()
     os._exit(1)
 
 
-def keep(command: Sequence[str]) -> NoReturn:
+def run_keeper(command: Sequence[str]) -> NoReturn:
     """Run a command, end what it leaves behind, and end as it did."""
     adopt_orphans()
     signal.signal(signal.SIGTERM, end_all)
@@ -65,4 +69,4 @@ def keep(command: Sequence[str]) -> NoReturn:
 
 if __name__ == "__main__":  # as a script it needs no more of kernrig, so the command's environment stays as it is
     die_with(int(sys.argv[1]), signal.SIGTERM)
-    keep(sys.argv[2:])
+    run_keeper(sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Which files and installed packages a worker has loaded."""
+"""Recording which of the user's files and which installed packages a worker has loaded."""
 
 import hashlib
 import importlib.metadata
@@ -16,32 +16,38 @@ from runner import protocol
 from runner.installed import is_installed, is_standard_library, package_folder
 from runner.plan.sources import hash_file
 
-_OWN = os.path.dirname(protocol.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(protocol.__file__) + os.sep
 _MAPPED = re.compile(r" r-xp [^/\n]*(/.*\.so)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
 _COMPILER_CACHE = re.compile(r"/(\.triton|\.cache|torchinductor_[^/]*)/")
 
 
 def is_users(path: str) -> bool:
-    return not (path.startswith(_OWN) or is_installed(path) or is_standard_library(path))
+    """Whether a file is the user's own: not kernrig's, not installed, and not of the standard library."""
+    return not (path.startswith(_OWN_FOLDER) or is_installed(path) or is_standard_library(path))
 
 
 def file_of(module: object) -> str | None:
-    """Without asking the module, since a lazy one would import something."""
-    found = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, ModuleType) else None
-    return found if isinstance(found, str) else None
+    """A module's file. The module itself is not asked, since a lazy one would import something."""
+    if not isinstance(module, ModuleType):
+        return None
+    path = object.__getattribute__(module, "__dict__").get("__file__")
+    return path if isinstance(path, str) else None
 
 
 def _libraries() -> set[str]:
     """The user's shared libraries in this process, whether an import, ctypes or torch has loaded them."""
     size = _MAPPED_SIZE.search(Path("/proc/self/status").read_bytes())
-    return _libraries_at(size[1] if size else object())
+    return _libraries_at(size[1] if size else object())  # with no size, a key that is never in the cache
 
 
 @lru_cache(maxsize=1)
 def _libraries_at(mapped_size: object) -> set[str]:
-    """Listing the mappings takes a millisecond, so it is done only when the amount of mapped code has changed."""
-    others = (
+    """List the user's shared libraries.
+
+    That takes a millisecond, so it is cached until the amount of mapped code changes.
+    """
+    excluded = (
         "/usr/",
         "/lib",
         sys.prefix + "/",
@@ -50,11 +56,12 @@ def _libraries_at(mapped_size: object) -> set[str]:
     )
     paths = set(_MAPPED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes())))
     return {
-        path for path in paths if is_users(path) and not path.startswith(others) and not _COMPILER_CACHE.search(path)
+        path for path in paths if is_users(path) and not path.startswith(excluded) and not _COMPILER_CACHE.search(path)
     }
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Every global, attribute and top-level module that some code names."""
     yield from (name.partition(".")[0] for name in code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -62,16 +69,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _versions(files: dict[str, str]) -> dict[str, str]:
-    """Of the distributions that installed these modules' files."""
+    """The versions of the distributions that installed these modules, given the file of each by its name."""
     versions: dict[str, str] = {}
-    sought: dict[str, set[str]] = {}
+    record_lines: dict[str, set[str]] = {}
     for name, path in files.items():
         try:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             if folder := package_folder(path):
-                sought.setdefault(folder, set()).add(f"\n{os.path.relpath(path, folder)},")
-    for folder, lines in sought.items():  # packages_distributions() would take a second
+                record_lines.setdefault(folder, set()).add(f"\n{os.path.relpath(path, folder)},")
+    for folder, lines in record_lines.items():  # packages_distributions() would take a second
         for distribution in importlib.metadata.distributions(path=[folder]):
             record = "\n" + (distribution.read_text("RECORD") or "")
             if any(line in record for line in lines):
@@ -80,7 +87,7 @@ def _versions(files: dict[str, str]) -> dict[str, str]:
 
 
 class CodeOrigins:
-    """Each report has only what is new since the last."""
+    """Collects where the code in this process came from. Each report has only what is new since the last."""
 
     def __init__(self) -> None:
         self._seen = set(sys.modules)
@@ -97,11 +104,15 @@ class CodeOrigins:
         self._named.update(names)
 
     def borrowed(self) -> set[str]:
-        """What the user's code names, though its environment has it only as a loan from ours."""
-        lent = {name for finder in sys.meta_path if type(finder).__name__ == "Lender" for name in vars(finder)["lent"]}
+        """The packages that the user's code names, though its environment has them only as a loan from kernrig's."""
+        lent: set[str] = set()
+        for finder in sys.meta_path:
+            if type(finder).__name__ == "Lender":  # by name, since guest.py runs as a script
+                lent |= vars(finder)["lent"]
         return lent & self._named
 
     def _is_new(self, path: str) -> bool:
+        """Whether a file was written or deleted since this worker began to record."""
         try:
             return os.stat(path).st_mtime_ns >= self._began_ns
         except OSError:
@@ -111,12 +122,14 @@ class CodeOrigins:
         packages = {}
         imported = set(sys.modules) - self._seen
         for name in imported | (self._named & sys.modules.keys()):
-            parent, path = name.rpartition(".")[0], file_of(sys.modules.get(name))
-            if path is None or name in sys.stdlib_module_names or path.startswith(_OWN):
+            parent = name.rpartition(".")[0]
+            path = file_of(sys.modules.get(name))
+            if path is None or name in sys.stdlib_module_names or path.startswith(_OWN_FOLDER):
                 continue
             if not is_users(path) and not file_of(sys.modules.get(parent)):  # a package's top, or a namespace's part
                 packages[name] = path
-        for path in (mapped := _libraries()) - self._libraries:
+        mapped = _libraries()
+        for path in mapped - self._libraries:
             self._files[path] = hash_file(path)
         self._libraries = mapped
         files, self._files = self._files, {}

@@ -1,4 +1,4 @@
-"""A worker's life: connect to the supervisor, and do as it says until it says no more."""
+"""A worker's main loop: connect to the supervisor, and carry out its messages until it says to quit."""
 
 import errno
 import faulthandler
@@ -28,17 +28,19 @@ from runner.worker.probe import probe
 from runner.worker.process_state import OWN_THREAD
 from runner.worker.timing.cpu import CpuDevice
 
+# What gloo and NCCL say, since they raise a plain RuntimeError for everything.
 _TIMED_OUT = re.compile(r"Timed out waiting|Operation timed out|Wait timeout|operation timeout|timed out after", re.I)
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by peer|pair closure|Broken pipe|connectFullMesh failed|(Read|Write) error \[|"
     r"Socket closed|remote process exited|communicator was aborted",
     re.I,
 )
-_BEAT_S = (0.01, 0.25)  # at least and at most
+_MIN_HEARTBEAT_S = 0.01
+_MAX_HEARTBEAT_S = 0.25
 
 
-def classify(error: BaseException | None, several_ranks: bool) -> Literal["raised", "skip", "timeout", "peer"]:
-    """Whether a rank failed by itself or for want of another. The text cannot tell which other one it was."""
+def _classify(error: BaseException | None, several_ranks: bool) -> Literal["raised", "skip", "timeout", "peer"]:
+    """Tell whether a rank failed by itself or for want of another. The text cannot tell which other one it was."""
     if isinstance(error, Skip):
         return "skip"
     while error is not None and several_ranks:
@@ -50,44 +52,90 @@ def classify(error: BaseException | None, several_ranks: bool) -> Literal["raise
     return "raised"
 
 
+def _summarise(error: BaseException) -> str:
+    """Describe an error briefly, with the innermost line of the user's code that led to it."""
+    if isinstance(error, Skip):
+        return str(error) or "the code skipped it"
+    if isinstance(error, SyntaxError):
+        return f"{type(error).__name__}: {error}"
+    summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
+    own_folder = os.path.dirname(protocol.__file__)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(own_folder) and not is_installed(frame.filename)
+    ]
+    if frames and not frames[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
+        summary += f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})"
+    return summary
+
+
+def _what_is_missing(error: BaseException) -> protocol.Missing:
+    """Describe the file or the function whose absence raised `error`."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return protocol.Missing(attribute=error.name)
+    # dlopen and compilers give no errno, only the C library's words for it.
+    return protocol.Missing(file=isinstance(error, FileNotFoundError) or os.strerror(errno.ENOENT) in str(error))
+
+
+def _redacted(text: str) -> str:
+    """The text without secrets, and without what UTF-8 cannot encode."""
+    remember(os.environ)  # the worker's own, with what the code has put there
+    return redact_text(text).encode(errors="replace").decode()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
+
+
 class Rank:
+    """One worker's connection to the supervisor, with its device and its process groups."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._sending = threading.Lock()
-        self._orders: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
+        self._send_lock = threading.Lock()
+        self._inbox: queue.SimpleQueue[protocol.Message] = queue.SimpleQueue()
         self._groups = ProcessGroups()
-        self._beating = False
+        self._sends_heartbeats = False
         self._device: Device = CpuDevice()
 
     def _send(self, message: protocol.Message) -> None:
-        with self._sending:
+        with self._send_lock:
             self._channel.sendall(protocol.encode(message))
 
     def _listen(self) -> NoReturn:
-        """The side thread. It runs while the main one is blocked in a collective, since that releases the GIL."""
+        """Receive messages and send heartbeats, on a side thread.
+
+        It runs while the main thread is blocked in a collective, since that releases the GIL.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
         buffer = FrameBuffer()
         try:
             while True:
                 groups = self._groups
                 # Several beats fall within the second half of a wait that times out. One rank waits for nobody.
-                pause_s = min(max(groups.op_timeout.total_seconds() / 10, _BEAT_S[0]), _BEAT_S[1])
-                if not select.select([self._channel], [], [], pause_s if self._beating else None)[0]:
+                pause_s = min(max(groups.op_timeout.total_seconds() / 10, _MIN_HEARTBEAT_S), _MAX_HEARTBEAT_S)
+                readable, _, _ = select.select([self._channel], [], [], pause_s if self._sends_heartbeats else None)
+                if not readable:
                     self._send(self._groups.beat())
                     continue
                 if not (received := self._channel.recv(READ_BYTES)):
                     break
                 for message in map(protocol.decode, buffer.feed(received)):
-                    self._beating |= isinstance(message, protocol.Join) and message.world_size > 1
+                    if isinstance(message, protocol.Join) and message.world_size > 1:
+                        self._sends_heartbeats = True
                     if isinstance(message, protocol.Ping):
                         self._send(self._groups.beat(answer=True))
                     else:
-                        self._orders.put(message)
+                        self._inbox.put(message)
         except Exception:
             traceback.print_exc()
         os._exit(1)  # the supervisor is gone
 
     def _join(self, join: protocol.Join) -> None:
+        """Take the device, the threads and the place in a group that the supervisor assigns."""
         if join.device != "cpu":
             from runner.worker.timing.cuda import CudaDevice
 
@@ -100,34 +148,35 @@ class Rank:
             os.environ["LOCAL_RANK"] = join.device.partition(":")[2] or str(join.rank)
         self._groups = ProcessGroups(join)
 
-    def _obey(self, order: protocol.Message) -> None:
-        match order:
+    def _handle(self, request: protocol.Message) -> None:
+        match request:
             case protocol.Secrets():
-                os.environ.update(order.env)
+                os.environ.update(request.env)
             case protocol.Probe():
                 self._send(probe())
             case protocol.Compile():
                 from runner.worker.compile.builder import build_all
 
-                for index, signature in build_all(order.sources, order.at_once):
+                for index, signature in build_all(request.sources, request.at_once):
                     self._send(protocol.Compiled(index=index, signature=signature))
                 self._send(protocol.Done())
             case protocol.Join():
-                self._join(order)
+                self._join(request)
                 self._send(protocol.Ready())
             case protocol.Connect():
                 self._groups.connect()
                 self._send(protocol.Ready())
             case protocol.Task():
-                for message in run_case(order, self._device, self._groups):
+                for message in run_case(request, self._device, self._groups):
                     _flush_output()
                     self._send(message)
 
     def serve(self) -> None:
+        """Handle messages until the supervisor says to quit, and report each failure to it."""
         threading.Thread(target=self._listen, name=OWN_THREAD, daemon=True).start()
-        while not isinstance(order := self._orders.get(), protocol.Quit):
+        while not isinstance(request := self._inbox.get(), protocol.Quit):
             try:
-                self._obey(order)
+                self._handle(request)
             except BaseException as error:  # sys.exit() in the code under test is that case's failure too
                 # The rank stays: leaving would close its connections, and make the others fail as well.
                 beat = self._groups.beat()
@@ -136,51 +185,26 @@ class Rank:
         self._groups.close()
 
     def _failure(self, error: BaseException, beat: protocol.Beat) -> protocol.Failed:
-        summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
-        frames = traceback.extract_tb(error.__traceback__)
-        own = os.path.dirname(protocol.__file__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(own) and not is_installed(frame.filename)]
-        if isinstance(error, Skip):
-            summary = str(error) or "the code skipped it"
-        elif isinstance(error, SyntaxError):
-            summary = f"{type(error).__name__}: {error}"
-        elif theirs and not theirs[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
-            summary += f" ({os.path.basename(theirs[-1].filename)}:{theirs[-1].lineno})"
         return protocol.Failed(
-            cause=classify(error, self._groups.size > 1),
-            summary=_printable(summary)[:2000],
-            traceback=_printable("".join(traceback.format_exception(error)))[-100_000:],
+            cause=_classify(error, self._groups.size > 1),
+            summary=_redacted(_summarise(error))[:2000],
+            traceback=_redacted("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,
             error_type=type(error).__name__,
             missing=_what_is_missing(error),
         )
 
 
-def _what_is_missing(error: BaseException) -> protocol.Missing:
-    """Describe the file or the function whose absence raised `error`."""
-    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
-        return protocol.Missing(attribute=error.name)
-    # dlopen and compilers give no errno, only the C library's words for it.
-    return protocol.Missing(file=isinstance(error, FileNotFoundError) or os.strerror(errno.ENOENT) in str(error))
-
-
-def _printable(text: str) -> str:
-    remember(os.environ)  # the worker's own, with what the code has put there
-    return redact_text(text).encode(errors="replace").decode()
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if not stream.closed:
-            stream.flush()
-
-
 def run_worker(address: str, number: int) -> None:
-    """Results go over a socket of their own, so stdout and stderr are the user's. Stacks have their own pipe too,
-    where no flood of output can bury them."""
+    """Connect to the supervisor, hand it the pipes for this process's output and stacks, and serve it.
+
+    Results go over a socket of their own, so stdout and stderr are the user's. Stacks have their own pipe too, where no
+    flood of output can bury them.
+    """
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(f"\0{address}")
-    (output, output_end), (stacks, stacks_end) = os.pipe(), os.pipe()
+    output, output_end = os.pipe()
+    stacks, stacks_end = os.pipe()
     os.dup2(output_end, 1)
     os.dup2(output_end, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # or a crash would take the last lines

@@ -1,4 +1,7 @@
-"""What this machine has. Asking initialises CUDA, so it runs in a child that is thrown away."""
+"""Describing this machine: its cores, memory, GPUs and libraries.
+
+Asking initialises CUDA, so it is done in a worker that is thrown away.
+"""
 
 import ctypes
 import ctypes.util
@@ -24,26 +27,27 @@ from runner.worker.compile.toolkit import install_cure, no_nvcc, nvcc_paths
 _CUPY = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 _NVRTC = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _MEMORY_CLOCK_ATTRIBUTE = 36  # CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE
-_HIDING = ("", "-1", "none", "nodevfiles")  # values of CUDA_VISIBLE_DEVICES that ask for no GPU
+_NO_VISIBLE_DEVICES = ("", "-1", "none", "nodevfiles")  # values of CUDA_VISIBLE_DEVICES that ask for no GPU
 
 
 class Driver(NamedTuple):
-    """What NVML says, whatever torch thinks."""
+    """What NVML says of the driver and its GPUs, whatever torch thinks."""
 
     version: str = ""
     cuda: int = 0  # the newest CUDA that it runs: 12080 for 12.8
     gpus: tuple[str, ...] = ()
-    fault: str | None = None
+    fault: str | None = None  # why the driver does not answer
 
 
 def _read(path: str | Path) -> str:
+    """A file's text, or nothing if it cannot be read."""
     try:
         return Path(path).read_text()
     except OSError:
         return ""
 
 
-def _groups() -> list[Path]:
+def _cgroups() -> list[Path]:
     """This process's cgroup v2, and those above it."""
     root = Path("/sys/fs/cgroup")
     own = re.search(r"^0::/(.*)$", _read("/proc/self/cgroup"), re.MULTILINE)
@@ -51,26 +55,27 @@ def _groups() -> list[Path]:
     return [folder for folder in (group, *group.parents) if folder.is_relative_to(root)]
 
 
-def _limits(name: str) -> list[list[str]]:
-    """The words of a file that sets a limit, in each group that has one."""
-    files = (_read(folder / name).split() for folder in _groups())
+def _cgroup_limits(name: str) -> list[list[str]]:
+    """The words of a file that sets a limit, in each cgroup that has one."""
+    files = (_read(folder / name).split() for folder in _cgroups())
     return [words for words in files if words and words[0].isdigit()]
 
 
 def _cores() -> int:
-    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+    """The cores that this process may use, within its affinity and its CPU quotas."""
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
     return min([len(os.sched_getaffinity(0)), *quotas])
 
 
 def _memory_bytes() -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(int(words[0]) for words in _limits("memory.max"))])
+    return min([installed, *(int(words[0]) for words in _cgroup_limits("memory.max"))])
 
 
 def memory_left_in_cgroups() -> list[int]:
-    """Under each limit. The page cache counts as free, since the kernel gives it up."""
+    """The bytes left under each cgroup's memory limit. The page cache counts as free, since the kernel gives it up."""
     left = []
-    for folder in _groups():
+    for folder in _cgroups():
         used = re.search(r"^anon (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
         if (limit := _read(folder / "memory.max").strip()).isdigit() and used:
             left.append(int(limit) - int(used[1]))
@@ -85,14 +90,15 @@ def _cpu_model() -> str:
     return platform.machine()
 
 
-def _installed(*distributions: str) -> str | None:
+def _installed_version(*distributions: str) -> str | None:
+    """The version of the first of these distributions that is installed."""
     for name in distributions:
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name)
     return None
 
 
-def _findable(module: str) -> bool:
+def _is_importable(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ImportError:
@@ -117,7 +123,7 @@ def read_driver() -> Driver:
 
 
 def _memory_clock_khz(index: int) -> int:
-    """From the driver, since torch's properties give the current device's clock for every device."""
+    """A GPU's memory clock, or 0. The driver is asked, since torch gives the current device's for every device."""
     driver, device, clock_khz = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
     if driver.cuDeviceGet(ctypes.byref(device), index):
         return 0
@@ -126,12 +132,15 @@ def _memory_clock_khz(index: int) -> int:
 
 
 def peak_bytes_per_s(index: int) -> float | None:
-    """Two transfers a clock over the whole bus. None where the device does not tell, as with unified memory."""
+    """A GPU's peak memory bandwidth: two transfers a clock over the whole bus.
+
+    None where the device does not tell, as with unified memory.
+    """
     bus_bits, clock_khz = torch.cuda.get_device_properties(index).memory_bus_width, _memory_clock_khz(index)
     return float(2 * clock_khz * 1000 * bus_bits / 8) if clock_khz > 0 and bus_bits > 0 else None
 
 
-def _describe(index: int) -> GpuInfo:
+def _describe_gpu(index: int) -> GpuInfo:
     properties: Any = torch.cuda.get_device_properties(index)
     return GpuInfo(
         index=index,
@@ -147,16 +156,20 @@ def _describe(index: int) -> GpuInfo:
 
 
 def has_code_for(capability: int, architectures: list[str]) -> bool:
-    """Machine code runs within its generation, and PTX on everything later."""
+    """Whether a build for these architectures runs on a GPU.
+
+    Machine code runs within its generation, and PTX on everything later.
+    """
     built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))]
-    return not built or any(
-        number <= capability and (kind == "compute" or number // 10 == capability // 10) for kind, number in built
-    )
+    for kind, number in built:
+        if number <= capability and (kind == "compute" or number // 10 == capability // 10):
+            return True
+    return not built
 
 
 def explain_unused(driver: Driver, torch_cuda: str | None, visible: str | None) -> str | None:
     """Why torch sees no GPU where the driver does, and the cure."""
-    if visible is not None and visible.strip().lower() in _HIDING:
+    if visible is not None and visible.strip().lower() in _NO_VISIBLE_DEVICES:
         return None
     if driver.fault:
         return f"the NVIDIA driver does not answer ({driver.fault}). Reboot, or reload its kernel module"
@@ -178,11 +191,12 @@ def explain_unused(driver: Driver, torch_cuda: str | None, visible: str | None) 
 
 
 def _find_gpus(driver: Driver) -> tuple[tuple[GpuInfo, ...], str | None]:
+    """The GPUs that torch can use, and the reason if it cannot use those that are there."""
     if torch.version.cuda is None or not torch.cuda.is_available():
         return (), explain_unused(driver, torch.version.cuda, os.environ.get("CUDA_VISIBLE_DEVICES"))
     try:
         torch.cuda.init()  # until then torch gives NVML's count, which on a MIG node is higher than CUDA's
-        gpus = tuple(map(_describe, range(torch.cuda.device_count())))
+        gpus = tuple(map(_describe_gpu, range(torch.cuda.device_count())))
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         return (), f"CUDA does not start: {str(error).splitlines()[0]}. Check the GPUs with nvidia-smi"
     architectures = torch.cuda.get_arch_list()
@@ -196,33 +210,35 @@ def _find_gpus(driver: Driver) -> tuple[tuple[GpuInfo, ...], str | None]:
 
 
 def _find_missing(has_gpu: bool) -> dict[str, str]:
+    """The optional libraries and tools that cannot be used, each with a message that says how to get it."""
     cure = install_cure()
     missing = {}
-    if not _findable("cupy"):
+    if not _is_importable("cupy"):
         missing["cupy"] = f"CuPy is not installed. {cure}"
     elif has_gpu:
         try:
             importlib.import_module("cupy")
         except Exception as error:
             missing["cupy"] = f"CuPy does not import ({' '.join(str(error).split())[:200]}). {cure}"
-    if not (_findable("cuda.bindings") and (_installed(*_NVRTC) or ctypes.util.find_library("nvrtc"))):
+    if not (_is_importable("cuda.bindings") and (_installed_version(*_NVRTC) or ctypes.util.find_library("nvrtc"))):
         missing["nvrtc"] = f"NVRTC is not installed. {cure}"
     if not nvcc_paths():
         missing["nvcc"] = no_nvcc()
-    if not _findable("triton"):
+    if not _is_importable("triton"):
         missing["triton"] = "Triton is not installed. Install it with: pip install 'kernrig[triton]'"
     if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
         missing["nccl"] = f"torch {torch.__version__} was built without NCCL. Install a CUDA build of torch"
     return missing
 
 
-def _loaded_nccl() -> str:
-    """torch.cuda.nccl.version() is that of the headers which torch was compiled against."""
+def _nccl_runtime_version() -> str:
+    """The version of the NCCL that is loaded. torch.cuda.nccl.version() is that of the headers torch was built with."""
     backend: Any = torch.distributed.ProcessGroupNCCL
     return ".".join(map(str, backend.get_runtime_nccl_version()))
 
 
 def probe() -> Machine:
+    """Describe this machine."""
     driver = read_driver()
     gpus, problem = _find_gpus(driver)
     missing = _find_missing(bool(gpus))
@@ -233,10 +249,10 @@ def probe() -> Machine:
         "numpy": np.__version__,
         "cuda": torch.version.cuda,
         "driver": driver.version,
-        "nccl": None if "nccl" in missing else _loaded_nccl(),
-        "cupy": _installed(*_CUPY),
-        "nvrtc": _installed(*_NVRTC),
-        "triton": _installed("triton", "pytorch-triton"),
+        "nccl": None if "nccl" in missing else _nccl_runtime_version(),
+        "cupy": _installed_version(*_CUPY),
+        "nvrtc": _installed_version(*_NVRTC),
+        "triton": _installed_version("triton", "pytorch-triton"),
     }
     return Machine(
         host=socket.gethostname(),

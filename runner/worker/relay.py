@@ -1,6 +1,7 @@
-"""Carries a supervisor's lines to and from other hosts through torch's store, with a queue for each process.
+"""The relay, which carries a supervisor's messages to and from other hosts through torch's TCPStore.
 
-A line from the supervisor is `<to> <text>`. One to it is `loaded`, `broken <reason>` or `received <text>`.
+Each process has a queue in the store. A line from the supervisor is `<to> <text>`. One to it is `loaded`,
+`broken <reason>` or `received <text>`.
 """
 
 import json
@@ -18,12 +19,13 @@ _FOREVER = timedelta(days=365)  # the supervisor decides when a silent host is l
 
 
 def _listen(address: str, port: int) -> int:
-    """Left to itself, the store would listen on every interface."""
+    """Open a listening socket on one address, since the store by itself would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN).detach()
 
 
 def _connect(settings: dict[str, Any], serve: bool = False) -> Any:
+    """Connect to the store, or with `serve` start it."""
     address, port = settings["listens_on"] or settings["address"], settings["port"]
     store = dist.TCPStore(
         address,
@@ -38,14 +40,17 @@ def _connect(settings: dict[str, Any], serve: bool = False) -> Any:
 
 
 def _fail(channel: socket.socket, error: Exception) -> NoReturn:
+    """Tell the supervisor why the link broke, and exit."""
     reason = str(error).partition("\n")[0][:300]
     # torch's own words for this ask whether the server has crashed, and mention bytes.
-    reason = "the connection was closed" if "Connection was likely closed" in reason else reason
+    if "Connection was likely closed" in reason:
+        reason = "the connection was closed"
     channel.sendall(frame(f"broken {reason}".encode()))
     os._exit(1)
 
 
 def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
+    """Pass on to the supervisor all that arrives in this process's queue."""
     try:
         while True:
             payload = store.queue_pop(inbox).replace(b"\n", b" ")  # anybody can write to the store
@@ -55,10 +60,12 @@ def _receive(store: Any, inbox: str, channel: socket.socket) -> NoReturn:
 
 
 def relay(encoded: str, descriptor: int) -> None:
-    settings, channel = json.loads(encoded), socket.socket(fileno=descriptor)
+    """Run the relay. `encoded` is its settings as JSON, and `descriptor` its socket to the supervisor."""
+    settings = json.loads(encoded)
+    channel = socket.socket(fileno=descriptor)
     channel.sendall(frame(b"loaded"))
     try:
-        store = _connect(settings, bool(settings["listens_on"]))
+        store = _connect(settings, serve=bool(settings["listens_on"]))
         # A connection of its own, since a wait holds the one that it is made on.
         arguments = (_connect(settings), f"{settings['prefix']}/{settings['index']}", channel)
         threading.Thread(target=_receive, args=arguments, daemon=True).start()

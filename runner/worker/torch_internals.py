@@ -16,9 +16,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+# The switches of the backends, by the names of their getters.
+_SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
+_BACKENDS = ("generic", "cuda", "mkldnn")
+_OPS = ("all", "matmul", "conv", "rnn")
+
 
 def operations_begun(group: Any) -> int:
-    """0 if it cannot be told. Then blame rests on who is waiting."""
+    """How many operations this rank has begun in a group. 0 if it cannot be told: then blame rests on who waits."""
     try:
         return int(group._get_sequence_number_for_group()) if group is not None else 0
     except (AttributeError, RuntimeError):
@@ -34,7 +39,7 @@ def free_cublas_workspaces() -> None:
 
 
 def changes_to(tensor: torch.Tensor) -> int:
-    """Counts the ops that have written to it."""
+    """How many ops have written to a tensor."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
@@ -42,21 +47,16 @@ def autograd_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in which a backward pass from `outputs` leaves gradients, with weights that only the code knows."""
     nodes = [output.grad_fn for output in outputs if output.grad_fn]
     seen = set(nodes)
-    for node in nodes:  # which grows
+    for node in nodes:  # the list grows as it is walked
         unseen = {earlier for earlier, _ in node.next_functions if earlier} - seen
         seen |= unseen
         nodes += unseen
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-# The switches of the backends, by the names of their getters.
-_SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
-_BACKENDS = ("generic", "cuda", "mkldnn")
-_OPS = ("all", "matmul", "conv", "rnn")
-
-
 @cache
 def _getters() -> list[Callable[[], object]]:
+    """The functions that read torch's global switches, as far as this version has them."""
     getters = [getattr(torch._C, name) for name in dir(torch._C) if _SWITCH.match(name)]
     stacks = ("_len_torch_function_stack", "_len_torch_dispatch_stack")  # the default device is on the first
     getters += [getattr(torch._C, name) for name in stacks if hasattr(torch._C, name)]
@@ -73,7 +73,7 @@ def _read(getter: Callable[[], object]) -> str | None:
 
 
 def global_state() -> list[object]:
-    """torch's switches, and what torch.compile has seen or been told."""
+    """A snapshot of torch's switches, and of what torch.compile has seen or been told."""
     state: list[object] = [_read(getter) for getter in _getters()]
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     state.append({name: dict(counts) for name, counts in counters.items() if counts})
@@ -83,6 +83,8 @@ def global_state() -> list[object]:
 
 
 class CompileCounts(NamedTuple):
+    """What torch.compile has done since its counts were cleared."""
+
     compiles: int  # of frames, each time anew
     graphs: int
     breaks: int
@@ -101,13 +103,14 @@ def compile_counts() -> CompileCounts:
 
     frames = counters["frames"]
     hit_limit = any(re.search("(recompile|cache_size)[_ ]limit", str(why)) for why in counters["unimplemented"])
-    graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    graphs = counters["stats"]["unique_graphs"]
+    breaks = sum(counters["graph_break"].values())
     return CompileCounts(frames["total"], graphs, breaks, frames["total"] - frames["ok"], hit_limit)
 
 
 @contextmanager
 def without_graph_caches() -> Iterator[None]:
-    """Inductor then lowers each graph anew, unless the user's environment says otherwise."""
+    """Make Inductor lower each graph anew, unless the user's environment says otherwise."""
     from torch._functorch import config as autograd
     from torch._inductor import config as inductor
 
@@ -123,7 +126,10 @@ def without_graph_caches() -> Iterator[None]:
 
 
 def peak_allocated_bytes(work: Callable[[], object]) -> int | None:
-    """The most that torch holds at once of what it allocates on the CPU meanwhile. This profiler leaves CUPTI alone."""
+    """Run `work`, and give the most CPU memory that torch held at once of what it allocated meanwhile.
+
+    None if torch cannot tell. The legacy profiler is used since it leaves CUPTI alone.
+    """
     autograd: Any = torch.autograd
     try:
         autograd._enable_profiler_legacy(autograd.profiler_legacy.profile(profile_memory=True).config())

@@ -116,7 +116,7 @@ class CollectiveWorkload(Workload):
         began_s = time.perf_counter()
         call_once(self.timed, context)
         queued = max(context.benchmark.measure.batch or _BACK_TO_BACK, context.benchmark.trace)
-        context.groups.test(group, queued * (time.perf_counter() - began_s))
+        context.groups.put_under_test(group, queued * (time.perf_counter() - began_s))
 
     def _runs_back_to_back(self) -> bool:
         if self._context.groups.backend == "nccl":

@@ -16,7 +16,7 @@ from runner.expressions import Scope
 from runner.kinds.python.kind import ALL_INPUTS, PythonBenchmark
 from runner.plan.shapes import TensorInfo
 from runner.worker.context import Context
-from runner.worker.importer import process_code
+from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, poison, same_bits
 from runner.worker.inputs.modules import Arguments, as_arguments, declared, offered_names
 from runner.worker.inputs.tensors import Inputs, can_scale
@@ -120,7 +120,7 @@ class MadeInputs(Inputs):
         offered = {"seed": self._seed_for(draw), **offered_names(context)}
         if offered["seed"] == context.seed:
             offered["seed"] = self._seed_for(draw)
-        with process_code().beside(key.call, context.benchmark.folder) as function:
+        with user_code().load_temporarily(key.call, context.benchmark.folder) as function:
             given = declared(function, offered, "inputs")
             context.reseed(draw and _LATER + draw)
             with _PoisonEmpty() as mode:

@@ -24,7 +24,7 @@ from runner.worker import torch_internals
 from runner.worker.caller import NEVER_RUNS
 from runner.worker.context import Context
 from runner.worker.device import Timed
-from runner.worker.importer import process_code
+from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, native
 from runner.worker.inputs.modules import (
     Arguments,
@@ -168,7 +168,7 @@ def _init_arguments(context: Context[PythonBenchmark]) -> Arguments:
     if not isinstance(init, str):
         args, kwargs = as_arguments(Scope(context.names, native).evaluate(init or []))
         return native(args), {name: native(value) for name, value in kwargs.items()}
-    with process_code().beside(init, context.benchmark.folder) as function:
+    with user_code().load_temporarily(init, context.benchmark.folder) as function:
         context.reseed()
         made = function(**declared(function, {"seed": context.seed, **offered_names(context)}, "init"))
     return as_arguments([] if made is None else made)

@@ -23,7 +23,7 @@ from runner.units import abridged, as_lists
 from runner.worker.caller import finish
 from runner.worker.check.expect import Change
 from runner.worker.context import Context
-from runner.worker.importer import process_code
+from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, offered_names, weights_of
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, can_scale
@@ -133,12 +133,12 @@ class Reference:
         self.trains_alone: list[str] = []
         self.may_return_outputs = bool(inputs.groups.keys() - {"module"} or context.benchmark.check.variant)
         self._weights_for: Callable[[Context[Any]], Tensors] = lambda _: {}  # as they would be with another seed
-        with process_code().away():
+        with user_code().temporary_scope():
             if variant := context.benchmark.against:
                 self._bind = self._of_variant(variant)
             else:
                 self._bind = self._of_function(workload)
-            self._home = process_code().home
+            self._home = user_code().scope
         ours = {name: values for name, values in inputs.adopted.items() if name.startswith(WEIGHTS_PREFIX)}
         self._weights = {name: tensor for name, tensor in self._tensors.items() if name.startswith(WEIGHTS_PREFIX)}
         self._ours |= _pair_weights(self._weights, ours)
@@ -149,7 +149,7 @@ class Reference:
 
     def _of_function(self, workload: Workload) -> Callable[[Tensors], Bound]:
         inputs, context = self._inputs, self._inputs.context
-        function = process_code().load(context.benchmark.check.reference, context.benchmark.folder, is_first=False)
+        function = user_code().load(context.benchmark.check.reference, context.benchmark.folder, is_first=False)
         if is_module_class(function) or (inputs.groups.get("module") is not None and not _takes(function, inputs)):
             maker, make = function, workload.make_module
             function, self._weights_for = make(context, maker), lambda other: weights_of(make(other, maker))
@@ -203,7 +203,7 @@ class Reference:
     def _keep_own_tables(self) -> None:
         """A buffer that is neither learnt nor drawn, such as a mask, is part of the code that is checked."""
         if tables := {name for name in self._differing() if not _is_learnt(name, self._weights[name])}:
-            with process_code().away():
+            with user_code().temporary_scope():
                 other = self._weights_for(replace(self._inputs.context, seed=self._inputs.context.seed + 1))
             self._kept |= {name for name in tables if same_bits(self._weights[name], other[name])}
 
@@ -254,7 +254,7 @@ class Reference:
             model = inputs.tensors[self._ours[name]] if name in self._ours else like
             is_trained = bool(inputs.upstream) and name.startswith(WEIGHTS_PREFIX) and like.requires_grad
             tensors[name] = (change(tensor) if change else tensor).requires_grad_(model.requires_grad or is_trained)
-        with process_code().away(self._home):
+        with user_code().temporary_scope(self._home):
             call, scope = self._bind(tensors)
             seen = {
                 self._ours[name]: tensor for name, tensor in tensors.items() if name in self._ours.keys() - self._kept
