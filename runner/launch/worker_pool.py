@@ -38,7 +38,7 @@ class SourceTracker:
     """Records the files and packages that a run's workers load, and notices a file that is edited meanwhile."""
 
     def __init__(self, writer: RunWriter, first_seen: dict[str, str]) -> None:
-        """`first_seen` has the hashes of files, and is shared by all the jobs of a command."""
+        """Start from the run's record. `first_seen` has files' hashes, and is shared by all the jobs of a command."""
         self._writer = writer
         self._first_seen = first_seen
         self._loaded = dict(writer.info.loaded)

@@ -20,10 +20,10 @@ PORT = 29500
 
 def wait_for(condition, what, timeout_s=180):
     deadline = time.monotonic() + timeout_s
-    while not (found := condition()):
+    while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
-    return found
+    return value
 
 
 def why_no_namespaces():
@@ -91,12 +91,12 @@ class Host:
 
     def processes(self):
         """By id, the command lines of all that lives in this host's namespace."""
-        found = {}
+        commands = {}
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 if os.readlink(entry / "ns/net") == self._namespace and int(entry.name) != self.pid:
-                    found[int(entry.name)] = (entry / "cmdline").read_text().replace("\0", " ")
-        return found
+                    commands[int(entry.name)] = (entry / "cmdline").read_text().replace("\0", " ")
+        return commands
 
     def kill(self):
         while living := self.processes():
@@ -155,12 +155,12 @@ class Network:
         self.switch.shell(f"tc qdisc replace dev {host.name} {queue} {inbound_mbit}mbit")
         host.shell(f"tc qdisc replace dev eth0 {queue} {outbound_mbit}mbit")
 
-    def torchrun(self, *arguments, each=None, env=None):
-        """`each` has the number of processes on each host."""
+    def torchrun(self, *arguments, per_node=None, env=None):
+        """Start torchrun on every host. `per_node` has the number of processes on each."""
         launches = []
         for index, host in enumerate(self.hosts):
             place = [f"--nnodes={len(self.hosts)}", f"--node-rank={index}", "--master-addr=node0"]
-            options = [*place, f"--nproc-per-node={each[index] if each else 1}"]
+            options = [*place, f"--nproc-per-node={per_node[index] if per_node else 1}"]
             launches.append(host.start(BIN / "torchrun", *options, "-m", "runner", *arguments, env=env))
         return launches
 

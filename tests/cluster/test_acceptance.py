@@ -32,7 +32,7 @@ def of_pair(names, time_us, **fields):
 
 
 def named(results):
-    return sorted(each.host for each in find_suspects(results, {}))
+    return sorted(suspect.host for suspect in find_suspects(results, {}))
 
 
 @pytest.mark.parametrize("rounds", [1, 3])
@@ -67,7 +67,7 @@ def test_one_slow_path_and_a_noisy_host_make_no_suspect_but_failures_do():
 def test_a_slow_device_and_a_host_that_is_slow_within_are_suspects():
     assert named([result(host, time_us) for host, time_us in zip("abc", (100, 110, 250), strict=True)]) == ["c"]
     pair = [result("a", 100), result("b", 150)]
-    assert (named(pair), named([each.model_copy(update={"device": "cuda:0"}) for each in pair])) == ([], ["b"])
+    assert (named(pair), named([record.model_copy(update={"device": "cuda:0"}) for record in pair])) == ([], ["b"])
     groups = [GroupResult(ranks=[at, at + 1], time_us=time_us) for at, time_us in ((0, 100), (2, 250), (4, 105))]
     assert named([result("aabbcc", 200, groups=groups)]) == ["b"]
 
@@ -95,6 +95,6 @@ def test_the_host_that_receives_slowly_is_named_after_a_retest_and_nobody_is_cal
     (suspect,) = json.loads((folder / "run.json").read_text())["suspects"]
     assert suspect["host"] == "node2" and "it receives slowly" in suspect["reason"]
     assert "Suspects:\n  node2: " in launches[0].stdout and "(fail_on has suspect)" in launches[0].stderr
-    assert any(each["method"].get("retest") for each in results) and len(results) < 6
-    assert not [code for each in results for code in each["warning_codes"] if code.startswith("late_rank")]
+    assert any(record["method"].get("retest") for record in results) and len(results) < 6
+    assert not [code for record in results for code in record["warning_codes"] if code.startswith("late_rank")]
     assert 'title="node1 to node2: ' in (folder / "report.html").read_text()

@@ -61,20 +61,20 @@ def test_gpus_that_slurm_binds_to_tasks_stay_apart():
 def test_whatever_each_process_sees_each_gpu_has_one_owner_and_one_name(processes):
     machines = [machine(f"n{node}", *numbers) for node, numbers in processes]
     shared = share_out(machines, [node for node, _ in processes])
-    owned = [(each, seen, gpu) for each, seen in zip(shared, machines, strict=True) for gpu in each.gpus]
-    assert sorted(gpu.uuid for *_, gpu in owned) == sorted({gpu.uuid for each in machines for gpu in each.gpus})
-    assert len({(each.host, gpu.index) for each, _, gpu in owned}) == len(owned)
+    owned = [(process, seen, gpu) for process, seen in zip(shared, machines, strict=True) for gpu in process.gpus]
+    assert sorted(gpu.uuid for *_, gpu in owned) == sorted({gpu.uuid for process in machines for gpu in process.gpus})
+    assert len({(process.host, gpu.index) for process, _, gpu in owned}) == len(owned)
     assert all(seen.gpus[gpu.own_index].uuid == gpu.uuid for _, seen, gpu in owned)
-    assert [each.host for each in shared] == [each.host for each in machines]
+    assert [process.host for process in shared] == [process.host for process in machines]
 
 
 def test_nodes_with_one_name_are_told_apart():
     assert len({one.host for one in share_out([machine("box", 0)] * 2, [0, 1])}) == 2
 
 
-@pytest.mark.parametrize("each", [1, 8])
-def test_1024_ranks_are_planned_on_128_hosts(each):
-    nodes = [node for node in range(128) for _ in range(each)]
+@pytest.mark.parametrize("per_node", [1, 8])
+def test_1024_ranks_are_planned_on_128_hosts(per_node):
+    nodes = [node for node in range(128) for _ in range(per_node)]
     shared = share_out([machine(f"n{node}", *range(8)) for node in nodes], nodes)
     small, whole = plan(shared, "bench=all_reduce", "size=1GiB", "world_size=[16,all]")
     assert whole.axes["world_size"] == 1024 and whole.skip is None

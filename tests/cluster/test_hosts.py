@@ -73,21 +73,23 @@ def test_torchrun_on_three_hosts_gives_one_run(network):
     first, *others = net.hosts
     give_files(net.hosts, EVERYTHING)
     net.shape(mbit=400)
-    launches = net.torchrun("-m", "work.yaml", "measure.warmup=1", "measure.samples=3", each=[2, 1, 1])
+    launches = net.torchrun("-m", "work.yaml", "measure.warmup=1", "measure.samples=3", per_node=[2, 1, 1])
     for launch in launches:
         launch.wait(code=1)
     net.assert_nothing_is_left()
 
-    found = {result["case"]: result for result in first.results() if result["bench"] != "alone"}
-    hosts = {name: [rank["host"] for rank in result["ranks"]] for name, result in found.items()}
+    by_case = {result["case"]: result for result in first.results() if result["bench"] != "alone"}
+    hosts = {name: [rank["host"] for rank in result["ranks"]] for name, result in by_case.items()}
     assert hosts["sum[world_size=2,size=4KiB,dtype=float32]"] == ["node0", "node0"]
     everywhere = ["node0", "node0", "node1", "node2"]
     assert hosts["sum[world_size=4,size=4KiB,dtype=float32]"] == everywhere
     assert hosts["sum[world_size=8,size=4KiB,dtype=float32]"] == sorted(everywhere * 2)
-    assert all(result["status"] == "ok" and result["checked"] for name, result in found.items() if "faults" not in name)
-    assert 0 < found["large[world_size=4,size=4MiB,dtype=float32]"]["metrics"]["busbw_gb_s"] * 8000 <= 400
+    assert all(
+        result["status"] == "ok" and result["checked"] for name, result in by_case.items() if "faults" not in name
+    )
+    assert 0 < by_case["large[world_size=4,size=4MiB,dtype=float32]"]["metrics"]["busbw_gb_s"] * 8000 <= 400
 
-    killed, hung, well = (found[f"faults[fate={fate},world_size=4]"] for fate in ("killed", "hung", "well"))
+    killed, hung, well = (by_case[f"faults[fate={fate},world_size=4]"] for fate in ("killed", "hung", "well"))
     assert (killed["status"], killed["culprits"]) == ("crashed", [2])
     assert (hung["status"], hung["culprits"]) == ("timeout", [3])
     assert well["status"] == "ok"
@@ -95,7 +97,7 @@ def test_torchrun_on_three_hosts_gives_one_run(network):
     assert [(job / name).read_text().split()[2] for name in well["files"]] == everywhere
     assert "in collective" in (job / hung["files"][3]).read_text()  # its stack
 
-    trace = found["traced[world_size=4,size=4KiB,dtype=float32]"]["trace"]
+    trace = by_case["traced[world_size=4,size=4KiB,dtype=float32]"]["trace"]
     assert trace["counted"] == [2] * 4
     assert [json.loads((job / name).read_text())["distributedInfo"]["rank"] for name in trace["files"]] == [0, 1, 2, 3]
 

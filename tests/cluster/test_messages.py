@@ -122,11 +122,11 @@ def test_whatever_values_are_named_only_a_planned_case_is_found(guarded, data, c
     values = name.values | changes
     planned = [repr(sorted(one.values.items())) for *_, one in cases]
     try:
-        found = own.case(name.model_copy(update={"values": values}))
+        own_case = own.case(name.model_copy(update={"values": values}))
     except ClusterError:
         assert repr(sorted(values.items())) not in planned
     else:
-        assert found.values in [case.values for case, *_ in cases]
+        assert own_case.values in [case.values for case, *_ in cases]
 
 
 def test_a_device_a_pass_or_a_benchmark_that_the_command_does_not_name_is_refused(guarded):

@@ -98,11 +98,11 @@ def test_what_is_typed_into_a_step_with_a_terminal_runs_locally(start, kernrig, 
     assert hosts_of(kernrig.results()) == [hosts], done.stdout
 
 
-@pytest.mark.parametrize("each", [1, 2])
-def test_srun_gives_one_run(start, kernrig, each):
+@pytest.mark.parametrize("per_node", [1, 2])
+def test_srun_gives_one_run(start, kernrig, per_node):
     arguments = ["bench=all_reduce", "size=4KiB", "world_size=all", *QUICK]
-    done = start("srun", "--nodes=2", f"--ntasks-per-node={each}", BIN / "kernrig", *arguments).wait()
-    assert hosts_of(kernrig.results()) == [["node0"] * each + ["node1"] * each]
+    done = start("srun", "--nodes=2", f"--ntasks-per-node={per_node}", BIN / "kernrig", *arguments).wait()
+    assert hosts_of(kernrig.results()) == [["node0"] * per_node + ["node1"] * per_node]
     assert len(list(kernrig.folder.glob("outputs/2*"))) == 1 and done.stderr.count("Results:") == 1
 
 

@@ -201,6 +201,6 @@ def test_a_workers_daemon_ends_when_the_supervisor_is_killed(kernrig, words):
         daemon = psutil.Process(int((kernrig.folder / "pid").read_text()))
         supervisor.kill()
     _, alive = psutil.wait_procs([daemon], timeout=20)
-    for each in alive:
-        each.kill()
+    for survivor in alive:
+        survivor.kill()
     assert not alive
