@@ -1,4 +1,4 @@
-"""What CUDA files and torch extensions share: their keys, their options and their files."""
+"""The keys, compiler options and files that CUDA sources and torch extensions share."""
 
 import os
 import re
@@ -14,9 +14,12 @@ from runner.plan.sources import own_files
 from runner.protocol import KernelSource, Signature
 
 _FOLDER_OPTIONS = {"-I": r"-I\s*|--include-path[= ]|-isystem[= ]", "-L": r"-L\s*|--library-path[= ]"}
+_FLAGS_BEFORE_FOLDER = ("-I", "-L", "-isystem", "--include-path", "--library-path")
 
 
 class CompiledBenchmark(TensorBenchmark):
+    """The keys of a benchmark whose code may have to be compiled."""
+
     source: Files | None = Field(
         default=None,
         description="A CUDA C++ file, or a list of them. For a torch extension, these are the files beside the one "
@@ -36,10 +39,10 @@ class CompiledBenchmark(TensorBenchmark):
 
 
 def compiler_options(benchmark: CompiledBenchmark) -> tuple[str, ...]:
-    """The user's flags. Folders are relative to the YAML, like every other path in it."""
+    """Give the user's flags, with their folders made relative to the YAML, like every other path in it."""
     options: list[str] = []
     for option in benchmark.options:
-        if options and options[-1] in ("-I", "-L", "-isystem", "--include-path", "--library-path"):
+        if options and options[-1] in _FLAGS_BEFORE_FOLDER:
             option = f"{options.pop()} {option}"
         for flag, spellings in _FOLDER_OPTIONS.items():
             if match := re.fullmatch(f"(?:{spellings})(.+)", option):
@@ -49,7 +52,7 @@ def compiler_options(benchmark: CompiledBenchmark) -> tuple[str, ...]:
 
 
 def with_headers(benchmark: CompiledBenchmark, files: tuple[str, ...], code: str = "") -> list[Path]:
-    """`files`, and the user's headers that they or `code` include."""
+    """List `files`, and the user's headers that they or `code` include."""
     source = KernelSource(
         files=files, code=code, folder=benchmark.folder, entry="", options=compiler_options(benchmark), capability=0
     )
@@ -60,6 +63,7 @@ def with_headers(benchmark: CompiledBenchmark, files: tuple[str, ...], code: str
 
 
 def check_built(signature: Signature, key: str) -> None:
+    """Raise the error of a build that failed, as a mistake under `key`."""
     if signature.error:
         raise Unfit(signature.error, key=(key,))
     if signature.missing:

@@ -12,7 +12,7 @@ from runner.expressions import Scope, whole_number
 
 Dims = tuple[int, int, int]
 
-MAX_THREADS = 1024
+_MAX_THREADS = 1024
 _MAX_DIMS = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64), "cluster": (16, 16, 16)}
 
 
@@ -37,7 +37,7 @@ class Launch(Model):
 
 
 def dimensions(scope: Scope, expression: Any, name: str) -> Dims:
-    """A grid, a block or a cluster. Zero is refused, since CuPy would launch one block and Triton none."""
+    """Evaluate a grid, a block or a cluster. Zero is refused, since CuPy would launch one block and Triton none."""
     try:
         sizes = scope.evaluate(expression)
         if type(sizes) is int and 1 <= sizes <= _MAX_DIMS[name][0]:  # as most are, and a plan may have a million
@@ -51,8 +51,8 @@ def dimensions(scope: Scope, expression: Any, name: str) -> Dims:
             dims[axis] = whole_number(size, text, 1)
             if dims[axis] > (limit := _MAX_DIMS[name][axis]):
                 raise Unfit(f"{name}.{'xyz'[axis]} is {dims[axis]:,}, but CUDA allows {limit:,} at most")
-        if name == "block" and math.prod(dims) > MAX_THREADS:
-            raise Unfit(f"the block has {math.prod(dims):,} threads, but CUDA allows {MAX_THREADS:,} at most")
+        if name == "block" and math.prod(dims) > _MAX_THREADS:
+            raise Unfit(f"the block has {math.prod(dims):,} threads, but CUDA allows {_MAX_THREADS:,} at most")
     except BadValue as error:
         raise type(error)(str(error), key=("launch", name)) from None
     return dims[0], dims[1], dims[2]

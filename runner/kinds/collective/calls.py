@@ -1,7 +1,4 @@
-"""One rank's buffers for a collective, its call on them, and what it should then hold.
-
-Data for checking collectives: it depends on rank and position, and every reduction of it has one exact answer.
-"""
+"""One rank's call of a collective, with its buffers, and the data that shows whether they end up right."""
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
@@ -20,6 +17,7 @@ from runner.worker.inputs.bits import native
 
 # A prime, so that no shift by whole chunks lines the pattern up with itself. Tiling it keeps large checks cheap.
 PERIOD = 65_521
+# Each dtype holds every whole number up to this one.
 _EXACT_UP_TO = {
     "bool": 1,
     "float8_e5m2": 8,
@@ -29,7 +27,7 @@ _EXACT_UP_TO = {
     "bfloat16": 256,
     "float16": 2048,
 }
-_WIDE = 30_000
+_WIDE = 30_000  # in place of that, for any other dtype
 _COMBINE = {
     "sum": np.add,
     "avg": np.add,
@@ -54,7 +52,10 @@ def _mix(positions: Integers, salt: int) -> Integers:
 
 
 class Pattern:
-    """Members are numbered within the group. Each method gives one period at most, from `offset` on."""
+    """Data that depends on rank and position, and of which every reduction has one exact answer.
+
+    Members are numbered within the group. Each method gives one period at most, from `offset` on.
+    """
 
     def __init__(self, dtype: Dtype, reduction: str | None, members: int, seed: int) -> None:
         self._dtype = dtype
@@ -68,7 +69,7 @@ class Pattern:
         own, limit, members = _mix(positions, self._salt + member), self._limit, self._members
 
         def contributes(most: int) -> npt.NDArray[np.bool_]:
-            """At most this many members at each position, and each of them somewhere."""
+            """Mark where this member is among the at most `most` that contribute. Each does somewhere."""
             return (_mix(positions, self._salt - 1) + member) % members < most
 
         if self._reduction in ("sum", "avg"):
@@ -80,16 +81,20 @@ class Pattern:
             mask = (1 << (limit + 1).bit_length() - 1) - 1
             bits = np.where(contributes(2), own & mask, 0)
             return bits if self._reduction == "bor" else bits ^ mask
-        return own % 2 if limit == 1 else 1 + own % (limit if self._reduction != "bxor" else min(limit, 127))
+        if limit == 1:
+            return own % 2
+        return 1 + own % (min(limit, 127) if self._reduction == "bxor" else limit)
 
     def _tensor(self, values: npt.NDArray[np.generic]) -> torch.Tensor:
         tensor = torch.from_numpy(values).double()
         return tensor * (1 - 2j) if self._dtype.family == "complex" else tensor
 
     def of(self, member: int, offset: int, length: int) -> torch.Tensor:
+        """The values that a member sends."""
         return self._tensor(self._integers(member, offset, length))
 
     def reduced(self, offset: int, length: int) -> torch.Tensor:
+        """The reduction of all members' values."""
         parts = (self._integers(member, offset, length) for member in range(self._members))
         total = reduce(_COMBINE[self._reduction or ""], parts)
         if self._reduction == "avg":
@@ -98,7 +103,7 @@ class Pattern:
 
 
 def _tiles(buffer: torch.Tensor, period: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """The buffer as rows of one period and then the rest, each with its start and what it should hold."""
+    """Yield the buffer as rows of one period and then the rest, each with its start and what it should hold."""
     if not len(buffer):
         return
     period = period.to(buffer.dtype).to(buffer.device)
@@ -109,6 +114,7 @@ def _tiles(buffer: torch.Tensor, period: torch.Tensor) -> Iterator[tuple[int, to
 
 
 def fill(buffer: torch.Tensor, period: torch.Tensor) -> None:
+    """Repeat one period of values all through a buffer."""
     for _, rows, values in _tiles(buffer, period):
         rows.copy_(values)
 
@@ -116,14 +122,13 @@ def fill(buffer: torch.Tensor, period: torch.Tensor) -> None:
 def first_mismatch(
     buffer: torch.Tensor, period: torch.Tensor, rtol: float = 0.0
 ) -> tuple[int, complex, complex] | None:
-    """The position, what it holds and what it should."""
+    """Find the first element that breaks the pattern, and give its position, its value and the right value."""
     for start, rows, values in _tiles(buffer, period):
         if buffer.dtype == torch.bool:  # gloo's sum leaves bytes other than 1
             rows = rows.view(torch.uint8) != 0
         elif not rows.is_complex() and (rtol or (rows.is_floating_point() and rows.itemsize == 1)):
-            rows, values = (
-                tensor.to(torch.float64 if tensor.itemsize > 4 else torch.float32) for tensor in (rows, values)
-            )
+            wide = torch.float64 if rows.itemsize > 4 else torch.float32
+            rows, values = rows.to(wide), values.to(wide)
         bad = ~torch.isclose(rows, values, rtol=rtol, atol=0) if rtol else rows != values
         if bool(bad.any()):
             index = int(bad.view(-1).view(torch.uint8).argmax())
@@ -132,7 +137,7 @@ def first_mismatch(
 
 
 def _torch_op(current: str, older: str) -> Any:
-    """torch 2.13 renamed two operations, and warns of the old names."""
+    """Get an operation by its current name if torch has that. torch 2.13 renamed two, and warns of the old names."""
     return getattr(dist, current, None) or getattr(dist, older)
 
 
@@ -146,23 +151,29 @@ class Operation:
         self.is_root = groups.rank == plan.root
         self._group = group
         self._pending: list[Any] = []
-        op, count, members = plan.op, plan.layout.count, len(plan.members)
-        sends_all = op in ("reduce_scatter", "all_to_all") or (op == "scatter" and self.is_root)
-        receives_all = op in ("all_gather", "all_to_all") or (op == "gather" and self.is_root)
+        self._split_sizes: tuple[list[int], ...] = ()  # of an uneven all_to_all: from each member, and to each
+        if plan.counts:
+            self._split_sizes = ([row[self.member] for row in plan.counts], list(plan.counts[self.member]))
+        receive_length, send_length = self._lengths()
         allocate = partial(torch.empty, dtype=native(plan.dtype), device=device)
-        self._uneven = (
-            ([row[self.member] for row in plan.counts], list(plan.counts[self.member])) if plan.counts else ()
-        )
-        lengths = [*map(sum, self._uneven)] or [
-            count * (members if whole else 1) for whole in (receives_all, sends_all)
-        ]
-        self.send = allocate(lengths[1])
-        self.receive = self.send if OPS[op].in_place else allocate(lengths[0])
-        self._issue = self._ring if op == "sendrecv" else self._bind()
+        self.send = allocate(send_length)
+        self.receive = self.send if OPS[plan.op].in_place else allocate(receive_length)
+        self._issue = self._ring if plan.op == "sendrecv" else self._bind()
         self.call: Callable[[], object] = self._overlapped if plan.overlap else self._issue
-        self.settle()
+        self.fill_with_identity()
+
+    def _lengths(self) -> tuple[int, int]:
+        """The elements that this rank receives, and those that it sends."""
+        if self._split_sizes:
+            return sum(self._split_sizes[0]), sum(self._split_sizes[1])
+        op, chunk = self.plan.op, self.plan.layout.count
+        whole = chunk * len(self.plan.members)
+        receives_all = op in ("all_gather", "all_to_all") or (op == "gather" and self.is_root)
+        sends_all = op in ("reduce_scatter", "all_to_all") or (op == "scatter" and self.is_root)
+        return whole if receives_all else chunk, whole if sends_all else chunk
 
     def _bind(self) -> Callable[[], Any]:
+        """Bind torch's function for the op to the buffers."""
         plan, send, receive = self.plan, self.send, self.receive
         reduction = getattr(dist.ReduceOp, {"prod": "PRODUCT"}.get(plan.reduction, plan.reduction.upper()))
         whole = receive if plan.op == "gather" else send
@@ -173,7 +184,7 @@ class Operation:
             "broadcast": (dist.broadcast, send, plan.root),
             "all_gather": (_torch_op("all_gather_single", "all_gather_into_tensor"), receive, send),
             "reduce_scatter": (_torch_op("reduce_scatter_single", "reduce_scatter_tensor"), receive, send, reduction),
-            "all_to_all": (dist.all_to_all_single, receive, send, *self._uneven),
+            "all_to_all": (dist.all_to_all_single, receive, send, *self._split_sizes),
             "gather": (dist.gather, send, chunks, plan.root),
             "scatter": (dist.scatter, receive, chunks, plan.root),
             "barrier": (dist.barrier,),
@@ -185,23 +196,30 @@ class Operation:
     def _exchange(self, receives: bool, sends: bool) -> None:
         members, stride = self.plan.members, self.plan.stride
         following, preceding = members[(self.member + stride) % len(members)], members[self.member - stride]
-        operations = [dist.P2POp(dist.irecv, self.receive, preceding, self._group)] if receives else []
-        operations += [dist.P2POp(dist.isend, self.send, following, self._group)] if sends else []
+        operations = []
+        if receives:
+            operations.append(dist.P2POp(dist.irecv, self.receive, preceding, self._group))
+        if sends:
+            operations.append(dist.P2POp(dist.isend, self.send, following, self._group))
         self._pending += dist.batch_isend_irecv(operations)
 
     def _ring(self) -> None:
+        """Send to the next member and receive from the one before."""
         self._exchange(receives=True, sends=True)
         if not self.plan.overlap:
             self.drain()
 
     def one_way(self, forward: bool) -> None:
-        """Of a pair: from each rank of its first half to its counterpart in the second, or back."""
+        """Send from each rank of a pair's first half to its counterpart in the second, or back."""
         sends = forward == (self.member < self.plan.stride)
         self._exchange(receives=not sends, sends=sends)
         self.drain()
 
     def around(self, kernel: Callable[[], object]) -> None:
-        """NCCL's stream waits for what was queued before its call, so the kernel comes second."""
+        """Run a kernel during the collective.
+
+        NCCL's stream waits for what was queued before its call, so the kernel comes second.
+        """
         self.call()
         kernel()
         self.drain()
@@ -212,20 +230,24 @@ class Operation:
 
     @waits
     def drain(self) -> None:
+        """Wait for the asynchronous calls that are pending."""
         # gloo's send and receive ignore set_timeout. NCCL's timed wait sleeps, which would distort the time.
-        timed = self.plan.op == "sendrecv" and self.groups.backend == "gloo"
+        needs_timeout = self.plan.op == "sendrecv" and self.groups.backend == "gloo"
         for work in self._pending:
-            work.wait(*([self.groups.op_timeout] if timed else []))
+            if needs_timeout:
+                work.wait(self.groups.op_timeout)
+            else:
+                work.wait()
         self._pending.clear()
 
-    def settle(self) -> None:
-        """Data that the reduction leaves as it is, so that no number of calls in place can overflow."""
+    def fill_with_identity(self) -> None:
+        """Fill the buffers with what the reduction leaves as it is, so that no number of calls in place overflows."""
         identity = torch.tensor([1.0 if self.plan.reduction == "prod" else 0.0])
         for buffer in (self.send, self.receive):
             buffer.copy_(identity.to(buffer.dtype).to(buffer.device).expand(len(buffer)))
 
     def expectations(self, pattern: Pattern) -> Iterator[tuple[int, int, torch.Tensor]]:
-        """For each chunk that this rank should have received: where it starts, its length, and what it should hold."""
+        """Yield each chunk that this rank should have received: its start, its length and one period of its values."""
         op, count, members = self.plan.op, self.plan.layout.count, self.plan.members
         own_offset = self.member * count if op in ("reduce_scatter", "all_to_all", "scatter") else 0
         if op in ("reduce", "gather") and not self.is_root:

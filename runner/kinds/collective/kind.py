@@ -1,9 +1,4 @@
-"""Planning a `collective` benchmark, and its rates.
-
-What a collective case does, from its axes. The planner and the ranks both go by this.
-
-The one case of the benchmark that runs beside a collective.
-"""
+"""The planning of a `collective` benchmark: what each case does, which the ranks go by too, and its rates."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,6 +21,8 @@ from runner.stats.summary import Waiting
 
 
 class Collective(NamedTuple):
+    """What one group of ranks does in a case."""
+
     op: str
     members: tuple[int, ...]  # this and all other ranks are numbered in the world
     subgroup: bool
@@ -40,11 +37,12 @@ class Collective(NamedTuple):
 
 
 def _ranks(scope: Scope, expression: Any, world_size: int, key: tuple[str, ...]) -> list[int]:
-    """A group that works out as null has no ranks here, and is the whole world."""
+    """Evaluate a rank or a list of ranks. A `group` that works out as null gives none, and is the whole world."""
     try:
-        if (found := scope.evaluate(expression)) is None and key == ("group",):
+        value = scope.evaluate(expression)
+        if value is None and key == ("group",):
             return []
-        ranks = [whole_number(rank, expression) for rank in (found if isinstance(found, list | tuple) else [found])]
+        ranks = [whole_number(rank, expression) for rank in (value if isinstance(value, list | tuple) else [value])]
         if not ranks or len(set(ranks)) < len(ranks):
             raise BadValue(f"{shorten(ranks)} must name at least one rank, and each only once")
         if max(ranks) >= world_size:
@@ -57,16 +55,17 @@ def _ranks(scope: Scope, expression: Any, world_size: int, key: tuple[str, ...])
 
 
 def _split(expression: Any, names: Mapping[str, Any], hosts: Sequence[int]) -> list[tuple[int, ...]]:
+    """Divide the world into the groups of ranks for which `split` has the same value."""
     groups: dict[object, list[int]] = defaultdict(list)
-    before: Counter[int] = Counter()
+    ranks_so_far: Counter[int] = Counter()  # on each host
     for rank in range(names["world_size"]):
         host = hosts[rank] if rank < len(hosts) else 0  # a case that is skipped has no slots
         try:
-            value = Scope({**names, "rank": rank, "local_rank": before[host], "host": host}).evaluate(expression)
+            value = Scope({**names, "rank": rank, "local_rank": ranks_so_far[host], "host": host}).evaluate(expression)
         except BadValue as error:
             raise BadValue(f"{error} (for rank {rank})", ("split",)) from None
         groups[tuple(map(str, value)) if isinstance(value, list | tuple) else value].append(rank)
-        before[host] += 1
+        ranks_so_far[host] += 1
     return [tuple(ranks) for ranks in groups.values()]
 
 
@@ -81,17 +80,20 @@ def _weight(expression: Any, names: Mapping[str, Any], source: int, target: int)
 
 
 def _weighted(even: Collective, expression: Any, names: Mapping[str, Any]) -> Collective:
-    """As in nccl-tests' alltoallv, the size is that of the largest buffer on any rank."""
+    """Make an all_to_all uneven. As in nccl-tests' alltoallv, the size is that of the largest buffer on any rank."""
     counts, element_bytes = [], even.dtype.size_bytes
     for source in even.members:
         weights = [Fraction(_weight(expression, names, source, target)) for target in even.members]
-        whole = sum(weights) or 1
-        counts.append(tuple(chunk_count(int(names["size"] * weight / whole), element_bytes) for weight in weights))
-    largest = max(map(sum, (*counts, *zip(*counts, strict=True))))
+        total = sum(weights) or 1
+        counts.append(tuple(chunk_count(int(names["size"] * weight / total), element_bytes) for weight in weights))
+    sent = [sum(row) for row in counts]
+    received = [sum(column) for column in zip(*counts, strict=True)]
+    largest = max(sent + received)
     return even._replace(layout=Layout(largest, largest * element_bytes), counts=tuple(counts))
 
 
 def _root(members: tuple[int, ...], names: Mapping[str, Any], is_split: bool) -> int:
+    """The root of a group, numbered in the world."""
     if not OPS[names["op"]].rooted or names["root"] == 0:  # the default, also in a subgroup without rank 0
         return members[0]
     root = _ranks(Scope(names), names["root"], names["world_size"], ("axes", "root"))[0]
@@ -107,8 +109,9 @@ def _root(members: tuple[int, ...], names: Mapping[str, Any], is_split: bool) ->
 def describe_collectives(
     benchmark: CollectiveBenchmark, names: Mapping[str, Any], hosts: Sequence[int]
 ) -> list[Collective]:
-    """One for each group that runs. `hosts` has the number of each rank's host."""
-    op, world_size, scope, dtype = names["op"], names["world_size"], Scope(names), parse_dtype(names["dtype"])
+    """Describe what each group that runs in a case does. `hosts` has the number of each rank's host."""
+    op, world_size, dtype = names["op"], names["world_size"], parse_dtype(names["dtype"])
+    scope = Scope(names)
     groups, is_split = [tuple(range(world_size))], benchmark.split is not None
     chosen = _ranks(scope, benchmark.group, world_size, ("group",))
     if is_split:
@@ -122,7 +125,7 @@ def describe_collectives(
             raise BadValue(f"rank {straggler} takes no part in the op, so it cannot be late", ("straggler", "rank"))
     if benchmark.beside and names["overlap"]:
         raise BadValue("`beside` waits for each call together with its kernel, so overlap must be false", ("beside",))
-    found = []
+    collectives = []
     for members in groups:
         even = Collective(
             op,
@@ -136,17 +139,18 @@ def describe_collectives(
             straggler=straggler,
             stride=len(members) // 2 if benchmark.pairs else 1,
         )
-        found.append(even if benchmark.weights is None else _weighted(even, benchmark.weights, names))
-    return found
+        collectives.append(even if benchmark.weights is None else _weighted(even, benchmark.weights, names))
+    return collectives
 
 
-def buffer_bytes(collective: Collective) -> int:
-    """A rank's buffers, and the check's flag for each element."""
+def _buffer_bytes(collective: Collective) -> int:
+    """The memory that a rank needs: its buffers, and the check's flag for each element."""
     buffers = 1 if OPS[collective.op].in_place else 2
     return collective.layout.size_bytes * buffers + collective.layout.size_bytes // collective.dtype.size_bytes
 
 
-def why_not(collective: Collective, backend: str, on_gpu: bool, capability: int) -> str | None:
+def _why_skipped(collective: Collective, backend: str, on_gpu: bool, capability: int) -> str | None:
+    """Say why the backend cannot run a collective, or why its time would mean nothing, if so."""
     op, ranks = collective.op, len(collective.members)
     if backend == "gloo" and op == "sendrecv" and (on_gpu or ranks == 1):
         return "gloo cannot send GPU tensors" if on_gpu else "gloo cannot send from a rank to itself"
@@ -161,7 +165,10 @@ def why_not(collective: Collective, backend: str, on_gpu: bool, capability: int)
 
 
 def companion_names(companion: Benchmark, names: Mapping[str, Any]) -> dict[str, Any]:
-    """`names` are the collective's. They choose among the values of an axis that both have."""
+    """Give the names of the one case of the benchmark that runs beside a collective.
+
+    `names` are the collective's. They choose among the values of an axis that both have.
+    """
     grid, machine = build_grid(companion, names["device_type"], 1), ("device_type", "sm_count")
     cases = []
     for row in grid.rows():
@@ -183,32 +190,36 @@ class CollectiveKind(Kind[CollectiveBenchmark]):
     runs_user_code = False
 
     def needs(self, benchmark: CollectiveBenchmark, environ: Mapping[str, object]) -> Needs:
-        return kind_of(other).needs(other, environ) if (other := benchmark.companion) else Needs()
+        companion = benchmark.companion
+        return kind_of(companion).needs(companion, environ) if companion else Needs()
 
     def examine(self, benchmark: CollectiveBenchmark, names: dict[str, Any], site: Site) -> Examination:
         groups, is_split = describe_collectives(benchmark, names, site.hosts), benchmark.split is not None
-        skips = [why_not(group, str(site.backend), site.on_gpu, site.capability) for group in groups]
+        skips = [_why_skipped(group, str(site.backend), site.on_gpu, site.capability) for group in groups]
         if is_split and len(groups) == names["world_size"]:
             skips.insert(0, "`split` leaves each group one rank")
         beside = Examination()
-        if other := benchmark.companion:
-            beside = kind_of(other).examine(other, companion_names(other, names), site._replace(backend=None))
+        if companion := benchmark.companion:
+            own_names = companion_names(companion, names)
+            beside = kind_of(companion).examine(companion, own_names, site._replace(backend=None))
         return Examination(
-            max(map(buffer_bytes, groups)) + beside.needed_bytes,
-            next(filter(None, [*skips, beside.skip]), None),
+            needed_bytes=max(map(_buffer_bytes, groups)) + beside.needed_bytes,
+            skip=next(filter(None, [*skips, beside.skip]), None),
             axes={"split": len(groups)} if is_split else None,
         )
 
     def is_compiled(self, benchmark: CollectiveBenchmark) -> bool:
-        return (other := benchmark.companion) is not None and kind_of(other).is_compiled(other)
+        companion = benchmark.companion
+        return companion is not None and kind_of(companion).is_compiled(companion)
 
     def compiled_names(self, benchmark: CollectiveBenchmark) -> set[str]:
-        return set(other.axis_names) if (other := benchmark.companion) else set()
+        companion = benchmark.companion
+        return set(companion.axis_names) if companion else set()
 
     def source(self, benchmark: CollectiveBenchmark, names: Mapping[str, Any], capability: int) -> Source:
-        other = benchmark.companion
-        assert other is not None
-        return kind_of(other).source(other, companion_names(other, names), capability)
+        companion = benchmark.companion
+        assert companion is not None
+        return kind_of(companion).source(companion, companion_names(companion, names), capability)
 
     def backend(self, names: Mapping[str, Any]) -> str:
         return str(names["backend"])
@@ -220,7 +231,9 @@ class CollectiveKind(Kind[CollectiveBenchmark]):
         rates: Metrics = {}
         if size_bytes := int(work.get("size_bytes", 0)):
             algbw, busbw = bandwidths(names["op"], size_bytes, int(work["ranks"]), time_us)
-            rates = {"size_bytes": size_bytes, "algbw_gb_s": algbw, **({"busbw_gb_s": busbw} if busbw else {})}
+            rates = {"size_bytes": size_bytes, "algbw_gb_s": algbw}
+            if busbw:
+                rates["busbw_gb_s"] = busbw
             rates |= {f"{way}_gb_s": size_bytes / work[way] / 1e3 for way in ("forward", "backward") if way in work}
         if "alone" in work:
             alone_us, compute_us = work["alone"], work["compute"]

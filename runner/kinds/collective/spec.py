@@ -31,6 +31,7 @@ def _root(value: Scalar) -> Scalar:
 
 
 def _applies(axis: str, op: str) -> bool:
+    """Whether an axis means anything to an op."""
     if axis in ("size", "dtype"):
         return op != "barrier"
     return {"reduce": OPS[op].reduces, "root": OPS[op].rooted}.get(axis, True)
@@ -133,10 +134,11 @@ class CollectiveBenchmark(Benchmark):
         return {"world_size": ALL_DEVICES} if written.get("pairs") else {}
 
     def _ops(self) -> set[str]:
-        """Those that it runs on some device."""
+        """The ops that it runs on some device."""
         written = self.axes.get("op", [row["op"] for row in self.points if "op" in row])
-        devices = DEVICE_TYPES if written else ()
-        return {str(op.value) for device in devices for op in axis_values("op", written, device, self.axis_keys)}
+        if not written:
+            return set()
+        return {str(op.value) for device in DEVICE_TYPES for op in axis_values("op", written, device, self.axis_keys)}
 
     def uses_axis(self, name: str, values: Mapping[str, Any] | None = None) -> bool:
         return _applies(name, values["op"]) if values else any(_applies(name, op) for op in self._ops())
@@ -157,11 +159,13 @@ class CollectiveBenchmark(Benchmark):
         yield ("straggler", "rank"), self.straggler and self.straggler.rank, scalars
 
     def problems(self) -> Problems:
-        if not (ops := self._ops()):
+        ops = self._ops()
+        if not ops:
             yield (), f"a collective needs `op`: one of {', '.join(OPS)}"
         elif ops - {"barrier"} and "size" not in self.axis_names:
             yield (), "a collective needs `size`, such as 1MiB or 1KiB..64MiB"
-        if len(given := [key for key in ("group", "split", "pairs") if getattr(self, key) is not None]) > 1:
+        given = [key for key in ("group", "split", "pairs") if getattr(self, key) is not None]
+        if len(given) > 1:
             yield (given[1],), f"give `{given[0]}` or `{given[1]}`, not both"
         for key, axis in (("split", "split"), ("pairs", "pair")):
             if key in given and axis in self.axis_names:

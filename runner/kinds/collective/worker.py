@@ -172,7 +172,7 @@ class CollectiveWorkload(Workload):
             if mismatch := first_mismatch(operation.receive[start : start + count], period, rtol):
                 index, actual, expected = mismatch
                 return f"element {start + index:,} is {actual:g}, not {expected:g}"
-        operation.settle()
+        operation.fill_with_identity()
         return None
 
     def _check_barrier(self) -> str | None:

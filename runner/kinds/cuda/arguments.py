@@ -16,11 +16,13 @@ from runner.tensor_maps import MAP_BYTES, MAP_TYPES, TensorMap, offset_bytes
 
 _HANDLE_TYPES = {"CUstream_st*": "stream", "cublasContext*": "cublas_handle", "cublasLtContext*": "cublas_handle"}
 _OBJECTS = re.compile(r"\b(Tensor|vector|device_vector|basic_string|function|shared_ptr|unique_ptr)\b")
+_HANDLE_WORD = re.compile("|".join(HANDLE_NAMES))
+_MAP = CType(spelling=MAP_TYPES[0], size_bytes=MAP_BYTES)
 
 
 @dataclass(frozen=True)
 class Handle:
-    """Stands for the timed stream, or for a cuBLAS handle on it, until a worker has one."""
+    """A stand-in for the timed stream, or for a cuBLAS handle on it, until a worker has one."""
 
     name: str
 
@@ -29,11 +31,10 @@ class Handle:
 
 
 _HANDLES = {name: Handle(name) for name in HANDLE_NAMES}
-_HANDLE_WORD = re.compile("|".join(HANDLE_NAMES))
 
 
 class Part(NamedTuple):
-    """A number, a pointer, a tensor map, or a tensor whose values fill an array."""
+    """One piece of a C++ value: a number, a pointer, a tensor map, or a tensor whose values fill an array."""
 
     offset: int
     ctype: CType
@@ -45,9 +46,6 @@ class GpuArray(NamedTuple):
 
     size_bytes: int
     parts: list[Part]
-
-
-_MAP = CType(spelling=MAP_TYPES[0], size_bytes=MAP_BYTES)
 
 
 def _is_map(ctype: CType) -> bool:
@@ -64,6 +62,7 @@ def _tensor_map(ctype: CType, value: Any) -> TensorMap:
 
 
 def _table(target: CType, value: Any) -> GpuArray:
+    """Lay out the values for a pointer to pointers or to tensor maps."""
     is_list = type(value) in (list, tuple)
     if not (is_list and value) and not _is_map(target):
         given = "one tensor" if hasattr(value, "shape") else shorten(value)
@@ -72,13 +71,14 @@ def _table(target: CType, value: Any) -> GpuArray:
     parts: list[Part] = []
     for index, item in enumerate(items):
         try:
-            parts += parts_of(target, item, index * target.size_bytes)
+            parts += _parts_of(target, item, index * target.size_bytes)
         except BadValue as error:
             raise type(error)(f"has the element {index}, which {error}" if is_list else str(error)) from None
     return GpuArray(len(items) * target.size_bytes, parts)
 
 
 def _pointer(ctype: CType, value: Any) -> Any:
+    """Check a value for a pointer, and give what the pointer is to point to."""
     if wanted := _HANDLE_TYPES.get(ctype.spelling):
         if wanted == "stream" and (value is None or (isinstance(value, int) and value == 0)):
             return None
@@ -113,7 +113,7 @@ def _check_dtype(wanted: str | None, element: str, tensor: Any) -> None:
 
 
 def _number(dtype_name: str, value: Any) -> bool | int | float:
-    """`value` as the type holds it. Whatever the conversion would change, beyond rounding, is refused."""
+    """Convert a value to a dtype. Whatever the conversion would change, beyond rounding, is refused."""
     if hasattr(value, "shape"):
         if tuple(value.shape):
             raise BadValue("needs a number, not a tensor")
@@ -122,7 +122,7 @@ def _number(dtype_name: str, value: Any) -> bool | int | float:
         raise BadValue(f"needs a number, not {shorten(value)}")
     dtype = DTYPES[dtype_name]
     if dtype.family == "float":
-        if dtype.max < abs(value) != math.inf:
+        if dtype.max < abs(value) < math.inf:
             raise BadValue(f"cannot hold {shorten(value)}")
         return float(value)
     if isinstance(value, float) and not value.is_integer():
@@ -133,6 +133,7 @@ def _number(dtype_name: str, value: Any) -> bool | int | float:
 
 
 def _enumerator(ctype: CType, name: str) -> int:
+    """Give the number of an enum's member."""
     known = ctype.enumerators or {}
     owner, _, short = name.rpartition("::")
     # A plain enum's names also belong to the scope round it, so any of those scopes may stand in front.
@@ -142,6 +143,7 @@ def _enumerator(ctype: CType, name: str) -> int:
 
 
 def _by_name(ctype: CType, value: Any) -> Mapping[str, Any]:
+    """Map a struct's fields to their values, which may have been written as a list."""
     names = [name for name, _, _ in ctype.members or ()]
     if ctype.spelling == "dim3" and not isinstance(value, Mapping):
         sizes = list(value) if isinstance(value, (list, tuple)) else [value]
@@ -157,7 +159,8 @@ def _by_name(ctype: CType, value: Any) -> Mapping[str, Any]:
 
 
 def _struct(ctype: CType, value: Any, offset: int) -> Iterator[Part]:
-    members = {name: (range(start, start + each.size_bytes), each) for name, start, each in ctype.members or ()}
+    """Lay out a struct, or a union, of which only one field may be given."""
+    members = {name: (range(start, start + field.size_bytes), field) for name, start, field in ctype.members or ()}
     given = _by_name(ctype, value)
     for name in given.keys() - members.keys():
         raise BadValue(f"has no field {shorten(name)}. {suggest(name, members)}")
@@ -167,7 +170,7 @@ def _struct(ctype: CType, value: Any, offset: int) -> Iterator[Part]:
             raise BadValue(f"keeps {name} and {shared[0]} in the same bytes, so it takes one of them")
         if name in given:
             try:
-                yield from parts_of(member, given[name], offset + span.start)
+                yield from _parts_of(member, given[name], offset + span.start)
             except BadValue as error:
                 raise type(error)(f"has the field {name}, which {error}") from None
         elif not shared and member.members != ():
@@ -178,28 +181,37 @@ def _overlap(left: range, right: range) -> bool:
     return max(left.start, right.start) < min(left.stop, right.stop)
 
 
+def _innermost(ctype: CType) -> CType:
+    """The type that nested arrays, and structs of one type such as float4, are made of."""
+    if ctype.element:
+        return _innermost(ctype.element)
+    if ctype.members and len({member.spelling for _, _, member in ctype.members}) == 1:
+        return _innermost(ctype.members[0][2])
+    return ctype
+
+
 def _array(ctype: CType, element: CType, value: Any, offset: int) -> Iterator[Part]:
-    """As in C++, what is left over is zero."""
-    lane = element
-    while lane.element or (lane.members and len({each.spelling for _, _, each in lane.members}) == 1):
-        lane = lane.element or (lane.members or ())[0][2]
-    holds_values = not (lane.pointer or _is_map(lane))  # a tensor's values are no addresses
+    """Lay out a tensor or a list as an array. As in C++, what is left over is zero."""
+    scalar = _innermost(element)
+    holds_values = not (scalar.pointer or _is_map(scalar))  # a tensor's values are no addresses
     if hasattr(value, "shape") and tuple(value.shape) and holds_values:
         if parse_dtype(value.dtype).ctype != element.spelling:
-            _check_dtype(lane.dtype, "", value)
-        if (size_bytes := math.prod(value.shape) * parse_dtype(value.dtype).size_bytes) > ctype.size_bytes:
+            _check_dtype(scalar.dtype, "", value)
+        size_bytes = math.prod(value.shape) * parse_dtype(value.dtype).size_bytes
+        if size_bytes > ctype.size_bytes:
             raise BadValue(f"has room for {ctype.size_bytes:,} bytes, not for a tensor of {size_bytes:,}")
         yield Part(offset, ctype, value)
     elif type(value) in (list, tuple) and len(value) * element.size_bytes <= ctype.size_bytes:
         for index, item in enumerate(value):
-            yield from parts_of(element, item, offset + index * element.size_bytes)
+            yield from _parts_of(element, item, offset + index * element.size_bytes)
     else:
         length = ctype.size_bytes // max(1, element.size_bytes)
         given = "a tensor" if hasattr(value, "shape") else shorten(value)
         raise BadValue(f"needs {'a tensor or ' if holds_values else ''}a list of up to {length:,} values, not {given}")
 
 
-def parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
+def _parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
+    """Lay out a value as a C++ type. A BadValue's text goes on from the name of that type."""
     if ctype.pointer:
         yield Part(offset, ctype, _pointer(ctype, value))
     elif _is_map(ctype) or (isinstance(value, TensorMap) and ctype.element is None):
@@ -218,15 +230,21 @@ def parts_of(ctype: CType, value: Any, offset: int = 0) -> Iterator[Part]:
 
 
 def every_part(parts: Iterable[Part]) -> Iterator[Part]:
-    """With those in the tables among them."""
+    """Yield the parts, with each table replaced by the parts in it."""
     for part in parts:
-        yield from every_part(part.value.parts) if isinstance(part.value, GpuArray) else [part]
+        if isinstance(part.value, GpuArray):
+            yield from every_part(part.value.parts)
+        else:
+            yield part
 
 
-def _parts(
+def _evaluate_parts(
     scope: Scope, expression: Any, ctype: CType, key: tuple[str | int, ...], place: Callable[[], str]
 ) -> list[Part]:
-    """What needs a tensor's values gives no parts here; the worker comes to it. `place` says where the value goes."""
+    """Evaluate an expression and lay it out. `place` says where the value goes, for a message.
+
+    What needs a tensor's values gives no parts in a plan, and is checked by the worker.
+    """
     try:
         value = scope.evaluate(expression)
     except BadValue as error:
@@ -234,7 +252,7 @@ def _parts(
     except NeedsData:
         return []
     try:
-        return list(parts_of(ctype, value))
+        return list(_parts_of(ctype, value))
     except BadValue as error:
         raise type(error)(f"{shorten(expression)} {place()}, and {ctype.spelling} {error}", key) from None
     except NeedsData:
@@ -246,6 +264,7 @@ def _declaration(benchmark: CudaBenchmark, signature: Signature) -> str:
 
 
 def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> list[list[Part]]:
+    """Lay out each of `args` as its parameter's type."""
     given, wanted = len(benchmark.args), len(signature.parameters)
     if given != wanted:
         raise BadValue(f"args has {given}, but {_declaration(benchmark, signature)} takes {wanted}", key=("args",))
@@ -254,10 +273,11 @@ def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature)
         return f"is parameter {index + 1} of {_declaration(benchmark, signature)}"
 
     parts = []
-    if has_handles := _HANDLE_WORD.search(str(benchmark.args)):  # few do, and a plan may have a million cases
+    has_handles = _HANDLE_WORD.search(str(benchmark.args))  # few do, and a plan may have a million cases
+    if has_handles:
         scope = scope.with_defaults(_HANDLES)
     for index, (expression, parameter) in enumerate(zip(benchmark.args, signature.parameters, strict=True)):
-        parts.append(_parts(scope, expression, parameter, ("args", index), partial(place, index)))
+        parts.append(_evaluate_parts(scope, expression, parameter, ("args", index), partial(place, index)))
     can_make_one = benchmark.launch is None and "cublas" in benchmark.libraries
     if has_handles and "cublas_handle" in handles_in(parts) and not can_make_one:
         raise BadValue("cublas_handle is for a host function with libraries: [cublas]", key=("args",))
@@ -265,13 +285,16 @@ def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature)
 
 
 def variable_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> dict[str, list[Part]]:
-    return {
-        name: _parts(
-            scope, expression, signature.variables[name][1], ("globals", name), partial("is to fill {}".format, name)
+    """Lay out each value under `globals` as its variable's type."""
+    parts = {}
+    for name, expression in benchmark.globals.items():
+        _, ctype = signature.variables[name]
+        parts[name] = _evaluate_parts(
+            scope, expression, ctype, ("globals", name), partial("is to fill {}".format, name)
         )
-        for name, expression in benchmark.globals.items()
-    }
+    return parts
 
 
 def handles_in(arguments: list[list[Part]]) -> set[str]:
+    """Name the handles that the arguments ask for."""
     return {part.value.name for parts in arguments for part in parts if isinstance(part.value, Handle)}

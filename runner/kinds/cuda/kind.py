@@ -1,7 +1,4 @@
-"""Planning a `cuda` benchmark.
-
-A kernel's launch, and whether the compiled kernel and its architecture allow it.
-"""
+"""The planning of a `cuda` benchmark: whether the compiled kernel and its architecture allow each launch."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -30,6 +27,8 @@ _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227
 
 
 class Geometry(NamedTuple):
+    """The `launch` key as it evaluates for one case."""
+
     grid: Dims
     block: Dims
     shared_bytes: int
@@ -38,13 +37,15 @@ class Geometry(NamedTuple):
 
 
 def geometry(launch: Launch, scope: Scope) -> Geometry:
+    """Evaluate `launch`, and raise for what no GPU allows."""
     block, grid = dimensions(scope, launch.block, "block"), dimensions(scope, launch.grid, "grid")
     cluster = None if launch.cluster is None else dimensions(scope, launch.cluster, "cluster")
     try:
         shared_bytes = scope.whole(launch.shared)
     except BadValue as error:
         raise BadValue(str(error), key=("launch", "shared")) from None
-    if not isinstance(cooperative := scope.evaluate(launch.cooperative), bool):
+    cooperative = scope.evaluate(launch.cooperative)
+    if not isinstance(cooperative, bool):
         raise BadValue(f"{shorten(launch.cooperative)} is neither true nor false", key=("launch", "cooperative"))
     if cluster:
         _check_divides(grid, cluster)
@@ -64,15 +65,17 @@ def _check_cluster(launch: Geometry, limits: Limits) -> None:
     key = ("launch", "cluster")
     if launch.cluster and limits.cluster and launch.cluster != limits.cluster:
         raise Unfit(f"the kernel's __cluster_dims__ are {list(limits.cluster)}, not {list(launch.cluster)}", key)
-    if not (cluster := launch.cluster or limits.cluster):
+    cluster = launch.cluster or limits.cluster
+    if not cluster:
         if limits.needs_cluster:
             raise BadValue("the kernel is declared with __cluster_dims__(), so it needs launch.cluster", ("launch",))
         return
     if limits.capability < _FIRST_WITH_CLUSTERS:
         raise Unfit(f"clusters need sm_{_FIRST_WITH_CLUSTERS} or later, and this is sm_{limits.capability}", key)
-    if math.prod(cluster) > (most := limits.max_cluster_blocks or _MAX_CLUSTER_BLOCKS):
+    max_blocks = limits.max_cluster_blocks or _MAX_CLUSTER_BLOCKS
+    if math.prod(cluster) > max_blocks:
         whose = "the kernel's __launch_bounds__ allow" if limits.max_cluster_blocks else "CUDA allows"
-        raise Unfit(f"the cluster has {math.prod(cluster)} blocks, but {whose} {most} at most", key)
+        raise Unfit(f"the cluster has {math.prod(cluster)} blocks, but {whose} {max_blocks} at most", key)
     _check_divides(launch.grid, cluster)
 
 
@@ -83,21 +86,25 @@ def _check_block(launch: Geometry, limits: Limits, registers: int) -> None:
             f"the block has {threads} threads, but the kernel's __launch_bounds__ allow {limits.max_threads}", key
         )
     warp_registers = 256 * math.ceil(max(1, registers) / 8)  # they are handed out 256 at a time
-    if threads > (most := 32 * 4 * (_REGISTERS // 4 // warp_registers)):
+    warps_per_scheduler = _REGISTERS // 4 // warp_registers
+    max_threads = 32 * 4 * warps_per_scheduler
+    if threads > max_threads:
         raise Unfit(
-            f"the block has {threads} threads, but at {registers} registers a thread only {most} fit. "
+            f"the block has {threads} threads, but at {registers} registers a thread only {max_threads} fit. "
             "Use a smaller block, or cap the registers with -maxrregcount in `options`",
             key,
         )
 
 
 def _check_limits(launch: Geometry, limits: Limits, resources: dict[str, int]) -> None:
+    """Raise for a launch that this kernel or its architecture does not allow."""
     _check_block(launch, limits, resources["registers"])
     _check_cluster(launch, limits)
-    if (most_kib := _SHARED_KIB.get(limits.capability)) and resources["shared_bytes"] > 1024 * most_kib:
+    max_kib = _SHARED_KIB.get(limits.capability)
+    if max_kib and resources["shared_bytes"] > 1024 * max_kib:
         raise Unfit(
             f"the block needs {resources['shared_bytes']:,} bytes of shared memory, but sm_{limits.capability} has "
-            f"{1024 * most_kib:,} at most",
+            f"{1024 * max_kib:,} at most",
             key=("launch", "shared"),
         )
     if limits.always_syncs_grid and not launch.cooperative:
@@ -105,13 +112,15 @@ def _check_limits(launch: Geometry, limits: Limits, resources: dict[str, int]) -
 
 
 def _check_maps(parts: Iterable[Part], signature: Signature, key: str) -> None:
+    """Raise for a tensor map among the parts that the driver would refuse."""
     for part in every_part(parts):
         if isinstance(part.value, TensorMap):
             if signature.capability < FIRST_CAPABILITY:
                 raise Unfit(
                     f"tensor maps need sm_{FIRST_CAPABILITY} or later, and this is sm_{signature.capability}", (key,)
                 )
-            if isinstance(tensor := part.value.tensor, TensorInfo) and tensor.place == "cpu":
+            tensor = part.value.tensor
+            if isinstance(tensor, TensorInfo) and tensor.place == "cpu":
                 raise BadValue("the GPU cannot reach a tensor with `device: cpu` through a tensor map", (key,))
             refuse_violations(driver_violations(part.value), (key,))
 
@@ -121,7 +130,7 @@ def check_kernel(
 ) -> tuple[dict[str, int] | None, tuple[CaseWarning, ...]]:
     """Raise BadValue for a call that cannot be right. What needs the tensors' values is left to the worker.
 
-    Gives what the kernel uses with this launch, and what is allowed but probably a mistake.
+    Give the kernel's resources with this launch, and warnings of what is allowed but probably a mistake.
     """
     if signature is not None:
         check_built(signature, "source" if benchmark.source else "code")

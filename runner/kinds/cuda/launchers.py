@@ -17,12 +17,15 @@ from runner.worker.compile.toolkit import Build
 
 _CUDA_STATUS = ("cudaError", "cudaError_enum")
 _LIBRARY_STATUS = re.compile(r"(cu|nv)\w+(Status|Result)(_t)?")
-_SHARED_WITHOUT_ASKING = 48 * 1024
+_SHARED_WITHOUT_ASKING = 48 * 1024  # bytes; a kernel must opt in to more
 _PORTABLE_CLUSTER_BLOCKS = 8
 
 
 class HostFunction:
-    """Each is a copy of the library of its own, so a static workspace is never one that was sized for another case."""
+    """A compiled host function.
+
+    Each loads a copy of the library of its own, so a static workspace is never one that was sized for another case.
+    """
 
     def __init__(self, name: str, build: Build) -> None:
         self._name, self._signature = name, build.signature
@@ -45,30 +48,32 @@ class HostFunction:
         return address.value or 0
 
     def cublas_handle(self, stream: int) -> int:
+        """Make a cuBLAS handle on a stream."""
         handle = ctypes.c_void_p()
         if status := self._library.kernrig_cublas_handle(ctypes.byref(handle), ctypes.c_void_p(stream)):
             raise KernrigError(f"cuBLAS gives no handle: its status is {status}")
         return handle.value or 0
 
     def caller(self, values: Sequence[np.ndarray]) -> Callable[[], None]:
+        """Make the function that calls it with these packed arguments, and raises if it reports an error."""
         run, returns = self._library.kernrig_call, self._signature.returns
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         returned = ctypes.c_longlong()
         reference = ctypes.byref(returned)
         gives_status = returns in _CUDA_STATUS or bool(_LIBRARY_STATUS.fullmatch(returns))
 
-        def call(_owners: object = values) -> None:
+        def call(_owners: object = values) -> None:  # the default keeps alive what `addresses` points to
             if problem := run(addresses, reference):
                 raise KernrigError(f"in {self._name}, {problem.decode(errors='replace')}")
             if returned.value and gives_status:
-                told = self._error_text(returned.value) if returns in _CUDA_STATUS else f"{returns} {returned.value}"
-                raise KernrigError(f"{self._name} returned an error: {told}")
+                status = self._error_text(returned.value) if returns in _CUDA_STATUS else f"{returns} {returned.value}"
+                raise KernrigError(f"{self._name} returned an error: {status}")
 
         return call
 
 
 class Kernel:
-    """Each is a module of its own, so no variable holds what an earlier case left in it."""
+    """A compiled kernel. Each is a module of its own, so no variable holds what an earlier case left in it."""
 
     def __init__(self, build: Build) -> None:
         import cupy
@@ -76,14 +81,14 @@ class Kernel:
         if build.signature.has_state:
             cupy.clear_memo()  # or CuPy would keep every earlier case's variables on the device
         self._variables = build.signature.variables
-        self._module, self.raw = builder.load_kernel(build)
+        self._module, self._kernel = builder.load_kernel(build)
 
     def address_of(self, variable: str) -> int:
         return int(self._module.get_global(self._variables[variable][0]).ptr)
 
-    def fit(self, launch: Geometry, properties: Any) -> None:
-        """The limits that only the device knows."""
-        kernel, threads = self.raw, math.prod(launch.block)
+    def configure(self, launch: Geometry, properties: Any) -> None:
+        """Check a launch against the limits that only the device knows, and opt in to the shared memory it needs."""
+        kernel, threads = self._kernel, math.prod(launch.block)
         if threads > kernel.max_threads_per_block:
             raise Unfit(
                 f"the block has {threads} threads, but this kernel's {kernel.num_regs} registers a thread or its "
@@ -99,26 +104,32 @@ class Kernel:
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
 
     def launcher(self, launch: Geometry, values: Sequence[np.ndarray], stream: int) -> Callable[[], None]:
+        """Make the function that launches it with these packed arguments."""
         if launch.cluster or launch.cooperative:
-            return _driver_launcher(self.raw, launch, values, stream)
-        kernel, arguments = self.raw, tuple(values)
+            return _driver_launcher(self._kernel, launch, values, stream)
+        kernel, arguments = self._kernel, tuple(values)
         return lambda: kernel(launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
 
 
 def _driver_launcher(kernel: Any, launch: Geometry, values: Sequence[np.ndarray], stream: int) -> Callable[[], None]:
-    """CuPy has no clusters, and it shrinks a cooperative grid that is too large, which would time less work."""
+    """Make a launch through the driver.
+
+    CuPy has no clusters, and it shrinks a cooperative grid that is too large, which would time less work.
+    """
     from cuda.bindings import driver
 
     function, attributes = driver.CUfunction(kernel.kernel.ptr), []
     if launch.cooperative:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attributes[-1].value.cooperative = 1
+        cooperative = driver.CUlaunchAttribute()
+        cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        cooperative.value.cooperative = 1
+        attributes.append(cooperative)
     if launch.cluster:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        dims = attributes[-1].value.clusterDim
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        dims = cluster.value.clusterDim
         dims.x, dims.y, dims.z = launch.cluster
+        attributes.append(cluster)
         if math.prod(launch.cluster) > _PORTABLE_CLUSTER_BLOCKS:
             allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             driver.cuFuncSetAttribute(function, allowed, 1)

@@ -1,7 +1,4 @@
-"""The keys of a `cuda` benchmark.
-
-What has to be compiled for a case of a `cuda` benchmark.
-"""
+"""The keys of a `cuda` benchmark, and the source that they give for a case."""
 
 import re
 from collections.abc import Mapping
@@ -80,16 +77,20 @@ class CudaBenchmark(CompiledBenchmark):
 
 
 def _split_off_macros(options: tuple[str, ...]) -> tuple[tuple[str, ...], list[tuple[str, str]]]:
-    """-DNAME=VALUE is treated as `defines` is, unless a -U makes the order matter."""
-    found = {option: re.fullmatch(r"-D\s*(\w+)(?:=(.*))?", option) for option in options}
+    """Take each -DNAME=VALUE out of the options, to be treated as `defines` is, unless a -U makes the order matter."""
     if any(option.startswith("-U") for option in options):
         return options, []
-    macros = {match[1]: "1" if match[2] is None else match[2] for match in found.values() if match}
-    return tuple(option for option in options if not found[option]), list(macros.items())
+    others, macros = [], {}
+    for option in options:
+        if match := re.fullmatch(r"-D\s*(\w+)(?:=(.*))?", option):
+            macros[match[1]] = "1" if match[2] is None else match[2]
+        else:
+            others.append(option)
+    return tuple(others), list(macros.items())
 
 
 def _spell(scope: Scope, expression: Any, key: tuple[str | int, ...]) -> str:
-    """A template argument or a macro's value, in C++."""
+    """Spell a template argument or a macro's value in C++."""
     try:
         value = scope.evaluate(expression)
     except BadValue as error:
@@ -100,16 +101,19 @@ def _spell(scope: Scope, expression: Any, key: tuple[str | int, ...]) -> str:
         return str(value).lower()
     if not isinstance(value, int | float | str):
         raise BadValue(f"{shorten(expression)} gives {shorten(value)}, not a number, a type or text", key=key)
-    return str(int(value) if isinstance(value, float) and value.is_integer() and key[0] == "template" else value)
+    if key[0] == "template" and isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def split_entry(benchmark: CudaBenchmark) -> tuple[str, str | None]:
-    """The entry's name, and its parameters if it is written as `name(float*, int)`."""
+    """Split `entry` into its name and, if it is written as `name(float*, int)`, its parameters."""
     written = re.fullmatch(r"([^(<]*(?:<.*?>)?)\s*\((.*)\)", (benchmark.entry or "").strip(), re.DOTALL)
     return (written[1].strip(), written[2]) if written else (benchmark.entry or "", None)
 
 
 def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
+    """Describe what is compiled for a case, on a GPU of this compute capability."""
     scope = Scope(names)
     template = [_spell(scope, item, ("template", index)) for index, item in enumerate(benchmark.template)]
     defines = [

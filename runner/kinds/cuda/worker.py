@@ -27,7 +27,7 @@ from runner.worker.inputs.views import tensors_in
 from runner.worker.workload import Workload, in_sequence
 
 _ALIGNMENT_BYTES = 128  # a CUtensorMap's, and the largest that a parameter is likely to have
-# The engine only copies, so any other type goes as whole numbers of its width.
+# A tensor map only serves copies, so any other type goes as whole numbers of its width.
 _MAP_DTYPES = {
     torch.int32: "INT32", torch.int64: "INT64", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16",
     torch.float32: "FLOAT32", torch.float64: "FLOAT64",
@@ -38,11 +38,11 @@ def _raw(tensor: torch.Tensor) -> bytes:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
-def _encode(made: TensorMap, address: int) -> bytes:
-    """The driver counts dimensions from the innermost, and takes the strides of the others in bytes."""
+def _encode(tensor_map: TensorMap, address: int) -> bytes:
+    """Encode a CUtensorMap. The driver counts dimensions from the innermost, and takes the others' strides in bytes."""
     from cuda.bindings import driver
 
-    tensor = made.tensor
+    tensor = tensor_map.tensor
     dtype = _MAP_DTYPES.get(tensor.dtype, f"UINT{8 * tensor.itemsize}")
     status, encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"],
@@ -51,25 +51,27 @@ def _encode(made: TensorMap, address: int) -> bytes:
         [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
         # The driver wants a list even where it reads nothing from it.
         [driver.cuuint64_t(stride * tensor.itemsize) for stride in (*reversed(tensor.stride()[:-1]), 0)],
-        [driver.cuuint32_t(size) for size in reversed(made.box)],
-        [driver.cuuint32_t(1) for _ in made.box],
+        [driver.cuuint32_t(size) for size in reversed(tensor_map.box)],
+        [driver.cuuint32_t(1) for _ in tensor_map.box],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle(SWIZZLES.index(made.swizzle)),
-        driver.CUtensorMapL2promotion(L2_PROMOTIONS.index(made.l2_promotion)),
-        driver.CUtensorMapFloatOOBfill(PADDINGS.index(made.padding)),
+        driver.CUtensorMapSwizzle(SWIZZLES.index(tensor_map.swizzle)),
+        driver.CUtensorMapL2promotion(L2_PROMOTIONS.index(tensor_map.l2_promotion)),
+        driver.CUtensorMapFloatOOBfill(PADDINGS.index(tensor_map.padding)),
     )
     if status:
-        raise Unfit(
-            f"the driver refuses the tensor map of {list(tensor.shape)} with the box {list(made.box)}: {status.name}"
-        )
+        shape, box = list(tensor.shape), list(tensor_map.box)
+        raise Unfit(f"the driver refuses the tensor map of {shape} with the box {box}: {status.name}")
     return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
-class Packer:
-    """Turns parts into bytes. It owns the memory of their tables, so it must outlive the calls."""
+class _Packer:
+    """Turns parts into the bytes of C++ values, since CuPy would send any Python number as 64 bits.
+
+    It owns the memory of their tables, so it must outlive the calls.
+    """
 
     def __init__(self, device: Any, handles: Mapping[str, int], on_host: bool = False) -> None:
-        """`on_host` says that the values are for a host function, which can reach the host's memory too."""
+        """Pack for a kernel, or with `on_host` for a host function, which can reach the host's memory too."""
         self._device, self._handles, self._on_host = device, handles, on_host
         self._tables: list[Any] = []
 
@@ -80,8 +82,11 @@ class Packer:
             )
         return tensor.data_ptr()
 
-    def _place(self, table: GpuArray) -> int:
-        """A host function may read a table itself or hand it to a kernel, and managed memory serves both."""
+    def _upload(self, table: GpuArray) -> int:
+        """Put a table into the GPU's memory, and give its address.
+
+        A host function may read a table itself or hand it to a kernel, and managed memory serves both.
+        """
         import cupy
 
         memory = (cupy.cuda.ManagedMemory if self._on_host else cupy.cuda.Memory)(table.size_bytes)
@@ -93,7 +98,7 @@ class Packer:
         if isinstance(value, Handle):
             return self._handles[value.name]
         if isinstance(value, GpuArray):
-            return self._place(value)
+            return self._upload(value)
         return 0 if value is None else self._address(value, not self._on_host)
 
     def _bytes_of(self, part: Part) -> bytes:
@@ -109,9 +114,13 @@ class Packer:
         return bytes(np.dtype(dtype).type(value).tobytes())
 
     def pack(self, size_bytes: int, parts: list[Part]) -> np.ndarray:
-        """An array of one element, which CuPy passes by value. Only addresses go in, so keep `parts` alive."""
-        room = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
-        packed = room[-room.ctypes.data % _ALIGNMENT_BYTES :][:size_bytes]
+        """Pack parts into an array of one element, which CuPy passes by value.
+
+        Of a tensor only the address goes in, so keep `parts` alive.
+        """
+        buffer = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
+        start = -buffer.ctypes.data % _ALIGNMENT_BYTES
+        packed = buffer[start : start + size_bytes]
         for part in parts:
             raw = self._bytes_of(part)
             packed[part.offset : part.offset + len(raw)] = np.frombuffer(raw, np.uint8)
@@ -119,7 +128,7 @@ class Packer:
 
 
 def _why_no_graph(benchmark: CudaBenchmark, arguments: list[list[Part]]) -> str | None:
-    """A graph holds only what is launched on the timed stream."""
+    """Say why no graph can stand in for the calls, if so. A graph holds only what is launched on the timed stream."""
     if benchmark.launch is not None:
         return None
     if not handles_in(arguments):
@@ -130,24 +139,29 @@ def _why_no_graph(benchmark: CudaBenchmark, arguments: list[list[Part]]) -> str 
 
 
 class _Variables:
-    """Those under `globals`, with the values that they are to have."""
+    """The variables under `globals`, with the values that they are to have."""
 
     def __init__(self, code: Kernel | HostFunction, signature: Signature, inputs: Inputs) -> None:
         self._device: Any = inputs.context.device
         self.parts = variable_parts(inputs.context.benchmark, inputs.scope, signature)
-        self._packer = Packer(self._device, {})
+        self._packer = _Packer(self._device, {})
         self._values = {
             name: (code.address_of(name), self._packer.pack(signature.variables[name][1].size_bytes, parts))
             for name, parts in self.parts.items()
         }
 
     def fill(self, names: Iterable[str] | None = None) -> None:
+        """Write the values of these variables, or of all."""
         for name in self._values if names is None else names:
             self._device.write(*self._values[name])
 
     def changed(self) -> list[str]:
-        values = self._values.items()
-        return [name for name, (at, value) in values if self._device.read(at, value.nbytes) != value.tobytes()]
+        """Name the variables that no longer hold their values."""
+        return [
+            name
+            for name, (address, value) in self._values.items()
+            if self._device.read(address, value.nbytes) != value.tobytes()
+        ]
 
 
 def _resetter(inputs: Inputs, variables: _Variables) -> Callable[[], None] | None:
@@ -198,7 +212,7 @@ class CudaWorkload(Workload):
         stream = self._device.stream_handle
         values = self._pack(arguments, {"stream": stream})
         launch = geometry(self._benchmark.launch, scope)
-        kernel.fit(launch, self._device.properties)
+        kernel.configure(launch, self._device.properties)
         return kernel.launcher(launch, values, stream)
 
     def _host_call(self, function: HostFunction, arguments: list[list[Part]]) -> Callable[[], None]:
@@ -209,7 +223,7 @@ class CudaWorkload(Workload):
 
     def _pack(self, arguments: list[list[Part]], handles: Mapping[str, int]) -> list[np.ndarray]:
         """Give the bytes of each argument. The packer is kept, since it owns the tables that they point to."""
-        self._packer = Packer(self._device, handles, on_host=self._benchmark.launch is None)
+        self._packer = _Packer(self._device, handles, on_host=self._benchmark.launch is None)
         typed = zip(self._signature.parameters, arguments, strict=True)
         return [self._packer.pack(ctype.size_bytes, parts) for ctype, parts in typed]
 

@@ -22,15 +22,19 @@ from runner.worker.inputs.modules import Arguments, as_arguments, declared, offe
 from runner.worker.inputs.tensors import Inputs, can_scale
 from runner.worker.inputs.views import hand_over, is_dense, memory_of, to_tensor
 
-_DEPTH = 8
-_LATER = 2000  # the global generators' seeding for draws after the first
-_SEED_STEP = 1009
+_MAX_DEPTH = 8  # of containers and objects that are searched for arrays
+_LATER_SEEDING = 2000  # of the global generators, for draws after the first
+_SEED_STEP = 1009  # between the `seed` that the function gets for one draw and for the next
 _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _PLAIN = (bool, int, float, complex, str, type(None))
 
 
 class _PoisonEmpty(TorchFunctionMode):
-    """What torch.empty gives could be an earlier answer. What is still poison afterwards is an output."""
+    """A mode in which torch.empty gives poison, since its memory could hold an earlier answer.
+
+    What is still poison afterwards is an output.
+    """
 
     def __init__(self) -> None:
         self.memories: set[int | None] = set()
@@ -44,15 +48,20 @@ class _PoisonEmpty(TorchFunctionMode):
 
 
 def _library_of(value: Any) -> str | None:
-    """None unless kernrig can hold its values in a tensor of its own."""
+    """Name the library of an array whose values kernrig can hold in a tensor of its own, and otherwise give None."""
     if isinstance(value, torch.Tensor):
         return "torch" if is_dense(value) and type(value.data) is torch.Tensor else None
-    library = "numpy" if type(value) is np.ndarray else "cupy" if type(value).__module__ == "cupy" else None
-    return library if library and hasattr(value, "shape") and value.dtype.kind in "biufc" else None
+    if type(value) is np.ndarray:
+        library = "numpy"
+    elif type(value).__module__ == "cupy" and hasattr(value, "shape"):
+        library = "cupy"
+    else:
+        return None
+    return library if value.dtype.kind in "biufc" else None
 
 
-def _walk(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    """The arrays in lists, mappings and objects, and whatever else lies beside them."""
+def _walk(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Yield the arrays in lists, mappings and objects, and whatever else lies beside them, each with its path."""
     parts: list[tuple[str, Any]] = []
     if isinstance(value, list | tuple):
         parts = [(f"[{index}]", item) for index, item in enumerate(value)]
@@ -60,34 +69,46 @@ def _walk(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
     elif not isinstance(value, torch.Tensor | type | ModuleType | FunctionType):
         parts = [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
-    found = [each for step, part in parts if depth for each in _walk(part, path + step, depth - 1)]
-    if isinstance(value, list | tuple | dict) or any(_library_of(leaf) for _, leaf in found):
-        yield from found
+    leaves: list[tuple[str, Any]] = []
+    if depth:
+        for step, part in parts:
+            leaves += _walk(part, path + step, depth - 1)
+    if isinstance(value, list | tuple | dict) or any(_library_of(leaf) for _, leaf in leaves):
+        yield from leaves
     else:
         yield path, value
 
 
 class _Made(NamedTuple):
-    """What one call of the function gave."""
+    """What one call of the user's function gave."""
 
     arguments: dict[int | str, Any]  # by position or keyword
     arrays: dict[tuple[int | str, str], Any]  # each once, by its argument and its path in that
-    others: list[Any]
+    others: list[Any]  # the leaves that are no arrays
     empty: set[int | None]  # the memories that torch.empty gave
 
     def outline(self) -> list[object]:
+        """What must be the same in every draw: the places, shapes and dtypes of the arrays, and the plain values."""
         forms = [(place, array.shape, array.dtype) for place, array in self.arrays.items()]
-        return [*forms, *(each for each in self.others if isinstance(each, _PLAIN))]
+        return [*forms, *(leaf for leaf in self.others if isinstance(leaf, _PLAIN))]
+
+
+class _Slot(NamedTuple):
+    """The place of an array in the template of the arguments."""
+
+    placeholder: torch.Tensor  # stands in the template, and is known by its id
+    shape: tuple[int, ...]
+    library: str
 
 
 def _compact(array: Any) -> torch.Tensor:
-    """Without the repeats that expand() makes, which cannot be written to."""
+    """View an array as a tensor without the repeats that expand() makes, which cannot be written to."""
     tensor = to_tensor(array).detach()
     return tensor[tuple(slice(0, 1 if stride == 0 else None) for stride in tensor.stride())]
 
 
-def _kind_of_values(values: torch.Tensor) -> tuple[str, float]:
-    """A fill and its upper bound, if the values have no structure that the check's odd ones could break."""
+def _guess_fill(values: torch.Tensor) -> tuple[str, float]:
+    """Give a fill and its upper bound. It is `made` for values with a structure that the check's own could break."""
     if not values.is_floating_point() or values.itemsize == 1 or not values.numel():
         return "made", 1
     low, high = map(float, values.aminmax())
@@ -98,17 +119,21 @@ def _kind_of_values(values: torch.Tensor) -> tuple[str, float]:
 
 
 def _parameters_of(function: Any) -> list[str]:
+    """Name the positional parameters of a function, or of a module's `forward`."""
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        return [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
     return []
 
 
 class MadeInputs(Inputs):
+    """The tensors of a case whose `inputs` key names a function. Each draw calls that with another seed."""
+
     def __init__(self, context: Context[PythonBenchmark], callee: Callable[..., Any]) -> None:
-        """The arguments are named after the parameters of `callee`."""
+        """Call the function for the first draw. The arguments are named after the parameters of `callee`."""
         self._parameters = _parameters_of(callee)
-        self._later: tuple[int, Tensors | None] = (0, None)
+        self._later_draw = 0  # the last one after the first for which the function was called
+        self._later_values: Tensors | None = None
         self._seed = context.seed
         super().__init__(context, context.benchmark.kwargs, context.benchmark.arrays)
 
@@ -116,75 +141,100 @@ class MadeInputs(Inputs):
         return (self.context.seed + draw * _SEED_STEP) % 2**32 if draw else self.context.seed
 
     def _call(self, draw: int) -> _Made:
+        """Call the user's function for a draw, and find the arrays in what it gives."""
         context, key = self.context, self.context.benchmark.inputs
         offered = {"seed": self._seed_for(draw), **offered_names(context)}
         if offered["seed"] == context.seed:
             offered["seed"] = self._seed_for(draw)
         with user_code().load_temporarily(key.call, context.benchmark.folder) as function:
             given = declared(function, offered, "inputs")
-            context.reseed(draw and _LATER + draw)
+            context.reseed(_LATER_SEEDING + draw if draw else 0)
             with _PoisonEmpty() as mode:
                 value = function(**given)
         self._dtype = None if "dtype" in given else offered.get("dtype")
         args, kwargs = as_arguments(value) if key.unpack else ([value], {})
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        leaves = [((place, path), leaf) for place, argument in arguments.items() for path, leaf in _walk(argument)]
-        firsts = {id(leaf): place for place, leaf in reversed(leaves)}
-        arrays = {place: leaf for place, leaf in leaves if _library_of(leaf) and firsts[id(leaf)] == place}
-        return _Made(arguments, arrays, [leaf for _, leaf in leaves if not _library_of(leaf)], mode.memories)
+        made = _Made(arguments, {}, [], mode.memories)
+        seen: set[int] = set()
+        for place, argument in arguments.items():
+            for path, leaf in _walk(argument):
+                if not _library_of(leaf):
+                    made.others.append(leaf)
+                elif id(leaf) not in seen:
+                    seen.add(id(leaf))
+                    made.arrays[place, path] = leaf
+        return made
 
     def _name_of(self, place: int | str) -> str:
+        """Name the argument at a position or keyword."""
         if isinstance(place, str):
             return place
         is_named = place < len(self._parameters) and self._parameters[place] not in self.context.names
         return self._parameters[place] if is_named else f"arg{place}"
 
     def _describe(self, array: Any, values: torch.Tensor, empty: set[int | None]) -> TensorInfo:
+        """Describe an array as a declared tensor would be. `empty` has the memories that torch.empty gave."""
         casts = self._dtype is not None and self._dtype.is_floating_point and can_scale(values)
         dtype = parse_dtype(self._dtype if casts and not values.is_complex() else values.dtype)
-        fill, high = _kind_of_values(values)
+        fill, high = _guess_fill(values)
         if values.numel() and memory_of(values) in empty:
-            poison(blank := values.new_empty(()))
-            fill = "output" if same_bits(values, blank.expand(values.shape)) else fill
-        on_host = isinstance(array, np.ndarray) or self.arrays == "numpy"
-        is_pinned = self.context.device.name != "cpu" and values.is_pinned()
-        place = "pinned" if is_pinned else "cpu" if on_host else "auto"
+            blank = values.new_empty(())
+            poison(blank)
+            if same_bits(values, blank.expand(values.shape)):
+                fill = "output"
+        place = "auto"
+        if self.context.device.name != "cpu" and values.is_pinned():
+            place = "pinned"
+        elif isinstance(array, np.ndarray) or self.arrays == "numpy":
+            place = "cpu"
         requires_grad = getattr(array, "requires_grad", False)
         return TensorInfo(tuple(values.shape), dtype, fill, high, requires_grad, strides=values.stride(), place=place)
 
     def _declare(self) -> None:
         made = self._call(0)
-        self._outline, self._names = made.outline(), [self._name_of(place) + path for place, path in made.arrays]
-        stand_ins: dict[int, Any] = {}
-        self._slots: dict[str, tuple[torch.Tensor, tuple[int, ...], str]] = {}
+        self._outline = made.outline()
+        self._names = [self._name_of(place) + path for place, path in made.arrays]
+        self._slots: dict[str, _Slot] = {}
+        placeholders: dict[int, Any] = {}
         for name, array in zip(self._names, made.arrays.values(), strict=True):
-            self._make(name, info := self._describe(array, values := _compact(array), made.empty))
-            if info.fill != "output":
-                self._given[name] = values.to("cpu", copy=True)
-            self._fill(name, 0)
-            library = self.arrays if _library_of(array) == "torch" else str(_library_of(array))
-            stand_ins[id(array)] = torch.empty(0)
-            self._slots[name] = (stand_ins[id(array)], tuple(array.shape), library)
-        # These are shared with a reference. Only a sparse tensor or the like is moved.
-        moved = [each.to(self.context.device.name) if isinstance(each, torch.Tensor) else each for each in made.others]
-        self._others = {id(each): each for each in moved}
-        self._template = copy.deepcopy(
-            made.arguments, {**dict(zip(map(id, made.others), moved, strict=True)), **stand_ins}
-        )
-        named = {id(stand_in): name for name, (stand_in, _, _) in self._slots.items()}
-        self._places = {ALL_INPUTS: None} | {
-            name: place for place in self._template for name in (f"arg{place}", self._name_of(place))
-        }
-        for name, place in list(self._places.items()):
-            leaves = _walk(self._template if place is None else self._template[place])
-            members = [named[id(leaf)] for _, leaf in leaves if id(leaf) in named]
-            if members and name not in self.context.names:
+            self._slots[name] = self._declare_array(name, array, made.empty)
+            placeholders[id(array)] = self._slots[name].placeholder
+        # The other leaves are shared with a reference. Only a sparse tensor or the like is moved.
+        moved = [leaf.to(self.context.device.name) if isinstance(leaf, torch.Tensor) else leaf for leaf in made.others]
+        self._others = {id(leaf): leaf for leaf in moved}
+        # deepcopy's memo puts one object in the place of another, however deep that lies.
+        memo = dict(zip(map(id, made.others), moved, strict=True)) | placeholders
+        self._template = copy.deepcopy(made.arguments, memo)
+        self._name_arguments()
+
+    def _declare_array(self, name: str, array: Any, empty: set[int | None]) -> _Slot:
+        """Make a tensor of kernrig's own with an array's values."""
+        values = _compact(array)
+        info = self._describe(array, values, empty)
+        self._make(name, info)
+        if info.fill != "output":
+            self._given[name] = values.to("cpu", copy=True)
+        self._fill(name, 0)
+        library = self.arrays if _library_of(array) == "torch" else str(_library_of(array))
+        return _Slot(torch.empty(0), tuple(array.shape), library)
+
+    def _name_arguments(self) -> None:
+        """Let expressions and `reset` name each whole argument, and all of them as `inputs`. A case's own names win."""
+        places: dict[str, int | str | None] = {ALL_INPUTS: None}
+        for place in self._template:
+            places[f"arg{place}"] = places[self._name_of(place)] = place
+        self._places = {name: place for name, place in places.items() if name not in self.context.names}
+        tensor_names = {id(slot.placeholder): name for name, slot in self._slots.items()}
+        for name, at in self._places.items():
+            leaves = _walk(self._template if at is None else self._template[at])
+            if members := [tensor_names[id(leaf)] for _, leaf in leaves if id(leaf) in tensor_names]:
                 self.groups[name] = members
-            elif name in self.context.names:
-                del self._places[name]
 
     def _draw(self, draw: int) -> Tensors | None:
-        """None if the function has no other values of the same form, as when it sets a seed of its own."""
+        """Give the values of a later draw, or None if there are no others of the same form.
+
+        That is so when the function sets a seed of its own.
+        """
         try:
             made = self._call(draw)
         except Exception:  # it need not take every seed
@@ -192,40 +242,44 @@ class MadeInputs(Inputs):
         if made.outline() != self._outline:
             return None
         values = {name: _compact(array).cpu() for name, array in zip(self._names, made.arrays.values(), strict=True)}
-        return None if all(same_bits(values[name], first) for name, first in self._given.items()) else values
+        is_same = all(same_bits(values[name], first) for name, first in self._given.items())
+        return None if is_same else values
 
     def _varies(self, name: str) -> bool:
         return name in self._given and (not self.scaled or name in self.scaled)
 
     def refill(self, draw: int = 0, only: Any = None, keep_outputs: bool = False) -> None:
-        if draw and draw != self._later[0] and not self.scaled:
-            self._later = (0, None)  # which frees the last ones first
-            self._later = (draw, self._draw(draw))
-            if self._later[1] is None:
+        if draw and draw != self._later_draw and not self.scaled:
+            self._later_draw, self._later_values = 0, None  # which frees the last ones first
+            self._later_draw, self._later_values = draw, self._draw(draw)
+            if self._later_values is None:
                 self.scaled = {name for name in self._given if can_scale(self.tensors[name])}
-        self._seed = self._seed_for(draw if self._later[1] else 0)
+        self._seed = self._seed_for(draw if self._later_values else 0)
         super().refill(draw, only, keep_outputs)
 
     def _fill(self, name: str, draw: int) -> None:
-        if draw and (values := self._later[1]):
-            self.tensors[name].data.copy_(values[name])
+        if draw and self._later_values:
+            self.tensors[name].data.copy_(self._later_values[name])
         else:
             super()._fill(name, draw)
 
     def _assembled(self, tensors: Mapping[str, Any], as_given: bool) -> dict[int | str, Any]:
-        """The arguments anew, with these tensors in them."""
+        """Build the arguments anew, with these tensors in them. With `as_given`, each is in the code's own library."""
         memo = dict(self._others)
-        for name, (stand_in, shape, library) in self._slots.items():
+        for name, slot in self._slots.items():
             tensor = tensors.get(name, self.tensors[name])
-            tensor = tensor if tensor.shape == shape else tensor.expand(shape)
-            memo[id(stand_in)] = hand_over(tensor, library) if as_given else tensor
+            if tensor.shape != slot.shape:
+                tensor = tensor.expand(slot.shape)
+            memo[id(slot.placeholder)] = hand_over(tensor, slot.library) if as_given else tensor
         return copy.deepcopy(self._template, memo)
 
     def named(self, tensors: Tensors) -> dict[str, Any]:
         arguments = self._assembled(tensors, as_given=False)
         whole = {name: list(arguments.values()) if at is None else arguments[at] for name, at in self._places.items()}
         names = {**whole, **super().named(tensors)}
-        return names | {"seed": self._seed} if names.get("seed") == self.context.seed else names
+        if names.get("seed") == self.context.seed:
+            names["seed"] = self._seed
+        return names
 
     def arguments(self, scope: Scope | None = None) -> Arguments:
         arguments = self._assembled((scope or self.scope).names, as_given=True)

@@ -1,9 +1,4 @@
-"""Planning a `python` benchmark.
-
-The keys of a `python` benchmark.
-
-What a Python file shows without being run, so that `plan` can refuse a name that is plainly wrong.
-"""
+"""The keys of a `python` benchmark, and what can be checked of them before it runs."""
 
 import ast
 from collections.abc import Collection, Mapping
@@ -35,7 +30,14 @@ from runner.plan.kind import Needs, TensorKind
 from runner.protocol import ExtensionSource, Signature, asks_for_rdc
 from runner.units import Scalar
 
-_BINDS_UNSEEN = ("globals", "exec", "setattr", "vars", "__getattr__", "*")
+_BUILD_KEYS = {"source", "options", "libraries"}  # only for a torch extension
+_CALLEES = ("call", "setup", "module")
+ALL_INPUTS = "inputs"  # in expressions and under `reset`: every tensor that the function `inputs` makes
+WEIGHTS = "module"  # in the same places: a module's parameters and buffers
+_AUTOGRAD_MODES = ("none", "forward", "backward", "full")
+_COMPILE_MODES = ("eager", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_MACHINE_NAMES = ("device_type", "sm_count")
+_BINDS_UNSEEN = ("globals", "exec", "setattr", "vars", "__getattr__", "*")  # with these, a file may define any name
 
 
 @lru_cache(maxsize=256)
@@ -47,7 +49,7 @@ def _parsed(text: bytes) -> ast.Module | None:
 
 
 def _names_bound(tree: ast.Module) -> list[str]:
-    """Anywhere in the file, once for each time. Names that are only read count if they could bind others."""
+    """List the names bound anywhere in the file, once for each time, and any use of a name that can bind others."""
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Store) or node.id in _BINDS_UNSEEN):
@@ -59,44 +61,51 @@ def _names_bound(tree: ast.Module) -> list[str]:
     return names
 
 
-def mistake_in(reference: str, offered: Collection[str] | None = None) -> str | None:
-    """`offered` has the names that the function may declare, if it takes its arguments by name."""
-    place, _, name = reference.rpartition(":")
+def _required_parameters(function: ast.FunctionDef) -> list[str]:
+    """Name the parameters that can be given by keyword and have no default."""
+    parameters = function.args
+    required = parameters.args[: len(parameters.args) - len(parameters.defaults)]
+    for parameter, default in zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True):
+        if default is None:
+            required.append(parameter)
+    return [parameter.arg for parameter in required]
+
+
+def _mistake_in(reference: str, offered: Collection[str] | None = None) -> str | None:
+    """Say what is plainly wrong with `file.py:name`, from the file's text alone, so that `plan` can refuse it.
+
+    `offered` has the names that the function may declare, if it takes its arguments by name.
+    """
+    path, _, name = reference.rpartition(":")
     try:
-        tree = _parsed(Path(place).read_bytes()) if place.endswith(".py") else None
+        tree = _parsed(Path(path).read_bytes()) if path.endswith(".py") else None
     except OSError:
         return None
-    if tree is None or set(bound := _names_bound(tree)).intersection(_BINDS_UNSEEN):
+    if tree is None:
+        return None
+    bound = _names_bound(tree)
+    if set(bound).intersection(_BINDS_UNSEEN):
         return None
     defined = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    if (first := name.partition(".")[0]) not in bound:
-        return f"{Path(place).name} has no '{first}'. {suggest(first, defined)}"
+    first = name.partition(".")[0]
+    if first not in bound:
+        return f"{Path(path).name} has no '{first}'. {suggest(first, defined)}"
     function = defined.get(name)
     if offered is None or not isinstance(function, ast.FunctionDef) or function.decorator_list or bound.count(name) > 1:
         return None
-    parameters = function.args
-    required = parameters.args[: len(parameters.args) - len(parameters.defaults)]
-    required += [
-        each for each, default in zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True) if not default
-    ]
-    for each in (each.arg for each in required if each.arg not in offered):
-        return f"{name} asks for '{each}', which is no axis and no name under `let`. {suggest(each, offered)}"
+    for asked in _required_parameters(function):
+        if asked not in offered:
+            return f"{name} asks for '{asked}', which is no axis and no name under `let`. {suggest(asked, offered)}"
     return None
 
 
-_BUILD_KEYS = {"source", "options", "libraries"}  # only for a torch extension
-_CALLEES = ("call", "setup", "module")
-ALL_INPUTS = "inputs"  # in expressions and under `reset`: every tensor that the function `inputs` makes
-WEIGHTS = "module"  # likewise, for a module's parameters and buffers
-AUTOGRAD = ("none", "forward", "backward", "full")
-COMPILE = ("eager", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-
-
 def _compile_mode(value: Scalar) -> str:
-    return ("default" if value else "eager") if isinstance(value, bool) else pick(value, COMPILE)
+    if isinstance(value, bool):
+        return "default" if value else "eager"
+    return pick(value, _COMPILE_MODES)
 
 
-def _init(value: Any) -> Any:
+def _parse_init(value: Any) -> Any:
     if not isinstance(value, str | list | dict):
         raise BadValue(f"expected a function, or a list or mapping of arguments, not {shorten(value)}")
     names_in(None if isinstance(value, str) else value)  # parses every part
@@ -115,14 +124,15 @@ class InputsKey(Model):
 
 
 def _extension_in(call: object) -> str | None:
-    place = str(call).rpartition(":")[0]
-    return place if place.endswith(EXTENSION_SUFFIXES) else None
+    """The C++ or CUDA file that a function's reference names, if it names one."""
+    path = str(call).rpartition(":")[0]
+    return path if path.endswith(EXTENSION_SUFFIXES) else None
 
 
 class PythonBenchmark(CompiledBenchmark):
     axis_keys = {
-        "autograd": AxisKey(lambda value: pick(value, AUTOGRAD), words=AUTOGRAD, on_request=True),
-        "compile": AxisKey(_compile_mode, words=COMPILE, on_request=True, tells_variants_apart=True),
+        "autograd": AxisKey(lambda value: pick(value, _AUTOGRAD_MODES), words=_AUTOGRAD_MODES, on_request=True),
+        "compile": AxisKey(_compile_mode, words=_COMPILE_MODES, on_request=True, tells_variants_apart=True),
     }
     alternatives = {"call": ("setup", "module"), "setup": ("call", "module"), "module": ("call", "setup")}
     extension_keys = {("call",)}
@@ -141,7 +151,7 @@ class PythonBenchmark(CompiledBenchmark):
     module: Function | None = Field(
         default=None, description="An `nn.Module` class, or a function that returns a module, in place of `call`."
     )
-    init: Annotated[Any, PlainValidator(_init), PathTo.FUNCTION] = Field(
+    init: Annotated[Any, PlainValidator(_parse_init), PathTo.FUNCTION] = Field(
         default=None,
         description="The arguments of the module's constructor: a list or mapping of expressions, or a function "
         "that returns them.",
@@ -172,25 +182,28 @@ class PythonBenchmark(CompiledBenchmark):
     )
 
     def autograd_in(self, names: Mapping[str, Any]) -> str | None:
-        """The case's value. Without the key, that name is the user's own."""
+        """The case's autograd mode. It is None without the key, since an axis of that name is then the user's own."""
         return None if self.autograd is None else names["autograd"]
 
     def compile_in(self, names: Mapping[str, Any]) -> str | None:
-        """Likewise, and None for eager too."""
+        """The case's mode of torch.compile. It is None without the key, and for eager."""
         return None if self.compile is None or names["compile"] == "eager" else names["compile"]
 
     def is_checked(self, names: Mapping[str, Any]) -> bool:
-        """Once it is compiled, the variant that the others are held against is held against itself in eager mode."""
+        """Whether a case is checked. Once compiled, even the reference variant is: against itself in eager mode."""
         return super().is_checked(names) or bool(self.check and self.check.enabled and self.compile_in(names))
 
     def open_names(self) -> set[str]:
-        """The arguments from `inputs` are named after the parameters of what is called."""
+        """The names that only a worker can resolve: the weights, and the arguments that `inputs` makes.
+
+        Those arguments are named after the parameters of what is called.
+        """
         if not self.inputs:
             return {WEIGHTS} if self.module and WEIGHTS not in self.tensors else set()
         check = self.check or Check()
         used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, check.rtol, check.atol])
         named = {*self.reset, *check.expect, *(name for name in check.ignore if not name.startswith("result"))}
-        own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", "device_type", "sm_count"}
+        own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", *_MACHINE_NAMES}
         return (used | named) - own
 
     def takes_gradients(self) -> bool:
@@ -203,12 +216,19 @@ class PythonBenchmark(CompiledBenchmark):
 
     @classmethod
     def not_inherited(cls, variant: Mapping[str, Any], changes_kind: bool) -> set[str]:
-        """Another kind's `source` is no part of an extension, and a plain function has none."""
+        """The keys that a variant does not take from its benchmark.
+
+        Another kind's `source` is no part of an extension, and a plain function has none.
+        """
         is_plain = any(variant.get(key) for key in _CALLEES) and not _extension_in(variant.get("call"))
-        dropped = super().not_inherited(variant, changes_kind) | (_BUILD_KEYS if changes_kind or is_plain else set())
+        dropped = super().not_inherited(variant, changes_kind)
+        if changes_kind or is_plain:
+            dropped = dropped | _BUILD_KEYS
         if variant.get("inputs"):
             return dropped | {"tensors", "args"}
-        return dropped | {"inputs"} if variant.get("tensors") else dropped
+        if variant.get("tensors"):
+            return dropped | {"inputs"}
+        return dropped
 
     def expressions(self, scalars: list[str]) -> Uses:
         yield from super().expressions(scalars)
@@ -217,27 +237,43 @@ class PythonBenchmark(CompiledBenchmark):
         if not isinstance(self.init, str):
             yield ("init",), self.init, scalars
 
-    def _misnamed(self) -> Problems:
-        offered = [*self.axis_names, *self.let, "variant", "device_type", "sm_count", "device", "rank", "seed"]
-        found = {
-            "module": self.module and mistake_in(self.module),
-            "init": isinstance(self.init, str) and mistake_in(self.init, offered),
-            "inputs": self.inputs and mistake_in(self.inputs.call, offered),
-        }
-        yield from (((key,), problem) for key, problem in found.items() if problem)
-
     def problems(self) -> Problems:
         yield from self.lacks_one_of(*_CALLEES)
         yield from self._misnamed()
-        for key in (key for key in ("tensors", "args", "setup") if self.inputs and getattr(self, key)):
-            yield (key,), f"`inputs` makes the arguments of `call` or `module`, so there can be no `{key}` beside it"
+        yield from self._conflicts()
+        yield from self._extension_problems()
+        for key in ("args", "kwargs"):
+            if calls_in(getattr(self, key), "tensor_map"):
+                cure = "Pass the tensor, and make the map in the function"
+                yield (key,), f"tensor_map is for the kinds cuda and triton. {cure}"
+        yield from super().problems()
+
+    def _misnamed(self) -> Problems:
+        """The functions that their files lack, or that ask for a name which the case lacks."""
+        offered = [*self.axis_names, *self.let, "variant", *_MACHINE_NAMES, "device", "rank", "seed"]
+        if self.module and (mistake := _mistake_in(self.module)):
+            yield ("module",), mistake
+        if isinstance(self.init, str) and (mistake := _mistake_in(self.init, offered)):
+            yield ("init",), mistake
+        if self.inputs and (mistake := _mistake_in(self.inputs.call, offered)):
+            yield ("inputs",), mistake
+
+    def _conflicts(self) -> Problems:
+        """The keys that make no sense beside the others."""
+        for key in ("tensors", "args", "setup"):
+            if self.inputs and getattr(self, key):
+                reason = "`inputs` makes the arguments of `call` or `module`"
+                yield (key,), f"{reason}, so there can be no `{key}` beside it"
         may_have_module = self.module or (self.check and (self.check.reference or self.check.variant))
-        for key in (key for key in ("init", "train") if getattr(self, key) is not None and not may_have_module):
-            yield (key,), f"`{key}` is for a `module`, or for a reference that is one"
+        for key in ("init", "train"):
+            if getattr(self, key) is not None and not may_have_module:
+                yield (key,), f"`{key}` is for a `module`, or for a reference that is one"
         if self.arrays != "torch" and self.autograd is not None:
             yield ("autograd",), "autograd needs torch's tensors, so `arrays` must be torch"
         if self.setup and (self.args or self.kwargs) and not (self.check and self.check.reference):
             yield ("args",), "`setup` takes what it declares as parameters, so `args` and `kwargs` would be ignored"
+
+    def _extension_problems(self) -> Problems:
         if not self.extension:
             for key in sorted(self.model_fields_set & _BUILD_KEYS):
                 yield (key,), f"a python benchmark has no `{key}`, unless `call` names a C++ or CUDA file"
@@ -245,12 +281,6 @@ class PythonBenchmark(CompiledBenchmark):
             yield ("arrays",), "a torch extension takes torch's tensors"
         elif asks_for_rdc(self.options):
             yield ("options",), "torch's builder links no relocatable code. Leave out -rdc=true, or use kind: cuda"
-        for key in (key for key in ("args", "kwargs") if calls_in(getattr(self, key), "tensor_map")):
-            yield (
-                (key,),
-                "tensor_map is for the kinds cuda and triton. Pass the tensor, and make the map in the function",
-            )
-        yield from super().problems()
 
 
 def _extension_files(benchmark: PythonBenchmark) -> tuple[str, ...]:
@@ -262,6 +292,7 @@ def _has_cuda(benchmark: PythonBenchmark) -> bool:
 
 
 def extension_source(benchmark: PythonBenchmark, capability: int | None) -> ExtensionSource:
+    """Describe what is compiled for a benchmark whose `call` is in a C++ or CUDA file."""
     return ExtensionSource(
         files=_extension_files(benchmark),
         folder=benchmark.folder,
@@ -297,7 +328,8 @@ class PythonKind(TensorKind[PythonBenchmark]):
     ) -> tuple[None, tuple[()]]:
         if signature:
             check_built(signature, "call")
-        if benchmark.autograd_in(scope.names) == "backward" and (batch := benchmark.measure.batch or 1) > 1:
+        batch = benchmark.measure.batch or 1
+        if benchmark.autograd_in(scope.names) == "backward" and batch > 1:
             raise BadValue(
                 f"a forward pass comes between samples, so the batch must be 1, not {batch}", ("measure", "batch")
             )

@@ -1,9 +1,4 @@
-"""The `python` kind: a torch op, a module or any function.
-
-torch.compile for one case, and whether what was timed is the compiled code.
-
-The backward pass of a call, alone or with the forward one.
-"""
+"""The workload of the `python` kind: a torch op, a module or any function, with torch.compile and autograd."""
 
 import inspect
 from collections.abc import Callable
@@ -40,8 +35,12 @@ from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
 from runner.worker.inputs.views import hand_over
 from runner.worker.workload import Workload, in_sequence
 
+_NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
 
-class Compilation:
+
+class _Compilation:
+    """torch.compile for one case, and whether what was timed is the compiled code."""
+
     def __init__(self, mode: str, exits: ExitStack) -> None:
         self._mode = mode
         torch.compiler.reset()
@@ -50,7 +49,7 @@ class Compilation:
         self._compiles_before_timing = 0
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Nothing is compiled before the first call."""
+        """Hand a function to torch.compile, which compiles nothing before the first call."""
         compiled: Callable[..., Any] = torch.compile(function, mode=self._mode)
         return compiled
 
@@ -62,20 +61,20 @@ class Compilation:
         return {"compile": self._mode, "graphs": counts.graphs, "graph_breaks": counts.breaks}
 
     def warnings(self) -> list[CaseWarning]:
-        counts, found = torch_internals.compile_counts(), []
+        counts, warnings = torch_internals.compile_counts(), []
         if again := counts.compiles - self._compiles_before_timing:
-            found.append(warning("recompiled", count=again))
+            warnings.append(warning("recompiled", count=again))
         if counts.hit_limit:
-            found.append(warning("ran_eagerly", why="it was recompiled until torch gave up"))
+            warnings.append(warning("ran_eagerly", why="it was recompiled until torch gave up"))
         elif not counts.graphs:
-            found.append(warning("ran_eagerly", why="torch.compile found no graph in it"))
+            warnings.append(warning("ran_eagerly", why="torch.compile found no graph in it"))
         elif counts.given_up:
-            found.append(warning("ran_eagerly", why="torch.compile gave up on a function in it"))
-        return found
+            warnings.append(warning("ran_eagerly", why="torch.compile gave up on a function in it"))
+        return warnings
 
 
-def require_gradients(inputs: Inputs, benchmark: PythonBenchmark) -> None:
-    """Those that were asked for, or else of every floating tensor that the code is given."""
+def _require_gradients(inputs: Inputs, benchmark: PythonBenchmark) -> None:
+    """Make each floating tensor that the code is given require a gradient, unless some were asked for by name."""
     names = [name for name in inputs.tensors if not name.startswith(WEIGHTS_PREFIX)]
     if any(inputs.tensors[name].requires_grad for name in names):
         return
@@ -85,7 +84,8 @@ def require_gradients(inputs: Inputs, benchmark: PythonBenchmark) -> None:
     inputs.require_gradients(name for name in names if name not in refused)
 
 
-def refuse_derived(inputs: Inputs) -> None:
+def _refuse_derived(inputs: Inputs) -> None:
+    """Refuse an argument that is computed from a tensor with a gradient."""
     for name, tensor, _ in inputs.scope.copies():
         if tensor.requires_grad:
             raise BadValue(
@@ -94,8 +94,11 @@ def refuse_derived(inputs: Inputs) -> None:
             )
 
 
-class Passes:
-    """Each backward pass has a forward pass of its own, since it may free or overwrite what that has saved."""
+class _Passes:
+    """The forward and the backward pass of a call.
+
+    Each backward pass has a forward pass of its own, since it may free or overwrite what that has saved.
+    """
 
     def __init__(self, forward: Callable[[], Any], upstream: Upstream) -> None:
         self._forward, self._upstream = forward, upstream
@@ -103,12 +106,13 @@ class Passes:
         self._ready: tuple[Any, Start] | None = None
 
     def clear(self) -> None:
-        """Gradients do not pile up."""
+        """Drop the last forward pass and the gradients, so that those do not pile up."""
         self._ready = None
         for leaf in self._leaves or ():
             leaf.grad = None
 
     def forward(self) -> None:
+        """Make the forward pass, and keep what the backward one starts from."""
         self.clear()
         try:
             result = self._forward()
@@ -117,38 +121,41 @@ class Passes:
                 raise
             cure = "Work on a clone of it, or give `requires_grad: false` to a declared tensor"
             raise BadValue(f"the code writes to an input that is to have a gradient. {cure}") from error
-        self._ready = (result, self._upstream.start(result))
+        outputs, gradients = self._upstream.start(result)
+        self._ready = (result, (outputs, gradients))
         if self._leaves is None:
-            self._leaves = torch_internals.autograd_leaves(self._ready[1][0])
+            self._leaves = torch_internals.autograd_leaves(outputs)
 
     def finish(self) -> Any:
-        """The backward pass, and first the forward one unless that has been made. Gives the forward one's result."""
+        """Make the backward pass, and first the forward one unless that has been made. Give the forward result."""
         if self._ready is None:
             self.forward()
         assert self._ready is not None
-        (result, (outputs, gradients)), self._ready = self._ready, None
+        result, (outputs, gradients) = self._ready
+        self._ready = None
         torch.autograd.backward(outputs, gradients)
         return result
 
 
-_NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
-
-
-def _set_up(setup: Callable[..., Any], inputs: Inputs) -> Callable[..., object]:
+def _run_setup(setup: Callable[..., Any], inputs: Inputs) -> Callable[..., object]:
+    """Call the user's `setup`, and give the function that it returns."""
     inputs.context.reseed()
     given = declared(setup, {**offered_names(inputs.context), **inputs.tensors}, "setup")
-    return _callable(setup(**hand_over(given, inputs.arrays)), "setup")
+    return _require_callable(setup(**hand_over(given, inputs.arrays)), "setup")
 
 
 def _keep_prepared(inputs: Inputs, marks: dict[str, bytes]) -> None:
-    """`setup` may rewrite a tensor, or work out sizes and plans from indices, and new values would not suit those."""
+    """Keep the check from giving new values to tensors that `setup` has prepared.
+
+    It may rewrite a tensor, or work out sizes and plans from indices, and new values would not suit those.
+    """
     inputs.adopt(inputs.changed_since(marks))
-    whole = {name for name in inputs.renewable() if inputs.infos[name].fill in ("randint", "randperm")}
-    if len(whole) < len(inputs.renewable()):
-        inputs.held |= whole
+    indices = {name for name in inputs.renewable() if inputs.infos[name].fill in ("randint", "randperm")}
+    if len(indices) < len(inputs.renewable()):
+        inputs.held |= indices
 
 
-def _callable(function: Any, key: str) -> Callable[..., object]:
+def _require_callable(function: Any, key: str) -> Callable[..., object]:
     if not callable(function):
         raise BadValue(f"`{key}` gives {shorten(function)}, not a function to time")
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -157,6 +164,7 @@ def _callable(function: Any, key: str) -> Callable[..., object]:
 
 
 def _from_extension(context: Context[PythonBenchmark]) -> Any:
+    """Build the torch extension, and give its function."""
     from runner.worker.compile import builder, extension
 
     source = extension_source(context.benchmark, getattr(context.device, "capability", None))
@@ -164,31 +172,40 @@ def _from_extension(context: Context[PythonBenchmark]) -> Any:
 
 
 def _init_arguments(context: Context[PythonBenchmark]) -> Arguments:
+    """Evaluate `init`, which has the arguments of a module's constructor or names a function that gives them."""
     init = context.benchmark.init
     if not isinstance(init, str):
         args, kwargs = as_arguments(Scope(context.names, native).evaluate(init or []))
         return native(args), {name: native(value) for name, value in kwargs.items()}
     with user_code().load_temporarily(init, context.benchmark.folder) as function:
         context.reseed()
-        made = function(**declared(function, {"seed": context.seed, **offered_names(context)}, "init"))
-    return as_arguments([] if made is None else made)
+        arguments = function(**declared(function, {"seed": context.seed, **offered_names(context)}, "init"))
+    return as_arguments([] if arguments is None else arguments)
 
 
-def _inputs(context: Context[PythonBenchmark], function: Any, is_module: bool) -> Inputs:
+def _make_inputs(context: Context[PythonBenchmark], function: Any, is_module: bool) -> Inputs:
+    """Make the case's tensors, with a module's weights among them."""
     benchmark = context.benchmark
     inputs = MadeInputs(context, function) if benchmark.inputs else Inputs(context, benchmark.kwargs, benchmark.arrays)
     if is_module:
-        inputs.add_weights(weights := weights_of(function))
+        weights = weights_of(function)
+        inputs.add_weights(weights)
         inputs.groups.setdefault(WEIGHTS, list(weights))
-    known = {*inputs.named(inputs.tensors), *inputs.groups, *(f"{name}.grad" for name in inputs.tensors)}
-    for name in sorted(benchmark.open_names() - known - {WEIGHTS}):
-        raise BadValue(
-            f"'{name}' is no name of the case, and no argument. {suggest(name, [*inputs.groups, *inputs.tensors])}"
-        )
-    for name in (*benchmark.reset, *(benchmark.check.expect if benchmark.check else ())):
-        if name not in ("result", *inputs.tensors, *(inputs.groups if name in benchmark.reset else ())):
-            raise BadValue(f"'{name}' is not a tensor. {suggest(name, inputs.tensors)}")
+    _check_names(inputs, benchmark)
     return inputs
+
+
+def _check_names(inputs: Inputs, benchmark: PythonBenchmark) -> None:
+    """Raise BadValue for a name that planning had to leave open, and that turns out not to exist."""
+    known = {*inputs.named(inputs.tensors), *inputs.groups, *(f"{name}.grad" for name in inputs.tensors), WEIGHTS}
+    if unknown := sorted(benchmark.open_names() - known):
+        hint = suggest(unknown[0], [*inputs.groups, *inputs.tensors])
+        raise BadValue(f"'{unknown[0]}' is no name of the case, and no argument. {hint}")
+    expected = benchmark.check.expect if benchmark.check else ()
+    for name in (*benchmark.reset, *expected):
+        is_reset_group = name in inputs.groups and name in benchmark.reset
+        if name != "result" and name not in inputs.tensors and not is_reset_group:
+            raise BadValue(f"'{name}' is not a tensor. {suggest(name, inputs.tensors)}")
 
 
 def _load_code(context: Context[PythonBenchmark]) -> Any:
@@ -226,39 +243,39 @@ class PythonWorkload(Workload):
         is_module = bool(benchmark.module) or (autograd is not None and isinstance(self._code, torch.nn.Module))
         if is_module:
             self._code = self.make_module(context, self._code).to(context.device.name)
-        inputs = _inputs(context, self._code, is_module)
+        inputs = _make_inputs(context, self._code, is_module)
         if needs_gradients:
-            require_gradients(inputs, benchmark)
+            _require_gradients(inputs, benchmark)
 
         if self.has_setup:
             marks = inputs.marks()
-            function = _set_up(self._code, inputs)
+            function = _run_setup(self._code, inputs)
             _keep_prepared(inputs, marks)
         else:
-            function = _callable(self._code, "call")
+            function = _require_callable(self._code, "call")
         args, kwargs = ([], {}) if self.has_setup else inputs.arguments()
 
         if (is_module or autograd) and not context.is_reference:
             # For the whole case, or each timed call would pay for it.
             context.exits.enter_context(torch.set_grad_enabled(needs_gradients))
-        self._compilation: Compilation | None = None
+        self._compilation: _Compilation | None = None
         if compile_mode := benchmark.compile_in(context.names):
-            self._compilation = Compilation(compile_mode, context.exits)
+            self._compilation = _Compilation(compile_mode, context.exits)
             function = self._compilation.wrap(function)
 
         call = partial(function, *args, **kwargs) if args or kwargs else function
         timed = Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.groups.size > 1)
         super().__init__(timed, inputs)
-        self._passes: Passes | None = None
+        self._passes: _Passes | None = None
         if autograd in ("backward", "full"):
             self._add_backward(times_forward=autograd == "full")
 
     def _add_backward(self, times_forward: bool) -> None:
         """Make the timed call a backward pass. Its forward pass is timed with it, or else is part of the reset."""
         inputs, timed = self.inputs, self.timed
-        refuse_derived(inputs)
+        _refuse_derived(inputs)
         inputs.upstream = upstream = Upstream(inputs.seed_of)
-        self._passes = passes = Passes(timed.call, upstream)
+        self._passes = passes = _Passes(timed.call, upstream)
         if not times_forward:
             reset = in_sequence(timed.reset, upstream.restore, passes.forward)
             timed = replace(timed, reset=reset, uncapturable=_NO_GRAPH)
@@ -273,9 +290,9 @@ class PythonWorkload(Workload):
     def set_up_again(self) -> Callable[[], object]:
         if not self.has_setup:
             return super().set_up_again()
-        call = _set_up(self._code, self.inputs)
+        call = _run_setup(self._code, self.inputs)
         upstream = self.inputs.upstream
-        return Passes(call, upstream).finish if upstream else call
+        return _Passes(call, upstream).finish if upstream else call
 
     def bind(self, tensors: Tensors) -> Bound:
         if self.has_setup:

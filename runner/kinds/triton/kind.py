@@ -1,7 +1,4 @@
-"""Planning a `triton` benchmark.
-
-The keys of a `triton` benchmark.
-"""
+"""The keys of a `triton` benchmark, and what can be checked of its launch before it runs."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -41,7 +38,8 @@ class TritonBenchmark(TensorBenchmark):
             yield ("launch", "shared"), "`shared` has no effect, since Triton works out its own shared memory"
         for key in ("args", "kwargs"):
             for call in calls_in(getattr(self, key), "tensor_map"):
-                if len(call.args) > 2 or {each.arg for each in call.keywords} & {"swizzle", "l2_promotion"}:
+                keywords = {keyword.arg for keyword in call.keywords}
+                if len(call.args) > 2 or keywords & {"swizzle", "l2_promotion"}:
                     yield (key,), "a tensor map's swizzle and l2_promotion have no effect, since Triton chooses them"
 
     def problems(self) -> Problems:
@@ -61,6 +59,7 @@ def _names_in(expressions: tuple[str, ...]) -> set[str]:
 
 
 def check_triton_grid(benchmark: TritonBenchmark, scope: Scope) -> None:
+    """Raise BadValue for a grid that CUDA does not allow, if it is known before the run."""
     if benchmark.launch is None:
         raise BadValue("a Triton kernel needs launch: {grid: ...}", key=("launch",))
     grid = benchmark.launch.grid
@@ -72,8 +71,9 @@ def check_triton_grid(benchmark: TritonBenchmark, scope: Scope) -> None:
             dimensions(Scope(known), grid, "grid")
 
 
-def check_descriptor(made: TensorMap, may_be_tuned: bool = True) -> None:
-    refuse_violations(triton_violations(made, may_be_tuned))
+def check_descriptor(tensor_map: TensorMap, may_be_tuned: bool = True) -> None:
+    """Raise if Triton can make no descriptor of this tensor map. `may_be_tuned` says that a hook may set its box."""
+    refuse_violations(triton_violations(tensor_map, may_be_tuned))
 
 
 def _check_descriptors(benchmark: TritonBenchmark, scope: Scope) -> None:
@@ -94,9 +94,8 @@ class TritonKind(TensorKind[TritonBenchmark]):
 
     def needs(self, benchmark: TritonBenchmark, environ: Mapping[str, object]) -> Needs:
         interpreted = environ.get("TRITON_INTERPRET") == "1"  # which runs kernels on the CPU
-        return Needs(
-            gpu=not interpreted or super().needs(benchmark, environ).gpu, packages=("triton",), prefers_cpu=interpreted
-        )
+        needs_gpu = not interpreted or super().needs(benchmark, environ).gpu
+        return Needs(gpu=needs_gpu, packages=("triton",), prefers_cpu=interpreted)
 
     def examine_call(
         self, benchmark: TritonBenchmark, scope: Scope, signature: Signature | None
