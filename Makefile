@@ -9,6 +9,9 @@ CUPY := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cu12,cu13))
 TEST_CUPY := $(or $(CUPY),cu13)
 MOCK := .venv-mock-gpu
 GPU_RECORD ?= outputs/gpu-tests.json
+WORKERS ?= 2
+# tests/conftest.py puts the files in order, the longest first.
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 15
 
 ifeq ($(CUPY),cu12)
 # The pinned versions are those of CUDA 13, and nvcc is a Python package only from CUDA 13 on.
@@ -25,13 +28,13 @@ run: .venv/.run-$(CUPY)
 	$(BIN)/kernrig
 
 test: .venv/.dev-$(TEST_CUPY)
-	$(BIN)/pytest -m "not gpu and not mock_gpu and not slurm and not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not gpu and not mock_gpu and not slurm and not slow" $(IN_PARALLEL)
 
 test-slow: .venv/.dev-$(TEST_CUPY)
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 test-mock-gpu: $(MOCK)/.built
-	$(MOCK)/bin/pytest tests/gpu tests/mock_gpu -m mock_gpu --mock-gpu --numprocesses 2 --dist loadfile
+	$(MOCK)/bin/pytest tests/gpu tests/mock_gpu -m mock_gpu --mock-gpu $(IN_PARALLEL)
 
 lint: .venv/.dev-$(TEST_CUPY)
 	$(BIN)/ruff check .

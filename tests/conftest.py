@@ -30,6 +30,18 @@ settings.load_profile("seeded")
 
 COMMAND = [sys.executable, "-m", "runner"]
 QUICK = ["measure.warmup=1", "measure.samples=3", "timeout.case=90s", "mlflow.enabled=false"]
+# The files that take the longest in any suite. Each `make` target prints its slowest tests.
+LONGEST = (
+    "gpu/test_extension.py",
+    "gpu/test_corpus.py",
+    "gpu/test_launchers.py",
+    "worker/compile/test_extension.py",
+    "cluster/test_hosts.py",
+    "corpus/test_corpus.py",
+    "worker/check/test_fp8.py",
+    "launch/test_faults.py",
+    "test_shipped.py",
+)
 
 
 def pytest_addoption(parser):
@@ -56,9 +68,20 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Hydra makes so many objects that the default collects all the time
         gc.enable()
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # threads that spin for a core which other tests hold are several times slower
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, hand out the long files first and those that start no process last, so that all end together."""
+    if not hasattr(config, "workerinput"):
+        return
+    with_processes = {item.path for item in items if "kernrig" in item.fixturenames or item.get_closest_marker("slow")}
+    ranks = {config.rootpath / "tests" / name: rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: (ranks.get(item.path, len(ranks)), item.path not in with_processes))
 
 
 def pytest_sessionfinish():
@@ -118,8 +141,9 @@ class Kernrig:
     process of its own, from `start`, in a test that is marked `cold`, with variables in `env`, and on a real GPU.
     """
 
-    def __init__(self, folder, cold=False):
+    def __init__(self, folder, cold=False, dynamo=False):
         self.folder = folder
+        self.dynamo = dynamo
         self._cold = cold
 
     def _is_cold(self, env):
@@ -135,7 +159,7 @@ class Kernrig:
                 [*COMMAND, *words], cwd=self.folder, env=environment, capture_output=True, text=True, timeout=timeout
             )
         else:
-            done = warm.run_warm(words, self.folder, environment)
+            done = warm.run_warm(words, self.folder, environment, self.dynamo)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
@@ -170,7 +194,8 @@ class Kernrig:
 
 @pytest.fixture
 def kernrig(request, tmp_path):
-    return Kernrig(tmp_path, cold=request.node.get_closest_marker("cold") is not None)
+    marks = {mark.name for mark in request.node.iter_markers()}
+    return Kernrig(tmp_path, cold="cold" in marks, dynamo="dynamo" in marks)
 
 
 @pytest.fixture
@@ -188,5 +213,5 @@ def measure(kernrig, monkeypatch):
         assert finished.exit_code == code, [(result.case, result.status, result.reason) for result in finished.results]
         return finished
 
-    with warm.warm_host():
+    with warm.warm_host(kernrig.dynamo):
         yield run

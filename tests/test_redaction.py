@@ -220,6 +220,7 @@ def test_a_variants_secret_is_hidden_in_what_its_worker_prints(measure, kernrig)
     assert set(log.read_text().split()) == {"<redacted>"}
 
 
+@pytest.mark.dynamo
 def test_a_secret_in_the_name_of_a_traced_range_is_not_stored(measure, kernrig):
     kernrig.write(
         "f.py", "import os, torch\ndef f():\n    with torch.profiler.record_function(os.environ['URL']): pass"
@@ -255,6 +256,7 @@ def test_a_trace_keeps_its_keys_and_numbers_whatever_the_secrets_are(tmp_path, s
     assert json.loads(trace.read_text()) == event | {"name": 'say "<redacted>": now'}
 
 
+@pytest.mark.dynamo
 def test_import_names_the_secret_that_hid_a_collective(measure, kernrig):
     finished = measure("bench=all_reduce", "size=1KiB", "world_size=2", "trace=2", "env.A_KEY=all_reduce")
     with pytest.raises(ConfigError, match=r"gloo:<redacted>.*named like a secret"):

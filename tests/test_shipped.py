@@ -18,6 +18,7 @@ from runner.plan.placement import NO_GPU
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 LAUNCHED = ("slurm.yaml", "tune.yaml")  # run by the tests of launchers and sweepers
+TRAIN = ("ddp.yaml", "fsdp.yaml", "module.yaml")
 
 
 def measured_or_needs_a_gpu(results):
@@ -26,7 +27,10 @@ def measured_or_needs_a_gpu(results):
     )
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=path.name, marks=[pytest.mark.dynamo] if path.name in TRAIN else []) for path in EXAMPLES],
+)
 def test_examples(measure, path, capsys):
     measure("plan", path, "--json")
     if any(case["skip"] is None for case in json.loads(capsys.readouterr().out)) and path.name not in LAUNCHED:

@@ -13,6 +13,7 @@ from tests.planning import machine, plan
 from tests.support.shipped import ROOT
 
 
+@pytest.mark.dynamo
 def test_a_real_ddp_step_replays_with_exact_counts_and_sizes(measure, kernrig, capsys):
     finished = measure(ROOT / "examples/ddp.yaml", "trace=3")
     trace, size = finished.results[0].trace, 3 * (256 * 256 + 256) * 4
@@ -40,6 +41,7 @@ def step(x, world_size, parts):
 
 
 @pytest.mark.parametrize(("parts", "size"), [(1, 4), (2, None)])
+@pytest.mark.dynamo
 def test_our_own_summary_guesses_no_group(measure, kernrig, parts, size):
     kernrig.write("groups.py", SUBGROUPS)
     text = "{kind: python, setup: 'groups.py:step', tensors: {x: {shape: [8], fill: zeros}}, trace: 2, axes: %s}"
@@ -189,6 +191,7 @@ def test_a_name_is_read_whether_or_not_its_quotes_are_escaped(name, is_escaped, 
     assert (found["name"], found["ts"]) == (name, 3)
 
 
+@pytest.mark.dynamo
 def test_a_step_with_quotes_in_a_range_is_traced_merged_and_imported(measure, kernrig):
     work = """
         import torch, torch.distributed as dist

@@ -16,6 +16,7 @@ bench:
 """
 
 
+@pytest.mark.dynamo
 def test_groups_and_uneven_shares_are_checked_traced_and_have_their_own_figures(measure, kernrig):
     gathered, *others, uneven = measure(kernrig.write("t.yaml", TRAFFIC), "trace=2").results
     assert all(each.checked and each.trace.counted == [2] * 4 for each in (gathered, *others, uneven))

@@ -57,10 +57,10 @@ def test_a_profiler_is_known_by_its_variables(environ, tool):
 STAND_IN = """
 #!/bin/bash
 while [[ $1 == --* ]]; do [[ $1 == --export=* ]] && report=${1#*=}.ncu-rep; shift; done
-[ "$FATE" = refuses ] || [ "$FATE" = unable ] && printf '==ERROR== ERR_NVGPUCTRPERM\\n==ERROR== An error occurred\\n'
-[ "$FATE" = unable ] && exit 1
+[[ $MY_FATE == refuses || $MY_FATE == unable ]] && printf '==ERROR== ERR_NVGPUCTRPERM\\n==ERROR== An error occurred\\n'
+[ "$MY_FATE" = unable ] && exit 1
 "$@"
-case $FATE in
+case $MY_FATE in
   writes) echo data > "$report";;
   raw) echo data > "${report%.*}.qdstrm";;
   empty) : > "$report";;
@@ -70,8 +70,9 @@ esac
 """
 
 
-def test_a_case_is_ok_only_with_its_profilers_report(kernrig):
+def test_a_case_is_ok_only_with_its_profilers_report(kernrig, monkeypatch):
     kernrig.write("bin/ncu", STAND_IN).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{kernrig.folder}/bin:{os.environ['PATH']}")
     fates = {
         "writes": ("ok", ""),
         "silent": ("error", "ncu wrote no report"),
@@ -82,10 +83,10 @@ def test_a_case_is_ok_only_with_its_profilers_report(kernrig):
         "fails": ("error", "ncu exited with code 9: ==ERROR== LaunchFailed"),
         "hangs": ("timeout", "after timeout.case=8s"),
     }
-    variants = {fate: {"env": {"FATE": fate}} for fate in fates}
+    variants = {fate: {"env": {"MY_FATE": fate}} for fate in fates}
     variants["hangs"]["timeout"] = {"case": "8s"}
     file = kernrig.write("b.yaml", json.dumps({"kind": "python", "call": "time.time", "variants": variants}))
-    kernrig(file, "profile=ncu", "mlflow.enabled=false", env={"PATH": f"{kernrig.folder}/bin:{os.defpath}"}, code=1)
+    kernrig(file, "profile=ncu", "mlflow.enabled=false", code=1)
     for result, (status, words) in zip(kernrig.results(), fates.values(), strict=True):
         assert result["status"] == status and (result["reason"] or "").endswith(words), result
         assert bool(result["metrics"]) == (status == "ok")

@@ -50,6 +50,7 @@ def on_cores(kernrig):
     os.sched_setaffinity(0, given)
 
 
+@pytest.mark.cold  # for the cores that it inherits
 def test_each_worker_is_bound_to_its_gpus_node(on_cores):
     for node, (result, log) in enumerate(on_cores(0, 1)):
         assert f"found [({node},)] {'default' if node else 'prefer:0'} 1" in log
@@ -57,6 +58,7 @@ def test_each_worker_is_bound_to_its_gpus_node(on_cores):
         assert result["ranks"][0]["numa_node"] == node
 
 
+@pytest.mark.cold  # for the cores that it inherits
 def test_a_worker_keeps_to_the_cores_that_it_was_given_and_says_when_its_memory_is_far(on_cores):
     (near, _), (far, log) = on_cores(0)
     assert "found [(0,)]" in log and far["method"]["numa_local"] is False and far["ranks"][0]["numa_node"] is None

@@ -4,6 +4,7 @@ Starting Python and importing torch are most of what a short command costs. The 
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import subprocess
@@ -19,36 +20,49 @@ server, supervisor = os.getpid(), os.getppid()
 os.register_at_fork(after_in_child=lambda: os.getppid() == server and os.chdir(f"/proc/{supervisor}/cwd"))
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
+# Dynamo takes as long to import as torch, and each worker that traces or goes backward would import it anew.
+IMPORT_DYNAMO = "import gc; gc.disable(); import torch._dynamo"
+MADE_UP = ("MY_", "A_", "B_")  # how variables begin that tests invent, and that no library reads
 hosts = contextlib.ExitStack()  # closed at the end of the session
 
 
-def _following(worker_command):
+def _starting_with(code, worker_command):
     def command(*arguments, **options):
         words = worker_command(*arguments, **options)
         if words[1:3] == ["-P", "-m"]:
-            words[2:3] = ["-c", FOLLOW_THE_SUPERVISOR]
+            words[2:3] = ["-c", code]
         return words
 
     return command
 
 
+def _without_made_up_variables(runtime):
+    """kernrig starts a server for each set of variables, lest an import read one. The workers still get them all."""
+    variables = tuple((name, value) for name, value in runtime.variables if not name.startswith(MADE_UP))
+    return dataclasses.replace(runtime, variables=variables)
+
+
 @functools.cache
-def _host(has_mock_gpu):
-    """The mock GPU has a host of its own, since it is put under torch as that is imported."""
+def _host(has_mock_gpu, has_dynamo):
+    """A host for each state of the imports. The mock GPU is put under torch as that is imported."""
     from runner.launch.host import LocalHost
 
-    return hosts.enter_context(contextlib.closing(LocalHost()))
+    host = hosts.enter_context(contextlib.closing(LocalHost()))
+    server_for = host._server
+    host._server = lambda runtime: server_for(_without_made_up_variables(runtime))
+    return host
 
 
 @contextlib.contextmanager
-def warm_host():
+def warm_host(dynamo=False):
     """Have kernrig take its workers from the session's host, in place of starting one."""
     from runner.launch import forkserver
 
-    host = _host("MOCK_GPU_BUILT" in os.environ)
+    host = _host("MOCK_GPU_BUILT" in os.environ, dynamo)
+    code = IMPORT_DYNAMO + FOLLOW_THE_SUPERVISOR if dynamo else FOLLOW_THE_SUPERVISOR
     with (
         mock.patch("runner.runs.hosts.local_host", lambda _=(): contextlib.nullcontext(host)),
-        mock.patch.object(forkserver, "worker_command", _following(forkserver.worker_command)),
+        mock.patch.object(forkserver, "worker_command", _starting_with(code, forkserver.worker_command)),
     ):
         yield
 
@@ -68,14 +82,14 @@ def _redirected(name, descriptor, file):
         os.close(saved)
 
 
-def run_warm(arguments, folder, environment):
+def run_warm(arguments, folder, environment, dynamo=False):
     """Call the command's `main`, and give what `subprocess.run` would."""
     from runner import redaction
     from runner.cli.main import main
 
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         with (
-            warm_host(),
+            warm_host(dynamo),
             contextlib.chdir(folder),
             mock.patch.dict(os.environ, environment),
             mock.patch.object(redaction, "_known", []),  # or an earlier command's secrets would hide a leak

@@ -115,6 +115,7 @@ def test_code_that_lacks_weights_of_one_is_not_called_checked(run):
     assert not result.checked and "lacks_weights" in result.warning_codes
 
 
+@pytest.mark.dynamo
 def test_torchscript_is_checked_with_its_gradients(run):
     variants = {name: {"module": f"@{name}"} for name in ("scripted_net", "Transposed", "NoNorm")}
     keys = {**PROBLEM, "init": {"width": 8}, "autograd": "full"}
@@ -123,6 +124,7 @@ def test_torchscript_is_checked_with_its_gradients(run):
     assert next(iter(results.values())).checked
 
 
+@pytest.mark.dynamo
 def test_results_are_found_in_dicts_of_any_order_and_in_objects(run):
     variants = {name: {"call": f"@{name}"} for name in ("as_dict_reversed", "with_wrong_field")}
     results = run(inputs="@get_inputs", autograd="full", variants=variants, check={"reference": "@as_dict"}, code=1)
@@ -130,6 +132,7 @@ def test_results_are_found_in_dicts_of_any_order_and_in_objects(run):
 
 
 @pytest.mark.parametrize("check", [{"reference": "@Net"}, {"variant": "Renamed"}])
+@pytest.mark.dynamo
 def test_a_backward_pass_may_not_leave_out_weights_that_the_reference_trains(run, check):
     variants = {name: {"module": f"@{name}"} for name in ("Renamed", "Net", "Frozen", "WithPlainTensors")}
     keys = {**PROBLEM, "autograd": "full", "variants": variants, "check": check}

@@ -9,6 +9,7 @@ PASSES = ["forward", "backward", "full"]
 
 
 @pytest.mark.parametrize("check", [{"reference": "torch.square"}, {"expect": {"result": "x * x"}}])
+@pytest.mark.dynamo
 def test_a_wrong_gradient_is_wrong_and_no_gradient_piles_up(run, check):
     variants = {"right": {"call": "@Square.apply"}, "wrong": {"call": "@WrongSquare.apply"}}
     results = run(**X, autograd=PASSES, variants=variants, check=check, code=1)
@@ -17,6 +18,7 @@ def test_a_wrong_gradient_is_wrong_and_no_gradient_piles_up(run, check):
     assert "x.grad" in results["autograd=full,variant=wrong"].reason
 
 
+@pytest.mark.dynamo
 def test_the_gradients_of_parameters_are_checked(run):
     variants = {name: {"module": f"@{name}"} for name in ("Reordered", "Renamed", "FrozenWeight")}
     keys = {"init": [8], "inputs": "@get_inputs", "autograd": "backward"}
@@ -25,6 +27,7 @@ def test_the_gradients_of_parameters_are_checked(run):
     assert wrong.status == "wrong" and "module.linear.weight.grad" in wrong.reason
 
 
+@pytest.mark.dynamo
 def test_gradients_that_nothing_gives_leave_it_unchecked(run):
     keys = {"module": "torch.nn.LayerNorm", "init": [1000], **X, "autograd": "full"}
     expect = {"result": "(x - x.mean()) / sqrt(x.var(correction=0) + 1e-5)"}

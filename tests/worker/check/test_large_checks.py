@@ -70,13 +70,13 @@ def test_an_integer_product_is_exact_whatever_the_size_of_its_sums(high):
 
 PEAK = """
 import re, sys
-from runner.worker.checking import expecting
+from runner.worker.check import expect
 from tests.support.checking import check_of, inputs_of
 
 def peak_gib():  # ru_maxrss would begin at the peak of the process that started this one
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 2**20
 
-expecting.SLICE_BYTES = int(sys.argv[1])
+expect.SLICE_BYTES = int(sys.argv[1])
 check = {"expect": {"y": "2 * x + y"}, "repeat": False}
 inputs = inputs_of({name: {"shape": [2**25], "fill": 1} for name in "xy"}, check)
 before = peak_gib()

@@ -37,7 +37,7 @@ sys.addaudithook(lambda event, what: event.startswith("ctypes.dl") and "cupti" i
 def testify(rank=dist.get_rank()):
     Path(__file__).with_name(f"rank{rank}.json").write_text(json.dumps({
         "log": log,
-        "modules": [name for name in sys.modules if ".observers." in name or ".activities" in name or "cupti" in name],
+        "modules": [name for name in sys.modules if ".worker.profiling." in name or "cupti" in name],
         "nvperf": "libnvperf" in Path("/proc/self/maps").read_text(),
         "kineto": os.environ.get("KINETO_USE_DAEMON"),
     }))

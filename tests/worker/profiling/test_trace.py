@@ -1,9 +1,12 @@
 import itertools
 import json
 
+import pytest
+
 from runner.worker.profiling.trace import count_collectives
 
 
+@pytest.mark.dynamo
 def test_overlapped_calls_are_counted_exactly_and_drawn_apart(measure):
     words = ("bench=all_reduce,sendrecv", "world_size=3", "size=1KiB", "overlap=true", "trace=200")
     finished = measure(*words)
