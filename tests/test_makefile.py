@@ -1,4 +1,4 @@
-"""What `make run` would install, by the driver's version of CUDA."""
+"""What `make run` would install, by the driver's version of CUDA, and the order of `make test`."""
 
 import shutil
 import subprocess
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.conftest import LONGEST
 from tests.support.shipped import ROOT
 
 
@@ -25,3 +26,7 @@ def test_with_a_cuda_12_driver_it_stops_before_the_download_and_gives_the_comman
     done = make("run", "CUDA=12", f"PYTHON={sys.executable}")
     assert done.returncode != 0 and "make run TORCH_INDEX=" in done.stderr
     assert "pip install" not in done.stdout
+
+
+def test_the_files_that_run_first_exist():
+    assert [name for name in LONGEST if not (ROOT / "tests" / name).is_file()] == []
