@@ -19,8 +19,15 @@ _SQLITE = "sqlite:///"
 _CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!.*://))(?!/).*@", re.DOTALL)
 
 
+def _bare(uri: str) -> str:
+    """A URI without its credentials and its query."""
+    return _CREDENTIALS.sub("", uri).partition("?")[0].rstrip("/")
+
+
 @dataclass(frozen=True)
 class Address:
+    """A store, and an experiment in it."""
+
     uri: str | None  # None for the embedded store. It may hold a password.
     experiment: str | None  # None where only its id is given
     output_dir: Path
@@ -28,7 +35,7 @@ class Address:
 
     @property
     def database(self) -> Path | None:
-        """The file, where the store is SQLite."""
+        """The store's file, if it is SQLite."""
         if self.uri is None:
             return self.output_dir / DATABASE_FILE
         if self.uri.startswith(_SQLITE):
@@ -37,15 +44,17 @@ class Address:
 
     @property
     def is_sql(self) -> bool:
+        """Whether the store is a database, and not a service."""
         return self.uri is None or bool(re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", self.uri))
 
     @property
     def folder(self) -> Path:
+        """The folder for the files that go with the store."""
         return self.database.parent if self.database else self.output_dir
 
     @property
     def artifacts(self) -> Path | None:
-        """A database keeps no files, so they go beside it. A server has a place of its own."""
+        """The folder of a database's artifacts, since it keeps no files itself. A server has a place of its own."""
         return self.folder / ARTIFACTS_FOLDER if self.is_sql else None
 
     @property
@@ -53,10 +62,10 @@ class Address:
         """The URL of an HTTP server's own UI, without credentials."""
         if self.uri is None or not re.match(r"https?://", self.uri):
             return None
-        return _CREDENTIALS.sub("", self.uri).partition("?")[0].rstrip("/")
+        return _bare(self.uri)
 
     def redact(self, text: str) -> str:
-        """Libraries also quote a password on its own, outside the URI."""
+        """Remove secrets from a text. Libraries also quote the password on its own, outside the URI."""
         text = redact_text(text)
         if credentials := _CREDENTIALS.search(self.uri or ""):
             user, colon, password = credentials[0].removesuffix("@").partition(":")
@@ -66,10 +75,13 @@ class Address:
         return text
 
     def __str__(self) -> str:
-        return self.server or (self.redact(self.uri) if self.uri else str(self.database))
+        if not self.uri:
+            return str(self.database)
+        return self.server or self.redact(self.uri)
 
 
 def resolve(settings: Mlflow, output_dir: Path) -> Address:
+    """Choose the store and the experiment: by the settings, then by MLflow's variables, and then by default."""
     uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
     experiment_id = None if settings.experiment else os.environ.get("MLFLOW_EXPERIMENT_ID") or None
     name = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
@@ -80,28 +92,31 @@ def resolve(settings: Mlflow, output_dir: Path) -> Address:
     return Address(uri, name, output_dir.expanduser().resolve(), experiment_id)
 
 
+def _with_credentials(run: Run, redacted_uri: str) -> str:
+    """The URI to use for a stored one, whose credentials have to come from the environment."""
+    offered = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if _bare(offered) == _bare(redacted_uri):
+        return offered
+    anonymous = _CREDENTIALS.sub("", redacted_uri)
+    if REDACTED not in anonymous and {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"} & os.environ.keys():
+        return anonymous
+    raise ConfigError(
+        f"{run.id} was logged to {redacted_uri}, whose credentials are not stored. "
+        "Give the whole URI again, as mlflow.uri= or in MLFLOW_TRACKING_URI"
+    )
+
+
 def settings_of(run: Run, given: Mlflow) -> Mlflow:
     """The settings that a stored run was made with, under those that are given now."""
     stored = run.info.config.get("mlflow") or {}
     chosen = {key: getattr(given, key) if key in given.model_fields_set else stored.get(key) for key in _STORED_KEYS}
-    uri = chosen["uri"]
-    if uri and REDACTED in uri:
-        offered = os.environ.get("MLFLOW_TRACKING_URI", "")
-        bare = _CREDENTIALS.sub("", uri)
-        if _CREDENTIALS.sub("", offered).partition("?")[0].rstrip("/") == bare.partition("?")[0].rstrip("/"):
-            chosen["uri"] = offered
-        elif REDACTED not in bare and {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"} & os.environ.keys():
-            chosen["uri"] = bare
-        else:
-            raise ConfigError(
-                f"{run.id} was logged to {uri}, whose credentials are not stored. "
-                "Give the whole URI again, as mlflow.uri= or in MLFLOW_TRACKING_URI"
-            )
+    if chosen["uri"] and REDACTED in chosen["uri"]:
+        chosen["uri"] = _with_credentials(run, chosen["uri"])
     return Mlflow.model_validate(chosen)
 
 
 def quiet_environment() -> dict[str, str]:
-    """For MLflow's processes: they call no other host unless the user asks for that."""
+    """The environment of MLflow's processes, in which they call no other host unless the user asks for that."""
     defaults = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",

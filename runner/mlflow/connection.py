@@ -1,6 +1,6 @@
-"""MLflow at arm's length.
+"""The supervisor's end of the pipe to the child process that runs MLflow's client.
 
-Its client can block for minutes and cannot be interrupted in a thread, so it runs in a process that can be killed.
+The client can block for minutes and cannot be interrupted in a thread, so it runs in a process that can be killed.
 That also keeps its import, its memory and its environment variables out of the supervisor.
 """
 
@@ -13,16 +13,25 @@ import subprocess
 import sys
 import time
 import weakref
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
+from runner.framing import READ_BYTES, FrameBuffer, frame
 from runner.mlflow.address import Address, quiet_environment
-from runner.mlflow.entry import Opening, Reply
+from runner.mlflow.schema import Reply, StoreSpec
 
-HURRIED_PATIENCE_S = 7.0  # for one request to a server, while cases are waiting to be measured
-SERVER_PATIENCE_S = 45.0  # and while none are
-_LOCAL_PATIENCE_S = 180.0  # for the import, and for a file that other runs are writing to
-_MAX_PATIENCE_S = 86400.0
-_PARTING_S = 0.4
+MEASURING_TIMEOUT_S = 7.0  # for one request to a server, while cases are waiting to be measured
+SERVER_TIMEOUT_S = 45.0  # and while none are
+_LOCAL_TIMEOUT_S = 180.0  # for the import, and for a file that other runs are writing to
+_MAX_TIMEOUT_S = 86400.0
+_GRACE_S = 0.4  # to finish the series in hand after Ctrl-C
+_DEFAULT_RETRIES = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
+}
+_SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 class TrackingError(Exception):
@@ -30,14 +39,25 @@ class TrackingError(Exception):
 
 
 class TooSlow(TrackingError):
-    """The store gave no answer in a hurry, and may yet give one to a caller that can wait."""
+    """The store kept cases waiting, and may yet answer a caller that has more time."""
 
 
-def _patience_s(address: Address) -> float:
+def _timeout_s(address: Address) -> float:
     if address.database:
-        return _LOCAL_PATIENCE_S
+        return _LOCAL_TIMEOUT_S
     chosen = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
-    return min(float(chosen), _MAX_PATIENCE_S) if chosen.isdecimal() else SERVER_PATIENCE_S
+    return min(float(chosen), _MAX_TIMEOUT_S) if chosen.isdecimal() else SERVER_TIMEOUT_S
+
+
+def store_spec(address: Address, timeout_s: float) -> StoreSpec:
+    return StoreSpec(
+        uri=address.uri,
+        database=str(address.database) if address.database else None,
+        artifacts=str(address.artifacts) if address.artifacts else None,
+        experiment=address.experiment,
+        experiment_id=address.experiment_id,
+        timeout_s=timeout_s,
+    )
 
 
 def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
@@ -54,69 +74,69 @@ def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
 
 
 class Connection:
-    """Creating one starts the import and opens the store in the background; `experiment_id` waits for that."""
+    """A child process that imports MLflow and opens a store in the background. `experiment_id` waits for that.
 
-    def __init__(self, address: Address, hurried: bool = False) -> None:
-        self.address = address
-        self._hurried = hurried and not address.database and _patience_s(address) > HURRIED_PATIENCE_S
-        self._patience_s = HURRIED_PATIENCE_S if self._hurried else _patience_s(address)
+    While `is_measuring`, a server gets less time for a request, and then raises `TooSlow`.
+    """
+
+    def __init__(self, address: Address, is_measuring: bool = False) -> None:
+        self._address = address
+        self._timeout_s = _timeout_s(address)
+        self._is_shortened = is_measuring and not address.database and self._timeout_s > MEASURING_TIMEOUT_S
+        if self._is_shortened:
+            self._timeout_s = MEASURING_TIMEOUT_S
         self._experiment_id: str | None = None
-        self._unread = b""
-        settings = {
-            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
-            "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-            "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
-        }
-        single_threaded = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        self._frames = FrameBuffer()
+        self._unread: deque[bytes] = deque()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "runner.mlflow.copier"],
+                [sys.executable, "-P", "-m", "runner.mlflow.store"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # MLflow's log lines can hold the URI's password
-                env=settings | quiet_environment() | single_threaded,
-                start_new_session=True,  # Ctrl-C reaches only us, so that it can finish the series in hand
+                env=_DEFAULT_RETRIES | quiet_environment() | _SINGLE_THREADED,
+                start_new_session=True,  # Ctrl-C reaches only the supervisor, so that it can finish the series in hand
             )
         except OSError as error:
             raise self._failure(f"cannot start a process: {error.strerror}") from None
         self._finalizer = weakref.finalize(self, _stop, self._process, 0)
-        opening = Opening(
-            uri=address.uri,
-            database=str(address.database) if address.database else None,
-            artifacts=str(address.artifacts) if address.artifacts else None,
-            experiment=address.experiment,
-            experiment_id=address.experiment_id,
-            patience_s=self._patience_s,
-        )
-        self._send(**opening)
+        self._send(store_spec(address, self._timeout_s))
 
     def experiment_id(self) -> str:
         if self._experiment_id is None:
-            self._experiment_id = str(self._receive(_LOCAL_PATIENCE_S))
+            self._experiment_id = str(self._receive(_LOCAL_TIMEOUT_S))
         return self._experiment_id
 
     def call(self, name: str, **arguments: object) -> Any:
-        """A method of `Store`."""
+        """Call a method of `store.Store`, and wait for its value."""
         self.experiment_id()
-        self._send(call=name, **arguments)
-        return self._receive(self._patience_s)
+        self._send({"call": name, **arguments})
+        return self._receive(self._timeout_s)
 
-    def close(self, patient: bool = False) -> None:
-        """`patient` leaves a moment to finish the series in hand, which would otherwise stay RUNNING."""
+    def close(self, graceful: bool = False) -> None:
+        """End the process. `graceful` leaves it a moment to finish the series in hand, which would stay RUNNING."""
         if self._finalizer.detach():
-            _stop(self._process, _PARTING_S if patient and self._experiment_id else 0)
+            _stop(self._process, _GRACE_S if graceful and self._experiment_id else 0)
 
     def _failure(self, cause: str) -> TrackingError:
-        if self.address.uri is None and ("sqlite3." in cause or "schema" in cause):
+        """The error for a cause in MLflow's words, with advice and without secrets."""
+        address = self._address
+        if address.uri is None and ("sqlite3." in cause or "schema" in cause):
             cause += ". If the file is damaged or from another MLflow, move it away: `kernrig sync` rebuilds it"
-        if self.address.uri and re.fullmatch(r"[^/]+:\d+/?", self.address.uri):
+        if address.uri and re.fullmatch(r"[^/]+:\d+/?", address.uri):
             cause = "a server's URI starts with http:// or https://"
-        return TrackingError(f"{self.address}: {self.address.redact(cause)}")
+        return TrackingError(f"{address}: {address.redact(cause)}")
 
-    def _send(self, **request: object) -> None:
+    def _timeout_error(self) -> TrackingError:
+        silence = f"no answer within {self._timeout_s:g} s"
+        if self._is_shortened:
+            return TooSlow(silence)
+        return self._failure(f"{silence}. MLFLOW_HTTP_REQUEST_TIMEOUT sets how long to wait")
+
+    def _send(self, request: Mapping[str, object]) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # if it has died, the reply will say so
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.write(frame(json.dumps(request).encode()))
             self._process.stdin.flush()
 
     def _is_computing(self) -> bool:
@@ -126,25 +146,27 @@ class Connection:
             return psutil.Process(self._process.pid).status() == psutil.STATUS_RUNNING
         return False
 
-    def _receive(self, patience_s: float) -> Any:
+    def _next_reply(self, deadline: float) -> Reply:
         assert self._process.stdout
         descriptor = self._process.stdout.fileno()
         poller = select.poll()
         poller.register(descriptor, select.POLLIN)
-        deadline = time.monotonic() + patience_s
+        while not self._unread:
+            if poller.poll(1000 * max(0.2, deadline - time.monotonic())):
+                data = os.read(descriptor, READ_BYTES)
+                if not data:
+                    raise self._failure(f"MLflow's client ended with exit code {self._process.wait()}")
+                self._unread += self._frames.feed(data)
+            elif not self._is_computing():  # on a busy machine the delay is this host's, not the store's
+                raise self._timeout_error()
+        reply: Reply = json.loads(self._unread.popleft())
+        return reply
+
+    def _receive(self, timeout_s: float) -> Any:
+        """Wait for the value of a request. The child moves the deadline as long as it makes progress."""
+        deadline = time.monotonic() + timeout_s
         while True:
-            while b"\n" not in self._unread:
-                if poller.poll(1000 * max(0.2, deadline - time.monotonic())):
-                    if not (data := os.read(descriptor, 1 << 16)):
-                        raise self._failure(f"MLflow's client ended with exit code {self._process.wait()}")
-                    self._unread += data
-                elif not self._is_computing():  # on a busy machine the delay is our own
-                    silence = f"no answer within {self._patience_s:g} s"
-                    if self._hurried:
-                        raise TooSlow(silence)
-                    raise self._failure(f"{silence}. MLFLOW_HTTP_REQUEST_TIMEOUT sets how long to wait")
-            line, _, self._unread = self._unread.partition(b"\n")
-            reply: Reply = json.loads(line)
+            reply = self._next_reply(deadline)
             if "error" in reply:
                 raise self._failure(reply["error"])
             if "value" in reply:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from runner.metrics import METRICS, RATES
-from runner.mlflow.entry import Metrics
-from runner.mlflow.keys import safe_key
+from runner.mlflow.schema import Metrics, safe_key
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, Series, gather_points, speedups
@@ -22,34 +21,44 @@ LAST_AT_TAG = "last.at"
 
 
 def section_of(x: str | None) -> str:
+    """The name of the section that holds the charts over an x axis."""
     return safe_key(f"by {x[:100]}") if x else "single"
 
 
 def chart_key(x: str | None, name: str, at_zero: bool = False) -> str:
-    """A chart shows every run that has its metric, so each x axis needs metrics of its own."""
+    """The key under which a metric is charted. A chart shows every run that has it, so each x axis needs its own."""
     return f"{section_of(x)}/{name}{' at 0' if at_zero else ''}"
 
 
 @dataclass(frozen=True)
 class Figures:
+    """A series of a run, with the figures that are logged for it."""
+
     run: Run
     series: Series
     speedups: dict[int, float]  # by step
 
     @property
+    def first(self) -> Result:
+        """The first result, for what all of the series' results share."""
+        return self.series.points[0].result
+
+    @property
     def x(self) -> str | None:
-        return self.series.points[0].result.x
+        return self.first.x
 
     @cached_property
     def verdicts(self) -> dict[int, Verdict]:
-        return {point.step: found for point in self.series.points if (found := self.run.verdict_on(point.result))}
+        """The verdicts of `ab`, by step."""
+        verdicts = {point.step: self.run.verdict_on(point.result) for point in self.series.points}
+        return {step: verdict for step, verdict in verdicts.items() if verdict}
 
-    def _of(self, point: Point) -> dict[str, float]:
+    def _values_at(self, point: Point) -> dict[str, float]:
         values = {name: float(value) for name, value in point.metrics.items() if name != "speedup"}
         if point.step in self.speedups:
             values["speedup"] = self.speedups[point.step]
-        if found := self.verdicts.get(point.step):
-            ratios = {"ab.ratio": found.ratio, "ab.ratio_low": found.low, "ab.ratio_high": found.high}
+        if verdict := self.verdicts.get(point.step):
+            ratios = {"ab.ratio": verdict.ratio, "ab.ratio_low": verdict.low, "ab.ratio_high": verdict.high}
             values |= {name: value for name, value in ratios.items() if value}
         return values
 
@@ -59,22 +68,30 @@ class Figures:
         curves: dict[str, dict[int, float]] = {}
         for point in self.series.points:
             if abs(point.step) < 2**63:  # a step is an int64
-                for name, value in self._of(point).items():
+                for name, value in self._values_at(point).items():
                     curves.setdefault(name, {})[int(point.step)] = value
         return curves
 
     @cached_property
     def _best_steps(self) -> dict[str, int]:
-        curves = {name: self.curves[name] for name in ("time_us", *RATES) if name in self.curves}
-        return {name: (max if name in RATES else min)(curve, key=curve.__getitem__) for name, curve in curves.items()}
+        """The step of the lowest time, and of the highest value of each rate."""
+        steps = {}
+        for name in ("time_us", *RATES):
+            if curve := self.curves.get(name):
+                best = max if name in RATES else min
+                steps[name] = best(curve, key=curve.__getitem__)
+        return steps
 
     def measured(self) -> Metrics:
-        metrics = [
-            (safe_key(name), value, step) for name, curve in self.curves.items() for step, value in curve.items()
-        ]
-        return metrics + [(f"best.{name}", self.curves[name][step], 0) for name, step in self._best_steps.items()]
+        """Every metric under its own name, and the best values."""
+        metrics: Metrics = []
+        for name, curve in self.curves.items():
+            metrics += [(safe_key(name), value, step) for step, value in curve.items()]
+        metrics += [(f"best.{name}", self.curves[name][step], 0) for name, step in self._best_steps.items()]
+        return metrics
 
     def for_views(self) -> Metrics:
+        """The metrics that views chart, under their keys for that, and the mean speed-up."""
         metrics: Metrics = []
         for name in CHARTED:
             curve = self.curves.get(name, {})
@@ -85,9 +102,10 @@ class Figures:
             metrics.append((MEAN_SPEEDUP, statistics.geometric_mean(self.speedups.values()), 0))
         return metrics
 
-    def places(self) -> dict[str, str]:
+    def location_tags(self) -> dict[str, str]:
         """Tags that say at which x each figure in MLflow's table was measured."""
-        if not (x := self.x):
+        x = self.x
+        if not x:
             return {}
         labels = {point.step: f"{x}={point.result.label(x)}" for point in self.series.points if x in point.result.axes}
         steps = {f"best.{name}.at": step for name, step in self._best_steps.items()}
@@ -97,11 +115,21 @@ class Figures:
 
 
 def figures_of(run: Run, series: list[Series], baselines: Iterable[Result] = ()) -> list[Figures]:
-    """Speed-ups are worked out from the medians, as the terminal's are. `baselines` may have any that `series` lack."""
-    known = [*gather_points(baselines), *(point for one in series for point in one.points)]
-    points = [point for point in known if point.result.baseline]
-    ratios = {point.result.key[:3]: ratio for point, ratio in zip(points, speedups(points), strict=True)}
-    return [
-        Figures(run, one, {point.step: ratio for point in one.points if (ratio := ratios.get(point.result.key[:3]))})
-        for one in series
-    ]
+    """Give each series its speed-ups, which come from the medians as the terminal's do.
+
+    `baselines` may have results of baselines that `series` lack.
+    """
+    points = list(gather_points(baselines))
+    for curve in series:
+        points += curve.points
+    compared = [point for point in points if point.result.baseline]
+    ratios = {point.result.key[:3]: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
+
+    figures = []
+    for curve in series:
+        by_step = {}
+        for point in curve.points:
+            if ratio := ratios.get(point.result.key[:3]):
+                by_step[point.step] = ratio
+        figures.append(Figures(run, curve, by_step))
+    return figures

@@ -5,21 +5,26 @@ is replaced. All else is the user's, and moves to the new run. The old run is ma
 deleted run with no mark was deleted by the user, and an active run with a mark was restored.
 """
 
+import colorsys
 import contextlib
+import itertools
 import json
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from runner.mlflow.colours import is_users_colour
-from runner.mlflow.entry import (
+from runner.mlflow.mlflow_internals import COLOUR_TAG
+from runner.mlflow.schema import (
     COLOUR_GIVEN_TAG,
-    COLOUR_TAG,
     DIGEST_TAG,
     LOGS_HINT,
-    NAME_TAG,
+    MAX_VALUE,
+    NAME_GIVEN_TAG,
     NOTE_GIVEN_TAG,
     NOTE_TAG,
+    PLOT_ARTIFACT,
     REPLACED_TAG,
     REPLACING_TAG,
     RUN_NAME_TAG,
@@ -27,58 +32,102 @@ from runner.mlflow.entry import (
     VIEWS_TAG,
     Entry,
     Identity,
+    SeriesState,
+    is_whole,
     note_line,
+    short_hash,
 )
-from runner.mlflow.experiment import Copy
-from runner.mlflow.keys import MAX_VALUE, short_hash
 
 OLD_PREFIX = "(old) "  # of a replaced run's name, so that it cannot pass for the current one once it is restored
 _RESULT_TAG = re.compile(r"kernrig\..*|last\.at|best\..*\.at")
+_FIRST_COLOURS = (
+    *("#1f6fd0", "#e8590c", "#2b9348", "#c2255c", "#7048e8"),
+    *("#8a5a2b", "#0fb5c4", "#c9a400", "#555f6b", "#f783ac"),
+)
+_GOLDEN_TURN = 0.381966  # each hue then falls into the widest gap that the others have left
+_RECOGNISED_COLOURS = 1000  # of the palette, on a run that does not say which colour kernrig gave it
 
 StoredResults = list[dict[str, Any]]
 
 
-def standing(copies: list[Copy], identity: Identity) -> list[Copy]:
+@dataclass(frozen=True)
+class LoggedRun:
+    """An MLflow run that holds a series."""
+
+    id: str
+    status: str
+    start_ms: int
+    artifact_uri: str
+    is_active: bool
+    tags: dict[str, str]
+    params: dict[str, str]
+
+    @property
+    def is_whole(self) -> bool:
+        return is_whole(self.status, self.artifact_uri)
+
+    def is_current(self, identity: Identity) -> bool:
+        """Whether it was logged from the results that the series has now."""
+        return self.tags.get(DIGEST_TAG) == identity["digest"]
+
+
+def _not_replaced(runs: list[LoggedRun]) -> list[LoggedRun]:
+    """The runs that no other has replaced, whether or not the user deleted them.
+
+    To delete a half-made run, and keep the one that it was to replace, is not to delete the series.
+    """
+    active = {run.id for run in runs if run.is_active}
+    abandoned = {run.id for run in runs if not run.is_active and run.tags.get(REPLACING_TAG) in active}
+
+    def is_replaced(run: LoggedRun) -> bool:
+        if REPLACED_TAG not in run.tags:
+            return False
+        return not run.is_active or run.tags[REPLACED_TAG] not in abandoned
+
+    return [run for run in runs if run.id not in abandoned and not is_replaced(run)]
+
+
+def runs_of_series(runs: list[LoggedRun], identity: Identity) -> list[LoggedRun]:
     """The runs that stand for a series: the best, and then any that are to be merged into it.
 
     If the user deleted the series, this is one deleted run.
     """
-    active = {copy.id for copy in copies if copy.is_active}
-    # To delete a half-made run, and keep the one that it was to replace, is not to delete the series.
-    abandoned = {copy.id for copy in copies if not copy.is_active and copy.tags.get(REPLACING_TAG) in active}
-    live = [
-        copy
-        for copy in copies
-        if copy.id not in abandoned
-        and (REPLACED_TAG not in copy.tags or (copy.is_active and copy.tags[REPLACED_TAG] in abandoned))
-    ]
 
-    def rank(copy: Copy) -> tuple[bool, bool, bool, str]:
-        return (not copy.is_active, not is_current(copy, identity), not copy.is_whole, copy.id)
+    def best_first(run: LoggedRun) -> tuple[bool, bool, bool, str]:
+        return (not run.is_active, not run.is_current(identity), not run.is_whole, run.id)
 
-    heads: list[Copy] = []
+    candidates = _not_replaced(runs)
+    chosen: list[LoggedRun] = []
     for series in (identity["series"], *identity["former"]):
-        group = sorted((copy for copy in live if copy.tags.get(SERIES_TAG) == series), key=rank)
-        # Earlier releases marked nothing. Of their runs one stands for the series, and the others are left alone.
-        unmarked = sorted(group, key=lambda copy: not is_current(copy, identity))[:1]
-        heads += [copy for copy in group if NOTE_GIVEN_TAG in copy.tags] or unmarked
-    return heads[:1] if is_deleted(heads) else [copy for copy in heads if copy.is_active]
+        group = sorted((run for run in candidates if run.tags.get(SERIES_TAG) == series), key=best_first)
+        if marked := [run for run in group if NOTE_GIVEN_TAG in run.tags]:
+            chosen += marked
+        elif group:
+            # Earlier releases marked nothing. Of their runs one stands for the series, and the others are left alone.
+            chosen.append(min(group, key=lambda run: not run.is_current(identity)))
+    if is_deleted(chosen):
+        return chosen[:1]
+    return [run for run in chosen if run.is_active]
 
 
-def is_current(copy: Copy, identity: Identity) -> bool:
-    return copy.tags.get(DIGEST_TAG) == identity["digest"]
+def is_deleted(series_runs: list[LoggedRun]) -> bool:
+    """Whether the user has deleted the series."""
+    return bool(series_runs) and not series_runs[0].is_active
 
 
-def is_deleted(heads: list[Copy]) -> bool:
-    return bool(heads) and not heads[0].is_active
-
-
-def needs_replacing(heads: list[Copy], identity: Identity) -> bool:
-    return len(heads) > 1 or any(REPLACING_TAG in copy.tags or not is_current(copy, identity) for copy in heads)
+def series_state(series_runs: list[LoggedRun], identity: Identity) -> SeriesState:
+    if is_deleted(series_runs):
+        return "deleted"
+    if len(series_runs) != 1:
+        return "outdated"
+    (run,) = series_runs
+    if run.is_whole and run.is_current(identity) and REPLACING_TAG not in run.tags:
+        return "current"
+    return "outdated"
 
 
 def parse_results(text: bytes) -> StoredResults:
-    """A run's artifact `results.jsonl`. What a damaged line would have named is taken for the user's, and kept."""
+    """Read a run's artifact `results.jsonl`. What a damaged line would have named is taken for the user's, and kept."""
     results = []
     for line in text.splitlines():
         with contextlib.suppress(ValueError):
@@ -88,7 +137,7 @@ def parse_results(text: bytes) -> StoredResults:
 
 def result_files(results: StoredResults, entry: Entry) -> set[str]:
     """The artifacts that kernrig logged with these results, or will log with the entry."""
-    names = {"plot.svg", *entry["texts"], *entry["files"]}
+    names = {PLOT_ARTIFACT, *entry["texts"], *entry["files"]}
     for result in results:
         trace = result.get("trace") or {}
         files = [*result.get("files", ()), *trace.get("files", ()), trace.get("merged")]
@@ -96,21 +145,64 @@ def result_files(results: StoredResults, entry: Entry) -> set[str]:
     return names
 
 
+def _palette() -> Iterator[str]:
+    yield from _FIRST_COLOURS
+    for number in itertools.count():
+        hue = number * _GOLDEN_TURN % 1
+        lightness = (0.3, 0.68, 0.46)[number % 3]
+        saturation = 0.9 - 0.5 * (number // 30 * _GOLDEN_TURN % 1)
+        channels = colorsys.hls_to_rgb(hue, lightness, saturation)
+        yield "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
+
+
+def distinct_colours(present: list[str | None], users: Iterable[str | None] = ()) -> list[str]:
+    """Choose a colour for each line of a view. MLflow's own come from a hash, and so can be the same for two.
+
+    A line keeps its `present` colour, unless an earlier line has it too or it is one that the user gave to another.
+    """
+    unavailable = set(users)
+    in_use = {*present, *unavailable}
+    palette = _palette()
+    chosen = []
+    for colour in present:
+        if colour is None or colour in unavailable:
+            colour = next(other for other in palette if other not in in_use)
+            in_use.add(colour)
+        unavailable.add(colour)
+        chosen.append(colour)
+    return chosen
+
+
+def has_users_colour(tags: dict[str, str]) -> bool:
+    colour = tags.get(COLOUR_TAG)
+    if COLOUR_GIVEN_TAG in tags:
+        return colour != tags[COLOUR_GIVEN_TAG]
+    # Earlier releases did not note which they gave.
+    return colour is not None and colour not in itertools.islice(_palette(), _RECOGNISED_COLOURS)
+
+
 def has_users_name(tags: dict[str, str]) -> bool:
-    name, given = tags.get(RUN_NAME_TAG), tags.get(NAME_TAG)
-    return given is None or name not in (given, OLD_PREFIX + given)
+    given = tags.get(NAME_GIVEN_TAG)
+    return given is None or tags.get(RUN_NAME_TAG) not in (given, OLD_PREFIX + given)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def _has_users_note(tags: dict[str, str], results: StoredResults, description: str) -> bool:
     note = tags.get(NOTE_TAG, "")
     if NOTE_GIVEN_TAG in tags:
         return short_hash([note]) != tags[NOTE_GIVEN_TAG]
+
     # Earlier releases kept no hash. Their note is made of these parts, in their own order and wrapping.
-    lines = [note_line(one["case"], one["status"], one.get("reason")) for one in results if one["status"] != "ok"]
-    parts = sorted(("".join(part.split()) for part in (*lines, description) if part.strip()), key=len, reverse=True)
-    if not (rest := "".join(note.removeprefix(LOGS_HINT).split())):
-        return bool(parts)
-    for part in parts:
+    troubled = [result for result in results if result["status"] != "ok"]
+    lines = [note_line(result["case"], result["status"], result.get("reason")) for result in troubled]
+    parts = [_without_spaces(part) for part in (*lines, description) if part.strip()]
+    rest = _without_spaces(note.removeprefix(LOGS_HINT))
+    if not rest:
+        return bool(parts)  # the user has removed it
+    for part in sorted(parts, key=len, reverse=True):
         rest = rest.replace(part, "")
     was_cut = len(note) == MAX_VALUE and any(part.startswith(rest) for part in parts)
     return bool(rest) and not was_cut
@@ -121,13 +213,13 @@ def inherited_tags(
 ) -> dict[str, str | None]:
     """The user's changes to the old run's tags, where the new run has none of its own. None is for a removed tag."""
 
-    def changed(tags: dict[str, str], name: str) -> bool:
+    def is_changed(tags: dict[str, str], name: str) -> bool:
         if name == RUN_NAME_TAG:
             return has_users_name(tags)
         if name == NOTE_TAG:
             return _has_users_note(tags, old_results, entry["description"])
-        if name in (COLOUR_TAG, COLOUR_GIVEN_TAG):  # a line keeps even our colour, unless the new run has one
-            return is_users_colour(tags) or (tags is old and COLOUR_TAG not in new)
+        if name in (COLOUR_TAG, COLOUR_GIVEN_TAG):  # a line keeps even kernrig's colour, unless the new run has one
+            return has_users_colour(tags) or (tags is old and COLOUR_TAG not in new)
         if _RESULT_TAG.fullmatch(name) and name != VIEWS_TAG:
             return False
         return tags.get(name) != entry["tags"].get(name)
@@ -135,5 +227,5 @@ def inherited_tags(
     return {
         name: old.get(name)
         for name in sorted(old.keys() | new.keys())
-        if changed(old, name) and not changed(new, name) and old.get(name) != new.get(name)
+        if is_changed(old, name) and not is_changed(new, name) and old.get(name) != new.get(name)
     }

@@ -1,19 +1,15 @@
-"""What is made from a run folder: its copy in MLflow, and its page."""
+"""Copying the series of runs to MLflow, and saying where to look at them."""
 
 import contextlib
-import os
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
 from runner.config.schema import Mlflow
-from runner.errors import ConfigError
-from runner.mlflow import layout, ports
+from runner.mlflow import layout, ui
 from runner.mlflow.address import resolve
 from runner.mlflow.connection import Connection, TooSlow, TrackingError
 from runner.mlflow.figures import Figures, figures_of
-from runner.mlflow.links import Links
 from runner.mlflow.views import View
 from runner.report.plots import series_plot
 from runner.results.folder import Run
@@ -24,7 +20,10 @@ from runner.results.series import Series, gather_series
 class Publisher:
     """Copies series to one MLflow experiment. A failure is kept in `problem`, and nothing is tried after it.
 
-    With `on_delay`, a slow server does not hold up the measuring: the copy is put off until `finish`.
+    Entering it starts MLflow's client in a child process, which loads while the workers load torch. Call `wait` before
+    the first case: from then on the child works only during a call, and so never beside a measurement.
+
+    With `on_delay`, a slow server does not hold up the measuring: the copy is postponed until `finish`.
     """
 
     def __init__(self, settings: Mlflow, output_dir: Path, on_delay: Callable[[str], None] | None = None) -> None:
@@ -34,34 +33,9 @@ class Publisher:
         self.deleted = 0  # series that the user deleted in MLflow, and that stay so
         self._enabled = settings.enabled
         self._on_delay = on_delay
-        self._is_put_off = False
+        self._is_postponed = False
         self._connection: Connection | None = None
-        self._config = ("", "")  # a run's id, and its config as YAML
-
-    @property
-    def _active(self) -> bool:
-        return self._enabled and self.problem is None and not self._is_put_off
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except TooSlow as error:
-            assert self._on_delay is not None
-            self._is_put_off = True
-            self.close()
-            self._on_delay(f"note: {self.address} gave {error}, so the copy to MLflow is made after the last case")
-        except TrackingError as error:
-            self.problem = str(error)
-            self.close()
-        except KeyboardInterrupt:
-            self.problem = "interrupted"
-            self.close(patient=True)
-            raise
-
-    def _connect(self) -> Connection:
-        self._connection = self._connection or Connection(self.address, hurried=bool(self._on_delay))
-        return self._connection
+        self._config_texts: dict[str, str] = {}  # of the latest run, by its id
 
     def __enter__(self) -> Self:
         self.start()
@@ -72,98 +46,112 @@ class Publisher:
 
     def start(self) -> None:
         """Open the store, in the background."""
-        if self._active:
-            with self._guarded():
+        if self._is_active:
+            with self._keeping_failure():
                 self._connect()
 
     def wait(self) -> None:
-        """Until the background work is over. After any later call returns, too, no CPU is being used."""
+        """Wait until the store is open, so that the child uses no more CPU."""
         self.experiment_id()
 
     def experiment_id(self) -> str | None:
-        if self._active:
-            with self._guarded():
+        """MLflow's id of the experiment, or None if the store is not in use."""
+        if self._is_active:
+            with self._keeping_failure():
                 return self._connect().experiment_id()
         return None
 
-    def _put(self, run: Run, missing: list[Figures]) -> None:
-        for figures in missing:
-            if self._config[0] != run.id:
-                self._config = (run.id, layout.config_text(run))
-            entry = layout.build_entry(figures, self._config[1], series_plot(figures.series))
-            self.copied += self._connect().call("put", entry=entry)
-
     def copy(self, run: Run, series: list[Series], baselines: Iterable[Result] = ()) -> None:
         """Copy series that have ended. One that is there already is left alone."""
-        if self._active:
-            with self._guarded():
-                self._put(run, figures_of(run, series, baselines))
+        if self._is_active:
+            with self._keeping_failure():
+                for figures in figures_of(run, series, baselines):
+                    self._put(figures)
 
     def complete(self, run: Run, going: bool = False) -> None:
-        """Make the copy match the folder. Of a run that is still `going`, only the series that have ended."""
-        if not self._active:
+        """Make the copy match the folder. Of a run that is still `going`, copy only the series that have ended."""
+        if not self._is_active:
             return
-        series = gather_series(run.results)
+        all_series = gather_series(run.results)
         if going:
-            self.copy(run, [one for one in series if one.complete], run.results)
+            self.copy(run, [series for series in all_series if series.complete], run.results)
             return
-        with self._guarded():
-            everything = figures_of(run, series)
-            states = self._connect().call("survey", run_id=run.id, identities=list(map(layout.identity_of, everything)))
+        with self._keeping_failure():
+            all_figures = figures_of(run, all_series)
+            identities = [layout.identity_of(figures) for figures in all_figures]
+            states = self._connect().call("states", run_id=run.id, identities=identities)
             self.deleted += states.count("deleted")
-            self._put(run, [figures for figures, state in zip(everything, states, strict=True) if state == "wanting"])
+            for figures, state in zip(all_figures, states, strict=True):
+                if state == "outdated":
+                    self._put(figures)
 
-    def save_view(self, runs: list[Run]) -> Links | None:
+    def save_view(self, runs: list[Run]) -> ui.Links | None:
         """Save a view that overlays these runs."""
-        if self._active and runs:
-            with self._guarded():
-                view, connection = View(runs), self._connect()
-                marked = view.key if view.needs_marks else None
-                ids = connection.call("dress", run_ids=[run.id for run in runs], looks=view.looks(), view=marked)
+        if self._is_active and runs:
+            with self._keeping_failure():
+                view = View(runs)
+                connection = self._connect()
+                mlflow_ids = connection.call(
+                    "apply_labels",
+                    run_ids=[run.id for run in runs],
+                    labels=view.labels(),
+                    view_key=view.key if view.selects_by_key else None,
+                )
                 key = connection.call("save_view", stem=view.key, state=view.state())
-                failed = [ids[series] for series in view.failed if series in ids]
-                return Links(connection.experiment_id(), key, bool(view.charts), failed)
+                failed = [mlflow_ids[series] for series in view.failed if series in mlflow_ids]
+                return ui.Links(connection.experiment_id(), key, bool(view.charts), failed)
         return None
 
     def finish(self, runs: list[Run]) -> str | None:
-        """Save the view, let go of the store, and give the lines that tell where to look."""
+        """Save the view, let go of the store, and return the lines that tell where to look."""
         links = self.save_view(runs)
-        if self._is_put_off:
-            self._is_put_off, self._on_delay = False, None
+        if self._is_postponed:
+            self._is_postponed = False
+            self._on_delay = None
             for run in runs:
                 self.complete(run)
             links = self.save_view(runs)
         self.close()
-        return self._directions(links) if links else None
+        return ui.directions(self.address, links) if links else None
 
-    def _directions(self, links: Links) -> str:
-        address = self.address
-        if address.server:
-            return links.lines(address.server)
-        if not address.is_sql:
-            return f"Curves: in the experiment {address.experiment or address.experiment_id!r} at {address}"
-        if port := ports.running_port(address):
-            return links.lines(f"http://{ports.HOST}:{port}")
-        port = ports.DEFAULT_PORT
-        with contextlib.suppress(ConfigError):
-            port = ports.choose_port(None)
-        return links.lines(f"http://{ports.HOST}:{port}", f"run `{self._ui_command(port)}` and open ")
-
-    def _ui_command(self, port: int) -> str:
-        address, words = self.address, ["kernrig", "ui"]
-        if port != ports.DEFAULT_PORT:
-            words += ["--port", str(port)]
-        if address.output_dir != Path("outputs").resolve():
-            inside = address.output_dir.is_relative_to(Path.cwd())
-            words.append(f"output_dir={os.path.relpath(address.output_dir) if inside else address.output_dir}")
-        usual = resolve(Mlflow(), address.output_dir)
-        if address.uri != usual.uri:
-            words.append(f"mlflow.uri={address}")
-        if address.experiment != usual.experiment:
-            words.append(f"mlflow.experiment={address.experiment}")
-        return shlex.join(words)
-
-    def close(self, patient: bool = False) -> None:
+    def close(self, graceful: bool = False) -> None:
+        """End the child process. A later call starts another."""
         connection, self._connection = self._connection, None
         if connection:
-            connection.close(patient)
+            connection.close(graceful)
+
+    @property
+    def _is_active(self) -> bool:
+        return self._enabled and self.problem is None and not self._is_postponed
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        """Turn a store's failure into `problem`, or into a postponed copy, so that it costs no result."""
+        try:
+            yield
+        except TooSlow as error:
+            assert self._on_delay is not None
+            self._is_postponed = True
+            self.close()
+            self._on_delay(f"note: {self.address} gave {error}, so the copy to MLflow is made after the last case")
+        except TrackingError as error:
+            self.problem = str(error)
+            self.close()
+        except KeyboardInterrupt:
+            self.problem = "interrupted"
+            self.close(graceful=True)
+            raise
+
+    def _connect(self) -> Connection:
+        if self._connection is None:
+            self._connection = Connection(self.address, is_measuring=self._on_delay is not None)
+        return self._connection
+
+    def _put(self, figures: Figures) -> None:
+        """Copy one series. A request for each lets other runs at the store between two, and bounds the memory."""
+        run = figures.run
+        if run.id not in self._config_texts:
+            self._config_texts = {run.id: layout.config_text(run)}
+        entry = layout.build_entry(figures, self._config_texts[run.id], series_plot(figures.series))
+        if self._connect().call("put", entry=entry):
+            self.copied += 1

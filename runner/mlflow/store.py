@@ -1,151 +1,244 @@
-"""The operations on a store. Each may be cut short at any point, and is safe to repeat."""
+"""The child process that works on an MLflow store: its operations, and the loop that serves them.
+
+It reads JSON requests from its input, and writes replies to its output. Each operation may be cut short at any point,
+and is safe to repeat.
+"""
 
 import contextlib
+import gc
+import json
 import os
+import select
+import sys
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from runner.mlflow import mlflow_internals, ownership, sqlite
-from runner.mlflow.client import ClientExperiment, check_database_server
-from runner.mlflow.colours import distinct_colours, is_users_colour
-from runner.mlflow.entry import (
+from runner.framing import frame, read_frames
+from runner.mlflow import ownership
+from runner.mlflow.mlflow_internals import COLOUR_TAG, VIEW_TAG_PREFIX
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import (
     COLOUR_GIVEN_TAG,
-    COLOUR_TAG,
-    NAME_TAG,
+    NAME_GIVEN_TAG,
     ORDER_TAG,
     REPLACING_TAG,
     RUN_NAME_TAG,
     RUN_TAG,
     SERIES_TAG,
-    VIEW_TAG,
+    VIEW_KEY_PREFIX,
     VIEWS_TAG,
     Entry,
     Identity,
-    Look,
-    Opening,
+    Label,
+    Reply,
+    SeriesState,
+    StoreSpec,
+    lock_file,
+    short_hash,
 )
-from runner.mlflow.experiment import Amendment, Copy
-from runner.mlflow.keys import short_hash
 
 _KEPT_VIEWS = 100  # they are tags of the experiment, which the UI loads whole
-
-
-def _open_experiment(opening: Opening, progress: Callable[[], None]) -> ClientExperiment:
-    uri, database = opening["uri"], Path(opening["database"]) if opening["database"] else None
-    location = Path(opening["artifacts"]).as_uri() if opening["artifacts"] else None
-    if database and location:
-        os.chdir(database.parent)
-        sqlite.create(database)
-        uri = sqlite.relative_uri(database)
-
-    progress()
-    if uri and location and not database:
-        check_database_server(uri)
-    experiment = ClientExperiment(uri, progress)
-    if database and location and experiment.has_moved(location):
-        mlflow_internals.mend_artifact_paths(database, location)
-    if opening["experiment_id"]:
-        experiment.open_by_id(opening["experiment_id"], opening["experiment"])
-    else:
-        experiment.open_by_name(opening["experiment"] or "", location)
-    return experiment
-
-
-def _amendment(copy: Copy, look: Look, colour: str | None, view: str | None) -> Amendment:
-    is_by_first_release = ORDER_TAG not in copy.tags
-    tags = dict(look["tags"]) if is_by_first_release else {}
-    if colour:
-        tags |= {COLOUR_TAG: colour, COLOUR_GIVEN_TAG: colour}
-    if not ownership.has_users_name(copy.tags):
-        tags |= {RUN_NAME_TAG: look["name"], NAME_TAG: look["name"]}
-    if view and view not in (views := copy.tags.get(VIEWS_TAG, "").split()):
-        tags[VIEWS_TAG] = " ".join([*views, view][-_KEPT_VIEWS:])
-    changed = {name: value for name, value in tags.items() if copy.tags.get(name) != value}
-    return copy, changed, look["metrics"] if is_by_first_release else []
-
-
-def _state(heads: list[Copy], identity: Identity) -> str:
-    if ownership.is_deleted(heads):
-        return "deleted"
-    return "current" if heads and heads[0].is_whole and not ownership.needs_replacing(heads, identity) else "wanting"
+_MAX_ERROR_WORDS = 60
+_UPLOAD_BLOCK_BYTES = 8192  # http.client sends a file in such blocks
 
 
 def _view_suffix(state: str) -> str:
     return f"-{short_hash([state])[:6]}"
 
 
+def _choose_colours(runs: list[LoggedRun]) -> dict[str, str]:
+    """A distinct colour for each run that the user has given none, by its id."""
+    users = []
+    present = {}
+    for run in runs:
+        if ownership.has_users_colour(run.tags):
+            users.append(run.tags.get(COLOUR_TAG))
+        else:
+            present[run.id] = run.tags.get(COLOUR_TAG)
+    return dict(zip(present, ownership.distinct_colours(list(present.values()), users), strict=True))
+
+
 class Store:
-    def __init__(self, opening: Opening, progress: Callable[[], None]) -> None:
-        """`progress` is called before each request."""
+    """The operations that the supervisor can ask for. On an SQLite store, each holds a lock against other runs.
+
+    `progress` is called before each call to MLflow.
+    """
+
+    def __init__(self, spec: StoreSpec, progress: Callable[[], None]) -> None:
+        from runner.mlflow.client import Experiment  # before the lock, so that runs import MLflow side by side
+
         self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if opening["database"]:
-            path = Path(opening["database"])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(sqlite.lock_file(path))
+        if spec["database"]:
+            database = Path(spec["database"])
+            database.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(lock_file(database))
         with self._lock:
-            self.experiment = _open_experiment(opening, progress)
+            self.experiment = Experiment(spec, progress)
 
-    def _standing(self, identities: list[Identity], run_ids: list[str] | None = None) -> list[list[Copy]]:
-        """For each series, the runs that stand for it. With `run_ids` they take fewer requests to find."""
-        ids = [[identity["series"], *identity["former"]] for identity in identities]
-        tag, values = (RUN_TAG, run_ids) if run_ids else (SERIES_TAG, sorted({one for some in ids for one in some}))
+    def _runs_of_one(self, identity: Identity) -> list[LoggedRun]:
+        """The MLflow runs that stand for a series."""
+        runs = []
+        for series in (identity["series"], *identity["former"]):
+            runs += self.experiment.runs_tagged(SERIES_TAG, series)
+        return ownership.runs_of_series(runs, identity)
+
+    def _runs_of_many(self, run_ids: list[str], identities: list[Identity]) -> list[list[LoggedRun]]:
+        """The MLflow runs that stand for each series of these kernrig runs, with one search for each of those."""
         by_series = defaultdict(list)
-        for copy in self.experiment.copies(tag, values):
-            by_series[copy.tags.get(SERIES_TAG)].append(copy)
-        return [
-            ownership.standing([copy for series in some for copy in by_series[series]], identity)
-            for some, identity in zip(ids, identities, strict=True)
-        ]
+        for run_id in run_ids:
+            for run in self.experiment.runs_tagged(RUN_TAG, run_id):
+                by_series[run.tags.get(SERIES_TAG)].append(run)
+        by_identity = []
+        for identity in identities:
+            runs = [run for series in (identity["series"], *identity["former"]) for run in by_series[series]]
+            by_identity.append(ownership.runs_of_series(runs, identity))
+        return by_identity
 
-    def survey(self, run_id: str, identities: list[Identity]) -> list[str]:
-        """The state of each series of a run: `deleted` by the user, `current`, or `wanting`."""
+    def states(self, run_id: str, identities: list[Identity]) -> list[SeriesState]:
+        """The state of each series of a run."""
         with self._lock:
-            return list(map(_state, self._standing(identities, [run_id]), identities))
+            return list(map(ownership.series_state, self._runs_of_many([run_id], identities), identities))
 
     def put(self, entry: Entry) -> bool:
-        """Copy a series if it is wanting, and tell whether it was."""
+        """Log a series if it is outdated, and tell whether it was."""
         identity = entry["identity"]
         with self._lock:
-            (heads,) = self._standing([identity])
-            if _state(heads, identity) != "wanting":
+            runs = self._runs_of_one(identity)
+            if ownership.series_state(runs, identity) != "outdated":
                 return False
-            if unfinished := [copy for copy in heads if copy.is_active and REPLACING_TAG in copy.tags]:
-                for copy in unfinished:
-                    self.experiment.finish_replacing(copy.id, entry)
-                (heads,) = self._standing([identity])
-            if ownership.is_deleted(heads):
+            if half_replaced := [run for run in runs if REPLACING_TAG in run.tags]:
+                for run in half_replaced:
+                    self.experiment.finish_replacing(run.id, entry)
+                runs = self._runs_of_one(identity)
+            if ownership.is_deleted(runs):
                 return True
-            kept = heads.pop(0) if heads and ownership.is_current(heads[0], identity) else None
-            for old in heads:
+            kept = runs.pop(0) if runs and runs[0].is_current(identity) else None
+            for old in runs:
                 kept = self.experiment.replace(old, entry, kept)
-            if not (kept and kept.is_whole):
+            if kept is None or not kept.is_whole:
                 self.experiment.write(entry, kept)
         return True
 
-    def dress(self, run_ids: list[str], looks: list[Look], view: str | None) -> dict[str, str]:
-        """Name and colour the series of a view, and mark them for it if it is given. Gives MLflow's id of each."""
+    def apply_labels(self, run_ids: list[str], labels: list[Label], view_key: str | None) -> dict[str, str]:
+        """Name and colour the series of a view, and tag them with its key if that is given.
+
+        Returns MLflow's run id for each series that the view will show.
+        """
         with self._lock:
-            standing = zip(self._standing([look["identity"] for look in looks], run_ids), looks, strict=True)
-            firsts = [(copy, look) for heads, look in standing for copy in heads[:1]]
-            shown = [(copy, look) for copy, look in firsts if copy.is_active and REPLACING_TAG not in copy.tags]
-            ours = {copy.id: copy.tags.get(COLOUR_TAG) for copy, _ in shown if not is_users_colour(copy.tags)}
-            users = [copy.tags.get(COLOUR_TAG) for copy, _ in shown if copy.id not in ours]
-            colours = dict(zip(ours, distinct_colours(list(ours.values()), users), strict=True))
-            amendments = [_amendment(copy, look, colours.get(copy.id), view) for copy, look in shown]
-            self.experiment.amend([(copy, tags, metrics) for copy, tags, metrics in amendments if tags])
-        return {look["identity"]["series"]: copy.id for copy, look in shown}
+            by_label = self._runs_of_many(run_ids, [label["identity"] for label in labels])
+            shown = []
+            for runs, label in zip(by_label, labels, strict=True):
+                if runs and runs[0].is_active and REPLACING_TAG not in runs[0].tags:
+                    shown.append((runs[0], label))
+            colours = _choose_colours([run for run, _ in shown])
+            for run, label in shown:
+                self._apply_label(run, label, colours.get(run.id), view_key)
+        return {label["identity"]["series"]: run.id for run, label in shown}
+
+    def _apply_label(self, run: LoggedRun, label: Label, colour: str | None, view_key: str | None) -> None:
+        tags = {}
+        metrics = []
+        if ORDER_TAG not in run.tags:  # the first release logged it
+            tags = dict(label["tags"])
+            metrics = label["metrics"]
+        if colour:
+            tags |= {COLOUR_TAG: colour, COLOUR_GIVEN_TAG: colour}
+        if not ownership.has_users_name(run.tags):
+            tags |= {RUN_NAME_TAG: label["name"], NAME_GIVEN_TAG: label["name"]}
+        view_keys = run.tags.get(VIEWS_TAG, "").split()
+        if view_key and view_key not in view_keys:
+            tags[VIEWS_TAG] = " ".join([*view_keys, view_key][-_KEPT_VIEWS:])
+        if changed := {name: value for name, value in tags.items() if run.tags.get(name) != value}:
+            self.experiment.amend(run, changed, metrics)
 
     def save_view(self, stem: str, state: str) -> str:
-        """Gives the view's key. That ends in a hash of the state, which tells whether the user has changed it since."""
+        """Save a view, drop kernrig's oldest ones, and return its key.
+
+        A key ends in a hash of the state, which tells whether the user has changed the view since.
+        """
         key = stem + _view_suffix(state)
         with self._lock:
             tags = self.experiment.tags()
-            if tags.pop(VIEW_TAG + key, None) is None:
-                self.experiment.set_tag(VIEW_TAG + key, state)
-            ours = [name for name in tags if name.startswith(f"{VIEW_TAG}kernrig-")]
-            for name in sorted(name for name in ours if name.endswith(_view_suffix(tags[name])))[:-_KEPT_VIEWS]:
+            if tags.pop(VIEW_TAG_PREFIX + key, None) is None:
+                self.experiment.set_tag(VIEW_TAG_PREFIX + key, state)
+            own = [name for name in tags if name.startswith(VIEW_TAG_PREFIX + VIEW_KEY_PREFIX)]
+            unchanged = sorted(name for name in own if name.endswith(_view_suffix(tags[name])))
+            for name in unchanged[:-_KEPT_VIEWS]:
                 self.experiment.delete_tag(name)
         return key
+
+
+def _describe(error: BaseException) -> str:
+    """Say briefly what went wrong. MLflow wraps a network error in layers of text, of which the innermost helps."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and isinstance(cause.strerror, str) and cause.errno and not cause.filename:
+            return cause.strerror
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, ImportError):
+        return f"{error}. Install it, or go without MLflow: mlflow.enabled=false"
+    words = str(error).split()[:_MAX_ERROR_WORDS]  # whole words, since half a URI would escape redaction
+    return " ".join(words) or type(error).__name__
+
+
+def _report_long_calls(spec: StoreSpec, progress: Callable[[], None]) -> None:
+    """Call `progress` during the single calls that may be long: an upload, and creating a database server's tables."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "http.client.send" and isinstance(arguments[1], bytes) and len(arguments[1]) >= _UPLOAD_BLOCK_BYTES:
+            progress()
+
+    sys.addaudithook(on_event)
+    is_database_server = spec["artifacts"] and not spec["database"]
+    if is_database_server:
+        from sqlalchemy import Engine, event
+
+        event.listen(Engine, "after_cursor_execute", lambda *_: progress())
+
+
+def _exit_with_reader(descriptor: int) -> None:
+    """End this process once nobody reads its replies. A request that hangs would outlive the supervisor by minutes."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLERR)
+    poller.poll()
+    os._exit(1)
+
+
+def main() -> None:
+    """Open the store that the first request names, and answer each later one with that method of `Store`."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # MLflow prints links and hints
+    threading.Thread(target=_exit_with_reader, args=(replies.fileno(),), daemon=True).start()
+    requests = map(json.loads, read_frames(lambda size: os.read(0, size)))
+    spec: StoreSpec = next(requests)
+
+    def send(reply: Reply) -> None:
+        replies.write(frame(json.dumps(reply).encode()))
+        replies.flush()
+
+    def progress() -> None:
+        send({"deadline": time.monotonic() + spec["timeout_s"]})
+
+    try:
+        gc.disable()  # collections take a good part of the import's time, and find next to nothing
+        _report_long_calls(spec, progress)
+        store = Store(spec, progress)
+        gc.freeze()
+        gc.enable()
+        send({"value": store.experiment.id})
+        for request in requests:
+            operation = getattr(store, request.pop("call"))
+            send({"value": operation(**request)})
+    except Exception as error:
+        send({"error": _describe(error)})
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # everything is committed, and unloading MLflow takes half a second

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from runner.config.schema import Mlflow
-from runner.mlflow import ports
+from runner.mlflow import ui
 from runner.mlflow.address import resolve
 from runner.mlflow.publisher import Publisher
 from runner.results.records import Trace
@@ -136,17 +136,17 @@ def test_a_name_and_a_colour_that_the_user_gave_are_kept(outputs):
 
 def test_links_name_the_port_that_the_ui_is_on(outputs):
     run, address = make_run(outputs, all_reduce()), resolve(Mlflow(), outputs)
-    with ports.announcing(address, 5123):
+    with ui.announcing(address, 5123):
         assert publish([run], outputs).startswith("Curves: http://127.0.0.1:5123/#/")
     assert publish([run], outputs).startswith("Curves: run `kernrig ui ")
 
 
 def test_links_avoid_a_port_that_something_else_has(outputs, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(ports, "DEFAULT_PORT", taken.getsockname()[1])
+        monkeypatch.setattr(ui, "DEFAULT_PORT", taken.getsockname()[1])
         line = publish([make_run(outputs, all_reduce())], outputs)
     told, linked = map(int, re.search(r"--port (\d+) .*127.0.0.1:(\d+)", line).groups())
-    assert told == linked > ports.DEFAULT_PORT
+    assert told == linked > ui.DEFAULT_PORT
 
 
 def test_the_link_of_a_failed_run_leads_to_the_failure(outputs):

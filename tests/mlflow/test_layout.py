@@ -6,8 +6,8 @@ from runner.config.schema import Mlflow
 from runner.errors import ConfigError
 from runner.mlflow.address import quiet_environment, resolve, settings_of
 from runner.mlflow.figures import figures_of
-from runner.mlflow.keys import safe_key
 from runner.mlflow.layout import build_entry
+from runner.mlflow.schema import safe_key
 from runner.results.series import gather_series
 from tests.folders import all_reduce, make_run, result
 
@@ -28,27 +28,27 @@ def entry(tmp_path, results, **info):
     ],
 )
 def test_statuses(tmp_path, results, statuses):
-    found = entry(tmp_path, results)
-    assert (found["status"], found["tags"]["kernrig.status"]) == statuses
+    logged = entry(tmp_path, results)
+    assert (logged["status"], logged["tags"]["kernrig.status"]) == statuses
 
 
 def test_a_variants_own_settings_are_its_params_and_an_axis_beats_a_setting(tmp_path):
     variant = {"measure": {"cache": "auto", "batch": 4}, "env": {"NCCL_ALGO": ["Ring", "Tree"], "HF_TOKEN": "x"}}
     config = {"bench": {"kernel": {"measure": {"batch": 1}, "variants": {"b": variant}}}, "tags": {"kernrig.run": "x"}}
     axes = {"variant": "b", "measure.cache": "cold", "NCCL_ALGO": "Ring", "kind": "dense"}
-    found = entry(tmp_path, [result(axes=axes)], config=config)
+    logged = entry(tmp_path, [result(axes=axes)], config=config)
     expected = {"measure.batch": "4", "measure.cache": "cold", "NCCL_ALGO": "Ring", "env.HF_TOKEN": "<redacted>"}
-    assert found["params"].items() >= (expected | {"kind": "python", "axis.kind": "dense"}).items()
-    assert "env.NCCL_ALGO" not in found["params"]
-    assert found["tags"]["kernrig.run"] != "x"
+    assert logged["params"].items() >= (expected | {"kind": "python", "axis.kind": "dense"}).items()
+    assert "env.NCCL_ALGO" not in logged["params"]
+    assert logged["tags"]["kernrig.run"] != "x"
 
 
 def test_a_profiled_time_is_never_a_best_time(tmp_path):
-    found = entry(
+    logged = entry(
         tmp_path, [result(time_us=None, metrics={"profiled_time_us": 5})], config={"profile": {"mode": "ncu"}}
     )
-    assert found["metrics"] == [("profiled_time_us", 5, 0), ("single/profiled_time_us", 5, 0)]
-    assert (found["tags"]["kernrig.profile"], found["tags"]["kernrig.cupti"]) == ("ncu", "off")
+    assert logged["metrics"] == [("profiled_time_us", 5, 0), ("single/profiled_time_us", 5, 0)]
+    assert (logged["tags"]["kernrig.profile"], logged["tags"]["kernrig.cupti"]) == ("ncu", "off")
 
 
 def test_each_figure_in_the_table_says_where_it_was_measured(tmp_path):
@@ -63,12 +63,12 @@ def test_a_failed_series_has_the_end_of_its_logs_without_secrets(tmp_path):
     (run.path / "logs").mkdir(exist_ok=True)
     (run.path / files[0]).write_text("first\n" + "filler\n" * 200_000 + "last\n")
     (run.path / files[1]).write_text("fetching https://me:hunter2@host/x\n")
-    found = build_entry(figures_of(run, gather_series(run.results))[0], "", None)
-    logs = {name: text for name, text in found["texts"].items() if name.startswith("logs/")}
+    logged = build_entry(figures_of(run, gather_series(run.results))[0], "", None)
+    logs = {name: text for name, text in logged["texts"].items() if name.startswith("logs/")}
     assert list(logs) == [files[1], files[0]]
     assert "fetching" in logs[files[1]] and "hunter2" not in logs[files[1]]
     assert logs[files[0]].startswith("[The first ") and logs[files[0]].endswith("filler\nlast\n")
-    assert found["tags"]["kernrig.reason"] == "rank 1 died"
+    assert logged["tags"]["kernrig.reason"] == "rank 1 died"
 
 
 def test_no_secret_is_in_a_name_a_tag_or_a_param(tmp_path):

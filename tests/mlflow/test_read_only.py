@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from runner.config.schema import Mlflow
-from runner.mlflow import sqlite
 from runner.mlflow.address import resolve
+from runner.mlflow.ui import temporary_copy
 from runner.results.writer import RunWriter
 from tests.conftest import COMMAND
 from tests.folders import all_reduce, make_run
@@ -96,7 +96,7 @@ def test_ui_keeps_a_note_in_a_store_that_can_be_written(tmp_path, outputs):
     assert Copy(outputs).runs()[0].data.tags["mlflow.note.content"] == "mine"
 
 
-def test_a_stand_in_recovers_from_a_change_that_was_cut_short_and_leaves_the_original_so(tmp_path, outputs):
+def test_a_temporary_copy_recovers_from_a_change_that_was_cut_short_and_leaves_the_original_so(tmp_path, outputs):
     publish([make_run(outputs, all_reduce())], outputs)
     with contextlib.closing(sqlite3.connect(outputs / "mlflow.db")) as connection:
         connection.execute("PRAGMA cache_size = 1")  # so that the change reaches the file before its commit
@@ -105,6 +105,6 @@ def test_a_stand_in_recovers_from_a_change_that_was_cut_short_and_leaves_the_ori
     before = contents(archive)
     assert archive / "mlflow.db-journal" in before
     (tmp_path / "scratch").mkdir()
-    copy = Copy(sqlite.stand_in(resolve(Mlflow(), archive), tmp_path / "scratch").output_dir)
+    copy = Copy(temporary_copy(resolve(Mlflow(), archive), tmp_path / "scratch").output_dir)
     assert [run.data.tags["kernrig.status"] for run in copy.runs()] == ["ok"]
     assert contents(archive) == before

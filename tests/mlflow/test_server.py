@@ -68,7 +68,7 @@ def test_a_server_that_is_down_costs_no_result(kernrig):
 
 
 def test_a_server_that_hangs_is_given_up_once(tmp_path, silent_server, monkeypatch):
-    monkeypatch.setattr(connection, "SERVER_PATIENCE_S", 0.5)
+    monkeypatch.setattr(connection, "SERVER_TIMEOUT_S", 0.5)
     children = psutil.Process().children()
     publisher = Publisher(Mlflow(uri=f"http://127.0.0.1:{silent_server.getsockname()[1]}"), tmp_path)
     publisher.wait()
@@ -81,7 +81,7 @@ def test_a_server_that_hangs_is_given_up_once(tmp_path, silent_server, monkeypat
 
 @pytest.mark.slow
 def test_a_slow_server_gets_its_copy_after_the_last_case(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(connection, "HURRIED_PATIENCE_S", 0.5)
+    monkeypatch.setattr(connection, "MEASURING_TIMEOUT_S", 0.5)
     run, notices = make_run(tmp_path, all_reduce()), []
     with relay(server, delays=[30, 1.5]) as front:
         settings = Mlflow(uri=f"http://127.0.0.1:{front.server_port}", experiment="slow")

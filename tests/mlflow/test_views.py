@@ -4,9 +4,9 @@ import zlib
 
 import pytest
 
-from runner.mlflow.colours import distinct_colours
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
+from runner.mlflow.ownership import distinct_colours
 from runner.mlflow.views import View
 from runner.results.series import gather_series
 from tests.folders import all_reduce, make_run, make_sweep, result
@@ -20,7 +20,7 @@ def state(*runs):
 
 
 def names(*runs):
-    return [look["name"].rpartition(" #")[0] for look in View(list(runs)).looks()]
+    return [label["name"].rpartition(" #")[0] for label in View(list(runs)).labels()]
 
 
 def curve(bench, x, steps, time_us=10.0, axes=None, **fields):
@@ -39,9 +39,9 @@ def variants(times_us):
 
 def test_the_speed_up_is_charted_first_and_its_mean_is_the_first_figure(tmp_path):
     run = make_run(tmp_path, variants({"torch": (8, 16), "mine": (4, 2)}))
-    baseline, mine = View([run]).looks()
+    baseline, mine = View([run]).labels()
     assert {("by n/speedup", 2, 1), ("by n/speedup", 8, 2)} <= set(mine["metrics"])
-    assert [look["metrics"][-1] for look in (baseline, mine)] == [
+    assert [label["metrics"][-1] for label in (baseline, mine)] == [
         ("speedup.geomean", 1, 0),
         ("speedup.geomean", pytest.approx(4), 0),
     ]
@@ -92,13 +92,13 @@ def test_runs_that_differ_in_nothing_are_told_apart_by_their_ids(tmp_path):
 def test_every_point_has_a_place_in_a_chart(tmp_path, steps, charts):
     run = make_run(tmp_path, curve("kernel", "n", steps))
     assert [(chart["metricKey"], chart.get("xAxisScaleType")) for chart in state(run)["compareRunCharts"]] == charts
-    assert {key for key, _ in charts} <= {name for name, _, _ in View([run]).looks()[0]["metrics"]}
+    assert {key for key, _ in charts} <= {name for name, _, _ in View([run]).labels()[0]["metrics"]}
 
 
 def test_unlike_x_axes_share_no_chart(tmp_path):
     run = make_run(tmp_path, curve("a", "n", [1, 2]) + curve("b", "size", [1, 2]) + [result("c")])
     keys = [chart["metricKey"] for chart in state(run)["compareRunCharts"]]
-    logged = [{name for name, _, _ in look["metrics"]} for look in View([run]).looks()]
+    logged = [{name for name, _, _ in label["metrics"]} for label in View([run]).labels()]
     assert logged == [{key} for key in keys] and len(keys) == 3
 
 
