@@ -12,25 +12,59 @@ import urllib.request
 
 import pytest
 
+import runner
 from runner.config.schema import Mlflow
 from runner.mlflow.address import quiet_environment
 from runner.mlflow.publisher import Publisher
-from tests.mlflow.stores import free_port
+from tests.mlflow.stores import InProcess, free_port
+
+
+@contextlib.contextmanager
+def _store_in_process():
+    import mlflow
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("runner.mlflow.publisher.Connection", InProcess)
+        # MLflow remembers a store by its URI, and the relative ones are all alike.
+        patch.setattr("runner.mlflow.client.relative_uri", lambda database: f"sqlite:///{database}")
+        try:
+            yield
+        finally:
+            mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture
+def in_process():
+    """Publishers call MLflow's client in this process, which saves two seconds of imports for each."""
+    with _store_in_process():
+        yield
+
+
+@pytest.fixture
+def sync(in_process, kernrig, monkeypatch, capsys):
+    """`kernrig sync` in this process. It gives what was printed."""
+    monkeypatch.chdir(kernrig.folder)
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        assert runner.run("sync", *arguments).exit_code == code
+        return capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("empty")
-    publisher = Publisher(Mlflow(), folder)
-    publisher.wait()
-    publisher.close()
+    with _store_in_process(), Publisher(Mlflow(), folder) as publisher:
+        publisher.wait()
     assert publisher.problem is None
     return folder / "mlflow.db"
 
 
 @pytest.fixture
 def outputs(tmp_path, empty_store):
-    """An outputs folder whose store has its tables already, which saves two seconds."""
+    """An outputs folder whose store has its tables already, which saves a second."""
     (tmp_path / "outputs").mkdir()
     shutil.copy(empty_store, tmp_path / "outputs")
     return tmp_path / "outputs"

@@ -3,13 +3,17 @@
 import contextlib
 import http.client
 import http.server
+import json
+import os
 import socket
 import threading
 import time
 from urllib.parse import urlsplit
 
 from runner.config.schema import Mlflow
+from runner.mlflow.connection import store_spec
 from runner.mlflow.publisher import Publisher
+from runner.mlflow.store import Store
 
 
 def free_port():
@@ -45,12 +49,55 @@ class Copy:
 
 def publish(runs, output_dir, **settings):
     """The line that a run would print."""
-    publisher = Publisher(Mlflow(**settings), output_dir)
-    for run in runs:
-        publisher.complete(run)
-    line = publisher.finish(runs)
+    with Publisher(Mlflow(**settings), output_dir) as publisher:
+        for run in runs:
+            publisher.complete(run)
+        line = publisher.finish(runs)
     assert publisher.problem is None
     return line
+
+
+class Killed(BaseException):
+    pass
+
+
+class InProcess:
+    """Takes the place of a `Connection`, with the store in this process. The fixture `in_process` sets it up."""
+
+    calls_left = None  # to MLflow, once the store is open. The next one raises `Killed`.
+
+    def __init__(self, address, is_measuring=False):
+        self._is_open = False
+        with contextlib.chdir("."):
+            self._store = Store(store_spec(address, 0), self._count)
+        os.environ.pop("MLFLOW_TRACKING_URI", None)  # MLflow has set it, and kernrig would take it for the user's
+        self._is_open = True
+
+    def _count(self):
+        if self._is_open and InProcess.calls_left is not None:
+            if InProcess.calls_left == 0:
+                raise Killed
+            InProcess.calls_left -= 1
+
+    def experiment_id(self):
+        return self._store.experiment.id
+
+    def call(self, name, **arguments):
+        return getattr(self._store, name)(**json.loads(json.dumps(arguments)))
+
+    def close(self, graceful=False):
+        pass
+
+
+@contextlib.contextmanager
+def killed_after(calls):
+    """Stop a copy in this process after so many calls to MLflow, or never if that is None."""
+    InProcess.calls_left = calls
+    try:
+        with contextlib.suppress(Killed):
+            yield
+    finally:
+        InProcess.calls_left = None
 
 
 class _Relay(http.server.BaseHTTPRequestHandler):

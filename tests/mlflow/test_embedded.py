@@ -1,3 +1,4 @@
+import contextlib
 import re
 import shutil
 import socket
@@ -32,14 +33,13 @@ def test_a_series_is_one_run_whose_steps_are_its_sizes(outputs):
     (run.path / "traces/a/0.json").write_text("{}")
     children = psutil.Process().children()
 
-    publisher = Publisher(Mlflow(), outputs)
-    publisher.start()
-    publisher.wait()
-    publisher.copy(run, gather_series([odd, *reversed(results)]))
-    publisher.complete(run)
-    assert "kernrig ui output_dir=" in publisher.finish([run])
-    assert (publisher.problem, publisher.copied) == (None, 2)
-    assert psutil.Process().children() == children
+    with Publisher(Mlflow(), outputs) as publisher:
+        publisher.wait()
+        publisher.copy(run, gather_series([odd, *reversed(results)]))
+        publisher.complete(run)
+        assert "kernrig ui output_dir=" in publisher.finish([run])
+        assert (publisher.problem, publisher.copied) == (None, 2)
+        assert psutil.Process().children() == children
 
     copy = Copy(outputs)
     logged, other = copy.runs()
@@ -56,7 +56,7 @@ def test_a_series_is_one_run_whose_steps_are_its_sizes(outputs):
     assert (other.data.params["bench"], copy.curve(other)) == (odd.bench, [(0, 10)])
 
 
-def test_a_resumed_series_replaces_its_killed_copy(outputs):
+def test_a_resumed_series_replaces_its_killed_copy(outputs, in_process):
     run = make_run(outputs, all_reduce()[:2] + all_reduce(4), status="interrupted")
     publisher = Publisher(Mlflow(), outputs)
     publisher.complete(run)
@@ -68,40 +68,39 @@ def test_a_resumed_series_replaces_its_killed_copy(outputs):
     for one in all_reduce(scale=2):
         writer.append(one)
     publisher.complete(writer.snapshot())
-    publisher.close()
     assert copy.statuses() == ["FINISHED", "FINISHED"]
     assert copy.curve(copy.runs()[0]) == [(size, 2 * (100 + size / 1000)) for size in SIZES]
     assert copy.runs()[1].info.run_id == untouched
 
 
-def test_sync_rebuilds_a_store_and_mends_a_move_whatever_the_path(kernrig):
+def test_sync_rebuilds_a_store_and_mends_a_move_whatever_the_path(kernrig, sync):
     first, moved = kernrig.folder / "é ?%20#", kernrig.folder / "moved"
     run = make_run(first, all_reduce() + all_reduce(4))
     assert "2 series copied" in kernrig("sync", run.path).stdout
     assert sorted(path.name for path in kernrig.folder.iterdir()) == [first.name]
     first.rename(moved)
-    assert "0 series copied" in kernrig("sync", "output_dir=moved").stdout
+    assert "0 series copied" in sync("output_dir=moved").out
     copy = Copy(moved)
     assert [copy.artifacts(logged) for logged in copy.runs()] == [["config.yaml", "plot.svg", "results.jsonl"]] * 2
 
     shutil.rmtree(moved / "mlartifacts")
-    assert "2 series copied" in kernrig("sync", "output_dir=moved").stdout
+    assert "2 series copied" in sync("output_dir=moved").out
     assert [len(copy.artifacts(logged)) for logged in copy.runs()] == [3, 3]
     assert not first.exists()
 
 
-def test_sync_passes_over_a_damaged_run_and_spares_one_that_is_going(kernrig, outputs):
+def test_sync_passes_over_a_damaged_run_and_spares_one_that_is_going(sync, outputs):
     damaged = make_run(outputs, all_reduce())
     (damaged.path / "results.jsonl").write_text("{\n\n")
     going = make_run(outputs, all_reduce() + all_reduce(4)[:1], status="running")
     with hold(going.path):
-        stderr = kernrig("sync", code=3).stderr
+        stderr = sync(code=3).err
     assert "results.jsonl:1 is damaged" in stderr
     assert "still going" in stderr
     assert Copy(outputs).statuses() == ["FINISHED"]
 
 
-def test_a_deleted_experiment_stays_deleted_and_gives_up_its_name(outputs):
+def test_a_deleted_experiment_stays_deleted_and_gives_up_its_name(outputs, in_process):
     old = Copy(outputs)
     old.client.create_run(old.experiment.experiment_id)
     old.client.delete_experiment(old.experiment.experiment_id)
@@ -120,7 +119,7 @@ def test_the_environment_may_choose_the_experiment_by_its_id(kernrig, outputs):
     assert "Unset one" in kernrig("sync", env=chosen | {"MLFLOW_EXPERIMENT_NAME": "other"}, code=3).stderr
 
 
-def test_a_name_and_a_colour_that_the_user_gave_are_kept(outputs):
+def test_a_name_and_a_colour_that_the_user_gave_are_kept(outputs, in_process):
     run = make_run(outputs, all_reduce(2) + all_reduce(4))
     publish([run], outputs)
     copy = Copy(outputs)
@@ -134,14 +133,14 @@ def test_a_name_and_a_colour_that_the_user_gave_are_kept(outputs):
     assert len({colour for _, colour in looks.values()}) == 3
 
 
-def test_links_name_the_port_that_the_ui_is_on(outputs):
+def test_links_name_the_port_that_the_ui_is_on(outputs, in_process):
     run, address = make_run(outputs, all_reduce()), resolve(Mlflow(), outputs)
     with ui.announcing(address, 5123):
         assert publish([run], outputs).startswith("Curves: http://127.0.0.1:5123/#/")
     assert publish([run], outputs).startswith("Curves: run `kernrig ui ")
 
 
-def test_links_avoid_a_port_that_something_else_has(outputs, monkeypatch):
+def test_links_avoid_a_port_that_something_else_has(outputs, in_process, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr(ui, "DEFAULT_PORT", taken.getsockname()[1])
         line = publish([make_run(outputs, all_reduce())], outputs)
@@ -149,7 +148,7 @@ def test_links_avoid_a_port_that_something_else_has(outputs, monkeypatch):
     assert told == linked > ui.DEFAULT_PORT
 
 
-def test_the_link_of_a_failed_run_leads_to_the_failure(outputs):
+def test_the_link_of_a_failed_run_leads_to_the_failure(outputs, in_process):
     (line,) = publish([make_run(outputs, [result(status="error")])], outputs).splitlines()
     (failed,) = Copy(outputs).runs()
     assert line.startswith("Failure: ") and f"/runs/{failed.info.run_id}?" in line
@@ -161,12 +160,10 @@ def test_the_link_of_a_failed_run_leads_to_the_failure(outputs):
 @pytest.mark.slow
 def test_eight_runs_create_one_store_at_once(tmp_path):
     runs = [make_run(tmp_path, all_reduce()) for _ in range(8)]
-    publishers = [Publisher(Mlflow(), tmp_path) for _ in runs]
-    for publisher in publishers:
-        publisher.start()
-    for publisher, run in zip(publishers, runs, strict=True):
-        publisher.complete(run)
-        publisher.close()
+    with contextlib.ExitStack() as stack:
+        publishers = [stack.enter_context(Publisher(Mlflow(), tmp_path)) for _ in runs]
+        for publisher, run in zip(publishers, runs, strict=True):
+            publisher.complete(run)
     assert [publisher.problem for publisher in publishers] == [None] * 8
     assert sorted(logged.data.tags["kernrig.run"] for logged in Copy(tmp_path).runs()) == sorted(run.id for run in runs)
 
@@ -184,7 +181,9 @@ def test_without_runs_nothing_is_created(kernrig, command):
     assert not any(kernrig.folder.iterdir())
 
 
-def test_a_run_logs_the_speed_up_of_its_medians_once_and_prints_each_link_on_a_line(kernrig, outputs, measure, capsys):
+def test_a_run_logs_the_speed_up_of_its_medians_once_and_prints_each_link_on_a_line(
+    kernrig, outputs, measure, in_process, capsys
+):
     variants = "{a: {args: [0.004]}, b: {args: [0.001]}, c: {args: [never]}}"
     file = kernrig.write("b.yaml", f"{{kind: python, call: time.sleep, axes: {{never: -1}}, variants: {variants}}}")
     finished = measure(file, "rounds=3", "mlflow.enabled=true", code=1)

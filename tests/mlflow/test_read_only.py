@@ -96,7 +96,9 @@ def test_ui_keeps_a_note_in_a_store_that_can_be_written(tmp_path, outputs):
     assert Copy(outputs).runs()[0].data.tags["mlflow.note.content"] == "mine"
 
 
-def test_a_temporary_copy_recovers_from_a_change_that_was_cut_short_and_leaves_the_original_so(tmp_path, outputs):
+def test_a_temporary_copy_recovers_from_a_change_that_was_cut_short_and_leaves_the_original_so(
+    tmp_path, outputs, in_process
+):
     publish([make_run(outputs, all_reduce())], outputs)
     with contextlib.closing(sqlite3.connect(outputs / "mlflow.db")) as connection:
         connection.execute("PRAGMA cache_size = 1")  # so that the change reaches the file before its commit

@@ -32,7 +32,7 @@ def times(scale):
 
 
 @needs_chromium
-def test_a_sweeps_link_opens_on_its_curves_and_two_runs_can_be_compared(tmp_path, server):
+def test_a_sweeps_link_opens_on_its_curves_and_two_runs_can_be_compared(tmp_path, server, in_process):
     settings = {"uri": server, "experiment": "browser"}
     publish([make_run(tmp_path, all_reduce(scale=7))], tmp_path, **settings)
     skipped = all_reduce(8, status="skipped")
@@ -58,7 +58,7 @@ def test_a_sweeps_link_opens_on_its_curves_and_two_runs_can_be_compared(tmp_path
 
 
 @needs_chromium
-def test_a_laptop_shows_the_speed_up_in_distinct_colours_and_a_failure_with_its_log(tmp_path, server):
+def test_a_laptop_shows_the_speed_up_in_distinct_colours_and_a_failure_with_its_log(tmp_path, server, in_process):
     results = [
         result(axes={"n": n, "variant": f"v{rank}"}, time_us=8 / rank, x="n", baseline="v1")
         for rank in range(1, 9)

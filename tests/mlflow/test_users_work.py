@@ -1,10 +1,7 @@
 """What a user does in MLflow outlives every copy that kernrig makes, also one that is cut short."""
 
-import contextlib
 import itertools
-import json
 import random
-import shutil
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,52 +9,20 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from runner.config.schema import Mlflow
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
-from runner.mlflow.publisher import Publisher
-from runner.mlflow.store import Store
 from runner.report.plots import series_plot
 from runner.results.folder import open_run
 from runner.results.series import gather_series
 from runner.results.writer import RunWriter
 from tests.folders import make_run, result
-from tests.mlflow.stores import Copy, publish
+from tests.mlflow.stores import Copy, killed_after, publish
 
 NOTE, NAME, COLOUR, VIEW = "mlflow.note.content", "mlflow.runName", "mlflow.runColor", "mlflow.sharedViewState."
 CONFIG = {"tags": {"team": "a", "pr": "1"}, "bench": {"kernel": {"description": "A kernel. " * 9}}}
 ALL = 3  # deleted runs too
 
-
-class Killed(BaseException):
-    pass
-
-
-class InProcess(Publisher):
-    """A publisher whose store is in this process, so that it can be stopped before any one request."""
-
-    def __init__(self, settings, outputs, requests=None):
-        super().__init__(settings, outputs)
-        self._left = None
-        address = self.address
-        opening = {"uri": address.uri, "experiment": address.experiment, "experiment_id": None}
-        places = {name: path and str(path) for name in ("database", "artifacts") for path in [getattr(address, name)]}
-        self._store = Store(opening | places, self._count)
-        self._left = requests
-
-    def _count(self):
-        if self._left == 0:
-            raise Killed
-        self._left = self._left and self._left - 1
-
-    def _connect(self):
-        return self
-
-    def experiment_id(self):
-        return self._store.experiment.id
-
-    def call(self, name, **arguments):
-        return getattr(self._store, name)(**json.loads(json.dumps(arguments)))
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 @dataclass
@@ -74,13 +39,13 @@ class World:
     """A run of one series, its experiment, and a user who works in that."""
 
     def __init__(self, outputs, uri):
-        self.outputs, self.settings = outputs, Mlflow(uri=uri, experiment=uuid.uuid4().hex)
+        self.outputs, self.settings = outputs, {"uri": uri, "experiment": uuid.uuid4().hex}
         self.numbers, self.work = itertools.count(1), Work()
         self.path = make_run(outputs, [], config=CONFIG).path
         self.measure(1)
         self.measure(2, "error")
         self.sync()
-        self.copy = Copy(uri or outputs, self.settings.experiment)
+        self.copy = Copy(uri or outputs, self.settings["experiment"])
         self.client = self.copy.client
 
     def measure(self, n, status="ok", **fields):
@@ -100,10 +65,9 @@ class World:
 
     def sync(self, requests=None):
         """Whether it came to its end."""
-        run, publisher = open_run(self.path), InProcess(self.settings, self.outputs, requests)
-        with contextlib.suppress(Killed):
-            publisher.complete(run)
-            self.link = publisher.finish([run])
+        run = open_run(self.path)
+        with killed_after(requests):
+            self.link = publish([run], self.outputs, **self.settings)
             return True
         return False
 
@@ -164,25 +128,12 @@ def without(tags, names):
     return {name: value for name, value in tags.items() if name not in names}
 
 
-@pytest.fixture(scope="module")
-def shared_outputs(tmp_path_factory, empty_store):
-    """One for all tests, since MLflow remembers a store by its relative URI."""
-    return Path(shutil.copy(empty_store, tmp_path_factory.mktemp("outputs"))).parent
-
-
 @pytest.fixture
-def make_world(shared_outputs, monkeypatch, request):
-    import mlflow
-
-    monkeypatch.chdir(shared_outputs)
-
+def make_world(outputs, request):
     def make(store="embedded"):
-        uri = request.getfixturevalue("server") if store == "server" else None
-        mlflow.set_tracking_uri(uri)
-        return World(shared_outputs, uri)
+        return World(outputs, request.getfixturevalue("server") if store == "server" else None)
 
-    yield make
-    mlflow.set_tracking_uri(None)
+    return make
 
 
 def play(world, rng, steps):
@@ -371,9 +322,9 @@ def test_two_lines_keep_one_colour_if_the_user_gave_it_to_both(outputs):
     assert [one.data.tags[COLOUR] == first.data.tags[COLOUR] for one in copy.runs()] == [False, True, True]
 
 
-def test_sync_counts_the_series_that_stay_deleted(kernrig, outputs):
+def test_sync_counts_the_series_that_stay_deleted(sync, outputs):
     publish([make_run(outputs, [result("a"), result("b")])], outputs)
     copy = Copy(outputs)
     copy.client.delete_run(copy.runs()[0].info.run_id)
-    assert "0 series copied, 1 left deleted" in kernrig("sync").stdout
+    assert "0 series copied, 1 left deleted" in sync().out
     assert [run.data.params["bench"] for run in copy.runs()] == ["b"]
