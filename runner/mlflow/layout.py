@@ -48,6 +48,7 @@ _SETTINGS = ("measure", "timeout", "threads", "counters", "trace", "env")
 _ADDED_LATER: dict[str, Any] = {
     "warning_codes": True,
     "baseline_case": True,
+    "error_type": True,
     "groups": True,
     "trace": {"collectives"},
     "ranks": {"__all__": {"numa_node"}},

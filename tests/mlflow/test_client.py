@@ -40,7 +40,9 @@ def calls(monkeypatch):
 
 
 def test_a_series_takes_few_calls_and_a_second_sync_writes_nothing(outputs, calls, monkeypatch):
-    monkeypatch.delattr(mlflow_internals, "sqlite3")  # a store that has not moved is left to the client
+    publish([], outputs)  # the fixture's store has moved, and this mends it
+    calls.clear()
+    monkeypatch.delattr(mlflow_internals, "sqlite3")  # from now on it is left to the client
     run = make_run(outputs, all_reduce(2, range(1, 31)) + all_reduce(3) + all_reduce(4))
     publish([run], outputs)
     for_each_series = {"create_run": 1, "log_batch": 2, "log_artifact": 3, "set_terminated": 1}
