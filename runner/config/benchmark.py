@@ -29,7 +29,7 @@ from runner.config.fields import (
     shorthand,
 )
 from runner.config.kinds import BUILT_IN_KINDS, load_kind, parse_kind
-from runner.config.loader import KeyPath
+from runner.config.scalars import KeyPath
 from runner.config.settings import Model, Settings
 from runner.errors import BadValue, suggest
 

@@ -1,9 +1,5 @@
-"""Hydra composes the files; overrides and interpolation follow.
+"""Composing a job's config: Hydra chooses the files, merge.py lays them and the arguments, and `${...}` follows."""
 
-Hydra's view of config folders, through our own YAML reader.
-"""
-
-import copy
 import json
 import re
 from collections.abc import Mapping
@@ -16,33 +12,41 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config import hydra_compat
-from runner.config.benchmark import built_in_specs, specs_for
+from runner.config.benchmark import built_in_specs
 from runner.config.fields import as_list
-from runner.config.folders import BUILT_IN, FILE, PRIMARY, Folders, profile_mode
-from runner.config.hydra_internals import Loader
+from runner.config.folders import BUILT_IN, FILE, PRIMARY, ROOT, Folders, profile_mode
+from runner.config.hydra_internals import Loader, resolving
 from runner.config.interpolation import interpolate
-from runner.config.loader import Document, KeyPath, like
-from runner.config.origins import Origins
-from runner.config.overrides import (
-    GROUPS,
-    ROOT_KEYS,
-    Override,
-    apply,
-    for_variants,
-    read_choices,
-)
+from runner.config.loader import Document
+from runner.config.merge import merge, merge_arguments, merge_files
+from runner.config.origins import Node, Origin, Origins
+from runner.config.overrides import GROUPS, ROOT_KEYS, Override, defines_benchmarks, read_choices
+from runner.config.scalars import KeyPath
 from runner.errors import ConfigError, suggest
 
-DEFAULT_SUITE = "smoke"
+_DEFAULT_SUITE = "smoke"
+# Hydra's mappings that take any key, for which its own grammar wants `++`.
+_OPEN_MAPPINGS = ("hydra.sweeper.params.", "hydra.launcher.additional_parameters.", "hydra.job.env_set.")
+_PLUGIN_EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna"}
+
+
+class _NotInDefaults(ConfigError):
+    """Hydra was asked to override a group that no `defaults` list names."""
 
 
 @dataclass(frozen=True)
 class Composition:
-    config: DictConfig  # as Hydra made it, with the `hydra` node
-    data: dict[str, Any]  # the rest, uninterpolated
-    files: tuple[tuple[KeyPath, Document], ...]
+    """One choice of files, merged."""
+
+    hydra: DictConfig  # as Hydra made it, for its `hydra` node
+    config: Node  # the rest, uninterpolated
+    files: tuple[tuple[KeyPath, Document], ...]  # in the order of merging, each with the key it was put under
     defaults: list[str]
     words: list[str]  # the overrides that Hydra was given
+
+    @property
+    def bench_names(self) -> list[str]:
+        return [name for name, _ in self.config.items("bench")]
 
 
 class Composer:
@@ -51,29 +55,24 @@ class Composer:
     def __init__(
         self, file: Path | None = None, config_dirs: tuple[Path, ...] = (), data: Mapping[str, Any] | None = None
     ) -> None:
-        """`data` stands for what `file` holds."""
+        """Take the command's file and folders. `data` stands for what `file` holds."""
         for folder in config_dirs:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {folder} is not a folder")
         self.file = file
         self.source = Folders([*reversed(config_dirs), *([file.parent] if file else []), BUILT_IN], file, data)
-        self.loader = Loader(self.source, self._note_merged)
-        self._merged: list[tuple[KeyPath, Document]] = []
-        self._cache: dict[tuple[str, ...], Composition] = {}
-        self._resolved: dict[str, Any] = {}
-
-    def _note_merged(self, path: str, package: str) -> None:
-        """The order of the files is what tells where a value came from."""
-        if document := self.source.document(path):
-            self._merged.append((tuple(filter(None, package.split("."))), document))
+        self.loader = Loader(self.source, self._note_file)
+        self._layers: list[tuple[KeyPath, Node]] = []  # of the composition that Hydra is making
+        self._compositions: dict[tuple[str, ...], Composition] = {}
+        self._resolver_cache: dict[str, Any] = {}
 
     def options(self, group: str) -> list[str]:
-        names = self.loader.get_group_options(group)
-        own = list(self._load([FILE], []).data.get("bench") or {}) if group == "bench" and self.file else []
-        return own or names
+        """What `GROUP=glob(...)` chooses among. A file's own benchmarks stand in for the built-in ones."""
+        own = self._load([FILE], []).bench_names if group == "bench" and self.file else []
+        return own or self.loader.get_group_options(group)
 
     def classify(self, override: Override, others: list[Override]) -> Override:
-        """The override marked as a choice of a config file, if it is one. A benchmark's axis of that name stays one."""
+        """Mark an override as a choice of a config file, if it is one. A benchmark's axis of that name stays one."""
         name = override.name
         if "@" in name and not override.is_hydras:
             raise ConfigError(f"argument {override.word}: GROUP@PACKAGE works only in a file's `defaults` list")
@@ -83,20 +82,88 @@ class Composer:
             return override
         if name in ROOT_KEYS and name != "measure":  # device=cpu beside a folder called device
             return replace(override, in_folder=self.source.is_config(f"{name}/{override.text}"))
-        plain = [read_choices(other, self.options)[0] for other in others if other.name in GROUPS]
+        first_choices = [read_choices(other, self.options)[0] for other in others if other.name in GROUPS]
         try:
-            composition = self.compose(plain)
+            composition = self.compose(first_choices)
         except ConfigError:  # as when the file says that this group must be chosen
             return replace(override, in_folder=True)
         is_built_in = name == "variant" or any(name in spec.keys_among(()) for spec in built_in_specs())
-        is_axis = is_built_in or _has_axis(composition.data.get("bench"), name)
-        return replace(override, in_folder=name in composition.config.hydra.runtime.choices or not is_axis)
+        is_axis = is_built_in or _has_axis(composition.config.value_at("bench"), name)
+        return replace(override, in_folder=name in composition.hydra.hydra.runtime.choices or not is_axis)
 
-    def _choose(self, defaults: list[str], words: list[str], overrides: list[Override]) -> list[str]:
-        """Hydra's words for the groups of the user's. As everywhere here, none needs a `+`."""
+    def compose(self, overrides: list[Override]) -> Composition:
+        """Merge the files that these overrides choose."""
+        chosen = {override.name: override for override in overrides if override.is_group}
+        words = self._hydra_words(overrides)
+
+        def names(group: str) -> list[str]:
+            return [str(name) for name in as_list(chosen[group].value)] if group in chosen else []
+
+        def paths(group: str, names: list[str]) -> list[str]:
+            return [self.source.require(group, name, f"argument {chosen[group].word}") for name in names]
+
+        def load(defaults: list[str]) -> Composition:
+            return self._load(defaults, self._with_group_words(defaults, words, overrides))
+
+        benches = names("bench")
+        defaults = [*paths("suite", names("suite")), *([FILE] if self.file else [])]
+        present = load(defaults).bench_names
+        is_chosen = benches or (not self.file and {"bench", "suite"} & chosen.keys())
+        if not present and not is_chosen and not defines_benchmarks(overrides):  # settings alone, or nothing at all
+            defaults.insert(0, f"suite/{_DEFAULT_SUITE}")
+        for name in benches:
+            if name not in present and not self.source.is_config(f"bench/{name}"):
+                hint = suggest(name, [*present, *self.loader.get_group_options("bench")], "`kernrig list` shows them.")
+                raise ConfigError(f"argument {chosen['bench'].word}: there is no benchmark named '{name}'. {hint}")
+        added = [name for name in benches if name not in present]
+        composition = load([*paths("bench", added), *defaults])
+        if len(added) == len(benches):
+            return composition
+        # `bench=` names benchmarks that the file or suite already has, so it selects among them.
+        kept = composition.config["bench"].without(*(name for name in present if name not in benches))
+        return replace(composition, config=composition.config.with_parts({"bench": kept}))
+
+    def job_config(self, overrides: list[Override], number: int) -> tuple[Origins, list[str]]:
+        """Job `number`'s config, with the arguments merged in and `${...}` resolved, and notices of idle arguments."""
+        composition = self.compose(overrides)
+        config = _with_helpers_at_the_top(composition)
+        helpers = _helper_keys(config, composition)
+        values = [_placed(override, helpers) for override in overrides if not (override.is_group or override.is_hydras)]
+        if variables := hydra_compat.variables_of(composition.hydra):
+            config = merge(Node({"env": variables}), config)
+        config = merge_arguments(config, values)
+
+        helpers |= {key for key in config.value if key.startswith("x-")}
+        idle = helpers - set(re.findall(r"\$\{[\s.]*([\w-]+)", repr(config.value)))
+        notices = [
+            f"argument {override.word} has no effect, since no ${{{override.key[0]}}} refers to it. "
+            "Anchors are copied earlier"
+            for override in values
+            if override.key[0] in idle
+        ]
+        with resolving(hydra_compat.for_job(composition.hydra, number)):
+            return Origins(composition.files, interpolate(config, helpers, self._resolver_cache)), notices
+
+    def _hydra_words(self, overrides: list[Override]) -> list[str]:
+        """The overrides of Hydra's own keys and of the group `profile`, in Hydra's grammar."""
+        words = []
+        for override in overrides:
+            if instead := hydra_compat.INSTEAD.get(override.name):
+                raise ConfigError(f"{override.name} is not used here. Name the folder with {instead}")
+            if override.is_hydras:
+                words.append(_in_hydras_grammar(override))
+            elif override.is_group and override.name == "profile":
+                mode = "none" if override.value is None else profile_mode(override.value)
+                self.source.require("profile", mode, f"argument {override.word}")
+                words.append(f"profile={mode}")
+        return words
+
+    def _with_group_words(self, defaults: list[str], words: list[str], overrides: list[Override]) -> list[str]:
+        """Add Hydra's words for the user's own groups. As everywhere here, none needs a `+`."""
         words = list(words)
-        # `measure` comes last, so that it beats an experiment's.
-        for override in sorted((each for each in overrides if each.in_folder), key=lambda each: each.name == "measure"):
+        choices = [override for override in overrides if override.in_folder]
+        choices.sort(key=lambda override: override.name == "measure")  # last, so that it beats an experiment's
+        for override in choices:
             group, options = override.name, [str(option) for option in as_list(override.value)]
             for option in options:
                 self.source.require(group, option, f"argument {override.word}")
@@ -106,193 +173,89 @@ class Composer:
             word = f"{group}={json.dumps(options if len(options) > 1 else options[0])}"
             try:
                 self._load(defaults, [*words, word])
-            except ConfigError as error:
-                if "No match in the defaults list" not in str(error):
-                    raise
+            except _NotInDefaults:
                 word = f"+{word}"
             words.append(word)
         return words
 
     def _load(self, defaults: list[str], words: list[str]) -> Composition:
         key = (*defaults, *words)
-        if key not in self._cache:
-            self.source.defaults, self._merged = defaults, []
+        if key not in self._compositions:
+            self.source.defaults, self._layers = defaults, []
             try:
-                config = self.loader.load_configuration(PRIMARY, words, RunMode.RUN)
+                hydra = self.loader.load_configuration(PRIMARY, words, RunMode.RUN)
             except RecursionError:
                 raise ConfigError("the `defaults` lists include each other without end") from None
             except (HydraException, ValueError) as error:
-                cause = str(error) or str(error.__cause__)
-                cause = cause.partition("Config search path:")[0].strip().replace(FILE, str(self.file))
-                raise ConfigError(cause + _plugin_advice(cause)) from None
-            data: Any = OmegaConf.to_container(
-                OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            )
-            self._cache[key] = Composition(config, data, tuple(self._merged), list(defaults), words)
-        return self._cache[key]
+                raise self._explain(error) from None
+            config = merge_files(self._layers).without("hydra")
+            files = tuple((package, layer.origin.file) for package, layer in self._layers if layer.origin.file)
+            self._compositions[key] = Composition(hydra, config, files, list(defaults), words)
+        return self._compositions[key]
 
-    def hydra_words(self, overrides: list[Override]) -> list[str]:
-        words = []
-        for override in overrides:
-            if instead := hydra_compat.INSTEAD.get(override.name):
-                raise ConfigError(f"{override.name} is not used here. Name the folder with {instead}")
-            if override.is_hydras:
-                prefix = "++" if "/" not in override.name and _is_open(override.name) else ""
-                word = f"{prefix}{override.name}={_for_hydra(override)}"
-                words.append(f"~{override.name}" if override.delete else word)
-            elif override.is_group and override.name == "profile":
-                mode = "none" if override.value is None else profile_mode(override.value)
-                self.source.require("profile", mode, f"argument {override.word}")
-                words.append(f"profile={mode}")
-        return words
+    def _note_file(self, name: str, package: str, loaded: DictConfig) -> None:
+        """Keep a file that Hydra has just loaded as the next layer."""
+        key = tuple(filter(None, package.split(".")))
+        if document := self.source.document(name):
+            origin = Origin(key, document, is_default=name == ROOT)
+            self._layers.append((key, Node(self.source.contents(name, document), origin)))
+        elif name != PRIMARY and key[:1] != ("hydra",):  # from a plugin's search path or Hydra's ConfigStore
+            self._layers.append(((), Node(OmegaConf.to_container(loaded))))
 
-    def compose(self, overrides: list[Override]) -> Composition:
-        chosen = {override.name: override for override in overrides if override.is_group}
-        words = self.hydra_words(overrides)
+    def _explain(self, error: Exception) -> ConfigError:
+        cause = str(error) or str(error.__cause__)
+        cause = cause.partition("Config search path:")[0].strip().replace(FILE, str(self.file))
+        if "No match in the defaults list" in cause:  # Hydra has no class for it
+            return _NotInDefaults(cause)
+        for marker, extra in _PLUGIN_EXTRAS.items():
+            if marker in cause:
+                return ConfigError(f"{cause}\nIf it is not installed, install kernrig with its `{extra}` extra.")
+        return ConfigError(cause)
 
-        def paths(group: str, names: list[str]) -> list[str]:
-            return [self.source.require(group, name, f"argument {chosen[group].word}") for name in names]
 
-        suites, benches = (
-            [str(name) for name in as_list(chosen[g].value)] if g in chosen else [] for g in ("suite", "bench")
-        )
-        defaults = [*paths("suite", suites), *([FILE] if self.file else [])]
-        present = self._load(defaults, self._choose(defaults, words, overrides)).data.get("bench") or {}
-        is_chosen = benches or (not self.file and {"bench", "suite"} & chosen.keys())
-        if not present and not is_chosen and not _defines_benchmarks(overrides):  # settings alone, or nothing at all
-            defaults.insert(0, f"suite/{DEFAULT_SUITE}")
-        for name in benches:
-            if name not in present and not self.source.is_config(f"bench/{name}"):
-                hint = suggest(name, [*present, *self.loader.get_group_options("bench")], "`kernrig list` shows them.")
-                raise ConfigError(f"argument {chosen['bench'].word}: there is no benchmark named '{name}'. {hint}")
-        added = [name for name in benches if name not in present]
-        defaults = [*paths("bench", added), *defaults]
-        composition = self._load(defaults, self._choose(defaults, words, overrides))
-        if len(added) == len(benches):
-            return composition
-        # `bench=` names benchmarks that the file or suite already has, so it selects among them.
-        kept = {
-            name: bench for name, bench in composition.data["bench"].items() if name in benches or name not in present
-        }
-        return replace(composition, data={**composition.data, "bench": kept})
+def _with_helpers_at_the_top(composition: Composition) -> Node:
+    """The config with a bare benchmark's `x-` keys back at the top. They went under its name with the rest."""
+    config = composition.config
+    for package, document in composition.files:
+        if len(package) != 2 or package[0] != "bench" or not (bench := config.get(*package)) or not bench.is_mapping:
+            continue
+        names = [name for name in document.data if name.startswith("x-")]
+        benches = config["bench"].with_parts({str(package[1]): bench.without(*names)})
+        moved = {name: part for name, part in bench.pick(names).items() if name not in config}
+        config = config.with_parts({"bench": benches, **moved})
+    return config
 
-    def _helpers(self, data: dict[str, Any], composition: Composition) -> set[str]:
-        """The top-level keys that only hold values for `${...}`: those that start with x-, and the user's groups."""
-        for package, document in composition.files:  # a bare benchmark's top level has been put under its name
-            if len(package) == 2 and package[0] == "bench" and package[1] in data["bench"]:
-                for key in (key for key in document.data if key.startswith("x-")):
-                    data.setdefault(key, data["bench"][package[1]].pop(key, None))
-        groups = {package[0] for package, _ in composition.files if package} - set(ROOT_KEYS)
-        if isinstance(data.get("runtime"), dict) and data["runtime"].keys() == {"python"}:
-            groups.discard("runtime")
-        return {key for key in data if key.startswith("x-") or key in groups}
 
-    def data(self, overrides: list[Override], number: int) -> tuple[dict[str, Any], Origins, list[str]]:
-        """Job `number`'s config as plain data, with the overrides applied and `${...}` resolved. Also gives notices."""
-        composition = self.compose(overrides)
-        data = copy.deepcopy(composition.data)
-        helpers = self._helpers(data, composition)
-        values = [_placed(each, helpers) for each in overrides if not each.is_group and not each.is_hydras]
-        if variables := hydra_compat.variables_of(composition.config):
-            data["env"] = {**variables, **(data.get("env") or {})}
-        applied = []
-        for override in values:
-            benches = data.get("bench")
-            if override.key[0] == "bench" and len(override.key) > 2 and override.key[1] not in (benches or {}):
-                name = override.key[1]
-                if not _defines_benchmarks([other for other in values if other.key[:2] == ("bench", name)]):
-                    raise ConfigError(
-                        f"argument {override.word}: '{name}' is not selected. {suggest(name, benches or {})}"
-                    )
-            # What is set for one variant by name beats what is set for its whole benchmark.
-            copies = [each for each in for_variants(data, override) if not any(_covers(v, each) for v in values)]
-            for each in (override, *copies):
-                apply(data, each)
-                # A mapping is merged, so the keys that it lacks still come from their files.
-                inner: list[KeyPath] = (
-                    [(name,) for name in each.value] if isinstance(each.value, dict) and each.value else [()]
-                )
-                applied += [((*each.key, *name), each.word) for name in inner]
-        _hand_down_axes(data, {key for key, _ in applied})
-        origins = Origins(composition.files, tuple(applied))
-        helpers |= {key for key in data if key.startswith("x-")}
-        references = set(re.findall(r"\$\{[\s.]*([\w-]+)", repr(data)))
-        notices = [
-            f"argument {each.word} has no effect, since no ${{{each.key[0]}}} refers to it. Anchors are copied earlier"
-            for each in values
-            if each.key[0] in helpers - references
-        ]
-        with hydra_compat.resolving(hydra_compat.for_job(composition.config, number)):
-            return interpolate(data, origins, helpers, self._resolved), origins, notices
+def _helper_keys(config: Node, composition: Composition) -> set[str]:
+    """The top-level keys that only hold values for `${...}`: those that start with x-, and the user's groups."""
+    groups = {package[0] for package, _ in composition.files if package} - set(ROOT_KEYS)
+    if [name for name, _ in config.items("runtime")] == ["python"]:
+        groups.discard("runtime")
+    return {key for key in config.value if key.startswith("x-") or key in groups}
 
 
 def _placed(override: Override, helpers: set[str]) -> Override:
-    """Any other name that is no root key is an axis."""
+    """Point an override at the helper key that it names. Any other name that is no root key is an axis."""
     parts = tuple(override.name.split("."))
     is_helper = parts[0].startswith("x-") or (parts[0] in helpers and len(parts) > 1)
     return replace(override, path=parts) if is_helper else override
 
 
-def _hand_down_axes(data: dict[str, Any], argued: set[KeyPath]) -> None:
-    """`${bench.a.axes.n}` must give the value that `n=5` gives the axis, or the case's name would be false."""
-    text, axes = repr(data), data.get("axes")
-    for name, value in axes.items() if isinstance(axes, dict) else ():
-        if value is None or ("axes", name) not in argued or not re.search(rf"\$\{{[^}}]*\.{re.escape(name)}\b", text):
-            continue
-        for label, bench in _mappings_in(data.get("bench")).items():
-            if {("bench", label, "axes", name), ("bench", label, name)} & argued:
-                continue
-            is_key = any(name in spec.keys_among(()) for spec in specs_for(bench))
-            for layer in (bench, *_mappings_in(bench.get("variants")).values()):
-                for place in (layer.get("axes"), layer if is_key else None):
-                    if isinstance(place, dict) and name in place:
-                        place[name] = like(place[name], value)
-
-
-def _mappings_in(node: Any) -> dict[str, dict[str, Any]]:
-    """The config has not been validated yet."""
-    return {name: each for name, each in node.items() if isinstance(each, dict)} if isinstance(node, dict) else {}
-
-
-def _has_axis(node: Any, name: str) -> bool:
-    if not isinstance(node, dict):
+def _has_axis(data: Any, name: str) -> bool:
+    """Whether any benchmark or variant in unvalidated data has an axis of this name."""
+    if not isinstance(data, dict):
         return False
-    places = [node.get("axes"), node.get("env"), *as_list(node.get("points"))]
-    return any(isinstance(each, dict) and name in each for each in places) or any(
-        _has_axis(inner, name) for inner in node.values()
-    )
+    places = [data.get("axes"), data.get("env"), *as_list(data.get("points"))]
+    if any(isinstance(place, dict) and name in place for place in places):
+        return True
+    return any(_has_axis(inner, name) for inner in data.values())
 
 
-def _covers(override: Override, other: Override) -> bool:
-    return len(override.key) > 4 and other.key[: len(override.key)] == override.key
-
-
-def _defines_benchmarks(overrides: list[Override]) -> bool:
-    """Whether the command line has whole benchmarks of its own, and speaks of no others."""
-    named, defined = set(), set()
-    for override in (each for each in overrides if each.key[0] == "bench" and not each.is_group):
-        tree: Any = override.value
-        for part in reversed(override.key[1:]):
-            tree = {part: tree}
-        for name, keys in tree.items() if isinstance(tree, dict) else ():
-            named.add(name)
-            if isinstance(keys, dict) and "kind" in keys:
-                defined.add(name)
-    return bool(defined) and named == defined
-
-
-def _for_hydra(override: Override) -> str:
-    """A variable's value is text, where Hydra would read 1.10 as a number."""
-    is_bare = override.name.startswith("hydra.job.env_set.") and re.fullmatch(r"[^'\"\\]*", override.text)
-    return f"'{override.text}'" if is_bare else override.text
-
-
-def _is_open(name: str) -> bool:
-    return name.startswith(("hydra.sweeper.params.", "hydra.launcher.additional_parameters.", "hydra.job.env_set."))
-
-
-def _plugin_advice(cause: str) -> str:
-    for marker, extra in (("hydra/launcher/submitit", "slurm"), ("hydra/sweeper/optuna", "optuna")):
-        if marker in cause:
-            return f"\nIf it is not installed, install kernrig with its `{extra}` extra."
-    return ""
+def _in_hydras_grammar(override: Override) -> str:
+    name, text = override.name, override.text
+    if override.delete:
+        return f"~{name}"
+    if name.startswith("hydra.job.env_set.") and re.fullmatch(r"[^'\"\\]*", text):
+        text = f"'{text}'"  # a variable's value is text, where Hydra would read 1.10 as a number
+    prefix = "++" if "/" not in name and name.startswith(_OPEN_MAPPINGS) else ""
+    return f"{prefix}{name}={text}"

@@ -13,7 +13,7 @@ from runner.config.benchmark import (
 )
 from runner.config.fields import COUNTERS, as_list
 from runner.config.hints import EVERY_METRIC
-from runner.config.loader import KeyPath
+from runner.config.scalars import KeyPath
 from runner.config.validate import MACHINE_NAMES
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten, suggest

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from runner.config.benchmark import Benchmark
-from runner.config.loader import KeyPath
+from runner.config.scalars import KeyPath
 from runner.config.schema import Config
 from runner.errors import did_you_mean, likely, listed
 

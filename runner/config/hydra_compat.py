@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from runner.config.hydra_internals import Callbacks
-from runner.config.origins import Origins
+from runner.config.hydra_internals import Callbacks, resolving
+from runner.config.origins import Origin, Origins
 from runner.errors import ConfigError
 
 INSTEAD = {
@@ -35,21 +34,19 @@ def for_job(config: DictConfig, number: int) -> DictConfig:
     return own
 
 
-@contextlib.contextmanager
-def resolving(node: DictConfig) -> Iterator[None]:
-    """Lets `${hydra:...}` read this node. The program that imports kernrig may have a Hydra config of its own."""
-    holder = HydraConfig.instance()
-    before = holder.cfg
-    holder.set_config(node)
-    try:
-        yield
-    finally:
-        holder.cfg = before
-
-
 def variables_of(config: DictConfig) -> Any:
     """hydra.job.env_set, with its interpolations still to be resolved."""
     return OmegaConf.to_container(config.hydra.job.env_set)
+
+
+def command_wide_keys(config: DictConfig) -> dict[str, Any]:
+    """The settings of Hydra's that hold for a whole command, and so cannot differ between its jobs."""
+    settings: dict[str, Any] = {
+        f"hydra.{name}": OmegaConf.to_container(config.hydra[name]) if config.hydra[name] else {}
+        for name in ("launcher", "sweeper", "callbacks")
+    }
+    settings["hydra.sweeper"].pop("params", None)
+    return settings
 
 
 def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -65,7 +62,8 @@ def unused_keys(origins: Origins, arguments: Mapping[str, str], multirun: bool) 
     given = {name.replace("/", "."): (f"argument {name}={text}", text) for name, text in arguments.items()}
     for package, document in origins.files:
         for name, value in _leaves(document.data.get("hydra", {}) if not package else {}, "hydra"):
-            given.setdefault(name, (origins.explain(name.split("."), ""), value))
+            origin = Origin(file=document).at(*name.split("."))
+            given.setdefault(name, (origin.explain(""), value))
         for entry in (each for each in document.data.get("defaults") or () if isinstance(each, dict)):
             for group, option in entry.items():
                 if (name := group.removeprefix("override ").lstrip("/")).startswith("hydra/"):

@@ -48,7 +48,7 @@ def config_text(source: Jobs, part: str, package: str | None) -> str:
 def hydra_info(source: Jobs, topic: str) -> str:
     config = config_text(source, "job", None)
     topics = {"all": ("plugins", "searchpath", "defaults-tree", "defaults"), "config": ("searchpath", "defaults")}
-    composition = source.composer.compose(source.choices_of_files)
+    composition = source.composer.compose(source.first_files)
     source.composer.source.defaults, words = composition.defaults, composition.words
     text, root = io.StringIO(), logging.getLogger()
     handlers, level = root.handlers, root.level

@@ -1,11 +1,11 @@
-"""From composed data to a Config in which every benchmark and variant is whole."""
+"""A job, and the step that resolves merged data into its Config, in which every benchmark and variant is whole."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -15,16 +15,17 @@ from runner.config.conditions import metric_problems, needing_no_baseline, requi
 from runner.config.fields import as_list, word
 from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
 from runner.config.kinds import installed_kinds
-from runner.config.loader import KeyPath, like
-from runner.config.origins import Origins
-from runner.config.overrides import Override
+from runner.config.merge import given_twice, merge_variant, outranked, vary, without_nulls
+from runner.config.origins import Node, Origins
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
 from runner.config.points import with_rows
+from runner.config.scalars import KeyPath, like, plain
 from runner.config.schema import Config
-from runner.config.settings import Interpreter, Settings
+from runner.config.settings import Interpreter
 from runner.config.stored import dump_embedded
 from runner.config.validate import (
     MAX_CASES,
+    ambiguous_axes,
     count_cases,
     find_losses,
     find_problems,
@@ -38,8 +39,6 @@ from runner.metrics import METRICS, is_metric
 from runner.redaction import remember
 from runner.trees import Tree
 from runner.units import AxisValue, Scalar, Value, abridged, is_range
-
-_MERGED = ("env", "measure", "timeout", "runtime", "axes")
 
 Data = dict[str, Any]
 
@@ -58,42 +57,61 @@ class Job:
     point_files: tuple[Path, ...] = ()  # the config holds their rows, and not their names
 
 
+class Resolved(NamedTuple):
+    """What `resolve` gives."""
+
+    config: Config
+    origins: Origins  # now also those of each whole variant
+    unused_axes: dict[str, str]  # a message for each of the root's axes that no benchmark has
+    notices: list[str]  # of what has no effect
+
+
 def variants_of(benchmark: Benchmark) -> dict[str | None, Benchmark]:
+    """A benchmark's variants by their labels. One that has none stands for itself, under None."""
     return dict(benchmark.variants.items()) if benchmark.variants else {None: benchmark}
 
 
-def _layer(base: Data, over: Data) -> Data:
-    merged = {key: {**base[key], **over[key]} for key in _MERGED if key in base and key in over}
-    return {**base, **over, **merged}
+def resolve(origins: Origins) -> Resolved:
+    """Validate the merged and interpolated data in `origins.config`, and make each benchmark and variant whole."""
+    for layer in (origins.config, *dict(origins.config.items("bench")).values()):
+        if isinstance(variables := layer.value_at("env"), dict):
+            remember(variables)
+    root = validate(plain(origins.config.value), origins)
+    data, left_out = _with_interpreters_and_rows(origins)
+    resolver = _Resolver(replace(origins, config=origins.config.holding(data)))
+    benches = resolver.benchmarks()
+    resolver.check_objective(root.objective)
+    if resolver.problems:
+        refuse([*resolver.problems, *resolver.unused_axes().values()])
+    _refuse_too_many(benches.values(), root.rounds)
+
+    # From a file, a relative output_dir is relative to that file, like every path in it.
+    folder = origins.folder(("output_dir",)) if origins.is_set(("output_dir",)) else Path.cwd()
+    output_dir = os.path.normpath(folder / os.path.expanduser(root.output_dir))
+    runtime = Interpreter.model_validate(data.get("runtime") or {})
+    config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
+    notices = [*left_out, *resolver.losses, *resolver.unselected_rows(), *resolver.outranked_arguments(benches)]
+    return Resolved(config, resolver.origins, resolver.unused_axes(), notices)
 
 
-def _present(data: Any) -> Any:
-    return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+def _with_interpreters_and_rows(origins: Origins) -> tuple[Data, list[str]]:
+    """The data with each `runtime.python` found and each file of points read, and what those files left out."""
+    written = origins.config.value.get("bench") or {}
+    selected = {name: bench for name, bench in written.items() if bench is not None}
+    if not selected:
+        raise ConfigError("no benchmark is selected. Give a file, bench=NAME or suite=NAME; `kernrig list` shows them")
+    data = with_interpreter(origins.config.value, (), origins)
+    selected = {name: with_interpreter(bench, ("bench", name), origins) for name, bench in selected.items()}
+    left_out: list[str] = []
+    selected = {name: with_rows(bench, ("bench", name), origins, left_out) for name, bench in selected.items()}
+    return {**data, "bench": selected}, left_out
 
 
-def _vary(bench: Data, variant: Data) -> Data:
-    """Keys that the variant makes meaningless go by themselves: `source` for a python variant, `call` for `setup`."""
-    spec = spec_of(variant.get("kind") or bench.get("kind"))
-    changes_kind = bool(variant.get("kind")) and word(variant["kind"]) != word(bench.get("kind"))
-    dropped = spec.not_inherited(variant, changes_kind)
-    if changes_kind:
-        dropped |= bench.keys() - keys_of(spec).keys()
-    whole: Data = _present({**{key: value for key, value in bench.items() if key not in dropped}, **variant})
-    return whole
-
-
-def _lift_axes(bench: Data, keys: AxisKeys) -> Data:
-    """The keys that make an axis, moved under `axes`."""
-    bench = dict(bench)
-    axes = dict(bench.get("axes", {}))
-    axes |= {name: bench.pop(name) for name in keys if name in bench}
-    in_points = {name for row in bench.get("points", []) for name in row}
-    defaults = {name: key.default for name, key in keys.items() if key.default is not None and name not in in_points}
-    defaults |= {
-        name: value for name, value in spec_of(bench.get("kind")).axis_defaults(bench).items() if name in defaults
-    }
-    staying = {name: axes[name] for name, key in keys.items() if key.stays_a_key and isinstance(axes.get(name), str)}
-    return {**bench, **staying, "axes": {**defaults, **axes}}
+def _refuse_too_many(benches: Iterable[Benchmark], rounds: int) -> None:
+    cases = sum(count_cases(variant) for bench in benches for variant in variants_of(bench).values())
+    if cases * rounds > MAX_CASES:
+        count = f"{cases * rounds:,}" if cases < 10**18 else "far too many"
+        raise ConfigError(f"the axes and rounds make {count} cases; the limit is {MAX_CASES:,}")
 
 
 def _misplaced_keys(bench: Data, spec: type[Benchmark]) -> Problems:
@@ -108,256 +126,227 @@ def _misplaced_keys(bench: Data, spec: type[Benchmark]) -> Problems:
 
 def _own_names(benches: Iterable[Data]) -> set[str]:
     """The names that benchmarks, as they are written, bring in for themselves."""
-    layers = [layer or {} for bench in benches for layer in (bench, *(bench.get("variants") or {}).values())]
-    places = [layer.get(key) or {} for layer in layers for key in ("axes", "let", "tensors", "env")]
-    return {
-        name for place in (*places, *(row for layer in layers for row in layer.get("points") or ())) for name in place
-    }
+    names: set[str] = set()
+    for bench in benches:
+        variants = (bench.get("variants") or {}).values()
+        for layer in filter(None, (bench, *variants)):
+            names.update(*(layer.get(key) or () for key in ("axes", "let", "tensors", "env")))
+            names.update(*layer.get("points") or ())
+    return names
 
 
 def _meanings(asked: Value) -> set[AxisValue]:
-    """The values of rows that it selects. A shell takes the quotes off 3.10, so its label may be meant as text."""
+    """The values of the rows that a value selects. A shell takes the quotes off 3.10, so its label may be meant."""
     return {asked.value, asked.label}
 
 
 class _Resolver:
-    def __init__(self, data: Data, origins: Origins, overrides: list[Override], benches: Data) -> None:
-        self.data = data
-        self.own_names = _own_names(benches.values())
-        self.specs = [spec for bench in benches.values() for spec in specs_for(bench)]
-        self.origins = origins
-        self.keys = [key for override in overrides if not override.is_definition for key in override.leaves]
-        self.root_axes: Data = data.get("axes") or {}
+    """Makes the benchmarks of one job whole, and collects their problems so that all are reported at once."""
+
+    def __init__(self, origins: Origins) -> None:
+        self._whole_variants: dict[tuple[str, str | None], Node] = {}
+        self.origins = replace(origins, variants=self._whole_variants)
         self.problems: list[str] = []
-        self.used: set[str] = set()
-        self.offered: set[str] = set()
         self.losses: list[str] = []
-        self.metric_names = list(METRICS)
-        self.variants: list[str] = []  # of the benchmark at hand, selected or not
-        self.selected: dict[tuple[str, str], bool] = {}  # whether each value that was asked of `points` has a row
+        self._config = origins.config
+        self._root_axes: Data = plain(self._config.value.get("axes") or {})
+        self._own_names = _own_names(self._config.value["bench"].values())
+        self._offered_axes: set[str] = set()
+        self._metric_names = list(METRICS)
+        self._all_labels: set[str] = set()  # of the variants of every benchmark
+        self._labels: list[str] = []  # of the variants of the benchmark at hand, selected or not
+        self._has_row: dict[tuple[str, str], bool] = {}  # for each value that was asked of `points`
 
-    def _argued(self, data: Data, prefix: KeyPath, names: tuple[str, ...]) -> Data:
-        """The part of `data` that the command line set."""
-        layer: Data = {}
-        for key in self.keys:
-            name, *inner = key[len(prefix) :] or ("",)
-            if key[: len(prefix)] == prefix and name in names and name in data:
-                if inner and isinstance(data[name], dict):
-                    layer.setdefault(name, {})[inner[0]] = data[name].get(inner[0])
-                else:
-                    layer[name] = data[name]
-        return layer
+    def benchmarks(self) -> dict[str, Benchmark]:
+        """The benchmarks that are selected and have no problems."""
+        alone = {name: self._benchmark(name, written) for name, written in self._config.items("bench")}
+        benches = {name: self._with_companions(name, bench, alone) for name, bench in alone.items() if bench}
+        self._check_selected_variants()
+        return benches
 
-    def _select_points(self, bench: Data, name: str, spec: Any) -> list[Data]:
-        keys = spec_of(bench.get("kind")).keys_among(())
-        rows = [(read_value(name, row.get(name), keys), row) for row in bench["points"]]
-        if all(isinstance(value.value, tuple) for value, _ in rows):
-            spec = like([[]], spec)
-        wanted = axis_values(name, spec, "cpu", keys)
-        meant, present = set().union(*map(_meanings, wanted)), {value.value for value, _ in rows}
-        kept = [row for value, row in rows if value.value in meant]
-        if not any(map(is_range, as_list(spec))):  # a range only bounds the rows
-            for each in wanted:
-                has_row = not present.isdisjoint(_meanings(each))
-                self.selected[name, each.label] = has_row or self.selected.get((name, each.label), False)
-        if not kept:
-            raise BadValue(f"no row of `points` is left; they have {abridged([value.label for value, _ in rows], 20)}")
-        return kept
-
-    def _layered(self, bench_name: str, variant: str | None, bench: Data, axis_keys: AxisKeys) -> Data:
-        """With the root's settings under its own, and the command line's over them."""
-        settings = tuple(Settings.model_fields)
-        own = self._argued(bench, ("bench", bench_name), (*settings, "axes"))
-        for name in axis_keys.keys() & bench.keys() & bench.get("axes", {}).keys() - own.get("axes", {}).keys():
-            if ("bench", bench_name, name) not in self.keys:
-                self.complain(bench_name, variant, (name,), f"`{name}` is given both as a key and under `axes`")
-        if axis_keys:
-            bench = _lift_axes(bench, axis_keys)
-        bench = _layer({key: self.data[key] for key in settings if key in self.data}, bench)
-        bench = _layer(bench, self._argued(self.data, (), settings))
-        for name, spec in self.root_axes.items():
-            if name in bench.get("axes", {}) or name in axis_keys:
-                if not any(name in row for row in bench.get("points", [])):
-                    bench = _layer(bench, {"axes": {name: like(bench.get("axes", {}).get(name), spec)}})
-            elif isinstance(bench["env"].get(name), list):
-                bench = _layer(bench, {"env": {name: as_list(spec)}})
-            if any(name in row for row in bench.get("points", [])):
-                try:
-                    bench["points"] = self._select_points(bench, name, spec)
-                except BadValue as error:
-                    whose = f" (in the variant {variant}; choose others with variant=)" if variant else ""
-                    self.complain(bench_name, variant, ("axes", name), f"{error}{whose}")
-        bench = _layer(bench, own)
-        return bench | {name: bench["axes"][name] for name, key in axis_keys.items() if key.on_request}
-
-    def whole(self, bench_name: str, variant: str | None, bench: Data) -> Benchmark | None:
-        """None if it has problems, which are kept."""
-        spec = spec_of(bench.get("kind"))
-        # On the command line, such a key is asked for only where no benchmark has the name as its own.
-        axis_keys = spec.keys_among({*bench, *self.root_axes.keys() - self.own_names})
-        bench = self._layered(bench_name, variant, bench, axis_keys)
-        found = list(_misplaced_keys(bench, spec))
-        try:
-            benchmark = spec.model_validate({key: bench[key] for key in keys_of(spec) if key in bench})
-        except ValidationError as error:
-            found += problems_in(spec, error)
-        else:
-            if benchmark.kind:
-                found += find_problems(benchmark)
-            found = found or [
-                *metric_problems(benchmark, self.variants),
-                *requirement_problems(benchmark, self.variants),
-            ]
-            self.offered |= {name for name in benchmark.axis_names if found or benchmark.uses_axis(name)}
-        for key, problem in found:
-            self.complain(bench_name, variant, key, problem)
-        if found:
-            return None
-        self.metric_names += [*benchmark.metric_names, *benchmark.metrics]
-        self.losses += [self.origins.explain_in(bench_name, variant, *loss) for loss in find_losses(benchmark)]
-        if "seed" in benchmark.point_names and self.origins.is_set(("seed",)):
-            self.losses.append(self.origins.explain(("seed",), f"the rows of {bench_name} have seeds of their own"))
-        return benchmark.model_copy(update={"let": order_lets(benchmark.let)})
-
-    def complain(self, bench: str, variant: str | None, key: KeyPath, problem: str) -> None:
+    def _complain(self, bench: str, variant: str | None, key: KeyPath, problem: str) -> None:
         self.problems.append(self.origins.explain_in(bench, variant, key, problem))
 
+    def _benchmark(self, name: str, written: Node) -> Benchmark | None:
+        """One benchmark with its selected variants, or None if it has none that is selected and sound."""
+        keys = {key: target for spec in specs_for(written.value) for key, target in path_keys(spec).items()}
+
+        def anchored(layer: Node) -> Node:
+            return layer.holding(anchor_paths(layer.value or {}, keys, lambda key: layer.origin_at(key).folder))
+
+        bench = anchored(without_nulls(written)).without("variants")
+        variants = dict(written.items("variants"))
+        self._labels = list(variants)
+
+        @cache
+        def whole(label: str) -> Benchmark | None:
+            own = anchored(variants[label])
+            if written.value.get("folder") and "folder" not in variants[label]:
+                own = own.without("folder")  # one that is set beats the default of the variant's own file
+            if own.value.get("variants"):
+                self.problems.append(own["variants"].origin.explain("a variant cannot have variants of its own"))
+                return None
+            return self._whole(name, label, vary(bench, own))
+
+        if not variants:
+            return self._with_reference(name, None, self._whole(name, None, bench), whole)
+        self._offered_axes.add("variant")
+        self._all_labels.update(variants)
+        wanted = [str(value) for value in as_list(self._root_axes.get("variant"))] or list(variants)
+        selected = {}
+        for label in wanted:
+            if label in variants and (variant := self._with_reference(name, label, whole(label), whole)):
+                selected[label] = variant
+        if not selected:
+            return None
+        selected = self._keep_baseline(name, selected)
+        first = next(iter(selected.values()))
+        return first.model_copy(update={"variants": selected, "description": str(bench.value.get("description", ""))})
+
+    def _whole(self, name: str, label: str | None, varied: Node) -> Benchmark | None:
+        """Merge and validate one variant. It gives None if there are problems, which are kept."""
+        spec = spec_of(varied.value.get("kind"))
+        # On the command line, such a key is asked for only where no benchmark has the name as its own.
+        axis_keys = spec.keys_among({*varied.value, *self._root_axes.keys() - self._own_names})
+        for axis in given_twice(varied, axis_keys):
+            self.problems.append(varied[axis].origin.explain(f"`{axis}` is given both as a key and under `axes`"))
+        merged = merge_variant(self._config, varied, axis_keys)
+        self._whole_variants[name, label] = merged
+        data = self._with_selected_rows(plain(merged.value), label, spec.keys_among(()))
+
+        problems = [*_misplaced_keys(data, spec), *ambiguous_axes(merged, axis_keys)]
+        try:
+            benchmark = spec.model_validate({key: data[key] for key in keys_of(spec) if key in data})
+        except ValidationError as error:
+            problems += problems_in(spec, error)
+        else:
+            if benchmark.kind:
+                problems += find_problems(benchmark)
+            if not problems:
+                problems += metric_problems(benchmark, self._labels)
+                problems += requirement_problems(benchmark, self._labels)
+            self._offered_axes.update(axis for axis in benchmark.axis_names if problems or benchmark.uses_axis(axis))
+        for key, problem in problems:
+            self._complain(name, label, key, problem)
+        if problems:
+            return None
+
+        self._metric_names += [*benchmark.metric_names, *benchmark.metrics]
+        self.losses += [self.origins.explain_in(name, label, key, loss) for key, loss in find_losses(benchmark)]
+        if "seed" in benchmark.point_names and self.origins.is_set(("seed",)):
+            self.losses.append(self.origins.explain(("seed",), f"the rows of {name} have seeds of their own"))
+        return benchmark.model_copy(update={"let": order_lets(benchmark.let)})
+
+    def _with_selected_rows(self, data: Data, label: str | None, axis_keys: AxisKeys) -> Data:
+        """A variant with only those rows of `points` that the root's axes ask for."""
+        for axis, asked in self._root_axes.items():
+            if any(axis in row for row in data.get("points", [])):
+                try:
+                    data = {**data, "points": self._select_rows(data["points"], axis, asked, axis_keys)}
+                except BadValue as error:
+                    whose = f" (in the variant {label}; choose others with variant=)" if label else ""
+                    self.problems.append(self.origins.explain(("axes", axis), f"{error}{whose}"))
+        return data
+
+    def _select_rows(self, rows: list[Data], axis: str, asked: Any, axis_keys: AxisKeys) -> list[Data]:
+        values = [read_value(axis, row.get(axis), axis_keys) for row in rows]
+        if all(isinstance(value.value, tuple) for value in values):
+            asked = like([[]], asked)
+        wanted = axis_values(axis, asked, "cpu", axis_keys)
+        if not any(map(is_range, as_list(asked))):  # a range only bounds the rows
+            present = {value.value for value in values}
+            for value in wanted:
+                has_row = not present.isdisjoint(_meanings(value))
+                self._has_row[axis, value.label] = has_row or self._has_row.get((axis, value.label), False)
+        meant = set().union(*map(_meanings, wanted))
+        kept = [row for row, value in zip(rows, values, strict=True) if value.value in meant]
+        if not kept:
+            raise BadValue(f"no row of `points` is left; they have {abridged([value.label for value in values], 20)}")
+        return kept
+
     def _with_reference(
-        self, name: str, variant: str | None, benchmark: Benchmark | None, whole: Callable[[str], Benchmark | None]
+        self, name: str, label: str | None, benchmark: Benchmark | None, whole: Callable[[str], Benchmark | None]
     ) -> Benchmark | None:
-        """The variant that a check names goes into that check, since it need not be among those that are selected."""
+        """Put the variant that a check names into that check, since it need not be among those that are selected."""
         check = benchmark and benchmark.check
         if not (benchmark and check and check.variant):
             return benchmark
-        if check.variant not in self.variants:
+        if check.variant not in self._labels:
             if not check.against:  # a stored config has it already
-                problem = f"there is no variant '{check.variant}'. {suggest(check.variant, self.variants)}"
-                self.complain(name, variant, ("check", "variant"), problem)
+                problem = f"there is no variant '{check.variant}'. {suggest(check.variant, self._labels)}"
+                self._complain(name, label, ("check", "variant"), problem)
             return benchmark
         if not (other := whole(check.variant)):
             return None
         if not isinstance(other, TensorBenchmark):
-            self.complain(name, variant, ("check", "variant"), f"a {other.kind} variant gives no answer to compare")
+            self._complain(name, label, ("check", "variant"), f"a {other.kind} variant gives no answer to compare")
         return benchmark.model_copy(update={"check": check.model_copy(update={"against": dump_embedded(other)})})
 
-    def _keeping_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:
-        """The first of the selected variants is the baseline, but a requirement was written for the file's first."""
-        written, first = self.variants[0], next(iter(selected))
+    def _keep_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:
+        """Keep requirements meaning what they did. They were written for the file's first variant as the baseline."""
+        written, first = self._labels[0], next(iter(selected))
         if list(selected) == [written]:  # the planner cannot tell that it is the baseline
             return {first: selected[first].model_copy(update={"require": needing_no_baseline(selected[first])})}
         if first != written and len(selected) > 1:
-            if any(each.require != needing_no_baseline(each) for each in selected.values()):
+            if any(variant.require != needing_no_baseline(variant) for variant in selected.values()):
                 problem = f"{name} requires a speed-up over '{written}', but this makes '{first}' the baseline"
                 self.problems.append(self.origins.explain(("axes", "variant"), f"{problem}. Name '{written}' first"))
             notice = f"speed-ups in {name} are over '{first}', not over '{written}'"
             self.losses.append(self.origins.explain(("axes", "variant"), notice))
         return selected
 
-    def benchmark(self, name: str, written: Data) -> Benchmark | None:
-        keys = {key: target for spec in specs_for(written) for key, target in path_keys(spec).items()}
+    def _with_companions(self, name: str, benchmark: Benchmark, others: Mapping[str, Benchmark | None]) -> Benchmark:
+        """Put the keys of the benchmark that runs beside this one into it, since a worker is sent only one."""
 
-        def anchored(layer: Data, *place: str) -> Data:
-            return anchor_paths(layer, keys, lambda key: self.origins.folder(("bench", name, *place, *key)))
-
-        bench = anchored(_present(written))
-        variants = bench.pop("variants", {})
-        self.variants = list(variants)
-
-        @cache
-        def whole(variant: str) -> Benchmark | None:
-            own = anchored(variants[variant] or {}, "variants", variant)
-            if written.get("folder") and "folder" not in (variants[variant] or {}):
-                own = {**own, "folder": bench["folder"]}  # one that is set beats the default of the variant's own file
-            if own.get("variants"):
-                self.complain(name, variant, ("variants",), "a variant cannot have variants of its own")
-                return None
-            return self.whole(name, variant, _vary(bench, own))
-
-        if not variants:
-            return self._with_reference(name, None, self.whole(name, None, bench), whole)
-        self.offered.add("variant")
-        wanted = [str(value) for value in as_list(self.root_axes.get("variant"))] or list(variants)
-        self.used |= set(variants)
-        resolved = {}
-        for variant in filter(variants.__contains__, wanted):
-            if found := self._with_reference(name, variant, whole(variant), whole):
-                resolved[variant] = found
-        if not resolved:
-            return None
-        resolved = self._keeping_baseline(name, resolved)
-        first = next(iter(resolved.values()))
-        return first.model_copy(update={"variants": resolved, "description": str(bench.get("description", ""))})
-
-    def with_companions(self, name: str, benchmark: Benchmark, others: Mapping[str, Benchmark | None]) -> Benchmark:
-        """The keys of the benchmark that runs beside it go into it, since a worker is sent only one."""
-
-        def filled(variant: str | None, own: Benchmark) -> Benchmark:
+        def filled(label: str | None, own: Benchmark) -> Benchmark:
             if (wanted := own.companion_name) is None or (own.companion and wanted not in others):
                 return own  # a stored config has them already
             if wanted not in others:
                 problem = f"'{wanted}' is not among the selected benchmarks. {suggest(wanted, others.keys() - {name})}"
-                self.complain(name, variant, ("beside",), problem)
+                self._complain(name, label, ("beside",), problem)
             elif other := others[wanted]:
                 if isinstance(other, TensorBenchmark) and not other.variants and "world_size" not in other.axis_names:
                     return own.model_copy(update={"companion_keys": dump_embedded(other)})
-                self.complain(name, variant, ("beside",), f"'{wanted}' must run on one device, and have no variants")
+                self._complain(name, label, ("beside",), f"'{wanted}' must run on one device, and have no variants")
             return own
 
         variants = {label: filled(label, variant) for label, variant in benchmark.variants.items()}
         whole = filled(next(iter(variants), None), benchmark)
         return whole.model_copy(update={"variants": variants}) if variants else whole
 
-    def unknown_variants(self) -> None:
-        for value in as_list(self.root_axes.get("variant")) if "variant" in self.offered else ():
-            if str(value) not in self.used:
-                problem = f"there is no variant '{value}'. {suggest(value, self.used)}"
+    def _check_selected_variants(self) -> None:
+        if "variant" not in self._offered_axes:
+            return
+        for value in as_list(self._root_axes.get("variant")):
+            if str(value) not in self._all_labels:
+                problem = f"there is no variant '{value}'. {suggest(value, self._all_labels)}"
                 self.problems.append(self.origins.explain(("axes", "variant"), problem))
 
+    def check_objective(self, objective: str | None) -> None:
+        if objective is not None and not is_metric(objective) and objective not in self._metric_names:
+            problem = f"there is no metric '{objective}'. {suggest(objective, self._metric_names, EVERY_METRIC)}"
+            self.problems.append(self.origins.explain(("objective",), problem))
+
     def unselected_rows(self) -> list[str]:
+        """A notice for each value that was asked of `points`, and that no benchmark has a row for."""
         return [
-            self.origins.explain(("axes", name), f"no row of `points` has {name}={label}")
-            for (name, label), has_row in self.selected.items()
+            self.origins.explain(("axes", axis), f"no row of `points` has {axis}={label}")
+            for (axis, label), has_row in self._has_row.items()
             if not has_row
         ]
 
+    def outranked_arguments(self, benches: Mapping[str, Benchmark]) -> list[str]:
+        notices: list[str] = []
+        for name, benchmark in benches.items():
+            for label in variants_of(benchmark):
+                notices += outranked(name, label, self._whole_variants[name, label])
+        return list(dict.fromkeys(notices))
+
     def unused_axes(self) -> dict[str, str]:
+        specs = [spec for bench in self._config.value["bench"].values() for spec in specs_for(bench)]
         problems = {}
-        for name in (name for name in self.root_axes if name not in self.offered):
-            hint = axis_hint(name, self.offered, self.specs)
-            problems[name] = self.origins.explain(("axes", name), f"no selected benchmark has an axis '{name}'. {hint}")
+        for axis in self._root_axes:
+            if axis not in self._offered_axes:
+                problem = f"no selected benchmark has an axis '{axis}'. {axis_hint(axis, self._offered_axes, specs)}"
+                problems[axis] = self.origins.explain(("axes", axis), problem)
         return problems
-
-
-def resolve(data: Data, origins: Origins, overrides: list[Override]) -> tuple[Config, dict[str, str], list[str]]:
-    """The config, a message for each overridden axis that no benchmark has, and notices of what has no effect."""
-    for bench in (data, *(data["bench"].values() if isinstance(data.get("bench"), dict) else ())):
-        if isinstance(bench, dict) and isinstance(bench.get("env"), dict):
-            remember(bench["env"])
-    written = validate(data, origins)
-    if not (selected := _present(data.get("bench") or {})):
-        raise ConfigError("no benchmark is selected. Give a file, bench=NAME or suite=NAME; `kernrig list` shows them")
-    data = with_interpreter(data, (), origins)
-    selected = {name: with_interpreter(bench, ("bench", name), origins) for name, bench in selected.items()}
-    left_out: list[str] = []
-    selected = {name: with_rows(bench, ("bench", name), origins, left_out) for name, bench in selected.items()}
-    resolver = _Resolver(data, origins, overrides, selected)
-    resolved = {name: resolver.benchmark(name, bench) for name, bench in selected.items()}
-    resolved = {name: each and resolver.with_companions(name, each, resolved) for name, each in resolved.items()}
-    resolver.unknown_variants()
-    objective = written.objective
-    if objective is not None and not is_metric(objective) and objective not in resolver.metric_names:
-        problem = f"there is no metric '{objective}'. {suggest(objective, resolver.metric_names, EVERY_METRIC)}"
-        resolver.problems.append(origins.explain(("objective",), problem))
-    if resolver.problems:
-        refuse([*resolver.problems, *resolver.unused_axes().values()])
-    benches = {name: benchmark for name, benchmark in resolved.items() if benchmark is not None}
-    cases = sum(count_cases(variant) for bench in benches.values() for variant in variants_of(bench).values())
-    if cases * written.rounds > MAX_CASES:
-        count = f"{cases * written.rounds:,}" if cases < 10**18 else "far too many"
-        raise ConfigError(f"the axes and rounds make {count} cases; the limit is {MAX_CASES:,}")
-    # From a file, a relative output_dir is relative to that file, like every path in it.
-    folder = origins.folder(("output_dir",)) if origins.is_set(("output_dir",)) else Path.cwd()
-    output_dir = os.path.normpath(folder / os.path.expanduser(written.output_dir))
-    runtime = Interpreter.model_validate(data.get("runtime") or {})
-    config = written.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
-    return config, resolver.unused_axes(), [*left_out, *resolver.losses, *resolver.unselected_rows()]

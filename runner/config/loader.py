@@ -1,13 +1,9 @@
-"""The one YAML reader. It keeps line numbers, refuses what is ambiguous, and stops at its limits before expanding.
-
-Axis values that look like numbers but were quoted as text, such as the version "3.10".
-"""
+"""The one YAML reader. It keeps line numbers, refuses what is ambiguous, and stops at its limits before expanding."""
 
 import copy
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -16,68 +12,12 @@ from typing import Any, NoReturn
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from runner.config.scalars import KeyPath, Quoted, mark_number_text, plain_scalar
 from runner.errors import ConfigError, shorten
 from runner.textfiles import MAX_DEPTH, read_text, undecoded
 
-_LOOKS_LIKE_A_NUMBER = re.compile(r"\d+(\.\d+)?([eE]\d+)?", re.ASCII)
-_CHANGED_BY_READING = re.compile(r"0\d+(\.\d+)?|\d+\.\d*0", re.ASCII)
-
-
-class Quoted(str):
-    """Text that stood in quotes."""
-
-
-def _as_text(values: Sequence[Any]) -> list[Any]:
-    """Quotes alone do not make text, since JSON needs them round 1e6 or 1MiB. A zero that a number would lose does.
-
-    Such values get quotes of their own, which last through composing and into the stored config.
-    """
-    quoted = {value for value in values if isinstance(value, Quoted) and _LOOKS_LIKE_A_NUMBER.fullmatch(value)}
-    if not any(map(_CHANGED_BY_READING.fullmatch, quoted)):
-        return list(values)
-    return [f"'{value}'" if isinstance(value, Quoted) and value in quoted else value for value in values]
-
-
-def like(written: Any, given: Any) -> Any:
-    """Values that replace an axis of such text are text too, since a shell takes their quotes off.
-
-    Where the axis holds lists, one flat list is one value.
-    """
-    are_lists = isinstance(written, list) and written and all(isinstance(value, list) for value in written)
-    if are_lists and isinstance(given, list) and not any(isinstance(value, list) for value in given):
-        return [given]
-
-    def is_marked(value: Any) -> bool:
-        return isinstance(value, str) and value[:1] == "'" and bool(_LOOKS_LIKE_A_NUMBER.fullmatch(value[1:-1]))
-
-    if not any(map(is_marked, written if isinstance(written, list) else [written])):
-        return given
-    values = given if isinstance(given, list) else [given]
-    return [f"'{value}'" if _LOOKS_LIKE_A_NUMBER.fullmatch(str(value)) else value for value in values]
-
-
-def settle(data: Any, key: tuple[str | int, ...] = ()) -> Any:
-    """`data`, which stands at `key`, with such values marked and every Quoted made a plain str."""
-    if key[-2:-1] == ("axes",):
-        data = _as_text(data) if isinstance(data, list) else _as_text([data])[0]
-    elif key[-1:] == ("points",) and isinstance(data, list) and all(isinstance(row, dict) for row in data):
-        written = defaultdict(list)
-        for row in data:
-            for name, value in row.items():
-                written[name].append(value)
-        columns = {name: iter(_as_text(values)) for name, values in written.items()}
-        data = [{name: next(columns[name]) for name in row} for row in data]
-    if isinstance(data, dict):
-        return {name: settle(value, (*key, name)) for name, value in data.items()}
-    if isinstance(data, list):
-        return [settle(value, (*key, index)) for index, value in enumerate(data)]
-    return str.__str__(data) if isinstance(data, Quoted) else data
-
-
 MAX_FILE_BYTES = 512 * 1024
 MAX_NODES = 10_000  # counted with every alias expanded
-
-KeyPath = tuple[str | int, ...]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 
@@ -88,19 +28,6 @@ class Document:
     lines: dict[KeyPath, int]
     package: str | None  # from Hydra's `# @package` header
     comment: str  # the first line, if it is a comment
-
-
-def plain_scalar(text: str) -> Any:
-    """What unquoted text means. It becomes a number only if that loses nothing: `1.10` and `12e4567` stay as typed."""
-    if text in ("", "~") or text.lower() == "null":
-        return None
-    if text in ("true", "false"):
-        return text == "true"
-    if re.fullmatch(r"0|-?[1-9]\d{0,38}", text, re.ASCII):
-        return int(text)
-    if re.fullmatch(r"-?\d{1,15}\.\d{1,15}", text, re.ASCII) and repr(float(text)) == text:
-        return float(text)
-    return text
 
 
 class _Builder:
@@ -248,4 +175,5 @@ def read_document(path: Path) -> Document:
         raise ConfigError(f"{path}:1: expected keys such as `bench:` or `kind:`, but the file holds {found}")
     header = re.match(r"(?:[ \t]*(?:#.*|---|%.*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)", text)
     comment = re.match(r"#\s*([^@\s].*)", text)
-    return Document(path, settle(data), builder.lines, header[1] if header else None, comment[1] if comment else "")
+    package = header[1] if header else None
+    return Document(path, mark_number_text(data), builder.lines, package, comment[1] if comment else "")

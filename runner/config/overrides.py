@@ -4,12 +4,10 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.config.benchmark import specs_for
-from runner.config.loader import Quoted, plain_scalar, settle
+from runner.config.scalars import Quoted, Verbatim, mark_number_text, plain_scalar
 from runner.config.schema import Config
 from runner.errors import BadValue, ConfigError, shorten
 from runner.redaction import redact_argument, remember
@@ -22,8 +20,6 @@ _MAX_NAME_LENGTH = 250  # it is looked up as a folder too
 GROUPS = ("bench", "suite", "profile")
 # `runtime` alone is free for an axis of the user's, and means the root's key only in runtime.python.
 ROOT_KEYS = (*(name for name in Config.model_fields if name != "runtime"), "suite", "hydra")
-# Stands for "${" where that is not OmegaConf's, until interpolation is over.
-LITERAL_INTERPOLATION = "\U000f0024{"
 _FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 
@@ -37,6 +33,7 @@ class Override:
     delete: bool = False
     path: tuple[str, ...] | None = None  # where it applies, if not at its name
     in_folder: bool = False  # it chooses a file from the config group of its name
+    position: int = 0  # among the arguments. Those of a file's sweep are below 0
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -49,15 +46,21 @@ class Override:
         return parts if is_root or self.in_folder else ("axes", self.name)
 
     @property
-    def leaves(self) -> dict[tuple[str, ...], Any]:
-        """Each key that it sets, with the value. A mapping sets only the keys that it has."""
-        return {} if self.delete or self.is_group else _leaves(self.key, self.value)
+    def as_word(self) -> str:
+        """The argument that gives just this value. Unlike `word`, it is not redacted."""
+        return f"~{self.name}" if self.delete else f"{self.name}={self.text}"
 
     @property
-    def is_definition(self) -> bool:
-        """It gives a whole benchmark or variant as one mapping, which then ranks as a file's does."""
+    def is_for_benchmark(self) -> bool:
+        """Whether it is `bench.NAME.KEY`. A mapping for a whole benchmark is not, and ranks as a file's does."""
         key = self.key
-        return key[0] == "bench" and (len(key) <= 2 or (key[2] == "variants" and len(key) <= 4))
+        return key[0] == "bench" and len(key) > 2 and key[2] != "variants"
+
+    @property
+    def is_for_variant(self) -> bool:
+        """Whether it is `bench.NAME.variants.LABEL.KEY`."""
+        key = self.key
+        return key[0] == "bench" and len(key) > 4 and key[2] == "variants"
 
     @property
     def is_hydras(self) -> bool:
@@ -77,11 +80,13 @@ class Override:
     def is_function(self) -> bool:
         return bool(_FUNCTION.fullmatch(self.text.strip()))
 
-
-def _leaves(key: tuple[str, ...], value: Any) -> dict[tuple[str, ...], Any]:
-    if not isinstance(value, dict):
-        return {key: value}
-    return {leaf: item for name, inner in value.items() for leaf, item in _leaves((*key, name), inner).items()}
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it has several values under -m."""
+        try:
+            return self.is_function or len(_split(self.text)) > 1
+        except BadValue:  # reading its value will say what is wrong
+            return False
 
 
 def split_word(word: str) -> Override:
@@ -145,22 +150,18 @@ def _items(text: str) -> list[str]:
 def _value(text: str, verbatim: bool = False) -> Any:
     stripped = text.strip()
     if (inner := _unquoted(text)) is not None:
-        return _text(inner) if verbatim else Quoted(inner)
+        return Verbatim(inner) if verbatim else Quoted(inner)
     if stripped.startswith("[") and stripped.endswith("]"):
         items = (_split if verbatim else _items)(stripped[1:-1]) if stripped[1:-1].strip() else []
         return [_value(item.strip(), verbatim) for item in items]
     if verbatim:
-        return None if text == "null" else _text(text)
+        return None if text == "null" else Verbatim(text)
     if stripped.startswith("{") and stripped.endswith("}"):
         pairs = [item.partition(":") for item in _items(stripped[1:-1])]
         if not all(colon for _, colon, _ in pairs):
             raise BadValue(f"{shorten(stripped)} is not a mapping such as {{m: 1, n: 2}}")
         return {name.strip(" '\""): _value(item) for name, _, item in pairs}
     return plain_scalar(stripped)
-
-
-def _text(text: str) -> str:
-    return text.replace("${", LITERAL_INTERPOLATION)
 
 
 def _named(override: Override, error: Exception) -> ConfigError:
@@ -180,7 +181,7 @@ def read_value(override: Override) -> Override:
             return replace(override, value=None if text == "null" else _unquoted(text) or text)
         items = _items(text)
         value = [_value(item) for item in items] if len(items) > 1 else _value(text)
-        return replace(override, value=settle(value, override.key))
+        return replace(override, value=mark_number_text(value, override.key))
     except BadValue as error:
         raise _named(override, error) from None
 
@@ -225,63 +226,17 @@ def read_choices(override: Override, group_options: Callable[[str], list[str]]) 
     return [read_value(replace(override, text=text)) for text in dict.fromkeys(texts)]
 
 
-def _node_at(node: Any, key: Sequence[str]) -> Any:
-    """None where there is none."""
-    for part in key:
-        is_item = isinstance(node, list) and part.isdecimal() and int(part) < len(node)
-        node = node[int(part)] if is_item else node.get(part) if isinstance(node, dict) else None
-    return node
-
-
-def for_variants(data: dict[str, Any], override: Override) -> list[Override]:
-    """The override again, for each variant whose own key would hide it. Call this before it is applied."""
-    if override.key[0] != "bench" or len(override.key) < 2:
-        return []
-    _, name, *inner = override.key
-    if not inner:  # bench.NAME={...} sets each of its keys
-        given = override.value.items() if isinstance(override.value, dict) else ()
-        parts = (replace(override, name=f"{override.name}.{key}", value=value) for key, value in given)
-        return [copy for part in parts for copy in for_variants(data, part)]
-    variants = _node_at(data, ("bench", name, "variants"))
-    specs = specs_for(_node_at(data, ("bench", name)))
-    alternatives = {key: other for spec in specs for key, other in spec.alternatives.items()}
-    copies = []
-    for label, variant in variants.items() if isinstance(variants, dict) and inner[0] != "variants" else ():
-        if not isinstance(variant, dict):
+def defines_benchmarks(overrides: Sequence[Override]) -> bool:
+    """Whether these overrides give whole benchmarks of their own, and speak of no others."""
+    named, defined = set(), set()
+    for override in overrides:
+        if override.key[0] != "bench" or override.is_group:
             continue
-        start = ("bench", name, "variants", label)
-        is_alike = variant.get("kind") in (None, _node_at(data, ("bench", name, "kind")))
-        has_it = _node_at(variant, inner) is not None
-        has_its_place = inner[0] in variant and _node_at(variant, inner[:-1]) is not None
-        if has_it or (is_alike and has_its_place and not override.delete):
-            copies.append(replace(override, path=(*start, *inner)))
-        for other in alternatives.get(inner[0], ()) if is_alike and override.value is not None else ():
-            if other in variant:
-                copies += [
-                    replace(override, path=(*start, other), delete=True),
-                    replace(override, path=(*start, *inner)),
-                ]
-    return copies
-
-
-def apply(data: dict[str, Any], override: Override) -> None:
-    """Set, merge or delete one key of composed data."""
-    *parents, last = override.key
-    node: Any = data
-    try:
-        for part in parents:
-            if isinstance(node, list):
-                node = node[int(part)]
-                continue
-            if not isinstance(node.get(part), dict | list):
-                node[part] = {}
-            node = node[part]
-        place = int(last) if isinstance(node, list) else last
-        if override.delete:
-            del node[place]
-        elif isinstance(node, dict) and isinstance(override.value, dict) and isinstance(node.get(last), dict):
-            node[last] = {**node[last], **override.value}
-        else:
-            node[place] = deepcopy(override.value)
-    except (LookupError, ValueError, AttributeError, TypeError):
-        raise ConfigError(f"argument {override.word}: the config has no {override.name}") from None
+        benches: Any = override.value
+        for part in reversed(override.key[1:]):
+            benches = {part: benches}
+        for name, keys in benches.items() if isinstance(benches, dict) else ():
+            named.add(name)
+            if isinstance(keys, dict) and "kind" in keys:
+                defined.add(name)
+    return bool(defined) and named == defined

@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from runner.config.fields import CODE_SUFFIXES, DATA_SUFFIXES, PathTo, as_list
-from runner.config.loader import KeyPath
 from runner.config.origins import Origins
+from runner.config.scalars import KeyPath
 from runner.errors import ConfigError
 
 Data = dict[str, Any]

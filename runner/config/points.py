@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.axes import read_point
-from runner.config.loader import KeyPath, Quoted, settle
 from runner.config.origins import Origins
+from runner.config.scalars import KeyPath, Quoted, marked_rows, plain
 from runner.config.tables import MAX_ROWS, MAX_VALUES, Mistake, Row, axis_name, table_rows
 from runner.errors import BadValue, ConfigError, shorten, suggest
 from runner.textfiles import check_json, read_text, undecoded
@@ -150,7 +150,7 @@ def read_points(path: Path) -> tuple[list[dict[str, Any]], list[str]]:
         raise ConfigError(f"{path}:{mistake}") from None
     if not rows:
         raise ConfigError(f"{path} has no rows")
-    return settle(rows, ("points",)), [f"{path.name}: {notice}" for notice in dict.fromkeys(notices)]
+    return plain(marked_rows(rows)), [f"{path.name}: {notice}" for notice in dict.fromkeys(notices)]
 
 
 def _file_of(bench: dict[str, Any], key: KeyPath, origins: Origins) -> Path | None:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from runner.config.benchmark import Benchmark, spec_of
 from runner.config.fields import as_list
+from runner.config.scalars import YES_OR_NO
 from runner.config.schema import Config
 from runner.config.settings import Settings
 from runner.errors import ConfigError
@@ -38,9 +39,18 @@ def dump_config(config: Config) -> dict[str, Any]:
 
 
 def as_yaml(data: Any) -> str:
+    """Write data as YAML that reads back the same, also in a reader that takes a bare `no` for false."""
     from ruamel.yaml import YAML
+    from ruamel.yaml.representer import SafeRepresenter
 
+    class Representer(SafeRepresenter):
+        def represent_text(self, text: str) -> Any:
+            style = "'" if text.lower() in YES_OR_NO else None
+            return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    Representer.add_representer(str, Representer.represent_text)
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer = Representer
     writer.default_flow_style = False
     writer.representer.sort_base_mapping_type_on_output = False  # the first variant is the baseline
     writer.dump(data, text)

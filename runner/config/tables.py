@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from runner.config.loader import Quoted, plain_scalar
+from runner.config.scalars import Quoted, plain_scalar
 from runner.errors import BadValue, shorten
 from runner.textfiles import undecoded
 from runner.units import abridged, counted

@@ -18,7 +18,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from runner.config.axes import DEVICE_TYPES, count_values, identity, read_point, read_value, row_identity
+from runner.config.axes import DEVICE_TYPES, AxisKeys, count_values, identity, read_point, read_value, row_identity
 from runner.config.benchmark import (
     Benchmark,
     Problems,
@@ -30,10 +30,10 @@ from runner.config.benchmark import (
 from runner.config.fields import CODE_SUFFIXES, DATA_SUFFIXES, EXTENSION_SUFFIXES, PathTo, as_list
 from runner.config.hints import key_hint, keys_of
 from runner.config.kinds import BUILT_IN_KINDS
-from runner.config.loader import KeyPath
-from runner.config.origins import Origins
+from runner.config.origins import Node, Origins
 from runner.config.overrides import ROOT_KEYS
 from runner.config.paths import path_in, texts_of
+from runner.config.scalars import KeyPath, ambiguous_word, columns_of
 from runner.config.schema import Config
 from runner.dtypes import DTYPES
 from runner.errors import BadValue, ConfigError, shorten, suggest
@@ -225,6 +225,21 @@ def _settings(benchmark: Benchmark) -> Problems:
             yield ("measure", "duration"), f"a soak goes by the clock and only times, so it cannot have `{name}`"
     if benchmark.measure.cache == "cold" and (batch := benchmark.measure.batch or 1) > 1:
         yield ("measure", "batch"), f"a cold cache works between samples, so the batch must be 1, not {batch}"
+
+
+def ambiguous_axes(whole: Node, axis_keys: AxisKeys) -> Problems:
+    """The axes of a merged variant on which an unquoted yes, no, on or off would pass as text, which is always true."""
+    words: dict[KeyPath, str | None] = {}
+    for name, axis in whole.items("axes"):
+        replaced = [value for origin in axis.history for value in as_list(origin.written)]
+        words["axes", name] = ambiguous_word(as_list(axis.value), [text for text in replaced if "${" not in str(text)])
+    for name, values in columns_of(whole.value.get("points", [])).items():
+        words["points", 0, name] = ambiguous_word(values)
+    for key, word in words.items():
+        if word and not (key[-1] in axis_keys and axis_keys[str(key[-1])].read):
+            boolean = "true" if word.lower() in ("yes", "on") else "false"
+            cure = f"Write {boolean} for the boolean, or '{word}' in quotes for the text"
+            yield key, f"{word} could be {boolean}, or text, since YAML 1.2 has only true and false. {cure}"
 
 
 def find_problems(benchmark: Benchmark) -> Problems:

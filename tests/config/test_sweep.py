@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from runner.config.benchmark import built_in_specs
 from runner.config.job import Job, resolve
-from runner.config.origins import Origins
+from runner.config.origins import Node, Origins
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.stored import dump_config, load_config
@@ -177,6 +178,71 @@ def test_a_sweep_in_a_file_yields_to_the_command_line_and_outlasts_an_edit(kernr
     assert [(job.config.seed, job.config.rounds) for job in source.expand()] == [(1, 5), (2, 5)]
 
 
+@pytest.fixture
+def experiments(kernrig):
+    """Writes a file in the group `experiment` for each `hydra` node, and gives the jobs of a command."""
+
+    def expand(nodes, *words, top="", multirun=True):
+        for name, node in nodes.items():
+            kernrig.write(f"experiment/{name}.yaml", f"# @package _global_\nhydra: {json.dumps(node)}")
+        file = kernrig.write("b.yaml", f"bench: {{b: {{kind: python, call: time.time, axes: {{n: 1, m: 1}}}}}}\n{top}")
+        return jobs(file, *words, multirun=multirun)
+
+    return expand
+
+
+def sweeping(**params):
+    return {"mode": "MULTIRUN", "sweeper": {"params": params}}
+
+
+SMALL_AND_LARGE = {"small": sweeping(n="2,4"), "large": sweeping(n="16,32")}
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        (["+experiment=small,large"], {}),
+        (["+experiment=small,large"], {"multirun": False}),
+        ([], {"top": "hydra: {sweeper: {params: {+experiment: 'small,large'}}}"}),
+    ],
+)
+def test_each_job_has_the_sweep_of_the_files_that_it_was_composed_from(experiments, words, options):
+    made = experiments(SMALL_AND_LARGE, *words, **options)
+    ran = [(job.swept["experiment"], job.swept["n"], job.config.bench["b"].axes["n"]) for job in made]
+    assert ran == [("small", 2, 2), ("small", 4, 4), ("large", 16, 16), ("large", 32, 32)]
+
+
+def test_swept_files_may_sweep_different_keys_or_none_and_yield_to_the_command_line(experiments):
+    nodes = {"none": {}, "small": sweeping(n="2,4"), "other": sweeping(m="5,6")}
+
+    made = experiments(nodes, "experiment=none,small,other", "m=9")
+    assert [tuple(job.config.bench["b"].axes.values()) for job in made] == [(1, 9), (2, 9), (4, 9), (1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("large", "cause"),
+    [
+        (sweeping(nn="16,32"), "no selected benchmark has an axis 'nn'"),
+        ({"sweeper": {"max_batch_size": 1}}, "experiment=small and experiment=large differ in hydra.sweeper,"),
+        ({"callbacks": {"note": {"_target_": "a.B"}}}, "differ in hydra.callbacks"),
+    ],
+)
+def test_a_later_file_of_a_sweep_is_not_passed_over(experiments, large, cause):
+    with pytest.raises(ConfigError, match=cause):
+        experiments({**SMALL_AND_LARGE, "large": large}, "experiment=small,large")
+
+
+def test_a_file_cannot_change_the_sweep_that_chooses_it(experiments):
+    nodes = {"small": {}, "large": sweeping(experiment="small")}
+    with pytest.raises(ConfigError, match="experiment=large changes the sweep experiment=small,large"):
+        experiments(nodes, top="hydra: {sweeper: {params: {experiment: 'small,large'}}}")
+
+
+def test_an_optimising_sweeper_cannot_search_files_that_have_different_sweeps(experiments):
+    with pytest.raises(ConfigError, match=r"differ in hydra\.sweeper\.params"):
+        experiments(SMALL_AND_LARGE, "experiment=small,large", "hydra.sweeper._target_=other.Sweeper")
+
+
 def test_profile_mode_beats_every_request_for_cupti():
     (job,) = jobs("bench=transpose", "profile=true", "counters=true", "bench.transpose.trace=5", "measure.timer=cupti")
     for found in (job.config, *job.config.bench["transpose"].variants.values()):
@@ -216,5 +282,5 @@ BASES = [
 def test_any_value_of_any_key_gives_a_plan_or_our_error(base, key, value):
     data = {"env": {}, "bench": {"b": {**copy.deepcopy(base), key: value}}}
     with contextlib.suppress(ConfigError):
-        cases = plan_job(Job(resolve(data, Origins(), [])[0]), lambda _: [machine()], lambda _: None, {})
+        cases = plan_job(Job(resolve(Origins(config=Node(data))).config), lambda _: [machine()], lambda _: None, {})
         assert all(case.bench == "b" for case in cases)

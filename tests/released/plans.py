@@ -10,7 +10,7 @@ import pytest
 
 import runner
 from runner import api
-from runner.config.compose import BUILT_IN
+from runner.config.folders import BUILT_IN
 from runner.config.stored import dump_config
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
@@ -55,7 +55,7 @@ def _cases(job, gpus):
         cases = plan_job(job, lambda _: [machine(gpus)], lambda _: None, {})
     except ConfigError:
         return REFUSED
-    return [[case.name, case.axes, [seat.device for seat in case.seats], case.skip] for case in cases]
+    return [[case.name, case.axes, [slot.device for slot in case.slots], case.skip] for case in cases]
 
 
 def planned(line, folder, inputs):

@@ -8,8 +8,8 @@ from typing import Any
 
 from runner.config.benchmark import spec_of
 from runner.config.folders import BUILT_IN
-from runner.config.loader import KeyPath
 from runner.config.paths import change_paths, path_keys
+from runner.config.scalars import KeyPath
 from runner.config.schema import Config
 from runner.config.stored import benchmarks_in, dump_config
 from runner.errors import ClusterError
