@@ -7,13 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from runner.config.benchmark import Benchmark, OfItsKind, TensorBenchmark, spec_of
+from runner.config.benchmark import Benchmark, OfItsKind, spec_of
 from runner.config.fields import Count, Flag, Listed, PositiveCount, Text, choice
 from runner.config.kinds import installed_kinds
 from runner.config.settings import Model, Settings
-
-# Outside kinds import the two benchmark classes from here.
-__all__ = ["Benchmark", "Config", "Mlflow", "Profile", "TensorBenchmark"]
 
 
 class Profile(Model):

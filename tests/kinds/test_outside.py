@@ -92,7 +92,7 @@ def as_package(kernrig, files):
 
 @pytest.mark.parametrize("module", ["runner.config.schema", "runner.config.gone"])
 def test_a_spec_with_the_imports_of_an_older_release_is_told_the_cure(kernrig, module):
-    old = f"from {module} import Moved\n" + FILES[KIND]
+    old = f"from {module} import TensorBenchmark\n" + FILES[KIND]
     told = kernrig("plan", "product.yaml", env=as_package(kernrig, {KIND: old}), code=2).stderr
     assert module in told and "Import only from runner.plugin" in told
 
