@@ -1,1 +1,1 @@
-"""Whether the code gives the right answer, on every call and for any values."""
+"""The check of a case's answer. checker.py has its steps, and tolerances.py says how far a value may be off."""

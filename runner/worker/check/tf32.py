@@ -1,4 +1,7 @@
-"""TF32, in which a GPU multiplies float32 matrices with ten bits of mantissa."""
+"""When the check allows for TF32, in which a GPU multiplies float32 matrices with ten bits of mantissa.
+
+The tolerance that it then gets is TF32_RTOL in tolerances.py.
+"""
 
 import os
 import re
@@ -9,42 +12,57 @@ from typing import Any
 import torch
 
 from runner.config.benchmark import Benchmark, TensorBenchmark
+from runner.worker.check.judge import Trials
 
-RTOL = 5e-3
 _PRODUCT = re.compile(r"@|\.(matmul|mm|bmm|addmm|baddbmm|mv|addmv)\(")
 
 
 def in_products(device: str) -> bool:
-    """Whether torch has it on for matrix products. Some containers turn it on through the environment."""
+    """Whether torch has TF32 on for matrix products. Some containers turn it on through the environment."""
     if device == "cpu" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def in_convolutions(device: str) -> bool:
-    """It is on for those by default."""
+def _in_convolutions(device: str) -> bool:
+    """Whether torch has TF32 on for convolutions, as it has by default."""
     return device != "cpu" and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def may_explain(benchmark: Benchmark) -> bool:
-    """Whether the answer may come from a product at all."""
+def may_be_product(benchmark: Benchmark) -> bool:
+    """Whether the answer may come from a matrix product at all, going by `reference` and `expect`."""
     check = benchmark.check
     return check is not None and bool(check.reference or _PRODUCT.search(str(check.expect)))
 
 
-def uses_torch(benchmark: TensorBenchmark) -> bool:
-    """torch's settings mean nothing to a kernel of the user's."""
+def _uses_torch(benchmark: TensorBenchmark) -> bool:
+    """Whether torch computes either answer. Its settings mean nothing to a kernel of the user's."""
     return benchmark.has_result or bool(benchmark.check and benchmark.check.reference)
 
 
 @contextmanager
-def off_in_convolutions() -> Iterator[None]:
-    settings: tuple[Any, ...] = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
-    before = [each.fp32_precision for each in settings]
+def _off_in_convolutions() -> Iterator[None]:
+    backends: tuple[Any, ...] = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
     try:
-        for each in settings:
-            each.fp32_precision = "ieee"
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         yield
     finally:
-        for each, precision in zip(settings, before, strict=True):
-            each.fp32_precision = precision
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+def is_used_by_torch(trials: Trials) -> bool:
+    """Whether torch's own use of TF32 explains an error of that size. This may call the code once more."""
+    context = trials.context
+    if not _uses_torch(context.benchmark):
+        return False
+    if in_products(context.device.name):
+        return True
+    if not _in_convolutions(context.device.name) or context.groups.size > 1:
+        return False
+    # That default would loosen every check, so it counts only where the answer is right without it.
+    with _off_in_convolutions():
+        trials.inputs.refill()
+        return not trials.check(trials.run(0)).wrong

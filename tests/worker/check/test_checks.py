@@ -5,7 +5,7 @@ import torch
 
 from runner.errors import BadValue
 from runner.worker.check.compare import compare
-from runner.worker.check.slices import Slices
+from runner.worker.check.outputs import Slices
 from runner.worker.check.tolerances import Tolerance, default_rtol
 from tests.support.checking import check_of, inputs_of
 
