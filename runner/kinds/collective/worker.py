@@ -1,6 +1,5 @@
 """The workload of the `collective` kind: torch.distributed's operations, sized as nccl-tests sizes them."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +7,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from runner.collectives import OPS
@@ -18,6 +16,7 @@ from runner.kinds.collective.spec import CollectiveBenchmark
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, size_warnings
 from runner.worker.caller import call_once
+from runner.worker.check.tolerances import collective_average_rtol
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.distributed import ProcessGroups
@@ -167,7 +166,7 @@ class CollectiveWorkload(Workload):
         call_once(self.timed, context)
         rtol = 0.0
         if reduction == "avg" and plan.dtype.family != "int":  # the only one that rounds: NCCL divides before it sums
-            rtol = min(0.25, torch.finfo(operation.send.dtype).eps * max(2, math.log2(len(plan.members))))
+            rtol = collective_average_rtol(operation.send.dtype, len(plan.members))
         for start, count, period in operation.expectations(pattern):
             if mismatch := first_mismatch(operation.receive[start : start + count], period, rtol):
                 index, actual, expected = mismatch
