@@ -32,9 +32,10 @@ COMMAND = [sys.executable, "-m", "runner"]
 QUICK = ["measure.warmup=1", "measure.samples=3", "timeout.case=90s", "mlflow.enabled=false"]
 # The files that take the longest in any suite. Each `make` target prints its slowest tests.
 LONGEST = (
+    "mock_gpu/test_commands.py",
+    "gpu/test_launchers.py",
     "gpu/test_extension.py",
     "gpu/test_corpus.py",
-    "gpu/test_launchers.py",
     "worker/compile/test_extension.py",
     "cluster/test_hosts.py",
     "corpus/test_corpus.py",

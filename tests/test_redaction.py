@@ -223,10 +223,10 @@ def test_a_variants_secret_is_hidden_in_what_its_worker_prints(measure, kernrig)
 @pytest.mark.dynamo
 def test_a_secret_in_the_name_of_a_traced_range_is_not_stored(measure, kernrig):
     kernrig.write(
-        "f.py", "import os, torch\ndef f():\n    with torch.profiler.record_function(os.environ['URL']): pass"
+        "f.py", "import os, torch\ndef f():\n    with torch.profiler.record_function(os.environ['MY_URL']): pass"
     )
     kernrig.write("b.yaml", "{kind: python, call: 'f.py:f', trace: 2}")
-    finished = measure("b.yaml", "env.URL=db://me:swordfish@h")
+    finished = measure("b.yaml", "env.MY_URL=db://me:swordfish@h")
     assert "db://me:<redacted>@h" in finished.results[0].trace.ops
     assert [path for path in finished.path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()] == []
 
@@ -266,12 +266,12 @@ def test_import_names_the_secret_that_hid_a_collective(measure, kernrig):
 def test_resume_never_puts_one_value_of_a_secret_in_anothers_place(measure, kernrig):
     kernrig.write("f.py", "def f(): raise ValueError")
     kernrig.write("b.yaml", "{kind: python, call: 'f.py:f'}")
-    sweep = measure("-m", "b.yaml", "env.URL=db://me:swordfish@fast,db://me:swordfish@slow", code=1)
+    sweep = measure("-m", "b.yaml", "env.MY_URL=db://me:swordfish@fast,db://me:swordfish@slow", code=1)
     with pytest.raises(ConfigError, match="differs between the jobs"):
-        runner.run("resume", "--failed", "env.URL=db://me:swordfish@fast")
+        runner.run("resume", "--failed", "env.MY_URL=db://me:swordfish@fast")
     with pytest.raises(ConfigError, match="was db://me:<redacted>@slow, and is now db://me:<redacted>@fast"):
-        runner.run("resume", sweep.path / "1", "--failed", "env.URL=db://me:swordfish@fast")
-    assert runner.run("resume", sweep.path / "1", "--failed", "env.URL=db://me:renewed@slow").exit_code == 1
+        runner.run("resume", sweep.path / "1", "--failed", "env.MY_URL=db://me:swordfish@fast")
+    assert runner.run("resume", sweep.path / "1", "--failed", "env.MY_URL=db://me:renewed@slow").exit_code == 1
 
     variants = "{one: {env: {A_KEY: one}}, two: {env: {A_KEY: two}}}"
     kernrig.write("b.yaml", f"{{kind: python, call: 'f.py:f', variants: {variants}}}")

@@ -34,6 +34,7 @@ def test_a_trace_without_shapes_is_replayed_with_its_batch_of_sends(kernrig, gpu
     }
 
 
+@pytest.mark.dynamo
 def test_our_own_trace_of_sharded_training_is_replayed_per_step(kernrig, gpus):
     if gpus < 2:
         pytest.skip("needs two GPUs")

@@ -22,6 +22,7 @@ bench:
 """
 
 
+@pytest.mark.dynamo
 def test_each_is_checked_and_has_its_own_figures(kernrig, gpus):
     if gpus < 2:
         pytest.skip("needs two GPUs")

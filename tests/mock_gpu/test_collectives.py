@@ -7,6 +7,7 @@ from runner.collectives import OPS
 pytestmark = pytest.mark.mock_gpu
 
 
+@pytest.mark.dynamo
 def test_every_collective_gives_the_right_answer_and_an_exact_trace(kernrig):
     results = kernrig.quick("suite=collectives", "size=4KiB", "measure.batch=2", "trace=2")
     assert sorted(result["bench"] for result in results) == sorted(OPS) and len(OPS) == 10

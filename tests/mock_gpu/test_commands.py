@@ -12,7 +12,7 @@ pytestmark = pytest.mark.mock_gpu
 
 
 def test_the_smoke_suite_runs_on_the_gpu(kernrig):
-    results = kernrig.quick("bench.matmul.axes.n=1024", "bench.copy.axes.size=16MiB")
+    results = kernrig.quick("bench.matmul.axes.n=1024", "bench.copy.axes.size=16MiB", "bench.saxpy.axes.n=2**20")
     assert {(result["bench"], result["device"], result["status"], result["checked"]) for result in results} == {
         *((bench, "cuda:0", "ok", True) for bench in ("matmul", "copy", "saxpy")),
         ("all_reduce", "cpu", "ok", True),

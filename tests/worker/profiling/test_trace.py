@@ -30,6 +30,7 @@ def test_overlapped_calls_are_counted_exactly_and_drawn_apart(measure):
             ] < after["ts"]
 
 
+@pytest.mark.dynamo
 def test_a_mismatch_fails_the_case(measure, kernrig):
     twice = """
         import torch.distributed as dist

@@ -22,15 +22,22 @@ work: {bytes: 5e7}
 """
 
 
+@pytest.fixture(scope="module")
+def startup(tmp_path_factory):
+    """One folder for all tests, which thereby share a fork server."""
+    folder = tmp_path_factory.mktemp("startup")
+    (folder / "sitecustomize.py").write_text(STARTUP)
+    return folder
+
+
 @pytest.fixture
-def run(kernrig):
+def run(kernrig, startup, monkeypatch):
     log = kernrig.write("log", "")
-    startup = kernrig.write("startup/sitecustomize.py", STARTUP)
-    environment = {"PYTHONPATH": str(startup.parent), "SIMULATION_LOG": str(log), "CUDA_VISIBLE_DEVICES": ""}
+    monkeypatch.setenv("SIMULATION_LOG", str(log))
 
     def run(*arguments):
         log.write_text("")
-        results = kernrig.quick(kernrig.write("simulated.yaml", BENCHMARK), *arguments, env=environment)
+        results = kernrig.quick(kernrig.write("simulated.yaml", BENCHMARK), *arguments, f"env.PYTHONPATH={startup}")
         return results, log.read_text().split()
 
     return run
