@@ -50,6 +50,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _Unpickler(pickle.Unpickler):
+    """An unpickler that also reads the functions of unfinished runs from when this module had another name."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(__name__ if module == "runner.parcels" else module, name)
+
+
 def _modules_by_value(value: Any) -> list[ModuleType]:
     """The module that defines a function, and any of the user's that a worker could not find by its name."""
     function = value.func if isinstance(value, functools.partial) else value
@@ -110,4 +117,4 @@ def unpack(path: Path) -> Any:
         sys.path += [entry for entry in search_path if entry not in sys.path]
         for name, lines in sources.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-        return pickle.load(file)
+        return _Unpickler(file).load()

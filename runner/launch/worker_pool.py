@@ -25,7 +25,7 @@ from runner.launch.soak import Soak
 from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
 from runner.plan.placement import host_numbers
-from runner.plan.sources import files_of, hash_file
+from runner.plan.sources import UNREADABLE, files_of, hash_file
 from runner.protocol import Connect, Done, LoadedCode, Measured, Missing, Pass, Place, Turns
 from runner.results.folder import Samples
 from runner.results.records import Result
@@ -47,7 +47,7 @@ class SourceTracker:
         self._stamps: dict[str, object] = {}  # of files whose contents were right when they last had this
         self._lock = threading.Lock()
         for path, digest in {**writer.info.sources, **self._loaded}.items():
-            if digest != "missing":  # it may exist on the workers' hosts alone
+            if digest != UNREADABLE:  # it may exist on the workers' hosts alone
                 first_seen.setdefault(path, digest)
 
     def _is_edited(self, path: str) -> bool:

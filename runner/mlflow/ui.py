@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError, KernrigError, StorageError
+from runner.framing import decode_output
 from runner.launch.runtime import under_keeper
 from runner.mlflow import mlflow_internals
 from runner.mlflow.address import ARTIFACTS_FOLDER, DATABASE_FILE, Address, quiet_environment, resolve
@@ -189,7 +190,7 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
 
         def failure(what: str) -> ServerError:
             log.seek(0)
-            lines = log.read().decode(errors="replace").splitlines()[-8:]
+            lines = decode_output(log.read()).splitlines()[-8:]
             return ServerError(address.redact("\n".join([f"MLflow's UI {what}. Its last lines:", *lines])))
 
         try:

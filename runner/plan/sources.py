@@ -20,6 +20,7 @@ from runner.config.schema import Config
 from runner.plan.kind import kind_of
 from runner.protocol import KernelSource, Source
 
+UNREADABLE = "missing"  # stored in place of a file's hash
 CACHE_KEPT_S = 30 * 24 * 3600  # how long an unused entry stays under `cache_root`
 _NAMED_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
 _COMPUTED_INCLUDE = re.compile(rb'#[ \t]*include\b[ \t]*[^"< \t\r\n]')
@@ -108,12 +109,12 @@ def cache_root() -> Path:
 
 
 def hash_file(path: str | Path) -> str:
-    """Return the SHA-256 of a file, or "missing" if it cannot be read."""
+    """Return the SHA-256 of a file, or UNREADABLE if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
-        return "missing"
+        return UNREADABLE
 
 
 def _module_files(folder: Path, dotted: str) -> Iterator[Path]:

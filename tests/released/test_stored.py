@@ -1,6 +1,7 @@
 """Outputs folders that releases made, each opened in another place, as after a move."""
 
 import json
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import runner
 from runner import api
 from runner.errors import ConfigError
+from runner.pickling import unpack
 from runner.results.folder import open_runs
 from tests.mlflow.stores import Copy, publish
 
@@ -103,3 +105,11 @@ def test_the_store_keeps_its_runs_and_curves(stored, kernrig, measure):
     assert {each.info.run_id: each.info.run_name for each in store.runs()} == run_names
     (shown,) = [each for each in store.runs() if each.data.tags["kernrig.run"] == run.name]
     assert store.curve(shown, "by size/time_us") == curves[shown.info.run_id]
+
+
+def test_a_function_that_a_release_pickled_for_an_unfinished_run_is_loaded(tmp_path):
+    # What 71929f0 writes for lru_cache(maxsize=7)(math.sqrt), in pickle's text protocol.
+    call = b"crunner.parcels\n_decorated\n(Vfunctools.lru_cache\n(Vmaxsize\nI7\ndcmath\nsqrt\ntR."
+    (tmp_path / "function").write_bytes(pickle.dumps(([], {})) + call)
+    function = unpack(tmp_path / "function")
+    assert (function(9), function.cache_parameters()["maxsize"]) == (3, 7)
