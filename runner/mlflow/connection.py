@@ -17,7 +17,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from runner.errors import StorageError
 from runner.framing import READ_BYTES, FrameBuffer, frame
+from runner.launch.runtime import scratch_folder
 from runner.mlflow.address import Address, quiet_environment
 from runner.mlflow.schema import Reply, StoreSpec
 
@@ -60,7 +62,7 @@ def store_spec(address: Address, timeout_s: float) -> StoreSpec:
     )
 
 
-def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
+def _stop(process: "subprocess.Popen[bytes]", scratch: contextlib.ExitStack, grace_s: float) -> None:
     assert process.stdin and process.stdout
     with contextlib.suppress(OSError):
         process.stdin.close()
@@ -71,6 +73,7 @@ def _stop(process: "subprocess.Popen[bytes]", grace_s: float) -> None:
         process.kill()
         process.wait()
         process.stdout.close()
+        scratch.close()
 
 
 class Connection:
@@ -88,18 +91,24 @@ class Connection:
         self._experiment_id: str | None = None
         self._frames = FrameBuffer()
         self._unread: deque[bytes] = deque()
+        self._scratch = contextlib.ExitStack()
         try:
+            # The client uploads only files, and a child that is killed cannot remove those that it made for that.
+            temporary = {"TMPDIR": str(self._scratch.enter_context(scratch_folder("kernrig-mlflow-")))}
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "runner.mlflow.store"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # MLflow's log lines can hold the URI's password
-                env=_DEFAULT_RETRIES | quiet_environment() | _SINGLE_THREADED,
+                env=_DEFAULT_RETRIES | quiet_environment() | _SINGLE_THREADED | temporary,
                 start_new_session=True,  # Ctrl-C reaches only the supervisor, so that it can finish the series in hand
             )
+        except StorageError as error:
+            raise self._failure(str(error)) from None
         except OSError as error:
+            self._scratch.close()
             raise self._failure(f"cannot start a process: {error.strerror}") from None
-        self._finalizer = weakref.finalize(self, _stop, self._process, 0)
+        self._finalizer = weakref.finalize(self, _stop, self._process, self._scratch, 0)
         self._send(store_spec(address, self._timeout_s))
 
     def experiment_id(self) -> str:
@@ -116,7 +125,7 @@ class Connection:
     def close(self, graceful: bool = False) -> None:
         """End the process. `graceful` leaves it a moment to finish the series in hand, which would stay RUNNING."""
         if self._finalizer.detach():
-            _stop(self._process, _GRACE_S if graceful and self._experiment_id else 0)
+            _stop(self._process, self._scratch, _GRACE_S if graceful and self._experiment_id else 0)
 
     def _failure(self, cause: str) -> TrackingError:
         """The error for a cause in MLflow's words, with advice and without secrets."""

@@ -2,6 +2,7 @@ import base64
 import itertools
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -48,6 +49,29 @@ def test_sync_completes_a_copy_that_a_dying_server_left_half_made(kernrig, serve
     assert copy.statuses() == ["FINISHED"] * 3
     assert [step for step, _ in copy.curve(copy.runs()[1])] == SIZES
     assert len(copy.curve(copy.runs()[2])) == 300
+
+
+@pytest.mark.slow
+def test_a_kill_during_an_upload_leaves_no_temporary_file(kernrig, server):
+    make_run(kernrig.folder / "outputs", all_reduce())
+    scratch = kernrig.folder / "tmp"
+    scratch.mkdir()
+    uploading = []
+
+    def kill_at_upload(path):
+        if "mlflow-artifacts" in path and not uploading:
+            uploading.extend(scratch.rglob("results.jsonl"))
+            process.kill()
+        return bool(uploading)
+
+    with relay(server, dies_at=kill_at_upload) as front:
+        uri = f"mlflow.uri=http://127.0.0.1:{front.server_port}"
+        process = kernrig.start("sync", uri, "mlflow.experiment=killed", env={"TMPDIR": str(scratch)})
+        process.communicate(timeout=120)
+    deadline = time.monotonic() + 30
+    while any(scratch.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert uploading and not any(scratch.iterdir())
 
 
 @pytest.mark.slow
