@@ -205,7 +205,7 @@ def test_a_copy_may_be_killed_before_any_request(make_world):
     assert requests > 20
 
 
-def test_datasets_models_and_child_runs_follow_the_series(make_world):
+def test_datasets_models_and_child_runs_follow_the_series(make_world, kernrig):
     from mlflow.entities import Dataset, DatasetInput, LoggedModelOutput
 
     world = make_world()
@@ -215,7 +215,7 @@ def test_datasets_models_and_child_runs_follow_the_series(make_world):
     client.log_outputs(old, [LoggedModelOutput(model, 0)])
     child = client.create_run(experiment, tags={"mlflow.parentRunId": old}).info.run_id
     world.measure(2)
-    world.sync()
+    kernrig("sync", f"mlflow.experiment={world.settings['experiment']}")  # whose client is imported without pandas
     new = client.get_run(client.get_run(child).data.tags["mlflow.parentRunId"])
     assert world.runs().keys() == {new.info.run_id, child} and new.info.run_id != old
     assert [one.dataset.name for one in new.inputs.dataset_inputs] == ["shapes"]
