@@ -38,17 +38,13 @@ class Publisher:
         self._config_texts: dict[str, str] = {}  # of the latest run, by its id
 
     def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def start(self) -> None:
-        """Open the store, in the background."""
         if self._is_active:
             with self._keeping_failure():
                 self._connect()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
 
     def wait(self) -> None:
         """Wait until the store is open, so that the child uses no more CPU."""
@@ -111,14 +107,8 @@ class Publisher:
             for run in runs:
                 self.complete(run)
             links = self.save_view(runs)
-        self.close()
+        self._close()
         return ui.directions(self.address, links) if links else None
-
-    def close(self, graceful: bool = False) -> None:
-        """End the child process. A later call starts another."""
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close(graceful)
 
     @property
     def _is_active(self) -> bool:
@@ -132,20 +122,26 @@ class Publisher:
         except TooSlow as error:
             assert self._on_delay is not None
             self._is_postponed = True
-            self.close()
+            self._close()
             self._on_delay(f"note: {self.address} gave {error}, so the copy to MLflow is made after the last case")
         except TrackingError as error:
             self.problem = str(error)
-            self.close()
+            self._close()
         except KeyboardInterrupt:
             self.problem = "interrupted"
-            self.close(graceful=True)
+            self._close(graceful=True)
             raise
 
     def _connect(self) -> Connection:
         if self._connection is None:
             self._connection = Connection(self.address, is_measuring=self._on_delay is not None)
         return self._connection
+
+    def _close(self, graceful: bool = False) -> None:
+        """End the child process. A postponed copy starts another."""
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close(graceful)
 
     def _put(self, figures: Figures) -> None:
         """Copy one series. A request for each lets other runs at the store between two, and bounds the memory."""

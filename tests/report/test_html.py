@@ -73,9 +73,9 @@ from runner.mlflow.publisher import Mlflow, Publisher
 from runner.report.formats import open_runs, write_report
 folder = pathlib.Path(sys.argv[1])
 write_report(folder)
-publisher = Publisher(Mlflow(enabled=False), folder.parent)
-publisher.start(), publisher.wait(), publisher.complete(*open_runs(folder))
-print(publisher.finish(open_runs(folder)), {"mlflow", "matplotlib", "pandas", "numpy"} & set(sys.modules))
+with Publisher(Mlflow(enabled=False), folder.parent) as publisher:
+    publisher.wait(), publisher.complete(*open_runs(folder))
+    print(publisher.finish(open_runs(folder)), {"mlflow", "matplotlib", "pandas", "numpy"} & set(sys.modules))
 """
     run = make_run(tmp_path, all_reduce())
     assert subprocess.check_output([sys.executable, "-c", script, run.path], text=True) == "None set()\n"
