@@ -12,7 +12,6 @@ import urllib.request
 
 import pytest
 
-import runner
 from runner.config.schema import Mlflow
 from runner.mlflow.address import quiet_environment
 from runner.mlflow.publisher import Publisher
@@ -38,19 +37,6 @@ def in_process():
     """Publishers call MLflow's client in this process, which saves two seconds of imports for each."""
     with _store_in_process():
         yield
-
-
-@pytest.fixture
-def sync(in_process, kernrig, monkeypatch, capsys):
-    """`kernrig sync` in this process. It gives what was printed."""
-    monkeypatch.chdir(kernrig.folder)
-
-    def run(*arguments, code=0):
-        capsys.readouterr()
-        assert runner.run("sync", *arguments).exit_code == code
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ def test_a_store_whose_creation_was_cut_short_is_created_anew(tmp_path):
     assert not list(tmp_path.glob(".draft*"))
 
 
-def test_rows_that_a_release_wrote_itself_keep_the_users_work(kernrig, sync):
+def test_rows_that_a_release_wrote_itself_keep_the_users_work(kernrig):
     subprocess.run(["tar", "-xzf", RELEASED], cwd=kernrig.folder, check=True)
     outputs = kernrig.folder / "outputs"
     copy = Copy(outputs)
@@ -101,10 +101,10 @@ def test_rows_that_a_release_wrote_itself_keep_the_users_work(kernrig, sync):
     for name, value in users.items():
         copy.client.set_tag(edited.info.run_id, name, value)
     copy.client.delete_run(deleted.info.run_id)
-    assert "0 series copied, 1 left deleted" in sync().out
+    assert "0 series copied, 1 left deleted" in kernrig("sync").stdout
 
     copy.client.set_tag(edited.info.run_id, "kernrig.digest", "of other results")
-    assert "1 series copied, 1 left deleted" in sync().out
+    assert "1 series copied, 1 left deleted" in kernrig("sync").stdout
     replaced, *rest = copy.runs()
     assert replaced.info.run_id != edited.info.run_id and replaced.data.tags.items() >= users.items()
     assert copy.curve(replaced) == copy.curve(edited) != []

@@ -79,28 +79,29 @@ def test_a_resumed_series_replaces_its_killed_copy(outputs, in_process):
     assert copy.runs()[1].info.run_id == untouched
 
 
-def test_sync_rebuilds_a_store_and_mends_a_move_whatever_the_path(kernrig, sync):
+def test_sync_rebuilds_a_store_and_mends_a_move_whatever_the_path(kernrig, request):
     first, moved = kernrig.folder / "é ?%20#", kernrig.folder / "moved"
     run = make_run(first, all_reduce() + all_reduce(4))
     assert "2 series copied" in kernrig("sync", run.path).stdout
     assert sorted(path.name for path in kernrig.folder.iterdir()) == [first.name]
     first.rename(moved)
-    assert "0 series copied" in sync("output_dir=moved").out
+    request.getfixturevalue("in_process")
+    assert "0 series copied" in kernrig("sync", "output_dir=moved").stdout
     copy = Copy(moved)
     assert [copy.artifacts(logged) for logged in copy.runs()] == [["config.yaml", "plot.svg", "results.jsonl"]] * 2
 
     shutil.rmtree(moved / "mlartifacts")
-    assert "2 series copied" in sync("output_dir=moved").out
+    assert "2 series copied" in kernrig("sync", "output_dir=moved").stdout
     assert [len(copy.artifacts(logged)) for logged in copy.runs()] == [3, 3]
     assert not first.exists()
 
 
-def test_sync_passes_over_a_damaged_run_and_spares_one_that_is_going(sync, outputs):
+def test_sync_passes_over_a_damaged_run_and_spares_one_that_is_going(kernrig, outputs, in_process):
     damaged = make_run(outputs, all_reduce())
     (damaged.path / "results.jsonl").write_text("{\n\n")
     going = make_run(outputs, all_reduce() + all_reduce(4)[:1], status="running")
     with hold(going.path):
-        stderr = sync(code=3).err
+        stderr = kernrig("sync", code=3).stderr
     assert "results.jsonl:1 is damaged" in stderr
     assert "still going" in stderr
     assert Copy(outputs).statuses() == ["FINISHED"]

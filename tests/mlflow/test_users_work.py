@@ -205,6 +205,7 @@ def test_a_copy_may_be_killed_before_any_request(make_world):
     assert requests > 20
 
 
+@pytest.mark.cold
 def test_datasets_models_and_child_runs_follow_the_series(make_world, kernrig):
     from mlflow.entities import Dataset, DatasetInput, LoggedModelOutput
 
@@ -322,9 +323,9 @@ def test_two_lines_keep_one_colour_if_the_user_gave_it_to_both(outputs):
     assert [one.data.tags[COLOUR] == first.data.tags[COLOUR] for one in copy.runs()] == [False, True, True]
 
 
-def test_sync_counts_the_series_that_stay_deleted(sync, outputs):
+def test_sync_counts_the_series_that_stay_deleted(kernrig, outputs):
     publish([make_run(outputs, [result("a"), result("b")])], outputs)
     copy = Copy(outputs)
     copy.client.delete_run(copy.runs()[0].info.run_id)
-    assert "0 series copied, 1 left deleted" in sync().out
+    assert "0 series copied, 1 left deleted" in kernrig("sync").stdout
     assert [run.data.params["bench"] for run in copy.runs()] == ["b"]
