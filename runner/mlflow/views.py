@@ -106,7 +106,7 @@ class View:
         return search
 
     def _run_words(self) -> list[list[str]]:
-        """For each series, the words that tell its run from the others.
+        """Map each series to the words that tell its run from the others.
 
         The jobs of one sweep need none: they are told apart by what was swept, which their names have anyway.
         """
@@ -221,7 +221,7 @@ def _differing_fields(series: list[tuple[str, dict[_Field, str]]]) -> list[_Fiel
 
 
 def _differences(shown: list[Figures]) -> list[dict[_Field, str | None]]:
-    """For each series, its values of the fields in which its benchmark differs from run to run."""
+    """Map each series to its values of the fields in which its benchmark differs from run to run."""
     if len({figures.run.id for figures in shown}) < 2:
         return [{} for _ in shown]
     all_fields = [_fields(figures) for figures in shown]

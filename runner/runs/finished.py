@@ -88,7 +88,7 @@ class Listener:
         """There is something that the user should read, in one line."""
 
     def built(self, count: int, total: int, entry: str | None) -> None:
-        """`count` of `total` sources have been compiled, `entry` last."""
+        """Another source has been compiled: `entry`, which makes `count` of `total`."""
 
     def expect(self, count: int) -> None:
         """This many more results are to come."""

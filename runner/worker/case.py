@@ -81,7 +81,7 @@ def _prepare_process(task: Task, context: Context[Any]) -> None:
 
 @contextlib.contextmanager
 def _skip_if_unfit(benchmark: Benchmark) -> Iterator[None]:
-    """With `on_invalid: skip`, turn the error of a case that does not compile or does not fit its device into Skip."""
+    """Skip a case that does not compile or does not fit its device, if the benchmark has `on_invalid: skip`."""
     try:
         yield
     except Exception as error:

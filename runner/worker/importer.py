@@ -96,7 +96,7 @@ def _is_git_ignored(path: str) -> bool:
 
 
 def _checked_out(tree: Tree | None, paths: Iterable[str]) -> list[str]:
-    """These paths, with those of the working tree mapped into the checkout."""
+    """Map the paths that lie in the working tree into the checkout, and keep the others."""
     return [(tree and tree.in_checkout(path)) or path for path in paths]
 
 

@@ -29,12 +29,19 @@ class Workload:
     takes_part = True  # false on a rank outside the subgroup
     default_batch: int | None = None  # calls in a sample, unless `measure.batch` says; None lets the sampler choose
     events_per_call: int | None = None  # collective events that a trace must show; None if that is not known
-    checks_itself = False  # `check` is overridden, for a workload without inputs
-    has_setup = False  # `set_up_again` is overridden, since the call may hold on to the values that it was made from
     takes_any_dtype = False  # `bind` is overridden, and takes tensors of other dtypes than the case's
+    checks_itself = False
+    has_setup = False  # the call may hold on to the values that it was made from
+
+    def __init_subclass__(cls) -> None:
+        """Derive two flags from the methods that a subclass overrides, so that neither can be forgotten."""
+        cls.checks_itself = cls.check is not Workload.check
+        cls.has_setup = cls.set_up_again is not Workload.set_up_again
 
     def __init__(self, timed: Timed, inputs: Inputs | None = None, work: Metrics | None = None) -> None:
-        """With `inputs`, kernrig makes the benchmark's `check`, and `work` defaults to the benchmark's `work` key."""
+        """Take the call that is timed. With `inputs`, kernrig checks it, and `work` defaults to the benchmark's."""
+        if self.checks_itself and inputs:
+            raise TypeError("a workload with `inputs` is checked by kernrig, so its own `check` would never be called")
         self.timed = timed
         self.inputs = inputs
         if work is None:
@@ -47,8 +54,8 @@ class Workload:
     # The check calls these.
 
     def check(self) -> str | None:
-        """Call the code, and say what is wrong with its answer, if anything is. Only used with `checks_itself`."""
-        raise NotImplementedError("a workload that checks itself must say how")
+        """Call the code, and say what is wrong with its answer, if anything is. For a workload without inputs."""
+        raise NotImplementedError
 
     def restore(self) -> None:
         """Put back what calls change beside the tensors. This comes before each checked call."""

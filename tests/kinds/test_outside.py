@@ -107,8 +107,6 @@ SUBCLASS = """
 from runner.plugin import CaseWarning, Timed, Workload
 
 class build(Workload):
-    checks_itself = True
-
     def __init__(self, context):
         super().__init__(Timed(lambda: None), work={"items": 10})
         self.n = context.names["n"]
@@ -133,6 +131,12 @@ def test_a_subclass_of_workload_checks_itself_and_adds_to_the_result(kernrig):
     assert (right["metrics"]["stages"], right["method"]["order"]) == (3, "optimal")
     assert "it has found no path" in right["warnings"]
     assert wrong["status"] == "wrong" and "off by one" in wrong["reason"]
+
+
+def test_a_check_that_would_never_be_called_is_refused(kernrig):
+    worker = FILES[WORKER] + "\nclass Workload(Workload):\n    def check(self): return 'wrong'\n"
+    (result,) = kernrig.quick("product.yaml", "n=16", env=as_package(kernrig, {**FILES, WORKER: worker}), code=1)
+    assert "its own `check` would never be called" in result["reason"]
 
 
 def test_the_page_uses_nothing_of_kernrig_but_the_plugin_module():

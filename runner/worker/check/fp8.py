@@ -123,7 +123,7 @@ class Fp8Sums:
     """Whether a case has the tolerance of an FP8 accumulator, and whether it still owes the proof."""
 
     def __init__(self, trials: Trials, method: Method) -> None:
-        """`method` gets `fp8_sums` for as long as the case has that tolerance."""
+        """Take the case's `method`, which gets `fp8_sums` for as long as the case has that tolerance."""
         self.owes_proof = False
         self._trials = trials
         self._inputs = trials.inputs

@@ -84,7 +84,7 @@ class Interleaver:
         return time.perf_counter() - self._waited_s
 
     def line_up(self) -> None:
-        """If this turn is used up, let the other side have one."""
+        """Let the other side have a turn, if this one is used up."""
         if self._other_is_done or time.perf_counter() - self._began_s < _TURN_S:
             return
         self._turns_taken += 1
