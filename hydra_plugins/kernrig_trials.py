@@ -7,7 +7,7 @@ from hydra.plugins.launcher import Launcher
 
 
 class TrialLauncher(Launcher):
-    """Hands each batch of trials whole to the task function, which gives what the sweeper reads of each."""
+    """A launcher that hands each batch of trials whole to the task function, which gives the sweeper their results."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self._measure = task_function

@@ -53,6 +53,7 @@ def _world_size(value: Scalar) -> Scalar:
 
 
 def read_value(axis: str, written: Any, keys: AxisKeys) -> Value:
+    """Read one value of an axis, in its one spelling if the axis is a dtype, `world_size` or a kind's own."""
     value = written if isinstance(written, Value) else parse_value(written)
     reader = keys[axis].read if axis in keys else None
     if is_dtype_axis(axis):
@@ -64,18 +65,20 @@ def read_value(axis: str, written: Any, keys: AxisKeys) -> Value:
     if isinstance(value.value, tuple):
         raise BadValue(f"a value of {axis} cannot be a list, as {value.label} is")
     read = reader(value.value)
-    return Value(read, word(read) if isinstance(read, bool) else str(read) if isinstance(read, str) else value.label)
+    if isinstance(read, bool):
+        return Value(read, word(read))
+    return Value(read, str(read) if isinstance(read, str) else value.label)
 
 
 def read_point(name: str, written: Any, keys: AxisKeys) -> Value:
-    """A value in a row of `points`, which may also give its case a seed."""
+    """Read a value in a row of `points`, which may also give its case a seed."""
     if name == "seed":
         parse_count(written)
     return read_value(name, written, keys)
 
 
 def identity(value: Value) -> tuple[bool, AxisValue]:
-    """The same for 1K and 1024, but not for 1 and true."""
+    """What tells values apart. It is the same for 1K and 1024, but not for 1 and true."""
     return isinstance(value.value, bool), value.value
 
 
@@ -84,6 +87,7 @@ def row_identity(row: Mapping[str, Any], keys: AxisKeys) -> frozenset[object]:
 
 
 def follows_world_size(spec: Any) -> bool:
+    """Whether an axis has a range whose ends or step use `world_size`."""
     return any(isinstance(part, str) and ".." in part and _WORLD_SIZE.search(part) for part in as_list(spec))
 
 
@@ -138,6 +142,7 @@ def count_values(axis: str, spec: Any, device_type: str, keys: AxisKeys) -> int:
 
 
 def axis_values(axis: str, spec: Any, device_type: str, keys: AxisKeys, world_size: int | None = None) -> list[Value]:
+    """The distinct values of an axis, with its ranges expanded."""
     distinct: dict[tuple[bool, AxisValue], Value] = {}
     for part in _parts(spec, device_type, world_size):
         for written in parse_range(part) if is_range(part) else [part]:

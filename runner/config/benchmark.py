@@ -1,8 +1,6 @@
-"""The keys that every kind has. Once resolved, each benchmark and variant is whole, with its own settings.
+"""The keys that every kind of benchmark has, and those of a kind that calls code on tensors.
 
-The keys of a kind that calls code on tensors.
-
-Which specs speak for a benchmark as it is written, before its variants have been made whole.
+Once resolved, each benchmark and variant is whole, with its own settings.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -92,14 +90,14 @@ Requirements = Annotated[
 
 
 class Pairing(NamedTuple):
-    """A benchmark has a case for each pair of these."""
+    """The hosts or ranks for each pair of which a benchmark has a case."""
 
     units: str  # hosts or ranks
     rounds: int | None  # after so many, only the doubtful are measured again
 
 
 def parse_benchmark(data: Any) -> "Benchmark":
-    """A whole benchmark, as the spec of its kind."""
+    """Validate a whole benchmark as the spec of its kind."""
     if isinstance(data, Benchmark):
         return data
     if not isinstance(data, dict) or "kind" not in data:
@@ -112,7 +110,7 @@ OfItsKind = (BeforeValidator(parse_benchmark), SerializeAsAny())  # type: ignore
 
 
 class Benchmark(Settings):
-    """A kind's spec adds its own keys, and overrides the class variables and methods."""
+    """The keys of every benchmark. A kind's spec adds its own, and overrides the class variables and methods."""
 
     axis_keys: ClassVar[AxisKeys] = {}  # in the order in which they stand in a case's name
     alternatives: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # setting the one key takes the others away
@@ -176,6 +174,7 @@ class Benchmark(Settings):
 
     @classmethod
     def keys_among(cls, requested: Collection[str]) -> AxisKeys:
+        """The keys that make an axis, where those in `requested` were asked for."""
         return {name: key for name, key in cls.axis_keys.items() if not key.on_request or name in requested}
 
     @property
@@ -190,17 +189,18 @@ class Benchmark(Settings):
 
     @property
     def companion_name(self) -> str | None:
-        """Another benchmark of the config that runs in this one's cases. Its keys go under `companion_keys`."""
+        """The name of another benchmark that runs in this one's cases. Its keys go under `companion_keys`."""
         return None
 
     @property
     def companion(self) -> "Benchmark | None":
+        """The benchmark that `companion_name` names."""
         return None
 
     @property
     def embedded(self) -> list["Benchmark"]:
         """The benchmarks whose code it runs beside its own."""
-        return [each for each in (self.against, self.companion) if each]
+        return [benchmark for benchmark in (self.against, self.companion) if benchmark]
 
     @property
     def pairing(self) -> "Pairing | None":
@@ -208,11 +208,14 @@ class Benchmark(Settings):
 
     @classmethod
     def axis_defaults(cls, written: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that depend on its other keys."""
+        """The defaults of axes that depend on the benchmark's other keys."""
         return {}
 
     def is_checked(self, names: Mapping[str, Any]) -> bool:
-        """The variant that the others are held against is not held against itself."""
+        """Whether a case's answer is checked.
+
+        The variant that the others are held against is not held against itself.
+        """
         check = self.check
         return bool(check and check.enabled and (check.variant is None or check.variant != names.get("variant")))
 
@@ -238,7 +241,7 @@ class Benchmark(Settings):
         return True
 
     def unshown_values(self) -> dict[str, object]:
-        """A case's name leaves out an axis that has this value."""
+        """For some axes, the value at which a case's name leaves the axis out."""
         return {}
 
     def declarations(self) -> Iterator[tuple[KeyPath, str]]:
@@ -263,6 +266,7 @@ class Benchmark(Settings):
         yield from ()
 
     def lacks_one_of(self, *keys: str) -> Problems:
+        """A problem unless exactly one of these keys is set."""
         if sum(getattr(self, key) is not None for key in keys) != 1:
             wanted = " or ".join(f"`{key}`" for key in keys)
             yield (), f"a {self.kind} benchmark needs {f'either {wanted}' if len(keys) > 1 else wanted}"
@@ -322,8 +326,9 @@ class Tensor(Model):
         if self.value is not None or self.file:
             fills["high"] = fills["low"]
         for key, wanted in fills.items():
-            is_ranged = self.low is not None or self.high is not None
-            fits = self.fill in wanted if given else "normal" not in wanted or not is_ranged
+            has_bound = self.low is not None or self.high is not None
+            fits_default = "normal" not in wanted or not has_bound  # a bound rules out the default of normal
+            fits = self.fill in wanted if given else fits_default
             if getattr(self, key) is not None and not fits:
                 yield (key,), f"`{key}` is for fill: {' or '.join(wanted)}"
 
@@ -389,12 +394,13 @@ class TensorBenchmark(Benchmark):
         for index, (name, tensor) in enumerate(self.tensors.items()):
             earlier = everything[: len(scalars) + index]
             for key in ("shape", "dtype", "low", "high", "mean", "std", "value"):
-                by_rank = ["rank"] * (key == "shape" and "world_size" in self.axis_names)
+                by_rank = ["rank"] if key == "shape" and "world_size" in self.axis_names else []
                 yield ("tensors", name, key), getattr(tensor, key), [*earlier, *by_rank]
             if isinstance(tensor.layout, list):
                 yield ("tensors", name, "layout"), tensor.layout, earlier
 
     def why_no_reset(self, name: str) -> str | None:
+        """Why `reset` cannot take a name, or None if it can."""
         if name in self.tensors or name in self.open_names():
             return None
         return f"'{name}' is not a tensor. {suggest(name, self.tensors)}"
@@ -424,7 +430,7 @@ class TensorBenchmark(Benchmark):
 
 
 def spec_of(kind: object) -> type[Benchmark]:
-    """A kind that is missing or unknown has only the keys of every benchmark."""
+    """The class with a kind's keys. A kind that is missing or unknown has only the keys of every benchmark."""
     with suppress(BadValue):
         spec: type[Benchmark] = load_kind(kind).spec if kind is not None else Benchmark
         return spec
@@ -432,7 +438,10 @@ def spec_of(kind: object) -> type[Benchmark]:
 
 
 def specs_for(bench: Any) -> list[type[Benchmark]]:
-    """That of its own kind, and then those of its variants, which may use any of its keys."""
+    """The specs that speak for a benchmark as it is written.
+
+    These are its kind's, and then its variants', which may use any of its keys.
+    """
     variants = bench.get("variants") if isinstance(bench, dict) else None
     layers = [bench, *(variants.values() if isinstance(variants, dict) else ())]
     return list(dict.fromkeys(spec_of(layer.get("kind")) for layer in layers if isinstance(layer, dict)))

@@ -22,8 +22,18 @@ from runner.metrics import FAMILIES, METRICS, RESULT_COLUMNS
 from runner.units import Value
 
 
+def _nodes_of(expressions: Any) -> Iterator[ast.AST]:
+    """Every node in the syntax trees of an expression, or of a list of them."""
+    for expression in as_list(expressions):
+        if isinstance(expression, str):
+            yield from ast.walk(parse(expression))
+
+
 def _is_condition(node: ast.expr, own_names: Collection[str]) -> bool:
-    """One of the benchmark's own names may be a boolean, which shows only when it is evaluated."""
+    """Whether an expression can be true or false.
+
+    One of the benchmark's own names may be a boolean, which shows only when it is evaluated.
+    """
     match node:
         case ast.Compare():
             return True
@@ -45,13 +55,16 @@ def _is_condition(node: ast.expr, own_names: Collection[str]) -> bool:
 
 def _compared_texts(expression: Any) -> Iterator[tuple[str, str]]:
     """Each name that is tested for being some text, with that text."""
-    trees = (parse(part) for part in as_list(expression) if isinstance(part, str))
-    for node in (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+    for node in _nodes_of(expression):
+        if not isinstance(node, ast.Compare):
+            continue
         for left, operator, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
             if isinstance(operator, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):
                 pairs = [(left, item) for item in right.elts]
+            elif isinstance(operator, ast.Eq | ast.NotEq):
+                pairs = [(left, right), (right, left)]
             else:
-                pairs = [(left, right), (right, left)] if isinstance(operator, ast.Eq | ast.NotEq) else []
+                continue
             for name, text in pairs:
                 if isinstance(name, ast.Name) and isinstance(text, ast.Constant) and isinstance(text.value, str):
                     yield name.id, text.value
@@ -69,7 +82,7 @@ def _loosely(text: str) -> str:
 
 
 def _why_never(benchmark: Benchmark, words: Mapping[str, Collection[str]], name: str, text: str) -> str | None:
-    """None if the name could be this text in some run. An override may give an axis any value."""
+    """Why a name can never be this text, or None if it could be in some run. An override may give an axis any value."""
     if name in words:
         return None if text in words[name] else suggest(text, words[name])
     values = _values_of(benchmark, name)
@@ -91,14 +104,14 @@ def _unknown_names(benchmark: Benchmark, expressions: list[Any], own_names: Coll
     for name in sorted(names_in(expressions) - {*known, *FAMILIES, *CONSTANTS}):
         yield f"'{name}' is no metric and no name of the case. {suggest(name, known, EVERY_METRIC)}"
     counters = [*COUNTERS, *benchmark.counters]
-    for node in (node for part in expressions if isinstance(part, str) for node in ast.walk(parse(part))):
+    for node in _nodes_of(expressions):
         match node:
             case ast.Attribute(ast.Name("counters"), name) if name not in counters and "counters" not in own_names:
                 yield f"there is no counter '{name}'. {suggest(name, counters)}"
 
 
 def metric_problems(benchmark: Benchmark, variants: Collection[str]) -> Iterator[tuple[KeyPath, str]]:
-    """Each of the user's own metrics may use those above it."""
+    """The problems with the user's own metrics, each of which may use those above it."""
     known = {name for _, name in benchmark.declarations()}
     for name, expression in benchmark.metrics.items():
         if not name.isidentifier():
@@ -109,28 +122,29 @@ def metric_problems(benchmark: Benchmark, variants: Collection[str]) -> Iterator
         known.add(name)
     if len(variants) < 2 and "speedup" not in known:
         uses: dict[KeyPath, Any] = {("metrics", name): expression for name, expression in benchmark.metrics.items()}
-        uses |= {("require", index): [each.that, each.where] for index, each in enumerate(benchmark.require)}
+        uses |= {("require", index): [rule.that, rule.where] for index, rule in enumerate(benchmark.require)}
         for key, expression in uses.items():
             if "speedup" in names_in(expression):
                 yield key, "speedup is over the first variant, so the benchmark needs at least two `variants`"
 
 
 def requirement_problems(benchmark: Benchmark, variants: Collection[str]) -> Iterator[tuple[KeyPath, str]]:
-    """`variants` has all that the benchmark defines, selected or not."""
+    """The problems with `require`. `variants` has all that the benchmark defines, selected or not."""
     own_names = {*benchmark.axis_names, *benchmark.let, *benchmark.metrics}
     words: dict[str, Collection[str]] = {"device_type": DEVICE_TYPES, **({"variant": variants} if variants else {})}
     words |= {name: key.words for name, key in benchmark.active_keys.items() if key.words}
     for index, requirement in enumerate(benchmark.require):
         conditions = as_list(requirement.that)
         if not conditions or not all(
-            isinstance(each, str | bool) and _is_condition(parse(str(each)), own_names) for each in conditions
+            isinstance(condition, str | bool) and _is_condition(parse(str(condition)), own_names)
+            for condition in conditions
         ):
             problem = "is no condition, so it could never fail. Write a comparison such as time_us < 100"
             yield ("require", index), f"{shorten(requirement.that)} {problem}"
-        for tree in (parse(part) for part in as_list(requirement.where) if isinstance(part, str)):
-            operands = (part for node in ast.walk(tree) if isinstance(node, ast.BoolOp) for part in node.values)
-            for constant in (part for part in operands if isinstance(part, ast.Constant)):
-                yield ("require", index), f"{constant.value!r} alone is no condition. Write name in ['a', 'b']"
+        for node in _nodes_of(requirement.where):
+            for operand in node.values if isinstance(node, ast.BoolOp) else ():
+                if isinstance(operand, ast.Constant):
+                    yield ("require", index), f"{operand.value!r} alone is no condition. Write name in ['a', 'b']"
         expressions = [*as_list(requirement.where), *conditions]
         unknown = _unknown_names(benchmark, expressions, {*own_names, *PLACE_NAMES})
         yield from ((("require", index), problem) for problem in unknown)
@@ -140,8 +154,13 @@ def requirement_problems(benchmark: Benchmark, variants: Collection[str]) -> Ite
 
 
 def needing_no_baseline(benchmark: Benchmark) -> list[Requirement]:
-    """Its requirements, without those that use the speed-up, also by way of the user's own metrics."""
+    """A benchmark's requirements, without those that use the speed-up, also by way of the user's own metrics."""
     relative = {"speedup"} - {name for _, name in benchmark.declarations()}
     for name, expression in benchmark.metrics.items():
-        relative |= {name} if relative & names_in(expression) else set()
-    return [each for each in benchmark.require if not relative & names_in([each.that, each.where])]
+        if relative & names_in(expression):
+            relative.add(name)
+    return [
+        requirement
+        for requirement in benchmark.require
+        if not relative & names_in([requirement.that, requirement.where])
+    ]

@@ -1,7 +1,4 @@
-"""Field types of the schema. Each reads what people write, and dumps in a form that reads back the same.
-
-What the values of an axis are.
-"""
+"""The field types of the schema. Each reads what people write, and dumps in a form that reads back the same."""
 
 import enum
 import re
@@ -38,7 +35,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 class PathTo(enum.Enum):
-    """Marks a type whose values hold a path, which is relative to the file that it stands in."""
+    """The mark of a type whose values hold a path, which is relative to the file that it stands in."""
 
     FILE = enum.auto()
     FOLDER = enum.auto()
@@ -51,17 +48,19 @@ def _json(*types: str) -> WithJsonSchema:
 
 
 def word(value: object) -> str:
+    """A value as lower-case text, for comparing with fixed words."""
     return str(value).strip().lower()
 
 
 def pick(value: object, options: tuple[str, ...]) -> str:
+    """The option that a value names, in any letter case."""
     if word(value) not in options:
         raise BadValue(f"{shorten(value)} is not a valid value. {suggest(value, options)}")
     return word(value)
 
 
 def choice(*options: str) -> PlainValidator:
-    """One of a few words, in any letter case."""
+    """A validator that takes one of a few words, in any letter case."""
     return PlainValidator(lambda value: pick(value, options), json_schema_input_type=Literal[options])
 
 
@@ -88,11 +87,12 @@ def parse_text(value: object) -> str:
 
 
 def as_list(value: object) -> list[Any]:
+    """A value as a list. None is the empty list, and anything else that is no list is a list of one."""
     return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def shorthand(key: str, written: Any) -> BeforeValidator:
-    """A bare value may stand for a mapping that holds it under `key`."""
+    """A validator that lets a bare value stand for a mapping that holds it under `key`."""
     return BeforeValidator(
         lambda value: {key: value} if isinstance(value, str | bool) else value, json_schema_input_type=written
     )
@@ -119,7 +119,7 @@ def _warmup(value: object) -> int | float:
 
 
 def _tolerance(value: object) -> float | str:
-    """A number, or else an expression."""
+    """Read a tolerance: a number, or else an expression."""
     try:
         number = parse_fraction(value) if word(value).endswith("%") else parse_number(value)
     except BadValue:
@@ -167,7 +167,9 @@ def _counters(value: object) -> tuple[str, ...]:
 
 
 def _trace(value: object) -> int:
-    return DEFAULT_TRACE_CALLS * _FLAGS[word(value)] if word(value) in _FLAGS else parse_count(value)
+    if word(value) in _FLAGS:
+        return DEFAULT_TRACE_CALLS if _FLAGS[word(value)] else 0
+    return parse_count(value)
 
 
 def _fill(value: object) -> str | int | float:

@@ -67,11 +67,12 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
 
 @cache
 def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    """A model's keys as a file has them, each with its type."""
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
 def dotted_keys(model: type[BaseModel]) -> list[str]:
-    """Its keys and those under them, leaving out the keys of the benchmarks or variants that it holds."""
+    """A model's keys and those under them, leaving out the keys of the benchmarks or variants that it holds."""
     keys = []
     for name, annotation in keys_of(model).items():
         keys.append(name)
@@ -86,17 +87,20 @@ def _last(key: str) -> str:
 
 
 def _called(name: str, keys: Collection[str]) -> list[str]:
-    """The keys for which this is another word."""
+    """The keys for which a name is another tool's word."""
     word = name.lower().replace("-", "_").removeprefix("num_").removeprefix("n_")
     return [key for key, words in _OTHER_WORDS.items() if word in words.split() and key in keys]
 
 
 def _meant(name: str, beside: Collection[str], elsewhere: Collection[str]) -> list[str]:
-    """Among dotted keys. Those beside it are likelier, unless one elsewhere has exactly this name."""
+    """The dotted keys that a name may have been meant for.
+
+    Those beside it are likelier, unless one elsewhere has exactly this name.
+    """
 
     def spelt_like(keys: Collection[str], in_part: bool) -> list[str]:
         by_name = {key if "." in name else _last(key): key for key in reversed(list(keys))}
-        return [by_name[each] for each in likely(name, by_name, in_part)]
+        return [by_name[match] for match in likely(name, by_name, in_part)]
 
     elsewhere = [key for key in elsewhere if "." in name or key not in _VAGUE]
     exact = [key for key in elsewhere if name in (key, _last(key))]
@@ -114,7 +118,7 @@ def _place(key: KeyPath, keys: Collection[str]) -> str:
     """The dotted name of the mapping that holds the key."""
     place = ""
     for part in key[:-1]:
-        if any(each.startswith(f"{place}.NAME.") for each in keys):
+        if any(dotted.startswith(f"{place}.NAME.") for dotted in keys):
             place += ".NAME"
         elif isinstance(part, str):
             place = f"{place}.{part}".removeprefix(".")
@@ -129,13 +133,16 @@ def _where_it_goes(key: str, place: str) -> str:
 
 
 def key_hint(key: KeyPath, models: Iterable[type[BaseModel]]) -> str:
-    """For the last part of `key`, which starts at the root or at a benchmark of these specs."""
-    own = list(dict.fromkeys(each for model in models for each in dotted_keys(model)))
+    """Advice on an unknown key.
+
+    It is the last part of `key`, which starts at the root or at a benchmark of these specs.
+    """
+    own = list(dict.fromkeys(dotted for model in models for dotted in dotted_keys(model)))
     name, place = str(key[-1]), _place(key, own)
-    beside = [each for each in own if each.rpartition(".")[0] == place]
-    of_the_run = [each for each in dotted_keys(Config) if each not in own]
+    beside = [dotted for dotted in own if dotted.rpartition(".")[0] == place]
+    of_the_run = [dotted for dotted in dotted_keys(Config) if dotted not in own]
     axes = [] if place else [axis for axis in _USUAL_AXES if axis not in own]
-    meant = _meant(name, beside, [each for each in (*axes, *own, *of_the_run) if each not in beside])
+    meant = _meant(name, beside, [dotted for dotted in (*axes, *own, *of_the_run) if dotted not in beside])
     if not meant:
         return f"Choose from: {listed(map(_last, beside))}." if place and beside else _EVERY_KEY
     if meant[0] in beside:
@@ -149,9 +156,11 @@ def key_hint(key: KeyPath, models: Iterable[type[BaseModel]]) -> str:
 
 
 def axis_hint(name: str, axes: Collection[str], specs: Iterable[type[Benchmark]]) -> str:
-    """For NAME=VALUE, which is taken for an axis whenever NAME is no key of the root."""
+    """Advice on an unknown axis. NAME=VALUE is taken for an axis whenever NAME is no key of the root."""
     keys = [*dotted_keys(Config), "suite"]
     is_benchmarks = name not in ("variants", *_USUAL_AXES) and any(name in keys_of(spec) for spec in specs)
-    if meant := [f"bench.NAME.{name}"] if is_benchmarks and not likely(name, axes) else _meant(name, axes, keys):
+    if is_benchmarks and not likely(name, axes):
+        return did_you_mean([f"bench.NAME.{name}"])
+    if meant := _meant(name, axes, keys):
         return did_you_mean(meant)
     return f"The axes are: {listed(axes)}." if axes else "They have no axes."

@@ -12,9 +12,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.config.hydra_internals import Callbacks, resolving
+from runner.config.loader import Document
 from runner.config.origins import Origin, Origins
 from runner.errors import ConfigError
 
+# What to use in place of the keys with which Hydra names folders.
 INSTEAD = {
     "hydra.searchpath": "--config-dir",
     "hydra.run.dir": "output_dir=",
@@ -35,7 +37,7 @@ def for_job(config: DictConfig, number: int) -> DictConfig:
 
 
 def variables_of(config: DictConfig) -> Any:
-    """hydra.job.env_set, with its interpolations still to be resolved."""
+    """The variables under hydra.job.env_set, with their interpolations still to be resolved."""
     return OmegaConf.to_container(config.hydra.job.env_set)
 
 
@@ -57,17 +59,27 @@ def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, node
 
 
+def _chosen_groups(document: Document) -> Iterator[tuple[str, Any]]:
+    """Each of Hydra's own groups that a file's `defaults` list names, with the option."""
+    for entry in document.data.get("defaults") or ():
+        for name, option in entry.items() if isinstance(entry, dict) else ():
+            group = name.removeprefix("override ").lstrip("/")
+            if group.startswith("hydra/"):
+                yield group, option
+
+
 def unused_keys(origins: Origins, arguments: Mapping[str, str], multirun: bool) -> list[str]:
-    """`arguments` has the name and the text of each of Hydra's overrides."""
+    """A notice for each of Hydra's keys that is set to no effect.
+
+    `arguments` has the name and the text of each of Hydra's overrides.
+    """
     given = {name.replace("/", "."): (f"argument {name}={text}", text) for name, text in arguments.items()}
     for package, document in origins.files:
         for name, value in _leaves(document.data.get("hydra", {}) if not package else {}, "hydra"):
             origin = Origin(file=document).at(*name.split("."))
             given.setdefault(name, (origin.explain(""), value))
-        for entry in (each for each in document.data.get("defaults") or () if isinstance(each, dict)):
-            for group, option in entry.items():
-                if (name := group.removeprefix("override ").lstrip("/")).startswith("hydra/"):
-                    given.setdefault(name.replace("/", "."), (f"{document.path.name}: {name}", option))
+        for group, option in _chosen_groups(document):
+            given.setdefault(group.replace("/", "."), (f"{document.path.name}: {group}", option))
     notices = []
     for name, (place, value) in given.items():
         if name.startswith(_ALWAYS_USED) or _AS_IT_IS.get(name) == str(value).lower():
@@ -102,11 +114,12 @@ class Hooks:
 
     @contextlib.contextmanager
     def around_run(self, data: dict[str, Any]) -> Iterator[None]:
-        """`data` is the first job's config."""
+        """Call back before and after a run or a sweep. `data` is the first job's config."""
         callbacks, whole = self._callbacks, self._whole(data, 0, None)
-        start, end = (callbacks.on_run_start, callbacks.on_run_end)
         if self._multirun:
-            start, end = (callbacks.on_multirun_start, callbacks.on_multirun_end)
+            start, end = callbacks.on_multirun_start, callbacks.on_multirun_end
+        else:
+            start, end = callbacks.on_run_start, callbacks.on_run_end
         start(config=whole, config_name=None)
         try:
             yield
@@ -115,7 +128,7 @@ class Hooks:
 
     @contextlib.contextmanager
     def around_job(self, data: dict[str, Any], number: int, folder: Path, result: Callable[[], Any]) -> Iterator[None]:
-        """What `result` gives afterwards is the job's return value."""
+        """Call back before and after a job. What `result` gives afterwards is the job's return value."""
         whole = self._whole(data, number, folder)
         returned = JobReturn(cfg=whole, hydra_cfg=whole, working_dir=os.getcwd(), task_name="kernrig")
         task: Any = result

@@ -24,16 +24,15 @@ from runner.redaction import redact, redact_argument, redact_text
 
 
 def config_text(source: Jobs, part: str, package: str | None) -> str:
-    """The resolved config; of a sweep, one YAML document for each job."""
+    """What --cfg prints: the resolved config, as one YAML document for each job."""
     hydra: Any = OmegaConf.to_container(source.hydra.hydra)
     if params := hydra["sweeper"].get("params"):
         hydra["sweeper"]["params"] = {key: redact_argument(f"{key}={params[key]}").partition("=")[2] for key in params}
     documents = []
     for job in [source.trial(None)] if source.adaptive else source.expand():
-        data: Any = {
-            **({"hydra": hydra} if part != "job" else {}),
-            **(dump_config(job.config) if part != "hydra" else {}),
-        }
+        data: Any = {} if part == "job" else {"hydra": hydra}
+        if part != "hydra":
+            data |= dump_config(job.config)
         data = redact(data)
         for key in package.split(".") if package and package != "_global_" else ():
             if not isinstance(data, dict) or key not in data:
@@ -46,6 +45,7 @@ def config_text(source: Jobs, part: str, package: str | None) -> str:
 
 
 def hydra_info(source: Jobs, topic: str) -> str:
+    """What --info prints about a topic."""
     config = config_text(source, "job", None)
     topics = {"all": ("plugins", "searchpath", "defaults-tree", "defaults"), "config": ("searchpath", "defaults")}
     composition = source.composer.compose(source.first_files)
@@ -64,6 +64,7 @@ def hydra_info(source: Jobs, topic: str) -> str:
 
 
 def _candidates(line: str, commands: list[str]) -> list[str]:
+    """The completions of the last word of a command line."""
     try:
         words = shlex.split(line)[1:]
     except ValueError:
@@ -83,7 +84,10 @@ def _candidates(line: str, commands: list[str]) -> list[str]:
 
 
 def complete(words: list[str], commands: list[str]) -> None:
-    """Hydra's scripts install it. Queries are answered here, since Hydra's parser knows none of our commands."""
+    """Install shell completion with Hydra's scripts, or answer a query.
+
+    Queries are answered here, since Hydra's parser knows none of our commands.
+    """
     if any(word.startswith("query=") for word in words):
         print(*_candidates(os.environ.get("COMP_LINE", ""), commands), sep="\n" if "query=fish" in words else " ")
         return

@@ -18,7 +18,10 @@ BUILT_IN_KINDS = {
 
 @cache
 def installed_kinds() -> dict[str, str]:
-    """A package cannot replace a built-in kind, since that would change what a config means."""
+    """The name and the entry point of every kind.
+
+    A package cannot replace a built-in kind, since that would change what a config means.
+    """
     from importlib.metadata import entry_points
 
     outside = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINTS)}
@@ -49,11 +52,12 @@ def _load(name: str) -> Any:
 
 
 def parse_kind(value: object) -> str:
+    """A kind's name in its one spelling. It is refused unless the kind can be loaded."""
     name = str(value).strip().lower()
     _load(name)
     return name
 
 
 def load_kind(name: object) -> Any:
-    """A `runner.plan.kind.Kind`. This layer needs only its `spec`."""
+    """The `runner.plan.kind.Kind` of a name. This layer needs only its `spec`."""
     return _load(parse_kind(name))

@@ -23,6 +23,8 @@ _STANDARD_TAG = "tag:yaml.org,2002:"
 
 @dataclass(frozen=True)
 class Document:
+    """A YAML file's data, with the line of each key."""
+
     path: Path
     data: dict[str, Any]
     lines: dict[KeyPath, int]
@@ -31,7 +33,7 @@ class Document:
 
 
 class _Builder:
-    """Plain data from the parser's events. Each method also gives the size and height of what it built."""
+    """Builds plain data from the parser's events. The methods for nodes also give the height of what they built."""
 
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
@@ -45,14 +47,14 @@ class _Builder:
         raise ConfigError(f"{self.path}:{event.start_mark.line + 1}: {cause}")
 
     def document(self) -> Any:
-        found = None
+        data = None
         for event in self._events:
             if isinstance(event, events.NodeEvent):
-                if found is not None and getattr(event, "value", None) != "":
+                if data is not None and getattr(event, "value", None) != "":
                     self.refuse(event, "a second YAML document starts here. Keep one to a file")
                 value, _ = self._node(event, ())
-                found = found if value is None else value
-        return found
+                data = data if value is None else value
+        return data
 
     def _node(self, event: Any, key: KeyPath) -> tuple[Any, int]:
         before = self._nodes
@@ -77,6 +79,7 @@ class _Builder:
         return value, height
 
     def _count(self, event: Any, nodes: int, depth: int) -> None:
+        """Count nodes towards the limits, and refuse a file that passes one."""
         self._nodes += nodes
         if depth > MAX_DEPTH:
             self.refuse(event, f"the file nests more than {MAX_DEPTH} levels deep")
@@ -139,6 +142,7 @@ class _Builder:
 
 
 def _explain(path: Path, text: str, error: YAMLError) -> str:
+    """A YAML error as a message with the file, the line and the likely cause."""
     if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         return f"{path}:{line}: this is not a YAML text file ({str(error).splitlines()[0]})"
@@ -157,6 +161,7 @@ def _explain(path: Path, text: str, error: YAMLError) -> str:
 
 
 def read_document(path: Path) -> Document:
+    """Read a YAML file that holds one mapping."""
     text = read_text(path, MAX_FILE_BYTES)
     if run := re.search(rf"^[^#\n|>]{{0,200}}?[\[{{]{{{10 * MAX_DEPTH}}}", text, re.MULTILINE):
         # The scanner looks ahead through open brackets at a cost that grows with their square.
@@ -171,8 +176,8 @@ def read_document(path: Path) -> Document:
     except (AssertionError, ValueError, OverflowError) as error:  # ruamel's own, for `%YAML 1.9` or "\U99999999"
         raise ConfigError(f"{path}: this is not valid YAML ({error})") from None
     if not isinstance(data, dict):
-        found = "nothing" if data is None else shorten(data)
-        raise ConfigError(f"{path}:1: expected keys such as `bench:` or `kind:`, but the file holds {found}")
+        held = "nothing" if data is None else shorten(data)
+        raise ConfigError(f"{path}:1: expected keys such as `bench:` or `kind:`, but the file holds {held}")
     header = re.match(r"(?:[ \t]*(?:#.*|---|%.*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)", text)
     comment = re.match(r"#\s*([^@\s].*)", text)
     package = header[1] if header else None

@@ -1,10 +1,14 @@
-"""NAME=VALUE words. Hydra's grammar reads the sweep functions; plain values are read here, since it refuses
-`200µs`, `~/x` and `^lo`, and would turn `12e4567` into a number."""
+"""Reading NAME=VALUE arguments.
+
+Hydra's grammar reads the sweep functions. Plain values are read here, since it refuses `200µs`, `~/x` and `^lo`, and
+would turn `12e4567` into a number.
+"""
 
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from runner.config.scalars import Quoted, Verbatim, mark_number_text, plain_scalar
@@ -20,12 +24,15 @@ _MAX_NAME_LENGTH = 250  # it is looked up as a folder too
 GROUPS = ("bench", "suite", "profile")
 # `runtime` alone is free for an axis of the user's, and means the root's key only in runtime.python.
 ROOT_KEYS = (*(name for name in Config.model_fields if name != "runtime"), "suite", "hydra")
+_ONE_TEXT = ("output_dir", "runtime.python", "mlflow.uri", "mlflow.experiment")  # a comma there makes no list
 _FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 
 
 @dataclass(frozen=True)
 class Override:
+    """One NAME=VALUE argument."""
+
     word: str  # as it was typed, with secrets redacted
     name: str  # the part before `=`
     text: str  # the part after it
@@ -37,6 +44,7 @@ class Override:
 
     @property
     def key(self) -> tuple[str, ...]:
+        """The key that it sets. A name that is no key of the root is an axis."""
         if self.path:
             return self.path
         parts = tuple(self.name.split("."))
@@ -64,20 +72,23 @@ class Override:
 
     @property
     def is_hydras(self) -> bool:
+        """Whether it sets one of Hydra's own keys or groups."""
         return bool(re.match(r"hydra[./]", self.name))
 
     @property
     def is_group(self) -> bool:
+        """Whether it chooses a config file."""
         return self.in_folder or (self.name in GROUPS and not self.text.startswith("{"))
 
     @property
     def is_verbatim(self) -> bool:
-        """Text exactly as typed: no number, boolean or interpolation is read into it."""
+        """Whether its value is text exactly as typed, with no number, boolean or interpolation read into it."""
         key = self.key
         return (len(key) > 1 and key[-2] in ("env", "tags")) or key[-1] == "code"
 
     @property
     def is_function(self) -> bool:
+        """Whether its value is one of Hydra's sweep functions, such as range(1,4)."""
         return bool(_FUNCTION.fullmatch(self.text.strip()))
 
     @property
@@ -90,6 +101,7 @@ class Override:
 
 
 def split_word(word: str) -> Override:
+    """Split an argument into its name and its text. The value is read later, once it is known whether it is swept."""
     try:
         word.encode()
     except UnicodeEncodeError:
@@ -137,22 +149,26 @@ def _split(text: str, separator: str = ",") -> list[str]:
 
 
 def _unquoted(text: str) -> str | None:
+    """The text between the quotes, or None if the text is not one quoted string."""
     match = re.fullmatch(r"""(['"])((?:\\\1|(?!\1).)*)\1""", text.strip(), re.DOTALL)
     return match[2].replace(f"\\{match[1]}", match[1]) if match else None
 
 
 def _items(text: str) -> list[str]:
+    """Split at the commas, and refuse one that may separate thousands."""
     if thousands := re.search(r"(?<!\d)\d+,0\d\d(?!\d)[a-zA-Z]*", text):
         refuse_ambiguous(thousands[0])
     return _split(text) if text.strip() else []
 
 
 def _value(text: str, verbatim: bool = False) -> Any:
+    """Read one value: a scalar, a list or a mapping."""
     stripped = text.strip()
     if (inner := _unquoted(text)) is not None:
         return Verbatim(inner) if verbatim else Quoted(inner)
     if stripped.startswith("[") and stripped.endswith("]"):
-        items = (_split if verbatim else _items)(stripped[1:-1]) if stripped[1:-1].strip() else []
+        inside = stripped[1:-1]
+        items = _split(inside) if verbatim and inside.strip() else _items(inside)
         return [_value(item.strip(), verbatim) for item in items]
     if verbatim:
         return None if text == "null" else Verbatim(text)
@@ -165,19 +181,20 @@ def _value(text: str, verbatim: bool = False) -> Any:
 
 
 def _named(override: Override, error: Exception) -> ConfigError:
+    """An error that names the argument."""
     word = override.word if len(override.word) < 300 else f"{override.word[:60]}..."
     return ConfigError(f"argument {word}: {str(error).splitlines()[0]}")
 
 
 def read_value(override: Override) -> Override:
-    """The override with its one value. `a,b` is the list [a, b], except where text is wanted."""
+    """Read an override's text as one value. `a,b` is the list [a, b], except where text is wanted."""
     if override.delete or override.is_hydras:
         return override
     text = override.text
     try:
         if override.is_verbatim:
             return replace(override, value=_value(text, verbatim=True))
-        if override.name in ("output_dir", "runtime.python", "mlflow.uri", "mlflow.experiment"):
+        if override.name in _ONE_TEXT:
             return replace(override, value=None if text == "null" else _unquoted(text) or text)
         items = _items(text)
         value = [_value(item) for item in items] if len(items) > 1 else _value(text)
@@ -187,12 +204,13 @@ def read_value(override: Override) -> Override:
 
 
 def _function_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[str]:
+    """The texts of the values that one of Hydra's sweep functions gives."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
     from runner.config.hydra_internals import range_of
 
-    loader: Any = type("Options", (), {"get_group_options": staticmethod(lambda name, **_: group_options(name))})
+    loader: Any = SimpleNamespace(get_group_options=lambda name, **_: group_options(name))
     try:
         parsed = OverridesParser.create(loader).parse_overrides([f"{override.name}={override.text}"])[0]
         if not parsed.is_sweep_override():
@@ -211,14 +229,16 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
 
 
 def read_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[Override]:
-    """Under -m: the override once for each value that it sweeps."""
+    """Read an override's text as a sweep, which gives the override once for each value."""
     if override.delete or override.is_hydras:
         return [override]
     try:
         if override.is_function:
             texts = _function_choices(override, group_options)
+        elif override.is_verbatim:
+            texts = _split(override.text)
         else:
-            texts = _split(override.text) if override.is_verbatim else _items(override.text) or [""]
+            texts = _items(override.text) or [""]
     except BadValue as error:
         raise _named(override, error) from None
     if not texts:

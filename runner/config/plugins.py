@@ -16,9 +16,11 @@ from runner.config.hydra_internals import Callbacks
 from runner.config.sweep import Jobs
 from runner.redaction import secret_names
 
+Trials = Callable[[Sequence[Sequence[str]], int], Sequence[float | None]]
+
 
 class _JobNumbers:
-    """Stands in for Hydra's loader, which would read the files again. A job's whole config is its number."""
+    """A stand-in for Hydra's loader, which would read the files again. A job's whole config is its number."""
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = copy.deepcopy(master_config)
@@ -28,7 +30,10 @@ class _JobNumbers:
 
 
 def _hydra_only(source: Jobs, folder: Path) -> DictConfig:
-    """Launchers write their config to disk, so it holds none of the user's: there may be secrets in it."""
+    """The config for a launcher or a sweeper, which has only the `hydra` node.
+
+    Launchers write their config to disk, and the user's may have secrets in it.
+    """
     whole = copy.deepcopy(source.hydra)
     with read_write(whole), open_dict(whole):
         whole.hydra.sweep.dir = str(folder).replace("${", "\\${")
@@ -51,17 +56,17 @@ def _context(config: DictConfig) -> HydraContext:
 
 
 def make_launcher(source: Jobs, folder: Path, task: Callable[[DictConfig], int]) -> Any:
-    """Its jobs are launched as `["job=N"]`, and `task` gets a config that holds that number."""
+    """Make the launcher that the command chose.
+
+    Its jobs are launched as `["job=N"]`, and `task` gets a config that holds that number.
+    """
     config = _hydra_only(source, folder)
     return Plugins.instance().instantiate_launcher(hydra_context=_context(config), task_function=task, config=config)
 
 
-Trials = Callable[[Sequence[Sequence[str]], int], Sequence[float | None]]
-
-
 @dataclass(frozen=True)
 class _Returned:
-    """Stands in for Hydra's JobReturn, which prints a complaint of its own about a failed job."""
+    """A stand-in for Hydra's JobReturn, which prints a complaint of its own about a failed job."""
 
     figure: float | None
 

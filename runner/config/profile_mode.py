@@ -1,7 +1,4 @@
-"""Profile mode's rule, applied last so that no file or override can bring CUPTI back.
-
-Telling from the environment that an Nsight tool started this process.
-"""
+"""Profile mode, which keeps CUPTI free for Nsight. It is applied last, so that no file or override can undo that."""
 
 import os
 from collections.abc import Mapping
@@ -15,16 +12,17 @@ _MARKS = {
     "ncu": ("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "NV_NSIGHT_INJECTION_PORT_BASE"),
 }
 
-# Its reports hold the environment of every process that it can read, in a form that cannot be redacted.
+# The profilers whose reports hold the environment of every process that they can read, which cannot be redacted.
 RECORDS_ENVIRONMENTS = ("nsys",)
 
 
 def detect_profiler(environ: Mapping[str, str]) -> str | None:
-    """nsys, ncu or None."""
+    """The Nsight tool that started this process, going by its environment: nsys, ncu or None."""
     return next((tool for tool, names in _MARKS.items() if any(environ.get(name) for name in names)), None)
 
 
-def _asked(settings: Settings) -> list[str]:
+def _uses_of_cupti(settings: Settings) -> list[str]:
+    """The features in these settings that need CUPTI."""
     wanted = {
         "counters": settings.counters,
         "trace": settings.trace,
@@ -33,14 +31,15 @@ def _asked(settings: Settings) -> list[str]:
     return [name for name, on in wanted.items() if on]
 
 
-def _changes(settings: Settings) -> dict[str, object]:
+def _cupti_off(settings: Settings) -> dict[str, object]:
+    """The changes to these settings that turn CUPTI off."""
     timer = "auto" if settings.measure.timer == "cupti" else settings.measure.timer
     return {"counters": (), "trace": 0, "measure": settings.measure.model_copy(update={"timer": timer})}
 
 
 def _without_cupti(benchmark: Benchmark) -> Benchmark:
     variants = {name: _without_cupti(variant) for name, variant in benchmark.variants.items()}
-    return benchmark.model_copy(update={**_changes(benchmark), "variants": variants})
+    return benchmark.model_copy(update={**_cupti_off(benchmark), "variants": variants})
 
 
 def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
@@ -56,9 +55,9 @@ def apply_profile_mode(config: Config) -> tuple[Config, list[str]]:
         notices += [f"profile.{name} has no effect outside profile mode" for name in changed]
         return config, notices
     everything = [variant for bench in config.bench.values() for variant in (bench, *bench.variants.values())]
-    if dropped := list(dict.fromkeys(name for settings in everything for name in _asked(settings))):
+    if dropped := list(dict.fromkeys(name for settings in everything for name in _uses_of_cupti(settings))):
         notices.append(f"profile mode keeps CUPTI off for the profiler; turned off: {', '.join(dropped)}")
     if config.rounds > 1:
         notices.append("profile mode runs each case once, whatever `rounds` says")
     benches = {name: _without_cupti(benchmark) for name, benchmark in config.bench.items()}
-    return config.model_copy(update={**_changes(config), "bench": benches, "rounds": 1}), notices
+    return config.model_copy(update={**_cupti_off(config), "bench": benches, "rounds": 1}), notices

@@ -11,6 +11,8 @@ from runner.redaction import redact_argument, redact_command_line
 
 @dataclass(frozen=True)
 class Request:
+    """A command's config file, overrides and folders, before any of them is read."""
+
     file: Path | None = None
     overrides: Sequence[str] = ()  # NAME=VALUE
     multirun: bool = False
@@ -20,19 +22,19 @@ class Request:
     revision: str | None = None  # for a side of `ab`: the git revision that its code is taken from
 
     def _words(self) -> list[str]:
-        folders = [f"--config-dir={folder}" for folder in self.config_dirs]
-        return [
-            *([f"git:{self.revision}"] if self.revision else []),
-            *([str(self.file)] if self.file else []),
-            *self.overrides,
-            *folders,
-            *(["-m"] if self.multirun else []),
-        ]
+        words = [f"git:{self.revision}"] if self.revision else []
+        if self.file:
+            words.append(str(self.file))
+        words += self.overrides
+        words += [f"--config-dir={folder}" for folder in self.config_dirs]
+        if self.multirun:
+            words.append("-m")
+        return words
 
     def recorded(self) -> list[str]:
         """The command that is stored with the run."""
         return redact_command_line(["kernrig", *(self.command_line or self._words())])
 
     def as_word(self) -> str:
-        """As one side of `ab`."""
+        """The request as one argument, as a side of `ab` is typed."""
         return shlex.join(map(redact_argument, self._words()))

@@ -1,7 +1,4 @@
-"""The root config: the keys of a whole run.
-
-The JSON Schema of config files, for editors.
-"""
+"""The root config, which has the keys of a whole run, and the JSON Schema of config files for editors."""
 
 from typing import Annotated, Any
 
@@ -11,6 +8,18 @@ from runner.config.benchmark import Benchmark, OfItsKind, spec_of
 from runner.config.fields import Count, Flag, Listed, PositiveCount, Text, choice
 from runner.config.kinds import installed_kinds
 from runner.config.settings import Model, Settings
+
+# Hydra takes these out of a file before it is validated.
+_HYDRAS_KEYS = {
+    "defaults": {
+        "type": "array",
+        "description": "The built-ins and other files that this file builds on, such as `- bench: [copy, matmul]`.",
+    },
+    "hydra": {
+        "type": "object",
+        "description": "Hydra's own settings, such as the launcher, the sweeper and callbacks.",
+    },
+}
 
 
 class Profile(Model):
@@ -81,21 +90,11 @@ class Config(Settings):
     mlflow: Mlflow = Field(default_factory=Mlflow, description="Where the results are copied to.")
 
 
-# Hydra takes these out of a file before it is validated.
-_HYDRAS_KEYS = {
-    "defaults": {
-        "type": "array",
-        "description": "The built-ins and other files that this file builds on, such as `- bench: [copy, matmul]`.",
-    },
-    "hydra": {
-        "type": "object",
-        "description": "Hydra's own settings, such as the launcher, the sweeper and callbacks.",
-    },
-}
-
-
 def _merged(by_kind: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """A key that several kinds have. Where they describe it differently, it gets each one's description."""
+    """The schema of a key that several kinds have.
+
+    Where they describe it differently, it gets each one's description.
+    """
     first = next(iter(by_kind.values()))
     described = {kind: key["description"] for kind, key in by_kind.items() if "description" in key}
     if len(set(described.values())) < 2:
@@ -104,7 +103,7 @@ def _merged(by_kind: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """For a file with root keys, or with one bare benchmark."""
+    """The JSON Schema of a file with root keys, or with one bare benchmark."""
     root = Config.model_json_schema()
     definitions = root.pop("$defs")
     of_kinds: dict[str, dict[str, Any]] = {}

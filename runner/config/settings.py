@@ -1,4 +1,4 @@
-"""What the root, a benchmark and the command line can each set."""
+"""The settings, which say how a benchmark is measured. The root, a benchmark and the command line can each set them."""
 
 from typing import Annotated, Any
 
@@ -23,7 +23,10 @@ from runner.config.fields import (
 
 
 def _written_defaults(schema: dict[str, Any], model: type[BaseModel]) -> None:
-    """Editors offer a JSON Schema's defaults, so they must be as a file has them: `auto` where the model has None."""
+    """Put the defaults into a JSON Schema as a file has them.
+
+    Editors offer them, so they are `auto` where the model has None.
+    """
     defaults = model.model_construct().model_dump(mode="json", by_alias=True)
     defaults |= {name: key.default for name, key in getattr(model, "axis_keys", {}).items()}
     for name, field in model.model_fields.items():

@@ -18,7 +18,7 @@ from runner.units import abridged
 
 
 def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str, Any]:
-    """Its own keys where they say something, and all its settings."""
+    """Dump a benchmark: its own keys where they say something, and all its settings."""
     settings = set(Settings.model_fields)
     data = benchmark.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={*settings, "variants"})
     data |= benchmark.model_dump(mode="json", by_alias=True, include=settings)
@@ -28,7 +28,7 @@ def dump_benchmark(benchmark: Benchmark, with_variants: bool = True) -> dict[str
 
 
 def dump_embedded(benchmark: Benchmark) -> dict[str, Any]:
-    """For a benchmark that runs inside another's case, which has the settings and does the judging."""
+    """Dump a benchmark that runs inside another's case, which has the settings and does the checking."""
     left_out = {"check", "require", "metrics", *Settings.model_fields}
     return {key: value for key, value in dump_benchmark(benchmark).items() if key not in left_out}
 
@@ -58,7 +58,7 @@ def as_yaml(data: Any) -> str:
 
 
 def literally(data: Any, key: str = "") -> Any:
-    """Resolved data that gives the same again when it is read as a config, where `${` would be interpolated."""
+    """Escape resolved data so that it gives the same again as a config, where `${` would be interpolated."""
     if isinstance(data, dict):
         return {name: literally(value, name) for name, value in data.items()}
     if isinstance(data, list):
@@ -88,6 +88,7 @@ def repeatable(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def benchmarks_in(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each benchmark and variant of a dumped config."""
     for benchmark in data.get("bench", {}).values():
         yield benchmark
         yield from benchmark.get("variants", {}).values()
@@ -102,7 +103,7 @@ def _envs(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _env_only(settings: Settings) -> dict[str, Any]:
-    """As it is dumped, without the cost of dumping a table of points."""
+    """Dump only the `env` of some settings and their variants, without the cost of a table of points."""
     variants = settings.variants if isinstance(settings, Benchmark) else {}
     own = settings.model_dump(mode="json", include={"env"})
     return {**own, "variants": {label: _env_only(variant) for label, variant in variants.items()}}
@@ -116,7 +117,7 @@ def secrets_of(config: Config) -> dict[str, Any]:
 
 
 def secrets_in_use(config: Config) -> list[tuple[str, Any]]:
-    """The names and values of those that a worker gets."""
+    """The names and values of the secrets that a worker gets."""
     return [(key.rpartition("=")[2], value) for key, value in secrets_of(config).items() if not key.startswith("=")]
 
 
@@ -145,7 +146,10 @@ def _fits(name: str, value: Any, stored: Any) -> bool:
 
 
 def load_config(data: dict[str, Any], secrets: Mapping[str, Any]) -> Config:
-    """`secrets` has the values that were redacted, by name or as `secrets_of` gives them. `data` is changed."""
+    """Read a stored config back.
+
+    `secrets` has the values that were redacted, by name or as `secrets_of` gives them. `data` is changed.
+    """
     if not data.get("bench"):
         raise ConfigError("the run holds no config to measure by; it was imported")
     if problem := why_incomplete(data):

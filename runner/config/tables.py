@@ -48,8 +48,8 @@ class _Line(NamedTuple):
     quoted: frozenset[str] = frozenset()  # the cells that stood in quotes
 
 
-class Mistake(Exception):
-    """What is wrong with a file of rows. The caller adds the file's name."""
+class LineError(Exception):
+    """A problem at one line of a file of rows. The caller adds the file's name."""
 
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"{line}: {problem}")
@@ -57,7 +57,10 @@ class Mistake(Exception):
 
 @lru_cache(maxsize=1024)
 def axis_name(heading: str) -> str:
-    """`size (bytes)` is size_bytes. A column that pandas calls unnamed has no name."""
+    """The name that a column's heading gives, such as size_bytes for `size (bytes)`.
+
+    A column that pandas calls unnamed has no name.
+    """
     if re.fullmatch(r"Unnamed: \d+(\.\d+)?", heading):
         return ""
     return "_".join(re.findall(r"\w+", unicodedata.normalize("NFC", heading[:MAX_LINE_LENGTH])))
@@ -68,14 +71,14 @@ def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
     for index, match in enumerate(_FILLED_LINE.finditer(text)):
         number, counted_to = number + text.count("\n", counted_to, match.start()), match.start()
         if index == _MAX_LINES:
-            raise Mistake(number, f"the file has more than {MAX_ROWS:,} rows, or as many comments")
+            raise LineError(number, f"the file has more than {MAX_ROWS:,} rows, or as many comments")
         if len(match[0]) > MAX_LINE_LENGTH:
-            raise Mistake(number, f"this line is longer than the limit of {MAX_LINE_LENGTH:,} characters")
+            raise LineError(number, f"this line is longer than the limit of {MAX_LINE_LENGTH:,} characters")
         yield number, match[0]
 
 
 def _separator(lines: dict[int, str]) -> str:
-    """The one that splits the most lines. Where there is none, spaces do, unless the table has one column."""
+    """The separator that splits the most lines. Where there is none, spaces do, unless the table has one column."""
     bare = [_ENCLOSED.sub("_", line).strip(" ") for line in lines.values()]
     counts = {separator: sum(separator in line for line in bare) for separator in _SEPARATORS}
     if any(counts.values()):
@@ -83,14 +86,14 @@ def _separator(lines: dict[int, str]) -> str:
         widths = {len("_".join(map(str.strip, line.split(separator))).split()) for line in bare}
         if separator not in bare[0] and len(widths) == 1 and widths != {1}:
             problem = f"spaces or {separator!r} could separate the columns"
-            raise Mistake(min(lines), f"{problem}. Quote a value that holds {separator!r}. {_TITLE_CURE}")
+            raise LineError(min(lines), f"{problem}. Quote a value that holds {separator!r}. {_TITLE_CURE}")
         return separator
     spaced = [" " in line for line in bare]
     return " " if spaced and spaced[0] and (len(spaced) == 1 or any(spaced[1:])) else ","
 
 
 def _whole_lists(cells: list[str], separator: str) -> list[str]:
-    """A list that was typed without quotes, as [2, 3], is one cell."""
+    """Join the cells of each list that was typed without quotes, as [2, 3]."""
     groups: list[list[str]] = []
     depth = 0
     for cell in cells:
@@ -113,7 +116,7 @@ def _cells(text: str, separator: str) -> list[str]:
 
 
 def _quoted_cells(text: str, cells: list[str]) -> frozenset[str]:
-    """Those that the line never has without quotes."""
+    """The cells that the line never has without quotes."""
     if '"' not in text:
         return frozenset()
     quoted = Counter(inner.replace('""', '"').strip() for inner in re.findall(r'"((?:[^"]|"")*+)"', text))
@@ -140,7 +143,10 @@ def _heads_numbers(line: _Line, below: list[_Line], number: re.Pattern[str] = _N
 
 
 def _count_titles(lines: list[_Line]) -> int:
-    """The narrower lines at the top. They could also be a header that lacks a name, so skipping them needs proof."""
+    """Count the titles, which are the narrower lines at the top.
+
+    They could also be a header that lacks a name, so skipping them needs proof.
+    """
     width = Counter(len(line.cells) for line in reversed(lines)).most_common(1)[0][0]
     count = next(index for index, line in enumerate(lines) if len(line.cells) >= width)
     if not count or not _can_be_header(lines[count].cells):
@@ -150,7 +156,10 @@ def _count_titles(lines: list[_Line]) -> int:
 
 
 def _header_in_comment(lines: list[_Line], comments: dict[int, str], separator: str) -> _Line | None:
-    """numpy.savetxt puts # before its header, and leaves the separator in it to the user."""
+    """The header that stands in a comment, if there is one.
+
+    numpy.savetxt puts # before its header, and leaves the separator in it to the user.
+    """
     first, width = lines[0], len(lines[0].cells)
     number = max((number for number in comments if number < first.number), default=0)
     is_needed = not _can_be_header(first.cells)
@@ -163,12 +172,12 @@ def _header_in_comment(lines: list[_Line], comments: dict[int, str], separator: 
     if (cells := header_in(number)) is None:
         return None
     if is_needed and header_in(number - 1):
-        raise Mistake(number - 1, "this line or the next could be the header. Take the # off the one that is")
+        raise LineError(number - 1, "this line or the next could be the header. Take the # off the one that is")
     if is_needed:
         return _Line(number, cells)
     if number == first.number - 1 and not _heads_numbers(first, lines[1:]):
         cure = "Take the # off a header, or leave an empty line below a comment"
-        raise Mistake(number, f"this line or the next could be the header. {cure}")
+        raise LineError(number, f"this line or the next could be the header. {cure}")
     return None
 
 
@@ -180,10 +189,10 @@ def _read_lines(text: str) -> tuple[list[_Line], dict[int, str], str]:
     for number, line in filled.items():
         cells = _cells(line, separator)
         if cells and cells[-1].endswith("\n"):
-            raise Mistake(number, undecoded(line) or "a quote is not closed. A cell cannot hold a line break")
+            raise LineError(number, undecoded(line) or "a quote is not closed. A cell cannot hold a line break")
         values += len(cells) + sum(len(re.findall("[,;]", cell)) for cell in cells if cell.startswith(("[", "(")))
         if values > MAX_VALUES:
-            raise Mistake(number, f"the file has more than {MAX_VALUES:,} values")
+            raise LineError(number, f"the file has more than {MAX_VALUES:,} values")
         if cells:
             lines.append(_Line(number, cells, _quoted_cells(line, cells)))
     return lines, comments, separator
@@ -198,7 +207,7 @@ def _commented_rows(comments: dict[int, str], header: _Line, separator: str) -> 
             if number > header.number and not re.match(r"\s*#+\s", line):
                 cure = "Put a value that starts with # in double quotes, or a space after the # of a comment"
                 problem = _spreadsheet_error(_cells(line, separator)[0])
-                raise Mistake(number, problem or f"{shorten(line)} could be a row or a comment. {cure}")
+                raise LineError(number, problem or f"{shorten(line)} could be a row or a comment. {cure}")
             yield number
 
 
@@ -207,9 +216,10 @@ def _spreadsheet_error(cell: str) -> str | None:
 
 
 def _decimal_marks(rows: list[_Line], separator: str) -> set[str]:
-    """Those that the table's numbers prove. Without proof, semicolons suggest a comma.
+    """The decimal marks that the table's numbers prove.
 
-    So does a column that has 512 beside 1.024, unless commas or spaces separate the columns.
+    Without proof, semicolons suggest a comma. So does a column that has 512 beside 1.024, unless commas or spaces
+    separate the columns.
     """
     cells = {cell for row in rows for cell in row.cells if not _THOUSANDS_OR_FRACTION.fullmatch(cell)}
     if proven := {match[1] for match in map(_DECIMAL_MARK.fullmatch, cells) if match}:
@@ -222,6 +232,7 @@ def _decimal_marks(rows: list[_Line], separator: str) -> set[str]:
 
 
 def _value(cell: str, separator: str, marks: set[str], depth: int = 0) -> Any:
+    """Read a cell, and refuse one that could be read in two ways."""
     if cell[:1] + cell[-1:] in ("[]", "()"):
         if depth > 1:
             raise BadValue("a value can be a list, or a list of lists, but no deeper")
@@ -250,25 +261,26 @@ def _value(cell: str, separator: str, marks: set[str], depth: int = 0) -> Any:
 
 
 def _names(header: _Line, rows: list[_Line]) -> list[str]:
+    """The names of the columns, once the header and the rows next to it are beyond doubt."""
     names = list(map(axis_name, header.cells))
     if problem := undecoded(",".join(header.cells)):
-        raise Mistake(header.number, problem)
+        raise LineError(header.number, problem)
     if not _can_be_header(header.cells):
         wrong = next((cell for cell in header.cells if not axis_name(cell).isidentifier() and cell), header.cells[-1])
         cure = "A name starts with a letter. Add a line such as m,n,k above the rows, or give numpy.savetxt a `header`"
-        raise Mistake(header.number, f"there is no header, since {shorten(wrong)} cannot be a column's name. {cure}")
+        raise LineError(header.number, f"there is no header, since {shorten(wrong)} cannot be a column's name. {cure}")
     if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-        raise Mistake(header.number, f"two columns are named {twice[0]}")
+        raise LineError(header.number, f"two columns are named {twice[0]}")
     if rows and len(rows[0].cells) <= len(names) and _heads_numbers(rows[0], rows[1:]):
         problem = f"{shorten(','.join(rows[0].cells))} could be a row or a header, since numbers stand below it"
-        raise Mistake(rows[0].number, f"{problem}. {_TITLE_CURE}. Move a row further down")
+        raise LineError(rows[0].number, f"{problem}. {_TITLE_CURE}. Move a row further down")
     if rows and _TOTAL.fullmatch(rows[-1].cells[0]):
-        raise Mistake(rows[-1].number, f"{shorten(rows[-1].cells[0])} could be a case or a sum. Delete or rename it")
+        raise LineError(rows[-1].number, f"{shorten(rows[-1].cells[0])} could be a case or a sum. Delete or rename it")
     return names
 
 
 def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
-    """`notices` is told of each line that could have been a row."""
+    """Read the rows of a table. `notices` is told of each line that could have been a row."""
     lines, comments, separator = _read_lines(text)
     if not lines:
         return
@@ -285,17 +297,17 @@ def table_rows(text: str, notices: list[str]) -> Iterator[Row]:
     for number, cells, quoted in rows:
         if len(cells) < len(names) and names[len(cells)]:
             cure = ". Put a name or a value that has a space in double quotes" if separator == " " else ""
-            raise Mistake(number, f"this line has no value for {names[len(cells)]}{cure}")
+            raise LineError(number, f"this line has no value for {names[len(cells)]}{cure}")
         if len(cells) > len(names):
             problem = f"this line has {counted(len(cells), 'value')}, but the header on line {header.number}"
             cure = f"Quote a value that holds {separator!r}, and save a table without the names of its rows"
-            raise Mistake(number, f"{problem} has {len(names)}. {cure}. {_TITLE_CURE}")
+            raise LineError(number, f"{problem} has {len(names)}. {cure}. {_TITLE_CURE}")
         row = []
         for heading, name, cell in zip(header.cells, names, cells + [""] * (len(names) - len(cells)), strict=True):
             try:
                 value = _value(cell, separator, marks) if cell else ""
             except BadValue as error:
-                raise Mistake(number, f"{name}: {error}") from None
+                raise LineError(number, f"{name}: {error}") from None
             is_text = quotes_count and name and cell in quoted and str(value) == cell
             row.append((heading, Quoted(cell) if is_text and not isinstance(value, list) else value))
         yield number, row

@@ -1,10 +1,7 @@
-"""Expressions over a case's metrics: requirements that could never fail, and figures that could never be had.
+"""Strict validation, with every problem reported at once and in the user's terms.
 
-Strict validation, with every problem reported at once and in the user's terms.
-
-What a whole benchmark must satisfy beyond the types of its keys. All of it is known without a device.
-
-What a benchmark sets to no effect. It still runs, and the user is told.
+`validate` checks the types of the keys as they are written. `find_problems` and `find_losses` then check each whole
+benchmark, as far as that can be done without a device.
 """
 
 import graphlib
@@ -12,7 +9,7 @@ import itertools
 import keyword
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +37,10 @@ from runner.errors import BadValue, ConfigError, shorten, suggest
 from runner.expressions import check_names, names_in
 from runner.units import AxisValue, is_range
 
+MAX_CASES = 1_000_000
+MACHINE_NAMES = ("device_type", "sm_count")
 _MAX_SHOWN = 20
-_REQUIRED = "this key is required"
+_MAX_REPEATS_TOLD = 10
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -75,7 +74,7 @@ def _problem(model: type[BaseModel], error: Any) -> str:
         case "value_error":
             return str(error["ctx"]["error"])
         case "missing":
-            return _REQUIRED
+            return "this key is required"
         case "model_type" | "dict_type":
             return _no_mapping(value)
     return f"{error['msg']}, not {shorten(value)}"
@@ -86,13 +85,19 @@ def _no_mapping(value: object) -> str:
     return f"expected keys and values, not {shorten(value)}{hint}"
 
 
-def problems_in(model: type[BaseModel], error: ValidationError) -> Problems:
+def problems_in(model: type[BaseModel], error: ValidationError, is_whole: bool = True) -> Problems:
+    """pydantic's errors in the user's terms. Data that is not whole yet may lack a required key of its own."""
     for item in error.errors():
-        yield tuple(part for part in item["loc"] if part != "[key]"), _problem(model, item)
+        key = tuple(part for part in item["loc"] if part != "[key]")
+        if is_whole or item["type"] != "missing" or len(key) > 1:
+            yield key, _problem(model, item)
 
 
 def _written_problems(layer: Any, specs: list[type[Benchmark]]) -> Problems:
-    """Of a benchmark or a variant. The first spec that has a key checks it, and a required key may come later."""
+    """The problems with the types in a benchmark or a variant, as it is written.
+
+    The first spec that has a key checks it, and a required key may come later.
+    """
     if not isinstance(layer, dict):
         yield (), _no_mapping(layer)
         return
@@ -105,7 +110,7 @@ def _written_problems(layer: Any, specs: list[type[Benchmark]]) -> Problems:
         try:
             spec.model_validate({key: left.pop(key) for key in keys_of(spec) if key in left})
         except ValidationError as error:
-            yield from (each for each in problems_in(spec, error) if len(each[0]) > 1 or each[1] != _REQUIRED)
+            yield from problems_in(spec, error, is_whole=False)
     for key in left:
         yield (key,), _unknown_key((key,), specs if set(specs) != {Benchmark} else built_in_specs())
     for name, variant in variants.items():
@@ -117,12 +122,10 @@ def _written_problems(layer: Any, specs: list[type[Benchmark]]) -> Problems:
 def validate(data: dict[str, Any], origins: Origins) -> Config:
     """Check the type of every key as it is written. Gives the root's keys, without the benchmarks."""
     benches = data.get("bench") or {}
-    problems = [
-        (("bench", name, *key), problem)
-        for name, bench in (benches.items() if isinstance(benches, dict) else ())
-        if bench is not None
-        for key, problem in _written_problems(bench, specs_for(bench))
-    ]
+    problems: list[tuple[KeyPath, str]] = []
+    for name, bench in benches.items() if isinstance(benches, dict) else ():
+        if bench is not None:
+            problems += [(("bench", name, *key), text) for key, text in _written_problems(bench, specs_for(bench))]
     try:
         root = Config.model_validate({**data, "bench": {} if isinstance(benches, dict) else benches})
     except ValidationError as error:
@@ -131,12 +134,8 @@ def validate(data: dict[str, Any], origins: Origins) -> Config:
     return root
 
 
-MAX_CASES = 1_000_000
-MACHINE_NAMES = ("device_type", "sm_count")
-
-
 def order_lets(lets: dict[str, Any]) -> dict[str, Any]:
-    """Each name after those that it uses."""
+    """Sort `let` so that each name comes after those that it uses."""
     try:
         order = graphlib.TopologicalSorter({name: names_in(lets[name]) & lets.keys() for name in lets}).static_order()
         return {name: lets[name] for name in order}
@@ -146,7 +145,7 @@ def order_lets(lets: dict[str, Any]) -> dict[str, Any]:
 
 
 def count_cases(benchmark: Benchmark) -> int:
-    """At most this many, on any device and before `where`."""
+    """The most cases that a benchmark can have, on any device and before `where`."""
     counts = [max(1, len(benchmark.points)), *map(len, benchmark.env_axes.values())]
     for name, spec in benchmark.axes.items():
         try:
@@ -156,7 +155,7 @@ def count_cases(benchmark: Benchmark) -> int:
     return math.prod(counts)
 
 
-def _files(benchmark: Benchmark) -> Problems:
+def _file_problems(benchmark: Benchmark) -> Problems:
     for key, target, text in texts_of(benchmark):
         path = path_in(text, target)
         if target is PathTo.FUNCTION:
@@ -179,7 +178,7 @@ def _files(benchmark: Benchmark) -> Problems:
             yield key, f"there is no file {path}. {suggest(Path(path).name, beside)}"
 
 
-def _declarations(benchmark: Benchmark) -> Problems:
+def _name_problems(benchmark: Benchmark) -> Problems:
     declared: dict[str, str] = dict.fromkeys((*MACHINE_NAMES, "variant"), "kernrig itself")
     for key, name in benchmark.declarations():
         if not name.isidentifier() or keyword.iskeyword(name):
@@ -199,7 +198,7 @@ def _declarations(benchmark: Benchmark) -> Problems:
                 yield ("points", index, name), str(error)
 
 
-def _expressions(benchmark: Benchmark) -> Problems:
+def _expression_problems(benchmark: Benchmark) -> Problems:
     axes = benchmark.axis_names
     for key, expression, known in benchmark.expressions([*axes, *benchmark.let, *MACHINE_NAMES, "variant"]):
         try:
@@ -210,7 +209,7 @@ def _expressions(benchmark: Benchmark) -> Problems:
         yield ("x",), f"'{benchmark.x}' is not an axis. {suggest(benchmark.x, axes)}"
 
 
-def _settings(benchmark: Benchmark) -> Problems:
+def _setting_problems(benchmark: Benchmark) -> Problems:
     if "CUDA_VISIBLE_DEVICES" in benchmark.env_axes:
         yield ("env", "CUDA_VISIBLE_DEVICES"), "this cannot be an axis. Use device=[cuda:0,cuda:1], or sweep it with -m"
     if benchmark.measure.duration_s is not None:
@@ -243,6 +242,7 @@ def ambiguous_axes(whole: Node, axis_keys: AxisKeys) -> Problems:
 
 
 def find_problems(benchmark: Benchmark) -> Problems:
+    """What is wrong with a whole benchmark beyond the types of its keys."""
     try:
         count_cases(benchmark)
         order_lets(benchmark.let)
@@ -250,37 +250,54 @@ def find_problems(benchmark: Benchmark) -> Problems:
     except BadValue as error:
         yield error.key, str(error)
         return
-    for rule in (_files, _declarations, _expressions, _settings):
+    for rule in (_file_problems, _name_problems, _expression_problems, _setting_problems):
         yield from rule(benchmark)
 
 
-_MAX_REPEATS_TOLD = 10
-
-
-def find_losses(benchmark: Benchmark) -> Iterator[tuple[KeyPath, str]]:
+def find_losses(benchmark: Benchmark) -> Problems:
+    """What a whole benchmark sets to no effect. It still runs, and the user is told."""
     yield from benchmark.losses()
+    yield from _repeated_values(benchmark)
+    yield from _repeated_rows(benchmark)
+    if isinstance(benchmark, TensorBenchmark):
+        yield from _idle_bounds(benchmark)
+
+
+def _repeated_values(benchmark: Benchmark) -> Problems:
     keys = benchmark.active_keys
     for name, spec in benchmark.axes.items():
         labels: dict[tuple[bool, AxisValue], str] = {}
-        for written in as_list(spec) if isinstance(spec, list) else ():
+        for written in spec if isinstance(spec, list) else ():
             if not is_range(written):
                 value = read_value(name, written, keys)
-                if (first := labels.setdefault(identity(value), value.label)) != value.label:
+                first = labels.setdefault(identity(value), value.label)
+                if first != value.label:
                     yield ("axes", name), f"{first} and {value.label} are one number, so they are one case"
-    rows: dict[object, int] = {}
-    firsts = (rows.setdefault(row_identity(row, keys), number) for number, row in enumerate(benchmark.points, 1))
-    repeats = [(number, first) for number, first in enumerate(firsts, 1) if first != number]
-    for number, earlier in repeats[:_MAX_REPEATS_TOLD]:
-        yield ("points",), f"row {number} has the values of row {earlier}, so they are one case"
+
+
+def _repeated_rows(benchmark: Benchmark) -> Problems:
+    keys = benchmark.active_keys
+    first_rows: dict[object, int] = {}
+    repeats = []
+    for number, row in enumerate(benchmark.points, 1):
+        first = first_rows.setdefault(row_identity(row, keys), number)
+        if first != number:
+            repeats.append((number, first))
+    for number, first in repeats[:_MAX_REPEATS_TOLD]:
+        yield ("points",), f"row {number} has the values of row {first}, so they are one case"
     if len(repeats) > _MAX_REPEATS_TOLD:
         yield ("points",), f"{len(repeats):,} rows in all repeat an earlier one"
-    for name, tensor in benchmark.tensors.items() if isinstance(benchmark, TensorBenchmark) else ():
-        is_float = (
-            "dtype" not in benchmark.axis_names
-            if tensor.dtype is None
-            else "float" in str(DTYPES.get(str(tensor.dtype)))
-        )
-        if is_float and tensor.high is not None and tensor.fill is None and tensor.low is None:
+
+
+def _idle_bounds(benchmark: TensorBenchmark) -> Problems:
+    for name, tensor in benchmark.tensors.items():
+        if tensor.high is None:
+            continue
+        if tensor.dtype is None:
+            is_float = "dtype" not in benchmark.axis_names
+        else:
+            is_float = "float" in str(DTYPES.get(str(tensor.dtype)))
+        if is_float and tensor.fill is None and tensor.low is None:
             yield ("tensors", name, "high"), "`high` alone gives whole numbers. For fractions, add fill: uniform"
-        if tensor.high is not None and tensor.fill not in (None, "randint", "uniform"):
+        if tensor.fill not in (None, "randint", "uniform"):
             yield ("tensors", name, "high"), f"`high` does nothing with fill: {tensor.fill}"

@@ -19,7 +19,7 @@ def _nested(key):
     if isinstance(key.get("additionalProperties"), dict):
         return _nested(key["additionalProperties"])[0], "NAME."
     inner = [*key.get("anyOf", ()), *([key["items"]] if "items" in key else ())]
-    return next((found for found in map(_nested, inner) if found[0]), (None, ""))
+    return next((nested for nested in map(_nested, inner) if nested[0]), (None, ""))
 
 
 def flattened(model, definitions, prefix=""):
@@ -77,9 +77,9 @@ def _table(keys):
 
 def with_tables(page):
     for heading, keys in sections().items():
-        found = re.search(rf"^## {re.escape(heading)}\n(?:(?!## |\|).*\n)*((?:\|.*\n)+)", page, re.MULTILINE)
-        assert found, f"docs/keys.md has no table under the heading '{heading}'"
-        page = page[: found.start(1)] + _table(keys) + page[found.end(1) :]
+        table = re.search(rf"^## {re.escape(heading)}\n(?:(?!## |\|).*\n)*((?:\|.*\n)+)", page, re.MULTILINE)
+        assert table, f"docs/keys.md has no table under the heading '{heading}'"
+        page = page[: table.start(1)] + _table(keys) + page[table.end(1) :]
     return page
 
 

@@ -81,8 +81,8 @@ def test_an_x_key_is_interpolated_and_overridden(kernrig, text):
 def test_hydras_resolvers_work_and_now_stands_still_for_a_sweep(kernrig):
     text = "tags: {cwd: '${hydra:runtime.cwd}', job: '${hydra:job.num}', at: '${now:%H%M%S%f}'}"
     tags = [job.config.tags for job in jobs(kernrig.write("t.yaml", text), "seed=1,2,3", multirun=True)]
-    assert [(each["cwd"], each["job"]) for each in tags] == [(os.getcwd(), str(number)) for number in range(3)]
-    assert len({each["at"] for each in tags}) == 1
+    assert [(own["cwd"], own["job"]) for own in tags] == [(os.getcwd(), str(number)) for number in range(3)]
+    assert len({own["at"] for own in tags}) == 1
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_hydras_resolvers_work_and_now_stands_still_for_a_sweep(kernrig):
 )
 def test_a_hydra_key_that_does_nothing_gets_a_notice(kernrig, text, words, notice):
     (job,) = jobs(kernrig.write("h.yaml", text), *words)
-    assert [notice in each for each in job.notices] == [True] if notice else job.notices == ()
+    assert [notice in text for text in job.notices] == [True] if notice else job.notices == ()
 
 
 CALLBACK = """
@@ -190,5 +190,5 @@ def test_every_examples_stored_config_plans_to_the_same_cases(kernrig, example):
     ],
 )
 def test_an_override_of_an_axis_reaches_what_refers_to_that_axis(kernrig, text, word, name):
-    (found,) = names(kernrig.write("b.yaml", text), word)
-    assert name in found
+    (case,) = names(kernrig.write("b.yaml", text), word)
+    assert name in case

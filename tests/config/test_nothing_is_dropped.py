@@ -33,26 +33,26 @@ def variants(kernrig):
 
 @pytest.mark.parametrize("word", ["bench.a.call=math.tan", "bench.a={call: math.tan}"])
 def test_the_command_line_beats_a_variants_key(variants, word):
-    found = variants(word)
-    assert [(found[name].call, found[name].setup) for name in ("plain", "own", "prepared")] == [("math.tan", None)] * 3
+    whole = variants(word)
+    assert [(whole[name].call, whole[name].setup) for name in ("plain", "own", "prepared")] == [("math.tan", None)] * 3
 
 
 def test_it_reaches_into_a_variants_mapping_and_leaves_the_rest(variants):
-    found = variants("bench.a.measure.budget=3s", "bench.a.kwargs.j=2")["own"]
-    assert (found.measure.samples, found.measure.budget_s, found.kwargs) == (7, 3, {"k": 1, "j": 2})
+    own = variants("bench.a.measure.budget=3s", "bench.a.kwargs.j=2")["own"]
+    assert (own.measure.samples, own.measure.budget_s, own.kwargs) == (7, 3, {"k": 1, "j": 2})
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_override_for_one_variant_beats_one_for_all(variants, order):
-    found = variants(*["bench.a.variants.own.call=math.exp", "bench.a.call=math.tan"][::order])
-    assert (found["own"].call, found["plain"].call) == ("math.exp", "math.tan")
+    whole = variants(*["bench.a.variants.own.call=math.exp", "bench.a.call=math.tan"][::order])
+    assert (whole["own"].call, whole["plain"].call) == ("math.exp", "math.tan")
 
 
 def test_a_path_for_a_variant_is_relative_to_the_working_folder(kernrig, monkeypatch):
     monkeypatch.chdir(kernrig.folder)
     kernrig.write("f.py", "")
-    found = config(kernrig.write("deep/v.yaml", VARIANTS), "bench.a.call=f.py:f").bench["a"].variants
-    assert found["own"].call == f"{kernrig.folder}/f.py:f"
+    whole = config(kernrig.write("deep/v.yaml", VARIANTS), "bench.a.call=f.py:f").bench["a"].variants
+    assert whole["own"].call == f"{kernrig.folder}/f.py:f"
 
 
 def required(kernrig, requirement, *words, **keys):
@@ -156,7 +156,7 @@ def test_quoted_text_that_a_number_would_change_stays_text(kernrig, text, words,
 def test_what_has_no_effect_gets_a_notice(kernrig, text, words, cases, notice):
     (job,) = jobs(file := benchmark(kernrig, text), *words)
     assert len(names(file, *words)) == cases
-    assert [notice in each for each in job.notices] == [True] if notice else job.notices == ()
+    assert [notice in text for text in job.notices] == [True] if notice else job.notices == ()
 
 
 def test_shared_memory_for_triton_gets_a_notice(kernrig):

@@ -46,9 +46,9 @@ def value(job, path):
     ],
 )
 def test_a_later_argument_that_loses_gets_a_notice(job, earlier, later, path, kept, whose):
-    found = job(earlier, later)
-    assert value(found, path) == kept
-    assert found.notices == (f"argument {later} does not apply to {whose}, because {earlier} beats it in either order",)
+    made = job(earlier, later)
+    assert value(made, path) == kept
+    assert made.notices == (f"argument {later} does not apply to {whose}, because {earlier} beats it in either order",)
     turned = job(later, earlier)
     assert value(turned, path) == kept
     assert turned.notices == ()

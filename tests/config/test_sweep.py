@@ -43,8 +43,8 @@ def own(kernrig):
 
 
 def test_the_root_file_and_the_schema_have_the_same_defaults():
-    found = config("bench=barrier")
-    assert found.model_copy(update={"bench": {}, "output_dir": "outputs"}).model_dump() == Config().model_dump()
+    made = config("bench=barrier")
+    assert made.model_copy(update={"bench": {}, "output_dir": "outputs"}).model_dump() == Config().model_dump()
 
 
 def test_the_default_is_the_smoke_suite():
@@ -55,7 +55,7 @@ def test_the_default_is_the_smoke_suite():
 def test_the_command_line_beats_the_benchmark_which_beats_the_root(own):
     def samples(*overrides):
         bench = config(own, *overrides).bench
-        return [found.measure.samples for found in (*bench["one"].variants.values(), bench["two"])]
+        return [whole.measure.samples for whole in (*bench["one"].variants.values(), bench["two"])]
 
     assert samples() == [7, 5, 5]
     assert samples("measure.samples=9") == [9, 9, 9]
@@ -76,9 +76,9 @@ def test_overrides_select_among_benchmarks_variants_and_points(own):
 def test_a_file_can_build_on_built_ins_and_its_neighbours(kernrig):
     kernrig.write("base.yaml", "defaults:\n  - /bench: copy\nrounds: 3\n")
     path = kernrig.write("top.yaml", "defaults: [base, {suite: smoke}, {override profile: off}]\nseed: 2\n")
-    found = config(path)
-    assert (found.rounds, found.seed, found.profile.mode) == (3, 2, "none")
-    assert {"copy", "matmul"} <= found.bench.keys()
+    made = config(path)
+    assert (made.rounds, made.seed, made.profile.mode) == (3, 2, "none")
+    assert {"copy", "matmul"} <= made.bench.keys()
 
 
 def test_a_users_file_wins_over_the_built_in_of_its_name(kernrig):
@@ -87,14 +87,14 @@ def test_a_users_file_wins_over_the_built_in_of_its_name(kernrig):
 
 
 def test_text_stays_as_typed():
-    found = config(
+    made = config(
         "bench=barrier", "env.NCCL_IB_HCA=mlx5_0,mlx5_1", "env.NCCL_SOCKET_IFNAME=^lo", "env.A=[x,010]", "env.B=null",
         "tags.sha=12e4567", "tags.note=a=b ${c}", "measure.warmup=200µs", "output_dir=~/résultats, 1",
     )  # fmt: skip
-    assert found.env == {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "NCCL_SOCKET_IFNAME": "^lo", "A": ("x", "010"), "B": None}
-    assert found.tags == {"sha": "12e4567", "note": "a=b ${c}"}
-    assert found.measure.warmup == pytest.approx(2e-4)
-    assert found.output_dir == str(Path.home() / "résultats, 1")
+    assert made.env == {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "NCCL_SOCKET_IFNAME": "^lo", "A": ("x", "010"), "B": None}
+    assert made.tags == {"sha": "12e4567", "note": "a=b ${c}"}
+    assert made.measure.warmup == pytest.approx(2e-4)
+    assert made.output_dir == str(Path.home() / "résultats, 1")
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,8 @@ def test_what_a_sweep_varies_is_an_axis_of_its_cases():
 
 
 def test_an_axis_need_only_be_in_one_job_and_repeats_no_other():
-    found = names("bench=barrier,reduce", "size=1KiB,2KiB", multirun=True)
-    assert [name.partition("[")[0] for name in found] == ["barrier", "reduce", "reduce"]
+    cases = names("bench=barrier,reduce", "size=1KiB,2KiB", multirun=True)
+    assert [name.partition("[")[0] for name in cases] == ["barrier", "reduce", "reduce"]
 
 
 @pytest.mark.parametrize(
@@ -245,15 +245,15 @@ def test_an_optimising_sweeper_cannot_search_files_that_have_different_sweeps(ex
 
 def test_profile_mode_beats_every_request_for_cupti():
     (job,) = jobs("bench=transpose", "profile=true", "counters=true", "bench.transpose.trace=5", "measure.timer=cupti")
-    for found in (job.config, *job.config.bench["transpose"].variants.values()):
-        assert (found.counters, found.trace, found.measure.timer) == ((), 0, "auto")
+    for layer in (job.config, *job.config.bench["transpose"].variants.values()):
+        assert (layer.counters, layer.trace, layer.measure.timer) == ((), 0, "auto")
     assert job.notices[0].endswith("counters, trace, the cupti timer")
 
 
 @pytest.mark.parametrize("suite", ["kernels", "collectives"])
 def test_a_stored_config_reads_back_the_same(suite):
-    found = config(f"suite={suite}", "env.A=[1,2]", "measure.warmup=3", "trace=true")
-    assert load_config(dump_config(found), {}).model_dump() == found.model_dump()
+    made = config(f"suite={suite}", "env.A=[1,2]", "measure.warmup=3", "trace=true")
+    assert load_config(dump_config(made), {}).model_dump() == made.model_dump()
 
 
 JUNK = st.recursive(
