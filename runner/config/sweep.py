@@ -154,14 +154,16 @@ class Jobs:
         if group is None:
             yield files, overrides
             return
+        keys = [override.key for override in overrides]
+        followed = [override for override in overrides if override.is_group and override.key in {*chosen, group.key}]
         for choice in self._choices(group):
             # The order of the groups is the order of their files, so it must be the one that a job has.
-            keys = [override.key for override in overrides]
             more = sorted([*files, choice], key=lambda override: keys.index(override.key))
-            if group.as_word not in _words(self._overrides_with(more)):
+            words = _words(self._overrides_with(more))
+            if changed := next((override for override in followed if override.as_word not in words), None):
                 raise ConfigError(
-                    f"{choice.name}={choice.text} changes the sweep {group.word} that chooses it. "
-                    f"Give {group.name} on the command line"
+                    f"{choice.as_word} changes the sweep {changed.word} that chooses its files. "
+                    f"Give {changed.name} on the command line"
                 )
             yield from self._with_declared_files(more)
 

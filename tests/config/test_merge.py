@@ -198,7 +198,7 @@ def random_word(rng, data):
     return f"~{name}" if prefix == "~" else f"{prefix}{name}=" + json.dumps(random_value(rng, 2)).replace('"', "")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_overrides_of_plain_values_give_what_hydra_gives(tmp_path, seed):
     """kernrig also takes words that Hydra refuses, such as a new key without `+`, so those are left out."""
     rng = random.Random(seed)

@@ -238,6 +238,13 @@ def test_a_file_cannot_change_the_sweep_that_chooses_it(experiments):
         experiments(nodes, top="hydra: {sweeper: {params: {experiment: 'small,large'}}}")
 
 
+def test_nor_the_sweep_of_another_group_that_was_chosen_before_it(experiments, kernrig):
+    for name in "ab":
+        kernrig.write(f"card/{name}.yaml", "peak: 1")
+    with pytest.raises(ConfigError, match="experiment=large changes the sweep card=a,b"):
+        experiments({"large": sweeping(card="a")}, top="hydra: {sweeper: {params: {card: 'a,b', experiment: large}}}")
+
+
 def test_an_optimising_sweeper_cannot_search_files_that_have_different_sweeps(experiments):
     with pytest.raises(ConfigError, match=r"differ in hydra\.sweeper\.params"):
         experiments(SMALL_AND_LARGE, "experiment=small,large", "hydra.sweeper._target_=other.Sweeper")
