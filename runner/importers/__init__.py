@@ -1,1 +1,1 @@
-"""Results that other tools made."""
+"""Importers for the output of other tools: nccl-tests, NVBench and torch.profiler."""

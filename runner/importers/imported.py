@@ -1,4 +1,4 @@
-"""What an importer makes of a file."""
+"""The results that an importer makes of a file, their limits, and the merging of several files into one run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,48 +17,53 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]  # an error for each of a 
 
 
 class Imported(NamedTuple):
+    """What was read from one or more files, with the notices for the user."""
+
     results: list[Result]
     environment: Environment
     notices: list[str]
 
 
 def limit_results(count: int, place: str) -> None:
+    """Refuse an import of more than MAX_RESULTS results."""
     if count > MAX_RESULTS:
         raise ConfigError(f"{place}: one import takes at most {MAX_RESULTS:,} results. Import them in parts")
 
 
-def numbered(results: Sequence[Result]) -> list[Result]:
-    """A case that comes again is a further round."""
-    lengths = Counter(map(series_key, results))
-    seen: Counter[tuple[str, str, str]] = Counter()
-    found = []
+def number_rounds(results: Sequence[Result]) -> list[Result]:
+    """Set each result's round and series length. A case that comes again is a further round."""
+    series_lengths = Counter(map(series_key, results))
+    rounds_seen: Counter[tuple[str, str, str]] = Counter()
+    numbered = []
     for result in results:
-        found.append(
-            result.model_copy(update={"round": seen[result.key[:3]], "series_length": lengths[series_key(result)]})
-        )
-        seen[result.key[:3]] += 1
-    return found
+        case = result.key[:3]
+        update = {"round": rounds_seen[case], "series_length": series_lengths[series_key(result)]}
+        numbered.append(result.model_copy(update=update))
+        rounds_seen[case] += 1
+    return numbered
 
 
-def _shared(values: Sequence[dict[str, str]], notices: list[str]) -> dict[str, str]:
-    merged = {name: value for each in values for name, value in each.items()}
-    differing = {name for each in values for name, value in each.items() if merged[name] != value}
+def _common_entries(per_file: Sequence[dict[str, str]], notices: list[str]) -> dict[str, str]:
+    """The entries on which the files agree. The others are named in a notice that is added to `notices`."""
+    entries = [entry for of_file in per_file for entry in of_file.items()]
+    merged = dict(entries)
+    differing = {name for name, value in entries if merged[name] != value}
     if differing:
         notices.append(f"the files differ in {', '.join(sorted(differing))}. To compare them, import them one by one")
     return {name: value for name, value in merged.items() if name not in differing}
 
 
-def joined(parts: Sequence[Imported]) -> Imported:
-    """Several files as one run. It keeps the versions and variables on which they agree."""
+def merge_imports(parts: Sequence[Imported]) -> Imported:
+    """Merge several files into one run, which keeps the versions and variables on which they agree."""
     notices = [notice for part in parts for notice in part.notices]
-    results = numbered([result for part in parts for result in part.results])
-    devices = {(each["host"], each["device"]): each for part in parts for each in part.environment["devices"]}
+    results = number_rounds([result for part in parts for result in part.results])
+    devices = {(info["host"], info["device"]): info for part in parts for info in part.environment["devices"]}
     environment: Environment = {
         "host": parts[0].environment["host"],
-        "versions": _shared([part.environment["versions"] for part in parts], notices),
+        "versions": _common_entries([part.environment["versions"] for part in parts], notices),
         "devices": list(devices.values()),
-        "variables": _shared([part.environment["variables"] for part in parts], notices),
+        "variables": _common_entries([part.environment["variables"] for part in parts], notices),
     }
-    if rounds := max(result.round for result in results):
-        notices.append(f"cases come up to {rounds + 1} times, and were taken as rounds")
+    if last_round := max(result.round for result in results):
+        notices.append(f"cases come up to {last_round + 1} times, and were taken as rounds")
     return Imported(results, environment, list(dict.fromkeys(notices)))

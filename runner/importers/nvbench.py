@@ -1,23 +1,24 @@
-"""The JSON that NVBench writes with --json, as results."""
+"""Import the JSON that NVBench writes with --json."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runner.errors import ConfigError, shorten
-from runner.importers.imported import Imported, Items, limit_results, numbered
-from runner.results.records import Environment, Method, Metrics, Result, case_name
+from runner.importers.imported import Imported, Items, limit_results, number_rounds
+from runner.results.records import Environment, Method, Metrics, Result, case_name, first_problem
 from runner.units import AxisValue
 
 _HOST = "unknown"  # NVBench does not record it
-# The first that a state has is its time, measured in this way.
+# The tags of times, each with the method behind it. A state's time is that of the first tag that it has.
 _TIMES: dict[str, Method] = {
     "nv/cold/time/gpu": {"timer": "event", "cache": "cold"},
     "nv/batch/time/gpu": {"timer": "event", "cache": "warm"},
     "nv/cpu_only/time/cpu": {"timer": "host"},
 }
-_RATES = {
+_RATES = {  # metric -> the end of its tag, and the factor from NVBench's unit
     "items_per_s": ("bw/item_rate", 1.0),
     "bandwidth_gb_s": ("bw/global/bytes_per_second", 1e-9),
     "bandwidth_pct": ("bw/global/utilization", 100.0),
@@ -74,33 +75,45 @@ class _File(_Model):
 
 
 def _number(value: _Value, place: str) -> int | float:
-    try:
-        if math.isfinite(number := int(str(value.value)) if value.type == "int64" else float(str(value.value))):
+    """Parse a value, which NVBench writes as a string whatever its type."""
+    with suppress(ValueError, OverflowError):
+        text = str(value.value)
+        number = int(text) if value.type == "int64" else float(text)
+        if math.isfinite(number):
             return number
-    except (ValueError, OverflowError):
-        pass
     raise ConfigError(f"{place}: {value.name} is {shorten(value.value)}, which is not a number")
 
 
-def _measured(state: _State, place: str) -> tuple[Metrics, Method] | None:
-    given = {each.tag: value for each in state.summaries or () for value in each.data or () if value.name == "value"}
+def _measurement(state: _State, place: str) -> tuple[Metrics, Method] | None:
+    """A state's metrics and how they were measured, or None if it has no time."""
+    values = {}
+    for summary in state.summaries or ():
+        for value in summary.data or ():
+            if value.name == "value":
+                values[summary.tag] = value
 
     def figure(tag: str) -> float | None:
-        return _number(given[tag], f"{place}, {tag}") if tag in given and given[tag].value is not None else None
+        if tag not in values or values[tag].value is None:
+            return None
+        return _number(values[tag], f"{place}, {tag}")
 
     for tag, method in _TIMES.items():
-        mean_s, median_s, family = figure(f"{tag}/mean"), figure(f"{tag}/median"), tag.partition("/time")[0]
-        if (time_s := median_s or mean_s) is None:
+        mean_s, median_s = figure(f"{tag}/mean"), figure(f"{tag}/median")
+        time_s = median_s or mean_s
+        if time_s is None:
             continue
         if not 1e-12 < time_s < 1e6:
             raise ConfigError(f"{place}: the time is {time_s:g} s")
-        metrics: Metrics = {"time_us": time_s * 1e6, **({"time_mean_us": mean_s * 1e6} if mean_s else {})}
+        metrics: Metrics = {"time_us": time_s * 1e6}
+        if mean_s:
+            metrics["time_mean_us"] = mean_s * 1e6
+        family = tag.partition("/time")[0]
         for name, (ending, scale) in _RATES.items():
             if rate := figure(f"{family}/{ending}"):  # NVBench's rates are of the mean
                 metrics[name] = rate * scale * (mean_s or time_s) / time_s
         if samples := figure(f"{family}/sample_size"):
             metrics["samples"] = samples
-        if not all(math.isfinite(value) and value > 0 for value in metrics.values()):
+        if not all(math.isfinite(metric) and metric > 0 for metric in metrics.values()):
             raise ConfigError(f"{place}: a figure is out of range")
         return metrics, {**method, "statistic": "median" if median_s else "mean"}
     return None
@@ -109,8 +122,8 @@ def _measured(state: _State, place: str) -> tuple[Metrics, Method] | None:
 def _result(benchmark: str, state: _State, name: str) -> Result:
     place = f"{name}: {shorten(benchmark)}, {shorten(state.name)}"
     axes: dict[str, AxisValue | None] = {
-        each.name: _number(each, place) if each.type in ("int64", "float64") else each.value
-        for each in state.axis_values or ()
+        axis.name: _number(axis, place) if axis.type in ("int64", "float64") else axis.value
+        for axis in state.axis_values or ()
     }
     labels = {axis: str(value) for axis, value in axes.items()}
     method: Method = {"source": "nvbench", "profile": "none"}
@@ -118,8 +131,10 @@ def _result(benchmark: str, state: _State, name: str) -> Result:
     if state.is_skipped:  # which is also what NVBench makes of an exception
         status = "error" if state.skip_reason.startswith("Unexpected error") else "skipped"
         outcome = {"status": status, "reason": state.skip_reason}
-    elif measured := _measured(state, place):
-        outcome, method = {"status": "ok", "metrics": measured[0]}, method | measured[1]
+    elif measurement := _measurement(state, place):
+        metrics, timing_method = measurement
+        method |= timing_method
+        outcome = {"status": "ok", "metrics": metrics}
     else:
         outcome = {"status": "error", "reason": "NVBench recorded no time, as with --profile"}
     return Result(
@@ -137,25 +152,25 @@ def _result(benchmark: str, state: _State, name: str) -> Result:
 
 
 def read_nvbench(text: str, name: str) -> Imported:
+    """Make a result of each state of each benchmark. `name` is the file's, for messages."""
     try:
         file = _File.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise ConfigError(f"{name} is not NVBench's JSON: {f'{field}: ' if field else ''}{first['msg']}") from None
+        raise ConfigError(f"{name} is not NVBench's JSON: {first_problem(error)}") from None
     if (major := file.meta.version.format.get("major", 1)) != 1:
         raise ConfigError(f"{name} is in version {shorten(major)} of NVBench's format, and only version 1 is read")
     limit_results(sum(len(benchmark.states or ()) for benchmark in file.benchmarks), name)
-    results = [_result(each.name, state, name) for each in file.benchmarks for state in each.states or ()]
+    results = [_result(bench.name, state, name) for bench in file.benchmarks for state in bench.states or ()]
     if not results:
         raise ConfigError(f"{name} holds no results of NVBench")
     version = file.meta.version.nvbench.get("string")
     environment: Environment = {
         "host": _HOST,
         "versions": {"nvbench": str(version)} if version else {},
-        "devices": [{"host": _HOST, "device": f"cuda:{each.id}", "name": each.name} for each in file.devices or ()],
+        "devices": [{"host": _HOST, "device": f"cuda:{gpu.id}", "name": gpu.name} for gpu in file.devices or ()],
         "variables": {},
     }
-    has_means = any(result.method.get("statistic") == "mean" for result in results)
-    notices = ["NVBench gives no median here, so the times are means. kernrig's own are medians"] * has_means
-    return Imported(numbered(results), environment, notices)
+    notices = []
+    if any(result.method.get("statistic") == "mean" for result in results):
+        notices.append("NVBench gives no median here, so the times are means. kernrig's own are medians")
+    return Imported(number_rounds(results), environment, notices)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, WrapValidator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError, WrapValidator
 from typing_extensions import TypedDict
 
 from runner.redaction import redact, redact_command_line, redact_text
@@ -270,3 +270,13 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
         else:
             flat[f"{prefix}{name}"] = as_text(value)
     return flat
+
+
+def first_problem(error: ValidationError, depth: int | None = None) -> str:
+    """Describe the first error in a JSON file by its field, of which `depth` levels are named.
+
+    It never quotes the input, which may be a whole environment with its secrets.
+    """
+    first = error.errors()[0]
+    field = ".".join(map(str, first["loc"][:depth]))
+    return f"{field}: {first['msg']}" if field else first["msg"]

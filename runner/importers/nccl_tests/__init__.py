@@ -1,1 +1,1 @@
-"""The text and JSON that nccl-tests prints."""
+"""The importer for the text and the JSON that nccl-tests prints."""

@@ -1,4 +1,4 @@
-"""Reading the file that nccl-tests writes with -J."""
+"""Parse the JSON that nccl-tests writes with -J."""
 
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from runner.importers.nccl_tests.log import (
     binary_in,
     nccl_version,
 )
+from runner.results.records import first_problem
 
 _Whole = Annotated[int, Field(ge=0, lt=2**63)]
 _Amount = Annotated[float, Field(ge=0, lt=1e15)]
@@ -64,11 +65,11 @@ class _Config(_Model):
     devices: Items[_Device] = []
 
 
-class _Verdict(_Model):
+class _ValueCheck(_Model):
     okay: bool | None = None
 
 
-class _Gate(_Model):
+class _BandwidthCheck(_Model):
     okay: bool | str | None = None  # "unchecked" where no limit was set
 
 
@@ -78,9 +79,11 @@ class _File(_Model):
     env: Items[str] | dict[str, Any] = []
     nccl_version: str | None = None
     config: _Config = _Config()
-    out_of_bounds: _Verdict = _Verdict()
+    out_of_bounds: _ValueCheck = _ValueCheck()
     # It was misspelt until February 2026.
-    average: _Gate = Field(_Gate(), validation_alias=AliasChoices("average_bus_bandwidth", "average_bus_bandwidith"))
+    average: _BandwidthCheck = Field(
+        _BandwidthCheck(), validation_alias=AliasChoices("average_bus_bandwidth", "average_bus_bandwidith")
+    )
     errors: Items[str] = []
 
 
@@ -95,13 +98,22 @@ def _row(result: _Result, place: str) -> LogRow:
     return LogRow(place, result.size, result.count, result.type.strip(), result.redop, result.root, timings)
 
 
+def _variables(env: list[str] | dict[str, Any]) -> dict[str, str]:
+    """The environment, which is written as a mapping or as a list of NAME=VALUE."""
+    if isinstance(env, dict):
+        return {name: str(value) for name, value in env.items()}
+    entries = (entry.partition("=") for entry in env)
+    return {name: value for name, _, value in entries}
+
+
 def read_json(text: str, name: str) -> Log:
+    """Parse a JSON file, which holds one invocation. `name` is the file's, for messages."""
     try:
         file = _File.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]  # never its input, which may be the whole environment
-        field = ".".join(map(str, first["loc"][: 1 if first["loc"][:1] == ("env",) else None]))
-        raise ConfigError(f"{name} is not nccl-tests' JSON: {f'{field}: ' if field else ''}{first['msg']}") from None
+        in_env = error.errors()[0]["loc"][:1] == ("env",)
+        problem = first_problem(error, depth=1 if in_env else None)
+        raise ConfigError(f"{name} is not nccl-tests' JSON: {problem}") from None
     limit_results(len(file.results), name)
     config = file.config
     multiplies = (config.step_factor or 0) > 1
@@ -122,9 +134,7 @@ def read_json(text: str, name: str) -> Log:
         failure="; ".join(filter(None, map(str.strip, file.errors))) or None,
         rows=[_row(result, f"{name}: result {number}") for number, result in enumerate(file.results, 1)],
     )
-    pairs = file.env.items() if isinstance(file.env, dict) else (entry.partition("=")[::2] for entry in file.env)
-    variables = {variable: str(value) for variable, value in pairs}
     version = file.nccl_version or ""
     if version.isascii() and version.isdecimal() and len(version) < 10:
         version = nccl_version(int(version))
-    return Log([invocation], {"nccl": version} if version else {}, variables)
+    return Log([invocation], {"nccl": version} if version else {}, _variables(file.env))

@@ -14,6 +14,8 @@ _NUMBER = re.compile(r"\d{1,15}(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
 
 
 class Figure(NamedTuple):
+    """A printed number, with how far its rounding may have moved it."""
+
     value: float
     error: float  # half of the last digit that was printed
 
@@ -22,6 +24,8 @@ class Figure(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """The columns of a row for one placement: in place or out of place."""
+
     time_us: Figure
     busbw_gb_s: Figure | None
     wrong: float | None = None  # elements that differ; None where they were not counted
@@ -29,6 +33,8 @@ class Timing(NamedTuple):
 
 
 class LogRow(NamedTuple):
+    """One row of the table."""
+
     place: str  # for messages
     size: int
     elements: int
@@ -39,6 +45,8 @@ class LogRow(NamedTuple):
 
 
 class LogRank(NamedTuple):
+    """One entry in the list of devices."""
+
     group: int
     host: str
     device: int
@@ -65,22 +73,27 @@ class Invocation:
 
 @dataclass
 class Log:
+    """The contents of one file."""
+
     invocations: list[Invocation]
     versions: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # unfiltered
 
 
 def binary_in(text: str) -> str | None:
+    """The op in the name of a binary that `text` mentions, such as all_reduce for all_reduce_perf."""
     match = _BINARY.search(text)
     return match[1] if match else None
 
 
 def read_figure(text: str) -> Figure | None:
+    """Parse a cell, or return None if it is no number."""
     if not _NUMBER.fullmatch(text):
         return None
     return Figure(float(text), 0.5 * 10.0 ** int(Decimal(text).as_tuple().exponent))
 
 
 def nccl_version(code: int) -> str:
+    """Spell out NCCL's version code: 22105 is 2.21.5."""
     major, rest = divmod(code, 10000 if code >= 10000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"

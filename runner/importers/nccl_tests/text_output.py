@@ -1,4 +1,4 @@
-"""Reading the table that nccl-tests prints, through whatever launchers and NCCL have mixed into it."""
+"""Parse the table that nccl-tests prints, through whatever launchers and NCCL have mixed into it."""
 
 import re
 from typing import NamedTuple
@@ -40,13 +40,18 @@ _COLUMNS = ("time", "algbw", "busbw", "#wrong", "error", "res", "i_min", "i_max"
 
 
 class _Columns(NamedTuple):
+    """The layout of the table's rows."""
+
     has_root: bool
     placements: dict[str, list[str]]  # each one's column names, in the order printed
     to_us: float = 1.0
 
 
 def _assumed_columns(cells: list[str]) -> _Columns:
-    """For rows that were copied without their header. A shifted column fails the check of the bandwidth."""
+    """Guess the layout of rows that were copied without their header.
+
+    A wrong guess shifts a column, which then fails the check of the bandwidth.
+    """
     has_root = len(cells) > 8
     check = "error" if re.fullmatch(r"0e\+00|\de-\d+", cells[-1] if cells else "") else "#wrong"
     names = ["time", "algbw", "busbw", check]
@@ -54,11 +59,14 @@ def _assumed_columns(cells: list[str]) -> _Columns:
 
 
 def _setting(line: str, name: str) -> int | None:
+    """The number after `name` in the line of settings that opens a log."""
     match = re.search(rf"(?<!warmup )(?<!agg )\b{name}:? (\d{{1,19}})", line)
     return int(match[1]) if match else None
 
 
 class _Reader:
+    """A parser that is fed a log line by line, and builds `log`."""
+
     def __init__(self) -> None:
         self.log = Log([Invocation()])
         self.columns: _Columns | None = None
@@ -73,34 +81,43 @@ class _Reader:
         return self.log.invocations[-1]
 
     def read(self, line: str, place: str) -> None:
-        line = self._without_debug(" ".join(_NOISE.sub(" ", line[:_MAX_LINE]).split()))
+        """Take in one line. `place` is its file and number, for messages."""
+        line = " ".join(_NOISE.sub(" ", line[:_MAX_LINE]).split())
+        line = self._without_debug(line)
         if failure := _FAILURE.search(line):
             self.invocation.failure = self.invocation.failure or failure[0].strip()
             line = re.sub(r"\S+( pid \d+)?: $", "", line[: failure.start()])  # its host, which may follow half a row
-        if self._comment(line, place):
-            return
+        if not self._read_comment(line, place):
+            self._read_cells(line, place)
+
+    def _read_cells(self, line: str, place: str) -> None:
+        """Take in a line that may begin a row, or go on with one that other output has broken into."""
         if self.prefix.endswith(":"):
             line = line.replace(f"{self.prefix} ", " ")
         for match in _ROW.finditer(line):
-            if re.fullmatch(_TYPES, match[3]):
+            size, count, dtype = match.groups()
+            rest = line[match.end() :].split()
+            if re.fullmatch(_TYPES, dtype):
                 if "#" not in line[: match.start()].split():
-                    self._begin_row(LogRow(place, int(match[1]), int(match[2]), match[3], None, None, {}))
-                    self._continue_row(line[match.end() :].split())
+                    self._begin_row(LogRow(place, int(size), int(count), dtype, None, None, {}))
+                    self._continue_row(rest)
                 return
-            if self.columns and sum(bool(read_figure(cell)) for cell in line[match.end() :].split()) >= 6:
-                raise ConfigError(f"{place}: {shorten(match[3])} is not a type of nccl-tests")
+            if self.columns and sum(bool(read_figure(cell)) for cell in rest) >= 6:
+                raise ConfigError(f"{place}: {shorten(dtype)} is not a type of nccl-tests")
         cells = line.split()
-        if len(cells) > len(self.prefix.split()) and self.prefix and not read_figure(cells[0]):
-            cells = cells[len(self.prefix.split()) :]  # a prefix that changes, such as a time stamp
+        prefix_words = len(self.prefix.split())
+        if 0 < prefix_words < len(cells) and not read_figure(cells[0]):
+            cells = cells[prefix_words:]  # a prefix that changes, such as a time stamp
         if self.pending and cells and all(_is_cell(cell) for cell in cells[:3]):
             self._continue_row(cells)
         elif self.columns and _looks_like_figures(cells):
             raise ConfigError(f"{place}: these figures belong to no row. The log is damaged, or holds several jobs")
 
     def _without_debug(self, line: str) -> str:
-        """A debug line can start in the middle of a row, with its host's name glued to the last cell.
+        """Take NCCL's debug output out of a line, and note the version and the variables that it tells.
 
-        A row can also start in the middle of a debug line.
+        A debug line can start in the middle of a row, with its host's name glued to the last cell. A row can also start
+        in the middle of a debug line.
         """
         if version := re.search(r"NCCL version (\d+\.\d+\.\d+)", line):
             self.log.versions["nccl"] = version[1]
@@ -110,7 +127,8 @@ class _Reader:
         if variable := re.search(r"NCCL INFO (NCCL_\w+) set by environment to (\S+)", line):
             self.log.variables[variable[1]] = variable[2].removesuffix(".")
         before, word = line[: debug.start()], debug[1]
-        after = f" {row[0]}" if (row := _LATER_ROW.search(line, debug.end())) else ""
+        later_row = _LATER_ROW.search(line, debug.end())
+        after = f" {later_row[0]}" if later_row else ""
         if not _ROW.search(before):
             return after.strip()
         for start in range(len(word) + 1):
@@ -119,37 +137,35 @@ class _Reader:
         glued = _GLUED.match(word)
         return before + (glued[0] if glued else "") + after
 
-    def _next_launch(self, needed: bool) -> None:
+    def _next_invocation(self, needed: bool) -> None:
+        """End the pending row, and begin another invocation if one is `needed`."""
         self.end_row()
         if needed:
             self.log.invocations.append(Invocation())
 
-    def _comment(self, line: str, place: str) -> bool:
+    def _read_comment(self, line: str, place: str) -> bool:
+        """Take in a line of the header or the footer. Return False if it is neither."""
         if binary := binary_in(line):
             if "concluded" in line:
                 self.invocation.binary = self.invocation.binary or binary
             elif "test starting" in line or re.search(r"\s-[a-zA-Z]", line):  # the latter is an echoed command
-                self._next_launch(bool(self.invocation.rows))
+                self._next_invocation(bool(self.invocation.rows))
                 self.invocation.binary = binary
         elif "nThread" in line and "minBytes" in line:
-            self._next_launch(bool(self.invocation.rows))
+            self._next_invocation(bool(self.invocation.rows))
             self.invocation.ranks.clear()
-            self.invocation.first_size, self.invocation.step = _setting(line, "minBytes"), _setting(line, "step")
+            self.invocation.first_size = _setting(line, "minBytes")
+            self.invocation.step = _setting(line, "step")
             self.invocation.step_multiplies = "(factor)" in line
-            self.invocation.iterations, self.invocation.graph = _setting(line, "iters"), bool(_setting(line, "graph"))
+            self.invocation.iterations = _setting(line, "iters")
+            self.invocation.graph = bool(_setting(line, "graph"))
         elif rank := _RANK.search(line):
-            self._next_launch(bool(self.invocation.rows) and self.invocation.passed is not None)
-            self.rank_count += 1
-            if self.rank_count > MAX_RANK_LINES:
-                raise ConfigError(f"{place}: the log lists more than {MAX_RANK_LINES:,} ranks. Import it in parts")
-            self.hosts.add(rank[3] or "")
-            self.invocation.ranks[int(rank[1])] = LogRank(
-                int(rank[2] or 0), rank[3] or "", int(rank[4]), rank[5].strip()
-            )
+            self._next_invocation(bool(self.invocation.rows) and self.invocation.passed is not None)
+            self._add_rank(rank, place)
         elif len(order := re.findall(f"{OUT_OF_PLACE}|{IN_PLACE}", line)) == 2 and len(set(order)) == 2:
             self.order = order
         elif header := _HEADER.search(line):
-            self._next_launch(bool(self.invocation.rows) and self.invocation.passed is not None)
+            self._next_invocation(bool(self.invocation.rows) and self.invocation.passed is not None)
             self.prefix = line[: header.start()].strip().removesuffix("#").strip()
             self.columns = self._read_header(header[0].split(), place)
         elif verdict := _VERDICT.search(line):
@@ -163,7 +179,16 @@ class _Reader:
             return False
         return True
 
+    def _add_rank(self, line: re.Match[str], place: str) -> None:
+        self.rank_count += 1
+        if self.rank_count > MAX_RANK_LINES:
+            raise ConfigError(f"{place}: the log lists more than {MAX_RANK_LINES:,} ranks. Import it in parts")
+        rank, group, host, device, model = line.groups(default="")
+        self.hosts.add(host)
+        self.invocation.ranks[int(rank)] = LogRank(int(group or 0), host, int(device), model.strip())
+
     def _read_header(self, names: list[str], place: str) -> _Columns:
+        """Work out the layout from the columns' names. Each placement has a group of them that starts with `time`."""
         if "cputime" in names:
             raise ConfigError(f"{place}: with -C, nccl-tests prints CPU time and not the op's. Run it without -C")
         starts = [index for index, name in enumerate(names) if name == "time"]
@@ -176,16 +201,19 @@ class _Reader:
             raise ConfigError(f"{place}: the header lacks the columns time, algbw and busbw")
         in_ms = names[0] == "bytes"  # NCCL 1
         return _Columns(
-            "root" in names[: starts[0]], dict(zip(self.order, groups, strict=False)), 1000.0 if in_ms else 1.0
+            has_root="root" in names[: starts[0]],
+            placements=dict(zip(self.order, groups, strict=False)),
+            to_us=1000.0 if in_ms else 1.0,
         )
 
     def _begin_row(self, row: LogRow) -> None:
-        self._next_launch(self.invocation.passed is not None)
+        self._next_invocation(self.invocation.passed is not None)
         self.pending = (row, [])
         self.row_count += 1
         limit_results(self.row_count, row.place)
 
     def _continue_row(self, more: list[str]) -> None:
+        """Add cells to the pending row, and store it once it has all its columns."""
         assert self.pending
         row, cells = self.pending
         cells += more
@@ -211,6 +239,7 @@ class _Reader:
         self.pending = None
 
     def end_row(self) -> None:
+        """Store the pending row, if there is one, as a row that breaks off."""
         if self.pending:
             self.invocation.rows.append(self.pending[0])
             self.pending = None
@@ -226,6 +255,7 @@ def _looks_like_figures(cells: list[str]) -> bool:
 
 
 def _timing(cells: dict[str, str], to_us: float, place: str) -> Timing:
+    """Parse the cells of one placement, given by their columns' names."""
     figures = {name: read_figure(text) for name, text in cells.items()}
     for name, text in cells.items():
         if figures[name] is None and (name in ("time", "algbw", "busbw") or text.lower() not in _NOT_FIGURES):
@@ -233,19 +263,26 @@ def _timing(cells: dict[str, str], to_us: float, place: str) -> Timing:
     time = figures["time"]
     assert time is not None
 
-    def check(*names: str) -> float | None:
-        name = next((name for name in names if cells.get(name, "N/A").upper() != "N/A"), None)
-        return None if name is None else figure.value if (figure := figures[name]) else float("inf")
+    def error_figure(*names: str) -> float | None:
+        """The figure in the first of these columns that is filled. A NaN counts as infinite."""
+        for name in names:
+            if cells.get(name, "N/A").upper() != "N/A":
+                figure = figures[name]
+                return figure.value if figure else float("inf")
+        return None
 
-    return Timing(time.scaled(to_us), figures["busbw"], check("#wrong"), check("error", "res"))
+    return Timing(time.scaled(to_us), figures["busbw"], error_figure("#wrong"), error_figure("error", "res"))
 
 
 def read_table(text: str, name: str) -> Log:
+    """Parse a text log. `name` is the file's, for messages."""
     if text.count("\n") > MAX_LINES:
         raise ConfigError(f"{name} has more than {MAX_LINES:,} lines. Take out those that are not nccl-tests'")
-    reader, number, counted_to = _Reader(), 1, 0
+    reader = _Reader()
+    number, counted_to = 1, 0
     for line in re.finditer(r".+", text):
-        number, counted_to = number + text.count("\n", counted_to, line.start()), line.start()
+        number += text.count("\n", counted_to, line.start())
+        counted_to = line.start()
         reader.read(line[0], f"{name}:{number}")
     reader.end_row()
     return reader.log
