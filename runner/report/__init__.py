@@ -1,1 +1,1 @@
-"""Results for people and other tools: console, pages, plots and exports."""
+"""Reports of results, for people and for other tools: console tables, pages, charts and exports."""

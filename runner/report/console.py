@@ -4,13 +4,14 @@ import shutil
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TextIO
 
 from rich.cells import cell_len
 
-from runner.report.cluster import suspect_lines
-from runner.report.rows import gather_sections, logs_of, run_numbers, typed
-from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups
+from runner.report.overview import SPEEDUPS_HEADING, list_suspects, mean_speedups
+from runner.report.rows import gather_sections, logs_of, run_numbers
+from runner.report.tables import Column, Note, Table, build_table
 from runner.report.verdicts import describe, names_of
 from runner.results.folder import Run
 from runner.results.records import TracedCalls
@@ -23,12 +24,17 @@ _MAX_NOTES = 12
 _MAX_NOTE_LINES = 12
 
 
+def _terminal_width() -> int:
+    return max(40, shutil.get_terminal_size().columns)
+
+
 def _length(text: str) -> int:
+    """The number of terminal cells that a text takes."""
     return len(text) if text.isascii() else cell_len(text)
 
 
 def _padded(column: Column) -> list[str]:
-    """The heading, a rule and the cells, all of one width."""
+    """A column's heading, a rule and its cells, all padded to one width."""
     texts = [column.heading, "", *column.cells]
     lengths = [_length(text) for text in texts]
     width = max(lengths)
@@ -48,29 +54,42 @@ def _wrap(text: str, width: int, first: str = "", rest: str = _GAP) -> list[str]
     )
 
 
-def _grid(table: Table, width: int) -> Iterator[str]:
-    """Nothing is cut to fit: outer axes become sub-headings, then the figures continue in a further panel."""
-    keys, figures = [_padded(key) for key in table.keys], [_padded(figure) for figure in table.figures]
-    count = len(table.figures[0].cells)
-    lifted = 0
-    while len(keys) - lifted > 1 and _width(keys[lifted:] + figures) > width and _width(keys[lifted:]) > width // 4:
-        lifted += 1
-    panels = [keys[lifted:] + figures[:1]]
+def _indented(text: str, width: int) -> list[str]:
+    return _wrap(text, width, _GAP, _GAP * 2)
+
+
+def _grid_lines(table: Table, width: int) -> Iterator[str]:
+    """Lay out a table's columns within `width`.
+
+    Nothing is cut to fit: outer axes become sub-headings, and then the figures continue in a further panel.
+    """
+    keys = [_padded(key) for key in table.keys]
+    figures = [_padded(figure) for figure in table.figures]
+    while len(keys) > 1 and _width(keys + figures) > width and _width(keys) > width // 4:
+        del keys[0]
+    outer_keys = table.keys[: len(table.keys) - len(keys)]
+    panels = [keys + figures[:1]]
     for figure in figures[1:]:
         if _width([*panels[-1], figure]) > width:
-            panels.append(keys[lifted:])
+            panels.append(keys.copy())
         panels[-1].append(figure)
-    headings = [" ".join(f"{key.heading}={key.cells[row]}" for key in table.keys[:lifted]) for row in range(count)]
+    row_count = len(table.figures[0].cells)
+    headings = [" ".join(f"{key.heading}={key.cells[row]}" for key in outer_keys) for row in range(row_count)]
     for number, panel in enumerate(panels):
         if number:
             yield ""
-        for row, cells in enumerate(zip(*panel, strict=True), -2):
-            if lifted and row >= 0 and (row == 0 or headings[row] != headings[row - 1]):
-                yield from _wrap(headings[row], width, _GAP, _GAP * 2)
+        for row, cells in enumerate(zip(*panel, strict=True), -2):  # the first two are the heading and the rule
+            if outer_keys and row >= 0 and (row == 0 or headings[row] != headings[row - 1]):
+                yield from _indented(headings[row], width)
             yield (_GAP + _GAP.join(cells)).rstrip()
 
 
-def _note(note: Note, width: int) -> Iterator[str]:
+def _shortest_path(path: Path) -> str:
+    """A path relative to the working folder if it lies within it, and otherwise as it is."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _note_lines(note: Note, width: int) -> Iterator[str]:
     lines = note.lines
     if len(lines) > _MAX_NOTE_LINES:  # a compiler's first lines tell most, and a traceback's last
         kept = _MAX_NOTE_LINES // 2
@@ -79,22 +98,22 @@ def _note(note: Note, width: int) -> Iterator[str]:
         heading, lines = lines[0], lines[1:]
     else:
         heading = note.cases
-    yield from _wrap(f"{note.label}: {heading}", width, _GAP, _GAP * 2)
+    yield from _indented(f"{note.label}: {heading}", width)
     for line in lines:
         yield from _wrap(line, width, _GAP * 2, _GAP * 2)
     if note.failed and (logs := next(filter(None, map(logs_of, note.rows)), None)):
-        yield f"{_GAP * 2}Log: {printable(typed(logs[0].path))}"  # on one line, so that it can be copied
+        yield f"{_GAP * 2}Log: {printable(_shortest_path(logs[0].path))}"  # on one line, so that it can be copied
 
 
-def _lines(table: Table, width: int) -> Iterator[str]:
+def _table_lines(table: Table, width: int) -> Iterator[str]:
     yield from _wrap(f"{table.name}: {', '.join(table.facts)}" if table.facts else table.name, width)
     if table.figures:
-        yield from _grid(table, width)
-    shown: dict[str, int] = {}
+        yield from _grid_lines(table, width)
+    shown: Counter[str] = Counter()
     for note in table.notes:
-        shown[note.label] = shown.get(note.label, 0) + 1
+        shown[note.label] += 1
         if shown[note.label] <= _MAX_NOTES:
-            yield from _note(note, width)
+            yield from _note_lines(note, width)
     for label, count in shown.items():
         if count > _MAX_NOTES:
             yield f"{_GAP}{label}: {count - _MAX_NOTES} more in report.html"
@@ -102,53 +121,58 @@ def _lines(table: Table, width: int) -> Iterator[str]:
 
 
 def print_tables(runs: list[Run], file: TextIO) -> None:
-    width = max(40, shutil.get_terminal_size().columns)
+    """Print a table for each benchmark, and then the mean speed-ups and the suspects."""
+    width = _terminal_width()
     lines = [f"run {number}: {printable(run_id)}" for run_id, number in run_numbers(runs).items()]
     if lines:
         lines.append("")
     sections = gather_sections(runs)
-    for benchmark in sections:
-        lines.extend(_lines(build_table(benchmark), width))
+    for section in sections:
+        lines += _table_lines(build_table(section), width)
     if means := mean_speedups(sections):
-        lines += [HEADING, *(line for mean in means for line in _wrap(mean, width, _GAP, _GAP * 2)), ""]
-    if suspects := suspect_lines(runs):
-        lines += [
-            *_wrap(suspects[0], width),
-            *(line for each in suspects[1:] for line in _wrap(each, width, _GAP, _GAP * 2)),
-            "",
-        ]
+        lines.append(SPEEDUPS_HEADING)
+        for mean in means:
+            lines += _indented(mean, width)
+        lines.append("")
+    if suspects := list_suspects(runs):
+        lines += _wrap(suspects.heading, width)
+        for suspect in suspects.lines:
+            lines += _indented(suspect, width)
+        lines.append("")
     file.write("".join(line + "\n" for line in lines))
     file.flush()
 
 
 def print_calls(calls: Sequence[TracedCalls], file: TextIO) -> None:
+    """Print the collectives of an imported trace, and their totals by op."""
     columns = [
-        Column("op", [each.op for each in calls], numeric=False),
-        Column("size", ["" if each.size_bytes is None else format_size(each.size_bytes) for each in calls]),
-        Column("dtype", [each.dtype or "" for each in calls], numeric=False),
-        Column("group size", [str(each.group_size) for each in calls]),
-        *(
-            [Column("ranks", [each.ranks or "" for each in calls], numeric=False)]
-            if any(each.ranks for each in calls)
-            else []
-        ),
-        Column("calls", [str(each.calls) for each in calls]),
+        Column("op", [call.op for call in calls], numeric=False),
+        Column("size", ["" if call.size_bytes is None else format_size(call.size_bytes) for call in calls]),
+        Column("dtype", [call.dtype or "" for call in calls], numeric=False),
+        Column("group size", [str(call.group_size) for call in calls]),
     ]
+    if any(call.ranks for call in calls):
+        columns.append(Column("ranks", [call.ranks or "" for call in calls], numeric=False))
+    columns.append(Column("calls", [str(call.calls) for call in calls]))
+    for cells in zip(*map(_padded, columns), strict=True):
+        print(_GAP.join(cells), file=file)
     totals: Counter[str] = Counter()
-    for each in calls:
-        totals[each.op] += each.calls
-    print(*map(_GAP.join, zip(*map(_padded, columns), strict=True)), sep="\n", file=file)
-    print(f"\nIn all: {', '.join(f'{count} {op}' for op, count in totals.most_common())}", file=file, flush=True)
+    for call in calls:
+        totals[call.op] += call.calls
+    by_op = ", ".join(f"{count} {op}" for op, count in totals.most_common())
+    print(f"\nIn all: {by_op}", file=file, flush=True)
 
 
 def print_verdicts(verdicts: Sequence[Verdict], file: TextIO, differences: list[str] | None = None) -> None:
+    """Print each verdict with its figures, and then what differs between the runs that were compared."""
     indent = " " * 14
-    for found, name in zip(verdicts, names_of(verdicts), strict=True):
-        print(f"{found.verdict:<14}{name}", file=file)
-        for line in textwrap.wrap(
-            printable(describe(found)), max(40, shutil.get_terminal_size().columns) - len(indent)
-        ):
+    width = _terminal_width() - len(indent)
+    for verdict, name in zip(verdicts, names_of(verdicts), strict=True):
+        print(f"{verdict.verdict:<14}{name}", file=file)
+        for line in textwrap.wrap(printable(describe(verdict)), width):
             print(indent + line, file=file)
     if differences:
-        print("\nThe runs differ in:", *(f"  {printable(line)}" for line in differences), sep="\n", file=file)
+        print("\nThe runs differ in:", file=file)
+        for line in differences:
+            print(f"  {printable(line)}", file=file)
     print(file=file, flush=True)

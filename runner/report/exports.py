@@ -1,9 +1,4 @@
-"""JUnit's XML, which CI systems show as tests: one for each verdict, or else for each case.
-
-JSON for Bencher and for github-action-benchmark, which follow one series of times for each name.
-
-CSV, with a row for each result.
-"""
+"""Exports for other tools: CSV, JUnit's XML, and the JSON of Bencher and of github-action-benchmark."""
 
 import csv
 import io
@@ -22,9 +17,13 @@ from runner.results.verdicts import FAILING, Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import AxisValue, Scalar, format_time
 
+_BENCHER_LATENCY = {"value": "time_us", "lower_value": "time_min_us", "upper_value": "time_p95_us"}
+_JUNIT_OUTCOMES = {"ok": None, "skipped": "skipped", "wrong": "failure", "missed": "failure"}
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
-def _timed(runs: list[Run]) -> Iterator[tuple[str, Row]]:
-    """Of an `ab` only the new side, which is what a dashboard is to follow."""
+
+def _timed_rows(runs: list[Run]) -> Iterator[tuple[str, Row]]:
+    """Yield each row that has a time, with its name. Of an `ab` only side B, which a dashboard is to follow."""
     shown = [run for run in runs if run.verdicts is None or run.info.swept.get("side") == "B"]
     for section in gather_sections(shown):
         for row in section.rows:
@@ -35,13 +34,11 @@ def _timed(runs: list[Run]) -> Iterator[tuple[str, Row]]:
 
 
 def render_bencher(runs: list[Run]) -> str:
-    """Its measure `latency` is in nanoseconds."""
+    """JSON for Bencher, which follows a series for each name. Its measure `latency` is in nanoseconds."""
     document = {}
-    for name, row in _timed(runs):
-        ends = {"value": "time_us", "lower_value": "time_min_us", "upper_value": "time_p95_us"}
-        measures = {
-            "latency": {key: 1e3 * row.metrics[metric] for key, metric in ends.items() if metric in row.metrics}
-        }
+    for name, row in _timed_rows(runs):
+        latency = {key: 1e3 * row.metrics[metric] for key, metric in _BENCHER_LATENCY.items() if metric in row.metrics}
+        measures = {"latency": latency}
         if (verdict := row.run.verdict_on(row.result)) and verdict.ratio:
             ratio = {"value": verdict.ratio, "lower_value": verdict.low, "upper_value": verdict.high}
             measures["ratio"] = {key: value for key, value in ratio.items() if value}
@@ -50,9 +47,9 @@ def render_bencher(runs: list[Run]) -> str:
 
 
 def render_github(runs: list[Run]) -> str:
-    """For `tool: customSmallerIsBetter`."""
+    """JSON for github-action-benchmark, with `tool: customSmallerIsBetter`."""
     entries = []
-    for name, row in _timed(runs):
+    for name, row in _timed_rows(runs):
         time_us = row.metrics["time_us"]
         entry = {"name": name, "unit": "us", "value": time_us}
         if "noise_pct" in row.metrics:
@@ -63,35 +60,48 @@ def render_github(runs: list[Run]) -> str:
     return json.dumps(entries, indent=1) + "\n"
 
 
-_OUTCOMES = {"ok": None, "skipped": "skipped", "wrong": "failure", "missed": "failure"}
-
-
-def _add(suite: Element, name: str, seconds: float, outcome: str | None, word: str, text: str) -> None:
+def _add_test_case(suite: Element, name: str, seconds: float, outcome: str | None, status: str, text: str) -> None:
+    """Add a test to the suite. `outcome` is JUnit's tag, or None for a pass, and `status` is kernrig's own word."""
     text = "\n".join(map(printable, text.splitlines()))
-    case = SubElement(
-        suite, "testcase", classname=f"kernrig.{name.partition('[')[0]}", name=name, time=f"{seconds:.3f}"
-    )
+    bench = name.partition("[")[0]
+    case = SubElement(suite, "testcase", classname=f"kernrig.{bench}", name=name, time=f"{seconds:.3f}")
     if outcome:
-        kind = {} if outcome == "skipped" else {"type": word}
-        SubElement(case, outcome, {**kind, "message": f"{word}: {text.partition(chr(10))[0]}"}).text = text
+        attributes = {} if outcome == "skipped" else {"type": status}
+        first_line = text.partition("\n")[0]
+        SubElement(case, outcome, attributes, message=f"{status}: {first_line}").text = text
     else:
-        SubElement(case, "system-out").text = f"{word}: {text}"
+        SubElement(case, "system-out").text = f"{status}: {text}"
+
+
+def _add_verdicts(suite: Element, verdicts: Sequence[Verdict], fail_on: Sequence[str]) -> None:
+    ordered = worst_first(verdicts)
+    for verdict, name in zip(ordered, names_of(ordered), strict=True):
+        outcome = None
+        if verdict.verdict in (*FAILING, *fail_on):
+            outcome = "failure"
+        elif verdict.verdict == "inconclusive":
+            outcome = "skipped"
+        _add_test_case(suite, name, 0, outcome, verdict.verdict, describe(verdict))
+
+
+def _add_cases(suite: Element, runs: list[Run], fail_on: Sequence[str]) -> None:
+    for section in gather_sections(runs):
+        for row in section.rows:
+            status, time_us = row.result.status, row.metrics.get("time_us")
+            outcome = "failure" if status in fail_on else _JUNIT_OUTCOMES.get(status, "error")
+            seconds = sum(result.elapsed_s for result in row.point.rounds)
+            text = row.result.reason or (format_time(time_us) if time_us else "")
+            _add_test_case(suite, printable(section.name_of(row)), seconds, outcome, status, text)
 
 
 def render_junit(runs: list[Run], verdicts: Sequence[Verdict] | None, fail_on: Sequence[str]) -> str:
+    """JUnit's XML, which CI systems show as tests: one for each verdict, or else one for each case."""
     suites = Element("testsuites")
     suite = SubElement(suites, "testsuite", name="kernrig")
-    for found, name in zip(ordered := worst_first(verdicts or ()), names_of(ordered), strict=True):
-        is_failure = found.verdict in (*FAILING, *fail_on)
-        outcome = "failure" if is_failure else "skipped" if found.verdict == "inconclusive" else None
-        _add(suite, name, 0, outcome, found.verdict, describe(found))
-    for section in gather_sections(runs) if verdicts is None else ():
-        for row in section.rows:
-            result, time_us = row.result, row.metrics.get("time_us")
-            outcome = "failure" if result.status in fail_on else _OUTCOMES.get(result.status, "error")
-            seconds = sum(each.elapsed_s for each in row.point.rounds)
-            text = result.reason or (format_time(time_us) if time_us else "")
-            _add(suite, printable(section.name_of(row)), seconds, outcome, result.status, text)
+    if verdicts is None:
+        _add_cases(suite, runs, fail_on)
+    else:
+        _add_verdicts(suite, verdicts, fail_on)
     counts = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (suites, suite):
         element.attrib |= {name: str(len(suite.findall(f"testcase/{tag}"))) for name, tag in counts.items()}
@@ -99,11 +109,8 @@ def render_junit(runs: list[Run], verdicts: Sequence[Verdict] | None, fail_on: S
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(suites, encoding="unicode")}\n'
 
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def _cell(value: AxisValue | None) -> Scalar | None:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
+def _csv_cell(value: AxisValue | None) -> Scalar | None:
+    """Make a value safe for a spreadsheet, which runs text that starts like a formula unless ' leads it."""
     if isinstance(value, bool | tuple):
         return as_text(value)
     if not isinstance(value, str):
@@ -112,17 +119,19 @@ def _cell(value: AxisValue | None) -> Scalar | None:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 
-def _render(columns: list[str], rows: list[Cells]) -> str:
+def _as_csv(columns: list[str], rows: list[Cells]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
 
 
 def render_csv(runs: list[Run]) -> str:
-    return _render(*to_records(runs))
+    """CSV with a row for each result."""
+    return _as_csv(*to_records(runs))
 
 
-def render_verdicts(verdicts: list[Verdict]) -> str:
-    return _render([field.name for field in fields(Verdict)], [asdict(found) for found in verdicts])
+def render_verdicts_csv(verdicts: list[Verdict]) -> str:
+    """CSV with a row for each verdict."""
+    return _as_csv([field.name for field in fields(Verdict)], [asdict(verdict) for verdict in verdicts])

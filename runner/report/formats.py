@@ -1,4 +1,4 @@
-"""Every format of a report, by its name and by a file's ending."""
+"""Choose a report's format by its name or by a file's ending, render it and write it."""
 
 import io
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _BY_SUFFIX = {
 
 @dataclass(frozen=True)
 class Compared:
-    """What `compare` has found, which no run holds."""
+    """The outcome of `compare`, which no run folder holds."""
 
     verdicts: list[Verdict]
     differences: list[str]
@@ -42,6 +42,7 @@ class Compared:
 
 
 def format_of(path: Path, json_is: str) -> str:
+    """The format that a file's ending stands for. Several are JSON, so `json_is` says which is meant."""
     endings = {**_BY_SUFFIX, ".json": json_is}
     if path.suffix.lower() not in endings:
         raise ConfigError(f"the name {path.name} tells no format. End it in one of {', '.join(filter(None, endings))}")
@@ -49,7 +50,7 @@ def format_of(path: Path, json_is: str) -> str:
 
 
 def render(runs: list[Run], name: str, compared: Compared | None = None, path: Path | None = None) -> str:
-    """`path` is where the text will be written. A page needs it for relative links."""
+    """Render runs in the format `name`. A page needs `path`, where it will be written, for relative links."""
     from runner.report import console, exports, html, markdown, nvbench
 
     verdicts = compared.verdicts if compared else verdicts_in(runs)
@@ -62,19 +63,17 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
                 console.print_verdicts(verdicts, text, differences)
             return text.getvalue()
         case "md":
-            return (
-                markdown.render_markdown(runs)
-                if verdicts is None
-                else markdown.render_comment(runs, verdicts, differences)
-            )
+            if verdicts is None:
+                return markdown.render_markdown(runs)
+            return markdown.render_comment(runs, verdicts, differences)
         case "csv":
-            return exports.render_verdicts(compared.verdicts) if compared else exports.render_csv(runs)
+            return exports.render_verdicts_csv(compared.verdicts) if compared else exports.render_csv(runs)
         case "html":
             return html.render_page(runs, verdicts, path.resolve().parent if path else None)
         case "junit":
-            fail_on = (
-                compared.fail_on if compared else [gate for run in runs for gate in run.info.config.get("fail_on", ())]
-            )
+            if compared:
+                return exports.render_junit(runs, verdicts, compared.fail_on)
+            fail_on = [gate for run in runs for gate in run.info.config.get("fail_on", ())]
             return exports.render_junit(runs, verdicts, fail_on)
         case "verdicts":
             return as_json(verdicts or [], differences)
@@ -88,6 +87,7 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
 
 
 def write_file(path: Path, text: str) -> None:
+    """Write a report to a path that the user gave, unless that is one of a run's own records."""
     try:
         real = path.resolve()
         in_run = (real.parent / RUN_FILE).exists() or (real.parent / SWEEP_FILE).exists()
@@ -100,7 +100,7 @@ def write_file(path: Path, text: str) -> None:
 
 
 def write_report(folder: Path) -> None:
-    """report.html for a run, or for a sweep and each of its jobs."""
+    """Write report.html for a run, or for a sweep and each of its jobs."""
     from runner.report.html import render_html
 
     runs = open_runs(folder)

@@ -1,16 +1,23 @@
-"""A grid of two axes as a heat map.
-
-A heat map, as the page lays it out.
-"""
+"""Heat maps: of a benchmark's grid of two axes, and of the pairs of hosts or ranks of a cluster."""
 
 from typing import NamedTuple
 
 from runner.metrics import METRICS
-from runner.report.rows import JOB, VARIANT, Key, Row, Section
-from runner.report.winners import Role, can_win, group_by, is_within_noise, typical
-from runner.units import format_time
+from runner.report.roles import Role
+from runner.report.rows import DEVICE, HOST, JOB, VARIANT, Key, Row, Section, group_by
+from runner.report.winners import can_win, is_within_noise, typical_row
+from runner.results.suspects import PairTable, pair_tables
+from runner.units import format_figure, format_time
 
 _LABELLED = 16  # a map of more columns has only colours
+_RATES = ("busbw_gb_s", "tflops", "bandwidth_gb_s", "items_per_s")  # the first that all cells have is shown
+_MAX_GRID_MAPS = 12
+_MAX_PAIR_MAPS = 8
+_MAX_CELLS = 4096
+_FEW_VARIANTS = 8  # which are better seen as curves
+_MAY_DIFFER = " The run does not tell whether these cells do the same work."
+
+_Position = tuple[str, str]  # a cell's row and column
 
 
 class Cell(NamedTuple):
@@ -21,6 +28,8 @@ class Cell(NamedTuple):
 
 
 class HeatMap(NamedTuple):
+    """A heat map, as the page lays it out."""
+
     title: str
     legend: str
     row_names: list[str]
@@ -34,28 +43,29 @@ class HeatMap(NamedTuple):
         return len(self.column_names) <= _LABELLED
 
 
-def shade(share: float) -> str:
-    """For a speed as a share of the best. The scale is fixed, so that a small difference looks small."""
+class _Colouring(NamedTuple):
+    metric: str
+    shared_axes: list[int] | None  # those in which rival cells agree; None if no cells are rivals
+    legend: str
+
+
+def _shade(share: float) -> str:
+    """The colour for a speed as a share of the best. The scale is fixed, so a small difference looks small."""
     return f"hsl(24 90% {52 + 44 * min(share, 1):.0f}%)"
 
 
-_RATES = ("busbw_gb_s", "tflops", "bandwidth_gb_s", "items_per_s")  # the first that all cells have is shown
-_MAX_MAPS = 12
-_MAX_CELLS = 4096
-_FEW_VARIANTS = 8  # which are better seen as curves
-_DOUBT = " The run does not tell whether these cells do the same work."
-
-Place = tuple[str, str]  # a cell's row and column
-
-
 def _labels(rows: list[Row], key: Key) -> list[str]:
+    """The labels of an axis, in rising order if all its values are numbers."""
     values = {row.labels[key]: row.result.axes[key.name] for row in rows if key in row.labels}
     numbers = {label: value for label, value in values.items() if isinstance(value, int | float)}
     return sorted(numbers, key=numbers.__getitem__) if len(numbers) == len(values) else list(values)
 
 
 def _two_axes(section: Section, roles: dict[Key, Role]) -> tuple[Key, Key] | None:
-    """For the rows and the columns. Choices come first, and the shorter axis runs across, which suits a phone."""
+    """Choose the axes for the rows and the columns, if the benchmark makes a grid.
+
+    Choices come first, and the shorter axis runs across, which suits a phone.
+    """
     axes = [key for key, role in roles.items() if role is not Role.SETTING]
     lengths = {key: len(_labels(section.rows, key)) for key in axes}
     axes = [key for key in axes if lengths[key] > (_FEW_VARIANTS if key == VARIANT else 1)]
@@ -67,63 +77,71 @@ def _two_axes(section: Section, roles: dict[Key, Role]) -> tuple[Key, Key] | Non
     return down, across
 
 
-def _rules(cells: dict[Place, Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> tuple[str, list[int] | None, str]:
-    """The metric to show; the axes in which rival cells agree, or None if no cells are rivals; and the legend."""
+def _colouring(cells: dict[_Position, Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> _Colouring:
+    """Decide what a grid shows, and which of its cells may be compared."""
     if any(row.result.method.get("interpreter") for row in cells.values()):
-        return "time_us", None, "Darker is longer. The times are from Triton's interpreter, so none is the best."
-    found = [roles[key] for key in axes]
-    if Role.CHOICE in found:  # the other axis may well be a size, as it is taken to be for the winners
-        found = [Role.PROBLEM if role is Role.UNKNOWN else role for role in found]
-    sizes = [index for index, role in enumerate(found) if role is Role.PROBLEM]
-    doubt = _DOUBT if Role.UNKNOWN in found else ""
-    if not sizes:
-        return "time_us", [], f"Darker is slower. ★ is the fastest.{doubt}"
-    if len(sizes) == 1:
-        return "time_us", sizes, f"Darker is slower. ★ is the fastest for each {axes[sizes[0]].name}.{doubt}"
+        legend = "Darker is longer. The times are from Triton's interpreter, so none is the best."
+        return _Colouring("time_us", None, legend)
+    axis_roles = [roles[key] for key in axes]
+    if Role.CHOICE in axis_roles:  # the other axis may well be a size, as it is taken to be for the winners
+        axis_roles = [Role.PROBLEM if role is Role.UNKNOWN else role for role in axis_roles]
+    problem_axes = [index for index, role in enumerate(axis_roles) if role is Role.PROBLEM]
+    caveat = _MAY_DIFFER if Role.UNKNOWN in axis_roles else ""
+    if not problem_axes:
+        return _Colouring("time_us", [], f"Darker is slower. ★ is the fastest.{caveat}")
+    if len(problem_axes) == 1:
+        name = axes[problem_axes[0]].name
+        return _Colouring("time_us", problem_axes, f"Darker is slower. ★ is the fastest for each {name}.{caveat}")
     for rate in _RATES:
         if all(row.metrics.get(rate, 0) > 0 for row in cells.values() if can_win(row)):
-            return rate, [], "Darker is lower. ★ is the highest rate. The cells are different problems."
-    return "time_us", None, "Darker is longer. The cells are different problems, so none is the best."
+            return _Colouring(rate, [], "Darker is lower. ★ is the highest rate. The cells are different problems.")
+    return _Colouring("time_us", None, "Darker is longer. The cells are different problems, so none is the best.")
 
 
 def _speed(row: Row, metric: str) -> float:
     return 1 / row.metrics[metric] if metric == "time_us" else row.metrics[metric]
 
 
-def _cell(row: Row, name: str, metric: str, best: Row | None, is_contest: bool) -> Cell:
+def _grid_cell(row: Row, name: str, metric: str, best: Row | None, has_rivals: bool) -> Cell:
     if best is None or not can_win(row):
         status = row.result.status if row.result.status != "ok" else "no time"
         return Cell(status, f"{name}: {status}", kind="failed" if row.result.failed else "skipped")
     kind = ""
-    if is_contest and row is best:
+    if has_rivals and row is best:
         kind = "best"
-    elif is_contest and is_within_noise(row, best, metric):
+    elif has_rivals and is_within_noise(row, best, metric):
         kind = "tied"
     time = "" if metric == "time_us" else f" {METRICS[metric].unit}, {format_time(row.metrics['time_us'])}"
     text = METRICS[metric].show(row.metrics[metric])
-    return Cell(text, f"{name}: {text}{time}", shade(_speed(row, metric) / _speed(best, metric)), kind)
+    return Cell(text, f"{name}: {text}{time}", _shade(_speed(row, metric) / _speed(best, metric)), kind)
 
 
-def _heat_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> HeatMap | None:
+def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> HeatMap | None:
+    """Draw one grid, or return None if it is too small, too sparse or too large, or if nothing passed."""
     down, across = axes
-    cases = map(typical, group_by(rows, list(axes)).values())
+    cases = map(typical_row, group_by(rows, list(axes)).values())
     cells = {(row.labels[down], row.labels[across]): row for row in cases}
     row_names, column_names = _labels(rows, down), _labels(rows, across)
     size = len(row_names) * len(column_names)
     if min(len(row_names), len(column_names)) < 2 or not size / 2 < len(cells) <= _MAX_CELLS:
         return None
-    metric, shared, legend = _rules(cells, axes, roles)
+    metric, shared_axes, legend = _colouring(cells, axes, roles)
 
-    def contest(place: Place) -> tuple[str, ...]:
-        return tuple(place[index] for index in shared or ())
+    def rival_group(position: _Position) -> tuple[str, ...]:
+        return tuple(position[index] for index in shared_axes or ())
 
-    passed = sorted((place for place in cells if can_win(cells[place])), key=lambda at: _speed(cells[at], metric))
+    passed = sorted(
+        (position for position in cells if can_win(cells[position])),
+        key=lambda position: _speed(cells[position], metric),
+    )
     if not passed:
         return None
-    bests = {contest(place): cells[place] for place in passed}  # the last of each is its fastest
+    bests = {rival_group(position): cells[position] for position in passed}  # the last of each is its fastest
     drawn = {
-        place: _cell(row, row.describe(list(axes)), metric, bests.get(contest(place)), shared is not None)
-        for place, row in cells.items()
+        position: _grid_cell(
+            row, row.describe(list(axes)), metric, bests.get(rival_group(position)), shared_axes is not None
+        )
+        for position, row in cells.items()
     }
     if any(cell.kind == "tied" for cell in drawn.values()):
         legend += " ☆ is within noise of it."
@@ -133,13 +151,64 @@ def _heat_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[
 
 
 def grid_maps(section: Section, roles: dict[Key, Role]) -> tuple[list[HeatMap], int]:
-    """A map for each value of the further axes, and the number of maps left out."""
+    """A map of a benchmark's grid for each value of its further axes, and the number of maps left out."""
     if not (axes := _two_axes(section, roles)):
         return [], 0
     rows = [row for row in section.rows if all(key in row.labels for key in axes)]
     groups = group_by(rows, [key for key in section.varied if key not in (*axes, JOB)])
-    found = (_heat_map(section.subject(name), group, axes, roles) for name, group in groups.items())
-    maps = [each for each in found if each]
+    maps = []
+    for name, group in groups.items():
+        if grid := _grid_map(section.subject(name), group, axes, roles):
+            maps.append(grid)
     if len(maps) > 1:
-        maps = [each._replace(legend=f"{each.legend} Shades and stars hold within this map only.") for each in maps]
-    return maps[:_MAX_MAPS], len(maps[_MAX_MAPS:])
+        maps = [grid._replace(legend=f"{grid.legend} Shades and stars hold within this map only.") for grid in maps]
+    return maps[:_MAX_GRID_MAPS], len(maps[_MAX_GRID_MAPS:])
+
+
+def _pair_map(table: PairTable, title: str) -> HeatMap:
+    """Draw the rate from each host or rank to each other one, or the pair's time where there is no rate."""
+    names = list(table.partners)
+    rates = {}
+    for source in names:
+        for target in table.partners[source]:
+            if rate := table.rate(source, target):
+                rates[source, target] = rate
+    passed = {pair for pair, point in table.points.items() if not point.result.failed}
+    best_rate = max((rate for (a, b), rate in rates.items() if (a, b) in passed or (b, a) in passed), default=0.0)
+    best_us = min((table.points[pair].metrics["time_us"] for pair in passed), default=0.0)
+
+    def cell(source: str, target: str) -> Cell:
+        point = table.partners[source].get(target)
+        if point is None:
+            return Cell()
+        rate, time_us = rates.get((source, target)), point.metrics.get("time_us")
+        if rate:
+            text = format_figure(rate)
+        elif time_us:
+            text = format_time(time_us)
+        else:
+            text = ""
+        if point.result.failed:
+            status = point.result.status
+            return Cell(status, f"{source} to {target}: {text} {status}".replace("  ", " "), kind="failed")
+        share = 1.0
+        if rate:
+            share = rate / best_rate
+        elif time_us:
+            share = best_us / time_us
+        return Cell(text, f"{source} to {target}: {text}", _shade(share))
+
+    legend = "GB/s from the row to the column" if rates else "The time of each pair"
+    rows = [[cell(source, target) for target in names] for source in names]
+    return HeatMap(title, f"{legend}. Darker is slower.", names, names, rows)
+
+
+def pair_maps(section: Section) -> list[HeatMap]:
+    """The maps of a benchmark of pairs. Of too many, the last are kept, which are those of the largest sizes."""
+    row_of_run = {row.run.id: row for row in section.rows if "pairs" in row.result.method}
+    run_keys = [key for key in section.varied if not key.is_axis and key not in (HOST, DEVICE)]
+    titled = []
+    for row in row_of_run.values():
+        for table in pair_tables(result for result in row.run.results if result.bench == section.name):
+            titled.append((table, f"{table.name} {row.describe(run_keys)}".strip()))
+    return [_pair_map(table, title) for table, title in titled[-_MAX_PAIR_MAPS:]]

@@ -1,8 +1,9 @@
-"""Trends as text, as JSON and as a page."""
+"""The output of `history`: trends as text, as JSON and as a page."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from runner.report.html import template
 from runner.report.svg import STYLES, Chart, Curve, Mark, Quantity, Style, line_chart
@@ -14,8 +15,14 @@ from runner.units import counted, format_time
 _MAX_CHARTS = 200
 
 
+class _Note(NamedTuple):
+    text: str
+    is_slowdown: bool = False
+
+
 def summary(trends: list[Trend]) -> str:
-    runs = {each.run for trend in trends for each in trend.sightings}
+    """Count the changes, the lines and the runs in a sentence."""
+    runs = {sighting.run for trend in trends for sighting in trend.sightings}
     changes = counted(sum(len(trend.shifts) for trend in trends), "change")
     return f"{changes} in {counted(len(trends), 'line')}, over {counted(len(runs), 'run')}"
 
@@ -25,27 +32,31 @@ def _heading(trend: Trend) -> str:
     return printable(f"{text}: {counted(len(trend.sightings), 'run')}, now {format_time(trend.levels_us[-1])}")
 
 
-def _told(shift: Shift) -> str:
+def _describe_shift(shift: Shift) -> str:
     text = f"{'slower' if shift.ratio > 1 else 'faster'}, {format_ratio(shift.ratio)}, from run {shift.run}"
     if shift.commit and shift.previous_commit and shift.commit != shift.previous_commit:
         return f"{text}, commits {shift.previous_commit[:12]}..{shift.commit[:12]}"
     return f"{text}, at commit {shift.commit[:12]}" if shift.commit else text
 
 
-def _notes(trend: Trend) -> Iterator[str]:
+def _notes(trend: Trend) -> Iterator[_Note]:
+    """Say why a line began, and where its time changed."""
     if trend.began_with:
-        yield printable(f"a new line from run {trend.sightings[0].run}, which has another {trend.began_with}")
-    yield from (printable(_told(shift)) for shift in trend.shifts)
+        yield _Note(printable(f"a new line from run {trend.sightings[0].run}, which has another {trend.began_with}"))
+    for shift in trend.shifts:
+        yield _Note(printable(_describe_shift(shift)), is_slowdown=shift.ratio > 1)
 
 
 def _changed_first(trends: list[Trend]) -> list[Trend]:
+    """Sort trends by their worst change, with those that never changed last."""
     return sorted(trends, key=lambda trend: -max((shift.ratio for shift in trend.shifts), default=0))
 
 
 def render_text(trends: list[Trend]) -> str:
-    lines = (
-        line for trend in _changed_first(trends) for line in (_heading(trend), *(f"  {note}" for note in _notes(trend)))
-    )
+    lines = []
+    for trend in _changed_first(trends):
+        lines.append(_heading(trend))
+        lines += [f"  {note.text}" for note in _notes(trend)]
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -54,15 +65,18 @@ def render_json(trends: list[Trend]) -> str:
 
 
 def _chart(trend: Trend) -> Chart:
-    commits = {each.commit for each in trend.sightings}
+    commits = {sighting.commit for sighting in trend.sightings}
     by_commit = len(commits) > 1 and None not in commits
-    labels = [str(each.commit)[:7] if by_commit else (each.started or each.run)[:10] for each in trend.sightings]
+    if by_commit:
+        labels = [str(sighting.commit)[:7] for sighting in trend.sightings]
+    else:
+        labels = [(sighting.started or sighting.run)[:10] for sighting in trend.sightings]
 
     def curve(name: str, times: list[float], style: Style) -> Curve:
         return Curve(name, [Mark(x, labels[x], time, time, time) for x, time in enumerate(times)], style)
 
     level = curve("level", trend.levels_us, STYLES[1]._replace(marker=""))
-    curves = [level, curve("each run", [each.time_us for each in trend.sightings], STYLES[0])]
+    curves = [level, curve("each run", [sighting.time_us for sighting in trend.sightings], STYLES[0])]
     quantity = Quantity("time per call", format_time, logarithmic=True)
     return line_chart(quantity, f"{trend.case} on {trend.device}", "commit" if by_commit else "date", curves)
 

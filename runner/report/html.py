@@ -1,163 +1,50 @@
-"""One self-contained page: no script, and nothing fetched.
+"""The HTML report: one self-contained page, with no script and nothing fetched."""
 
-What failed, for the top of a page.
-"""
-
+import os
 import re
 import shlex
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
-from runner.report.cluster import pair_maps, suspect_lines
-from runner.report.heatmaps import grid_maps
+from runner.report.heatmaps import grid_maps, pair_maps
+from runner.report.overview import list_suspects, mean_speedups, outcome_counts, title
 from runner.report.plots import benchmark_charts, ratio_charts, roofline_charts
-from runner.report.rows import (
-    VARIANT,
-    Key,
-    Row,
-    Section,
-    gather_sections,
-    link,
-    logs_of,
-    outcome_counts,
-    run_numbers,
-    title,
-    x_key,
-)
-from runner.report.tables import build_table, explanation, mean_speedups, split_lines
+from runner.report.roles import Role, find_roles
+from runner.report.rows import VARIANT, Key, Row, Section, gather_sections, logs_of, run_numbers, x_key
+from runner.report.tables import build_table, explanation, split_lines
 from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
-from runner.report.winners import Role, find_roles, find_winners
+from runner.report.winners import find_winners
 from runner.results.folder import RUN_FILE, Run
-from runner.results.records import flatten
+from runner.results.records import Result, flatten
 from runner.results.verdicts import FAILING, Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
 _NUMBER = re.compile(r"(ranks? \[?[\d, ]+)|-?\d[\d.,]*(?:e[-+]\d+)?")  # a rank's number is kept
 _OWN_LOGS = ("logs/job.log", "logs/build.log")
-
-
-class LogLink(NamedTuple):
-    text: str
-    href: str
-
-
-class FailedCase(NamedTuple):
-    name: str
-    lines: list[str]
-    logs: list[LogLink]
-
-
-class Failure(NamedTuple):
-    status: str
-    cases: list[FailedCase]  # whose reasons differ only in their figures
-
-
-def _case(section: Section, row: Row, page_folder: Path | None) -> FailedCase:
-    logs = [
-        LogLink(f"rank {log.rank}" if index else f"logs/{log.path.name}", link(log.path, page_folder))
-        for index, log in enumerate(logs_of(row))
-    ]
-    return FailedCase(printable(section.name_of(row)), split_lines(explanation(row.result)), logs)
-
-
-def find_failures(section: Section, page_folder: Path | None) -> list[Failure]:
-    alike = defaultdict(list)
-    for row in section.rows:
-        if row.result.failed:
-            gist = _NUMBER.sub(r"\1#", explanation(row.result))
-            alike[row.result.status, row.labels.get(VARIANT), gist].append(_case(section, row, page_folder))
-    return [Failure(status, cases) for (status, _, _), cases in alike.items()]
-
-
-def run_logs(runs: list[Run], page_folder: Path | None) -> list[LogLink]:
-    """Those of a job or of its build, where it did not end well."""
-    troubled = (run for run in runs if run.info.status != "finished")
-    return [
-        LogLink(f"{run.id}/{name}", link(path, page_folder))
-        for run in troubled
-        for name in _OWN_LOGS
-        if (path := run.file(name))
-    ]
-
-
 _MAX_METHOD_VALUES = 12
 _NAMED_CASES = 50
 
 
-def _rank_times(benchmark: Section) -> list[dict[str, Any]]:
-    """For each case of several ranks: every rank's place and time, in the round that is nearest the median."""
-    cases = []
-    for row in benchmark.rows:
-        median = row.metrics.get("time_us")
-        timed = [one for one in row.point.rounds if "time_us" in one.metrics and len(one.ranks) > 1]
-        if median is None or not timed:
-            continue
-        result = timed[min((abs(one.metrics["time_us"] - median), index) for index, one in enumerate(timed))[1]]
-        slowest = max(rank.time_us or 0 for rank in result.ranks)
-        ranks = [
-            (rank.rank, f"{rank.host} {rank.device}", format_time(rank.time_us), rank.time_us == slowest)
-            for rank in result.ranks
-            if rank.time_us is not None
-        ]
-        cases.append({"name": benchmark.describe(row) or benchmark.name, "ranks": ranks})
-    return cases
+class _LogLink(NamedTuple):
+    text: str
+    href: str
 
 
-def _method(benchmark: Section) -> dict[str, str]:
-    seen: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in benchmark.rows:
-        for name, value in flatten(row.result.method).items():
-            seen[name][value] = None
-    return {name: abridged(list(values), _MAX_METHOD_VALUES) for name, values in seen.items()}
+class _FailedCase(NamedTuple):
+    name: str
+    lines: list[str]
+    logs: list[_LogLink]
 
 
-def _pictures(section: Section, roles: dict[Key, Role]) -> dict[str, Any]:
-    if "pairs" in section.rows[0].result.method:
-        maps, more_maps = pair_maps(section), 0
-        has_curves = len({row.point.step for row in section.rows}) > 1
-    elif section.rows[0].run.winners:  # what is left of a grid is no grid
-        maps, more_maps, has_curves = [], 0, True
-    else:
-        maps, more_maps = grid_maps(section, roles)
-        # Curves along a tile size would only repeat the maps.
-        mapped = {title for each in maps for title in (each.row_title, each.column_title)}
-        xs = {x_key(row.result) for row in section.rows}
-        has_curves = bool(more_maps) or not all(x and x.name in mapped and roles[x] is Role.CHOICE for x in xs)
-    charts, more_curves = benchmark_charts(section, roles) if has_curves else ([], 0)
-    rooflines, more_rooflines = roofline_charts(section, roles)
-    more = {"curve": more_curves, "heat map": more_maps, "roofline": more_rooflines}
-    left_out = [counted(count, noun) for noun, count in more.items() if count]
-    return {"heat_maps": maps, "charts": charts + rooflines, "left_out": left_out}
-
-
-def _section(section: Section, with_winners: bool) -> dict[str, Any]:
-    table, roles = build_table(section, _NAMED_CASES), find_roles(section)
-    configured = section.rows[0].run.info.config.get("bench", {}).get(section.name, {})
-    return {
-        "table": table,
-        "description": configured.get("description"),
-        "columns": table.keys + table.figures if table.figures else [],
-        "failed_rows": {index for index, row in enumerate(section.rows) if row.result.failed},
-        "winners": find_winners(section, roles) if with_winners else None,
-        "notes": [note for note in table.notes if not note.failed and note.label != "warning"],
-        "warnings": [note for note in table.notes if note.label == "warning"],
-        "rank_times": _rank_times(section),
-        "method": _method(section),
-        **_pictures(section, roles),
-    }
-
-
-def _about(run: Run) -> dict[str, str]:
-    info = run.info
-    facts = {"status": info.status, "command": shlex.join(info.command)}
-    facts["started"] = info.started_iso or ""
-    details = {"swept": info.swept, "tags": info.config.get("tags", {}), **info.environment}
-    return {name: value for name, value in (facts | flatten(details)).items() if value}
+class _Failure(NamedTuple):
+    status: str
+    cases: list[_FailedCase]  # whose reasons differ only in their figures
 
 
 @cache
@@ -173,45 +60,168 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(f"{name}.html.jinja")
 
 
+def _link(path: Path, page_folder: Path | None) -> str:
+    """The URL of a file. It is relative, so that it survives a move of both, unless the page's place is unknown."""
+    return quote(os.fsencode(os.path.relpath(path, page_folder))) if page_folder else path.as_uri()
+
+
+def _failed_case(section: Section, row: Row, page_folder: Path | None) -> _FailedCase:
+    logs = [
+        _LogLink(f"rank {log.rank}" if index else f"logs/{log.path.name}", _link(log.path, page_folder))
+        for index, log in enumerate(logs_of(row))
+    ]
+    return _FailedCase(printable(section.name_of(row)), split_lines(explanation(row.result)), logs)
+
+
+def _failures(section: Section, page_folder: Path | None) -> list[_Failure]:
+    """A benchmark's failed cases for the top of the page, with those that failed alike folded together."""
+    alike = defaultdict(list)
+    for row in section.rows:
+        if row.result.failed:
+            without_figures = _NUMBER.sub(r"\1#", explanation(row.result))
+            key = (row.result.status, row.labels.get(VARIANT), without_figures)
+            alike[key].append(_failed_case(section, row, page_folder))
+    return [_Failure(status, cases) for (status, _, _), cases in alike.items()]
+
+
+def _run_logs(runs: list[Run], page_folder: Path | None) -> list[_LogLink]:
+    """Links to the logs of a job and of its build, for each run that did not end well."""
+    links = []
+    for run in runs:
+        if run.info.status == "finished":
+            continue
+        for name in _OWN_LOGS:
+            if path := run.file(name):
+                links.append(_LogLink(f"{run.id}/{name}", _link(path, page_folder)))
+    return links
+
+
+def _median_round(row: Row) -> Result | None:
+    """The round of a case of several ranks whose time is nearest the median."""
+    median = row.metrics.get("time_us")
+    timed = [result for result in row.point.rounds if "time_us" in result.metrics and len(result.ranks) > 1]
+    if median is None or not timed:
+        return None
+    return min(timed, key=lambda result: abs(result.metrics["time_us"] - median))
+
+
+def _rank_times(section: Section) -> list[dict[str, Any]]:
+    """Every rank's place and time, for each case of several ranks."""
+    cases = []
+    for row in section.rows:
+        result = _median_round(row)
+        if result is None:
+            continue
+        slowest = max(rank.time_us or 0 for rank in result.ranks)
+        ranks = [
+            (rank.rank, f"{rank.host} {rank.device}", format_time(rank.time_us), rank.time_us == slowest)
+            for rank in result.ranks
+            if rank.time_us is not None
+        ]
+        cases.append({"name": section.describe(row) or section.name, "ranks": ranks})
+    return cases
+
+
+def _method(section: Section) -> dict[str, str]:
+    """How a benchmark's cases were measured: each key of `method`, with all the values that it has."""
+    seen: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in section.rows:
+        for name, value in flatten(row.result.method).items():
+            seen[name][value] = None
+    return {name: abridged(list(values), _MAX_METHOD_VALUES) for name, values in seen.items()}
+
+
+def _figures(section: Section, roles: dict[Key, Role]) -> dict[str, Any]:
+    """A benchmark's heat maps and charts, and how many of each are left out."""
+    if "pairs" in section.rows[0].result.method:
+        maps, more_maps = pair_maps(section), 0
+        has_curves = len({row.point.step for row in section.rows}) > 1
+    elif section.rows[0].run.winners:  # what is left of a grid is no grid
+        maps, more_maps, has_curves = [], 0, True
+    else:
+        maps, more_maps = grid_maps(section, roles)
+        # Curves along a tile size would only repeat the maps.
+        mapped = {axis for grid in maps for axis in (grid.row_title, grid.column_title)}
+        x_keys = {x_key(row.result) for row in section.rows}
+        maps_show_all = not more_maps and all(x and x.name in mapped and roles[x] is Role.CHOICE for x in x_keys)
+        has_curves = not maps_show_all
+    charts, more_curves = benchmark_charts(section, roles) if has_curves else ([], 0)
+    rooflines, more_rooflines = roofline_charts(section, roles)
+    more = {"curve": more_curves, "heat map": more_maps, "roofline": more_rooflines}
+    left_out = [counted(count, noun) for noun, count in more.items() if count]
+    return {"heat_maps": maps, "charts": charts + rooflines, "left_out": left_out}
+
+
+def _section(section: Section, with_winners: bool) -> dict[str, Any]:
+    """What the template needs for one benchmark."""
+    table = build_table(section, _NAMED_CASES)
+    roles = find_roles(section)
+    configured = section.rows[0].run.info.config.get("bench", {}).get(section.name, {})
+    return {
+        "table": table,
+        "description": configured.get("description"),
+        "columns": table.keys + table.figures if table.figures else [],
+        "failed_rows": {index for index, row in enumerate(section.rows) if row.result.failed},
+        "winners": find_winners(section, roles) if with_winners else None,
+        "notes": [note for note in table.notes if not note.failed and note.label != "warning"],
+        "warnings": [note for note in table.notes if note.label == "warning"],
+        "rank_times": _rank_times(section),
+        "method": _method(section),
+        **_figures(section, roles),
+    }
+
+
+def _run_facts(run: Run) -> dict[str, str]:
+    """What the page says of a run under Environment."""
+    info = run.info
+    facts = {"status": info.status, "command": shlex.join(info.command), "started": info.started_iso or ""}
+    details = {"swept": info.swept, "tags": info.config.get("tags", {}), **info.environment}
+    return {name: value for name, value in (facts | flatten(details)).items() if value}
+
+
 def _verdicts(verdicts: list[Verdict]) -> dict[str, Any]:
     ordered = worst_first(verdicts)
     return {
         "counts": count_verdicts(verdicts),
         "columns": verdict_columns(ordered),
-        "failed_rows": {index for index, found in enumerate(ordered) if found.verdict in FAILING},
+        "failed_rows": {index for index, verdict in enumerate(ordered) if verdict.verdict in FAILING},
         "charts": ratio_charts(ordered),
     }
 
 
 def render_page(runs: list[Run], verdicts: list[Verdict] | None, folder: Path | None) -> str:
-    """A page that will lie in `folder`. Without one, its links to logs are absolute."""
-    benchmarks = gather_sections(runs)
+    """Render a page that will lie in `folder`. Without one, its links to logs are absolute."""
+    sections = gather_sections(runs)
     with_winners = verdicts is None and not any(run.winners for run in runs)
     return template("page").render(
         title=title(runs),
-        outcome=outcome_counts(runs, benchmarks),
-        failures=[failure for benchmark in benchmarks for failure in find_failures(benchmark, folder)],
-        run_logs=run_logs(runs, folder),
+        outcome=outcome_counts(runs, sections),
+        failures=[failure for section in sections for failure in _failures(section, folder)],
+        run_logs=_run_logs(runs, folder),
         verdicts=None if verdicts is None else _verdicts(verdicts),
-        suspects=suspect_lines(runs),
+        suspects=list_suspects(runs),
         numbers=run_numbers(runs),
-        means=mean_speedups(benchmarks),
-        sections=[_section(benchmark, with_winners) for benchmark in benchmarks],
-        runs=[(run.id, _about(run)) for run in runs],
+        means=mean_speedups(sections),
+        sections=[_section(section, with_winners) for section in sections],
+        runs=[(run.id, _run_facts(run)) for run in runs],
     )
 
 
 def _own_folder(runs: list[Run]) -> Path | None:
-    """That of a run or a job, or of the sweep that has these jobs. A sweep's only job has its page in both."""
+    """The folder whose report.html shows these runs: that of a run or a job, or of the sweep that has these jobs.
+
+    It is None for a sweep's only job, which has the same page in both folders.
+    """
     parents = {run.path.resolve().parent for run in runs}
     is_in_sweep = len(parents) == 1 and all("/" in run.id for run in runs)
+    sweep = parents.pop() if is_in_sweep else None
     if len(runs) != 1:
-        return parents.pop() if is_in_sweep else None
-    if is_in_sweep and not any(job.parent.name != runs[0].path.name for job in parents.pop().glob(f"*/{RUN_FILE}")):
+        return sweep
+    if sweep and all(file.parent.name == runs[0].path.name for file in sweep.glob(f"*/{RUN_FILE}")):
         return None
     return runs[0].path.resolve()
 
 
 def render_html(runs: list[Run]) -> str:
-    """The report.html of a run's or a sweep's own folder."""
+    """Render the report.html of a run's or a sweep's own folder."""
     return render_page(runs, verdicts_in(runs), _own_folder(runs))

@@ -1,12 +1,12 @@
-"""Markdown that fits one pull-request comment."""
+"""The Markdown report, which is cut to fit one pull-request comment."""
 
 import re
 from collections.abc import Iterator
 from itertools import accumulate
 
-from runner.report.cluster import suspect_lines
-from runner.report.rows import gather_sections, outcome_counts, run_numbers, title
-from runner.report.tables import HEADING, Column, Note, Table, build_table, mean_speedups
+from runner.report.overview import SPEEDUPS_HEADING, list_suspects, mean_speedups, outcome_counts, title
+from runner.report.rows import Section, gather_sections, run_numbers
+from runner.report.tables import Column, Note, Table, build_table
 from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
@@ -15,18 +15,23 @@ from runner.textfiles import printable
 MAX_LENGTH = 60_000  # GitHub takes 65,536 characters
 _MAX_NOTE_LENGTH = 600
 _MAX_MEANS = 30
+_MAX_SUSPECTS = 29
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _ZERO_WIDTH_SPACE = "&#8203;"
 
 
 def _escape(text: str) -> str:
+    """Make text show as it is on GitHub, with no markup, mention or link."""
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     text = re.sub(r"[&<>]|@|#(?=\d)|:(?=//|\w+:)|(?<=www)\.|(?<=[Gg][Hh])-(?=\d)", _defused, text)
     return text.strip()
 
 
 def _defused(match: re.Match[str]) -> str:
-    """Mentions, issue references, links and emoji are found after escapes are undone, so they have to be split."""
+    """Replace an HTML character, or split a mention, an issue reference, a link or an emoji.
+
+    GitHub finds those after escapes are undone, so a backslash would not do.
+    """
     return _ENTITIES.get(match[0]) or match[0] + _ZERO_WIDTH_SPACE
 
 
@@ -34,7 +39,8 @@ def _note(note: Note) -> str:
     text = " ".join(note.lines)
     if len(text) > _MAX_NOTE_LENGTH:
         text = f"{text[: _MAX_NOTE_LENGTH // 2]} ... {text[-_MAX_NOTE_LENGTH // 2 :]}"
-    return f"- **{note.label}**{f' ({_escape(note.cases)})' if note.cases else ''}: {_escape(text)}"
+    cases = f" ({_escape(note.cases)})" if note.cases else ""
+    return f"- **{note.label}**{cases}: {_escape(text)}"
 
 
 def _grid(columns: list[Column], limit: int) -> Iterator[str]:
@@ -46,7 +52,7 @@ def _grid(columns: list[Column], limit: int) -> Iterator[str]:
 
 
 def _section(table: Table, limit: int) -> Iterator[str]:
-    """With at most `limit` rows and notes. The notes begin with the failures."""
+    """The lines of one benchmark, with at most `limit` rows and notes. The notes begin with the failures."""
     yield f"#### {_escape(table.name)}\n"
     if table.facts:
         yield f"({_escape(', '.join(table.facts))})\n"
@@ -62,25 +68,37 @@ def _section(table: Table, limit: int) -> Iterator[str]:
         yield ""
 
 
-def render_markdown(runs: list[Run]) -> str:
-    benchmarks = gather_sections(runs)
-    tables = [build_table(benchmark) for benchmark in benchmarks]
-    head = [f"### kernrig: {_escape(title(runs))}\n", f"{_escape(outcome_counts(runs, benchmarks))}\n"]
-    if suspects := suspect_lines(runs):
-        head += [
-            f"{_escape(suspects[0])}\n",
-            *(f"- {_escape(line[:_MAX_NOTE_LENGTH])}" for line in suspects[1:_MAX_MEANS]),
-            "",
-        ]
+def _head(runs: list[Run], sections: list[Section]) -> list[str]:
+    """The lines above the tables."""
+    lines = [f"### kernrig: {_escape(title(runs))}\n", f"{_escape(outcome_counts(runs, sections))}\n"]
+    if suspects := list_suspects(runs):
+        lines.append(f"{_escape(suspects.heading)}\n")
+        lines += [f"- {_escape(line[:_MAX_NOTE_LENGTH])}" for line in suspects.lines[:_MAX_SUSPECTS]]
+        lines.append("")
     if numbers := run_numbers(runs):
-        head += [*(f"- run {number}: {_escape(run_id)}" for run_id, number in numbers.items()), ""]
-    if means := mean_speedups(benchmarks):
-        head += [f"{HEADING}:\n", *(f"- {_escape(mean)}" for mean in means[:_MAX_MEANS]), ""]
+        lines += [f"- run {number}: {_escape(run_id)}" for run_id, number in numbers.items()]
+        lines.append("")
+    if means := mean_speedups(sections):
+        lines.append(f"{SPEEDUPS_HEADING}:\n")
+        lines += [f"- {_escape(mean)}" for mean in means[:_MAX_MEANS]]
+        lines.append("")
+    return lines
 
+
+def _room_below(head: list[str]) -> int:
+    """The bytes that are left after the head, and after a last line that says what was left out."""
+    return MAX_LENGTH - len("\n".join(head).encode()) - 100
+
+
+def render_markdown(runs: list[Run]) -> str:
+    """Render the tables of these runs, with as many rows of each as fit."""
+    sections = gather_sections(runs)
+    tables = [build_table(section) for section in sections]
+    head = _head(runs, sections)
     limit = MAX_LENGTH // 10
     while True:
-        sections = ["\n".join(_section(table, limit)) for table in tables]
-        text = "\n".join([*head, *sections])
+        bodies = ["\n".join(_section(table, limit)) for table in tables]
+        text = "\n".join([*head, *bodies])
         if len(text.encode()) <= MAX_LENGTH:
             return text
         if limit == 1:
@@ -88,28 +106,37 @@ def render_markdown(runs: list[Run]) -> str:
         limit = limit * 3 // 4
 
     # Too many benchmarks even for a row each: those that failed have the first claim.
-    room = MAX_LENGTH - len("\n".join(head).encode()) - 100
+    room = _room_below(head)
     kept = []
     for index in sorted(range(len(tables)), key=lambda index: not any(note.failed for note in tables[index].notes)):
-        if (size := len(sections[index].encode()) + 1) <= room:
+        size = len(bodies[index].encode()) + 1
+        if size <= room:
             room -= size
-            kept.append(sections[index])
+            kept.append(bodies[index])
     return "\n".join([*head, *kept, f"{len(tables) - len(kept)} more benchmarks are in report.html.\n"])
 
 
-def _side(run: Run) -> str:
+def _side_name(run: Run) -> str:
+    """Name a side of a comparison by its commit, or else by its id."""
     environment = run.info.environment
-    commit = environment.get("git_commit", "")[:12] + (" with changes" if environment.get("git_dirty") else "")
+    commit = environment.get("git_commit", "")[:12]
+    if environment.get("git_dirty"):
+        commit += " with changes"
     return commit or run.id
 
 
 def render_comment(runs: list[Run], verdicts: list[Verdict], differences: list[str] | None) -> str:
-    """For a pull request. The worst come first, and so are the last to be left out for want of room."""
-    sides = " and ".join(dict.fromkeys(map(_side, (runs[0], runs[-1])))) if runs else ""
+    """Render verdicts for a pull request. The worst come first, and so are the last to be left out for room."""
+    sides = " and ".join(dict.fromkeys(map(_side_name, (runs[0], runs[-1])))) if runs else ""
     head = [f"### kernrig: {count_verdicts(verdicts)}\n", f"{_escape(sides)}. A ratio is the new time over the old.\n"]
-    lines = list(_grid(verdict_columns(worst_first(verdicts)), len(verdicts))) if verdicts else []
-    lines += ["The runs differ in:\n", *(f"- {_escape(line)}" for line in differences)] if differences else []
-    room = MAX_LENGTH - len("\n".join(head).encode()) - 100
+    lines: list[str] = []
+    if verdicts:
+        lines += _grid(verdict_columns(worst_first(verdicts)), len(verdicts))
+    if differences:
+        lines.append("The runs differ in:\n")
+        lines += [f"- {_escape(line)}" for line in differences]
+    room = _room_below(head)
     kept = sum(used <= room for used in accumulate(len(line.encode()) + 1 for line in lines))
-    more = [f"\n{len(lines) - kept} more lines are left out."] if kept < len(lines) else []
-    return "\n".join([*head, *lines[:kept], *more]) + "\n"
+    if kept < len(lines):
+        lines = [*lines[:kept], f"\n{len(lines) - kept} more lines are left out."]
+    return "\n".join([*head, *lines]) + "\n"

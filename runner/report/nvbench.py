@@ -1,6 +1,6 @@
-"""NVBench's JSON, format 1.0.0, for its compare tools.
+"""Export results as NVBench's JSON, format 1.0.0, for its compare tools.
 
-They read only the tags of cold GPU times, so every time goes under those. Its description names the real method.
+Those read only the tags of cold GPU times, so every time goes under them. Its description names the real method.
 """
 
 import json
@@ -12,7 +12,7 @@ from runner.errors import ConfigError
 from runner.report.rows import DEVICE, HOST, Key, Row, Section, gather_sections
 from runner.report.verdicts import verdicts_in
 from runner.results.folder import Run
-from runner.results.records import as_text
+from runner.results.records import as_text, device_models
 
 _VERSION = {"major": 1, "minor": 0, "patch": 0, "string": "1.0.0"}
 _TIME = "nv/cold/time/gpu"
@@ -27,13 +27,14 @@ _RATES = {  # metric -> tag, hint and the factor to NVBench's unit
 
 
 def _summary(tag: str, hint: str, value: float | None, description: str = "") -> dict[str, Any]:
+    """One figure, in the form that NVBench calls a summary."""
     kind = "int64" if hint == "sample_size" else "float64"
     data = [{"name": "value", "type": kind, "value": None if value is None else repr(value)}]
     return {"tag": tag, "name": tag, "description": description, "hint": hint, "data": data}
 
 
 def _sample_times_s(row: Row) -> list[float]:
-    """Each sample's slowest rank, over all rounds."""
+    """The time of the slowest rank in each sample, over all rounds."""
     times = []
     for result in row.point.rounds:
         if "time_us" in result.metrics and (samples := row.run.samples(result)):
@@ -55,12 +56,13 @@ def _summaries(row: Row) -> list[dict[str, Any]]:
         durations |= {"stdev/absolute": stdev, "iqr/absolute": q3 - q1}
         shares = {"stdev/relative": stdev / mean, "iqr/relative": (q3 - q1) / median}
     how = f"timer {method.get('timer')}, {method.get('cache')} cache"
-    return [
-        *([_summary("nv/cold/sample_size", "sample_size", len(times))] if times else []),
-        *(_summary(f"{_TIME}/{name}", "duration", value, how) for name, value in durations.items()),
-        *(_summary(f"{_TIME}/{name}", "percentage", value, how) for name, value in shares.items()),
-        *(_summary(tag, hint, metrics[name] * scale) for name, (tag, hint, scale) in _RATES.items() if name in metrics),
-    ]
+    summaries = [_summary("nv/cold/sample_size", "sample_size", len(times))] if times else []
+    summaries += [_summary(f"{_TIME}/{name}", "duration", value, how) for name, value in durations.items()]
+    summaries += [_summary(f"{_TIME}/{name}", "percentage", value, how) for name, value in shares.items()]
+    for name, (tag, hint, scale) in _RATES.items():
+        if name in metrics:
+            summaries.append(_summary(tag, hint, metrics[name] * scale))
+    return summaries
 
 
 def _axis_type(values: list[object]) -> str:
@@ -73,65 +75,71 @@ def _value(row: Row, key: Key) -> object:
     return row.result.axes.get(key.name, "-") if key.is_axis else row.labels.get(key, "-")
 
 
-def _benchmark(index: int, benchmark: Section, devices: list[tuple[str, str]], by_host: bool) -> dict[str, Any]:
-    keys = [key for key in (*benchmark.fixed, *benchmark.varied) if key not in (HOST, DEVICE)]
-    keys.sort()  # states match by name, which must not depend on which axes happen to vary
-    values = {key: [_value(row, key) for row in benchmark.rows] for key in keys}
-    types = {key: _axis_type(found) for key, found in values.items()}
-    states = []
-    for row in benchmark.rows:
-        result = row.result
-        device = devices.index(_place(row, by_host))
-        given = [{"name": key.name, "type": types[key], "value": as_text(_value(row, key))} for key in keys]
-        measured = result.status in ("ok", "missed") and "time_us" in row.metrics
-        states.append(
-            {
-                "name": " ".join([f"Device={device}", *(f"{axis['name']}={axis['value']}" for axis in given)]),
-                "device": device,
-                "type_config_index": 0,
-                "axis_values": given,
-                "summaries": _summaries(row) if measured else [],
-                "is_skipped": not measured,
-                **({} if measured else {"skip_reason": f"{result.status}: {result.reason}"}),
-            }
-        )
-    axes = [
-        {
-            "name": key.name,
-            "type": types[key],
-            "flags": "",
-            "values": [
-                {"input_string": as_text(value), "description": "", "value": value if types[key] != "string" else text}
-                for text, value in {as_text(value): value for value in found}.items()
-            ],
-        }
-        for key, found in values.items()
-    ]
-    used = sorted({devices.index(_place(row, by_host)) for row in benchmark.rows})
-    return {"name": benchmark.name, "index": index, "devices": used, "axes": axes, "states": states}
-
-
 def _place(row: Row, by_host: bool) -> tuple[str, str]:
+    """The host and the device that make up one device of NVBench's."""
     return (row.result.host if by_host else "", row.result.device)
 
 
+def _axis(name: str, axis_type: str, values: list[object]) -> dict[str, Any]:
+    distinct = {as_text(value): value for value in values}
+    entries = [
+        {"input_string": text, "description": "", "value": text if axis_type == "string" else value}
+        for text, value in distinct.items()
+    ]
+    return {"name": name, "type": axis_type, "flags": "", "values": entries}
+
+
+def _state(row: Row, device: int, axis_types: dict[Key, str]) -> dict[str, Any]:
+    """One case, in the form that NVBench calls a state."""
+    result = row.result
+    axis_values = [
+        {"name": key.name, "type": axis_type, "value": as_text(_value(row, key))}
+        for key, axis_type in axis_types.items()
+    ]
+    is_measured = result.status in ("ok", "missed") and "time_us" in row.metrics
+    state = {
+        "name": " ".join([f"Device={device}", *(f"{axis['name']}={axis['value']}" for axis in axis_values)]),
+        "device": device,
+        "type_config_index": 0,
+        "axis_values": axis_values,
+        "summaries": _summaries(row) if is_measured else [],
+        "is_skipped": not is_measured,
+    }
+    if not is_measured:
+        state["skip_reason"] = f"{result.status}: {result.reason}"
+    return state
+
+
+def _benchmark(index: int, section: Section, devices: list[tuple[str, str]], by_host: bool) -> dict[str, Any]:
+    keys = [key for key in (*section.fixed, *section.varied) if key not in (HOST, DEVICE)]
+    keys.sort()  # states match by name, which must not depend on which axes happen to vary
+    values = {key: [_value(row, key) for row in section.rows] for key in keys}
+    types = {key: _axis_type(values[key]) for key in keys}
+    states = [_state(row, devices.index(_place(row, by_host)), types) for row in section.rows]
+    return {
+        "name": section.name,
+        "index": index,
+        "devices": sorted({state["device"] for state in states}),
+        "axes": [_axis(key.name, types[key], values[key]) for key in keys],
+        "states": states,
+    }
+
+
 def render_nvbench(runs: list[Run]) -> str:
-    benchmarks = gather_sections(runs)
-    rows = [row for benchmark in benchmarks for row in benchmark.rows]
+    sections = gather_sections(runs)
+    rows = [row for section in sections for row in section.rows]
     if profiled := next((row for row in rows if "profiled_time_us" in row.metrics), None):
         raise ConfigError(f"{profiled.run.id} ran in profile mode, so it holds no measurement to export")
-    by_host = any(HOST in benchmark.varied for benchmark in benchmarks)
-    models = {
-        (entry.get("host"), entry.get("device")): entry.get("name")
-        for run in runs
-        for entry in run.info.environment.get("devices") or []
-    }
+    by_host = any(HOST in section.varied for section in sections)
+    models = {}
+    for run in runs:
+        models.update(device_models(run.info.environment))
     names = {_place(row, by_host): models.get((row.result.host, row.result.device)) for row in rows}
     devices = sorted(names, key=lambda place: (place[0], len(place[1]), place[1]))
     document = {
         "meta": {"argv": runs[0].info.command if runs else [], "version": {"json": _VERSION}},
         "devices": [{"id": index, "name": names[place] or place[1]} for index, place in enumerate(devices)],
-        "benchmarks": [_benchmark(index, benchmark, devices, by_host) for index, benchmark in enumerate(benchmarks)],
+        "benchmarks": [_benchmark(index, section, devices, by_host) for index, section in enumerate(sections)],
     }
     if (verdicts := verdicts_in(runs)) is not None:
         document["verdicts"] = list(map(asdict, verdicts))

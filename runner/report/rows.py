@@ -1,30 +1,29 @@
-"""The cases of one or more runs, gathered by benchmark and told apart. Every table and chart starts here.
+"""The cases of one or more runs as rows, gathered into a section for each benchmark.
 
-The heading of a page or a comment.
-
-The logs of a failed case, and how the terminal and a page point to them.
+Every table and chart starts here. A row also knows where the logs of its case are.
 """
 
-import os
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 from runner.results.folder import Run
-from runner.results.records import Metrics, Result
+from runner.results.records import Metrics, Result, device_models
 from runner.results.series import Point, gather_points, speedups
-from runner.units import counted
 
 SLOW_DEVICE_RATIO = 1.25
+_RANK_LOG = re.compile(r"logs/.*\.rank(\d+)\.log")
 
 
 class Key(NamedTuple):
-    """Something that tells cases apart. An axis may itself be called `run` or `host`, so the name is not enough."""
+    """Something that tells cases apart, such as an axis, the device or the run.
+
+    An axis may itself be called `run` or `host`, so the name is not enough.
+    """
 
     name: str
     is_axis: bool = False
@@ -36,6 +35,8 @@ VARIANT = Key("variant", is_axis=True)
 
 @dataclass(frozen=True)
 class Row:
+    """One case of one run on one device, over all its rounds."""
+
     run: Run
     point: Point
     result: Result
@@ -45,22 +46,31 @@ class Row:
     slower: float | None  # its time over that of like devices, where that is far above 1
 
     @property
+    def best_over(self) -> tuple[str, ...]:
+        """With `--best`, the axes over which this row is the fastest."""
+        return self.run.winners.over if self.run.winners else ()
+
+    @property
     def ties(self) -> list[str]:
+        """With `--best`, the other values of its axes that are within the noise of this winner."""
         return self.run.winners.ties[self.result.key[:3]] if self.run.winners else []
 
     def describe(self, keys: list[Key]) -> str:
+        """Its values of these keys, as in `n=64,dtype=float16`."""
         return ",".join([f"{key.name}={self.labels[key]}" for key in keys if key in self.labels])
 
 
 @dataclass(frozen=True)
 class Section:
+    """The rows of one benchmark, with the keys that they share and those in which they vary."""
+
     name: str
     fixed: dict[Key, str]
     varied: list[Key]
     rows: list[Row]
 
     def name_of(self, row: Row) -> str:
-        """Its case, with whatever else it takes to tell it from the other rows."""
+        """A row's case, with whatever else it takes to tell it from the other rows."""
         more = (f"{key.name}={row.labels[key]}" for key in self.varied if not key.is_axis and key in row.labels)
         return " ".join([row.result.case, *more])
 
@@ -69,8 +79,13 @@ class Section:
         return row.describe(self.varied)
 
     def subject(self, shared: str) -> str:
-        """For the title of a chart whose cases have `shared` in common."""
+        """The title of a chart whose cases have `shared` in common."""
         return f"{self.name}[{shared}]" if shared else self.name
+
+
+class RankLog(NamedTuple):
+    path: Path
+    rank: int
 
 
 @cache
@@ -79,31 +94,35 @@ def _axis_key(name: str) -> Key:
 
 
 def x_key(result: Result) -> Key | None:
+    """The axis that a result's curve runs along, if it has one."""
     return _axis_key(result.x) if result.x is not None and result.x in result.axes else None
 
 
 def _folder_id(run: Run) -> str:
+    """The id of a run, or of the sweep that it is a job of."""
     return run.id.partition("/")[0]
 
 
 def run_numbers(runs: list[Run]) -> dict[str, str]:
-    """Ids are too long for a column, so several runs or sweeps are numbered. One needs no number."""
+    """A number for the id of each run or sweep, since ids are too long for a column. One alone needs none."""
     ids = dict.fromkeys(map(_folder_id, runs))
     return {run_id: str(number) for number, run_id in enumerate(ids, 1)} if len(ids) > 1 else {}
 
 
-def _slower_than_like(run: Run, points: list[Point], metrics: list[Metrics]) -> dict[int, float]:
-    """By index, the points that are far slower than the same case on other devices of the same model."""
-    devices = run.info.environment.get("devices") or []
-    models = {(entry.get("host"), entry.get("device")): entry.get("name") for entry in devices}
-    like = defaultdict(list)
+def _slow_devices(run: Run, points: list[Point], metrics: list[Metrics]) -> dict[int, float]:
+    """Find the points that are far slower than the same case on other devices of the same model.
+
+    The result maps the index of each to how many times as long it takes.
+    """
+    models = device_models(run.info.environment)
+    peers = defaultdict(list)
     for index, point in enumerate(points):
         result = point.rounds[0]
         model = models.get((result.host, result.device))
         if model and metrics[index].get("time_us"):
-            like[result.case, model].append(index)
+            peers[result.case, model].append(index)
     slower = {}
-    for indices in like.values():
+    for indices in peers.values():
         usual = statistics.median_low(metrics[index]["time_us"] for index in indices)
         for index in indices:
             if (ratio := metrics[index]["time_us"] / usual) >= SLOW_DEVICE_RATIO:
@@ -114,8 +133,9 @@ def _slower_than_like(run: Run, points: list[Point], metrics: list[Metrics]) -> 
 def _rows(run: Run, number: str | None) -> list[Row]:
     points = gather_points(run.results)
     metrics = [point.metrics for point in points]
-    ratios = speedups(points) if any(point.rounds[0].baseline for point in points) else [None] * len(points)
-    slower = _slower_than_like(run, points, metrics)
+    has_variants = any(point.rounds[0].baseline for point in points)
+    ratios = speedups(points) if has_variants else [None] * len(points)
+    slower = _slow_devices(run, points, metrics)
     rows = []
     for index, point in enumerate(points):
         result = point.result
@@ -130,75 +150,56 @@ def _rows(run: Run, number: str | None) -> list[Row]:
     return rows
 
 
-def _benchmark(name: str, rows: list[Row]) -> Section:
-    if rows[0].run is not rows[-1].run and len({frozenset(row.labels.items()) for row in rows}) < len(rows):
+def _label_order(rows: list[Row], key: Key) -> dict[str | None, int]:
+    """The position of each of a key's labels in a table, which is the order in which they first came."""
+    labels = list(dict.fromkeys(row.labels.get(key) for row in rows))
+    is_pair = key.name == "pair" and "pairs" in rows[0].result.method
+    if key in (HOST, DEVICE) or is_pair:  # these are measured in parallel, and end in any order
+        labels.sort(key=lambda label: (len(label or ""), label))
+    return {label: position for position, label in enumerate(labels)}
+
+
+def _section(name: str, rows: list[Row]) -> Section:
+    """Work out which keys vary among a benchmark's rows, and sort the rows by them."""
+    has_several_runs = rows[0].run is not rows[-1].run
+    if has_several_runs and len({frozenset(row.labels.items()) for row in rows}) < len(rows):
+        # Nothing but the job tells some rows apart.
         rows = [replace(row, labels={**row.labels, JOB: row.run.id.partition("/")[2] or "-"}) for row in rows]
     keys = list(dict.fromkeys(key for row in rows for key in row.labels))
-    ranks: dict[Key, dict[str | None, int]] = {}
-    for key in keys:
-        labels = list(dict.fromkeys(row.labels.get(key) for row in rows))
-        if key in (HOST, DEVICE) or (
-            key.name == "pair" and "pairs" in rows[0].result.method
-        ):  # measured in parallel, they end in any order
-            labels.sort(key=lambda label: (len(label or ""), label))
-        ranks[key] = {label: rank for rank, label in enumerate(labels)}
-    # What one compares changes fastest, so that variants, devices and runs stand next to each other.
+    order = {key: _label_order(rows, key) for key in keys}
     x = x_key(rows[0].result)
-    won = winners.over if (winners := rows[0].run.winners) else ()
-    varied = [key for key in keys if len(ranks[key]) > 1 or key.name in won]
-    varied.sort(key=lambda key: (key.name in won, not key.is_axis, key == VARIANT, key == x))
-    rows.sort(key=lambda row: [row.point.step if key == x else ranks[key][row.labels.get(key)] for key in varied])
+    best_over = rows[0].best_over
+    varied = [key for key in keys if len(order[key]) > 1 or key.name in best_over]
+    # What one compares changes fastest, so that variants, devices and runs stand next to each other.
+    varied.sort(key=lambda key: (key.name in best_over, not key.is_axis, key == VARIANT, key == x))
+    rows.sort(key=lambda row: [row.point.step if key == x else order[key][row.labels.get(key)] for key in varied])
     fixed = {key: rows[0].labels[key] for key in keys if key not in varied}
     return Section(name, fixed, varied, rows)
 
 
 def gather_sections(runs: list[Run]) -> list[Section]:
+    """A section for each benchmark in these runs."""
     numbers = run_numbers(runs)
     rows = defaultdict(list)
     for run in runs:
         for row in _rows(run, numbers.get(_folder_id(run))):
             rows[row.result.bench].append(row)
-    return [_benchmark(name, found) for name, found in rows.items()]
+    return [_section(name, bench_rows) for name, bench_rows in rows.items()]
 
 
-def title(runs: list[Run]) -> str:
-    if run_numbers(runs) or not runs:
-        return f"{len(run_numbers(runs))} runs"
-    return runs[0].id if len(runs) == 1 else runs[0].id.partition("/")[0]
-
-
-def outcome_counts(runs: list[Run], benchmarks: list[Section]) -> str:
-    counts = Counter(row.result.status for benchmark in benchmarks for row in benchmark.rows)
-    total = counts.total()
-    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    text = f"{counted(total, 'case')}: {parts}." if parts else "0 cases."
-    if unfinished := [run.id for run in runs if run.info.status in ("pending", "running", "interrupted")]:
-        more = f" and {len(unfinished) - 3} more" if len(unfinished) > 3 else ""
-        text += f" Not finished, so cases may be missing: {', '.join(unfinished[:3])}{more}."
-    return text
-
-
-_RANK = re.compile(r"logs/.*\.rank(\d+)\.log")
-
-
-class RankLog(NamedTuple):
-    path: Path
-    rank: int
+def group_by(rows: list[Row], keys: list[Key]) -> dict[str, list[Row]]:
+    """Group the rows that agree in these keys, under a name such as `n=64,dtype=float16`."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.describe(keys)].append(row)
+    return groups
 
 
 def logs_of(row: Row) -> list[RankLog]:
-    """Of the round that failed, with the ranks at fault first. A rank that printed nothing has none."""
-    result = row.result
-    matches = filter(None, map(_RANK.fullmatch, result.files))
-    logs = [RankLog(path, int(match[1])) for match in matches if (path := row.run.file(match[0]))]
-    return sorted(logs, key=lambda log: (log.rank not in result.culprits, log.rank))
-
-
-def typed(path: Path) -> str:
-    """Relative to the working folder, if it lies within it."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def link(path: Path, page_folder: Path | None) -> str:
-    """Relative, so that it survives a move of both. Absolute for a page whose place is not known."""
-    return quote(os.fsencode(os.path.relpath(path, page_folder))) if page_folder else path.as_uri()
+    """The logs of a row's failed round, with the ranks at fault first. A rank that printed nothing has none."""
+    logs = []
+    for name in row.result.files:
+        match = _RANK_LOG.fullmatch(name)
+        if match and (path := row.run.file(name)):
+            logs.append(RankLog(path, int(match[1])))
+    return sorted(logs, key=lambda log: (log.rank not in row.result.culprits, log.rank))

@@ -1,8 +1,6 @@
-"""Line, bar and interval charts.
+"""Line, bar and interval charts, drawn as SVG.
 
-Where a value lies on a chart's axis.
-
-The pieces of an SVG chart. Every run draws some, and importing a plotting library would take longer than that.
+Every run draws some, and importing a plotting library would take longer than that.
 """
 
 import math
@@ -16,68 +14,28 @@ from rich.cells import cell_len
 
 from runner.textfiles import printable
 
-Place = Callable[[float], float]
+Scale = Callable[[float], float]  # from a value to its coordinate in a chart
+
 _LOG_RATIO = 10  # values that span less are drawn from zero
+WIDTH = 440  # narrow enough to be read on a phone
+LINE_HEIGHT = 17
+GRID, INK, RED = "#e4e4e4", "#222", "#c22"
+_CHARACTER_WIDTH = 7.3
+_NAMESPACE = 'xmlns="http://www.w3.org/2000/svg"'
+LEFT, RIGHT = 66, WIDTH - 14
+_PLOT_HEIGHT = 200
+_MAX_MARKERS = 64
+_MAX_Y_LABELS = 10
 
 
 class XAxis(NamedTuple):
-    place: Place
+    place: Scale
     remark: str  # for its title
 
 
 class YAxis(NamedTuple):
     ticks: list[float]
     logarithmic: bool
-
-
-def scale(low: float, high: float, start: float, end: float, logarithmic: bool) -> Place:
-    if low == high or (logarithmic and math.log(low) == math.log(high)):
-        return lambda value: (start + end) / 2
-    if logarithmic:
-        origin, slope = math.log(low), (end - start) / (math.log(high) - math.log(low))
-        return lambda value: start + slope * (math.log(value) - origin)
-    return lambda value: start + (end - start) * ((value - low) / (high - low))
-
-
-def linear_ticks(high: float) -> list[float]:
-    """From zero, so that a small difference looks small."""
-    magnitude = 10.0 ** math.floor(math.log10(high / 5))
-    step = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if factor * magnitude * 5 >= high)
-    return [index * step for index in range(math.ceil(high / step) + 1)]
-
-
-def log_ticks(low: float, high: float) -> list[float]:
-    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
-    ticks = [factor * 10.0**power for power in powers for factor in ((1, 2, 5) if high / low < 200 else (1,))]
-    first, last = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick >= high)
-    return [tick for tick in ticks if first <= tick <= last]
-
-
-def y_axis(values: list[float], may_be_logarithmic: bool) -> YAxis:
-    low, high = min(values), max(values)
-    if may_be_logarithmic and high > _LOG_RATIO * low:
-        return YAxis(log_ticks(low, high), logarithmic=True)
-    return YAxis(linear_ticks(high * 1.05), logarithmic=False)
-
-
-def x_axis(steps: Iterable[int], start: float, end: float) -> XAxis:
-    """Logarithmic, unless the steps are even or negative. Zero has no logarithm, and gets a place of its own."""
-    ordered = sorted(steps)
-    is_even = len({after - before for before, after in pairwise(ordered)}) < 2
-    if is_even or ordered[0] < 0:
-        return XAxis(scale(ordered[0], ordered[-1], start, end, logarithmic=False), "")
-    if ordered[0] > 0:
-        return XAxis(scale(ordered[0], ordered[-1], start, end, logarithmic=True), " (log scale)")
-    gap = (end - start) / min(len(ordered) - 1, 10)
-    place = scale(ordered[1], ordered[-1], start + gap, end, logarithmic=True)
-    return XAxis(lambda step: place(step) if step else start, " (0, then log scale)")
-
-
-WIDTH = 440  # narrow enough to be read on a phone
-LINE_HEIGHT = 17
-GRID, INK, RED = "#e4e4e4", "#222", "#c22"
-_CHARACTER_WIDTH = 7.3
-_NAMESPACE = 'xmlns="http://www.w3.org/2000/svg"'
 
 
 class Style(NamedTuple):
@@ -104,12 +62,88 @@ class Chart(NamedTuple):
     height: int
 
 
+class Mark(NamedTuple):
+    """One value of a curve, with the band around it."""
+
+    x: int
+    label: str  # x as it was written
+    value: float | None  # None leaves a gap in the curve
+    low: float = 0.0
+    high: float = 0.0
+    failure: str = ""  # the status of a case that failed, which may have a value all the same
+
+
+class Curve(NamedTuple):
+    name: str
+    marks: list[Mark]
+    style: Style = STYLES[0]
+
+
+class Quantity(NamedTuple):
+    """What a chart's value axis shows, and how its values are written."""
+
+    title: str
+    show: Callable[[float], str]
+    logarithmic: bool = False
+
+
+def scale(low: float, high: float, start: float, end: float, logarithmic: bool) -> Scale:
+    """Map the values from `low` to `high` onto the coordinates from `start` to `end`."""
+    if low == high or (logarithmic and math.log(low) == math.log(high)):
+        return lambda value: (start + end) / 2
+    if logarithmic:
+        origin, slope = math.log(low), (end - start) / (math.log(high) - math.log(low))
+        return lambda value: start + slope * (math.log(value) - origin)
+    return lambda value: start + (end - start) * ((value - low) / (high - low))
+
+
+def _linear_ticks(high: float) -> list[float]:
+    """Round ticks up to at least `high`. They start from zero, so that a small difference looks small."""
+    magnitude = 10.0 ** math.floor(math.log10(high / 5))
+    step = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if factor * magnitude * 5 >= high)
+    return [index * step for index in range(math.ceil(high / step) + 1)]
+
+
+def log_ticks(low: float, high: float) -> list[float]:
+    """Round ticks that enclose `low` and `high` on a logarithmic axis."""
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    factors = (1, 2, 5) if high / low < 200 else (1,)
+    ticks = [factor * 10.0**power for power in powers for factor in factors]
+    first = max(tick for tick in ticks if tick <= low)
+    last = min(tick for tick in ticks if tick >= high)
+    return [tick for tick in ticks if first <= tick <= last]
+
+
+def y_axis(values: list[float], may_be_logarithmic: bool) -> YAxis:
+    low, high = min(values), max(values)
+    if may_be_logarithmic and high > _LOG_RATIO * low:
+        return YAxis(log_ticks(low, high), logarithmic=True)
+    return YAxis(_linear_ticks(high * 1.05), logarithmic=False)
+
+
+def _x_axis(steps: Iterable[int], start: float, end: float) -> XAxis:
+    """An axis for these steps: logarithmic, unless they are evenly spaced or negative.
+
+    Zero has no logarithm, and gets a place of its own.
+    """
+    ordered = sorted(steps)
+    is_even = len({after - before for before, after in pairwise(ordered)}) < 2
+    if is_even or ordered[0] < 0:
+        return XAxis(scale(ordered[0], ordered[-1], start, end, logarithmic=False), "")
+    if ordered[0] > 0:
+        return XAxis(scale(ordered[0], ordered[-1], start, end, logarithmic=True), " (log scale)")
+    gap = (end - start) / min(len(ordered) - 1, 10)
+    place = scale(ordered[1], ordered[-1], start + gap, end, logarithmic=True)
+    return XAxis(lambda step: place(step) if step else start, " (0, then log scale)")
+
+
 def width_of(text: str) -> float:
+    """Estimate a text's width in pixels."""
     return (len(text) if text.isascii() else cell_len(text)) * _CHARACTER_WIDTH
 
 
-def _folded(text: str, room: float) -> list[str]:
-    """Broken after a comma or at a space, where there is one."""
+def _wrap(text: str, room: float) -> list[str]:
+    """Break a text into lines of `room` pixels, after a comma or at a space where there is one."""
     if width_of(text) <= room:
         return [text] if text else []
     length = int(room / width_of(text) * len(text))
@@ -135,7 +169,8 @@ class Canvas:
         self.add(f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{extra}>{escape(printable(text))}</text>')
 
     def write(self, x: float, text: str, extra: str = "") -> None:
-        for line in _folded(printable(text), WIDTH - x - 4):
+        """Write wrapped text at `y`, and move `y` below it."""
+        for line in _wrap(printable(text), WIDTH - x - 4):
             self.text(x, self.y, line, extra=extra)
             self.y += LINE_HEIGHT
 
@@ -151,6 +186,7 @@ class Canvas:
         self.add(f"<path {shape}><title>{escape(printable(tip))}</title></path>")
 
     def cross(self, x: float, y: float, tip: str) -> None:
+        """Mark a case that failed."""
         shape = f'd="M{x:.1f} {y:.1f}m-5-5l10 10m0-10l-10 10" stroke="{RED}" stroke-width="2.5"'
         self.add(f"<path {shape}><title>{escape(printable(tip))}</title></path>")
 
@@ -172,36 +208,10 @@ class Canvas:
 
 
 def side_by_side(charts: list[Chart]) -> str:
+    """Join charts into one SVG image."""
     width, height = len(charts) * WIDTH, max(chart.height for chart in charts)
     groups = "".join(f'<g transform="translate({n * WIDTH})">{chart.svg}</g>' for n, chart in enumerate(charts))
     return f'<svg {_NAMESPACE} width="{width}" height="{height}" viewBox="0 0 {width} {height}">{groups}</svg>\n'
-
-
-LEFT, RIGHT = 66, WIDTH - 14
-_PLOT_HEIGHT = 200
-_MAX_MARKERS = 64
-_MAX_Y_LABELS = 10
-
-
-class Mark(NamedTuple):
-    x: int
-    label: str  # x as it was written
-    value: float | None  # None leaves a gap in the curve
-    low: float = 0.0
-    high: float = 0.0
-    failure: str = ""  # the status of a case that failed, which may have a value all the same
-
-
-class Curve(NamedTuple):
-    name: str
-    marks: list[Mark]
-    style: Style = STYLES[0]
-
-
-class Quantity(NamedTuple):
-    title: str
-    show: Callable[[float], str]
-    logarithmic: bool = False
 
 
 def values_of(curves: list[Curve]) -> list[float]:
@@ -210,8 +220,8 @@ def values_of(curves: list[Curve]) -> list[float]:
 
 def draw_axes(
     canvas: Canvas, y: YAxis, show: Callable[[float], str], x_labels: list[tuple[float, str]], x_title: str
-) -> Place:
-    """The grid with its labels, below what the canvas has. It gives the place of a value on the y axis."""
+) -> Scale:
+    """Draw the grid and its labels below what the canvas has, and return the scale of the y axis."""
     top = canvas.y - 2
     bottom = top + _PLOT_HEIGHT
     place = scale(y.ticks[0], y.ticks[-1], bottom, top, y.logarithmic)
@@ -231,21 +241,25 @@ def draw_axes(
     return place
 
 
-def _stretches(marks: list[Mark]) -> list[list[Mark]]:
-    stretches: list[list[Mark]] = [[]]
+def _segments(marks: list[Mark]) -> list[list[Mark]]:
+    """Split a curve at the marks that have no value."""
+    segments: list[list[Mark]] = [[]]
     for mark in marks:
         if mark.value is None:
-            stretches.append([])
+            segments.append([])
         else:
-            stretches[-1].append(mark)
-    return [stretch for stretch in stretches if stretch]
+            segments[-1].append(mark)
+    return [segment for segment in segments if segment]
 
 
 def line_chart(quantity: Quantity, subject: str, x_title: str, curves: list[Curve], y: YAxis | None = None) -> Chart:
-    """At least one mark has a value, and all values are above zero. The values set the range, and bands are cut."""
+    """Draw curves with their bands. The values set the range, and a band is cut at its edge.
+
+    At least one mark must have a value, and all values must be above zero.
+    """
     y = y or y_axis(values_of(curves), quantity.logarithmic)
     labels = {mark.x: mark.label for curve in curves for mark in curve.marks}
-    x = x_axis(labels, LEFT + 8, RIGHT - 8)
+    x = _x_axis(labels, LEFT + 8, RIGHT - 8)
     xs = {step: x.place(step) for step in sorted(labels)}
     canvas = Canvas(quantity.title, subject)
     if y.logarithmic:
@@ -256,15 +270,17 @@ def line_chart(quantity: Quantity, subject: str, x_title: str, curves: list[Curv
     def path(corners: list[tuple[int, float]]) -> str:
         return " ".join(f"{xs[step]:.1f},{place(min(max(value, lowest), highest)):.1f}" for step, value in corners)
 
-    stretches = [(curve, stretch) for curve in curves for stretch in _stretches(curve.marks)]
-    for curve, stretch in stretches:  # all bands first, so that none covers a line
-        band = [(mark.x, mark.low) for mark in stretch] + [(mark.x, mark.high) for mark in reversed(stretch)]
-        edge = f' stroke="{curve.style.colour}" stroke-width="6"' if len(stretch) == 1 else ""
+    segments = [(curve, segment) for curve in curves for segment in _segments(curve.marks)]
+    for curve, segment in segments:  # all bands first, so that none covers a line
+        band = [(mark.x, mark.low) for mark in segment] + [(mark.x, mark.high) for mark in reversed(segment)]
+        edge = f' stroke="{curve.style.colour}" stroke-width="6"' if len(segment) == 1 else ""
         opacity = 0.15 if len(curves) < 3 else 0.07
         canvas.add(f'<polygon points="{path(band)}" fill="{curve.style.colour}" opacity="{opacity}"{edge}/>')
-    for curve, stretch in stretches:
-        canvas.polyline(path([(mark.x, mark.value or 0) for mark in stretch]), curve.style)
-        for mark in (mark for mark in stretch if mark.failure or len(stretch) <= _MAX_MARKERS):
+    for curve, segment in segments:
+        canvas.polyline(path([(mark.x, mark.value or 0) for mark in segment]), curve.style)
+        for mark in segment:
+            if len(segment) > _MAX_MARKERS and not mark.failure:
+                continue
             value = mark.value or 0
             tip = f"{curve.name} {x_title}={mark.label}: {quantity.show(value)} {mark.failure}".strip()
             if mark.failure:
@@ -282,7 +298,10 @@ def line_chart(quantity: Quantity, subject: str, x_title: str, curves: list[Curv
 
 
 def bar_chart(quantity: Quantity, subject: str, curves: list[Curve]) -> Chart:
-    """For curves of one mark each, at least one of which has a value. The values set the range, and cut whiskers."""
+    """Draw a bar for each curve of one mark. The values set the range, and a whisker is cut at its edge.
+
+    At least one mark must have a value.
+    """
     reach = 1.2 * max(values_of(curves))
     place = scale(0, reach, 8, RIGHT - 56, logarithmic=False)
     canvas = Canvas(quantity.title, subject)
@@ -303,7 +322,7 @@ def bar_chart(quantity: Quantity, subject: str, curves: list[Curve]) -> Chart:
 
 
 def interval_chart(quantity: Quantity, subject: str, rows: list[tuple[Mark, str]], reach: float) -> Chart:
-    """Ratios from 1 / `reach` to `reach`, each with its interval and its colour. A mark's label is its name."""
+    """Draw ratios from 1 / `reach` to `reach`, each with its interval and colour. A mark's label names it."""
     place = scale(1 / reach, reach, 8, RIGHT, logarithmic=True)
     canvas = Canvas(quantity.title, subject)
     canvas.y += 4

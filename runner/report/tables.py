@@ -1,16 +1,12 @@
-"""A benchmark as a table of text with notes, which the console, Markdown and the page each lay out.
-
-Each variant's speed-up over all its cases.
-"""
+"""A benchmark as a table of text with notes, which the console, Markdown and the page each lay out."""
 
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from runner.metrics import METRICS, format_percent, format_speedup
-from runner.report.rows import DEVICE, HOST, RUN, Row, Section
+from runner.report.rows import DEVICE, HOST, Row, Section
 from runner.results.records import Result
 from runner.results.traced_calls import describe_calls
 from runner.textfiles import printable
@@ -19,7 +15,7 @@ from runner.units import abridged, counted, format_figure, format_time
 _FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
 _NAMED_HOSTS = 8
-_OF_A_CALL = ("op", "ranks", "size", "dtype", "calls")
+_CALL_AXES = ("op", "ranks", "size", "dtype", "calls")
 _PROFILED = "Times under a profiler are no measurement. Run again without profile mode to measure."
 
 
@@ -30,6 +26,8 @@ class Column(NamedTuple):
 
 
 class Note(NamedTuple):
+    """A remark below a table, about some of its cases."""
+
     label: str  # a status, `slow`, `warning`, `note`, `groups` or `traced`
     cases: str
     lines: list[str]
@@ -37,7 +35,7 @@ class Note(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.label not in ("skipped", "slow", "warning", "note", "groups", "traced")
+        return any(row.result.failed for row in self.rows)
 
 
 class Table(NamedTuple):
@@ -58,14 +56,16 @@ def _spread_pct(row: Row) -> float | None:
 
 
 def _figures(rows: list[Row]) -> Iterator[tuple[str, list[float | None], Callable[[float], str]]]:
+    """Yield the heading, the values and the formatter of each column that a table may have."""
+
     def metric(name: str) -> list[float | None]:
         return [row.metrics.get(name) for row in rows]
 
-    for name, facts in METRICS.items():
+    for name, definition in METRICS.items():
         if name == "tflops" and not any(tflops and tflops >= 1 for tflops in metric(name)):
             yield "GFLOP/s", metric(name), lambda tflops: format_figure(tflops * 1e3)
-        elif facts.column:
-            yield facts.column, metric(name), facts.show
+        elif definition.column:
+            yield definition.column, metric(name), definition.show
         if name == "noise_pct":  # these two are worked out from several results, and are not stored
             yield "spread", [_spread_pct(row) for row in rows], format_percent
             yield "speed-up", [row.speedup for row in rows], format_speedup
@@ -77,8 +77,18 @@ def _figures(rows: list[Row]) -> Iterator[tuple[str, list[float | None], Callabl
 
 
 def _status(row: Row) -> str:
-    status = [row.result.status] if row.result.status != "ok" else []
-    return ", ".join([*status, f"slow {format_figure(row.slower)}x"] if row.slower else status)
+    parts: list[str] = []
+    if row.result.status != "ok":
+        parts.append(row.result.status)
+    if row.slower:
+        parts.append(f"slow {format_figure(row.slower)}x")
+    return ", ".join(parts)
+
+
+def _checked(row: Row) -> str:
+    if not row.metrics:
+        return ""
+    return "yes" if row.result.checked else "no"
 
 
 def _ties(row: Row) -> str:
@@ -86,7 +96,13 @@ def _ties(row: Row) -> str:
     return "; ".join(row.ties[:_NAMED_CASES]) + (f"; and {more} more" if more > 0 else "")
 
 
+def _round_count(row: Row) -> int:
+    """The number of rounds that gave a row its figures."""
+    return sum(bool(result.metrics) for result in row.point.rounds) if row.metrics else 0
+
+
 def _columns(rows: list[Row]) -> list[Column]:
+    """The columns of figures. One that would be empty, or would tell nothing, is left out."""
     columns = [
         Column(heading, ["" if value is None else show(value) for value in values])
         for heading, values, show in _figures(rows)
@@ -96,189 +112,205 @@ def _columns(rows: list[Row]) -> list[Column]:
     sizes = [row.metrics.get("size_bytes") for row in rows]
     if any(size not in (None, row.result.axes.get("size")) for size, row in zip(sizes, rows, strict=True)):
         columns.insert(0, Column("bytes measured", [f"{size:,.0f}" if size else "" for size in sizes]))
-    if columns and len({_rounds(row) for row in measured}) > 1:
-        columns.append(Column("rounds", [str(_rounds(row) or "") for row in rows]))
-    if columns and len({row.result.checked for row in measured}) > 1:
-        columns.append(Column("checked", [("no", "yes")[row.result.checked] if row.metrics else "" for row in rows]))
-    if columns and any(row.ties for row in rows):
+    if not columns:
+        return []
+    if len({_round_count(row) for row in measured}) > 1:
+        columns.append(Column("rounds", [str(_round_count(row) or "") for row in rows]))
+    if len({row.result.checked for row in measured}) > 1:
+        columns.append(Column("checked", [_checked(row) for row in rows]))
+    if any(row.ties for row in rows):
         columns.append(Column("within noise", [printable(_ties(row)) for row in rows], numeric=False))
     statuses = [_status(row) for row in rows]
-    if columns and any(statuses):
+    if any(statuses):
         columns.append(Column("status", statuses, numeric=False))
     return columns
 
 
-def _rounds(row: Row) -> int:
-    return sum(bool(result.metrics) for result in row.point.rounds) if row.metrics else 0
-
-
 def gpus_of(result: Result, at_most: bool = False) -> str | None:
-    """None unless the case ran on several, for which rank 0's device would not stand."""
+    """Count the GPUs of a case that ran on several, for which rank 0's device would not stand. Otherwise None."""
     gpus = {(rank.host, rank.device) for rank in result.ranks if rank.device != "cpu"}
     if len(gpus) < 2:
         return None
     return f"up to {len(gpus)} GPUs" if at_most else f"{len(gpus)} GPUs"
 
 
-def _facts(benchmark: Section) -> list[str]:
-    facts = [f"{key.name}={label}" for key, label in benchmark.fixed.items() if key not in (HOST, DEVICE)]
-    if DEVICE in benchmark.fixed:
-        widest = max((row.result for row in benchmark.rows), key=lambda result: len(result.ranks))
-        several = len({len(row.result.ranks) for row in benchmark.rows if row.result.ranks}) > 1
-        facts.append(f"on {gpus_of(widest, at_most=several) or benchmark.fixed[DEVICE]}")
-    hosts = {rank.host for row in benchmark.rows if len(row.result.ranks) > 1 for rank in row.result.ranks}
+def _facts(section: Section) -> list[str]:
+    """What all rows of a table share, for its heading."""
+    facts = [f"{key.name}={label}" for key, label in section.fixed.items() if key not in (HOST, DEVICE)]
+    if DEVICE in section.fixed:
+        widest = max((row.result for row in section.rows), key=lambda result: len(result.ranks))
+        several = len({len(row.result.ranks) for row in section.rows if row.result.ranks}) > 1
+        facts.append(f"on {gpus_of(widest, at_most=several) or section.fixed[DEVICE]}")
+    hosts = {rank.host for row in section.rows if len(row.result.ranks) > 1 for rank in row.result.ranks}
     if len(hosts) > 1:
         facts.append(f"across {abridged(sorted(hosts, key=lambda host: (len(host), host)), _NAMED_HOSTS)}")
-    measured = [row for row in benchmark.rows if row.metrics]
-    if len(rounds := {_rounds(row) for row in measured}) == 1 and max(rounds) > 1:
+    measured = [row for row in section.rows if row.metrics]
+    rounds = {_round_count(row) for row in measured}
+    if len(rounds) == 1 and max(rounds) > 1:
         facts.append(f"median of {max(rounds)} rounds")
-    if len(checked := {row.result.checked for row in measured}) == 1:
+    checked = {row.result.checked for row in measured}
+    if len(checked) == 1:
         facts.append("checked" if checked.pop() else "not checked")
     if held := dict.fromkeys(name for row in measured for name in row.result.method.get("held", ())):
         facts.append(f"with {abridged(list(held), _NAMED_CASES)} prepared once")
     return [printable(fact) for fact in facts]
 
 
-def _cases(benchmark: Section, rows: list[Row], limit: int) -> str:
-    if len(rows) == len(benchmark.rows):
+def _name_cases(section: Section, rows: list[Row], limit: int) -> str:
+    """Say which of a section's cases a note is about, naming at most `limit`."""
+    if len(rows) == len(section.rows):
         return f"all {len(rows)} cases" if len(rows) > 1 else ""
     more = f"; and {len(rows) - limit} more" if len(rows) > limit else ""
-    return printable("; ".join(benchmark.describe(row) for row in rows[:limit]) + more)
+    return printable("; ".join(section.describe(row) for row in rows[:limit]) + more)
 
 
 def split_lines(text: str) -> list[str]:
+    """The lines of a text that are not blank, made safe to print."""
     return [printable(line.expandtabs(4)) for line in text.splitlines() if line.strip()]
 
 
 def _coded_warnings(result: Result) -> Iterable[tuple[str, str]]:
-    """A result that was stored without codes has its warnings told apart by their words and ranks."""
+    """Pair each warning's text with its code.
+
+    A result from before there were codes has its warnings told apart by their words and ranks.
+    """
     codes = result.warning_codes
     if len(codes) != len(result.warnings):
         codes = [_FIGURE.sub(r"\1#", text) for text in result.warnings]
     return zip(codes, result.warnings, strict=True)
 
 
-def _where(result: Result, ranks: list[int]) -> str:
-    """Nothing for a case on one host."""
+def _on_hosts(result: Result, ranks: list[int]) -> str:
+    """Name the hosts of these ranks, as in ` on node1, node2`. It is empty for a case on one host."""
     if len({rank.host for rank in result.ranks}) < 2:
         return ""
-    return (
-        f" on {abridged(list(dict.fromkeys(rank.host for rank in result.ranks if rank.rank in ranks)), _NAMED_HOSTS)}"
-    )
+    hosts = dict.fromkeys(rank.host for rank in result.ranks if rank.rank in ranks)
+    return f" on {abridged(list(hosts), _NAMED_HOSTS)}"
 
 
 def explanation(result: Result) -> str:
-    """Why it did not pass, and the ranks at fault."""
+    """Say why a case did not pass, and which ranks were at fault."""
     reason = result.reason or "no reason was recorded"
     if not result.culprits:
         return reason
-    ranks = ", ".join(map(str, result.culprits)) + _where(result, result.culprits)
+    ranks = ", ".join(map(str, result.culprits)) + _on_hosts(result, result.culprits)
     return f"{reason}\nAt fault: {'ranks' if len(result.culprits) > 1 else 'rank'} {ranks}"
 
 
-def _group_lines(result: Result) -> list[str]:
-    return [
-        printable(
-            f"ranks {abridged(group.ranks, _NAMED_HOSTS)}{_where(result, group.ranks)}: {format_time(group.time_us)}"
-        )
-        + (f", busbw {format_figure(group.busbw_gb_s)} GB/s" if group.busbw_gb_s else "")
-        for group in sorted(result.groups, key=lambda group: -group.time_us)
-    ]
-
-
-def _step_times(benchmark: Section) -> Iterator[Note]:
-    """Where each case stands for some calls of a traced step, the sum of them all."""
-    steps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in benchmark.rows:
-        if type(row.result.axes.get("calls")) is int and "world_size" in row.result.axes:
-            # Without `ranks`, the size of the world is what tells one call's group from another's.
-            own = (*_OF_A_CALL, "host", "device", *([] if "ranks" in row.result.axes else ["world_size"]))
-            others = (key for key in benchmark.varied if key.name not in own)
-            steps[tuple(f"{key.name}={row.labels.get(key, '-')}" for key in others)].append(row)
-    for labels, rows in steps.items():
-        if type(traced := rows[0].result.axes.get("steps", 1)) is not int or traced < 1:
-            yield Note("note", ",".join(labels), [f"steps={traced} is no number of steps, so no step's time is given."])
-            continue
-        calls = [float(str(row.result.axes["calls"])) / traced for row in rows]
-        times = [count * row.metrics.get("time_us", 0) for count, row in zip(calls, rows, strict=True)]
-        lacking = sum(count for count, time in zip(calls, times, strict=True) if not time)
-        take = "call takes" if sum(calls) == 1 else "calls take"
-        text = f"One step's {sum(calls):g} {take} {format_time(sum(times))}, one after the other"
-        if any(times):
-            yield Note(
-                "note",
-                ",".join(labels),
-                [text + (f", without {lacking:g} that were not measured." if lacking else ".")],
-            )
-
-
-def _notes(benchmark: Section, named_cases: int) -> list[Note]:
+def _outcome_notes(section: Section, named_cases: int) -> Iterator[Note]:
+    """A note for each reason that cases failed for, and then for each that they were skipped for."""
     outcomes: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    slow: dict[tuple[str, str], list[float]] = defaultdict(list)
-    warnings: dict[str, tuple[str, list[Row]]] = {}
-    for row in benchmark.rows:
-        result = row.result
-        if result.status != "ok":
-            outcomes[result.status, explanation(result)].append(row)
-        if row.slower:
-            slow[result.host, result.device].append(row.slower)
-        for code, text in dict(pair for one in row.point.rounds for pair in _coded_warnings(one)).items():
-            warnings.setdefault(code, (text, []))[1].append(row)
+    for row in section.rows:
+        if row.result.status != "ok":
+            outcomes[row.result.status, explanation(row.result)].append(row)
+    for status, reason in sorted(outcomes, key=lambda outcome: outcome[0] == "skipped"):
+        rows = outcomes[status, reason]
+        yield Note(status, _name_cases(section, rows, named_cases), split_lines(reason), rows)
 
-    notes = [
-        Note(status, _cases(benchmark, rows, named_cases), split_lines(reason), rows)
-        for (status, reason), rows in sorted(outcomes.items(), key=lambda item: item[0][0] == "skipped")
-    ]
+
+def _slow_device_notes(section: Section) -> Iterator[Note]:
+    slow: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in section.rows:
+        if row.slower:
+            slow[row.result.host, row.result.device].append(row.slower)
     for (host, device), ratios in slow.items():
         count = counted(len(ratios), "case")
         text = f"Takes up to {format_figure(max(ratios))} times as long as other devices of its model, in {count}."
-        notes.append(Note("slow", printable(f"{host} {device}"), [text]))
-    for text, rows in warnings.values():
-        alike = all(any(text in one.warnings for one in row.point.rounds) for row in rows)
-        example = "" if alike or len(rows) == 1 else "The first: "
-        notes.append(Note("warning", _cases(benchmark, rows, named_cases), split_lines(example + text)))
-    for row in benchmark.rows:
-        if row.result.groups:
-            notes.append(
-                Note("groups", printable(benchmark.describe(row)) or "the slowest first", _group_lines(row.result))
-            )
-        if (trace := row.result.trace) and trace.collectives:
-            heading = f"{printable(benchmark.describe(row))} in {counted(trace.calls, 'call')} on rank 0".strip()
-            notes.append(Note("traced", heading, list(map(describe_calls, trace.collectives))))
-    notes += _step_times(benchmark)
-    if any("profiled_time_us" in row.metrics for row in benchmark.rows):
-        notes.insert(0, Note("note", "", [_PROFILED]))
+        yield Note("slow", printable(f"{host} {device}"), [text])
+
+
+def _warning_notes(section: Section, named_cases: int) -> Iterator[Note]:
+    """A note for each warning code, with the text that its first case has."""
+    first_texts: dict[str, str] = {}
+    warned: dict[str, list[Row]] = defaultdict(list)
+    for row in section.rows:
+        texts: dict[str, str] = {}
+        for result in row.point.rounds:
+            texts.update(_coded_warnings(result))
+        for code, text in texts.items():
+            first_texts.setdefault(code, text)
+            warned[code].append(row)
+    for code, rows in warned.items():
+        text = first_texts[code]
+        is_shared = all(any(text in result.warnings for result in row.point.rounds) for row in rows)
+        if len(rows) > 1 and not is_shared:
+            text = f"The first: {text}"
+        yield Note("warning", _name_cases(section, rows, named_cases), split_lines(text))
+
+
+def _group_lines(result: Result) -> list[str]:
+    """A line for each of the groups that ran at the same time, the slowest first."""
+    lines = []
+    for group in sorted(result.groups, key=lambda group: -group.time_us):
+        ranks = abridged(group.ranks, _NAMED_HOSTS) + _on_hosts(result, group.ranks)
+        line = printable(f"ranks {ranks}: {format_time(group.time_us)}")
+        if group.busbw_gb_s:
+            line += f", busbw {format_figure(group.busbw_gb_s)} GB/s"
+        lines.append(line)
+    return lines
+
+
+def _group_and_trace_notes(section: Section) -> Iterator[Note]:
+    for row in section.rows:
+        result = row.result
+        if result.groups:
+            yield Note("groups", printable(section.describe(row)) or "the slowest first", _group_lines(result))
+        if result.trace and result.trace.collectives:
+            heading = f"{printable(section.describe(row))} in {counted(result.trace.calls, 'call')} on rank 0".strip()
+            yield Note("traced", heading, list(map(describe_calls, result.trace.collectives)))
+
+
+def _step_time(rows: list[Row]) -> str | None:
+    """Add up the times of the cases that stand for the calls of one traced step. None if none was measured."""
+    steps = rows[0].result.axes.get("steps", 1)
+    if type(steps) is not int or steps < 1:
+        return f"steps={steps} is no number of steps, so no step's time is given."
+    calls = [float(str(row.result.axes["calls"])) / steps for row in rows]
+    times = [count * row.metrics.get("time_us", 0) for count, row in zip(calls, rows, strict=True)]
+    if not any(times):
+        return None
+    take = "call takes" if sum(calls) == 1 else "calls take"
+    text = f"One step's {sum(calls):g} {take} {format_time(sum(times))}, one after the other"
+    if unmeasured := sum(count for count, time in zip(calls, times, strict=True) if not time):
+        text += f", without {unmeasured:g} that were not measured"
+    return f"{text}."
+
+
+def _step_notes(section: Section) -> Iterator[Note]:
+    """Give the time of a whole step, where each case stands for some of the calls of a traced one."""
+    steps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in section.rows:
+        axes = row.result.axes
+        if type(axes.get("calls")) is not int or "world_size" not in axes:
+            continue
+        of_the_call = {*_CALL_AXES, "host", "device"}
+        if "ranks" not in axes:  # then the size of the world is what tells one call's group from another's
+            of_the_call.add("world_size")
+        others = (key for key in section.varied if key.name not in of_the_call)
+        steps[tuple(f"{key.name}={row.labels.get(key, '-')}" for key in others)].append(row)
+    for labels, rows in steps.items():
+        if text := _step_time(rows):
+            yield Note("note", ",".join(labels), [text])
+
+
+def _notes(section: Section, named_cases: int) -> list[Note]:
+    notes = []
+    if any("profiled_time_us" in row.metrics for row in section.rows):
+        notes.append(Note("note", "", [_PROFILED]))
+    notes += _outcome_notes(section, named_cases)
+    notes += _slow_device_notes(section)
+    notes += _warning_notes(section, named_cases)
+    notes += _group_and_trace_notes(section)
+    notes += _step_notes(section)
     return notes
 
 
-def build_table(benchmark: Section, named_cases: int = _NAMED_CASES) -> Table:
-    rows = benchmark.rows
+def build_table(section: Section, named_cases: int = _NAMED_CASES) -> Table:
+    """Make the table of a benchmark. A note names at most `named_cases` of the cases that it is about."""
+    rows = section.rows
     keys = []
-    for key in benchmark.varied:
+    for key in section.varied:
         cells = [printable(row.labels.get(key, "-")) for row in rows]
-        keys.append(Column(printable(key.name), cells, numeric=all(cell[:1] in "-0123456789" for cell in cells)))
-    return Table(printable(benchmark.name), _facts(benchmark), keys, _columns(rows), _notes(benchmark, named_cases))
-
-
-HEADING = "Geometric mean speed-up"
-
-
-def mean_speedups(sections: list[Section]) -> list[str]:
-    """A line for each. It says how many cases have no speed-up, since leaving out the slow ones would flatter it."""
-    variants: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
-    for section in sections:
-        for row in section.rows:
-            variant, baseline = str(row.result.axes.get("variant")), row.result.baseline
-            if baseline and variant != baseline:
-                variants[
-                    section.name + (f" (run {row.labels[RUN]})" if RUN in row.labels else ""), variant, baseline
-                ].append(row)
-    lines = []
-    for (name, variant, baseline), rows in variants.items():
-        if ratios := [row.speedup for row in rows if row.speedup]:
-            count = counted(len(rows), "case") if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)} cases"
-            if failed := sum(row.result.failed for row in rows):
-                count += f"; {failed:,} failed"
-            mean = format_speedup(statistics.geometric_mean(ratios))
-            lines.append(printable(f"{name}: {variant} is {mean} over {baseline}, in {count}"))
-    return lines
+        is_numeric = all(cell[:1] in "-0123456789" for cell in cells)
+        keys.append(Column(printable(key.name), cells, is_numeric))
+    return Table(printable(section.name), _facts(section), keys, _columns(rows), _notes(section, named_cases))

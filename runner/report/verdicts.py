@@ -11,57 +11,66 @@ from runner.units import counted, format_time
 
 
 def format_ratio(ratio: float) -> str:
-    return f"{ratio:.3f}×" if 0.1 <= ratio < 10 else f"{ratio:.3g}×" if ratio < 1 else f"{ratio:,.1f}×"
+    if 0.1 <= ratio < 10:
+        return f"{ratio:.3f}×"
+    return f"{ratio:.3g}×" if ratio < 1 else f"{ratio:,.1f}×"
 
 
 def verdicts_in(runs: Sequence[Run]) -> list[Verdict] | None:
-    """Those of each `ab` among the runs, once. None where there is none."""
-    found = {run.path.parent: run.verdicts for run in runs if run.verdicts is not None}
-    return [verdict for verdicts in found.values() for verdict in verdicts] if found else None
+    """The verdicts of each `ab` among the runs, once. None where there is no `ab`."""
+    by_folder = {run.path.parent: run.verdicts for run in runs if run.verdicts is not None}
+    return [verdict for verdicts in by_folder.values() for verdict in verdicts] if by_folder else None
 
 
 def names_of(verdicts: Sequence[Verdict]) -> list[str]:
-    several = len({found.device for found in verdicts}) > 1
-    return [printable(f"{found.case} on {found.device}" if several else found.case) for found in verdicts]
+    """Name each verdict by its case, and by its device too where there are several."""
+    several = len({verdict.device for verdict in verdicts}) > 1
+    return [printable(f"{verdict.case} on {verdict.device}" if several else verdict.case) for verdict in verdicts]
 
 
-def _interval(found: Verdict) -> str:
-    return f"{format_ratio(found.low)} to {format_ratio(found.high)}" if found.low and found.high else ""
+def _interval(verdict: Verdict) -> str:
+    return f"{format_ratio(verdict.low)} to {format_ratio(verdict.high)}" if verdict.low and verdict.high else ""
 
 
-def remarks_on(found: Verdict) -> str:
+def _remarks(verdict: Verdict) -> str:
+    """Why a verdict is inconclusive, if it is, and then its own reason."""
     remarks = []
-    if found.verdict == "inconclusive" and found.detectable:
-        remarks.append(f"the smallest change that could have been seen is {found.detectable:.1%}")
-    elif found.verdict == "inconclusive" and found.low is None:
+    if verdict.verdict == "inconclusive" and verdict.detectable:
+        remarks.append(f"the smallest change that could have been seen is {verdict.detectable:.1%}")
+    elif verdict.verdict == "inconclusive" and verdict.low is None:
         remarks.append("too few rounds to see any change")
-    return "; ".join(filter(None, [*remarks, found.reason]))
+    return "; ".join(filter(None, [*remarks, verdict.reason]))
 
 
-def describe(found: Verdict) -> str:
-    if found.ratio is None or found.old_us is None or found.new_us is None:
-        return found.reason or ""
-    text = f"{format_time(found.old_us)} -> {format_time(found.new_us)}, {format_ratio(found.ratio)}"
-    text += f" ({interval})" if (interval := _interval(found)) else ""
-    return "; ".join(filter(None, [f"{text}, {counted(found.rounds, 'round')}", remarks_on(found)]))
+def describe(verdict: Verdict) -> str:
+    """A verdict's times, ratio, interval, rounds and remarks, in one line."""
+    if verdict.ratio is None or verdict.old_us is None or verdict.new_us is None:
+        return verdict.reason or ""
+    text = f"{format_time(verdict.old_us)} -> {format_time(verdict.new_us)}, {format_ratio(verdict.ratio)}"
+    if interval := _interval(verdict):
+        text += f" ({interval})"
+    return "; ".join(filter(None, [f"{text}, {counted(verdict.rounds, 'round')}", _remarks(verdict)]))
 
 
 def count_verdicts(verdicts: Sequence[Verdict]) -> str:
-    counts = [f"{count} {word}" for word, count in Counter(found.verdict for found in worst_first(verdicts)).items()]
-    if all(found.ratio is None for found in verdicts):
+    """Count the verdicts by their word, the worst first, as in `1 slower, 4 same`."""
+    by_word = Counter(verdict.verdict for verdict in worst_first(verdicts))
+    counts = [f"{count} {word}" for word, count in by_word.items()]
+    if all(verdict.ratio is None for verdict in verdicts):
         counts.append("no case was measured on both sides")
     return ", ".join(counts)
 
 
 def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
+    """The columns of a table of verdicts, without those that would be empty."""
     columns = [
-        Column("verdict", [found.verdict for found in verdicts], numeric=False),
+        Column("verdict", [verdict.verdict for verdict in verdicts], numeric=False),
         Column("case", names_of(verdicts), numeric=False),
-        Column("old", [format_time(found.old_us) if found.old_us else "" for found in verdicts]),
-        Column("new", [format_time(found.new_us) if found.new_us else "" for found in verdicts]),
-        Column("ratio", [format_ratio(found.ratio) if found.ratio else "" for found in verdicts]),
-        Column("interval", [_interval(found) for found in verdicts]),
-        Column("rounds", [str(found.rounds or "") for found in verdicts]),
-        Column("remarks", [printable(remarks_on(found)[:300]) for found in verdicts], numeric=False),
+        Column("old", [format_time(verdict.old_us) if verdict.old_us else "" for verdict in verdicts]),
+        Column("new", [format_time(verdict.new_us) if verdict.new_us else "" for verdict in verdicts]),
+        Column("ratio", [format_ratio(verdict.ratio) if verdict.ratio else "" for verdict in verdicts]),
+        Column("interval", [_interval(verdict) for verdict in verdicts]),
+        Column("rounds", [str(verdict.rounds or "") for verdict in verdicts]),
+        Column("remarks", [printable(_remarks(verdict)[:300]) for verdict in verdicts], numeric=False),
     ]
     return [column for column in columns if any(column.cells)]

@@ -253,6 +253,11 @@ def case_name(bench: str, labels: dict[str, str]) -> str:
     return f"{bench}[{','.join(map('='.join, labels.items()))}]" if labels else bench
 
 
+def device_models(environment: Environment) -> dict[tuple[str | None, str | None], str | None]:
+    """The model name of each device, by its host and device."""
+    return {(info.get("host"), info.get("device")): info.get("name") for info in environment.get("devices") or ()}
+
+
 def as_text(value: object) -> str:
     """A value as it would be typed in YAML."""
     if isinstance(value, list | tuple):

@@ -122,6 +122,11 @@ def warning(code: str, **values: object) -> CaseWarning:
     return CaseWarning(code=":".join([code, *about]), text=WARNINGS[code].format(**values))
 
 
+def base_code(code: str) -> str:
+    """A stored code without what it is about, which is its key in WARNINGS: late_rank for late_rank:3."""
+    return code.partition(":")[0]
+
+
 def size_warnings(asked_bytes: int, measured_bytes: int) -> list[CaseWarning]:
     """For a collective. Rounding by under 1% shows only in the table, and alignment matters little when small."""
     rounded = [warning("rounded_size", size=measured_bytes)] * (measured_bytes < 0.99 * asked_bytes)

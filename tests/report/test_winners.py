@@ -2,8 +2,9 @@
 
 import pytest
 
+from runner.report.roles import find_roles
 from runner.report.rows import gather_sections
-from runner.report.winners import find_roles, find_winners
+from runner.report.winners import find_winners
 from tests.folders import make_run, make_sweep, result
 
 CHECKED = {"tensors": {"x": {"shape": ["n"]}}, "check": {"expect": {"result": "x.sum()"}}}

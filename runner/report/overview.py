@@ -1,0 +1,93 @@
+"""What a report says of a run as a whole: its title, its outcomes, its suspects and its mean speed-ups."""
+
+import statistics
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from runner.metrics import format_speedup
+from runner.report.rows import RUN, Row, Section, run_numbers
+from runner.results.folder import Run
+from runner.results.series import gather_points
+from runner.results.suspects import LEAST_SAMPLES, WITNESSES, has_enough_samples, pair_tables
+from runner.textfiles import printable
+from runner.units import counted
+
+SPEEDUPS_HEADING = "Geometric mean speed-up"
+
+
+class SuspectList(NamedTuple):
+    heading: str  # without suspects, it says how much that proves
+    lines: list[str]  # one for each suspect
+
+
+def title(runs: list[Run]) -> str:
+    """The id of the run or sweep, or else the number of runs."""
+    if run_numbers(runs) or not runs:
+        return f"{len(run_numbers(runs))} runs"
+    return runs[0].id if len(runs) == 1 else runs[0].id.partition("/")[0]
+
+
+def outcome_counts(runs: list[Run], sections: list[Section]) -> str:
+    """Count the cases by status, and name the runs that have not finished."""
+    counts = Counter(row.result.status for section in sections for row in section.rows)
+    total = counts.total()
+    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    text = f"{counted(total, 'case')}: {parts}." if parts else "0 cases."
+    if unfinished := [run.id for run in runs if run.info.status in ("pending", "running", "interrupted")]:
+        more = f" and {len(unfinished) - 3} more" if len(unfinished) > 3 else ""
+        text += f" Not finished, so cases may be missing: {', '.join(unfinished[:3])}{more}."
+    return text
+
+
+def _looks_for_suspects(run: Run) -> bool:
+    config = run.info.config
+    return "suspect" in config.get("fail_on", ()) or any("pairs" in bench for bench in config.get("bench", {}).values())
+
+
+def _why_no_suspects(runs: list[Run]) -> str:
+    """Say that there are no suspects, and whether these runs could have shown one."""
+    if any(result.failed for run in runs for result in run.results):
+        return "No suspects, but some cases failed, and no one host or device explains that."
+    if not all(has_enough_samples(point) for run in runs for point in gather_points(run.results)):
+        return f"No suspects, but a time from fewer than {LEAST_SAMPLES} samples is no evidence. Raise measure.samples."
+    if any(len(table.partners) <= WITNESSES for run in runs for table in pair_tables(run.results)):
+        return "No suspects, but a single pair has nothing to be compared with. Give it a limit with `require`."
+    return "No suspects."
+
+
+def list_suspects(runs: list[Run]) -> SuspectList | None:
+    """The suspect hosts and devices, or None where there are none and no run had a reason to look for any."""
+    lines = []
+    for run in runs:
+        for suspect in run.info.suspects:
+            place = f"{suspect.host} {suspect.device}" if suspect.device else suspect.host
+            lines.append(printable(f"{place}: {suspect.reason}"))
+    if lines:
+        return SuspectList("Suspects:", list(dict.fromkeys(lines)))
+    searched = [run for run in runs if _looks_for_suspects(run) and run.info.status in ("finished", "failed")]
+    return SuspectList(_why_no_suspects(searched), []) if searched else None
+
+
+def mean_speedups(sections: list[Section]) -> list[str]:
+    """A line for each variant, with its speed-up over all its cases.
+
+    It says how many cases have no speed-up, since leaving out the slow ones would flatter the variant.
+    """
+    variants: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for section in sections:
+        for row in section.rows:
+            variant, baseline = str(row.result.axes.get("variant")), row.result.baseline
+            if baseline and variant != baseline:
+                name = f"{section.name} (run {row.labels[RUN]})" if RUN in row.labels else section.name
+                variants[name, variant, baseline].append(row)
+    lines = []
+    for (name, variant, baseline), rows in variants.items():
+        ratios = [row.speedup for row in rows if row.speedup]
+        if not ratios:
+            continue
+        count = counted(len(rows), "case") if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)} cases"
+        if failed := sum(row.result.failed for row in rows):
+            count += f"; {failed:,} failed"
+        mean = format_speedup(statistics.geometric_mean(ratios))
+        lines.append(printable(f"{name}: {variant} is {mean} over {baseline}, in {count}"))
+    return lines
