@@ -1,7 +1,8 @@
-"""How the benchmarks of two runs, and their code, differ."""
+"""Find how two runs differ in the definitions of their benchmarks, and in their code."""
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,44 +10,64 @@ from runner.results.folder import Run
 from runner.results.records import flatten
 
 _FOLDERS = re.compile(r"(?:^|(?<=\[)|(?<=, ))/[^,\]]*/")
-_NO_FILES = ("code", "runtime.", "env.", "axes.", "points.")
+_KEYS_WITHOUT_PATHS = ("code", "runtime.", "env.", "axes.", "points.")
 # These choose or judge cases, and have no bearing on what one of them does.
-_BESIDE_THE_POINT = ("folder", "description", "require", "where", "x", "timeout")
+_IGNORED_KEYS = ("folder", "description", "require", "where", "x", "timeout")
 
 
 def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = ()) -> dict[str, str]:
-    """A dumped benchmark as one level of keys. A file is known by its name, since two checkouts lie apart."""
-    left_out = {*_BESIDE_THE_POINT, *ignored}
+    """Flatten a dumped benchmark into the keys that say what it does.
+
+    A file is known by its name alone, since two checkouts lie in different folders.
+    """
+    left_out = {*_IGNORED_KEYS, *ignored}
     flat = flatten({key: value for key, value in dumped.items() if key not in left_out})
     return {
-        key: value if key.startswith(_NO_FILES) else _FOLDERS.sub("", value)
+        key: value if key.startswith(_KEYS_WITHOUT_PATHS) else _FOLDERS.sub("", value)
         for key, value in flat.items()
         if value not in ("null", "auto")  # which is how a run from before a key was added has it
     }
 
 
+def _by_variant(run: Run) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield the name and the dump of each variant in a run, and of each benchmark that has none."""
+    for name, bench in run.info.config.get("bench", {}).items():
+        variants = bench.get("variants") or {None: bench}
+        for label, dumped in variants.items():
+            yield f"{name}[variant={label}]" if label else name, dumped
+
+
 def _definitions(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
-    found: dict[str, dict[str, dict[str, None]]] = {}
+    """The definition of each benchmark or variant. Where the runs differ in a key, it has all their values."""
+    per_run = defaultdict(list)
     for run in runs:
-        for name, whole in run.info.config.get("bench", {}).items():
-            for label, dumped in (whole.get("variants") or {None: whole}).items():
-                keys = found.setdefault(f"{name}[variant={label}]" if label else name, {})
-                for key, value in definition(dumped).items():
-                    keys.setdefault(key, {})[value] = None
-    return {name: {key: " / ".join(values) for key, values in keys.items()} for name, keys in found.items()}
+        for name, dumped in _by_variant(run):
+            per_run[name].append(definition(dumped))
+    return {name: _merged(definitions) for name, definitions in per_run.items()}
+
+
+def _merged(definitions: list[dict[str, str]]) -> dict[str, str]:
+    values = defaultdict(list)
+    for keys in definitions:
+        for key, value in keys.items():
+            values[key].append(value)
+    return {key: " / ".join(dict.fromkeys(values[key])) for key in values}
 
 
 def changed_definitions(old: Sequence[Run], new: Sequence[Run]) -> Iterator[str]:
+    """Yield a line for each key that differs in a benchmark that both sides have."""
     before, after = _definitions(old), _definitions(new)
-    for name in (name for name in after if name in before):
-        for key in {**before[name], **after[name]}:
-            sides = [each[name].get(key, "none") for each in (before, after)]
-            if sides[0] != sides[1]:
-                told = "changed" if key == "code" else " -> ".join(_cut(side) for side in sides)
-                yield f"{name}'s {key}: {told}"
+    for name in after:
+        if name not in before:
+            continue
+        for key in before[name] | after[name]:
+            old_value, new_value = before[name].get(key, "none"), after[name].get(key, "none")
+            if old_value != new_value:
+                change = "changed" if key == "code" else f"{_shortened(old_value)} -> {_shortened(new_value)}"
+                yield f"{name}'s {key}: {change}"
 
 
-def _cut(text: str) -> str:
+def _shortened(text: str) -> str:
     return text if len(text) <= 200 else text[:200] + "..."
 
 
@@ -55,15 +76,20 @@ def by_name(files: Mapping[str, str]) -> set[tuple[str, str]]:
     return {(os.path.basename(path), digest) for path, digest in files.items()}
 
 
+def _code_hashes(runs: Sequence[Run]) -> dict[str, str]:
+    hashes: dict[str, str] = {}
+    for run in runs:
+        hashes |= run.info.sources | run.info.loaded
+    return hashes
+
+
 def changed_code(old: Sequence[Run], new: Sequence[Run]) -> list[str]:
-    before, after = (
-        {path: digest for run in side for path, digest in (run.info.sources | run.info.loaded).items()}
-        for side in (old, new)
-    )
-    known, names = by_name(before), set(map(os.path.basename, before))
-    changed = [
-        path
-        for path, digest in after.items()
-        if (name := os.path.basename(path)) in names and (name, digest) not in known
-    ]
-    return [f"the code in {path}" for path in changed]
+    """A line for each file of the new runs that the old ones have under the same name, but with other contents."""
+    old_files = by_name(_code_hashes(old))
+    old_names = {name for name, _ in old_files}
+    lines = []
+    for path, digest in _code_hashes(new).items():
+        name = os.path.basename(path)
+        if name in old_names and (name, digest) not in old_files:
+            lines.append(f"the code in {path}")
+    return lines

@@ -1,4 +1,4 @@
-"""What is recorded of the surroundings of a run."""
+"""The environment variables and the git commit that a run records."""
 
 import os
 import subprocess
@@ -15,24 +15,25 @@ _PREFIXES = (
     "TRITON_", "UCX_", "FI_", "NVIDIA_TF32_", "NVIDIA_VISIBLE_",
 )  # fmt: skip
 _NAMES = ("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_JOB_PARTITION")
-_STATUS = ("status", "--porcelain=v2", "--branch", "--untracked-files=no")
-_GIT_S = 5
+_GIT_STATUS = ("status", "--porcelain=v2", "--branch", "--untracked-files=no")
+_GIT_TIMEOUT_S = 5
 
 
 def allowed_variables(variables: Mapping[str, Any]) -> dict[str, str]:
-    """Only the variables that bear on performance, with secrets among them redacted."""
+    """Keep only the variables that bear on performance, and redact the secrets among them."""
     kept = {name: str(value) for name, value in variables.items() if name.startswith(_PREFIXES) or name in _NAMES}
     return redact_variables(dict(sorted(kept.items())))
 
 
 def _git(folder: Path, *words: str, env: Mapping[str, str] | None = None) -> list[str]:
+    """Run git in `folder` and return the lines that it prints."""
     command = ["git", "--no-optional-locks", *words]
     environ = {**os.environ, **(env or {})}
-    done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, timeout=_GIT_S, check=True)
+    done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, timeout=_GIT_TIMEOUT_S, check=True)
     return os.fsdecode(done.stdout).splitlines()
 
 
-def _status_of_anothers(folder: Path) -> list[str]:
+def _untrusted_status(folder: Path) -> list[str]:
     """The status of a checkout that git distrusts because it belongs to another user.
 
     Its settings can name programs that `git status` would run. So they are read only to find its commit and its
@@ -44,21 +45,21 @@ def _status_of_anothers(folder: Path) -> list[str]:
         Path(empty, "refs").mkdir()
         Path(empty, "HEAD").write_text(commit)
         env = {"GIT_DIR": empty, "GIT_WORK_TREE": root, "GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": objects}
-        return _git(Path(root), *_STATUS, "--ignore-submodules=dirty", env=env)
+        return _git(Path(root), *_GIT_STATUS, "--ignore-submodules=dirty", env=env)
 
 
 def git_state(folder: Path) -> Environment:
     """The commit that `folder` is at and whether tracked files differ from it, or why that is not known."""
     try:
         try:
-            lines = _git(folder, *_STATUS)
+            lines = _git(folder, *_GIT_STATUS)
         except subprocess.CalledProcessError:
-            lines = _status_of_anothers(folder)
+            lines = _untrusted_status(folder)
     except (OSError, subprocess.SubprocessError) as error:
-        if not any(os.path.lexists(each / ".git") for each in (folder, *folder.parents)):
+        if not any(os.path.lexists(parent / ".git") for parent in (folder, *folder.parents)):
             return {}
-        said = os.fsdecode(getattr(error, "stderr", None) or b"").strip()
-        return {"git_problem": said.partition("\n")[0] or str(error)}
+        stderr = os.fsdecode(getattr(error, "stderr", None) or b"").strip()
+        return {"git_problem": stderr.partition("\n")[0] or str(error)}
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
     if commit == "(initial)":
         return {}

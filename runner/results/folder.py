@@ -1,4 +1,4 @@
-"""Reading run folders."""
+"""Read run folders, and find one by its id, its tag or `latest`."""
 
 import contextlib
 import json
@@ -14,22 +14,21 @@ from pydantic import ValidationError
 
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact_text
-from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo
+from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo, first_problem
 from runner.results.verdicts import StoredVerdicts, Verdict, place_of
 
 RUN_FILE = "run.json"
 SWEEP_FILE = "sweep.json"
 RESULTS_FILE = "results.jsonl"
+VERDICTS_FILE = "verdicts.json"
 REPORT_FILE = "report.html"
 PROVISIONAL_SUFFIX = ".unfinished.json"
 LOCK_FILE = ".lock"
 LATEST = "latest"
-
-VERDICTS_FILE = "verdicts.json"
-TAGGED = "tag:"
+_TAG_PREFIX = "tag:"
 _ID = re.compile(r"\d{8}-\d{6}-\d{3}-[0-9a-f]{4}")
 
-R = TypeVar("R", bound=Record)
+_R = TypeVar("_R", bound=Record)
 
 
 class Samples(Record):
@@ -67,24 +66,29 @@ class Run:
 
     @cached_property
     def provisional(self) -> list[Result]:
-        """Those of its results that stand for a long case which has not ended."""
+        """The results that stand in for long cases which have not ended."""
         return _read_provisional(self.path)
 
     @cached_property
     def verdicts(self) -> list[Verdict] | None:
-        """Those of the `ab` that it is a side of."""
+        """The verdicts of the `ab` that this run is a side of, if it is one."""
         path = self.path.parent / VERDICTS_FILE
-        return _parse(StoredVerdicts, _read(path), str(path)).cases if "/" in self.id and path.is_file() else None
+        if "/" not in self.id or not path.is_file():
+            return None
+        return _parse(StoredVerdicts, _read(path), str(path)).cases
 
     @cached_property
     def _verdicts_by_place(self) -> dict[tuple[str, str], Verdict]:
         is_new_side = self.info.swept.get("side") == "B"
-        own = (each for each in self.verdicts or () if is_new_side != (each.verdict == "missing"))
-        return {(each.case, each.device): each for each in own}
+        own = (verdict for verdict in self.verdicts or () if is_new_side != (verdict.verdict == "missing"))
+        return {(verdict.case, verdict.device): verdict for verdict in own}
 
     def verdict_on(self, result: Result) -> Verdict | None:
-        """It belongs to side B, unless the case is missing there."""
-        return next(filter(None, map(self._verdicts_by_place.get, place_of(result))), None)
+        """The verdict on a result's case. It belongs to side B, unless the case is missing there."""
+        for place in place_of(result):
+            if place in self._verdicts_by_place:
+                return self._verdicts_by_place[place]
+        return None
 
     def samples(self, result: Result) -> Samples | None:
         path = self.file(result.samples_file) if result.samples_file else None
@@ -100,20 +104,20 @@ class Run:
 
 
 def _read(path: Path) -> bytes:
+    """A file's bytes, without the byte order mark that an editor may have added."""
     try:
         return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(record: type[R], data: bytes, place: str) -> R:
+def _parse(record: type[_R], data: bytes, place: str) -> _R:
+    """Parse a stored record, and redact it, since it may have been stored before its secret was known for one."""
     try:
         parsed = record.model_validate_json(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise ConfigError(f"{place} is damaged: {f'{field}: ' if field else ''}{first['msg']}") from None
-    text = data.decode()  # it may have been stored before its secret was known for one
+        raise ConfigError(f"{place} is damaged: {first_problem(error)}") from None
+    text = data.decode()
     return parsed.redacted() if record is RunInfo or redact_text(text) != text else parsed
 
 
@@ -134,7 +138,7 @@ def _read_provisional(folder: Path) -> list[Result]:
 
 
 def read_results(path: Path) -> list[Result]:
-    """The latest result for each key. A last line that a kill tore is left out; any other damage is an error."""
+    """Read the latest result for each key. A last line that a kill tore is left out; other damage is an error."""
     if not path.exists():
         return []
     lines = _read(path).split(b"\n")
@@ -150,7 +154,8 @@ def read_results(path: Path) -> list[Result]:
     return list(results.values())
 
 
-def _read_info(record: type[R], path: Path) -> R:
+def _read_info(record: type[_R], path: Path) -> _R:
+    """Read run.json or sweep.json, and refuse a format that is newer than this kernrig's."""
     data = _read(path)
     header = json.loads(data) if is_json(data) else None
     if isinstance(header, dict) and isinstance(header.get("format"), int) and header["format"] > FORMAT:
@@ -163,11 +168,12 @@ def open_run(path: Path) -> Run:
 
 
 def open_sweep(path: Path) -> SweepInfo | None:
+    """Read a sweep's record, or return None if the folder is no sweep."""
     return _read_info(SweepInfo, path / SWEEP_FILE) if os.path.isfile(path / SWEEP_FILE) else None
 
 
 def open_runs(path: Path) -> list[Run]:
-    """A run as a list of one, or all the jobs of a sweep."""
+    """Open a run as a list of one, or all the jobs of a sweep."""
     if open_sweep(path) is None:
         return [open_run(path)]
     jobs = [job for job in path.iterdir() if job.name.isdecimal() and (job / RUN_FILE).is_file()]
@@ -201,25 +207,30 @@ def list_folders(output_dir: Path) -> list[Path]:
     paths = [path for path in output_dir.iterdir() if not path.name.startswith(f".{LATEST}") and _holds_run(path)]
     ids = {path: stored_id(path) or "" for path in paths if path.name != LATEST}
     latest = output_dir / LATEST
-    if latest in paths and not latest.is_symlink() and (own := stored_id(latest) or "") not in ids.values():
-        ids[latest] = own
+    if latest in paths and not latest.is_symlink():
+        latest_id = stored_id(latest) or ""
+        if latest_id not in ids.values():
+            ids[latest] = latest_id
     return sorted(ids, key=lambda path: (ids[path], path.name))
 
 
 def has_tags(run: Run, tags: Iterable[str]) -> bool:
-    """Each is NAME=VALUE, or NAME for any value."""
-    own = run.info.config.get("tags", {})
-    return all(
-        name in own and (not equals or own[name] == value)
-        for name, equals, value in (tag.partition("=") for tag in tags)
-    )
+    """Whether a run has all these tags. Each is NAME=VALUE, or NAME for any value."""
+    run_tags = run.info.config.get("tags", {})
+    for tag in tags:
+        name, equals, value = tag.partition("=")
+        if name not in run_tags or (equals and run_tags[name] != value):
+            return False
+    return True
 
 
 def is_paired(folder: Path) -> bool:
+    """Whether a folder holds the two sides of an `ab`."""
     return bool((sweep := open_sweep(folder)) and sweep.paired)
 
 
 def _latest_tagged(tag: str, output_dir: Path, other_than: Path | None) -> Path:
+    """Find the last run or sweep that has ended with this tag. An `ab` does not count."""
     for folder in reversed(list_folders(output_dir)):
         try:
             runs = [] if folder.resolve() == other_than or is_paired(folder) else open_runs(folder)
@@ -230,8 +241,8 @@ def _latest_tagged(tag: str, output_dir: Path, other_than: Path | None) -> Path:
     raise ConfigError(f"no {'other ' if other_than else ''}run in {output_dir} has ended with the tag {tag}")
 
 
-def _followed(path: Path) -> Path:
-    """Where a copy has made a folder of the link `latest`, that still means the last of the runs beside it."""
+def _resolve_latest(path: Path) -> Path:
+    """Resolve a path. Where a copy has made a folder of the link `latest`, it still means the last run there."""
     if path.name != LATEST or path.is_symlink():
         return path.resolve()
     beside = [folder for folder in list_folders(path.parent) if folder.name == LATEST or _ID.fullmatch(folder.name)]
@@ -239,12 +250,15 @@ def _followed(path: Path) -> Path:
 
 
 def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None = None) -> Path:
-    """RUN as the commands take it: a folder, an id, `latest`, or `tag:NAME=VALUE` for the latest with that tag."""
-    if str(reference).startswith(TAGGED):
-        return _latest_tagged(str(reference).removeprefix(TAGGED), output_dir, other_than)
+    """Find the folder that a command's RUN names: a path, an id, `latest`, or `tag:NAME=VALUE`.
+
+    A tag stands for the latest run that has it, apart from `other_than`.
+    """
+    if str(reference).startswith(_TAG_PREFIX):
+        return _latest_tagged(str(reference).removeprefix(_TAG_PREFIX), output_dir, other_than)
     for candidate in (Path(reference).expanduser(), output_dir / reference):
         if _holds_run(candidate):
-            return _followed(candidate)
+            return _resolve_latest(candidate)
     folders = list_folders(output_dir)
     if str(reference) == LATEST and folders:
         return folders[-1].resolve()

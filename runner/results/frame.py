@@ -1,5 +1,6 @@
 """Results as one wide table, with a row for each and the axes and metrics as columns."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from runner.metrics import RESULT_COLUMNS
@@ -10,57 +11,74 @@ from runner.units import AxisValue, Scalar
 if TYPE_CHECKING:
     import pandas
 
-_LEADING, _TRAILING = (
-    RESULT_COLUMNS[: RESULT_COLUMNS.index("checked")],
-    RESULT_COLUMNS[RESULT_COLUMNS.index("checked") :],
-)
+# The axes and the metrics stand between these two groups of columns.
+_LEADING = RESULT_COLUMNS[: RESULT_COLUMNS.index("checked")]
+_TRAILING = RESULT_COLUMNS[RESULT_COLUMNS.index("checked") :]
 
 Cells = dict[str, AxisValue | None]
 
 
-def _about(run: Run, result: Result) -> Cells:
+def _run_cells(run: Run, result: Result) -> Cells:
+    """What the run adds to a result's row: its commit, start and tags, and the result's ties and verdict."""
     info = run.info
     cells: Cells = {"commit": info.environment.get("git_commit"), "started": info.started_iso}
     cells |= {f"tags.{name}": value for name, value in info.config.get("tags", {}).items()}
     if run.winners:
         cells["within_noise"] = "; ".join(run.winners.ties[result.key[:3]]) or None
-    if found := run.verdict_on(result):
-        cells |= {"verdict": found.verdict, "ratio": found.ratio, "ratio_low": found.low, "ratio_high": found.high}
+    if verdict := run.verdict_on(result):
+        cells |= {
+            "verdict": verdict.verdict,
+            "ratio": verdict.ratio,
+            "ratio_low": verdict.low,
+            "ratio_high": verdict.high,
+        }
     return cells
 
 
+def _result_cells(result: Result) -> Cells:
+    cells: Cells = {name: getattr(result, name) for name in (*_LEADING[1:], "checked", "reason", "elapsed_s")}
+    cells["culprits"] = " ".join(map(str, result.culprits)) or None
+    cells["warnings"] = "\n".join(result.warnings) or None
+    return cells
+
+
+def _method_cells(result: Result) -> Cells:
+    """A result's method, in which a plain value keeps its type and any other becomes text."""
+    cells: Cells = {**flatten(result.method, "method.")}
+    cells |= {f"method.{name}": value for name, value in result.method.items() if isinstance(value, Scalar | None)}
+    return cells
+
+
+def _prefix_taken(cells: Mapping[str, AxisValue | None], taken: set[str], prefix: str) -> Cells:
+    return {prefix + name if name in taken else name: value for name, value in cells.items()}
+
+
 def to_records(runs: list[Run]) -> tuple[list[str], list[Cells]]:
-    """The columns, and the rows. An axis that is named like another column becomes `axis.<name>`."""
-    pairs = [(run, result) for run in runs for result in run.results]
-    metrics = dict.fromkeys(name for _, result in pairs for name in result.metrics)
-    taken = {*_LEADING, *_TRAILING, *metrics}
-    axes: dict[str, None] = {}
-    methods: dict[str, None] = {}
-    later: dict[str, None] = {}
-    axis_names = {name for run, result in pairs for name in (*result.axes, *run.info.swept)}
+    """The columns and the rows of the table. An axis that is named like another column becomes `axis.<name>`."""
+    results = [(run, result) for run in runs for result in run.results]
+    metrics = dict.fromkeys(name for _, result in results for name in result.metrics)
+    taken_from_axes = {*_LEADING, *_TRAILING, *metrics}
+    # The run's columns were added later, so an axis or a metric of the same name keeps its column.
+    taken_from_run = {name for run, result in results for name in (*result.axes, *run.info.swept)} | set(metrics)
+    axis_columns: dict[str, None] = {}
+    method_columns: dict[str, None] = {}
+    run_columns: dict[str, None] = {}
     rows = []
-    for run, result in pairs:
+    for run, result in results:
         swept = {name: value for name, value in run.info.swept.items() if name != "bench"}
-        values = {f"axis.{name}" if name in taken else name: value for name, value in (swept | result.axes).items()}
-        method: Cells = {**flatten(result.method, "method.")}
-        method |= {f"method.{name}": value for name, value in result.method.items() if isinstance(value, Scalar | None)}
-        axes |= dict.fromkeys(values)
-        methods |= dict.fromkeys(method)
-        own: Cells = {name: getattr(result, name) for name in (*_LEADING[1:], "checked", "reason", "elapsed_s")}
-        own["culprits"] = " ".join(map(str, result.culprits)) or None
-        own["warnings"] = "\n".join(result.warnings) or None
-        # These came later, so an axis or a metric of the same name keeps its column.
-        about = {
-            f"run.{name}" if name in (*axis_names, *metrics) else name: value
-            for name, value in _about(run, result).items()
-        }
-        later |= dict.fromkeys(about)
-        rows.append({**method, **values, **result.metrics, **own, **about, "run": run.id})
-    return list(dict.fromkeys([*_LEADING, *axes, *metrics, *_TRAILING, *methods, *later])), rows
+        axes = _prefix_taken(swept | result.axes, taken_from_axes, "axis.")
+        method = _method_cells(result)
+        of_run = _prefix_taken(_run_cells(run, result), taken_from_run, "run.")
+        axis_columns |= dict.fromkeys(axes)
+        method_columns |= dict.fromkeys(method)
+        run_columns |= dict.fromkeys(of_run)
+        rows.append({**method, **axes, **result.metrics, **_result_cells(result), **of_run, "run": run.id})
+    columns = [*_LEADING, *axis_columns, *metrics, *_TRAILING, *method_columns, *run_columns]
+    return list(dict.fromkeys(columns)), rows
 
 
 def to_frame(runs: list[Run]) -> "pandas.DataFrame":
-    """What was not measured is NaN."""
+    """The table as a DataFrame, with NaN for what was not measured."""
     import pandas
 
     columns, rows = to_records(runs)

@@ -7,12 +7,14 @@ from runner.results.warnings import CaseWarning
 
 
 class Measurement(Record):
+    """One rank's samples of one case, with the outcome of its check."""
+
     wrong: str | None = None  # how the check failed on this rank
     checked: bool = False
     times_us: list[float] = []  # per call, one for each sample; empty on a rank outside the subgroup
     idle_us: float = 0.0  # how long it waited for the other ranks between samples, per call
-    extra_times_us: dict[str, list[float]] = {}  # likewise for the workload's extras
-    throttled: list[int] = []
+    extra_times_us: dict[str, list[float]] = {}  # the samples of each of the workload's extras
+    throttled: list[int] = []  # the samples taken while a clock was held down
     profiled_time_us: float | None = None
     work: Metrics = {}  # bytes, flops and items per call; for a collective, size_bytes and ranks
     arithmetic: str | None = None  # the dtype whose peak the flops are held against
@@ -23,6 +25,8 @@ class Measurement(Record):
 
 
 class TraceCount(Record):
+    """What one rank's trace holds: the collectives that were expected and counted, and each op's durations."""
+
     calls: int
     expected: int | None
     counted: int
@@ -31,7 +35,7 @@ class TraceCount(Record):
 
 
 class Observation(Record):
-    """What the passes after the timing found."""
+    """One rank's counters and trace, from the passes after the timing."""
 
     counters: Metrics = {}  # by the name that was asked for
     trace: TraceCount | None = None

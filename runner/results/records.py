@@ -1,7 +1,4 @@
-"""The stored records of format 1. Readers ignore fields that they do not know.
-
-Nested records as one level of names and text.
-"""
+"""The records that a run folder stores, in format 1. Readers ignore fields that they do not know."""
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -17,20 +14,30 @@ FORMAT = 1
 Status = Literal["ok", "skipped", "wrong", "missed", "error", "crashed", "timeout"]
 RunStatus = Literal["pending", "running", "finished", "failed", "interrupted"]
 Metrics = dict[str, int | float]
+SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
+
+
+def _validate_and_keep(value: Any, validate: Callable[[Any], Any]) -> Any:
+    validate(value)
+    return value
+
+
+# The types are checked, and the keys stay as they were written: in their order, and with any that are not known here.
+AS_WRITTEN = (WrapValidator(_validate_and_keep), PlainSerializer(lambda value: value))
 
 
 class Record(BaseModel):
+    """The base of all that is stored or sent between processes: frozen, and without NaN or infinity."""
+
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
     # Fields that other things are found by. A variable such as STEP_KEY may hold the same word by chance.
     identifiers: ClassVar[frozenset[str]] = frozenset()
 
     def redacted(self) -> Self:
+        """This record with the secrets taken out of all fields but its `identifiers`."""
         data = self.model_dump(mode="json")
         safe = redact({name: value for name, value in data.items() if name not in self.identifiers})
         return self if data | safe == data else self.model_validate(data | safe)
-
-
-SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
 
 
 class Method(TypedDict, total=False):
@@ -75,6 +82,8 @@ class Method(TypedDict, total=False):
 
 
 class DeviceInfo(TypedDict, total=False):
+    """The model and the properties of one CPU or GPU."""
+
     host: str
     device: str
     name: str | None
@@ -104,16 +113,9 @@ class Environment(TypedDict, total=False):
     git_problem: str  # why there is no commit, though the folder is in a repository
 
 
-def _checked(value: Any, validate: Callable[[Any], Any]) -> Any:
-    validate(value)
-    return value
-
-
-# The types are checked, and the keys stay as they were written: in their order, and with any that are not known here.
-AS_WRITTEN = (WrapValidator(_checked), PlainSerializer(lambda value: value))
-
-
 class RankResult(Record):
+    """Where one rank ran, and its own median time."""
+
     rank: int
     host: str
     device: str
@@ -130,6 +132,8 @@ class GroupResult(Record):
 
 
 class Suspect(Record):
+    """A host or a device that a run's results speak against."""
+
     host: str
     device: str | None = None  # None where it is the host as a whole, or its link
     reason: str
@@ -147,6 +151,8 @@ class TracedCalls(Record):
 
 
 class Trace(Record):
+    """The summary of a case's traces. Its lists have an entry for each rank."""
+
     calls: int
     expected: list[int | None]  # None where the calls' collectives are the user's own business
     counted: list[int]
@@ -196,6 +202,7 @@ class Result(Record):
 
     @property
     def key(self) -> tuple[str, str, str, int]:
+        """What tells this result from a run's others. Its first three parts are the same for all rounds."""
         return (self.case, self.host, self.device, self.round)
 
     @property
@@ -203,11 +210,12 @@ class Result(Record):
         return self.status not in ("ok", "skipped")
 
     def label(self, axis: str) -> str:
+        """The value of an axis as it was written."""
         return self.labels.get(axis, str(self.axes[axis]))
 
 
 class RunInfo(Record):
-    """run.json. `config` is a dumped Config with secrets redacted; an imported run has an empty one."""
+    """The contents of run.json. `config` is a dumped Config with secrets redacted, and empty for an import."""
 
     identifiers = frozenset({"id", "status", "sources", "loaded"})
 
@@ -220,7 +228,7 @@ class RunInfo(Record):
     started: float = 0.0  # seconds since the epoch
     swept: dict[str, Scalar | None] = {}  # the settings that tell this job from the sweep's others
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
-    loaded: dict[str, str] = {}  # likewise for the user's modules, as the workers really imported them
+    loaded: dict[str, str] = {}  # path -> SHA-256 of the user's modules, as the workers really imported them
     suspects: list[Suspect] = []
     secrets: dict[str, list[int]] = {}  # name -> which of the command's values for it the job had, counted from 0
 
@@ -233,15 +241,13 @@ class RunInfo(Record):
 
     @property
     def started_iso(self) -> str | None:
-        return (
-            datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
-            if 0 < self.started < 2**33
-            else None
-        )
+        if not 0 < self.started < 2**33:
+            return None
+        return datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds")
 
 
 class SweepInfo(Record):
-    """sweep.json, beside the jobs' folders."""
+    """The contents of sweep.json, which lies beside the jobs' folders."""
 
     format: int = FORMAT
     id: str
@@ -250,6 +256,7 @@ class SweepInfo(Record):
 
 
 def case_name(bench: str, labels: dict[str, str]) -> str:
+    """Name a case by its benchmark and its axes, as in `copy[size=1KiB,dtype=float32]`."""
     return f"{bench}[{','.join(map('='.join, labels.items()))}]" if labels else bench
 
 
@@ -262,10 +269,13 @@ def as_text(value: object) -> str:
     """A value as it would be typed in YAML."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(as_text, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Flatten nested mappings into one level of dotted names and text."""
     flat = {}
     for name, value in data.items():
         if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):

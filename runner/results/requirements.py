@@ -1,4 +1,4 @@
-"""Expressions over a case's metrics: its own figures, and its `require`."""
+"""Evaluate the expressions over a case's metrics: those under `metrics`, and those under `require`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,14 +12,15 @@ from runner.units import format_figure
 
 
 def may_apply(requirement: Requirement, names: Mapping[str, Any]) -> bool:
-    """False if a case's own names already rule the requirement out."""
+    """Whether a requirement may apply to a case, going by the names that are known before it is measured."""
     try:
         return requirement.where is None or Scope(names).holds(requirement.where)
     except BadValue:  # it needs a metric
         return True
 
 
-def _known(names: Mapping[str, Any], metrics: Metrics) -> dict[str, Any]:
+def _with_metrics(names: Mapping[str, Any], metrics: Metrics) -> dict[str, Any]:
+    """The names that an expression can read. A metric with a dot becomes a member of a group."""
     known: dict[str, Any] = dict(names)
     for name, value in metrics.items():
         group, dot, member = name.partition(".")
@@ -30,44 +31,52 @@ def _known(names: Mapping[str, Any], metrics: Metrics) -> dict[str, Any]:
 def own_metrics(
     expressions: Mapping[str, Any], names: Mapping[str, Any], metrics: Metrics
 ) -> tuple[Metrics, list[CaseWarning]]:
-    """Those under `metrics`, and a warning for each that has no value."""
-    found, warnings = dict[str, int | float](), []
+    """Evaluate the benchmark's own `metrics` in order, with a warning for each that has no value."""
+    values: Metrics = {}
+    warnings = []
     for name, expression in expressions.items():
-        known = _known(names, metrics | found)
+        known = _with_metrics(names, metrics | values)
         try:
             value = Scope(known).evaluate(expression)
             if not isinstance(value, int | float) or not abs(value) < 1e300:
                 raise BadValue(f"it gives {shorten(value)}, which is no finite number")
-            found[name] = value + 0  # no bools
+            values[name] = value + 0  # no bools
         except NeedsData:
             warnings.append(warning("no_metric", name=name, why="it needs the values of a tensor"))
         except BadValue as error:
             absent = sorted(names_in(expression) - known.keys() - CONSTANTS.keys())
-            warnings.append(warning("no_metric", name=name, why=f"{absent[0]} was not measured" if absent else error))
-    return found, warnings
+            why = f"{absent[0]} was not measured" if absent else error
+            warnings.append(warning("no_metric", name=name, why=why))
+    return values, warnings
+
+
+def _why_missed(requirement: Requirement, known: Mapping[str, Any], metrics: Metrics) -> str | None:
+    """Say why a case misses one requirement, or return None if it meets it or is exempt."""
+    scope = Scope(known)
+    try:
+        if requirement.where is not None and not scope.holds(requirement.where):
+            return None
+        used = sorted(names_in(requirement.that))
+        if absent := [name for name in used if name not in known and name not in CONSTANTS]:
+            return f"{absent[0]} was not measured"
+        value = scope.evaluate(requirement.that)
+    except BadValue as error:
+        return str(error)
+    conditions = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(condition, bool) for condition in conditions):
+        return f"that gives {shorten(value)}, which is no condition"
+    if all(conditions):
+        return None
+    named = [name for name in metrics if name.partition(".")[0] in used and name in str(requirement.that)]
+    return ", ".join(f"{name} is {format_figure(metrics[name])}" for name in named) or "it is false"
 
 
 def missed(requirements: Sequence[Requirement], names: Mapping[str, Any], metrics: Metrics) -> str | None:
-    """Why the case misses its requirements, or None. One that cannot be evaluated is missed, never passed."""
-    known = _known(names, metrics)
-    scope, reasons = Scope(known), []
+    """Say why a case misses its requirements, or return None. One that cannot be evaluated is missed, never passed."""
+    known = _with_metrics(names, metrics)
+    reasons = []
     for requirement in requirements:
-        try:
-            if requirement.where is not None and not scope.holds(requirement.where):
-                continue
-            used = sorted(names_in(requirement.that))
-            if absent := [name for name in used if name not in known and name not in CONSTANTS]:
-                reasons.append(f"requires {requirement.that}, but {absent[0]} was not measured")
-                continue
-            holds = scope.evaluate(requirement.that)
-        except BadValue as error:
-            reasons.append(f"requires {requirement.that}, but {error}")
-            continue
-        parts = list(holds) if isinstance(holds, list | tuple) else [holds]
-        if not all(isinstance(part, bool) for part in parts):
-            reasons.append(f"requires {requirement.that}, but that gives {shorten(holds)}, which is no condition")
-        elif not all(parts):
-            seen = [name for name in metrics if name.partition(".")[0] in used and name in str(requirement.that)]
-            figures = ", ".join(f"{name} is {format_figure(metrics[name])}" for name in seen) or "it is false"
-            reasons.append(f"requires {requirement.that}, but {figures}")
+        why = _why_missed(requirement, known, metrics)
+        if why is not None:
+            reasons.append(f"requires {requirement.that}, but {why}")
     return "; ".join(reasons) or None

@@ -1,4 +1,4 @@
-"""Results gathered into curves."""
+"""Gather results into points, which are cases over their rounds, and into series, which are curves of points."""
 
 import math
 import statistics
@@ -20,11 +20,12 @@ class Point:
 
     @cached_property
     def result(self) -> Result:
-        """The round that speaks for the case: a failure is never hidden by a round that passed."""
+        """The round that stands for the case. A failure is never hidden by a round that passed."""
         return min(self.rounds, key=lambda result: (not result.failed, result.status != "ok"))
 
     @property
     def step(self) -> int:
+        """The case's value on its `x` axis, or 0."""
         value = self.result.axes.get(self.result.x or "")
         return value if isinstance(value, int) else 0
 
@@ -33,16 +34,20 @@ class Point:
         """Each metric's median over the rounds that have it. A case that was wrong in any round has none."""
         if any(result.status == "wrong" for result in self.rounds):
             return {}
-        having = defaultdict(list)
+        rounds_with = defaultdict(list)
         for result in self.rounds:
             for name in result.metrics:
-                having[name].append(result.metrics)
-        return {name: _middle(name, rounds) for name, rounds in having.items()}
+                rounds_with[name].append(result.metrics)
+        return {name: _median_metric(name, rounds) for name, rounds in rounds_with.items()}
 
 
-def _middle(name: str, rounds: list[Metrics]) -> int | float:
-    """A rate is that of the median time, which the median of an even number of rates is not."""
-    values, times = [each[name] for each in rounds], [each.get("time_us", 0) for each in rounds]
+def _median_metric(name: str, rounds: list[Metrics]) -> int | float:
+    """A metric's median over rounds.
+
+    A rate is that of the median time, which the median of an even number of rates is not.
+    """
+    values = [metrics[name] for metrics in rounds]
+    times = [metrics.get("time_us", 0) for metrics in rounds]
     if len(set(values)) == 1:
         return values[0]
     if len(rounds) % 2 == 0 and all(times):
@@ -67,11 +72,13 @@ class Series:
 
     @property
     def complete(self) -> bool:
+        """Whether all the results that were planned for it are there."""
         results = self.results
         return len(results) >= max(result.series_length for result in results)
 
 
 def fixed_labels(result: Result) -> dict[str, str]:
+    """The labels that a result shares with its whole series: all but that of `x`."""
     return {axis: result.label(axis) for axis in result.axes if axis != result.x}
 
 
@@ -80,6 +87,7 @@ def series_key(result: Result) -> SeriesKey:
 
 
 def gather_points(results: Iterable[Result]) -> list[Point]:
+    """A point for each case on each device, in the order in which they began."""
     cases = defaultdict(list)
     for result in results:
         cases[result.key[:3]].append(result)
@@ -103,13 +111,13 @@ def speedups(points: list[Point]) -> list[float | None]:
 
     times = [point.metrics.get("time_us") for point in points]
     results = [point.result for point in points]
-    known = {identity(result, result.axes.get("variant")): time for result, time in zip(results, times, strict=True)}
+    by_axes = {identity(result, result.axes.get("variant")): time for result, time in zip(results, times, strict=True)}
     by_name = {result.key[:3]: time for result, time in zip(results, times, strict=True)}
 
     def speedup(point: Point, time: float | None) -> float | None:
         result = point.result
         if result.baseline_case is None:  # as in results from before it was stored
-            baseline = known.get(identity(result, result.baseline)) if result.baseline else None
+            baseline = by_axes.get(identity(result, result.baseline)) if result.baseline else None
         elif (key := (result.baseline_case, result.host, result.device)) in by_name:
             baseline = by_name[key]
         else:  # only some of the run's results are here
@@ -120,7 +128,7 @@ def speedups(points: list[Point]) -> list[float | None]:
 
 
 class Baselines:
-    """The results of each case of a first variant, while a run is measured."""
+    """Keeps the results of each first variant while a run is measured, for the speed-ups of the others."""
 
     def __init__(self, results: Iterable[Result] = ()) -> None:
         self._rounds: dict[tuple[str | None, str, str], dict[int, Result]] = {}  # each with the latest last
@@ -128,16 +136,18 @@ class Baselines:
             self.note(result)
 
     def note(self, result: Result) -> None:
+        """Keep a result if it is of a first variant."""
         if result.baseline_case == result.case:
             rounds = self._rounds.setdefault(result.key[:3], {})
             rounds.pop(result.round, None)
             rounds[result.round] = result
 
     def time_us(self, case: str | None, host: str, device: str) -> float | None:
-        """The latest."""
+        """The time of a baseline's latest round."""
         rounds = self._rounds.get((case, host, device))
         return next(reversed(rounds.values())).metrics.get("time_us") if rounds else None
 
     def of(self, results: Iterable[Result]) -> list[Result]:
+        """All rounds of the baselines of these results."""
         cases = {(result.baseline_case, result.host, result.device) for result in results}
         return [result for case in cases for result in self._rounds.get(case, {}).values()]

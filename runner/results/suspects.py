@@ -1,6 +1,6 @@
-"""The hosts and devices that a run's results speak against, each with its evidence.
+"""Find the hosts and devices that a run's results speak against, each with its evidence.
 
-The results of pairs of hosts or ranks, and what they tell of each one.
+The evidence comes from pairs of hosts or ranks, from devices of one model, from groups, and from crashes and hangs.
 """
 
 import statistics
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from runner.results.records import Environment, Result, Suspect, case_name
+from runner.results.records import Environment, Result, Suspect, case_name, device_models
 from runner.results.series import Point, gather_points
 from runner.units import abridged, format_figure, format_time
 
@@ -17,6 +17,8 @@ SLOW_RATIO = 1.25
 WITNESSES = 2  # healthy partners that must each find it slow, since one slow pair may be the path between them
 LEAST_SAMPLES = 10  # the best of fewer may well be a disturbed one
 _FEW_PAIRS = 10
+_NAMED = 3
+_SLOW_CPU_RATIO = 2.0  # a busy twin thread of the same core can take that much
 
 
 def pair_label(names: Sequence[str]) -> str:
@@ -24,70 +26,90 @@ def pair_label(names: Sequence[str]) -> str:
 
 
 def table_name(bench: str, labels: dict[str, str]) -> str:
-    """What the pairs that can be compared have in common."""
+    """Name a table of pairs by what they have in common, which is all but the axis `pair`."""
     return case_name(bench, {axis: label for axis, label in labels.items() if axis != "pair"})
 
 
 def has_enough_samples(point: Point) -> bool:
-    return sum(each.metrics.get("samples", LEAST_SAMPLES) for each in point.rounds) >= LEAST_SAMPLES
+    return sum(result.metrics.get("samples", LEAST_SAMPLES) for result in point.rounds) >= LEAST_SAMPLES
 
 
-def is_slow(point: Point, usual_us: float, ratio: float = SLOW_RATIO) -> bool:
-    """Even its best sample is, which other work on a machine can hardly bring about."""
-    bests = (each.metrics.get("time_min_us", each.metrics["time_us"]) for each in point.rounds if each.metrics)
-    return point.result.failed or (has_enough_samples(point) and min(bests) > ratio * usual_us)
+def _is_slow(point: Point, usual_us: float, ratio: float = SLOW_RATIO) -> bool:
+    """Whether a case failed, or even its best sample is slow, which other work on a machine can hardly bring about."""
+    if point.result.failed:
+        return True
+    if not has_enough_samples(point):
+        return False
+    measured = [result.metrics for result in point.rounds if result.metrics]
+    best_us = min(metrics.get("time_min_us", metrics["time_us"]) for metrics in measured)
+    return best_us > ratio * usual_us
 
 
 @dataclass(frozen=True)
 class PairTable:
+    """One case as it was measured on many pairs of hosts or ranks."""
+
     name: str
     points: dict[tuple[str, str], Point]
 
     @cached_property
     def partners(self) -> dict[str, dict[str, Point]]:
-        found: dict[str, dict[str, Point]] = defaultdict(dict)
+        """The results of each host or rank, by its partner."""
+        partners: dict[str, dict[str, Point]] = defaultdict(dict)
         for (first, second), point in self.points.items():
-            found[first][second] = found[second][first] = point
-        return dict(sorted(found.items(), key=lambda item: (len(item[0]), item[0])))
+            partners[first][second] = partners[second][first] = point
+        return dict(sorted(partners.items(), key=lambda item: (len(item[0]), item[0])))
 
     @cached_property
     def usual_us(self) -> float:
-        """One bad host of four is in half of the pairs, so the median would not do."""
-        times = sorted(each.metrics["time_us"] for each in self.points.values() if not each.result.failed)
+        """The time of a healthy pair. One bad host of four is in half of the pairs, so the median would not do."""
+        times = sorted(point.metrics["time_us"] for point in self.points.values() if not point.result.failed)
         return times[len(times) // 4 if len(times) > _FEW_PAIRS else 0] if times else 0.0
 
     @cached_property
     def healthy(self) -> set[str]:
-        """A pair that is fast clears both."""
-        return {name for pair, point in self.points.items() if not is_slow(point, self.usual_us) for name in pair}
+        """The hosts or ranks that are in at least one fast pair."""
+        fast_pairs = [pair for pair, point in self.points.items() if not _is_slow(point, self.usual_us)]
+        return {name for pair in fast_pairs for name in pair}
 
     def witnesses(self, name: str) -> list[str]:
+        """The healthy partners of a host or rank that is not healthy itself."""
         return [] if name in self.healthy else [other for other in self.partners[name] if other in self.healthy]
 
     def retests(self, everyone: Sequence[str]) -> list[tuple[str, str]]:
         """Disjoint pairs of one that is neither cleared nor proven bad, and a healthy one that it has not met."""
-        free, pairs = [name for name in everyone if name in self.healthy], []
-        for name in (name for name in everyone if name not in self.healthy):
+        free = [name for name in everyone if name in self.healthy]
+        pairs = []
+        for name in everyone:
             met = self.partners.get(name, {})
-            if sum(other in self.healthy for other in met) < WITNESSES and (fit := [x for x in free if x not in met]):
-                free.remove(fit[0])
-                pairs.append((name, fit[0]))
+            if name in self.healthy or sum(other in self.healthy for other in met) >= WITNESSES:
+                continue
+            if unmet := [other for other in free if other not in met]:
+                free.remove(unmet[0])
+                pairs.append((name, unmet[0]))
         return pairs
 
     def rate(self, source: str, target: str) -> float | None:
-        """In GB/s, where the directions were measured apart."""
+        """The GB/s from `source` to `target`, where the directions were measured apart."""
         if point := self.points.get((source, target)):
             return point.metrics.get("forward_gb_s")
-        return point.metrics.get("backward_gb_s") if (point := self.points.get((target, source))) else None
+        if point := self.points.get((target, source)):
+            return point.metrics.get("backward_gb_s")
+        return None
 
     def rates(self, name: str) -> tuple[float, float] | None:
-        """From it and to it, with its witnesses."""
-        both = [(self.rate(name, other), self.rate(other, name)) for other in self.witnesses(name)]
-        known = [(out, back) for out, back in both if out and back]
-        return (statistics.median(x for x, _ in known), statistics.median(x for _, x in known)) if known else None
+        """The median GB/s from a host or rank to its witnesses, and from them to it."""
+        outward, inward = [], []
+        for other in self.witnesses(name):
+            out, back = self.rate(name, other), self.rate(other, name)
+            if out and back:
+                outward.append(out)
+                inward.append(back)
+        return (statistics.median(outward), statistics.median(inward)) if outward else None
 
 
 def pair_tables(results: Iterable[Result]) -> list[PairTable]:
+    """Gather the results of pairs into a table for each case."""
     tables: dict[str, dict[tuple[str, str], Point]] = defaultdict(dict)
     for point in gather_points(result for result in results if "pairs" in result.method):
         result = point.result
@@ -97,92 +119,107 @@ def pair_tables(results: Iterable[Result]) -> list[PairTable]:
     return [PairTable(name, points) for name, points in tables.items()]
 
 
-_NAMED = 3
-_SLOW_CPU_RATIO = 2.0  # a busy twin thread of the same core can take that much
-
-
 def _slow_ratio(result: Result) -> float:
     return _SLOW_CPU_RATIO if result.device == "cpu" else SLOW_RATIO
 
 
-def _conduct(points: Sequence[Point], usual_us: float) -> str:
+def _symptom(points: Sequence[Point], usual_us: float) -> str:
+    """Say how these cases fail, or else how slow they are."""
     if failed := next((point.result for point in points if point.result.failed), None):
         return f"ends as {failed.status}"
     time_us = statistics.median(point.metrics["time_us"] for point in points)
     return f"takes {format_time(time_us)} where others take {format_time(usual_us)}"
 
 
-def _direction(table: PairTable, name: str) -> str:
-    if not (rates := table.rates(name)) or max(rates) < SLOW_RATIO * min(rates):
+def _slow_direction(table: PairTable, name: str) -> str:
+    """Say whether a host or rank sends or receives slowly. It is empty where the two are alike, or not known."""
+    rates = table.rates(name)
+    if not rates or max(rates) < SLOW_RATIO * min(rates):
         return ""
-    out, back = map(format_figure, rates)
-    return f"; it {'sends' if rates[0] < rates[1] else 'receives'} slowly, at {out} GB/s out and {back} GB/s in"
+    out, back = rates
+    verb = "sends" if out < back else "receives"
+    return f"; it {verb} slowly, at {format_figure(out)} GB/s out and {format_figure(back)} GB/s in"
 
 
-def _among_pairs(table: PairTable) -> Iterator[Suspect]:
+def _from_pairs(table: PairTable) -> Iterator[Suspect]:
+    """Yield each host or rank that is slow with enough healthy partners."""
     for name, partners in table.partners.items():
-        if len(witnesses := table.witnesses(name)) >= WITNESSES:
-            points = [partners[other] for other in witnesses]
-            result = points[0].result
-            seat = result.ranks[0 if (name, witnesses[0]) in table.points else -1]
-            of_hosts = result.method["pairs"] == "hosts"
-            whom = f"{'' if of_hosts else f'as rank {name}, '}with {abridged(witnesses, _NAMED)}"
-            reason = f"{table.name} {_conduct(points, table.usual_us)}, {whom}{_direction(table, name)}"
-            yield Suspect(host=seat.host, device=None if of_hosts else seat.device, reason=reason)
+        witnesses = table.witnesses(name)
+        if len(witnesses) < WITNESSES:
+            continue
+        points = [partners[other] for other in witnesses]
+        result = points[0].result
+        is_first_of_pair = (name, witnesses[0]) in table.points
+        rank = result.ranks[0 if is_first_of_pair else -1]
+        of_hosts = result.method["pairs"] == "hosts"
+        with_whom = f"with {abridged(witnesses, _NAMED)}"
+        if not of_hosts:
+            with_whom = f"as rank {name}, {with_whom}"
+        reason = f"{table.name} {_symptom(points, table.usual_us)}, {with_whom}{_slow_direction(table, name)}"
+        yield Suspect(host=rank.host, device=None if of_hosts else rank.device, reason=reason)
 
 
-def _among_devices(points: Sequence[Point], environment: Environment) -> Iterator[Suspect]:
-    models = {(each.get("host"), each.get("device")): each.get("name") for each in environment.get("devices", ())}
-    like = defaultdict(list)
+def _from_devices(points: Sequence[Point], environment: Environment) -> Iterator[Suspect]:
+    """Yield each device that fails or is slow in a case of one rank, against the others of its model."""
+    models = device_models(environment)
+    by_case_and_model = defaultdict(list)
     for point in points:
         result = point.result
         is_comparable = "far_memory" not in result.warning_codes  # or the job's own cores would be the cause
         if len(result.ranks) == 1 and is_comparable and (result.failed or "time_us" in point.metrics):
-            like[result.case, models.get((result.host, result.device))].append(point)
-    for same in like.values():
-        if times := [point.metrics["time_us"] for point in same if not point.result.failed]:
-            usual_us = statistics.median_low(times)
-            for point in (point for point in same if is_slow(point, usual_us, _slow_ratio(point.result))):
-                result = point.result
-                yield Suspect(
-                    host=result.host, device=result.device, reason=f"{result.case} {_conduct([point], usual_us)}"
-                )
+            by_case_and_model[result.case, models.get((result.host, result.device))].append(point)
+    for peers in by_case_and_model.values():
+        times = [point.metrics["time_us"] for point in peers if not point.result.failed]
+        if not times:
+            continue
+        usual_us = statistics.median_low(times)
+        for point in peers:
+            result = point.result
+            if _is_slow(point, usual_us, _slow_ratio(result)):
+                reason = f"{result.case} {_symptom([point], usual_us)}"
+                yield Suspect(host=result.host, device=result.device, reason=reason)
 
 
-def _among_groups(point: Point) -> Iterator[Suspect]:
-    """Of groups of one size that each lie within a host. A host must be slow in every round."""
+def _from_groups(point: Point) -> Iterator[Suspect]:
+    """Yield each host whose group is slow in every round, against groups of that size within other hosts."""
     ratios: dict[str, list[float]] = defaultdict(list)
     for result in point.rounds:
-        like: dict[int, dict[str, float]] = defaultdict(dict)
+        by_size: dict[int, dict[str, float]] = defaultdict(dict)
         for group in result.groups:
             if len(hosts := {result.ranks[rank].host for rank in group.ranks}) == 1:
-                like[len(group.ranks)][hosts.pop()] = group.time_us
-        for times in like.values():
+                by_size[len(group.ranks)][hosts.pop()] = group.time_us
+        for times in by_size.values():
             for host, time_us in times.items():
                 ratios[host].append(time_us / statistics.median_low(times.values()))
-    for host, found in ratios.items():
-        if has_enough_samples(point) and min(found) > _slow_ratio(point.result):
-            ratio = format_figure(statistics.median(found))
+    for host, host_ratios in ratios.items():
+        if has_enough_samples(point) and min(host_ratios) > _slow_ratio(point.result):
+            ratio = format_figure(statistics.median(host_ratios))
             yield Suspect(host=host, reason=f"{point.result.case} takes {ratio} times as long within it as in others")
 
 
-def _culprits(result: Result) -> Iterator[Suspect]:
+def _from_culprits(result: Result) -> Iterator[Suspect]:
+    """Yield the devices of the ranks that were blamed for a crash or a hang across several hosts."""
     if result.status in ("timeout", "crashed") and len({rank.host for rank in result.ranks}) > 1:
-        for seat in (result.ranks[rank] for rank in result.culprits):
-            yield Suspect(host=seat.host, device=seat.device, reason=f"{result.case}: {result.reason}")
+        for rank_result in (result.ranks[rank] for rank in result.culprits):
+            yield Suspect(host=rank_result.host, device=rank_result.device, reason=f"{result.case}: {result.reason}")
 
 
 def find_suspects(results: Sequence[Result], environment: Environment) -> list[Suspect]:
+    """List each suspect host or device once, with the first few pieces of evidence against it."""
     points = gather_points(results)
-    found = [
-        *(suspect for table in pair_tables(results) for suspect in _among_pairs(table)),
-        *_among_devices(points, environment),
-        *(suspect for point in points for suspect in (*_among_groups(point), *_culprits(point.result))),
-    ]
-    reasons: dict[tuple[str, str | None], list[str]] = defaultdict(list)
-    for suspect in found:
-        reasons[suspect.host, suspect.device].append(suspect.reason)
-    return [
-        Suspect(host=host, device=device, reason=". ".join([*all_[:_NAMED], *["And more"] * (len(all_) > _NAMED)]))
-        for (host, device), all_ in reasons.items()
-    ]
+    evidence: list[Suspect] = []
+    for table in pair_tables(results):
+        evidence += _from_pairs(table)
+    evidence += _from_devices(points, environment)
+    for point in points:
+        evidence += _from_groups(point)
+        evidence += _from_culprits(point.result)
+    reasons_by_place: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    for suspect in evidence:
+        reasons_by_place[suspect.host, suspect.device].append(suspect.reason)
+    suspects = []
+    for (host, device), reasons in reasons_by_place.items():
+        if len(reasons) > _NAMED:
+            reasons = [*reasons[:_NAMED], "And more"]
+        suspects.append(Suspect(host=host, device=device, reason=". ".join(reasons)))
+    return suspects

@@ -1,7 +1,4 @@
-"""Verdicts as they are stored and told.
-
-A case's times over many runs, and where they changed.
-"""
+"""The verdicts of `ab` and `compare`, as they are stored. stats/verdict.py works them out."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,6 +14,8 @@ FAILING = ("slower", "failed", "missing")
 
 @dataclass(frozen=True)
 class Verdict:
+    """How one case on one device changed. `ratio` is the new time over the old, from `low` to `high`."""
+
     case: str
     device: str
     verdict: Word
@@ -34,22 +33,24 @@ class Verdict:
 
 
 class StoredVerdicts(Record):
-    """verdicts.json."""
+    """The contents of verdicts.json."""
 
     cases: list[Verdict]
 
 
 def as_json(verdicts: Sequence[Verdict], differences: list[str] | None = None) -> str:
+    """The text of verdicts.json, and of `compare`'s JSON, which also has the differences between the runs."""
     extra = {} if differences is None else {"differences": differences}
-    return json.dumps({"cases": [asdict(found) for found in verdicts], **extra}, indent=2) + "\n"
+    return json.dumps({"cases": [asdict(verdict) for verdict in verdicts], **extra}, indent=2) + "\n"
 
 
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    return sorted(verdicts, key=lambda found: (get_args(Word).index(found.verdict), -(found.ratio or 0)))
+    """Sort verdicts by their word, and those of one word by falling ratio."""
+    return sorted(verdicts, key=lambda verdict: (get_args(Word).index(verdict.verdict), -(verdict.ratio or 0)))
 
 
 def place_of(result: Result) -> tuple[tuple[str, str], ...]:
-    """The case and device that a verdict on this result has. The host is named only where there are several."""
+    """Each (case, device) that a verdict on this result may have. It names the host only if there are several."""
     return (result.case, result.device), (result.case, f"{result.host}/{result.device}")
 
 

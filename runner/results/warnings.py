@@ -113,11 +113,14 @@ WARNINGS = {
 
 
 class CaseWarning(Record):
+    """A warning on one case. Code decides by `code`, and `text` is for people."""
+
     code: str  # with a colon and what it is about, if it names something: late_rank:3
     text: str
 
 
 def warning(code: str, **values: object) -> CaseWarning:
+    """Make the warning of this code, with `values` filled into its text."""
     about = [str(values[key]) for key in _ABOUT if key in values]
     return CaseWarning(code=":".join([code, *about]), text=WARNINGS[code].format(**values))
 
@@ -128,8 +131,10 @@ def base_code(code: str) -> str:
 
 
 def size_warnings(asked_bytes: int, measured_bytes: int) -> list[CaseWarning]:
-    """For a collective. Rounding by under 1% shows only in the table, and alignment matters little when small."""
-    rounded = [warning("rounded_size", size=measured_bytes)] * (measured_bytes < 0.99 * asked_bytes)
-    return rounded + [warning("unaligned_size", size=measured_bytes)] * (
-        measured_bytes > 1024 and measured_bytes % 16 > 0
-    )
+    """Warn of a collective's size that was rounded, or that is not aligned."""
+    warnings = []
+    if measured_bytes < 0.99 * asked_bytes:  # rounding by less shows only in the table
+        warnings.append(warning("rounded_size", size=measured_bytes))
+    if measured_bytes > 1024 and measured_bytes % 16:  # alignment matters little to a small one
+        warnings.append(warning("unaligned_size", size=measured_bytes))
+    return warnings

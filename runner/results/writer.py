@@ -1,4 +1,4 @@
-"""Writing run folders, so that they hold no secret, and a kill at any moment leaves them readable."""
+"""Write run folders, so that they hold no secret, and a kill at any moment leaves them readable."""
 
 import contextlib
 import fcntl
@@ -36,6 +36,7 @@ from runner.results.records import Result, RunInfo, SweepInfo
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -43,6 +44,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a reader never sees half of it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     with writing(path):
         try:
@@ -53,6 +55,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def append_log(path: Path, text: str) -> None:
+    """Add text to a log, with its secrets redacted."""
     with writing(path):
         path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8", errors="replace") as file:
@@ -60,7 +63,7 @@ def append_log(path: Path, text: str) -> None:
 
 
 def new_folder(output_dir: Path) -> Path:
-    """An empty folder whose name is a new id: unique, and in order of time (UTC)."""
+    """Make an empty folder whose name is a new id: unique, and in order of time (UTC)."""
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
     path = output_dir.resolve() / f"{stamp}-{secrets.token_hex(2)}"
     try:
@@ -71,12 +74,16 @@ def new_folder(output_dir: Path) -> Path:
 
 
 def _is_copy(copy: Path, original: Path) -> bool:
+    """Whether `original` has every file of `copy`, with the same contents."""
     files = (path.relative_to(copy) for path in copy.rglob("*") if not path.is_dir())
     return all((original / name).is_file() and filecmp.cmp(copy / name, original / name, False) for name in files)
 
 
 def _clear_away(latest: Path, suffix: str) -> None:
-    """A copy that followed links has made a folder of it. That is deleted only if its run has all that it holds."""
+    """Move `latest` out of the way, where a copy that followed links has made a folder of it.
+
+    It is deleted only if its run has all that it holds.
+    """
     original = latest.with_name(stored_id(latest) or LATEST)
     if not original.exists():
         latest.rename(original)
@@ -87,6 +94,7 @@ def _clear_away(latest: Path, suffix: str) -> None:
 
 
 def mark_latest(folder: Path) -> None:
+    """Point the link `latest` at a folder beside it."""
     latest, draft = folder.with_name(LATEST), folder.with_name(f".{LATEST}.{folder.name}")
     try:
         if latest.is_dir() and not latest.is_symlink():
@@ -118,7 +126,7 @@ def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
 
 @contextlib.contextmanager
 def hold(folder: Path) -> Iterator[None]:
-    """Claim a folder. The kernel drops the claim when its holder dies, so there are no stale locks."""
+    """Lock a run folder. The kernel drops the lock when its holder dies, so there are no stale locks."""
     lock = FileLock(folder / LOCK_FILE, timeout=0)
     with writing(folder):
         try:
@@ -132,7 +140,7 @@ def hold(folder: Path) -> Iterator[None]:
 
 
 def in_use(folder: Path) -> bool:
-    """It only reads, so that it also knows of somebody else's run."""
+    """Whether a running process has locked a folder. This only reads, so it works on somebody else's run too."""
     try:
         with (folder / LOCK_FILE).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -144,7 +152,8 @@ def in_use(folder: Path) -> bool:
 def file_stem(case: str, host: str, device: str, round_number: int) -> str:
     """A short, safe and unique name for the files of one result."""
     digest = hashlib.sha256(repr((case, host, device, round_number)).encode()).hexdigest()[:10]
-    return f"{re.sub(r'[^A-Za-z0-9=]+', '_', case).strip('_')[:100]}-{digest}"
+    readable = re.sub(r"[^A-Za-z0-9=]+", "_", case).strip("_")[:100]
+    return f"{readable}-{digest}"
 
 
 def _provisional_file(folder: Path, result: Result) -> Path:
@@ -152,17 +161,20 @@ def _provisional_file(folder: Path, result: Result) -> Path:
 
 
 def keep_provisional(folder: Path, result: Result) -> None:
-    """It stands for a long case until that has its result."""
+    """Store a result that stands in for a long case until that has its own."""
     write_atomically(_provisional_file(folder, result), result.redacted().model_dump_json())
 
 
 class RunWriter:
+    """Writes the folder of one run, or of one job of a sweep. Results are only ever appended."""
+
     def __init__(self, path: Path, info: RunInfo) -> None:
         self.path = path
         self.info = info
 
     @classmethod
     def create(cls, path: Path, run_id: str, **fields: Any) -> "RunWriter":
+        """Lay out the folder of a pending run. `fields` are those of RunInfo."""
         writer = cls(path, RunInfo(id=run_id, status="pending", started=time.time(), **fields))
         with writing(path):
             for name in ("samples", "logs", "traces"):
@@ -171,14 +183,9 @@ class RunWriter:
         writer.update()
         return writer
 
-    def keep_text(self, name: str, text: str) -> None:
-        with writing(self.path):
-            (self.path / name).parent.mkdir(exist_ok=True)
-        write_atomically(self.path / name, text)
-
     @classmethod
     def reopen(cls, run: Run) -> "RunWriter":
-        """Mend a torn last line, which the next result would otherwise be glued to."""
+        """Open a run to add to it. A torn last line is mended, or the next result would be glued to it."""
         path = run.path / RESULTS_FILE
         with writing(path), path.open("a+b") as file:
             file.seek(0)
@@ -189,11 +196,19 @@ class RunWriter:
                 file.truncate(len(whole + newline))
         return cls(run.path, run.info)
 
+    def keep_text(self, name: str, text: str) -> None:
+        """Store a further file in the folder."""
+        with writing(self.path):
+            (self.path / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.path / name, text)
+
     def update(self, **changes: Any) -> None:
+        """Change fields of run.json."""
         self.info = self.info.model_copy(update=changes).redacted()
         write_atomically(self.path / RUN_FILE, self.info.model_dump_json(indent=2) + "\n")
 
     def append(self, result: Result, samples: Samples | None = None) -> Result:
+        """Store a result and its samples in place of any provisional one, and return it as it was stored."""
         result = result.redacted()
         if samples is not None:
             name = f"samples/{file_stem(*result.key)}.json"
@@ -209,4 +224,5 @@ class RunWriter:
         return result
 
     def snapshot(self) -> Run:
+        """The run as it is now, for reading."""
         return Run(self.path, self.info)

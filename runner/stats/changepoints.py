@@ -1,4 +1,4 @@
-"""Where a series of times steps to another level.
+"""Find the change points of a series of times, where it steps to another level.
 
 This is the exact best fit of steps under a loss that an outlier cannot raise beyond a cap. ruptures has no such loss.
 """
@@ -18,22 +18,27 @@ _MAD = 1.4826  # a normal distribution's deviation, over its median absolute one
 
 
 class Stretch(NamedTuple):
+    """The runs from `start` up to `end`, between two change points."""
+
     start: int
     end: int
     level: float
 
 
-def _starts(logs: np.ndarray, noise: float) -> list[int]:
+def _best_starts(logs: np.ndarray, noise: float) -> list[int]:
+    """Fit steps to the log times, and return the index at which each stretch begins."""
     levels = np.unique(np.round(logs / (noise / 4))) * noise / 4
     levels = levels[np.unique(np.linspace(0, len(levels) - 1, _MOST_LEVELS).astype(int))]
     distances = (logs[:, None] - levels) / noise
     losses = -np.logaddexp(-(distances**2) / 2, -_CAP)
     # For each level, the cost of the best fit that ends on it, and where that fit's last stretch begins.
-    costs, begun, best_begun = np.zeros(len(levels)), np.zeros(len(levels), int), []
+    costs = np.zeros(len(levels))
+    begun = np.zeros(len(levels), int)
+    best_begun = []
     for index, loss in enumerate(losses):
-        anew = costs.min() + _STEP_COST
-        begun[costs > anew] = index
-        costs = np.minimum(costs, anew) + loss
+        cost_of_step = costs.min() + _STEP_COST
+        begun[costs > cost_of_step] = index
+        costs = np.minimum(costs, cost_of_step) + loss
         best_begun.append(int(begun[costs.argmin()]))
     starts = [best_begun[-1]]
     while starts[0]:
@@ -49,18 +54,20 @@ def _stretches(logs: np.ndarray, starts: list[int]) -> list[Stretch]:
 
 
 def find_stretches(times: Sequence[float], threshold: float) -> list[Stretch]:
-    """Each with its median time. Neighbours differ by more than the threshold."""
+    """Split a series into stretches, each with its median time. Neighbours differ by more than `threshold`."""
     logs = np.log(times)
-    noise = max(_MAD * float(np.median(np.abs(np.diff(logs)))) / math.sqrt(2), _LEAST_NOISE) if len(logs) > 1 else 1.0
+    noise = 1.0
+    if len(logs) > 1:
+        noise = max(_MAD * float(np.median(np.abs(np.diff(logs)))) / math.sqrt(2), _LEAST_NOISE)
     for _ in range(2):  # the distances from a fit tell the noise better than those between neighbours
-        found = _stretches(logs, _starts(logs, noise))
-        distances = np.concatenate([logs[each.start : each.end] - each.level for each in found])
+        stretches = _stretches(logs, _best_starts(logs, noise))
+        distances = np.concatenate([logs[stretch.start : stretch.end] - stretch.level for stretch in stretches])
         near = distances[np.abs(distances) < 3.5 * noise]
-        noise = max(math.sqrt(float(near @ near) / max(1, len(near) - 2 * len(found) + 1)), _LEAST_NOISE)
-    starts = _starts(logs, noise)
-    while len(found := _stretches(logs, starts)) > 1:
-        step, start = min((abs(new.level - old.level), new.start) for old, new in itertools.pairwise(found))
+        noise = max(math.sqrt(float(near @ near) / max(1, len(near) - 2 * len(stretches) + 1)), _LEAST_NOISE)
+    starts = _best_starts(logs, noise)
+    while len(stretches := _stretches(logs, starts)) > 1:
+        step, start = min((abs(new.level - old.level), new.start) for old, new in itertools.pairwise(stretches))
         if step > math.log1p(threshold):
             break
         starts.remove(start)
-    return [each._replace(level=math.exp(each.level)) for each in found]
+    return [stretch._replace(level=math.exp(stretch.level)) for stretch in stretches]

@@ -1,9 +1,9 @@
-"""Following each case over stored runs."""
+"""Follow each case over stored runs, and find where its time changed."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from runner.results.definitions import definition
 from runner.results.folder import Run
@@ -14,16 +14,24 @@ from runner.stats.changepoints import find_stretches
 from runner.units import abridged
 
 # These choose cases, or say how long to sample and what to do with the result. A case's own values are in its name.
-_NO_BEARING = ("axes", "points", "variants", "check", "work", "metrics", "on_invalid", "trace", "counters", "device")
+_IGNORED_KEYS = ("axes", "points", "variants", "check", "work", "metrics", "on_invalid", "trace", "counters", "device")
 _SAMPLING = ("measure.warmup", "measure.samples", "measure.precision", "measure.budget", "measure.peak")
 
-Facts = tuple[tuple[str, str], ...]
+_Definition = tuple[tuple[str, str], ...]
 
 
-def _facts(run: Run, result: Result) -> Facts:
-    """A case starts a new line where one of these changes."""
-    whole: Mapping[str, Any] = run.info.config.get("bench", {}).get(result.bench, {})
-    keys = definition(whole.get("variants", {}).get(str(result.axes.get("variant")), whole), _NO_BEARING)
+class _Line(NamedTuple):
+    """What must stay the same for the times of a case to be comparable."""
+
+    model: str
+    definition: _Definition
+
+
+def _case_definition(run: Run, result: Result) -> _Definition:
+    """The keys that say what a case does. It starts a new line where one of them changes."""
+    bench: Mapping[str, Any] = run.info.config.get("bench", {}).get(result.bench, {})
+    variant = bench.get("variants", {}).get(str(result.axes.get("variant")), bench)
+    keys = definition(variant, _IGNORED_KEYS)
     kept = {
         key: value
         for key, value in keys.items()
@@ -33,6 +41,7 @@ def _facts(run: Run, result: Result) -> Facts:
 
 
 def _model(run: Run, result: Result) -> str:
+    """The model of the device that a result was measured on, or an empty text if it is not known."""
     for device in run.info.environment.get("devices") or []:
         if (device.get("host"), device.get("device")) == (result.host, result.device):
             return f"{device.get('name')}, {device['cores']} cores" if "cores" in device else str(device.get("name"))
@@ -42,33 +51,48 @@ def _model(run: Run, result: Result) -> str:
 def _trend(
     case: str, device: str, model: str, sightings: list[Sighting], threshold: float, began_with: str | None
 ) -> Trend:
-    stretches = find_stretches([each.time_us for each in sightings], threshold)
+    stretches = find_stretches([sighting.time_us for sighting in sightings], threshold)
     shifts = []
     for old, new in itertools.pairwise(stretches):
         before, after = sightings[new.start - 1 : new.start + 1]
         shifts.append(Shift(case, device, after.run, after.commit, new.level / old.level, before.run, before.commit))
-    levels = [each.level for each in stretches for _ in range(each.start, each.end)]
+    levels = [stretch.level for stretch in stretches for _ in range(stretch.start, stretch.end)]
     return Trend(case, device, model, sightings, levels, shifts, began_with)
 
 
+def _what_changed(earlier: _Line, later: _Line) -> str | None:
+    """Name what tells a case's line from the one before it."""
+    names = ["device"] if earlier.model != later.model else []
+    names += sorted({key for key, _ in set(earlier.definition) ^ set(later.definition)})
+    return abridged(names, 4) or None
+
+
+def _sightings(run: Run, is_wanted: Callable[[Result], bool]) -> Iterator[tuple[Result, _Line, Sighting]]:
+    """Yield the first round, the line and the time of each wanted case that a run has a time for."""
+    definitions: dict[object, _Definition] = {}  # one for all the cases of a variant
+    commit, started = run.info.environment.get("git_commit"), run.info.started_iso
+    for point in gather_points(filter(is_wanted, run.results)):
+        time_us = point.metrics.get("time_us", 0)
+        if time_us <= 0:
+            continue
+        result = point.rounds[0]
+        variant = (result.bench, result.axes.get("variant"))
+        if variant not in definitions:
+            definitions[variant] = _case_definition(run, result)
+        yield result, _Line(_model(run, result), definitions[variant]), Sighting(run.id, commit, started, time_us)
+
+
 def follow(runs: Iterable[Run], is_wanted: Callable[[Result], bool], threshold: float) -> list[Trend]:
-    """`runs` are in the order in which they are to be followed."""
-    lines: dict[tuple[str, str], dict[tuple[str, Facts], list[Sighting]]] = defaultdict(lambda: defaultdict(list))
+    """Find the trends of the wanted cases over `runs`, taken in the order given."""
+    cases: dict[tuple[str, str], dict[_Line, list[Sighting]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        facts: dict[object, Facts] = {}
-        commit, started = run.info.environment.get("git_commit"), run.info.started_iso
-        for point in gather_points(filter(is_wanted, run.results)):
-            if (time_us := point.metrics.get("time_us", 0)) > 0:
-                result = point.rounds[0]
-                if (key := (result.bench, result.axes.get("variant"))) not in facts:
-                    facts[key] = _facts(run, result)
-                lines[result.case, result.device][_model(run, result), facts[key]].append(
-                    Sighting(run.id, commit, started, time_us)
-                )
+        for result, line, sighting in _sightings(run, is_wanted):
+            cases[result.case, result.device][line].append(sighting)
     trends = []
-    for (case, device), found in lines.items():
-        for earlier, (model, own) in itertools.pairwise([None, *found]):  # type: ignore[misc]
-            changed = sorted({key for key, _ in set(earlier[1]) ^ set(own)}) if earlier else []
-            began_with = abridged(["device"] * bool(earlier and earlier[0] != model) + changed, 4) or None
-            trends.append(_trend(case, device, model, found[model, own], threshold, began_with))
+    for (case, device), lines in cases.items():
+        earlier: _Line | None = None
+        for line, sightings in lines.items():
+            began_with = _what_changed(earlier, line) if earlier else None
+            trends.append(_trend(case, device, line.model, sightings, threshold, began_with))
+            earlier = line
     return trends

@@ -20,11 +20,14 @@ _RANK_LOOKS = (24, 36, 48, 72, 96, 144, 192, 288, 384, 576, 768)
 
 
 def _sign_bounds(alpha: float, first: int, last: int) -> dict[int, int]:
-    """For each number of pairs, the test rejects if fewer than so many lie on one side.
+    """The bounds of a sequential sign test, which rejects if fewer than so many pairs lie on one side.
 
-    It follows the chance of each count among the series that have not been rejected yet.
+    There is one for each number of pairs from `first` to `last`. They come from following the chance of each count
+    among the series that have not been rejected yet.
     """
-    chances, spent, bounds = np.ones(1), 0.0, {}
+    chances = np.ones(1)
+    spent = 0.0
+    bounds = {}
     for pairs in range(1, last + 1):
         chances = np.convolve(chances, [0.5, 0.5])
         if pairs >= first:
@@ -34,31 +37,6 @@ def _sign_bounds(alpha: float, first: int, last: int) -> dict[int, int]:
             spent += float(chances[: bounds[pairs]].sum())
             chances[: bounds[pairs]] = 0
     return bounds
-
-
-class Sequential:
-    """Over all its looks at all the cases, the chance that an interval misses the true ratio is within the budget."""
-
-    def __init__(self, cases: int, max_rounds: int = DEFAULT_MAX_ROUNDS, least_rounds: int = 1) -> None:
-        alpha = FALSE_ALARM_BUDGET / max(1, cases)
-        self.max_rounds = max_rounds
-        self.first = min(max(least_rounds, math.ceil(1 - math.log2(alpha * _SIGNS_SHARE * _FIRST_SHARE))), max_rounds)
-        last = min(_SIGNS_UNTIL, max_rounds)
-        self._signs = _sign_bounds(alpha * _SIGNS_SHARE, self.first, last) if self.first < last else {}
-        looks = {look for look in (*_RANK_LOOKS, max_rounds) if self.first <= look <= max_rounds}
-        looks |= set() if self._signs else {self.first}
-        self._ranks = dict.fromkeys(looks, alpha * (1 - _SIGNS_SHARE if self._signs else 1) / len(looks))
-
-    def looks_at(self, pairs: int) -> bool:
-        return pairs in self._signs or pairs in self._ranks
-
-    def estimate(self, old: Sequence[float], new: Sequence[float]) -> Estimate:
-        found = paired_estimate(old, new, self._ranks.get(len(old), 0.0))
-        if not (excluded := self._signs.get(len(old))):
-            return found
-        logs = sorted(math.log(after / before) for before, after in zip(old, new, strict=True))
-        low, high = max(found.low, logs[excluded - 1]), min(found.high, logs[-excluded])
-        return Estimate(min(max(found.centre, low), high), low, high) if low <= high else found
 
 
 @cache
@@ -73,8 +51,43 @@ def _excluded(pairs: int, alpha: float) -> int:
 
 
 def paired_estimate(old: Sequence[float], new: Sequence[float], alpha: float) -> Estimate:
-    """Hodges and Lehmann's estimate, and the shifts that the test does not reject."""
+    """Hodges and Lehmann's estimate of the log ratio, with the shifts that Wilcoxon's test does not reject."""
     logs = np.array([math.log(after / before) for before, after in zip(old, new, strict=True)])
     averages = np.sort((logs[:, None] + logs)[np.triu_indices(len(logs))] / 2)
     centre, excluded = float(np.median(averages)), _excluded(len(logs), alpha)
-    return Estimate(centre, float(averages[excluded - 1]), float(averages[-excluded])) if excluded else Estimate(centre)
+    if not excluded:
+        return Estimate(centre)
+    return Estimate(centre, float(averages[excluded - 1]), float(averages[-excluded]))
+
+
+class Sequential:
+    """A sequential test: after which pairs to look at a case, and the interval at each look.
+
+    Over all its looks at all the cases, the chance that an interval misses the true ratio is within the budget.
+    """
+
+    def __init__(self, cases: int, max_rounds: int = DEFAULT_MAX_ROUNDS, least_rounds: int = 1) -> None:
+        alpha = FALSE_ALARM_BUDGET / max(1, cases)
+        self.max_rounds = max_rounds
+        enough_if_all_agree = math.ceil(1 - math.log2(alpha * _SIGNS_SHARE * _FIRST_SHARE))
+        self.first = min(max(least_rounds, enough_if_all_agree), max_rounds)
+        last = min(_SIGNS_UNTIL, max_rounds)
+        self._signs = _sign_bounds(alpha * _SIGNS_SHARE, self.first, last) if self.first < last else {}
+        looks = {look for look in (*_RANK_LOOKS, max_rounds) if self.first <= look <= max_rounds}
+        if not self._signs:
+            looks.add(self.first)
+        ranks_share = 1 - _SIGNS_SHARE if self._signs else 1
+        self._ranks = dict.fromkeys(looks, alpha * ranks_share / len(looks))
+
+    def looks_at(self, pairs: int) -> bool:
+        """Whether either test looks after this many pairs."""
+        return pairs in self._signs or pairs in self._ranks
+
+    def estimate(self, old: Sequence[float], new: Sequence[float]) -> Estimate:
+        """The log ratio of paired times, with the interval that neither test rejects at this look."""
+        by_ranks = paired_estimate(old, new, self._ranks.get(len(old), 0.0))
+        if not (excluded := self._signs.get(len(old))):
+            return by_ranks
+        logs = sorted(math.log(after / before) for before, after in zip(old, new, strict=True))
+        low, high = max(by_ranks.low, logs[excluded - 1]), min(by_ranks.high, logs[-excluded])
+        return Estimate(min(max(by_ranks.centre, low), high), low, high) if low <= high else by_ranks

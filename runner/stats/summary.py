@@ -1,4 +1,4 @@
-"""The ranks' measurements put together: times, rates and warnings."""
+"""Summarise the ranks' measurements of a case as its times, rates and warnings."""
 
 import enum
 import statistics
@@ -30,8 +30,18 @@ class Waiting(enum.Enum):
     ALL = enum.auto()
 
 
+class DevicePeaks(NamedTuple):
+    """The peak rates that a case's own are held against."""
+
+    tflops: float | None = None
+    gb_s: float | None = None  # None leaves it to what the device says
+    headroom: float = 1.0  # the device can be this many times as fast as `tflops`
+
+
 @dataclass(frozen=True)
 class Summary:
+    """What all the ranks measured of one case, as it goes into its result."""
+
     metrics: Metrics
     method: Method
     warnings: list[CaseWarning]
@@ -64,14 +74,10 @@ def _time_metrics(samples: Sequence[float], method: Method) -> Metrics:
     return {**metrics, "samples": len(ordered)}
 
 
-class DevicePeaks(NamedTuple):
-    tflops: float | None = None
-    gb_s: float | None = None  # None leaves it to what the device says
-    headroom: float = 1.0  # the device can be this many times as fast as `tflops`
-
-
 def _rates(measurement: Measurement, time_us: float, peaks: DevicePeaks) -> Metrics:
-    work, rates = measurement.work, dict[str, int | float]()
+    """The rates of a case's work, and their shares of the device's peaks."""
+    work = measurement.work
+    rates: Metrics = {}
     if work.get("bytes"):
         rates["bandwidth_gb_s"] = work["bytes"] / time_us / 1e3
         if peak_gb_s := peaks.gb_s or (measurement.peak_bytes_per_s or 0) / 1e9:
@@ -90,14 +96,20 @@ def _rates(measurement: Measurement, time_us: float, peaks: DevicePeaks) -> Metr
 def _late_rank(
     times: Mapping[int, Sequence[float]], idle_us: Mapping[int, float], waiting: Waiting
 ) -> CaseWarning | None:
-    """Where the others wait for a late rank, its own time is the shortest. Elsewhere it is the longest."""
+    """Warn of a rank that is steadily late, if there is one.
+
+    Where the others wait for a late rank, its own time is the shortest. Elsewhere it is the longest.
+    """
     count = len(next(iter(times.values())))
     if len(times) < 2 or count < _MIN_SAMPLES_FOR_LATENESS:
         return None
     awaited, rooted = waiting is not Waiting.NOBODY, waiting is Waiting.SOME
-    rank = (min if awaited else max)(times, key=lambda rank: statistics.median(times[rank]))
+    medians = {rank: statistics.median(samples) for rank, samples in times.items()}
+    outermost = min if awaited else max
+    rank = outermost(medians, key=medians.__getitem__)
     compared = min if waiting is Waiting.ALL else max
-    others = [compared(row) for row in zip(*(times[r] for r in times if r != rank), strict=True)]
+    other_ranks = [samples for other, samples in times.items() if other != rank]
+    others = [compared(row) for row in zip(*other_ranks, strict=True)]
     gaps = [other - own if awaited else own - other for own, other in zip(times[rank], others, strict=True)]
     share = 0.9 if rooted else 0.5  # where some finish early by design, the gap must be nearly all of the time
     longest = map(max, times[rank], others)
@@ -108,13 +120,14 @@ def _late_rank(
     if awaited and idle_us[rank] - min(idle_us.values()) > statistics.median(gaps) / 2:
         return None
     if rooted:  # and it must be the only one that did not wait
-        quick = [r for r in times if statistics.median(times[r]) < 0.5 * statistics.median(others)]
+        quick = [other for other, median in medians.items() if median < 0.5 * statistics.median(others)]
         if len(quick) > 1:
             return warning("late_ranks", ranks=quick)
     return warning("late_rank", rank=rank, lateness=format_time(statistics.median(gaps)))
 
 
 def _warnings(slowest: Sequence[float], metrics: Metrics, method: Method, peaks: DevicePeaks) -> Iterator[CaseWarning]:
+    """Yield the warnings that a case's samples and figures call for."""
     if metrics.get("noise_pct", 0) > 100 * _HIGH_NOISE and len(slowest) >= 10:
         yield warning("high_noise", share=_HIGH_NOISE)
     if len(slowest) >= _MIN_SAMPLES_FOR_DRIFT and abs(change := drift(slowest)) > _LARGE_DRIFT:
@@ -135,68 +148,71 @@ def summarise(
     own_rates: Callable[[Metrics, float], Metrics] = lambda work, time_us: {},
     peaks: DevicePeaks | None = None,
 ) -> Summary:
-    """`measurements` has one per rank. The next two come from the benchmark's kind."""
+    """Put together a case's measurements, of which there is one for each rank.
+
+    A sample's time is that of its slowest rank. `waiting` and `own_rates` come from the benchmark's kind.
+    """
     peaks = peaks or DevicePeaks()
-    times = {rank: found.times_us for rank, found in enumerate(measurements) if found.times_us}
+    times = {rank: measured.times_us for rank, measured in enumerate(measurements) if measured.times_us}
     first = measurements[min(times, default=0)]
-    warnings = list(dict.fromkeys(each for found in measurements for each in found.warnings))
+    warnings = list(dict.fromkeys(raised for measured in measurements for raised in measured.warnings))
     if not times:
-        profiled = [found.profiled_time_us for found in measurements if found.profiled_time_us]
+        profiled = [measured.profiled_time_us for measured in measurements if measured.profiled_time_us]
         return Summary({"profiled_time_us": max(profiled)} if profiled else {}, first.method, warnings, {}, None)
     rows = list(zip(*times.values(), strict=True))
     slowest = [max(row) for row in rows]
     metrics = _time_metrics(slowest, first.method)
-    extras = {
-        name: statistics.median(
-            map(max, zip(*(measurements[rank].extra_times_us[name] for rank in times), strict=True))
-        )
-        for name in first.extra_times_us
-    }
-    metrics |= (
-        own_rates(first.work | extras, metrics["time_us"]) | _rates(first, metrics["time_us"], peaks) | first.metrics
-    )
+    time_us = metrics["time_us"]
+    extras = {}
+    for name in first.extra_times_us:
+        per_rank = [measurements[rank].extra_times_us[name] for rank in times]
+        extras[name] = statistics.median(max(row) for row in zip(*per_rank, strict=True))
+    metrics |= own_rates(first.work | extras, time_us)
+    metrics |= _rates(first, time_us, peaks)
+    metrics |= first.metrics
     method = first.method.copy()
     if peaks.tflops and "flops_pct" in metrics:
         method["peak_tflops"] = peaks.tflops
     if len(times) > 1:
         metrics["skew_us"] = statistics.median(max(row) - min(row) for row in rows)
     idle_us = {rank: measurements[rank].idle_us for rank in times}
-    warnings += filter(None, [_late_rank(times, idle_us, waiting), *_warnings(slowest, metrics, method, peaks)])
-    throttled = sorted({index for found in measurements for index in found.throttled})
+    if late := _late_rank(times, idle_us, waiting):
+        warnings.append(late)
+    warnings += _warnings(slowest, metrics, method, peaks)
+    throttled = sorted({index for measured in measurements for index in measured.throttled})
     samples = Samples(ranks=list(times), times_us=list(times.values()), throttled=throttled)
-    return Summary(
-        metrics, method, warnings, {rank: _median(row, first.method) for rank, row in times.items()}, samples
-    )
+    rank_times_us = {rank: _median(row, first.method) for rank, row in times.items()}
+    return Summary(metrics, method, warnings, rank_times_us, samples)
 
 
 def summarise_groups(
     measurements: Sequence[Measurement], summary_of: Callable[[Sequence[Measurement]], Summary]
 ) -> tuple[Summary, list[GroupResult]]:
-    """Where several groups ran at once, the figures are those of the slowest."""
-    groups = dict.fromkeys(tuple(each.method.get("group", ())) for each in measurements if each.times_us)
+    """Summarise a case in which several groups may have run at once. Its figures are those of the slowest group."""
+    groups = dict.fromkeys(tuple(measured.method.get("group", ())) for measured in measurements if measured.times_us)
     if len(groups) < 2:
         return summary_of(measurements), []
     absent = Measurement()
-    summaries = [
-        summary_of([each if rank in ranks else absent for rank, each in enumerate(measurements)]) for ranks in groups
-    ]
-    results = [
-        GroupResult(ranks=list(ranks), time_us=each.metrics["time_us"], busbw_gb_s=each.metrics.get("busbw_gb_s"))
-        for ranks, each in zip(groups, summaries, strict=True)
-    ]
-    slowest = max(summaries, key=lambda each: each.metrics["time_us"])
-    warnings = {each.code: each for summary in (*summaries, slowest) for each in summary.warnings}
+    summaries, results = [], []
+    for ranks in groups:
+        summary = summary_of([measured if rank in ranks else absent for rank, measured in enumerate(measurements)])
+        summaries.append(summary)
+        metrics = summary.metrics
+        results.append(GroupResult(ranks=list(ranks), time_us=metrics["time_us"], busbw_gb_s=metrics.get("busbw_gb_s")))
+    slowest = max(summaries, key=lambda summary: summary.metrics["time_us"])
+    warnings = {raised.code: raised for summary in (*summaries, slowest) for raised in summary.warnings}
     rank_times = {rank: time for summary in summaries for rank, time in summary.rank_times_us.items()}
     return Summary(slowest.metrics, slowest.method, list(warnings.values()), rank_times, slowest.samples), results
 
 
 def summarise_ops(counts: Sequence[TraceCount]) -> dict[str, Metrics]:
-    """The traced ops that took longest in all, over every rank."""
+    """The figures of the traced ops that took longest in all, over every rank."""
     durations: dict[str, list[float]] = {}
     for count in counts:
-        for name, found in count.durations_us.items():
-            durations.setdefault(name, []).extend(found)
+        for name, times in count.durations_us.items():
+            durations.setdefault(name, []).extend(times)
+    longest = sorted(durations.items(), key=lambda item: -sum(item[1]))[:_TRACED_OPS]
     return {
-        name: {"count": len(found), "total_us": sum(found), "median_us": statistics.median(found), "max_us": max(found)}
-        for name, found in sorted(durations.items(), key=lambda item: -sum(item[1]))[:_TRACED_OPS]
+        name: {"count": len(times), "total_us": sum(times), "median_us": statistics.median(times), "max_us": max(times)}
+        for name, times in longest
     }

@@ -1,7 +1,4 @@
-"""What an interval for the ratio of new to old time says.
-
-The warnings that a verdict must not keep quiet about.
-"""
+"""Turn an interval for the ratio of new to old time into a verdict, with the warnings that bear on it."""
 
 import math
 import statistics
@@ -11,16 +8,36 @@ from dataclasses import dataclass, replace
 
 from runner.results.records import Result
 from runner.results.verdicts import FAILING, Verdict, Word
+from runner.results.warnings import base_code
 
 FALSE_ALARM_BUDGET = 0.01
 DEFAULT_THRESHOLD = 0.03
 SAME_MARGIN = 0.05
 _ROUNDING = 1.01  # so that a step of exactly one tick is within the slack
+# The warnings that say that a time may not be that of the work.
+OF_THE_CODE = (
+    "returns_work",
+    "busy_thread",
+    "remembers",
+    "follows_no_input",
+    "inputs_drift",
+    "ran_eagerly",
+    "recompiled",
+    "timed_by_host",
+    "other_stream",
+    "empty_events",
+    "lost_records",
+    "interpreter",
+    "shadowed",
+)
+# The warnings that say that the machine may have slowed a case.
+_OF_THE_MACHINE = ("crowded_threads", "shared_gpu", "throttled")
+_STALLED = "waiting may hide a change. Stop other work, or lower `threads`"
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of the logarithm of the ratio. The bounds are infinite where there are too few observations for any."""
+    """An estimate of the log ratio, with its interval, which is infinite if there are too few rounds for one."""
 
     centre: float
     low: float = -math.inf
@@ -28,9 +45,12 @@ class Estimate:
 
 
 def allow_for_ticks(estimate: Estimate, old: Sequence[Result], new: Sequence[Result]) -> Estimate:
-    """Where a side's samples all read the same tick of the clock, any change of less than a tick could hide."""
-    tick_us = max(statistics.median(each.metrics.get("resolution_us", 0) for each in side) for side in (old, new))
-    shortest_us = min(statistics.median(each.metrics["time_us"] for each in side) for side in (old, new))
+    """Widen an interval by a tick of a coarse clock.
+
+    Where a side's samples all read the same tick, any change of less than a tick could hide.
+    """
+    tick_us = max(statistics.median(result.metrics.get("resolution_us", 0) for result in side) for side in (old, new))
+    shortest_us = min(statistics.median(result.metrics["time_us"] for result in side) for side in (old, new))
     slack = _ROUNDING * math.log1p(tick_us / shortest_us)
     return Estimate(estimate.centre, estimate.low - slack, estimate.high + slack)
 
@@ -41,7 +61,10 @@ def margin_for(threshold: float) -> float:
 
 
 def judge(estimate: Estimate, threshold: float) -> Word:
-    """A change must be both significant and large enough to matter. That beats `same`."""
+    """Choose the word for an estimate.
+
+    A change must be both significant and large enough to matter. Such a change is told even if `same` would fit too.
+    """
     floor, margin = math.log1p(threshold), math.log1p(margin_for(threshold))
     if estimate.low > 0 and estimate.centre > floor:
         return "slower"
@@ -53,6 +76,7 @@ def judge(estimate: Estimate, threshold: float) -> Word:
 def verdict_of(
     case: str, device: str, estimate: Estimate, threshold: float, times_us: tuple[float, float], rounds: int
 ) -> Verdict:
+    """Make the verdict on a case from its estimate. `times_us` are the old time and the new."""
     bounded = estimate.high - estimate.low < 100
     return Verdict(
         case,
@@ -69,54 +93,44 @@ def verdict_of(
 
 
 def fails(verdicts: list[Verdict], strict: bool) -> bool:
-    """Having compared nothing fails too: no gate passes for want of evidence. `strict` is fail_on=inconclusive."""
-    bad = (*FAILING, *(("inconclusive",) if strict else ()))
-    return any(found.verdict in bad for found in verdicts) or all(found.ratio is None for found in verdicts)
+    """Whether these verdicts fail the gate. `strict` is fail_on=inconclusive.
+
+    Having compared nothing fails too: no gate passes for want of evidence.
+    """
+    failing = (*FAILING, "inconclusive") if strict else FAILING
+    if any(verdict.verdict in failing for verdict in verdicts):
+        return True
+    return all(verdict.ratio is None for verdict in verdicts)
 
 
-# A time may not be that of the work.
-OF_THE_CODE = (
-    "returns_work",
-    "busy_thread",
-    "remembers",
-    "follows_no_input",
-    "inputs_drift",
-    "ran_eagerly",
-    "recompiled",
-    "timed_by_host",
-    "other_stream",
-    "empty_events",
-    "lost_records",
-    "interpreter",
-    "shadowed",
-)
-_OF_THE_MACHINE = ("crowded_threads", "shared_gpu", "throttled")
-_STALLED = "waiting may hide a change. Stop other work, or lower `threads`"
+def _frequent_warnings(rounds: Sequence[Result], codes: Collection[str]) -> dict[str, str]:
+    """The text by code of those of these warnings that at least half of the rounds have. Fewer decide no verdict."""
+    texts: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for result in rounds:
+        texts.update(zip(result.warning_codes, result.warnings, strict=False))  # the first release stored no codes
+        counts.update(set(result.warning_codes))
+    return {code: text for code, text in texts.items() if base_code(code) in codes and 2 * counts[code] >= len(rounds)}
 
 
 def caveats(side: str, rounds: Sequence[Result], codes: Collection[str]) -> list[str]:
-    """What was seen in at least half of the rounds. Fewer do not decide a verdict."""
-    # Results of the first release have warnings without codes.
-    texts = {code: text for each in rounds for code, text in zip(each.warning_codes, each.warnings, strict=False)}
-    counts = Counter(code for each in rounds for code in set(each.warning_codes))
-    return [
-        f"side {side}: {text.partition('. ')[0]}"
-        for code, text in texts.items()
-        if code.partition(":")[0] in codes and 2 * counts[code] >= len(rounds)
-    ]
+    """A remark for each of these warnings that a side has in at least half of its rounds, without the advice."""
+    return [f"side {side}: {text.partition('. ')[0]}" for text in _frequent_warnings(rounds, codes).values()]
 
 
 def with_remarks(verdict: Verdict, remarks: Sequence[str]) -> Verdict:
+    """Add remarks to a verdict's reason."""
     return replace(verdict, reason="; ".join(filter(None, [verdict.reason, *remarks])) or None)
 
 
 def allow_for_the_machine(verdict: Verdict, old: Sequence[Result], new: Sequence[Result]) -> Verdict:
-    """Threads that wait for a core can take a thousand times as long, so slower code may read `same` or `faster`.
+    """Add the warnings about the machine to a verdict, and withhold one that waiting threads may explain.
 
-    A `slower` stands, since a gate must not let a slowdown through because the machine was busy.
+    Threads that wait for a core can take a thousand times as long, so slower code may read `same` or `faster`. A
+    `slower` stands, since a gate must not let a slowdown through because the machine was busy.
     """
     verdict = with_remarks(verdict, [*caveats("A", old, _OF_THE_MACHINE), *caveats("B", new, _OF_THE_MACHINE)])
-    suspects = {"faster": [old], "same": [old, new]}.get(verdict.verdict, [])
-    if any(caveats("", rounds, ["crowded_threads"]) for rounds in suspects):
+    sides_that_matter = {"faster": [old], "same": [old, new]}.get(verdict.verdict, [])
+    if any(_frequent_warnings(rounds, ["crowded_threads"]) for rounds in sides_that_matter):
         return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [_STALLED])
     return verdict
