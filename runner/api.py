@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from runner.ab.compare import Comparison
     from runner.importers.torch_trace import Replay
     from runner.plan.case import Case
-    from runner.results.verdicts import Trend
+    from runner.stats.history import Trend
 
 __all__ = [
     "Finished",

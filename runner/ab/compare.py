@@ -12,8 +12,8 @@ from runner.results.records import Result
 from runner.results.series import Point, gather_points
 from runner.results.verdicts import Verdict
 from runner.stats.verdict import (
+    CODE_WARNINGS,
     FALSE_ALARM_BUDGET,
-    OF_THE_CODE,
     allow_for_the_machine,
     allow_for_ticks,
     caveats,
@@ -132,7 +132,7 @@ def _verdict_from_times(before: Point, after: Point, device: str, alpha: float, 
     estimate = allow_for_ticks(unpaired_estimate(old, new, alpha), old, new)
     times_us = before.metrics["time_us"], after.metrics["time_us"]
     verdict = verdict_of(after.result.case, device, estimate, threshold, times_us, min(len(old), len(new)))
-    remarks = [*caveats("A", old, OF_THE_CODE), *caveats("B", new, OF_THE_CODE)]
+    remarks = [*caveats("A", old, CODE_WARNINGS), *caveats("B", new, CODE_WARNINGS)]
     return with_remarks(allow_for_the_machine(verdict, old, new), remarks)
 
 

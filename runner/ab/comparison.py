@@ -31,7 +31,7 @@ from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
 from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
-from runner.stats.verdict import DEFAULT_THRESHOLD, OF_THE_CODE, caveats, fails
+from runner.stats.verdict import CODE_WARNINGS, DEFAULT_THRESHOLD, caveats, fails
 from runner.units import Scalar, counted
 
 SIDES = (0, 1)  # A and B
@@ -186,7 +186,7 @@ class Comparison:
             for code, text in zip(result.warning_codes, result.warnings, strict=True):
                 if code == "remembers":
                     pair.fail(f"side {name} is {text}")
-            pair.remarks += caveats(name, [result], OF_THE_CODE)
+            pair.remarks += caveats(name, [result], CODE_WARNINGS)
 
     def _check_code(self) -> None:
         """Fail each case whose sides did not load their own code, and remark on those that loaded the same."""

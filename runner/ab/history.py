@@ -8,8 +8,7 @@ from pathlib import Path
 from runner.ab.git import Repository
 from runner.errors import ConfigError
 from runner.results.folder import Run, has_tags, is_paired, list_folders, open_runs
-from runner.results.verdicts import Trend
-from runner.stats.history import follow
+from runner.stats.history import Trend, find_trends
 
 
 def _stored(output_dir: Path, tags: Sequence[str], notice: Callable[[str], None]) -> list[Run]:
@@ -55,7 +54,9 @@ def history_of(
         notice("note: the runs are in the order of time, since not every one has a commit that this repository knows")
     # Brackets stand for themselves, since the names of cases have them.
     glob = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
-    trends = follow(ordered or runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold)
+    trends = find_trends(
+        ordered or runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold
+    )
     if not trends:
         raise ConfigError(f"no case with a time matches '{pattern}'. One of the cases is {runs[-1].results[0].case}")
     return trends

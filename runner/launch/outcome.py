@@ -23,7 +23,7 @@ from runner.protocol import LoadedCode
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
 from runner.results.records import Method, Metrics, RankResult, Result, Trace
-from runner.results.requirements import missed, own_metrics
+from runner.results.requirements import own_metrics, why_missed
 from runner.results.traces import merge_traces
 from runner.results.warnings import CaseWarning
 from runner.results.writer import append_log, write_atomically, writing
@@ -243,7 +243,7 @@ def build_result(
         if counts := [observation.trace for observation in outcome.observations if observation.trace]:
             fields["trace"], fault = _trace(case, counts, files)
         required = [] if profile.active else _requirements(case)
-        if required and (unmet := missed(required, names, fields["metrics"])):
+        if required and (unmet := why_missed(required, names, fields["metrics"])):
             fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}

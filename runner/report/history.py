@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runner.report.html import template
 from runner.report.svg import STYLES, Chart, Curve, Mark, Quantity, Style, line_chart
 from runner.report.verdicts import format_ratio
-from runner.results.verdicts import Shift, Trend
+from runner.stats.history import Shift, Trend
 from runner.textfiles import printable
 from runner.units import counted, format_time
 

@@ -50,7 +50,7 @@ def own_metrics(
     return values, warnings
 
 
-def _why_missed(requirement: Requirement, known: Mapping[str, Any], metrics: Metrics) -> str | None:
+def _why_one_is_missed(requirement: Requirement, known: Mapping[str, Any], metrics: Metrics) -> str | None:
     """Say why a case misses one requirement, or return None if it meets it or is exempt."""
     scope = Scope(known)
     try:
@@ -71,12 +71,12 @@ def _why_missed(requirement: Requirement, known: Mapping[str, Any], metrics: Met
     return ", ".join(f"{name} is {format_figure(metrics[name])}" for name in named) or "it is false"
 
 
-def missed(requirements: Sequence[Requirement], names: Mapping[str, Any], metrics: Metrics) -> str | None:
+def why_missed(requirements: Sequence[Requirement], names: Mapping[str, Any], metrics: Metrics) -> str | None:
     """Say why a case misses its requirements, or return None. One that cannot be evaluated is missed, never passed."""
     known = _with_metrics(names, metrics)
     reasons = []
     for requirement in requirements:
-        why = _why_missed(requirement, known, metrics)
+        why = _why_one_is_missed(requirement, known, metrics)
         if why is not None:
             reasons.append(f"requires {requirement.that}, but {why}")
     return "; ".join(reasons) or None

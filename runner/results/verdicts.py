@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from runner.redaction import redact
 from runner.results.records import Record, Result
 
-Word = Literal["failed", "slower", "missing", "inconclusive", "new", "same", "faster"]  # the worst first
+VerdictName = Literal["failed", "slower", "missing", "inconclusive", "new", "same", "faster"]  # the worst first
 FAILING = ("slower", "failed", "missing")
 
 
@@ -18,7 +18,7 @@ class Verdict:
 
     case: str
     device: str
-    verdict: Word
+    verdict: VerdictName
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
@@ -46,40 +46,9 @@ def as_json(verdicts: Sequence[Verdict], differences: list[str] | None = None) -
 
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
     """Sort verdicts by their word, and those of one word by falling ratio."""
-    return sorted(verdicts, key=lambda verdict: (get_args(Word).index(verdict.verdict), -(verdict.ratio or 0)))
+    return sorted(verdicts, key=lambda verdict: (get_args(VerdictName).index(verdict.verdict), -(verdict.ratio or 0)))
 
 
 def place_of(result: Result) -> tuple[tuple[str, str], ...]:
     """Each (case, device) that a verdict on this result may have. It names the host only if there are several."""
     return (result.case, result.device), (result.case, f"{result.host}/{result.device}")
-
-
-class Sighting(NamedTuple):
-    run: str
-    commit: str | None
-    started: str | None
-    time_us: float
-
-
-@dataclass(frozen=True)
-class Shift:
-    case: str
-    device: str
-    run: str  # the first after the change
-    commit: str | None
-    ratio: float
-    previous_run: str
-    previous_commit: str | None
-
-
-@dataclass(frozen=True)
-class Trend:
-    """One case with one definition, on one type of device."""
-
-    case: str
-    device: str
-    model: str
-    sightings: list[Sighting]
-    levels_us: list[float]  # one for each sighting
-    shifts: list[Shift]
-    began_with: str | None  # what tells it from the line of this case before it

@@ -125,7 +125,7 @@ def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def hold(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Lock a run folder. The kernel drops the lock when its holder dies, so there are no stale locks."""
     lock = FileLock(folder / LOCK_FILE, timeout=0)
     with writing(folder):

@@ -18,7 +18,7 @@ from runner.report.formats import write_report
 from runner.results.environment import git_state
 from runner.results.folder import open_runs
 from runner.results.verdicts import Verdict
-from runner.results.writer import RunWriter, discard, hold, mark_latest, new_folder, write_sweep
+from runner.results.writer import RunWriter, discard, lock_folder, mark_latest, new_folder, write_sweep
 from runner.runs.finished import Bisection, Finished, Listener, has_failed, is_over
 from runner.runs.hosts import Hosts, open_hosts
 from runner.runs.preflight import describe_environment
@@ -111,9 +111,9 @@ class Session:
     def reopen_folder(self, folder: Path, sweep: Path | None = None) -> None:
         """Go on in a stored folder, and keep other commands out of it and of the `sweep` that it is a job of."""
         self.folder = folder
-        self._exits.enter_context(hold(folder))
+        self._exits.enter_context(lock_folder(folder))
         if sweep:
-            self._exits.enter_context(hold(sweep))
+            self._exits.enter_context(lock_folder(sweep))
 
     def create_run(self, number: int, job: Job) -> RunWriter:
         """Create the pending run of a job. One that will run elsewhere describes its machine once it is there."""
@@ -181,7 +181,7 @@ class Session:
     def _new_folder(self) -> Iterator[None]:
         """Create and lock the command's folder, and make it `latest` once the block has filled it."""
         self.folder = new_folder(self._output_dir)
-        self._exits.enter_context(hold(self.folder))
+        self._exits.enter_context(lock_folder(self.folder))
         yield
         self._exits.enter_context(_discarded_if_refused(self.folder))
         mark_latest(self.folder)

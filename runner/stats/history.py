@@ -3,13 +3,13 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runner.results.definitions import definition
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import gather_points
-from runner.results.verdicts import Shift, Sighting, Trend
 from runner.stats.changepoints import find_stretches
 from runner.units import abridged
 
@@ -18,6 +18,41 @@ _IGNORED_KEYS = ("axes", "points", "variants", "check", "work", "metrics", "on_i
 _SAMPLING = ("measure.warmup", "measure.samples", "measure.precision", "measure.budget", "measure.peak")
 
 _Definition = tuple[tuple[str, str], ...]
+
+
+class Sighting(NamedTuple):
+    """A case's time in one run."""
+
+    run: str
+    commit: str | None
+    started: str | None
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A change of a case's time from one run on. `ratio` is the new level over the old."""
+
+    case: str
+    device: str
+    run: str  # the first after the change
+    commit: str | None
+    ratio: float
+    previous_run: str
+    previous_commit: str | None
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The times of one case over many runs, with one definition and on one type of device."""
+
+    case: str
+    device: str
+    model: str
+    sightings: list[Sighting]
+    levels_us: list[float]  # one for each sighting
+    shifts: list[Shift]
+    began_with: str | None  # what tells it from the line of this case before it
 
 
 class _Line(NamedTuple):
@@ -82,7 +117,7 @@ def _sightings(run: Run, is_wanted: Callable[[Result], bool]) -> Iterator[tuple[
         yield result, _Line(_model(run, result), definitions[variant]), Sighting(run.id, commit, started, time_us)
 
 
-def follow(runs: Iterable[Run], is_wanted: Callable[[Result], bool], threshold: float) -> list[Trend]:
+def find_trends(runs: Iterable[Run], is_wanted: Callable[[Result], bool], threshold: float) -> list[Trend]:
     """Find the trends of the wanted cases over `runs`, taken in the order given."""
     cases: dict[tuple[str, str], dict[_Line, list[Sighting]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from runner.results.records import Result
-from runner.results.verdicts import FAILING, Verdict, Word
+from runner.results.verdicts import FAILING, Verdict, VerdictName
 from runner.results.warnings import base_code
 
 FALSE_ALARM_BUDGET = 0.01
@@ -15,7 +15,7 @@ DEFAULT_THRESHOLD = 0.03
 SAME_MARGIN = 0.05
 _ROUNDING = 1.01  # so that a step of exactly one tick is within the slack
 # The warnings that say that a time may not be that of the work.
-OF_THE_CODE = (
+CODE_WARNINGS = (
     "returns_work",
     "busy_thread",
     "remembers",
@@ -31,7 +31,7 @@ OF_THE_CODE = (
     "shadowed",
 )
 # The warnings that say that the machine may have slowed a case.
-_OF_THE_MACHINE = ("crowded_threads", "shared_gpu", "throttled")
+_MACHINE_WARNINGS = ("crowded_threads", "shared_gpu", "throttled")
 _STALLED = "waiting may hide a change. Stop other work, or lower `threads`"
 
 
@@ -60,7 +60,7 @@ def margin_for(threshold: float) -> float:
     return max(threshold, SAME_MARGIN * min(1.0, threshold / DEFAULT_THRESHOLD))
 
 
-def judge(estimate: Estimate, threshold: float) -> Word:
+def judge(estimate: Estimate, threshold: float) -> VerdictName:
     """Choose the word for an estimate.
 
     A change must be both significant and large enough to matter. Such a change is told even if `same` would fit too.
@@ -129,7 +129,7 @@ def allow_for_the_machine(verdict: Verdict, old: Sequence[Result], new: Sequence
     Threads that wait for a core can take a thousand times as long, so slower code may read `same` or `faster`. A
     `slower` stands, since a gate must not let a slowdown through because the machine was busy.
     """
-    verdict = with_remarks(verdict, [*caveats("A", old, _OF_THE_MACHINE), *caveats("B", new, _OF_THE_MACHINE)])
+    verdict = with_remarks(verdict, [*caveats("A", old, _MACHINE_WARNINGS), *caveats("B", new, _MACHINE_WARNINGS)])
     sides_that_matter = {"faster": [old], "same": [old, new]}.get(verdict.verdict, [])
     if any(_frequent_warnings(rounds, ["crowded_threads"]) for rounds in sides_that_matter):
         return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [_STALLED])

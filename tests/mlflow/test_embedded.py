@@ -13,7 +13,7 @@ from runner.mlflow.address import resolve
 from runner.mlflow.publisher import Publisher
 from runner.results.records import Trace
 from runner.results.series import gather_series
-from runner.results.writer import RunWriter, hold
+from runner.results.writer import RunWriter, lock_folder
 from tests.folders import SIZES, all_reduce, make_run, result
 from tests.mlflow.stores import Copy, publish
 
@@ -100,7 +100,7 @@ def test_sync_passes_over_a_damaged_run_and_spares_one_that_is_going(kernrig, ou
     damaged = make_run(outputs, all_reduce())
     (damaged.path / "results.jsonl").write_text("{\n\n")
     going = make_run(outputs, all_reduce() + all_reduce(4)[:1], status="running")
-    with hold(going.path):
+    with lock_folder(going.path):
         stderr = kernrig("sync", code=3).stderr
     assert "results.jsonl:1 is damaged" in stderr
     assert "still going" in stderr

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from runner.errors import ConfigError
 from runner.results.folder import find_folder, list_folders, open_run
-from runner.results.writer import RunWriter, hold, in_use
+from runner.results.writer import RunWriter, in_use, lock_folder
 from tests.folders import make_run, result
 
 
@@ -88,7 +88,7 @@ def test_another_users_run_is_seen_to_be_going_or_said_to_be_unreadable():
     with tempfile.TemporaryDirectory() as folder:
         (outputs := Path(folder)).chmod(0o755)
         run = make_run(outputs, [result()], config={"tags": {"job": "nightly"}})
-        with hold(run.path):
+        with lock_folder(run.path):
             assert as_nobody(lambda: in_use(run.path))
         assert as_nobody(lambda: not in_use(run.path))
         run.path.chmod(0o700)
