@@ -139,8 +139,9 @@ def _notices(summary: CallSummary, world_size: int, steps: int) -> Iterator[str]
             "Calls from before the trace began, or in a CUDA graph, leave such events"
         )
     if summary.assumed and world_size > 2:
+        ops = ", ".join(sorted(summary.assumed))
         yield (
-            f"the trace does not name the group of {', '.join(sorted(summary.assumed))}, so all {world_size} ranks were "
+            f"the trace does not name the group of {ops}, so all {world_size} ranks were "
             "assumed. For NCCL, a recent torch names it. Otherwise correct `ranks` in the config, and a gather's size"
         )
     if unplaced := {call.op for call in summary.calls if not call.ranks and call.group_size != world_size}:
