@@ -176,9 +176,10 @@ NAMES = "abc"
 
 
 def random_value(rng, depth):
+    """Mostly mappings with few names, so that two values overlap at several levels."""
+    if depth and rng.random() < 0.7:
+        return {name: random_value(rng, depth - 1) for name in rng.sample(NAMES, rng.choice([0, 1, 2, 2, 2, 3]))}
     if depth and rng.random() < 0.5:
-        return {name: random_value(rng, depth - 1) for name in rng.sample(NAMES, rng.randint(0, 3))}
-    if depth and rng.random() < 0.3:
         return [random_value(rng, depth - 1) for _ in range(rng.randint(0, 3))]
     return rng.choice([1, 2, -3, 0.5, "text", "other", True, False, None])
 
@@ -186,7 +187,7 @@ def random_value(rng, depth):
 def random_word(rng, data):
     """An override, mostly of a key that is there."""
     key = []
-    while not key or (len(key) < 4 and rng.random() < 0.6):
+    while not key or (len(key) < 4 and rng.random() < 0.4):
         if isinstance(data, list) and data:
             key.append(rng.randrange(len(data)))
             data = data[key[-1]]
@@ -194,8 +195,11 @@ def random_word(rng, data):
             key.append(rng.choice(NAMES))
             data = data.get(key[-1]) if isinstance(data, dict) else None
     name = ".".join(map(str, ["x-data", *key]))
-    prefix = rng.choice(["", "", "+", "++", "~"])
-    return f"~{name}" if prefix == "~" else f"{prefix}{name}=" + json.dumps(random_value(rng, 2)).replace('"', "")
+    prefix = rng.choice(["", "+", "++", "++", "~"])
+    value = random_value(rng, 3)
+    if isinstance(data, dict) and rng.random() < 0.7:  # a mapping over a mapping is where merges differ
+        value = {inner: random_value(rng, 2) for inner in NAMES}
+    return f"~{name}" if prefix == "~" else f"{prefix}{name}=" + json.dumps(value).replace('"', "")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -208,7 +212,7 @@ def test_overrides_of_plain_values_give_what_hydra_gives(tmp_path, seed):
     composer, words = Composer(file), []
     with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
         expected = written
-        while len(words) < 6:
+        while len(words) < 8:
             word = random_word(rng, expected)
             try:
                 expected = OmegaConf.to_container(hydra.compose("plain", [*words, word])["x-data"])
