@@ -241,7 +241,7 @@ class Benchmark(Settings):
         return True
 
     def unshown_values(self) -> dict[str, object]:
-        """For some axes, the value at which a case's name leaves the axis out."""
+        """Map some axes to the value at which a case's name leaves the axis out."""
         return {}
 
     def declarations(self) -> Iterator[tuple[KeyPath, str]]:

@@ -50,7 +50,7 @@ class Origin:
 
     @property
     def place(self) -> str:
-        """`FILE:LINE` or `argument NAME=VALUE`."""
+        """Where the value was written, as `FILE:LINE` or `argument NAME=VALUE`."""
         if self.argument:
             return f"argument {self.argument.word}"
         if not self.file:

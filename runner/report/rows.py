@@ -47,16 +47,16 @@ class Row:
 
     @property
     def best_over(self) -> tuple[str, ...]:
-        """With `--best`, the axes over which this row is the fastest."""
+        """The axes over which `--best` has found this row the fastest."""
         return self.run.winners.over if self.run.winners else ()
 
     @property
     def ties(self) -> list[str]:
-        """With `--best`, the other values of its axes that are within the noise of this winner."""
+        """The other values of the axes of `--best` that are within the noise of this winner."""
         return self.run.winners.ties[self.result.key[:3]] if self.run.winners else []
 
     def describe(self, keys: list[Key]) -> str:
-        """Its values of these keys, as in `n=64,dtype=float16`."""
+        """Spell the row's values of these keys, as in `n=64,dtype=float16`."""
         return ",".join([f"{key.name}={self.labels[key]}" for key in keys if key in self.labels])
 
 

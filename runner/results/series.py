@@ -103,7 +103,7 @@ def gather_series(results: Iterable[Result]) -> list[Series]:
 
 
 def speedups(points: list[Point]) -> list[float | None]:
-    """For each point of one run, the first variant's time over its own; None where there is no such pair."""
+    """List the first variant's time over that of each point of one run. A point with no such pair has None."""
 
     def identity(result: Result, variant: object) -> tuple[object, ...]:
         others = sorted((axis, repr(value)) for axis, value in result.axes.items() if axis != "variant")
