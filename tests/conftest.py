@@ -38,6 +38,9 @@ LONGEST = (
     "gpu/test_corpus.py",
     "worker/compile/test_extension.py",
     "cluster/test_hosts.py",
+    "test_docs.py",
+    "worker/compile/test_compilers.py",
+    "ab/test_revisions.py",
     "corpus/test_corpus.py",
     "worker/check/test_fp8.py",
     "launch/test_faults.py",
@@ -140,6 +143,7 @@ class Kernrig:
 
     It runs warm: `main` is called in this process, and the workers come from the session's host. It runs cold, as a
     process of its own, from `start`, in a test that is marked `cold`, with variables in `env`, and on a real GPU.
+    Only a cold command has a `timeout`; a warm one has its cases' own.
     """
 
     def __init__(self, folder, cold=False, dynamo=False):
