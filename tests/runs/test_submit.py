@@ -94,12 +94,12 @@ def test_each_variant_gets_its_own_secret_and_hydras_are_not_stored(kernrig):
     ("command", "given", "secret"),
     [
         (["ab", "n=1", "n=2", "--max-rounds=1"], "hydra.job.env_set.B_TOKEN={}", "pin4711"),
-        (["-m", "n=1"], "+hydra.job.env_set={{B_TOKEN:{}}}", "pin4711"),
+        (["-m", "n=1"], "hydra.job.env_set={{B_TOKEN:{}}}", "pin4711"),
         (["-m", "n=1"], "+bench.b.description={}", SECRET),
     ],
 )
 def test_a_sweeps_command_line_is_stored_without_secrets(kernrig, command, given, secret):
     keys = {"kind": "python", "call": "math.sqrt", "axes": {"n": 1}, "args": ["n"], "env": {"A_TOKEN": SECRET}}
-    kernrig.write("b.yaml", json.dumps(keys))
+    kernrig.write("b.yaml", json.dumps({"bench": {"b": keys}, "hydra": {"job": {"env_set": {"B_TOKEN": "none"}}}}))
     kernrig.quick(*command, "b.yaml", given.format(secret))
     assert [path for path in kernrig.latest.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
