@@ -45,7 +45,6 @@ def _parser() -> Parser:
     add_config_flags(parser)
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
     parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this key")
-    parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg job always resolves")
     parser.add_argument(
         "--info", "-i", choices=_INFO, metavar="TOPIC", help=f"how Hydra composed it: {', '.join(_INFO)}"
     )
