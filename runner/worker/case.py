@@ -154,14 +154,14 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
     metrics = {**measurement.metrics, **checked.metrics}
     if caller.first_us:
         metrics["first_call_us"] = caller.first_us
-    return measurement.model_copy(
-        update={
-            "checked": checked.holds,
-            "metrics": metrics,
-            "method": {**measurement.method, **method},
-            "warnings": [*warnings, *measurement.warnings],
-        }
-    )
+    fields = {
+        "checked": checked.holds,
+        "metrics": metrics,
+        "method": {**measurement.method, **method},
+        "warnings": [*warnings, *measurement.warnings],
+    }
+    # Validated here, so that a kind's mistake fails its own case, and not the supervisor.
+    return Measurement.model_validate(dict(measurement) | fields)
 
 
 def _first_calls(workload: Workload, context: Context[Any], caller: Caller, checker: Checker | None) -> Checked:
@@ -173,8 +173,12 @@ def _first_calls(workload: Workload, context: Context[Any], caller: Caller, chec
         checker.before_timing()
         return checker.checked
     if workload.checks_itself:
-        wrong = workload.check()
+        wrong: object = workload.check()
+        if not (wrong is None or (isinstance(wrong, str) and wrong)):
+            raise BadValue(f"a workload's `check` must return None or a text that says what is wrong, not {wrong!r}")
         return Checked(failed=context.any_rank(wrong), wrong=wrong)
+    if context.is_checked:
+        raise BadValue("the benchmark has a check, but its kind's workload has neither `inputs` nor a `check`")
     caller()
     return Checked(holds=False)
 

@@ -139,6 +139,31 @@ def test_a_check_that_would_never_be_called_is_refused(kernrig):
     assert "its own `check` would never be called" in result["reason"]
 
 
+MISTAKES = """
+from runner.plugin import Timed, Workload
+
+def build(context):
+    methods = {
+        1: {"check": lambda self: False},
+        2: {"check": lambda self: None, "warnings": lambda self: ["careful"]},
+        3: {"check": lambda self: None, "metrics": lambda self: {"time_us": 1}},
+        4: {},
+        5: {"check": lambda self: None},
+    }
+    return type("Mistaken", (Workload,), methods[context.names["n"]])(Timed(lambda: None))
+"""
+
+
+def test_what_a_workload_gets_wrong_fails_its_own_case(kernrig):
+    env = as_package(kernrig, {**FILES, WORKER: MISTAKES})
+    *mistaken, last = kernrig.quick("product.yaml", "n=[1,2,3,4,5]", env=env, code=1)
+    causes = ["`check` must return None or a text", "warnings", "time_us", "neither `inputs` nor a `check`"]
+    assert [(result["status"], cause in result["reason"]) for result, cause in zip(mistaken, causes, strict=True)] == [
+        ("error", True)
+    ] * 4
+    assert last["status"] == "ok"
+
+
 def test_the_page_uses_nothing_of_kernrig_but_the_plugin_module():
     text = PAGE.read_text()
     assert set(re.findall(r"\brunner\.[\w.]*\w|(?:from|import) runner\b(?!\.)", text)) == {"runner.plugin"}

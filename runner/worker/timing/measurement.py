@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.errors import BadValue
+from runner.metrics import RATES
 from runner.protocol import Task
 from runner.results.measurement import Measurement
 from runner.results.records import Method, Metrics
@@ -172,7 +174,10 @@ class CaseTiming:
             if timer is None:
                 return Measurement()
             report = timer.report(len(times_us))
-        metrics = {**report.metrics, **workload.metrics()}
+        own_metrics = workload.metrics()
+        if measured := own_metrics.keys() & {"time_us", "speedup", *RATES}:
+            raise BadValue(f"a workload's `metrics` cannot replace {min(measured)}, which kernrig measures")
+        metrics = {**report.metrics, **own_metrics}
         if workload.inputs and "memory_bytes" in metrics:
             overhead_bytes = workload.inputs.spare_bytes() + self._spare_bytes
             metrics["memory_bytes"] = max(0, metrics["memory_bytes"] - overhead_bytes)
