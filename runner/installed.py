@@ -6,19 +6,11 @@ import site
 import sysconfig
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-
-
-def _package_folder_pattern() -> re.Pattern[str]:
-    """Match the folders that this Python installs packages in, and any folder that has the very name of one.
-
-    The second sort belong to other environments, such as one inside a repository, or the one of `runtime.python`.
-    """
-    folders = {*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib"))}
-    names = sorted({re.escape(os.path.basename(folder)) for folder in folders})
-    return re.compile(f"(?:.*/)?(?:{'|'.join(names)})(?=/|$)")
-
-
-_PACKAGE_FOLDER = _package_folder_pattern()
+# The folders that this Python installs packages in.
+OWN_FOLDERS = {*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib"))}
+# Any folder with the very name of one is that of another environment, such as the one of `runtime.python`.
+_NAMES = sorted({re.escape(os.path.basename(folder)) for folder in OWN_FOLDERS})
+_PACKAGE_FOLDER = re.compile(f"(?:.*/)?(?:{'|'.join(_NAMES)})(?=/|$)")
 
 
 def package_folder(path: str) -> str | None:

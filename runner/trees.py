@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.installed import package_folder
+from runner.installed import OWN_FOLDERS, package_folder
 
 # These list the files that a checkout has for one command only.
 BORROWED = ".git/kernrig-borrowed"  # from the working tree
@@ -29,12 +29,16 @@ class Tree:
 
     def in_checkout(self, path: str) -> str | None:
         """Map a path of the working tree into the checkout. None for any other path, and for installed packages."""
-        packages = package_folder(os.path.abspath(path))
-        if packages and moved(packages, self.root, self.root):
-            return None
-        if moved(path, self.checkout, self.checkout):
+        if self._is_in_environment(path) or moved(path, self.checkout, self.checkout):
             return None
         return moved(path, self.root, self.checkout)
+
+    def _is_in_environment(self, path: str) -> bool:
+        """Whether a path is installed inside the working tree. Packages that the revision has too are its own code."""
+        packages = package_folder(os.path.abspath(path))
+        if not packages or not (counterpart := moved(packages, self.root, self.checkout)):
+            return False
+        return packages in OWN_FOLDERS or not os.path.isdir(counterpart)
 
     def in_working_tree(self, path: str) -> str | None:
         """Map a path of the checkout into the working tree. None for any other path."""

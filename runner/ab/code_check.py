@@ -150,11 +150,15 @@ def check_revisions(cases: Sequence[BothSides], jobs: Sequence[Job], is_bisectin
         # A commit of a branch that began before the code existed would seem as slow as the working tree.
         if is_bisecting and (lent_to_new := borrowed[1] - borrowed[0]):
             check.problem = f"it lacks {abridged(sorted(lent_to_new), 3)}"
-        if not check.problem and (unused := _never_loaded(changed_code, sides)):
+        if not check.problem and (unused := _never_loaded(changed_code, sides, old_tree.root)):
             difference = f"the revisions differ in {abridged(unused, 3)}"
             cure = "Build each revision with --build, or name the folder of its package in env.PYTHONPATH"
             check.problem = f"{difference}, but both sides ran one build or installed copy. {cure}"
-        check.is_identical = not check.problem and sides[0].is_same_as(sides[1])
+        # Workers report no file from a folder of packages, even where the revisions have their own.
+        is_vendored = any(
+            is_installed(folder) and old_tree.in_checkout(folder) for folder in _search_path(sides[0].case)
+        )
+        check.is_identical = not check.problem and not is_vendored and sides[0].is_same_as(sides[1])
         checks.append(check)
     return checks
 
@@ -243,7 +247,7 @@ def _loaded_other_sides_file(folders: _Folders, sides: BothSides) -> str | None:
 def _used_working_trees_file(tree: Tree, sources: LoadedSources) -> str | None:
     """Describe how a revision has used the working tree's version of a file that it has too, if it has."""
     for path, digest in sources.files.items():
-        own = tree.in_checkout(path)
+        own = tree.in_checkout(os.path.realpath(path))  # a link in the checkout may lead back
         if own and os.path.isfile(own) and hash_file(own) != digest:
             return f"loaded the working tree's {path}, and not its own. Find the file from `__file__`"
     for path in filter(os.path.isfile, sources.given_paths()):
@@ -253,13 +257,15 @@ def _used_working_trees_file(tree: Tree, sources: LoadedSources) -> str | None:
     return None
 
 
-def _never_loaded(differing: Sequence[str], sides: BothSides) -> list[str]:
+def _never_loaded(differing: Sequence[str], sides: BothSides, root: str) -> list[str]:
     """List the `differing` files that should have had a bearing on the case, and had none.
 
     They are those of a package that was imported from elsewhere, and the sources of a library that both sides share.
     """
     installed = {name.lower().replace("-", "_") for side in sides for name in side.packages}
-    shares_library = any(path.endswith(".so") for path in sides[0].files.keys() & sides[1].files.keys())
+    shared = [Path(path) for path in sides[0].files.keys() & sides[1].files.keys()]
+    installed |= {path.parent.name for path in shared if path.name == "__init__.py" and not path.is_relative_to(root)}
+    shares_library = any(path.suffix == ".so" for path in shared)
 
     def has_installed_copy(path: str) -> bool:
         parts = Path(path).parts

@@ -199,15 +199,14 @@ def uncommitted(root: Path, left_out: Path) -> list[Path]:
     """The files in which the working tree differs from its commit, without those that git ignores."""
     listed = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     paths: list[Path] = []
-    for path in (root / entry[3:] for entry in listed.split("\0") if entry):
+    for entry in filter(None, listed.split("\0")):
+        status, name = entry[:2], entry[3:]
+        path = root / name
+        is_environment = status == "??" and is_installed(name)
         if (path / ".git").exists():  # a submodule, which may be at another commit too
-            paths += [path / name for name in git(path, "ls-files", "-z").split("\0") if name]
+            paths += [path / inner for inner in git(path, "ls-files", "-z").split("\0") if inner]
             paths += uncommitted(path, left_out)
-        elif (
-            not path.is_relative_to(left_out)
-            and "__pycache__" not in path.parts
-            and not is_installed(str(path.relative_to(root)))
-        ):
+        elif not (is_environment or path.is_relative_to(left_out) or "__pycache__" in path.parts):
             paths.append(path)
     return paths
 

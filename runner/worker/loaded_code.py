@@ -71,18 +71,20 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _versions(files: dict[str, str]) -> dict[str, str]:
     """The versions of the distributions that installed these modules, given the file of each by its name."""
     versions: dict[str, str] = {}
-    record_lines: dict[str, set[str]] = {}
+    unclaimed: dict[str, dict[str, str]] = {}  # in each folder, the names of modules by their line in a RECORD
     for name, path in files.items():
         try:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             if folder := package_folder(path):
-                record_lines.setdefault(folder, set()).add(f"\n{os.path.relpath(path, folder)},")
-    for folder, lines in record_lines.items():  # packages_distributions() would take a second
+                unclaimed.setdefault(folder, {})[f"\n{os.path.relpath(path, folder)},"] = name
+    for folder, names in unclaimed.items():  # packages_distributions() would take a second
         for distribution in importlib.metadata.distributions(path=[folder]):
             record = "\n" + (distribution.read_text("RECORD") or "")
-            if any(line in record for line in lines):
+            for line in [line for line in names if line in record]:
                 versions[distribution.name] = distribution.version
+                del names[line]
+        versions |= dict.fromkeys(names.values(), "unknown")  # copied there by hand
     return {name: version for name, version in versions.items() if version}
 
 

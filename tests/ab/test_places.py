@@ -1,5 +1,7 @@
 """Where a repository lies has no bearing on whose code a side runs."""
 
+import shutil
+
 import pytest
 
 from tests.support.repositories import git
@@ -22,3 +24,41 @@ def test_a_slowdown_is_found_under_a_folder_that_is_named_like_pythons(measure, 
 
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
     assert (verdict.verdict, verdict.reason) == ("slower", None)
+
+
+def slow_down(kernrig, monkeypatch, folder):
+    """A repository whose package lies in `folder`, and is a hundred times slower in the working tree."""
+    root = kernrig.write("project/b.yaml", "{kind: python, call: 'b.py:work'}").parent
+    kernrig.write("project/b.py", "from subject.core import work")
+    kernrig.write(f"project/{folder}/subject/__init__.py", "")
+    kernrig.write(f"project/{folder}/subject/core.py", WORK.format(0.0001))
+    git(root, "init")
+    git(root, "add", "--all")
+    git(root, "commit", "--message=Fast")
+    kernrig.write(f"project/{folder}/subject/core.py", WORK.format(0.01))
+    monkeypatch.chdir(root)
+    return root
+
+
+@pytest.mark.parametrize("more", [[], ["--build", "true"]])
+def test_a_tracked_folder_of_packages_is_the_revisions_own(measure, kernrig, monkeypatch, more):
+    root = slow_down(kernrig, monkeypatch, "third/site-packages")
+    finished = measure("ab", "git:HEAD", ".", "b.yaml", f"env.PYTHONPATH={root}/third/site-packages", *more, code=1)
+    assert [(verdict.verdict, verdict.reason) for verdict in finished.verdicts] == [("slower", None)]
+
+
+@pytest.mark.parametrize("folder", ["copy", "site-packages"])
+def test_one_copy_without_metadata_on_both_sides_fails(measure, kernrig, monkeypatch, folder):
+    root = slow_down(kernrig, monkeypatch, "python")
+    shutil.copytree(root / "python", kernrig.folder / folder)
+    (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", f"env.PYTHONPATH={kernrig.folder / folder}", code=1).verdicts
+    assert verdict.verdict == "failed" and "python/subject/core.py, but both sides ran one" in verdict.reason
+
+
+def test_a_link_from_the_checkout_into_the_working_tree_fails(measure, kernrig, monkeypatch):
+    root = slow_down(kernrig, monkeypatch, "real")
+    (root / "subject").symlink_to(root / "real/subject")
+    git(root, "add", "subject")
+    git(root, "commit", "--message=Link")
+    (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
+    assert verdict.verdict == "failed" and "side A loaded the working tree's" in verdict.reason
