@@ -15,7 +15,7 @@ from runner.config.conditions import metric_problems, needing_no_baseline, requi
 from runner.config.fields import as_list, word
 from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
 from runner.config.kinds import installed_kinds
-from runner.config.merge import given_twice, merge_variant, outranked, vary, without_nulls
+from runner.config.merge import given_twice, merge_variant, outranked, unreached, vary, without_nulls
 from runner.config.origins import Node, Origins
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
 from runner.config.points import with_rows
@@ -91,6 +91,7 @@ def resolve(origins: Origins) -> Resolved:
     runtime = Interpreter.model_validate(data.get("runtime") or {})
     config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
     notices = [*left_out, *resolver.losses, *resolver.unselected_rows(), *resolver.outranked_arguments(benches)]
+    notices += resolver.unreached_arguments()
     return Resolved(config, resolver.origins, resolver.unused_axes(), notices)
 
 
@@ -341,6 +342,18 @@ class _Resolver:
             for label in variants_of(benchmark):
                 notices += outranked(name, label, self._whole_variants[name, label])
         return list(dict.fromkeys(notices))
+
+    def unreached_arguments(self) -> list[str]:
+        """A notice for each argument under `bench` that no variant which runs has taken."""
+        notices: dict[tuple[str, KeyPath], str] = {}
+        for name, written in self._config.items("bench"):
+            if not written.items("variants"):
+                continue
+            wholes = [whole for (bench, _), whole in self._whole_variants.items() if bench == name]
+            for origin in unreached(written, wholes):
+                problem = f"it reaches none of the variants of {name} that run, so it has no effect"
+                notices.setdefault((origin.place, origin.inner_key), origin.explain(problem))
+        return list(notices.values())
 
     def unused_axes(self) -> dict[str, str]:
         specs = [spec for bench in self._config.value["bench"].values() for spec in specs_for(bench)]

@@ -20,13 +20,13 @@ Every value keeps its origin, and those of the values that it beat. Messages and
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from runner.config.axes import AxisKeys
-from runner.config.benchmark import spec_of, specs_for
+from runner.config.benchmark import Benchmark, spec_of, specs_for
 from runner.config.fields import as_list, word
 from runner.config.hints import keys_of
 from runner.config.origins import Node, Origin
@@ -36,6 +36,8 @@ from runner.config.settings import Settings
 from runner.errors import ConfigError, suggest
 
 _SETTINGS = tuple(Settings.model_fields)
+_INDEX = r"-?[0-9]{1,9}"
+_NAMED_FREELY = ("bench", "variants", "env", "tags")  # a number under these is a name
 _MISSING = "???"  # OmegaConf's mark for a value that another file is to give
 
 
@@ -66,8 +68,7 @@ def merge_arguments(files: Node, overrides: Sequence[Override]) -> Node:
         layer = Node(override.value, Origin(override.key, argument=override))
         try:
             config = _inherit_keys(config, files, layer)
-            config = _reach_variants(config, layer)
-            config = _apply(config, override.key, layer)
+            config = _apply_argument(config, layer)
         except LookupError:
             raise ConfigError(f"argument {override.word}: the config has no {override.name}") from None
     return _hand_down_axes(config)
@@ -107,6 +108,18 @@ def outranked(bench: str, variant: str | None, whole: Node) -> Iterator[str]:
         yield f"argument {latest.word} does not apply to {whose}, because {winner.word} beats it in either order"
 
 
+def unreached(benchmark: Node, wholes: Iterable[Node]) -> Iterator[Origin]:
+    """The origin of each value that an argument wrote into a benchmark, and that none of these variants has."""
+    given = [leaf.origin for leaf in benchmark.leaves() if leaf.origin.argument and leaf.value is not None]
+    if not given:
+        return
+    origins = [origin for whole in wholes for leaf in whole.leaves() for origin in leaf.history]
+    arrived = {(origin.argument.position, origin.inner_key) for origin in origins if origin.argument}
+    for origin in given:
+        if origin.argument and (origin.argument.position, origin.inner_key) not in arrived:
+            yield origin
+
+
 def given_twice(varied: Node, axis_keys: AxisKeys) -> Iterator[str]:
     """The axes that stand both as a key and under `axes`, with no argument to say which is meant."""
     for name in axis_keys:
@@ -139,7 +152,7 @@ def _name_in(node: Node, name: str | int) -> str | int:
     """A part of a typed key, as the node knows it. In a list it is an index."""
     if not isinstance(node.value, list):
         return name
-    if not re.fullmatch(r"-?\d{1,9}", str(name), re.ASCII):
+    if not re.fullmatch(_INDEX, str(name)):
         raise LookupError(name)
     return range(len(node.value))[int(name)]
 
@@ -187,6 +200,11 @@ def _apply(config: Node, key: KeyPath, layer: Node) -> Node:
     config = _open_references(config, key, layer)
     if layer.origin.argument and layer.origin.argument.delete:
         return _delete_at(config, key, layer.origin)
+    for length, name in enumerate(key[1:], 1):
+        parent = _find(config, key[:length])
+        is_index = re.fullmatch(_INDEX, str(name)) and key[length - 1] not in _NAMED_FREELY
+        if is_index and not (parent and isinstance(parent.value, dict | list)):
+            raise LookupError(name)  # it would make a mapping where a list is meant
     return _merge_at(config, key, layer)
 
 
@@ -281,35 +299,68 @@ def _moved_into_variant(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _reach_variants(config: Node, layer: Node) -> Node:
-    """Apply an argument for a benchmark also to each variant whose own key would hide it."""
+def _apply_argument(config: Node, layer: Node) -> Node:
+    """Apply an argument at its key, and in each variant whose own key would hide it."""
+    reached = config
     for part in _split(layer, 3):
-        key = part.origin.key
-        if key[0] != "bench" or key[2] == "variants":
-            continue
-        variants = ("bench", str(key[1]), "variants")
-        config = _open_references(config, variants, Node({}))
-        for label, _ in config.items(*variants):
-            config = _open_references(config, (*variants, label, *key[2:]), part)
-            config = _reach_variant(config, (*variants, label), part)
+        reached = _reach_variants(reached, part)
+    try:
+        return _apply(reached, layer.origin.key, layer)
+    except LookupError:
+        if not _is_in_a_variant(config, layer.origin.key):
+            raise
+        return reached  # only variants have the key to delete, or the list to change
+
+
+def _is_in_a_variant(config: Node, key: KeyPath) -> bool:
+    """Whether a variant has a key of its benchmark as its own."""
+    if key[0] != "bench" or len(key) < 3:
+        return False
+    return any(_find(variant, key[2:]) for _, variant in config.items("bench", str(key[1]), "variants"))
+
+
+def _reach_variants(config: Node, layer: Node) -> Node:
+    """Apply one key of an argument for a benchmark to its variants."""
+    key = layer.origin.key
+    if key[0] != "bench" or key[2] == "variants":
+        return config
+    variants = ("bench", str(key[1]), "variants")
+    config = _open_references(config, variants, Node({}))
+    for label, _ in config.items(*variants):
+        config = _open_references(config, (*variants, label, *key[2:]), layer)
+    # A change to a tensor is not for a variant that does without that tensor. A tensor that is new to all is.
+    makes_parent = not _find(config, key[:-1]) and not _is_in_a_variant(config, key[:-1])
+    for label, _ in config.items(*variants):
+        config = _reach_variant(config, (*variants, label), layer, makes_parent)
     return config
 
 
-def _reach_variant(config: Node, place: KeyPath, layer: Node) -> Node:
-    """Replace what one variant has at an argument's key. A new key is added only in one of the benchmark's kind."""
+def _takes_new_keys(benchmark: Node, variant: Node, name: str | int) -> bool:
+    """Whether what is added to a benchmark's key is meant for a variant. Another kind's `kwargs` are another's."""
+    kind, own_kind = benchmark.value_at("kind"), variant.value_at("kind")
+    if own_kind in (None, kind) or name in keys_of(Benchmark):
+        return True
+    return kind is None and name in keys_of(spec_of(own_kind))  # as in a stored config
+
+
+def _reach_variant(config: Node, place: KeyPath, layer: Node, makes_parent: bool) -> Node:
+    """Replace what one variant has at an argument's key, or add the key to the variant's own mapping."""
     argument, inner = layer.origin.argument, layer.origin.key[2:]
     benchmark, variant = config.get(*place[:2]), config.get(*place)
     if not (argument and benchmark and variant and variant.is_mapping):
         return config
-    is_same_kind = variant.value_at("kind") in (None, benchmark.value_at("kind"))
+    takes_new_keys = _takes_new_keys(benchmark, variant, inner[0])
     own, parent = _find(variant, inner), _find(variant, inner[:-1])
     has_it = own is not None and (own.value is not None or own.origin.argument is not None)
-    has_room = inner[0] in variant and parent is not None and parent.value is not None
+    if parent is None:
+        has_room = makes_parent and variant.value_at(inner[0]) is not None
+    else:
+        has_room = inner[0] in variant and parent.value is not None
     displaced = []  # such as the variant's `setup`, where the argument gives `call`
-    if is_same_kind and layer.value is not None:
-        alternatives = {key: others for spec in specs_for(benchmark.value) for key, others in spec.alternatives.items()}
-        displaced = [other for other in alternatives.get(str(inner[0]), ()) if other in variant]
-    if not (has_it or displaced or (is_same_kind and has_room and not argument.delete)):
+    if takes_new_keys and layer.value is not None:
+        spec = spec_of(variant.value_at("kind") or benchmark.value_at("kind"))
+        displaced = [other for other in spec.alternatives.get(str(inner[0]), ()) if other in variant]
+    if not (has_it or displaced or (takes_new_keys and has_room and not argument.delete)):
         return config
     for other in displaced:
         config = _delete_at(config, (*place, other), layer.origin)

@@ -1,6 +1,6 @@
 """Config data that knows which file and line, or which argument, each of its values came from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,13 @@ class Node:
         """The names and parts of the mapping at a key. Data that is not yet validated may have none there."""
         node = self.get(*key)
         return [(name, node[name]) for name in node.value] if node and node.is_mapping else []
+
+    def leaves(self) -> Iterator["Node"]:
+        """Every value in it that is no mapping. A list is followed by those of its items that were set apart."""
+        if not self.is_mapping:
+            yield self
+        for name in self.value if self.is_mapping else self.parts:
+            yield from self[name].leaves()
 
     def origin_at(self, key: Sequence[str | int]) -> Origin:
         """The origin of the part at a key. A key that is not there has that of the nearest key above it."""

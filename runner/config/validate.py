@@ -86,10 +86,10 @@ def _no_mapping(value: object) -> str:
 
 
 def problems_in(model: type[BaseModel], error: ValidationError, is_whole: bool = True) -> Problems:
-    """pydantic's errors in the user's terms. Data that is not whole yet may lack a required key of its own."""
+    """pydantic's errors in the user's terms. Data that is not whole yet may lack required keys."""
     for item in error.errors():
         key = tuple(part for part in item["loc"] if part != "[key]")
-        if is_whole or item["type"] != "missing" or len(key) > 1:
+        if is_whole or item["type"] != "missing":
             yield key, _problem(model, item)
 
 
