@@ -15,8 +15,9 @@ from runner.config.conditions import metric_problems, needing_no_baseline, requi
 from runner.config.fields import as_list, word
 from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
 from runner.config.kinds import installed_kinds
-from runner.config.merge import given_twice, merge_variant, outranked, unreached, vary, without_nulls
+from runner.config.merge import cancelled_sweeps, given_twice, merge_variant, outranked, unreached, vary, without_nulls
 from runner.config.origins import Node, Origins
+from runner.config.overrides import Override
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
 from runner.config.points import with_rows
 from runner.config.scalars import KeyPath, like, plain
@@ -91,7 +92,10 @@ def resolve(origins: Origins) -> Resolved:
     runtime = Interpreter.model_validate(data.get("runtime") or {})
     config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
     notices = [*left_out, *resolver.losses, *resolver.unselected_rows(), *resolver.outranked_arguments(benches)]
-    notices += resolver.unreached_arguments()
+    refuse(cancelled_sweeps(resolver.origins.variants))
+    idle = resolver.unreached_arguments()
+    refuse(problem for argument, problem in idle if argument and argument.names_cases)
+    notices += [notice for _, notice in idle]
     return Resolved(config, resolver.origins, resolver.unused_axes(), notices)
 
 
@@ -343,16 +347,16 @@ class _Resolver:
                 notices += outranked(name, label, self._whole_variants[name, label])
         return list(dict.fromkeys(notices))
 
-    def unreached_arguments(self) -> list[str]:
-        """A notice for each argument under `bench` that no variant which runs has taken."""
-        notices: dict[tuple[str, KeyPath], str] = {}
+    def unreached_arguments(self) -> list[tuple[Override | None, str]]:
+        """Each argument under `bench` that no variant which runs has taken, with a message."""
+        notices: dict[tuple[str, KeyPath], tuple[Override | None, str]] = {}
         for name, written in self._config.items("bench"):
             if not written.items("variants"):
                 continue
             wholes = [whole for (bench, _), whole in self._whole_variants.items() if bench == name]
             for origin in unreached(written, wholes):
                 problem = f"it reaches none of the variants of {name} that run, so it has no effect"
-                notices.setdefault((origin.place, origin.inner_key), origin.explain(problem))
+                notices.setdefault((origin.place, origin.inner_key), (origin.argument, origin.explain(problem)))
         return list(notices.values())
 
     def unused_axes(self) -> dict[str, str]:

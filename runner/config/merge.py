@@ -20,7 +20,7 @@ Every value keeps its origin, and those of the values that it beat. Messages and
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -63,6 +63,7 @@ def merge_files(files: Sequence[tuple[KeyPath, Node]]) -> Node:
 def merge_arguments(files: Node, overrides: Sequence[Override]) -> Node:
     """Merge the arguments over the files, in the order in which they were typed."""
     config = files
+    swept: list[tuple[Override, KeyPath, Any]] = []  # each value that a sweep has set so far
     for override in sorted(overrides, key=lambda override: override.position):
         _refuse_unselected(config, override, overrides)
         layer = Node(override.value, Origin(override.key, argument=override))
@@ -71,6 +72,11 @@ def merge_arguments(files: Node, overrides: Sequence[Override]) -> Node:
             config = _apply_argument(config, layer)
         except LookupError:
             raise ConfigError(f"argument {override.word}: the config has no {override.name}") from None
+        for sweep, key, value in swept:
+            if not (node := config.get(*key)) or node.value != value:
+                raise ConfigError(_cancels(override, sweep))
+        if override.names_cases:
+            swept += [(override, key, leaf.value) for key, leaf in config.leaves() if leaf.origin.argument is override]
     return _hand_down_axes(config)
 
 
@@ -108,12 +114,50 @@ def outranked(bench: str, variant: str | None, whole: Node) -> Iterator[str]:
         yield f"argument {latest.word} does not apply to {whose}, because {winner.word} beats it in either order"
 
 
+def cancelled_sweeps(wholes: Mapping[tuple[str, str | None], Node]) -> Iterator[str]:
+    """A problem for each swept value that lost to another argument in a variant, whose cases would be named for it.
+
+    A case shows its own value of an axis, so some benchmarks may pin a swept axis as long as one does not.
+    """
+    kept: set[int] = set()
+    lost: list[tuple[Override, str]] = []
+    for (bench, variant), whole in wholes.items():
+        for _, leaf in whole.leaves():
+            for origin in leaf.history:
+                if not (sweep := origin.argument) or not sweep.names_cases:
+                    continue
+                if rival := _rival(leaf, origin):
+                    whose = f"the variant {variant} of {bench}" if rival.is_for_variant else bench
+                    lost.append((sweep, _cancels(rival, sweep, f" in {whose}")))
+                elif leaf.origin.argument is sweep and sweep.key[0] == "axes":
+                    kept.add(sweep.position)
+    return (problem for sweep, problem in lost if sweep.position not in kept)
+
+
+def _rival(leaf: Node, origin: Origin) -> Override | None:
+    """The argument that changed what another one wrote into a leaf, or into an item of it."""
+    arguments = [part.origin.argument for _, part in leaf.leaves()]
+    if leaf.origin.argument is origin.argument:
+        return next((argument for argument in arguments if argument and argument is not origin.argument), None)
+    if origin.argument in arguments or leaf.origin.written == origin.written:
+        return None
+    is_item = origin.key[-1] != leaf.origin.key[-1]
+    return next(filter(None, reversed(arguments) if is_item else arguments), None)
+
+
+def _cancels(rival: Override, sweep: Override, where: str = "") -> str:
+    return (
+        f"{rival.word} would cancel the sweep {sweep.word}{where}, so cases would be named for values that they "
+        "do not have. Give only one of the two, or use separate commands"
+    )
+
+
 def unreached(benchmark: Node, wholes: Iterable[Node]) -> Iterator[Origin]:
     """The origin of each value that an argument wrote into a benchmark, and that none of these variants has."""
-    given = [leaf.origin for leaf in benchmark.leaves() if leaf.origin.argument and leaf.value is not None]
+    given = [leaf.origin for _, leaf in benchmark.leaves() if leaf.origin.argument and leaf.value is not None]
     if not given:
         return
-    origins = [origin for whole in wholes for leaf in whole.leaves() for origin in leaf.history]
+    origins = [origin for whole in wholes for _, leaf in whole.leaves() for origin in leaf.history]
     arrived = {(origin.argument.position, origin.inner_key) for origin in origins if origin.argument}
     for origin in given:
         if origin.argument and (origin.argument.position, origin.inner_key) not in arrived:
@@ -343,6 +387,11 @@ def _takes_new_keys(benchmark: Node, variant: Node, name: str | int) -> bool:
     return kind is None and name in keys_of(spec_of(own_kind))  # as in a stored config
 
 
+def _is_wanted(own: Node | None) -> bool:
+    """Whether a variant has a key. A file's null says that it does without, and an argument's only empties it."""
+    return own is not None and (own.value is not None or own.origin.argument is not None)
+
+
 def _reach_variant(config: Node, place: KeyPath, layer: Node, makes_parent: bool) -> Node:
     """Replace what one variant has at an argument's key, or add the key to the variant's own mapping."""
     argument, inner = layer.origin.argument, layer.origin.key[2:]
@@ -351,11 +400,11 @@ def _reach_variant(config: Node, place: KeyPath, layer: Node, makes_parent: bool
         return config
     takes_new_keys = _takes_new_keys(benchmark, variant, inner[0])
     own, parent = _find(variant, inner), _find(variant, inner[:-1])
-    has_it = own is not None and (own.value is not None or own.origin.argument is not None)
+    has_it = _is_wanted(own)
     if parent is None:
-        has_room = makes_parent and variant.value_at(inner[0]) is not None
+        has_room = makes_parent and _is_wanted(variant.get(inner[0]))
     else:
-        has_room = inner[0] in variant and parent.value is not None
+        has_room = inner[0] in variant and _is_wanted(parent)
     displaced = []  # such as the variant's `setup`, where the argument gives `call`
     if takes_new_keys and layer.value is not None:
         spec = spec_of(variant.value_at("kind") or benchmark.value_at("kind"))

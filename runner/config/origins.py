@@ -116,12 +116,12 @@ class Node:
         node = self.get(*key)
         return [(name, node[name]) for name in node.value] if node and node.is_mapping else []
 
-    def leaves(self) -> Iterator["Node"]:
-        """Every value in it that is no mapping. A list is followed by those of its items that were set apart."""
+    def leaves(self, key: KeyPath = ()) -> Iterator[tuple[KeyPath, "Node"]]:
+        """Every value in it that is no mapping, with its key. A list is followed by its items that were set apart."""
         if not self.is_mapping:
-            yield self
+            yield key, self
         for name in self.value if self.is_mapping else self.parts:
-            yield from self[name].leaves()
+            yield from self[name].leaves((*key, name))
 
     def origin_at(self, key: Sequence[str | int]) -> Origin:
         """The origin of the part at a key. A key that is not there has that of the nearest key above it."""

@@ -41,6 +41,7 @@ class Override:
     path: tuple[str, ...] | None = None  # where it applies, if not at its name
     in_folder: bool = False  # it chooses a file from the config group of its name
     position: int = 0  # among the arguments. Those of a file's sweep are below 0
+    names_cases: bool = False  # it is one value of a sweep, which the names of the job's cases show
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -180,6 +181,12 @@ def _value(text: str, verbatim: bool = False) -> Any:
     return plain_scalar(stripped)
 
 
+def _typed_value(text: str) -> Any:
+    """Read one value, where `a,b` is the list [a, b]."""
+    items = _items(text)
+    return [_value(item) for item in items] if len(items) > 1 else _value(text)
+
+
 def _named(override: Override, error: Exception) -> ConfigError:
     """An error that names the argument."""
     word = override.word if len(override.word) < 300 else f"{override.word[:60]}..."
@@ -196,11 +203,20 @@ def read_value(override: Override) -> Override:
             return replace(override, value=_value(text, verbatim=True))
         if override.name in _ONE_TEXT:
             return replace(override, value=None if text == "null" else _unquoted(text) or text)
-        items = _items(text)
-        value = [_value(item) for item in items] if len(items) > 1 else _value(text)
-        return replace(override, value=mark_number_text(value, override.key))
+        return replace(override, value=mark_number_text(_typed_value(text), override.key))
     except BadValue as error:
         raise _named(override, error) from None
+
+
+def _as_text(choice: Any) -> str:
+    """A value that a sweep function gave, as it would be typed. Hydra has taken the quotes off "3.10"."""
+    from hydra.core.override_parser.types import Transformer
+
+    if isinstance(choice, bool):
+        return str(choice).lower()
+    if isinstance(choice, str) and re.fullmatch(r"[0-9]+(\.[0-9]+)?", choice):
+        return f"'{choice}'"
+    return Transformer.str(choice)
 
 
 def _function_choices(override: Override, group_options: Callable[[str], list[str]]) -> list[str]:
@@ -220,7 +236,7 @@ def _function_choices(override: Override, group_options: Callable[[str], list[st
         start, stop, step = range_of(parsed) if parsed.is_range_sweep() else (0, 0, 1)
         if abs(stop - start) > MAX_JOBS * abs(step):
             raise BadValue(f"a sweep can have at most {MAX_JOBS:,} jobs")
-        return [str(choice) for choice in itertools.islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)]
+        return [str(text) for text in itertools.islice(parsed.sweep_iterator(_as_text), MAX_JOBS + 1)]
     except (HydraException, ValueError) as error:
         lines = [
             line for line in str(error).splitlines() if not line.startswith(("Error parsing override", "See http"))
@@ -243,7 +259,19 @@ def read_choices(override: Override, group_options: Callable[[str], list[str]]) 
         raise _named(override, error) from None
     if not texts:
         raise ConfigError(f"argument {override.word}: the sweep is empty, so there would be no jobs")
-    return [read_value(replace(override, text=text)) for text in dict.fromkeys(texts)]
+    choices = [read_value(replace(override, text=text)) for text in dict.fromkeys(texts)]
+    return _as_one_axis(choices) if override.key[-2:-1] == ("axes",) and not override.is_verbatim else choices
+
+
+def _as_one_axis(choices: list[Override]) -> list[Override]:
+    """Read the swept values of an axis together, as without -m, since "3.9" is text only beside "3.10"."""
+    values = [_typed_value(choice.text) for choice in choices]
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    marked = iter(mark_number_text(list(itertools.chain(*lists)), choices[0].key))
+    return [
+        replace(choice, value=[next(marked) for _ in value] if isinstance(value, list) else next(marked))
+        for choice, value in zip(choices, values, strict=True)
+    ]
 
 
 def defines_benchmarks(overrides: Sequence[Override]) -> bool:

@@ -206,7 +206,8 @@ class Jobs:
                     yield chosen, [choice for choice, among in zip(chosen, choices, strict=True) if len(among) > 1]
 
     def _make(self, overrides: list[Override], swept: list[Override], number: int) -> _Made:
-        origins, idle = self.composer.job_config(overrides, number)
+        marked = [replace(override, names_cases=override in swept) for override in overrides]
+        origins, idle = self.composer.job_config(marked, number)
         hydras = {override.name: override.text for override in overrides if override.is_hydras}
         idle += unused_keys(origins, hydras, self.multirun)
         resolved = resolve(origins)
