@@ -17,6 +17,7 @@ from runner.config.schema import Mlflow
 from runner.results.folder import LATEST, Run, find_folder, open_runs
 from runner.runs.finished import Finished, Listener
 from runner.stats.verdict import DEFAULT_THRESHOLD
+from runner.textfiles import expand_home
 
 if TYPE_CHECKING:
     import pandas
@@ -216,7 +217,7 @@ def import_log(
     from runner.importers.files import read_files
     from runner.runs.run import store_imported
 
-    imported = read_files([Path(log).expanduser() for log in logs], op, world_size)
+    imported = read_files([expand_home(log) for log in logs], op, world_size)
     words = Request(command_line=command_line or ("import", *map(str, logs))).recorded()
     labels = {key: dict(given) for key, given in (("tags", tags), ("env", env)) if given}
     return store_imported(imported, labels, mlflow or Mlflow(), Path(output_dir), words, listener)
@@ -226,7 +227,7 @@ def import_trace(trace: Place, *, world_size: int | None = None) -> Replay:
     """The collectives in a trace of torch.profiler, and a config that measures them."""
     from runner.importers.torch_trace import read_trace
 
-    return read_trace(Path(trace).expanduser(), world_size)
+    return read_trace(expand_home(trace), world_size)
 
 
 def load(run: Place = LATEST, output_dir: Place = "outputs") -> pandas.DataFrame:

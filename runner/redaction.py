@@ -181,7 +181,8 @@ def redact_argument(argument: str) -> str:
         return match[1] + match[2] + REDACTED if is_secret_name(match[1]) else match[0]
 
     hidden = re.sub(rf"({_HOLDS_VARIABLES}\.[\w.-]+)(=)(?:(?!\s+[\w./]+=).)*", hide, argument)
-    if re.search(rf"\b{_HOLDS_VARIABLES}=\{{", argument):
+    if re.search(rf"\b{_HOLDS_VARIABLES}(?:=|:\s*)\{{", argument):
+        hidden = re.sub(r"([\w.-]+)(:\s*+)(?!\{)[^,}]+", hide, hidden)  # the keys of an inner mapping
         hidden = re.sub(r"([\w.-]+)(:\s*)[^,}]+", hide, hidden)
     if re.search(rf"\b{_HOLDS_VARIABLES}[.=]", argument):
         hidden, _ = _hide_named(hidden, _IN_VARIABLE)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from itertools import accumulate
@@ -23,6 +24,17 @@ _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _MAX_KEY_LENGTH = 1000  # above a list or an object: a streaming parser copies it for each value below
 _LONG_KEY = re.compile(rb'"(?=\s*+:\s*+[\[{])(?<=[^"]{%d}")' % _MAX_KEY_LENGTH)
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Expand the `~` or `~user` at the start of a path. A file that is really called so is left as it is."""
+    path = Path(path)
+    try:
+        return path.expanduser()
+    except (RuntimeError, ValueError):
+        if os.path.lexists(path.parts[0]):
+            return path
+        raise ConfigError(f"{shorten(str(path))}: there is no home folder {path.parts[0][:60]}") from None
 
 
 def read_pieces(path: Path, max_length: int, cure: str = "") -> Iterator[str]:

@@ -1,9 +1,9 @@
 """`kernrig ab`: measure two sides interleaved, and say whether B is slower."""
 
 import argparse
+import os
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli.args import Parser, add_config_flags, is_override, read_outputs, read_request, write_outputs
@@ -35,7 +35,7 @@ if one is undecided."""
 def _side(word: str) -> list[str]:
     """Split the shell word of a side into its file, overrides and revision."""
     try:
-        whole = " " not in word or (len(word) < 4000 and Path(word).expanduser().is_file())
+        whole = " " not in word or (len(word) < 4000 and os.path.isfile(os.path.expanduser(word)))
         words = [word] if whole else shlex.split(word)
     except (ValueError, OSError) as error:
         raise ConfigError(f"cannot read the side {word!r}: {error}") from None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from runner.config.request import Request
 from runner.errors import ConfigError, did_you_mean, likely, suggest
+from runner.textfiles import expand_home
 
 if TYPE_CHECKING:
     from runner.config.schema import Mlflow
@@ -71,7 +72,7 @@ class Parser(argparse.ArgumentParser):
 
 def is_override(word: str) -> bool:
     """Whether a word is NAME=VALUE or ~NAME, and no file has that name."""
-    return bool(re.match(r"[+~]*[\w./@-]+=|~[\w.]+$", word)) and not _exists(word)
+    return bool(re.match(r"[+~]*[\w./@-]+=|~[\w.-]+$", word)) and not _exists(word)
 
 
 def _exists(word: str) -> bool:
@@ -102,7 +103,7 @@ def store_arguments(words: list[str]) -> StoreArguments:
             raise ConfigError(f"this command takes no override '{key}'. {suggest(key, keys)}")
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         given[key] = value[1:-1] if quoted else value
-    output_dir = Path(given.pop("output_dir", "outputs")).expanduser()
+    output_dir = expand_home(given.pop("output_dir", "outputs"))
     mlflow: dict[str, object] = {}
     for key, value in given.items():
         if key == "mlflow.enabled":
@@ -130,7 +131,7 @@ def add_config_flags(parser: Parser, sweeps: bool = True) -> None:
 
 def _find_file(word: str) -> Path:
     """Resolve the config file that a word names, or say what may have been meant."""
-    path = Path(word).expanduser()
+    path = expand_home(word)
     try:
         if path.is_file():
             return path.resolve()
@@ -161,7 +162,7 @@ def _find_named_config(name: str, folders: Sequence[Path]) -> Path:
 def read_request(words: list[str], options: argparse.Namespace, command_line: Sequence[str] = ()) -> Request:
     """Make the request that a file, overrides and the flags of `add_config_flags` describe."""
     files = [_find_file(word) for word in words if not is_override(word)]
-    folders = tuple(Path(folder).expanduser().resolve() for folder in options.config_dir)
+    folders = tuple(expand_home(folder).resolve() for folder in options.config_dir)
     if name := options.config_name:
         files.append(_find_named_config(name, folders))
     if len(files) > 1:
@@ -187,7 +188,7 @@ def read_outputs(names: list[str], json_is: str, given_format: str | None = None
         raise ConfigError(f"'{given_format}' is not a format. {suggest(given_format, FORMATS)}")
     outputs: Outputs = []
     for name in names:
-        path = None if name == "-" else Path(name).expanduser()
+        path = None if name == "-" else expand_home(name)
         if path and path.is_dir():
             raise ConfigError(f"cannot write {path}: it is a folder")
         outputs.append((path, given_format or (format_of(path, json_is) if path else "table")))

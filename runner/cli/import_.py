@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from runner.cli.args import Parser, store_arguments
+from runner.textfiles import expand_home
 
 _USAGE = "LOG... [--op OP] [--world-size N] [KEY=VALUE...]\n       kernrig import TRACE [-o FILE] [--world-size N]"
 _DESCRIPTION = """\
@@ -59,7 +60,7 @@ def main(arguments: list[str]) -> int:
     from runner.cli.terminal import Terminal
     from runner.importers.torch_trace import is_trace
 
-    if is_trace(Path(store.words[0]).expanduser()):
+    if is_trace(expand_home(store.words[0])):
         if len(options.words) > 1 or options.op:
             parser.error("a trace is imported alone, and takes only -o and --world-size")
         if options.target and options.target.suffix not in (".yaml", ".yml"):

@@ -1,10 +1,10 @@
 """`kernrig list`: show the benchmarks, suites and other config groups."""
 
-from pathlib import Path
 from typing import Any
 
 from runner.cli.args import Parser, store_arguments
 from runner.errors import ConfigError
+from runner.textfiles import expand_home
 
 
 def _first_benchmark(data: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     from runner.config.folders import BUILT_IN, Folders
     from runner.textfiles import printable
 
-    source = Folders([*(Path(folder).expanduser() for folder in reversed(options.config_dir)), BUILT_IN], None)
+    source = Folders([*(expand_home(folder) for folder in reversed(options.config_dir)), BUILT_IN], None)
     for group in ("bench", "suite"):
         for name in source.list(group, None):
             document = source.document(f"{group}/{name}")

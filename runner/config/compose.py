@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -19,14 +19,17 @@ from runner.config.hydra_internals import Loader, resolving
 from runner.config.interpolation import interpolate
 from runner.config.loader import Document
 from runner.config.merge import merge, merge_arguments, merge_files
-from runner.config.origins import Node, Origin, Origins
-from runner.config.overrides import GROUPS, ROOT_KEYS, Override, defines_benchmarks, read_choices
+from runner.config.origins import Node, Origin, Origins, dotted
+from runner.config.overrides import GROUPS, ROOT_KEYS, Override, defines_benchmarks, entries_of, read_choices
 from runner.config.scalars import KeyPath
 from runner.errors import ConfigError, suggest
+from runner.redaction import redact_argument
 
 _DEFAULT_SUITE = "smoke"
 # Hydra's mappings that take any key, for which its own grammar wants `++`.
 _OPEN_MAPPINGS = ("hydra.sweeper.params.", "hydra.launcher.additional_parameters.", "hydra.job.env_set.")
+# A reference, also as the argument of a resolver such as oc.select: its dots, its key, and a `$` if that goes on.
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?!env)[\w.]+:[\s'\"\\]*)?(\.*)([\w-][\w.\[\]-]*)(?=(\$?))")
 _PLUGIN_EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna"}
 
 
@@ -134,24 +137,20 @@ class Composer:
         config = merge_arguments(config, values)
 
         helpers |= {key for key in config.value if key.startswith("x-")}
-        idle = helpers - set(re.findall(r"\$\{[\s.]*([\w-]+)", repr(config.value)))
-        notices = [
-            f"argument {override.word} has no effect, since no ${{{override.key[0]}}} refers to it. "
-            "Anchors are copied earlier"
-            for override in values
-            if override.key[0] in idle
-        ]
+        references = _references(config)
+        notices = [*_hidden_files(composition, helpers, references), *_idle_arguments(values, helpers, references)]
         with resolving(hydra_compat.for_job(composition.hydra, number)):
             return Origins(composition.files, interpolate(config, helpers, self._resolver_cache)), notices
 
     def _hydra_words(self, overrides: list[Override]) -> list[str]:
         """The overrides of Hydra's own keys and of the group `profile`, in Hydra's grammar."""
-        words = []
+        words: list[str] = []
         for override in overrides:
             if instead := hydra_compat.INSTEAD.get(override.name):
                 raise ConfigError(f"{override.name} is not used here. Name the folder with {instead}")
             if override.is_hydras:
-                words.append(_in_hydras_grammar(override))
+                is_open = f"{override.name}." in _OPEN_MAPPINGS
+                words += map(_in_hydras_grammar, entries_of(override) if is_open else [override])
             elif override.is_group and override.name == "profile":
                 mode = "none" if override.value is None else profile_mode(override.value)
                 self.source.require("profile", mode, f"argument {override.word}")
@@ -168,7 +167,7 @@ class Composer:
             for option in options:
                 self.source.require(group, option, f"argument {override.word}")
             if not options:
-                words.append(f"~{group}")
+                words.append(f"~{group}={override.text}" if override.delete and override.text else f"~{group}")
                 continue
             word = f"{group}={json.dumps(options if len(options) > 1 else options[0])}"
             try:
@@ -187,7 +186,7 @@ class Composer:
             except RecursionError:
                 raise ConfigError("the `defaults` lists include each other without end") from None
             except (HydraException, ValueError) as error:
-                raise self._explain(error) from None
+                raise self._explain(error, words) from None
             config = merge_files(self._layers).without("hydra")
             files = tuple((package, layer.origin.file) for package, layer in self._layers if layer.origin.file)
             self._compositions[key] = Composition(hydra, config, files, list(defaults), words)
@@ -202,9 +201,11 @@ class Composer:
         elif name != PRIMARY and key[:1] != ("hydra",):  # from a plugin's search path or Hydra's ConfigStore
             self._layers.append(((), Node(OmegaConf.to_container(loaded))))
 
-    def _explain(self, error: Exception) -> ConfigError:
+    def _explain(self, error: Exception, words: list[str]) -> ConfigError:
         cause = str(error) or str(error.__cause__)
         cause = cause.partition("Config search path:")[0].strip().replace(FILE, str(self.file))
+        for word in words:  # Hydra quotes them, with or without their signs
+            cause = cause.replace(word.lstrip("+~"), redact_argument(word).lstrip("+~"))
         if "No match in the defaults list" in cause:  # Hydra has no class for it
             return _NotInDefaults(cause)
         for marker, extra in _PLUGIN_EXTRAS.items():
@@ -237,8 +238,68 @@ def _helper_keys(config: Node, composition: Composition) -> set[str]:
 def _placed(override: Override, helpers: set[str]) -> Override:
     """Point an override at the helper key that it names. Any other name that is no root key is an axis."""
     parts = tuple(override.name.split("."))
-    is_helper = parts[0].startswith("x-") or (parts[0] in helpers and len(parts) > 1)
+    sets_a_part = len(parts) > 1 or override.text.startswith("{")
+    is_helper = parts[0].startswith("x-") or (parts[0] in helpers and sets_a_part)
     return replace(override, path=parts) if is_helper else override
+
+
+class _Reference(NamedTuple):
+    """The key that a `${...}` names, as far as it is written out."""
+
+    key: tuple[str, ...]
+    is_relative: bool
+
+    def may_read(self, key: KeyPath) -> bool:
+        """Whether it may name this key, a mapping round it, or a part of it."""
+        starts = range(len(key)) if self.is_relative else [0]
+        return any(all(own == str(name) for own, name in zip(self.key, key[start:], strict=False)) for start in starts)
+
+
+def _references(config: Node) -> list[_Reference]:
+    references = []
+    for dots, path, goes_on in _REFERENCE.findall(repr(config.value)):
+        names = re.findall(r"[\w-]+", path)
+        if goes_on and not path.endswith((".", "[")):  # as in ${card.peak_${dtype}}
+            names.pop()
+        references.append(_Reference(tuple(names), bool(dots)))
+    return references
+
+
+def _idle_arguments(overrides: list[Override], helpers: set[str], references: list[_Reference]) -> Iterator[str]:
+    """A notice for each argument that sets a helper key which no `${...}` reads."""
+    for override in overrides:
+        if override.key[0] not in helpers:
+            continue
+        keys = [key for key, _ in Node(override.value).leaves(override.key)]
+        idle = [key for key in keys if not any(reference.may_read(key) for reference in references)]
+        if idle:
+            effect = "has no effect" if idle == keys else "has no effect in part"
+            anchors = ". Anchors are copied earlier" if override.key[0].startswith("x-") else ""
+            yield f"argument {override.word} {effect}, since no ${{{dotted(idle[0])}}} refers to it{anchors}"
+
+
+def _hidden_files(composition: Composition, helpers: set[str], references: list[_Reference]) -> Iterator[str]:
+    """A notice for each file whose root keys went under a group's name, where nothing reads them.
+
+    One that holds benchmarks is refused, since others would be measured in their place.
+    """
+    for package, document in composition.files:
+        if not package or package[0] not in helpers:
+            continue
+        keys = [(*package, name) for name in document.data if name in ROOT_KEYS]
+        hidden = [key[-1] for key in keys if not any(reference.may_read(key) for reference in references)]
+        if not hidden:
+            continue
+        name = "bench" if "bench" in hidden else hidden[0]
+        entry = "/".join([*map(str, package), document.path.stem])
+        problem = (
+            f"{Origin(file=document).at(name).place}: `{name}` has no effect, since the keys of a file in a subfolder "
+            f"go under `{dotted(package)}`. Write {entry}@_global_ in `defaults`, or start the file with "
+            "`# @package _global_`"
+        )
+        if name == "bench":
+            raise ConfigError(problem)
+        yield problem
 
 
 def _has_axis(data: Any, name: str) -> bool:
@@ -254,8 +315,9 @@ def _has_axis(data: Any, name: str) -> bool:
 def _in_hydras_grammar(override: Override) -> str:
     name, text = override.name, override.text
     if override.delete:
-        return f"~{name}"
+        return f"~{name}={text}" if text else f"~{name}"
     if name.startswith("hydra.job.env_set.") and re.fullmatch(r"[^'\"\\]*", text):
         text = f"'{text}'"  # a variable's value is text, where Hydra would read 1.10 as a number
-    prefix = "++" if "/" not in name and name.startswith(_OPEN_MAPPINGS) else ""
+    may_be_new = name.startswith(_OPEN_MAPPINGS) or override.word.startswith("+")
+    prefix = "++" if may_be_new and "/" not in name else ""
     return f"{prefix}{name}={text}"

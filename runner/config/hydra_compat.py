@@ -15,6 +15,7 @@ from runner.config.hydra_internals import Callbacks, resolving
 from runner.config.loader import Document
 from runner.config.origins import Origin, Origins
 from runner.errors import ConfigError
+from runner.redaction import redact_argument
 
 # What to use in place of the keys with which Hydra names folders.
 INSTEAD = {
@@ -73,7 +74,9 @@ def unused_keys(origins: Origins, arguments: Mapping[str, str], multirun: bool) 
 
     `arguments` has the name and the text of each of Hydra's overrides.
     """
-    given = {name.replace("/", "."): (f"argument {name}={text}", text) for name, text in arguments.items()}
+    given = {
+        name.replace("/", "."): (redact_argument(f"argument {name}={text}"), text) for name, text in arguments.items()
+    }
     for package, document in origins.files:
         for name, value in _leaves(document.data.get("hydra", {}) if not package else {}, "hydra"):
             origin = Origin(file=document).at(*name.split("."))

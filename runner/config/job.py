@@ -38,6 +38,7 @@ from runner.config.validate import (
 from runner.errors import BadValue, ConfigError, suggest
 from runner.metrics import METRICS, is_metric
 from runner.redaction import remember
+from runner.textfiles import expand_home
 from runner.trees import Tree
 from runner.units import AxisValue, Scalar, Value, abridged, is_range
 
@@ -88,7 +89,7 @@ def resolve(origins: Origins) -> Resolved:
 
     # From a file, a relative output_dir is relative to that file, like every path in it.
     folder = origins.folder(("output_dir",)) if origins.is_set(("output_dir",)) else Path.cwd()
-    output_dir = os.path.normpath(folder / os.path.expanduser(root.output_dir))
+    output_dir = os.path.normpath(folder / expand_home(root.output_dir))
     runtime = Interpreter.model_validate(data.get("runtime") or {})
     config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
     notices = [*left_out, *resolver.losses, *resolver.unselected_rows(), *resolver.outranked_arguments(benches)]

@@ -29,8 +29,8 @@ from runner.config.axes import AxisKeys
 from runner.config.benchmark import Benchmark, spec_of, specs_for
 from runner.config.fields import as_list, word
 from runner.config.hints import keys_of
-from runner.config.origins import Node, Origin
-from runner.config.overrides import Override, defines_benchmarks
+from runner.config.origins import Node, Origin, dotted
+from runner.config.overrides import Override, defines_benchmarks, read_value
 from runner.config.scalars import KeyPath, Verbatim, like
 from runner.config.settings import Settings
 from runner.errors import ConfigError, suggest
@@ -243,6 +243,7 @@ def _apply(config: Node, key: KeyPath, layer: Node) -> Node:
     """Do at a key what the argument of `layer` says: set, merge or delete."""
     config = _open_references(config, key, layer)
     if layer.origin.argument and layer.origin.argument.delete:
+        _refuse_other_value(layer.origin.argument, _find(config, key), key)
         return _delete_at(config, key, layer.origin)
     for length, name in enumerate(key[1:], 1):
         parent = _find(config, key[:length])
@@ -250,6 +251,25 @@ def _apply(config: Node, key: KeyPath, layer: Node) -> Node:
         if is_index and not (parent and isinstance(parent.value, dict | list)):
             raise LookupError(name)  # it would make a mapping where a list is meant
     return _merge_at(config, key, layer)
+
+
+def _refuse_other_value(deletion: Override, present: Node | None, key: KeyPath) -> None:
+    """Hold `~KEY=VALUE` to its value, as Hydra does."""
+    if present is None or not deletion.text:
+        return
+    named = read_value(replace(deletion, delete=False)).value
+    if _spelt(named) != _spelt(present.value):
+        problem = f"{dotted(key)} has another value. To delete it whatever it holds, write ~{deletion.name}"
+        raise ConfigError(f"argument {deletion.word}: {problem}")
+
+
+def _spelt(value: Any) -> Any:
+    """A value with each scalar as it is typed, since a variable's 1 is a number in a file and text in an argument."""
+    if isinstance(value, dict):
+        return {name: _spelt(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_spelt(item) for item in value]
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _open_references(config: Node, key: KeyPath, layer: Node) -> Node:

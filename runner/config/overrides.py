@@ -116,6 +116,8 @@ def split_word(word: str) -> Override:
     override = Override(redact_argument(word), name.lstrip("+~"), text, delete=name.startswith("~"))
     if not all(override.name.split(".")):
         raise ConfigError(f"the override {override.word} has an empty name. Write NAME=VALUE")
+    if override.delete and text and override.name in ("bench", "suite"):
+        raise ConfigError(f"argument {override.word}: to leave a benchmark out, write ~bench.NAME")
     if override.is_verbatim:
         remember({override.key[-1]: text})
     elif override.is_hydras or override.is_function:
@@ -185,6 +187,18 @@ def _typed_value(text: str) -> Any:
     """Read one value, where `a,b` is the list [a, b]."""
     items = _items(text)
     return [_value(item) for item in items] if len(items) > 1 else _value(text)
+
+
+def entries_of(override: Override) -> list[Override]:
+    """An override whose text is a mapping as one override for each of its keys, with the values still unread."""
+    text = override.text.strip()
+    if override.delete or not (text.startswith("{") and text.endswith("}")):
+        return [override]
+    pairs = [item.partition(":") for item in _split(text[1:-1]) if item.strip()]
+    if not all(colon for _, colon, _ in pairs):
+        raise ConfigError(f"argument {override.name}: its value is not a mapping such as {{A: 1, B: 2}}")
+    entries = [(key.strip(" '\""), value.strip()) for key, _, value in pairs]
+    return [replace(override, name=f"{override.name}.{key}", text=value) for key, value in entries]
 
 
 def _named(override: Override, error: Exception) -> ConfigError:

@@ -21,6 +21,7 @@ from runner.config.request import Request
 from runner.config.validate import refuse
 from runner.errors import ConfigError
 from runner.redaction import redact, redact_argument, redact_variables
+from runner.textfiles import expand_home
 from runner.units import Scalar, parse_value
 
 
@@ -41,8 +42,8 @@ class Jobs:
     """The jobs of one command. Files are read once, so a sweep runs from what they held at its start."""
 
     def __init__(self, request: Request) -> None:
-        file = Path(request.file).expanduser().resolve() if request.file else None
-        folders = tuple(Path(folder).expanduser().resolve() for folder in request.config_dirs)
+        file = expand_home(request.file).resolve() if request.file else None
+        folders = tuple(expand_home(folder).resolve() for folder in request.config_dirs)
         if request.data is not None:
             if file:
                 raise ConfigError("a request has a file or data, not both")

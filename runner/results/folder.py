@@ -16,6 +16,7 @@ from runner.errors import ConfigError, suggest
 from runner.redaction import redact_text
 from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo, first_problem
 from runner.results.verdicts import StoredVerdicts, Verdict, place_of
+from runner.textfiles import expand_home
 
 RUN_FILE = "run.json"
 SWEEP_FILE = "sweep.json"
@@ -256,7 +257,7 @@ def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None
     """
     if str(reference).startswith(_TAG_PREFIX):
         return _latest_tagged(str(reference).removeprefix(_TAG_PREFIX), output_dir, other_than)
-    for candidate in (Path(reference).expanduser(), output_dir / reference):
+    for candidate in (expand_home(reference), output_dir / reference):
         if _holds_run(candidate):
             return _resolve_latest(candidate)
     folders = list_folders(output_dir)

@@ -24,6 +24,7 @@ from runner.pickling import pack
 from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
 from runner.results.writer import writing
 from runner.runs.finished import is_over
+from runner.textfiles import expand_home
 
 FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
 _ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
@@ -134,7 +135,7 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
 
 
 def output_dir_in(keys: Mapping[str, Any]) -> Path:
-    return Path(keys.get("output_dir", Config().output_dir)).expanduser().absolute()
+    return expand_home(keys.get("output_dir", Config().output_dir)).absolute()
 
 
 def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Request:
