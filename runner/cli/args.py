@@ -55,7 +55,8 @@ class Parser(argparse.ArgumentParser):
         return super().add_argument(*flags, **settings)
 
     def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+        sentence = message if message.endswith((".", "?")) else f"{message}."
+        raise ConfigError(f"{sentence} See `{self.prog} --help`.")
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
         options, words = self.parse_known_args(arguments)
@@ -66,7 +67,7 @@ class Parser(argparse.ArgumentParser):
                 hint = suggest(flag, self._flags)
                 if "=" in word and not likely(flag, self._flags):
                     hint = f"An override has no dashes: {word.lstrip('-')}"
-                self.error(f"unknown flag {flag}. {hint}".removesuffix("."))
+                self.error(f"unknown flag {flag}. {hint}".rstrip())
         return options
 
 
