@@ -6,7 +6,6 @@ and is safe to repeat.
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import select
@@ -188,22 +187,6 @@ def _describe(error: BaseException) -> str:
     return " ".join(words) or type(error).__name__
 
 
-def _import_as_skinny() -> None:
-    """Import MLflow as if only mlflow-skinny were installed, which has all that logging needs.
-
-    MLflow loads pandas and NumPy if it can, for its datasets and models. With them the store takes longer to open than
-    the workers take to load torch, and the first case would have to wait.
-    """
-    hidden = [name for name in ("numpy", "pandas") if name not in sys.modules]
-    for name in hidden:
-        sys.modules[name] = None  # type: ignore[assignment]  # Python then raises ModuleNotFoundError
-    try:
-        importlib.import_module("mlflow")
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-
-
 def _report_long_calls(spec: StoreSpec, progress: Callable[[], None]) -> None:
     """Call `progress` during the single calls that may be long: an upload, and creating a database server's tables."""
 
@@ -244,8 +227,6 @@ def main() -> None:
 
     try:
         gc.disable()  # collections take a good part of the import's time, and find next to nothing
-        if spec["uri"] is None:  # any other store may need a plugin of MLflow's, and that may need anything
-            _import_as_skinny()
         _report_long_calls(spec, progress)
         store = Store(spec, progress)
         gc.freeze()

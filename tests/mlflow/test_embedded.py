@@ -37,12 +37,6 @@ def test_a_series_is_one_run_whose_steps_are_its_sizes(outputs):
         publisher.wait()
         publisher.copy(run, gather_series([odd, *reversed(results)]))
         publisher.complete(run)
-        loaded = [
-            library.path
-            for child in set(psutil.Process().children()) - set(children)
-            for library in child.memory_maps()
-        ]
-        assert loaded and not any("/pandas/" in path for path in loaded)
         assert "kernrig ui output_dir=" in publisher.finish([run])
         assert (publisher.problem, publisher.copied) == (None, 2)
         assert psutil.Process().children() == children

@@ -216,7 +216,7 @@ def test_datasets_models_and_child_runs_follow_the_series(make_world, kernrig):
     client.log_outputs(old, [LoggedModelOutput(model, 0)])
     child = client.create_run(experiment, tags={"mlflow.parentRunId": old}).info.run_id
     world.measure(2)
-    kernrig("sync", f"mlflow.experiment={world.settings['experiment']}")  # whose client is imported without pandas
+    kernrig("sync", f"mlflow.experiment={world.settings['experiment']}")
     new = client.get_run(client.get_run(child).data.tags["mlflow.parentRunId"])
     assert world.runs().keys() == {new.info.run_id, child} and new.info.run_id != old
     assert [one.dataset.name for one in new.inputs.dataset_inputs] == ["shapes"]
