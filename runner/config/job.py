@@ -12,10 +12,11 @@ from pydantic import ValidationError
 from runner.config.axes import AxisKeys, axis_values, read_value
 from runner.config.benchmark import Benchmark, Problems, TensorBenchmark, spec_of, specs_for
 from runner.config.conditions import metric_problems, needing_no_baseline, requirement_problems
+from runner.config.conflicts import cancelled_sweeps, outranked, unreached
 from runner.config.fields import as_list, word
 from runner.config.hints import EVERY_METRIC, axis_hint, keys_of
 from runner.config.kinds import installed_kinds
-from runner.config.merge import cancelled_sweeps, given_twice, merge_variant, outranked, unreached, vary, without_nulls
+from runner.config.merge import given_twice, merge_variant, vary, without_nulls
 from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
