@@ -4,7 +4,7 @@ from typing import Any
 
 from runner.cli.args import Parser, store_arguments
 from runner.errors import ConfigError
-from runner.textfiles import expand_home
+from runner.textfiles import expand_home, printable
 
 
 def _first_benchmark(data: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +24,6 @@ def main(arguments: list[str]) -> int:
     from hydra.core.object_type import ObjectType
 
     from runner.config.folders import BUILT_IN, Folders
-    from runner.textfiles import printable
 
     source = Folders([*(expand_home(folder) for folder in reversed(options.config_dir)), BUILT_IN], None)
     for group in ("bench", "suite"):

@@ -9,17 +9,21 @@ from tests.support.repositories import git
 WORK = "import time\n\ndef work():\n    time.sleep({})\n"
 
 
+def commit_fast_then_slow_down(root, name):
+    (root / name).write_text(WORK.format(0.0001))
+    git(root, "init")
+    git(root, "add", "--all")
+    git(root, "commit", "--message=Fast")
+    (root / name).write_text(WORK.format(0.01))
+
+
 @pytest.mark.parametrize(
     ("place", "package"), [("ml-packages/project", "lib"), ("project", "my-packages"), ("site-packages/project", "lib")]
 )
 def test_a_slowdown_is_found_under_a_folder_that_is_named_like_pythons(measure, kernrig, monkeypatch, place, package):
     root = kernrig.write(f"{place}/b.yaml", f"{{kind: python, call: '{package}/f.py:work'}}").parent
     kernrig.write(f"{place}/{package}/f.py", "from helper import work")
-    kernrig.write(f"{place}/helper.py", WORK.format(0.0001))
-    git(root, "init")
-    git(root, "add", "--all")
-    git(root, "commit", "--message=Fast")
-    kernrig.write(f"{place}/helper.py", WORK.format(0.01))
+    commit_fast_then_slow_down(root, "helper.py")
     monkeypatch.chdir(root)
 
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
@@ -31,11 +35,7 @@ def slow_down(kernrig, monkeypatch, folder):
     root = kernrig.write("project/b.yaml", "{kind: python, call: 'b.py:work'}").parent
     kernrig.write("project/b.py", "from subject.core import work")
     kernrig.write(f"project/{folder}/subject/__init__.py", "")
-    kernrig.write(f"project/{folder}/subject/core.py", WORK.format(0.0001))
-    git(root, "init")
-    git(root, "add", "--all")
-    git(root, "commit", "--message=Fast")
-    kernrig.write(f"project/{folder}/subject/core.py", WORK.format(0.01))
+    commit_fast_then_slow_down(root, f"{folder}/subject/core.py")
     monkeypatch.chdir(root)
     return root
 
