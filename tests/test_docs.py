@@ -12,7 +12,7 @@ import runner
 from runner import api
 from runner.cli.args import Parser
 from runner.cli.main import find_command
-from runner.results.warnings import WARNINGS
+from runner.warning_codes import WARNINGS
 from tests.conftest import QUICK
 from tests.folders import all_reduce, make_run
 from tests.planning import machine, plan

@@ -47,6 +47,8 @@ _SETTINGS = ("measure", "timeout", "threads", "counters", "trace", "env")
 # These change only with other fields. Leaving them out keeps the digests of stored results that lack them.
 _ADDED_LATER: dict[str, Any] = {
     "warning_codes": True,
+    "accepted": True,
+    "checks": True,
     "baseline_case": True,
     "error_type": True,
     "groups": True,

@@ -16,9 +16,9 @@ from runner.report.tables import Column
 from runner.results.folder import Run, Winners
 from runner.results.records import Result
 from runner.results.suspects import has_enough_samples
-from runner.results.warnings import base_code
 from runner.textfiles import printable
 from runner.units import counted, format_time
+from runner.warning_codes import base_code
 
 _MIN_NOISE = 0.005  # of a time, each way
 _NAMED = 3

@@ -167,7 +167,7 @@ class Result(Record):
 
     identifiers = frozenset(
         {"case", "bench", "kind", "host", "device", "status", "x", "baseline", "baseline_case", "samples_file", "files"}
-        | {"trace", "warning_codes"}
+        | {"trace", "warning_codes", "accepted"}
     )
 
     case: str
@@ -183,8 +183,10 @@ class Result(Record):
     error_type: str | None = None  # the class of the exception, if one made it an `error`
     culprits: list[int] = []
     checked: bool = False
+    checks: dict[str, str] = {}  # each probe of the check: `passed`, `failed` or `skipped: why`
     warnings: list[str] = []  # each says what was seen, then what to do
     warning_codes: list[str] = []  # one for each warning; none in results from before there were codes
+    accepted: list[str] = []  # those of the codes that the benchmark's `accept` names, which have no consequence
     metrics: Metrics = {}
     method: Annotated[Method, *AS_WRITTEN] = {}
     trace: Trace | None = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from runner.results.records import Result
 from runner.results.verdicts import FAILING, Verdict, VerdictName
-from runner.results.warnings import base_code
+from runner.warning_codes import base_code
 
 FALSE_ALARM_BUDGET = 0.01
 DEFAULT_THRESHOLD = 0.03

@@ -9,8 +9,9 @@ from functools import partial
 from statistics import median
 
 from runner.results.records import Method
-from runner.results.warnings import STAY_ON_STREAM, CaseWarning, warning
+from runner.results.warnings import CaseWarning, warning
 from runner.units import format_time
+from runner.warning_codes import STAY_ON_STREAM
 from runner.worker.device import Timed
 from runner.worker.timing.gpu import (
     GATE_TIMEOUT_S,
