@@ -18,7 +18,7 @@ class Consequence(enum.Enum):
 STAY_ON_STREAM = "Launch on torch's or CuPy's current stream, or set measure.timer=cupti or host"
 
 _NO_TIME = {
-    "remembers": "not checked: a call takes {new} on new values and {same} on those of the call before, "
+    "remembers": "a call takes {new} on new values and {same} on those of the call before, "
     "so the code seems to remember its answer, and the time is not that of the work. Turn its cache off",
     "returns_work": "the call returns {what}, which is not run, so the time may be of none of the work. "
     "If that is what should be timed, use `setup` in place of `call`, or run it in the call",
@@ -98,7 +98,7 @@ _CAVEAT = {
     "them. Unless they wait for the GPU, measure.timer=graph leaves the host out",
     "ran_eagerly": "the code ran eagerly, or part of it, since {why}. "
     "Find out why with env.TORCH_LOGS=graph_breaks,recompiles",
-    "baseline_caveat": "the speed-up is over a time that warns of {codes}. See the warnings of the first variant",
+    "doubtful_baseline": "the speed-up is over a time that warns of {codes}. See the warnings of the first variant",
 }
 
 _REMARK = {

@@ -12,7 +12,7 @@ import runner
 from runner import api
 from runner.cli.args import Parser
 from runner.cli.main import find_command
-from runner.warning_codes import WARNINGS
+from runner.warning_codes import WARNINGS, Consequence, consequence_of
 from tests.conftest import QUICK
 from tests.folders import all_reduce, make_run
 from tests.planning import machine, plan
@@ -115,9 +115,13 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-def test_the_manual_lists_every_warning():
-    page = (ROOT / "docs/measuring.md").read_text()
-    assert [code for code in WARNINGS if f"`{code}`" not in page] == []
+def test_the_manual_lists_every_warning_under_its_consequence():
+    parts = (ROOT / "docs/measuring.md").read_text().partition("\n## Warnings\n")[2].split("\n### ")[1:]
+    listed = {}
+    for consequence, part in zip(Consequence, parts, strict=True):
+        for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE):
+            listed |= dict.fromkeys(re.findall(r"`(\w+)`", cell), consequence)
+    assert listed == {code: consequence_of(code) for code in WARNINGS}
 
 
 def test_the_python_examples_run(measure, capsys, monkeypatch):

@@ -6,21 +6,13 @@ from typing import Any
 
 from runner.ab.matching import match
 from runner.errors import ConfigError, suggest
+from runner.results.credit import why_clocks_differ
 from runner.results.definitions import changed_code, changed_definitions
 from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, gather_points
 from runner.results.verdicts import Verdict
-from runner.stats.verdict import (
-    CODE_WARNINGS,
-    FALSE_ALARM_BUDGET,
-    allow_for_the_machine,
-    allow_for_ticks,
-    caveats,
-    fails,
-    verdict_of,
-    with_remarks,
-)
+from runner.stats.verdict import FALSE_ALARM_BUDGET, allow_for_ticks, allow_for_warnings, fails, verdict_of
 from runner.stats.welch import unpaired_estimate
 
 _METHOD_KEYS = ("timer", "cache", "batch", "threads", "backend", "gate", "fallback", "tf32", "restored")
@@ -129,11 +121,12 @@ def _timed(point: Point | None) -> list[Result]:
 
 def _verdict_from_times(before: Point, after: Point, device: str, alpha: float, threshold: float) -> Verdict:
     old, new = _timed(before), _timed(after)
+    if why := why_clocks_differ([*old, *new]):
+        return Verdict(after.result.case, device, "failed", reason=why)
     estimate = allow_for_ticks(unpaired_estimate(old, new, alpha), old, new)
     times_us = before.metrics["time_us"], after.metrics["time_us"]
     verdict = verdict_of(after.result.case, device, estimate, threshold, times_us, min(len(old), len(new)))
-    remarks = [*caveats("A", old, CODE_WARNINGS), *caveats("B", new, CODE_WARNINGS)]
-    return with_remarks(allow_for_the_machine(verdict, old, new), remarks)
+    return allow_for_warnings(verdict, old, new)
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Collection[str]) -> list[str]:

@@ -24,15 +24,18 @@ from runner.errors import ConfigError
 from runner.launch.worker_pool import MeasuredCase, WorkerPool
 from runner.plan.case import Case
 from runner.protocol import Turns
+from runner.results.credit import WITHOUT_CREDIT, why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
+from runner.results.warnings import CaseWarning, warnings_of
 from runner.results.writer import RunWriter, append_log
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
 from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
-from runner.stats.verdict import CODE_WARNINGS, DEFAULT_THRESHOLD, caveats, fails
+from runner.stats.verdict import DEFAULT_THRESHOLD, fails
 from runner.units import Scalar, counted
+from runner.warning_codes import consequence_of
 
 SIDES = (0, 1)  # A and B
 
@@ -182,11 +185,12 @@ class Comparison:
             LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded) for side in SIDES
         )
         self._sources[pair] = old, new
-        for name, result in zip("AB", results, strict=True):
-            for code, text in zip(result.warning_codes, result.warnings, strict=True):
-                if code == "remembers":
-                    pair.fail(f"side {name} is {text}")
-            pair.remarks += caveats(name, [result], CODE_WARNINGS)
+        pair.warnings = [
+            [raised for raised in warnings_of(result) if consequence_of(raised.code) in WITHOUT_CREDIT]
+            for result in results
+        ]
+        if why := why_clocks_differ(results):
+            pair.fail(why)
 
     def _check_code(self) -> None:
         """Fail each case whose sides did not load their own code, and remark on those that loaded the same."""
@@ -230,7 +234,9 @@ class Comparison:
                 self._listener.notice(f"after {rounds} rounds, {undecided} of {len(self._pairs)} undecided")
 
     def _measure_round(self, pair: CasePair, number: int) -> None:
-        attempts = [self._attempt(side, pair.both[side], number, pair.batches[side]) for side in SIDES]
+        attempts = [
+            self._attempt(side, pair.both[side], number, pair.batches[side], pair.warnings[side]) for side in SIDES
+        ]
         completed = self._measure_in_turns(attempts) if pair.takes_turns else None
         if completed is None:
             pair.takes_turns = False
@@ -245,12 +251,14 @@ class Comparison:
     def _random_order(self) -> list[int]:
         return self._random.sample(SIDES, len(SIDES))
 
-    def _attempt(self, side: int, case: Case, number: int, batch: int | None = None) -> Attempt:
+    def _attempt(
+        self, side: int, case: Case, number: int, batch: int | None = None, warnings: Sequence[CaseWarning] = ()
+    ) -> Attempt:
         """Describe one measurement. A short round gives way to a GPU that needs longer, and a user's budget doesn't."""
         variant = None if case.values["variant"] is None else str(case.values["variant"])
         has_own_budget = self._jobs[side].origins.is_set_in(case.bench, variant, ("measure", "budget"))
         full_budget_s = Measure().budget_s if case.on_gpu and not has_own_budget else None
-        return Attempt(case, number, batch=batch, full_budget_s=full_budget_s)
+        return Attempt(case, number, batch=batch, full_budget_s=full_budget_s, known_warnings=warnings)
 
     def _measure_alone(self, side: int, attempt: Attempt) -> Completed:
         if not attempt.case.skip:

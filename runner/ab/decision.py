@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from runner.ab.compare import verdict_without_times
 from runner.plan.case import Case
+from runner.results.credit import why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
+from runner.results.warnings import CaseWarning
 from runner.stats.sequential import Sequential
-from runner.stats.verdict import SAME_MARGIN, allow_for_the_machine, allow_for_ticks, judge, verdict_of, with_remarks
+from runner.stats.verdict import SAME_MARGIN, allow_for_ticks, allow_for_warnings, judge, verdict_of, with_remarks
 
 
 @dataclass(eq=False)
@@ -20,6 +22,7 @@ class CasePair:
     batches: list[int] = field(default_factory=list)  # each side's calls in a sample
     takes_turns: bool = False  # both sides are alive at once, and take their samples in turn
     results: tuple[list[Result], list[Result]] = field(default_factory=lambda: ([], []))
+    warnings: list[list[CaseWarning]] = field(default_factory=lambda: [[], []])  # of each side's full check
     remarks: list[str] = field(default_factory=list)
     why_new: str | None = None  # why side A may have run no code of its own
     verdict: Verdict | None = None
@@ -47,6 +50,9 @@ class CasePair:
 
     def decide_from_rounds(self, test: Sequential, threshold: float) -> None:
         """Give the verdict of the rounds so far. The case stays undecided while more rounds could settle it."""
+        if why := why_clocks_differ([*self.results[0], *self.results[1]]):
+            self.fail(why)
+            return
         name = self.both[1].name
         old_us = [result.metrics["time_us"] for result in self.results[0]]
         new_us = [result.metrics["time_us"] for result in self.results[1]]
@@ -63,4 +69,4 @@ class CasePair:
             verdict = replace(verdict, reason="the clock is too coarse for it. Set measure.batch=100")
         if self.why_new and verdict.verdict == "same":
             verdict = Verdict(name, self.device, "new", reason=self.why_new)
-        self.verdict = with_remarks(allow_for_the_machine(verdict, *self.results), self.remarks)
+        self.verdict = with_remarks(allow_for_warnings(verdict, *self.results), self.remarks)

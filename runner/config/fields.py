@@ -16,6 +16,7 @@ from runner.units import (
     parse_fraction,
     parse_number,
 )
+from runner.warning_codes import WARNINGS, base_code
 
 EXTENSION_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")
 PICKLE_SUFFIX = ".pickle"  # of a function that `runner.bench` was given
@@ -166,6 +167,14 @@ def _counters(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _warning_codes(value: object) -> tuple[str, ...]:
+    codes = [parse_text(code).strip() for code in as_list(value)]
+    for code in map(base_code, codes):
+        if code not in WARNINGS:
+            raise BadValue(f"{shorten(code)} is not the code of a warning. {suggest(code, WARNINGS)}")
+    return tuple(dict.fromkeys(codes))
+
+
 def _trace(value: object) -> int:
     if word(value) in _FLAGS:
         return DEFAULT_TRACE_CALLS if _FLAGS[word(value)] else 0
@@ -256,6 +265,7 @@ AxisValues = Annotated[  # read once the key has been moved under `axes`
 ]
 Devices = Annotated[str | tuple[str, ...], PlainValidator(_devices), _AS_IS, _json("string", "array")]
 Counters = Annotated[tuple[str, ...], PlainValidator(_counters), _AS_IS, _json("boolean", "string", "array")]
+WarningCodes = Annotated[tuple[str, ...], PlainValidator(_warning_codes), _AS_IS, _json("string", "array")]
 TraceCalls = Annotated[
     int, PlainValidator(_trace), PlainSerializer(lambda calls: calls or False), _json("boolean", "integer", "string")
 ]

@@ -18,6 +18,7 @@ from runner.config.fields import (
     TimeoutSeconds,
     TraceCalls,
     Warmup,
+    WarningCodes,
     choice,
 )
 
@@ -150,4 +151,9 @@ class Settings(Model):
     )
     trace: TraceCalls = Field(
         default=0, description="How many calls to record with torch.profiler after the timing. `true` records 10."
+    )
+    accept: WarningCodes = Field(
+        default=(),
+        description="The codes of warnings that are meant here, such as `remembers`. A case that has one keeps its "
+        "figures and its credit.",
     )

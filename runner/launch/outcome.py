@@ -3,7 +3,7 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,14 +20,24 @@ from runner.plan.case import Case
 from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors
 from runner.protocol import LoadedCode
+from runner.results.credit import (
+    accepted_among,
+    codes_with,
+    has_credit,
+    how_to_accept,
+    warnings_with,
+    why_clocks_differ,
+    why_no_credit,
+)
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
 from runner.results.records import Method, Metrics, RankResult, Result, Trace
 from runner.results.requirements import own_metrics, why_missed
 from runner.results.traces import merge_traces
-from runner.results.warnings import CaseWarning
+from runner.results.warnings import CaseWarning, warning, warnings_of
 from runner.results.writer import append_log, write_atomically, writing
 from runner.stats.summary import DevicePeaks, Waiting, summarise, summarise_groups, summarise_ops
+from runner.warning_codes import Consequence, consequence_of
 
 
 class CaseFiles:
@@ -155,22 +165,47 @@ def _device_peaks(case: Case, measurement: Measurement) -> DevicePeaks:
     return DevicePeaks(published, measure.peak_gb_s, headroom(case.device_name))
 
 
-def _add_derived_metrics(
-    case: Case, names: dict[str, Any], metrics: Metrics, baseline_us: float | None
-) -> tuple[Metrics, list[CaseWarning]]:
-    """Add the speed-up and the user's own metrics. The warnings are of those that could not be computed."""
-    benchmark = case.benchmark
-    if "time_us" not in metrics:
-        return metrics, []
-    if case.baseline_case == case.name:
-        baseline_us = metrics["time_us"]
-    if baseline_us:
-        metrics = {**metrics, "speedup": baseline_us / metrics["time_us"]}
+def _with_warnings(case: Case, result: Result, warnings: Iterable[CaseWarning]) -> Result:
+    """Add warnings to a result, and note which of all its warnings the benchmark accepts."""
+    unique = list(dict.fromkeys([*warnings_of(result), *warnings]))
+    codes = [raised.code for raised in unique]
+    fields = {"warnings": [raised.text for raised in unique], "warning_codes": codes}
+    return result.model_copy(update={**fields, "accepted": accepted_among(codes, case.benchmark.accept)})
+
+
+def _speedup(result: Result, baseline: Result | None) -> tuple[Metrics, list[CaseWarning]]:
+    """A result's speed-up, with the warnings that its baseline calls for."""
+    if baseline is None or "time_us" not in baseline.metrics or not has_credit([result]):
+        return {}, []
+    if why := why_no_credit([baseline]):
+        return {}, [warning("no_speedup", why=f"the first variant {why}")]
+    if why := why_clocks_differ([baseline, result]):
+        return {}, [warning("no_speedup", why=why)]
+    caveats = [] if baseline is result else codes_with([baseline])
+    warnings = [warning("doubtful_baseline", codes=", ".join(caveats))] if caveats else []
+    return {"speedup": baseline.metrics["time_us"] / result.metrics["time_us"]}, warnings
+
+
+def _with_derived_metrics(case: Case, result: Result, baseline: Result | None) -> Result:
+    """Add the speed-up and the user's own metrics, with a warning for each that could not be computed."""
+    if "time_us" not in result.metrics:
+        return result
+    benchmark, names = case.benchmark, case.names()
+    speedup, warnings = _speedup(result, result if case.baseline_case == case.name else baseline)
     shadowed = {name for name in names if name in METRICS and METRICS[name].can_be_shadowed}
-    metrics = {name: value for name, value in metrics.items() if name not in shadowed}
+    metrics = {name: value for name, value in (result.metrics | speedup).items() if name not in shadowed}
     tensors = describe_tensors(benchmark, names) if benchmark.metrics and isinstance(benchmark, TensorBenchmark) else {}
-    own, warnings = own_metrics(benchmark.metrics, {**names, **tensors}, metrics)
-    return metrics | own, warnings
+    own, own_warnings = own_metrics(benchmark.metrics, {**names, **tensors}, metrics)
+    return _with_warnings(case, result.model_copy(update={"metrics": metrics | own}), [*warnings, *own_warnings])
+
+
+def _without_time(case: Case, result: Result, false_time: Mapping[str, str]) -> Result:
+    """Make an error of a result whose time is not that of the work. `false_time` has the warnings that say so."""
+    reason = "\n".join([*false_time.values(), f"So the case has no time. {how_to_accept(false_time)}"])
+    ranks = [rank.model_copy(update={"time_us": None}) for rank in result.ranks]
+    fields = {"status": "error", "reason": reason, "checked": False, "metrics": {}, "groups": [], "ranks": ranks}
+    kept = [raised for raised in warnings_of(result) if consequence_of(raised.code) is not Consequence.CAVEAT]
+    return _with_warnings(case, result.model_copy(update={**fields, "warnings": [], "warning_codes": []}), kept)
 
 
 def _requirements(case: Case) -> list[Requirement]:
@@ -205,19 +240,12 @@ def _rank_results(case: Case, measurements: Sequence[Measurement], times_us: Map
     return ranks
 
 
-def build_result(
-    case: Case,
-    round_number: int,
-    profile: Profile,
-    outcome: Outcome,
-    files: CaseFiles,
-    elapsed_s: float,
-    baseline_us: float | None = None,
-) -> tuple[Result, Samples | None]:
-    """Turn a case's outcome into its result, with the samples if it was timed."""
-    fields: dict[str, Any] = {"status": "ok", "elapsed_s": round(elapsed_s, 4)}
-    fault = outcome.fault
-    warnings = outcome.warnings
+def _as_measured(
+    case: Case, round_number: int, profile: Profile, outcome: Outcome, files: CaseFiles
+) -> tuple[Result, Samples | None, Fault | None]:
+    """Make the result of what the ranks measured, before anything follows from its warnings, and find its fault."""
+    fields: dict[str, Any] = {"status": "ok"}
+    fault, warnings = outcome.fault, outcome.warnings
     samples = None
     rank_times_us = {}
     if outcome.wrong:
@@ -232,25 +260,39 @@ def build_result(
         fields["method"] = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
         fields["checked"] = all(measurement.checked for measurement in outcome.measurements)
 
-        metrics = dict(summary.metrics)
+        fields["metrics"] = dict(summary.metrics)
         warnings = [*summary.warnings, *warnings]
         for observation in outcome.observations:
-            metrics |= {f"counters.{name}": value for name, value in observation.counters.items()}
+            fields["metrics"] |= {f"counters.{name}": value for name, value in observation.counters.items()}
             warnings += observation.warnings
-        fields["metrics"], metric_warnings = _add_derived_metrics(case, names, metrics, baseline_us)
-        warnings += metric_warnings
-
         if counts := [observation.trace for observation in outcome.observations if observation.trace]:
             fields["trace"], fault = _trace(case, counts, files)
-        required = [] if profile.active else _requirements(case)
-        if required and (unmet := why_missed(required, names, fields["metrics"])):
-            fields |= {"status": "missed", "reason": unmet}
+    fields["ranks"] = _rank_results(case, outcome.measurements, rank_times_us)
+    result = new_result(case, round_number, profile, files=files.others, **fields)
+    return _with_warnings(case, result, warnings), samples, fault
+
+
+def build_result(
+    case: Case,
+    round_number: int,
+    profile: Profile,
+    outcome: Outcome,
+    files: CaseFiles,
+    elapsed_s: float,
+    baseline: Result | None = None,
+) -> tuple[Result, Samples | None]:
+    """Turn a case's outcome into its result, with the samples if it has a time."""
+    result, samples, fault = _as_measured(case, round_number, profile, outcome, files)
+    fields: dict[str, Any] = {"elapsed_s": round(elapsed_s, 4)}
+    if outcome.measurements and not outcome.wrong:
+        if false_time := warnings_with([result], [Consequence.NO_TIME]):
+            result, samples = _without_time(case, result, false_time), None
+        else:
+            result = _with_derived_metrics(case, result, baseline)
+            required = [] if profile.active else _requirements(case)
+            if required and (unmet := why_missed(required, case.names(), result)):
+                fields |= {"status": "missed", "reason": unmet}
     if fault:
         fields |= {"status": fault.status, "reason": fault.reason, "culprits": fault.culprits}
         fields["error_type"] = fault.error_type
-
-    warnings = list(dict.fromkeys(warnings))
-    fields["warnings"] = [warning.text for warning in warnings]
-    fields["warning_codes"] = [warning.code for warning in warnings]
-    fields["ranks"] = _rank_results(case, outcome.measurements, rank_times_us)
-    return new_result(case, round_number, profile, files=files.others, **fields), samples
+    return result.model_copy(update=fields), samples

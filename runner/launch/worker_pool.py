@@ -29,7 +29,7 @@ from runner.plan.sources import UNREADABLE, files_of, hash_file
 from runner.protocol import Connect, Done, LoadedCode, Measured, Missing, Pass, Place, Turns
 from runner.results.folder import Samples
 from runner.results.records import Result
-from runner.results.warnings import warning
+from runner.results.warnings import CaseWarning, warning
 from runner.results.writer import RunWriter, file_stem, keep_provisional
 from runner.trees import Tree
 
@@ -262,14 +262,16 @@ class WorkerPool:
         self,
         case: Case,
         round_number: int,
-        baseline_us: float | None = None,
+        baseline: Result | None = None,
         batch: int | None = None,
         turns: Turns | None = None,
         full_budget_s: float | None = None,
+        known_warnings: Sequence[CaseWarning] = (),
     ) -> MeasuredCase:
         """Measure one case in one round.
 
         `batch` comes from an earlier measurement of the case, so the slower parts of the check are not made again.
+        `known_warnings` are what those parts found.
         """
         benchmark, profile = case.benchmark, self._config.profile
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
@@ -301,6 +303,7 @@ class WorkerPool:
                 full_budget_s=full_budget_s,
             )
         began = self._began
+        outcome.warnings += known_warnings
         outcome.cupti = has_counters or traces_with_cupti
         if has_counters:
             self._finish_counters(case, key, files, outcome, were_in_pass="counters" in passes)
@@ -319,7 +322,7 @@ class WorkerPool:
         if outcome.wrong or has_counters or traces_with_cupti or times_with_cupti:
             self.close()  # CUPTI stays attached and slows what follows
         elapsed_s = time.monotonic() - began
-        result, samples = build_result(case, round_number, profile, outcome, files, elapsed_s, baseline_us)
+        result, samples = build_result(case, round_number, profile, outcome, files, elapsed_s, baseline)
         return MeasuredCase(result, samples, loaded, outcome.fault.missing if outcome.fault else Missing())
 
     def close(self) -> None:

@@ -30,12 +30,14 @@ from runner.mlflow.schema import (
     SERIES_TAG,
     SOURCE_TAG,
     STATUS_TAG,
+    WARNINGS_TAG,
     Entry,
     Identity,
     note_line,
     safe_pairs,
     short_hash,
 )
+from runner.results.credit import BEARING_ON_FIGURES, codes_with, warnings_with
 from runner.results.folder import RESULTS_FILE, Run, is_json
 from runner.results.records import Result, as_text, flatten
 from runner.results.series import Series, fixed_labels, series_key
@@ -190,14 +192,20 @@ def _description(run: Run, series: Series) -> str:
 
 
 def _note(run: Run, series: Series, has_logs: bool) -> str:
-    """The run's description: the cases that are not `ok`, and the benchmark's own.
+    """The run's description: the cases that are not `ok`, the warnings on the others, and the benchmark's own.
 
     MLflow renders it as Markdown, and an indented block keeps the users' words as they are.
     """
     troubled = [point.result for point in series.points if point.result.status != "ok"]
     troubled.sort(key=lambda result: not result.failed)
     lines = [note_line(result.case, result.status, result.reason) for result in troubled[:_NOTED_CASES]]
-    lines.append(_description(run, series))
+    warned = [
+        note_line(point.result.case, "warning", text)
+        for point in series.points
+        if point.result.status == "ok"
+        for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values()
+    ]
+    lines += [*warned[:_NOTED_CASES], _description(run, series)]
     wrapped = []
     for line in "\n".join(lines).splitlines():
         wrapped += textwrap.wrap(line, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False)
@@ -229,6 +237,8 @@ def view_tags(figures: Figures) -> dict[str, str]:
     tags = {ORDER_TAG: names.order(figures)} | figures.location_tags() | baseline_tag(figures.series)
     if failure := first_failure(figures.series):
         tags[REASON_TAG] = " ".join((failure.reason or failure.status).split())[:400]
+    if codes := codes_with(figures.series.results):
+        tags[WARNINGS_TAG] = ", ".join(codes)
     return safe_pairs(tags)
 
 

@@ -13,6 +13,7 @@ from runner.redaction import redact_text
 RUN_TAG = "kernrig.run"
 STATUS_TAG = "kernrig.status"
 REASON_TAG = "kernrig.reason"
+WARNINGS_TAG = "kernrig.warnings"
 SERIES_TAG = "kernrig.series"
 DIGEST_TAG = "kernrig.digest"
 ORDER_TAG = "kernrig.order"  # MLflow sorts names as text, so views sort by this

@@ -17,10 +17,12 @@ from runner.mlflow.schema import (
     STATUS_TAG,
     VIEW_KEY_PREFIX,
     VIEWS_TAG,
+    WARNINGS_TAG,
     Label,
     safe_key,
     short_hash,
 )
+from runner.results.credit import codes_with
 from runner.results.folder import Run
 from runner.results.series import gather_series
 
@@ -127,6 +129,8 @@ class View:
         if self.failed:
             columns += [Column("tags", STATUS_TAG), Column("tags", REASON_TAG)]
         columns += _figure_columns(self._shown)
+        if any(codes_with(figures.series.results) for figures in self._shown):
+            columns.append(Column("tags", WARNINGS_TAG))
 
         fixed_axes: dict[str, None] = {}
         for figures in self._shown:

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from runner.errors import ConfigError
 from runner.report.rows import Row, gather_sections
 from runner.report.verdicts import describe, names_of
+from runner.results.credit import BEARING_ON_FIGURES, warnings_with
 from runner.results.folder import Run
 from runner.results.frame import Cells, to_records
 from runner.results.records import as_text
@@ -31,6 +32,11 @@ def _timed_rows(runs: list[Run]) -> Iterator[tuple[str, Row]]:
                 raise ConfigError(f"{row.run.id} ran in profile mode, so it holds no measurement to export")
             if "time_us" in row.metrics:
                 yield section.name_of(row), row
+
+
+def _warning_lines(row: Row) -> list[str]:
+    """A line for each warning that bears on a row's time."""
+    return [f"warning: {text}" for text in warnings_with(row.point.rounds, BEARING_ON_FIGURES).values()]
 
 
 def render_bencher(runs: list[Run]) -> str:
@@ -56,6 +62,8 @@ def render_github(runs: list[Run]) -> str:
             entry["range"] = f"± {time_us * row.metrics['noise_pct'] / 200:.3g}"
         if verdict := row.run.verdict_on(row.result):
             entry["extra"] = f"{verdict.verdict}: {describe(verdict)}"
+        elif lines := _warning_lines(row):
+            entry["extra"] = "\n".join(lines)
         entries.append(entry)
     return json.dumps(entries, indent=1) + "\n"
 
@@ -90,7 +98,7 @@ def _add_cases(suite: Element, runs: list[Run], fail_on: Sequence[str]) -> None:
             status, time_us = row.result.status, row.metrics.get("time_us")
             outcome = "failure" if status in fail_on else _JUNIT_OUTCOMES.get(status, "error")
             seconds = sum(result.elapsed_s for result in row.point.rounds)
-            text = row.result.reason or (format_time(time_us) if time_us else "")
+            text = row.result.reason or ("\n".join([format_time(time_us), *_warning_lines(row)]) if time_us else "")
             _add_test_case(suite, printable(section.name_of(row)), seconds, outcome, status, text)
 
 

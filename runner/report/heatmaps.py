@@ -5,7 +5,8 @@ from typing import NamedTuple
 from runner.metrics import METRICS
 from runner.report.roles import Role
 from runner.report.rows import DEVICE, HOST, JOB, VARIANT, Key, Row, Section, group_by
-from runner.report.winners import can_win, is_within_noise, typical_row
+from runner.report.winners import can_win, has_passed, is_within_noise, typical_row
+from runner.results.credit import can_be_compared, codes_with
 from runner.results.suspects import PairTable, pair_tables
 from runner.units import format_figure, format_time
 
@@ -93,7 +94,7 @@ def _colouring(cells: dict[_Position, Row], axes: tuple[Key, Key], roles: dict[K
         name = axes[problem_axes[0]].name
         return _Colouring("time_us", problem_axes, f"Darker is slower. ★ is the fastest for each {name}.{caveat}")
     for rate in _RATES:
-        if all(row.metrics.get(rate, 0) > 0 for row in cells.values() if can_win(row)):
+        if all(row.metrics.get(rate, 0) > 0 for row in cells.values() if has_passed(row)):
             return _Colouring(rate, [], "Darker is lower. ★ is the highest rate. The cells are different problems.")
     return _Colouring("time_us", None, "Darker is longer. The cells are different problems, so none is the best.")
 
@@ -103,17 +104,22 @@ def _speed(row: Row, metric: str) -> float:
 
 
 def _grid_cell(row: Row, name: str, metric: str, best: Row | None, has_rivals: bool) -> Cell:
-    if best is None or not can_win(row):
+    """A case's cell. `best` is the fastest of those that it can be held against."""
+    if not has_passed(row):
         status = row.result.status if row.result.status != "ok" else "no time"
         return Cell(status, f"{name}: {status}", kind="failed" if row.result.failed else "skipped")
+    time = "" if metric == "time_us" else f" {METRICS[metric].unit}, {format_time(row.metrics['time_us'])}"
+    text = METRICS[metric].show(row.metrics[metric])
+    codes = codes_with(row.point.rounds)
+    title = f"{name}: {text}{time}" + (f"; warns of {', '.join(codes)}" if codes else "")
+    if best is None or not can_be_compared(row.point.rounds, best.point.rounds):
+        return Cell(text, title, kind="skipped")
     kind = ""
     if has_rivals and row is best:
         kind = "best"
     elif has_rivals and is_within_noise(row, best, metric):
         kind = "tied"
-    time = "" if metric == "time_us" else f" {METRICS[metric].unit}, {format_time(row.metrics['time_us'])}"
-    text = METRICS[metric].show(row.metrics[metric])
-    return Cell(text, f"{name}: {text}{time}", _shade(_speed(row, metric) / _speed(best, metric)), kind)
+    return Cell(text, title, _shade(_speed(row, metric) / _speed(best, metric)), kind)
 
 
 def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> HeatMap | None:
@@ -130,12 +136,12 @@ def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[
     def rival_group(position: _Position) -> tuple[str, ...]:
         return tuple(position[index] for index in shared_axes or ())
 
+    if not any(map(has_passed, cells.values())):
+        return None
     passed = sorted(
         (position for position in cells if can_win(cells[position])),
         key=lambda position: _speed(cells[position], metric),
     )
-    if not passed:
-        return None
     bests = {rival_group(position): cells[position] for position in passed}  # the last of each is its fastest
     drawn = {
         position: _grid_cell(

@@ -44,7 +44,10 @@ def _notes(trend: Trend) -> Iterator[_Note]:
     if trend.began_with:
         yield _Note(printable(f"a new line from run {trend.sightings[0].run}, which has another {trend.began_with}"))
     for shift in trend.shifts:
-        yield _Note(printable(_describe_shift(shift)), is_slowdown=shift.ratio > 1)
+        caveat = f"; warns of {', '.join(shift.warnings)}" if shift.warnings else ""
+        yield _Note(printable(_describe_shift(shift) + caveat), is_slowdown=shift.ratio > 1)
+    if not (latest := trend.sightings[-1]).has_credit:
+        yield _Note(printable(f"run {latest.run} warns of {', '.join(latest.warnings)}, so it is not called faster"))
 
 
 def _changed_first(trends: list[Trend]) -> list[Trend]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from runner.metrics import format_speedup
 from runner.report.rows import RUN, Row, Section, run_numbers
+from runner.results.credit import codes_with
 from runner.results.folder import Run
 from runner.results.series import gather_points
 from runner.results.suspects import LEAST_SAMPLES, WITNESSES, has_enough_samples, pair_tables
@@ -88,6 +89,8 @@ def mean_speedups(sections: list[Section]) -> list[str]:
         count = counted(len(rows), "case") if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)} cases"
         if failed := sum(row.result.failed for row in rows):
             count += f"; {failed:,} failed"
+        if codes := codes_with(result for row in rows if row.speedup for result in row.point.rounds):
+            count += f"; warns of {', '.join(codes)}"
         mean = format_speedup(statistics.geometric_mean(ratios))
         lines.append(printable(f"{name}: {variant} is {mean} over {baseline}, in {count}"))
     return lines

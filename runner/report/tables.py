@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from runner.metrics import METRICS, format_percent, format_speedup
 from runner.report.rows import DEVICE, HOST, Row, Section
+from runner.results.credit import WITHOUT_CREDIT, how_to_accept
 from runner.results.records import Result
 from runner.results.traced_calls import describe_calls
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_figure, format_time
+from runner.warning_codes import consequence_of
 
 _FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
@@ -219,8 +221,17 @@ def _slow_device_notes(section: Section) -> Iterator[Note]:
         yield Note("slow", printable(f"{host} {device}"), [text])
 
 
+def _what_follows(code: str, rows: list[Row]) -> list[str]:
+    """The line that says what a warning has cost these cases, or would have."""
+    if all(any(code in result.accepted for result in row.point.rounds) for row in rows):
+        return ["The benchmark accepts this."]
+    if consequence_of(code) in WITHOUT_CREDIT and any(row.metrics for row in rows):
+        return [f"So the time earns no speed-up, win or met requirement. {how_to_accept([code])}"]
+    return []
+
+
 def _warning_notes(section: Section, named_cases: int) -> Iterator[Note]:
-    """A note for each warning code, with the text that its first case has."""
+    """A note for each warning code, with the text that its first case has. One that made an error has that note."""
     first_texts: dict[str, str] = {}
     warned: dict[str, list[Row]] = defaultdict(list)
     for row in section.rows:
@@ -228,14 +239,15 @@ def _warning_notes(section: Section, named_cases: int) -> Iterator[Note]:
         for result in row.point.rounds:
             texts.update(_coded_warnings(result))
         for code, text in texts.items():
-            first_texts.setdefault(code, text)
-            warned[code].append(row)
+            if text not in (row.result.reason or ""):
+                first_texts.setdefault(code, text)
+                warned[code].append(row)
     for code, rows in warned.items():
         text = first_texts[code]
         is_shared = all(any(text in result.warnings for result in row.point.rounds) for row in rows)
         if len(rows) > 1 and not is_shared:
             text = f"The first: {text}"
-        yield Note("warning", _name_cases(section, rows, named_cases), split_lines(text))
+        yield Note("warning", _name_cases(section, rows, named_cases), [*split_lines(text), *_what_follows(code, rows)])
 
 
 def _group_lines(result: Result) -> list[str]:

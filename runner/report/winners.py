@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from runner.metrics import format_speedup
 from runner.report.roles import Role, variants_differ_in
 from runner.report.rows import JOB, VARIANT, Key, Row, Section, gather_sections, group_by
 from runner.report.tables import Column
+from runner.results.credit import WITHOUT_CREDIT, clocks_of, codes_with, has_credit, why_clocks_differ
 from runner.results.folder import Run, Winners
 from runner.results.records import Result
+from runner.results.series import speedup_over
 from runner.results.suspects import has_enough_samples
 from runner.textfiles import printable
 from runner.units import counted, format_time
@@ -28,7 +30,9 @@ class _NoWinner(Enum):
     """Why the fastest case is not called the winner."""
 
     ALONE = "only one passed"
-    INTERPRETER = "no winner under Triton's interpreter"
+    UNRIVALLED = "only one has a time that can win"
+    NO_CREDIT = "no time can win"
+    CLOCKS = "no winner between different clocks"
     TIED = "too close to call"
     FEW_SAMPLES = "too few samples to call"
 
@@ -42,8 +46,9 @@ class _Ranking(NamedTuple):
     """The cases that solve one problem."""
 
     problem: str
-    ranked: list[_Entry]  # those that passed, the fastest first
+    ranked: list[_Entry]  # those that can win, the fastest first
     failed: int
+    without_credit: list[_Entry]  # those that passed, with a time that earns nothing
 
     @property
     def fastest(self) -> _Entry:
@@ -55,11 +60,22 @@ class _Ranking(NamedTuple):
         return [name for name, row in self.ranked[1:] if is_within_noise(row, self.fastest.row)]
 
     @property
+    def why_clocks_differ(self) -> str | None:
+        return why_clocks_differ(_rounds(row for _, row in self.ranked))
+
+    @property
+    def has_order(self) -> bool:
+        """Whether there are several times that can be held against each other."""
+        return len(self.ranked) > 1 and not self.why_clocks_differ
+
+    @property
     def why_no_winner(self) -> _NoWinner | None:
+        if not self.ranked:
+            return _NoWinner.NO_CREDIT
         if len(self.ranked) < 2:
-            return _NoWinner.ALONE
-        if any(row.result.method.get("interpreter") for _, row in self.ranked):
-            return _NoWinner.INTERPRETER
+            return _NoWinner.UNRIVALLED if self.without_credit else _NoWinner.ALONE
+        if self.why_clocks_differ:
+            return _NoWinner.CLOCKS
         if self.ties:
             return _NoWinner.TIED
         if not all(has_enough_samples(row.point) for _, row in self.ranked[:2]):
@@ -75,12 +91,20 @@ class WinnersTable(NamedTuple):
     is_from_one_round: bool  # whose noise does not show that the machine changed speed between two cases
 
 
-def can_win(row: Row) -> bool:
+def _rounds(rows: Iterable[Row]) -> list[Result]:
+    return [result for row in rows for result in row.point.rounds]
+
+
+def has_passed(row: Row) -> bool:
     """Whether a case passed and has a time.
 
     A time alone is not enough: a case that missed a requirement, or failed in any round, may have one.
     """
     return row.result.status == "ok" and row.metrics.get("time_us", 0) > 0
+
+
+def can_win(row: Row) -> bool:
+    return has_passed(row) and has_credit(row.point.rounds)
 
 
 def _noise_factor(row: Row) -> float:
@@ -101,7 +125,7 @@ def is_within_noise(row: Row, best: Row, metric: str = "time_us") -> bool:
 
 
 def typical_row(repeats: list[Row]) -> Row:
-    """The row that stands for a case that several jobs measured: a failure, or else the median.
+    """The row that stands for a case that several jobs measured: one that cannot win, or else the median.
 
     The best would flatter it.
     """
@@ -116,23 +140,30 @@ def _labels_beside(row: Row, names: Collection[str]) -> frozenset[tuple[Key, str
     return frozenset((key, label) for key, label in row.labels.items() if key.name not in (*names, JOB.name))
 
 
-def _pick_best(rows: list[Row], over: Sequence[str]) -> tuple[Row, list[str]]:
-    """The winner, and the names of those that cannot be told from it. Where none passed, a failure stands for all."""
-    timed = list(filter(can_win, rows))
-    if not timed:
-        return min(rows, key=lambda row: (not row.result.failed, row.metrics.get("time_us", math.inf))), []
-    best, *others = sorted(timed, key=lambda row: row.metrics["time_us"])
-    tied = [row for row in others if is_within_noise(row, best)]
-    return best, [row.describe([key for key in row.labels if key.name in over]) for row in tied]
+def _pick_best(rows: list[Row], over: Sequence[str]) -> list[tuple[Row, list[str]]]:
+    """The winner on each clock, with the names of those that cannot be told from it.
+
+    Where no time can win, all that passed stay. Where none passed, a failure stands for all.
+    """
+    by_clock = defaultdict(list)
+    for row in sorted(filter(can_win, rows), key=lambda row: row.metrics["time_us"]):
+        by_clock[clocks_of(row.point.rounds)].append(row)
+    picked = []
+    for best, *others in by_clock.values():
+        tied = [row for row in others if is_within_noise(row, best)]
+        picked.append((best, [row.describe([key for key in row.labels if key.name in over]) for row in tied]))
+    failure = min(rows, key=lambda row: (not row.result.failed, row.metrics.get("time_us", math.inf)))
+    return picked or [(row, []) for row in list(filter(has_passed, rows)) or [failure]]
 
 
 def _over_best_baseline(best: Row, baselines: list[Row], over: Sequence[str]) -> list[Result]:
     """A winner's rounds, with their speed-up over the best case of the first variant in place of its own twin."""
     labels = frozenset(best.labels.items())
-    times = [row.metrics["time_us"] for row in baselines if _labels_beside(row, [*over, VARIANT.name]) <= labels]
-    if best.speedup is None or not times:
+    rivals = [row for row in baselines if _labels_beside(row, [*over, VARIANT.name]) <= labels]
+    ratios = [ratio for row in rivals if (ratio := speedup_over(best.point, row.point))]
+    if best.speedup is None or not ratios:
         return list(best.point.rounds)
-    speedup = {"speedup": min(times) / best.metrics["time_us"]}
+    speedup = {"speedup": min(ratios)}
     return [
         result.model_copy(update={"metrics": result.metrics | speedup, "baseline_case": ""})
         for result in best.point.rounds
@@ -155,10 +186,10 @@ def keep_best(runs: list[Run], axes: Sequence[str]) -> list[Run]:
         row for row in rows if row.result.axes.get("variant", "") == row.result.baseline and row.speedup
     ]
     for group in rivals.values():
-        best, ties = _pick_best(group, over)
-        baselines = [row for row in of_first_variant if row.result.bench == best.result.bench]
-        winners[best.run.path].results.extend(_over_best_baseline(best, baselines, over))
-        winners[best.run.path].ties[best.result.key[:3]] = ties
+        for best, ties in _pick_best(group, over):
+            baselines = [row for row in of_first_variant if row.result.bench == best.result.bench]
+            winners[best.run.path].results.extend(_over_best_baseline(best, baselines, over))
+            winners[best.run.path].ties[best.result.key[:3]] = ties
     return [replace(run, winners=winners[run.path]) for run in runs]
 
 
@@ -174,7 +205,7 @@ def _by_variant(ranking: _Ranking) -> _Ranking:
     for _, row in ranking.ranked:
         bests.setdefault(row.labels.get(VARIANT, ""), row)
     merged = ranking._replace(ranked=[_Entry(variant, row) for variant, row in bests.items()])
-    return merged if ranking.ties and len(bests) > 1 and not merged.ties else ranking
+    return merged if ranking.has_order and ranking.ties and len(bests) > 1 and not merged.ties else ranking
 
 
 def _rankings(section: Section, choices: list[Key]) -> list[_Ranking]:
@@ -183,29 +214,35 @@ def _rankings(section: Section, choices: list[Key]) -> list[_Ranking]:
     problem_keys = [key for key in section.varied if key not in (*choices, JOB)]
     for problem, rows in group_by(section.rows, problem_keys).items():
         rivals = [typical_row(repeats) for repeats in group_by(rows, choices).values()]
-        passed = sorted(filter(can_win, rivals), key=lambda row: row.metrics["time_us"])
+        passed = sorted(filter(has_passed, rivals), key=lambda row: row.metrics["time_us"])
         failed = sum(row.result.failed for row in rivals)
         if passed and len(passed) + failed > 1:
-            ranked = [_Entry(_name(row, choices), row) for row in passed]
-            rankings.append(_by_variant(_Ranking(problem, ranked, failed)))
+            ranked = [_Entry(_name(row, choices), row) for row in passed if can_win(row)]
+            without_credit = [_Entry(_name(row, choices), row) for row in passed if not can_win(row)]
+            rankings.append(_by_variant(_Ranking(problem, ranked, failed, without_credit)))
     return rankings
 
 
 def _lead(ranking: _Ranking) -> str:
     """How far the fastest is ahead of the second."""
-    if len(ranking.ranked) < 2:
+    if not ranking.has_order:
         return ""
     first, second = ranking.ranked[:2]
     return f"{format_speedup(second.row.metrics['time_us'] / first.row.metrics['time_us'])} over {second.name}"
 
 
-def _remarks(ranking: _Ranking, failing: set[str]) -> str:
+def _some(names: list[str]) -> str:
+    return " and ".join(names) if len(names) < _NAMED else counted(len(names), "rival")
+
+
+def _remarks_on_fastest(ranking: _Ranking, failing: set[str]) -> list[str]:
     """What a reader should know before trusting the fastest. `failing` has the names that fail in any case."""
     name, best = ranking.fastest
-    remarks = [] if len(ranking.ranked) > 1 else [f"only {name} passed"]
+    remarks = []
+    if len(ranking.ranked) == 1:
+        remarks.append(f"only {name} can win" if ranking.without_credit else f"only {name} passed")
     if ties := ranking.ties:
-        rivals = " and ".join(ties) if len(ties) < _NAMED else counted(len(ties), "rival")
-        remarks.append(f"within noise of {rivals}")
+        remarks.append(f"within noise of {_some(ties)}")
     if not has_enough_samples(best.point):
         remarks.append("few samples")
     if not best.result.checked:
@@ -214,6 +251,21 @@ def _remarks(ranking: _Ranking, failing: set[str]) -> str:
         remarks.append("fails in another case")
     if warnings := {base_code(code) for result in best.point.rounds for code in result.warning_codes}:
         remarks.append(f"warns of {', '.join(sorted(warnings))}")
+    for second, row in ranking.ranked[1:2]:  # the lead rests on its time too
+        if codes := codes_with(row.point.rounds):
+            remarks.append(f"{second} warns of {', '.join(codes)}")
+    return remarks
+
+
+def _remarks(ranking: _Ranking, failing: set[str]) -> str:
+    remarks = []
+    if why := ranking.why_clocks_differ:
+        remarks.append(why)
+    elif ranking.ranked:
+        remarks += _remarks_on_fastest(ranking, failing)
+    if barred := ranking.without_credit:
+        codes = codes_with(_rounds(row for _, row in barred), WITHOUT_CREDIT)
+        remarks.append(f"{_some([name for name, _ in barred])} cannot win, for {', '.join(codes)}")
     if ranking.failed:
         remarks.append(f"{counted(ranking.failed, 'rival')} failed")
     return "; ".join(remarks)
@@ -258,7 +310,7 @@ def find_winners(section: Section, roles: dict[Key, Role]) -> WinnersTable | Non
     for row in section.rows:
         if row.result.failed:
             failing |= {_name(row, choices), row.labels.get(VARIANT, "")}
-    fastest = [ranking.fastest if len(ranking.ranked) > 1 else None for ranking in rankings]
+    fastest = [ranking.fastest if ranking.has_order else None for ranking in rankings]
     columns = [
         Column("for", [printable(ranking.problem) for ranking in rankings], numeric=False),
         Column("fastest", [printable(entry.name) if entry else "" for entry in fastest], numeric=False),

@@ -12,7 +12,7 @@ from runner.results.records import flatten
 _FOLDERS = re.compile(r"(?:^|(?<=\[)|(?<=, ))/[^,\]]*/")
 _KEYS_WITHOUT_PATHS = ("code", "runtime.", "env.", "axes.", "points.")
 # These choose or judge cases, and have no bearing on what one of them does.
-_IGNORED_KEYS = ("folder", "description", "require", "where", "x", "timeout")
+_IGNORED_KEYS = ("folder", "description", "require", "accept", "where", "x", "timeout")
 
 
 def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = ()) -> dict[str, str]:

@@ -6,7 +6,8 @@ from typing import Any
 from runner.config.benchmark import Requirement
 from runner.errors import BadValue, shorten
 from runner.expressions import CONSTANTS, NeedsData, Scope, names_in
-from runner.results.records import Metrics
+from runner.results.credit import why_no_credit
+from runner.results.records import Metrics, Result
 from runner.results.warnings import CaseWarning, warning
 from runner.units import format_figure
 
@@ -50,12 +51,14 @@ def own_metrics(
     return values, warnings
 
 
-def _why_one_is_missed(requirement: Requirement, known: Mapping[str, Any], metrics: Metrics) -> str | None:
+def _why_one_is_missed(requirement: Requirement, known: Mapping[str, Any], result: Result) -> str | None:
     """Say why a case misses one requirement, or return None if it meets it or is exempt."""
-    scope = Scope(known)
+    scope, metrics = Scope(known), result.metrics
     try:
         if requirement.where is not None and not scope.holds(requirement.where):
             return None
+        if why := why_no_credit([result]):
+            return f"the case {why}, so its figures meet no requirement"
         used = sorted(names_in(requirement.that))
         if absent := [name for name in used if name not in known and name not in CONSTANTS]:
             return f"{absent[0]} was not measured"
@@ -71,12 +74,12 @@ def _why_one_is_missed(requirement: Requirement, known: Mapping[str, Any], metri
     return ", ".join(f"{name} is {format_figure(metrics[name])}" for name in named) or "it is false"
 
 
-def why_missed(requirements: Sequence[Requirement], names: Mapping[str, Any], metrics: Metrics) -> str | None:
+def why_missed(requirements: Sequence[Requirement], names: Mapping[str, Any], result: Result) -> str | None:
     """Say why a case misses its requirements, or return None. One that cannot be evaluated is missed, never passed."""
-    known = _with_metrics(names, metrics)
+    known = _with_metrics(names, result.metrics)
     reasons = []
     for requirement in requirements:
-        why = _why_one_is_missed(requirement, known, metrics)
+        why = _why_one_is_missed(requirement, known, result)
         if why is not None:
             reasons.append(f"requires {requirement.that}, but {why}")
     return "; ".join(reasons) or None

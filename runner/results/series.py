@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from runner.results.credit import can_be_compared, has_credit, warnings_with
 from runner.results.records import Metrics, Result, case_name
+from runner.warning_codes import Consequence
 
 SeriesKey = tuple[str, str, str]  # name, host, device
 
@@ -29,10 +31,14 @@ class Point:
         value = self.result.axes.get(self.result.x or "")
         return value if isinstance(value, int) else 0
 
-    @property
+    @cached_property
     def metrics(self) -> Metrics:
-        """Each metric's median over the rounds that have it. A case that was wrong in any round has none."""
-        if any(result.status == "wrong" for result in self.rounds):
+        """Each metric's median over the rounds that have it.
+
+        A case has none if in any round its answer was wrong, or its time was not that of the work.
+        """
+        errors = [result for result in self.rounds if result.status == "error"]
+        if any(result.status == "wrong" for result in self.rounds) or warnings_with(errors, [Consequence.NO_TIME]):
             return {}
         rounds_with = defaultdict(list)
         for result in self.rounds:
@@ -102,6 +108,12 @@ def gather_series(results: Iterable[Result]) -> list[Series]:
     return [Series(*key, tuple(sorted(points, key=lambda point: point.step))) for key, points in curves.items()]
 
 
+def speedup_over(point: Point, baseline: Point) -> float | None:
+    """A baseline's time over a point's, or None if either has no time or the two cannot be compared."""
+    time_us, baseline_us = point.metrics.get("time_us"), baseline.metrics.get("time_us")
+    return baseline_us / time_us if time_us and baseline_us and can_be_compared(point.rounds, baseline.rounds) else None
+
+
 def speedups(points: list[Point]) -> list[float | None]:
     """List the first variant's time over that of each point of one run. A point with no such pair has None."""
 
@@ -109,22 +121,20 @@ def speedups(points: list[Point]) -> list[float | None]:
         others = sorted((axis, repr(value)) for axis, value in result.axes.items() if axis != "variant")
         return (result.bench, result.host, result.device, str(variant), *others)
 
-    times = [point.metrics.get("time_us") for point in points]
-    results = [point.result for point in points]
-    by_axes = {identity(result, result.axes.get("variant")): time for result, time in zip(results, times, strict=True)}
-    by_name = {result.key[:3]: time for result, time in zip(results, times, strict=True)}
+    by_axes = {identity(point.result, point.result.axes.get("variant")): point for point in points}
+    by_name = {point.result.key[:3]: point for point in points}
 
-    def speedup(point: Point, time: float | None) -> float | None:
+    def speedup(point: Point) -> float | None:
         result = point.result
         if result.baseline_case is None:  # as in results from before it was stored
             baseline = by_axes.get(identity(result, result.baseline)) if result.baseline else None
         elif (key := (result.baseline_case, result.host, result.device)) in by_name:
             baseline = by_name[key]
         else:  # only some of the run's results are here
-            return point.metrics.get("speedup")
-        return baseline / time if baseline and time else None
+            return point.metrics.get("speedup") if has_credit(point.rounds) else None
+        return speedup_over(point, baseline) if baseline else None
 
-    return list(map(speedup, points, times))
+    return list(map(speedup, points))
 
 
 class Baselines:
@@ -142,10 +152,10 @@ class Baselines:
             rounds.pop(result.round, None)
             rounds[result.round] = result
 
-    def time_us(self, case: str | None, host: str, device: str) -> float | None:
-        """The time of a baseline's latest round."""
+    def latest(self, case: str | None, host: str, device: str) -> Result | None:
+        """A baseline's latest round."""
         rounds = self._rounds.get((case, host, device))
-        return next(reversed(rounds.values())).metrics.get("time_us") if rounds else None
+        return next(reversed(rounds.values())) if rounds else None
 
     def of(self, results: Iterable[Result]) -> list[Result]:
         """All rounds of the baselines of these results."""

@@ -1,6 +1,6 @@
 """A warning on one case. The codes, with their texts and consequences, are in runner/warning_codes.py."""
 
-from runner.results.records import Record
+from runner.results.records import Record, Result
 from runner.warning_codes import WARNINGS
 
 _ABOUT = ("name", "rank", "ranks")
@@ -17,6 +17,11 @@ def warning(code: str, **values: object) -> CaseWarning:
     """Make the warning of this code, with `values` filled into its text."""
     about = [str(values[key]) for key in _ABOUT if key in values]
     return CaseWarning(code=":".join([code, *about]), text=WARNINGS[code].format(**values))
+
+
+def warnings_of(result: Result) -> list[CaseWarning]:
+    """The warnings of a result that has just been measured, and so has a code for each."""
+    return [CaseWarning(code=code, text=text) for code, text in zip(result.warning_codes, result.warnings, strict=True)]
 
 
 def size_warnings(asked_bytes: int, measured_bytes: int) -> list[CaseWarning]:

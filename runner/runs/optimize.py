@@ -11,6 +11,7 @@ from runner.config.sweep import Jobs
 from runner.errors import ConfigError, KernrigError, suggest
 from runner.metrics import RATES
 from runner.plan.case import Case
+from runner.results.credit import has_credit, why_no_credit
 from runner.results.folder import Run, open_run
 from runner.results.series import gather_points
 from runner.results.writer import RunWriter
@@ -68,9 +69,14 @@ def _plan_trial(session: Session, sweep: Jobs, job: Job) -> list[Case]:
 
 
 def figures_of(run: Run, metric: str) -> list[float]:
-    """The metric of each of a job's cases. Empty if any failed or was skipped, so that doing less cannot win."""
+    """The metric of each of a job's cases.
+
+    Empty if any failed, was skipped or has a time that earns nothing, so that doing less cannot win.
+    """
     points = gather_points(run.results)
     if run.info.status != "finished" or any(point.result.status != "ok" for point in points):
+        return []
+    if not has_credit(run.results):
         return []
     if lacking := [point.metrics for point in points if metric not in point.metrics]:
         raise ConfigError(f"objective: the cases have no metric '{metric}'. {suggest(metric, lacking[0])}")
@@ -151,8 +157,10 @@ class _Search:
     def _objective(self, number: int, trial: _Trial) -> float | None:
         """The mean of the metric over a trial's cases, or None if that could not be compared with the others'."""
         failed = f"job {number} counts as a failed trial"
-        if not (figures := figures_of(open_run(trial.writer.path), self._metric)):
-            self._listener.notice(f"{failed}, since not all its cases were measured")
+        run = open_run(trial.writer.path)
+        if not (figures := figures_of(run, self._metric)):
+            why = why_no_credit(run.results)
+            self._listener.notice(f"{failed}, since {f'it {why}' if why else 'not all its cases were measured'}")
             return None
         self._case_count = self._case_count or len(figures)
         if len(figures) != self._case_count:

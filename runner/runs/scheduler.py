@@ -22,6 +22,7 @@ from runner.protocol import Turns
 from runner.results.records import Result
 from runner.results.series import Baselines, gather_series
 from runner.results.suspects import find_suspects, pair_tables, table_name
+from runner.results.warnings import CaseWarning
 from runner.results.writer import RunWriter
 from runner.runs.finished import has_failed
 from runner.runs.session import Session
@@ -40,6 +41,7 @@ class Attempt(NamedTuple):
     batch: int | None = None  # the calls in a sample, where an earlier measurement has settled them
     turns: Turns | None = None  # how to take samples in turn with the other side of `ab`
     full_budget_s: float | None = None  # what a GPU may take if the case's own budget is too short for it
+    known_warnings: Sequence[CaseWarning] = ()  # what the earlier measurement's check found
 
 
 Completed = tuple[Attempt, MeasuredCase]
@@ -143,8 +145,10 @@ class Scheduler:
         case = attempt.case
         if case.skip:
             return self._skipped(attempt, case.skip)
-        baseline_us = self._baselines.time_us(case.baseline_case, case.host, case.device)
-        measured = pool.measure(case, attempt.round, baseline_us, attempt.batch, attempt.turns, attempt.full_budget_s)
+        baseline = self._baselines.latest(case.baseline_case, case.host, case.device)
+        measured = pool.measure(
+            case, attempt.round, baseline, attempt.batch, attempt.turns, attempt.full_budget_s, attempt.known_warnings
+        )
         self._baselines.note(measured.result)
         return measured
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from runner.results.credit import clocks_of, codes_with, has_credit
 from runner.results.definitions import definition
 from runner.results.folder import Run
 from runner.results.records import Result
@@ -27,6 +28,8 @@ class Sighting(NamedTuple):
     commit: str | None
     started: str | None
     time_us: float
+    warnings: tuple[str, ...] = ()  # the codes of those that bear on the time
+    has_credit: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Shift:
     ratio: float
     previous_run: str
     previous_commit: str | None
+    warnings: tuple[str, ...] = ()  # of those two runs
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class _Line(NamedTuple):
 
     model: str
     definition: _Definition
+    clocks: tuple[str, ...]
 
 
 def _case_definition(run: Run, result: Result) -> _Definition:
@@ -90,7 +95,9 @@ def _trend(
     shifts = []
     for old, new in itertools.pairwise(stretches):
         before, after = sightings[new.start - 1 : new.start + 1]
-        shifts.append(Shift(case, device, after.run, after.commit, new.level / old.level, before.run, before.commit))
+        ratio, warnings = new.level / old.level, tuple(sorted({*before.warnings, *after.warnings}))
+        if ratio > 1 or (before.has_credit and after.has_credit):
+            shifts.append(Shift(case, device, after.run, after.commit, ratio, before.run, before.commit, warnings))
     levels = [stretch.level for stretch in stretches for _ in range(stretch.start, stretch.end)]
     return Trend(case, device, model, sightings, levels, shifts, began_with)
 
@@ -99,7 +106,7 @@ def _what_changed(earlier: _Line, later: _Line) -> str | None:
     """Name what tells a case's line from the one before it."""
     names = ["device"] if earlier.model != later.model else []
     names += sorted({key for key, _ in set(earlier.definition) ^ set(later.definition)})
-    return abridged(names, 4) or None
+    return abridged(names, 4) or ("clock" if earlier.clocks != later.clocks else None)
 
 
 def _sightings(run: Run, is_wanted: Callable[[Result], bool]) -> Iterator[tuple[Result, _Line, Sighting]]:
@@ -114,7 +121,9 @@ def _sightings(run: Run, is_wanted: Callable[[Result], bool]) -> Iterator[tuple[
         variant = (result.bench, result.axes.get("variant"))
         if variant not in definitions:
             definitions[variant] = _case_definition(run, result)
-        yield result, _Line(_model(run, result), definitions[variant]), Sighting(run.id, commit, started, time_us)
+        line = _Line(_model(run, result), definitions[variant], clocks_of(point.rounds))
+        warnings = tuple(codes_with(point.rounds))
+        yield result, line, Sighting(run.id, commit, started, time_us, warnings, has_credit(point.rounds))
 
 
 def find_trends(runs: Iterable[Run], is_wanted: Callable[[Result], bool], threshold: float) -> list[Trend]:

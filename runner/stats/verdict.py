@@ -3,35 +3,18 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from runner.results.credit import WITHOUT_CREDIT, has_credit, how_to_accept, warnings_with
 from runner.results.records import Result
 from runner.results.verdicts import FAILING, Verdict, VerdictName
-from runner.warning_codes import base_code
+from runner.warning_codes import Consequence
 
 FALSE_ALARM_BUDGET = 0.01
 DEFAULT_THRESHOLD = 0.03
 SAME_MARGIN = 0.05
 _ROUNDING = 1.01  # so that a step of exactly one tick is within the slack
-# The warnings that say that a time may not be that of the work.
-CODE_WARNINGS = (
-    "returns_work",
-    "busy_thread",
-    "remembers",
-    "follows_no_input",
-    "inputs_drift",
-    "ran_eagerly",
-    "recompiled",
-    "timed_by_host",
-    "other_stream",
-    "empty_events",
-    "lost_records",
-    "interpreter",
-    "shadowed",
-)
-# The warnings that say that the machine may have slowed a case.
-_MACHINE_WARNINGS = ("crowded_threads", "shared_gpu", "throttled")
 _STALLED = "waiting may hide a change. Stop other work, or lower `threads`"
 
 
@@ -103,19 +86,16 @@ def fails(verdicts: list[Verdict], strict: bool) -> bool:
     return all(verdict.ratio is None for verdict in verdicts)
 
 
-def _frequent_warnings(rounds: Sequence[Result], codes: Collection[str]) -> dict[str, str]:
-    """The text by code of those of these warnings that at least half of the rounds have. Fewer decide no verdict."""
-    texts: dict[str, str] = {}
-    counts: Counter[str] = Counter()
-    for result in rounds:
-        texts.update(zip(result.warning_codes, result.warnings, strict=False))  # the first release stored no codes
-        counts.update(set(result.warning_codes))
-    return {code: text for code, text in texts.items() if base_code(code) in codes and 2 * counts[code] >= len(rounds)}
+def _caveats(rounds: Sequence[Result]) -> dict[str, str]:
+    """The text by code of the warnings that bear on a side's time.
 
-
-def caveats(side: str, rounds: Sequence[Result], codes: Collection[str]) -> list[str]:
-    """A remark for each of these warnings that a side has in at least half of its rounds, without the advice."""
-    return [f"side {side}: {text.partition('. ')[0]}" for text in _frequent_warnings(rounds, codes).values()]
+    A caveat counts if at least half of the rounds have it, since fewer decide no verdict.
+    """
+    counts = Counter(code for result in rounds for code in set(result.warning_codes))
+    caveats = warnings_with(rounds, [Consequence.CAVEAT])
+    # A verdict is of the case's own time, whatever that of its first variant was.
+    frequent = {code for code in caveats if 2 * counts[code] >= len(rounds)} - {"doubtful_baseline"}
+    return warnings_with(rounds, WITHOUT_CREDIT) | {code: text for code, text in caveats.items() if code in frequent}
 
 
 def with_remarks(verdict: Verdict, remarks: Sequence[str]) -> Verdict:
@@ -123,14 +103,20 @@ def with_remarks(verdict: Verdict, remarks: Sequence[str]) -> Verdict:
     return replace(verdict, reason="; ".join(filter(None, [verdict.reason, *remarks])) or None)
 
 
-def allow_for_the_machine(verdict: Verdict, old: Sequence[Result], new: Sequence[Result]) -> Verdict:
-    """Add the warnings about the machine to a verdict, and withhold one that waiting threads may explain.
+def allow_for_warnings(verdict: Verdict, old: Sequence[Result], new: Sequence[Result]) -> Verdict:
+    """Add the sides' warnings to a verdict, without their advice, and withhold one that they do not allow.
 
     Threads that wait for a core can take a thousand times as long, so slower code may read `same` or `faster`. A
-    `slower` stands, since a gate must not let a slowdown through because the machine was busy.
+    `slower` always stands, since a gate must not let a slowdown through for a warning.
     """
-    verdict = with_remarks(verdict, [*caveats("A", old, _MACHINE_WARNINGS), *caveats("B", new, _MACHINE_WARNINGS)])
-    sides_that_matter = {"faster": [old], "same": [old, new]}.get(verdict.verdict, [])
-    if any(_frequent_warnings(rounds, ["crowded_threads"]) for rounds in sides_that_matter):
-        return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [_STALLED])
-    return verdict
+    of_old, of_new = _caveats(old), _caveats(new)
+    sides = {"A": of_old, "B": of_new}
+    remarks = [f"side {side}: {text.partition('. ')[0]}" for side, texts in sides.items() for text in texts.values()]
+    stalled = {"faster": of_old, "same": of_old | of_new}.get(verdict.verdict, {})
+    if verdict.verdict == "faster" and not has_credit([*old, *new]):
+        why = f"so it is not called faster. {how_to_accept(warnings_with([*old, *new], WITHOUT_CREDIT))}"
+    elif "crowded_threads" in stalled:
+        why = _STALLED
+    else:
+        return with_remarks(verdict, remarks)
+    return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [*remarks, why])

@@ -49,7 +49,6 @@ def test_each_size_has_its_own_winner_and_lead(tmp_path):
         ([variant("b", 8, metrics={"resolution_us": 4})], "too close to call."),
         ([variant("b", 5), variant("b", 11, round=1)], "too close to call."),
         ([variant("b", 500, metrics={"noise_pct": 300})], "a is fastest."),
-        ([variant("b", 5, method={"interpreter": True})], "no winner under Triton's interpreter."),
         ([variant("b", 5, metrics={"samples": 1})], "too few samples to call."),
     ],
 )

@@ -1,0 +1,75 @@
+"""What a warning costs a case while it is measured, and what `accept` gives back."""
+
+import pytest
+
+CODE = """
+import time
+import torch
+
+def copy(x):
+    time.sleep(0.002)
+    return x.T.contiguous()
+
+def view(x):
+    return x.T
+
+def lazy(x):
+    return lambda: copy(x)
+"""
+BENCH = """
+kind: python
+tensors: {x: {shape: [8, 8]}}
+args: [x]
+metrics: {gain: 2 * speedup}
+variants:
+  copy: {call: "k.py:copy"}
+  view: {call: "k.py:view", check: {reference: "k.py:copy"}, require: [time_us < 1e9]}
+  lazy: {call: "k.py:lazy"}
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(kernrig):
+    (kernrig.folder / "k.py").write_text(CODE)
+    (kernrig.folder / "b.yaml").write_text(BENCH)
+
+
+def test_a_false_time_is_an_error_and_a_weak_check_earns_nothing(measure, kernrig):
+    copy, view, lazy = measure("b.yaml", code=1).results
+    assert (copy.status, copy.metrics["speedup"]) == ("ok", 1)
+
+    assert view.status == "missed"
+    assert "warns of returns_view" in view.reason
+    assert "time_us" in view.metrics
+    assert not {"speedup", "gain"} & view.metrics.keys()
+
+    assert (lazy.status, lazy.metrics, lazy.samples_file, lazy.ranks[0].time_us) == ("error", {}, None, None)
+    assert lazy.warning_codes == ["returns_work"]
+    assert lazy.reason.endswith("set accept: [returns_work]")
+
+
+def test_accepted_warnings_stay_and_cost_nothing(measure):
+    _, view, lazy = measure("b.yaml", "accept=[returns_view,returns_work]").results
+    assert (view.accepted, lazy.accepted) == (["returns_view"], ["returns_work"])
+    assert view.metrics["gain"] == 2 * view.metrics["speedup"]
+    assert "returns_work" in lazy.warning_codes
+
+
+def test_a_variant_is_told_why_its_baseline_gives_no_speedup(measure):
+    _, copy = measure("b.yaml", "variant=[view,copy]").results
+    assert "speedup" not in copy.metrics
+    assert "no speed-up, since the first variant warns of returns_view" in copy.warnings
+
+
+def test_an_unknown_code_is_refused(kernrig):
+    assert "returns_view" in kernrig("b.yaml", "accept=[return_view]", code=2).stderr
+
+
+@pytest.mark.slow
+def test_ab_holds_the_first_checks_warnings_against_every_round(kernrig):
+    for name in ("copy", "view"):
+        text = f"{{kind: python, tensors: {{x: {{shape: [8, 8]}}}}, args: [x], call: 'k.py:{name}', threads: 1, "
+        (kernrig.folder / f"{name}.yaml").write_text(text + "check: {reference: 'k.py:copy'}}")
+    printed = " ".join(kernrig("ab", "copy.yaml", "view.yaml", "mlflow.enabled=false").stdout.split())
+    assert "inconclusive" in printed
+    assert "not called faster" in printed
