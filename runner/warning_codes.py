@@ -33,7 +33,7 @@ _NO_TIME = {
     "inputs_drift": "the calls change {names}, so the time may be of other data than the first call had. "
     "Set reset: [{reset}], with a batch of 1",
     "needs_reset": "the answer is wrong when a call starts from what the one before left in {names}, as the timed "
-    "calls do. Unless that is a fault, set reset: [{names}]",
+    "calls do. Unless that is a fault, set reset: [{names}], with a batch of 1",
     "variable_changed": "the code changes the variable {name}, so later calls may do other work than the first. "
     "To restore it before each, name it under `reset`",
     "recompiled": "torch.compile compiled again during the timing ({count} in all), which may be in the time. "
@@ -43,11 +43,14 @@ _NO_TIME = {
 }
 
 _NO_CREDIT = {
-    "not_checked": "not checked, for want of memory: {why}. Check a smaller case of the same code",
-    "checked_in_part": "the check was not made in full, {why}. Check a smaller case of the same code",
+    "not_checked": "not checked, {why}. Check a smaller case of the same code",
+    "checked_in_part": "not checked: {probes} could not be tried, {why}. "
+    "Check a smaller case of the same code, or give it more time or memory",
     "cannot_fail": "not checked, since the check could not fail: {why}. Use other inputs, or expect more",
     "follows_no_input": "not checked: the answer follows none of the inputs once `setup` is over, so the work may be "
     "done there and not in the timed call. Let the function that it returns read an input",
+    "relies_on_reset": "not checked: the answer is wrong when a call starts from what the one before left in {names}. "
+    "That was restored before each call, outside the time. Unless it is a fault, set reset: [{names}]",
     "fp8_tolerance": "not checked: the answer is within the error of an FP8 accumulator, but so could a fault be, and "
     "the code could not be tried on sparse values with sums as large. Let it read random FP8 inputs in each call, "
     "well within FP8's range, or set check.rtol",

@@ -20,6 +20,7 @@ from runner.plan.case import Case
 from runner.plan.kind import kind_of
 from runner.plan.shapes import describe_tensors
 from runner.protocol import LoadedCode
+from runner.results.checks import is_checked, merge_checks
 from runner.results.credit import (
     accepted_among,
     codes_with,
@@ -225,6 +226,7 @@ def _wrong_fields(case: Case, outcome: Outcome) -> dict[str, Any]:
         "reason": f"rank {rank}: {measurement.wrong}" if len(case.slots) > 1 else measurement.wrong,
         "culprits": outcome.wrong if is_independent else [],
         "checked": True,
+        "checks": merge_checks(measured.checks for measured in outcome.measurements),
         "method": measurement.method,
     }
 
@@ -258,7 +260,8 @@ def _as_measured(
         summary, fields["groups"] = summarise_groups(outcome.measurements, summary_of)
         samples, rank_times_us = summary.samples, summary.rank_times_us
         fields["method"] = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
-        fields["checked"] = all(measurement.checked for measurement in outcome.measurements)
+        fields["checks"] = merge_checks(measurement.checks for measurement in outcome.measurements)
+        fields["checked"] = is_checked(fields["checks"])
 
         fields["metrics"] = dict(summary.metrics)
         warnings = [*summary.warnings, *warnings]

@@ -10,6 +10,7 @@ from itertools import combinations
 from runner.config.benchmark import Benchmark
 from runner.launch.blame import Fault
 from runner.launch.outcome import Outcome
+from runner.results.checks import merge_checks
 from runner.results.measurement import Measurement
 from runner.results.records import Metrics
 
@@ -41,7 +42,7 @@ def _append(before: Measurement, new: Measurement, max_samples: int) -> Measurem
         "times_us": times_us,
         "throttled": throttled,
         "warnings": list(warnings.values()),
-        "checked": before.checked and new.checked,
+        "checks": merge_checks([before.checks, new.checks]),
         "metrics": {**new.metrics, **before.metrics},
         "method": {**new.method, "stop": "duration"},
     }
@@ -103,7 +104,7 @@ class Soak:
             slowest_us = map(max, zip(*(measurement.times_us for measurement in timed), strict=True))
             self.windows.append({"at_s": self.elapsed_s, "time_us": statistics.median(slowest_us)})
             max_samples = max(1, int(_KEPT_SAMPLES * self._window_s / self._duration_s))
-            earlier = total.measurements or [Measurement(checked=True)] * len(window.measurements)
+            earlier = total.measurements or [Measurement()] * len(window.measurements)
             total.measurements = [
                 _append(before, new, max_samples) for before, new in zip(earlier, window.measurements, strict=True)
             ]

@@ -10,7 +10,6 @@ class Measurement(Record):
     """One rank's samples of one case, with the outcome of its check."""
 
     wrong: str | None = None  # how the check failed on this rank
-    checked: bool = False
     checks: dict[str, str] = {}  # each probe of the check: `passed`, `failed` or `skipped: why`
     times_us: list[float] = []  # per call, one for each sample; empty on a rank outside the subgroup
     idle_us: float = 0.0  # how long it waited for the other ranks between samples, per call

@@ -18,6 +18,7 @@ from runner.errors import BadValue, Skip, Unfit
 from runner.plan.kind import runs_user_code
 from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
+from runner.results.checks import FAILED, FIRST_CALL, PASSED
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
@@ -30,7 +31,7 @@ from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.timing.measurement import CaseTiming
-from runner.worker.workload import Workload, build_workload
+from runner.worker.workload import Workload, build_workload, in_sequence
 
 
 def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Measured | Done]:
@@ -127,15 +128,20 @@ def _profile(task: Task, workload: Workload, context: Context[Any]) -> Measureme
 def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Measurement:
     """Check the workload, time it and check it again. Its `timed` is left as the samples were taken."""
     caller, inputs = Caller(workload.timed, context), workload.inputs
-    checker = Checker(workload, inputs, caller) if inputs and context.is_checked else None
+    is_probed = context.is_checked or workload.uses_torch  # Python code may have a cache, with a check or without
+    checker = Checker(workload, inputs, caller) if inputs and is_probed else None
     marks = inputs.marks() if inputs else {}
     checked = _first_calls(workload, context, caller, checker)
     warnings = caller.warnings()
 
     measurement = Measurement()
+    restored = checker.to_restore if checker else []
     if not checked.failed:
+        timed = caller.timed()
+        if inputs and context.any_rank(restored):
+            timed = replace(timed, reset=in_sequence(inputs.restorer(restored), timed.reset))
         warnings += _busy_thread_warnings(workload, context, caller)
-        timing = CaseTiming(workload, caller.timed(), context, task, checker.spare_bytes if checker else 0)
+        timing = CaseTiming(workload, timed, context, task, checker.spare_bytes if checker else 0)
         measurement = timing.run(marks)
         workload.timed = timing.timed
 
@@ -148,14 +154,16 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
     method: Method = {**checked.method, **workload.method, **late_method}
     warnings += checked.warnings
     if checked.failed:
-        return Measurement(wrong=checked.wrong, checked=True, method=method, warnings=warnings)
+        return Measurement(wrong=checked.wrong, checks=checked.checks, method=method, warnings=warnings)
+    if restored:
+        method["restored"] = list(dict.fromkeys([*restored, *measurement.method.get("restored", [])]))
     if workload.uses_torch and tf32.in_products(context.device.name):
         method["tf32"] = True
     metrics = {**measurement.metrics, **checked.metrics}
     if caller.first_us:
         metrics["first_call_us"] = caller.first_us
     fields = {
-        "checked": checked.holds,
+        "checks": checked.checks,
         "metrics": metrics,
         "method": {**measurement.method, **method},
         "warnings": [*warnings, *measurement.warnings],
@@ -176,11 +184,11 @@ def _first_calls(workload: Workload, context: Context[Any], caller: Caller, chec
         wrong: object = workload.check()
         if not (wrong is None or (isinstance(wrong, str) and wrong)):
             raise BadValue(f"a workload's `check` must return None or a text that says what is wrong, not {wrong!r}")
-        return Checked(failed=context.any_rank(wrong), wrong=wrong)
+        return Checked(context.any_rank(wrong), wrong, {FIRST_CALL: FAILED if wrong else PASSED})
     if context.is_checked:
         raise BadValue("the benchmark has a check, but its kind's workload has neither `inputs` nor a `check`")
     caller()
-    return Checked(holds=False)
+    return Checked()
 
 
 def _busy_thread_warnings(workload: Workload, context: Context[Any], caller: Caller) -> list[CaseWarning]:
@@ -210,8 +218,8 @@ def _observe(task: Task, workload: Workload, context: Context[Any], measurement:
     if measurement is not None and not context.profiling:
         if context.any_rank(measurement.wrong):
             return observation
-        if workload.inputs and context.is_checked:
-            workload.inputs.refill()  # the check has left other values than those that were timed
+        if workload.inputs and measurement.checks:
+            workload.inputs.refill()  # the probes have left other values than those that were timed
     if "counters" in task.passes:
         from runner.worker.profiling.counters import collect
 

@@ -16,13 +16,14 @@ def inputs_of(tensors, check=None, seed=0):
     return Inputs(Context(benchmark, {}, seed, CpuDevice(), ProcessGroups()))
 
 
-def check_of(inputs, call, whole=False, time_us=1e9, set_up=None):
-    """What the check finds before the timing, or with `whole` also after it."""
+def check_of(inputs, call, whole=True, time_us=1e9, set_up=None):
+    """What the probes find, with no timing between them. Without `whole`, only those before it are made."""
     workload = Workload(Timed(call), inputs)
     if set_up:
         workload.has_setup, workload.set_up_again = True, set_up
     checker = Checker(workload, inputs, Caller(workload.timed, inputs.context))
     checker.before_timing()
-    if whole:
+    if whole and not checker.checked.failed:
         checker.after_timing(time_us)
+        inputs.refill()
     return checker.checked

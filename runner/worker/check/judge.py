@@ -294,14 +294,17 @@ class Trials:
         if self.context.any_rank(problem):
             raise WrongAnswer(f"{prefix}{problem}{suffix}" if problem else "")
 
-    def copy_answer(self, trial: Trial, result: CheckResult) -> Tensors | None:
+    def copy_answer(self, trial: Trial, result: CheckResult, on_host: bool = False) -> Tensors | None:
         """Copy a right answer, to know it again by. Return None for want of room."""
         answer = self._outputs(trial, result.compared)
-        # Two of these are held at a time, beside all that a trial needs.
-        needed_bytes = 4 * sum(tensor.nbytes for tensor in (*answer.values(), *trial.before.values()))
-        if self.context.any_rank(not has_room(self.context.device.name, needed_bytes, self.context.groups.size)):
+        # Two of these are held at a time. On the device, that is beside all that a trial needs.
+        place, needed_bytes = "cpu", 2 * sum(tensor.nbytes for tensor in answer.values())
+        if not on_host:
+            place = self.context.device.name
+            needed_bytes = 2 * needed_bytes + 4 * sum(tensor.nbytes for tensor in trial.before.values())
+        if self.context.any_rank(not has_room(place, needed_bytes, self.context.groups.size)):
             return None
-        return {name: tensor.clone() for name, tensor in answer.items()}
+        return {name: tensor.to("cpu" if on_host else tensor.device, copy=True) for name, tensor in answer.items()}
 
     def gave(self, trial: Trial, answer: Tensors) -> bool:
         """Whether a call gave this answer, bit for bit, on this rank."""

@@ -27,7 +27,7 @@ def test_one_pause_does_not_change_the_finding(monkeypatch, remembers):
             seen.add(key)
             return 2 * x
 
-        checked = check_of(inputs, call, whole=True, time_us=LOOKUP_US)
+        checked = check_of(inputs, call, time_us=LOOKUP_US)
         return (checked.holds, [warning.code for warning in checked.warnings]), next(calls)
 
     finding, calls = check(paused=None)

@@ -158,7 +158,7 @@ def test_a_state_that_begins_as_zeros_is_tried_as_a_call_leaves_it():
     tensors = {"m": {"shape": [100], "fill": "zeros"}, **X}
     check = {"expect": {"m": "0.9 * m + x"}}
     assert codes(whole_check(lambda m, x: m.mul_(0.9).add_(x), tensors, check)) == []
-    assert codes(whole_check(lambda m, x: m.copy_(x), tensors, check)) == ["needs_reset"]
+    assert codes(whole_check(lambda m, x: m.copy_(x), tensors, check)) == ["relies_on_reset"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -182,7 +182,7 @@ def test_a_reference_that_writes_the_same_values_again_still_gives_an_answer(fil
 
 def test_adding_to_zeros_is_told_from_overwriting_them():
     tensors, check = {"c": {"shape": [200], "fill": "zeros"}, **X}, {"reference": f"{__name__}.overwrites"}
-    assert codes(whole_check(lambda c, x: (c[:100].add_(x), None)[1], tensors, check)) == ["needs_reset"]
+    assert codes(whole_check(lambda c, x: (c[:100].add_(x), None)[1], tensors, check)) == ["relies_on_reset"]
 
 
 @pytest.mark.parametrize("check", [{"reference": "torch.argmax"}, {"expect": {"result": "x.argmax()"}}])

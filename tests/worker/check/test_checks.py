@@ -127,7 +127,7 @@ def test_only_a_few_values_may_be_off_by_what_their_inputs_allow():
 def test_the_tensors_are_afterwards_as_they_were():
     inputs = inputs_of(XY, {"expect": {"y": "2 * x"}})
     x, y = inputs.tensors.values()
-    assert check_of(inputs, lambda: y.copy_(x.mul_(2))).wrong is None
+    assert check_of(inputs, lambda: y.copy_(x.mul_(2)), whole=False).wrong is None
     assert torch.equal(x, inputs_of(XY).tensors["x"]) and y.isnan().all()
 
 

@@ -117,7 +117,7 @@ def test_faults_are_caught_in_sums_of_one_sign(fault, k, dtype, form):
 def test_where_sparse_values_cannot_reach_all_of_the_sums_it_is_not_checked():
     tensors = {"a": {"shape": [1, 16384], "dtype": "fp8"}, "b": {"shape": [16384, 8], "dtype": "fp8", "fill": 0.875}}
     inputs = inputs_of(tensors, {"expect": {"result": "a @ b"}})
-    found = check_of(inputs, lambda: cutting_terms(*inputs.tensors.values()), whole=True)
+    found = check_of(inputs, lambda: cutting_terms(*inputs.tensors.values()))
     assert (found.wrong, found.holds, [each.code for each in found.warnings]) == (None, False, ["fp8_tolerance"])
 
 
@@ -149,7 +149,7 @@ def with_packed_weights(product, rows=24, low=0, made=False):
         packed = inputs.tensors["b"].clone()
         return lambda: product(inputs.tensors["a"], packed)
 
-    return check_of(inputs, set_up(), whole=True, set_up=set_up)
+    return check_of(inputs, set_up(), set_up=set_up)
 
 
 @pytest.mark.parametrize("made", [False, True])
@@ -187,7 +187,7 @@ def test_positive_weights_that_the_call_packs_must_be_packed_again_when_they_cha
     def call():
         return cutting_terms(a, packed.setdefault(b._version if sees_changes else 0, b.clone()))
 
-    found = check_of(inputs, call, whole=True)
+    found = check_of(inputs, call)
     assert (found.wrong is None and found.holds) if sees_changes else found.wrong
 
 
@@ -205,7 +205,7 @@ def saturating(share, k, dtype, low, high, b):
     a, out = inputs.tensors["a"], inputs.tensors["out"]
     other = inputs.tensors.get("b", a.T)
     most = share * float(exactly(a, other).abs().max())
-    return check_of(inputs, lambda: out.copy_(cutting_sums(a, other).clamp(-most, most)), whole=True)
+    return check_of(inputs, lambda: out.copy_(cutting_sums(a, other).clamp(-most, most)))
 
 
 @settings(max_examples=20)
@@ -232,5 +232,5 @@ def test_sums_as_large_are_found_also_where_the_output_grows_faster_than_they_do
     tensors = {name: {"shape": [24, 4096], "dtype": "fp8", "low": 0, "high": 1} for name in "ab"}
     inputs = inputs_of(tensors, {"expect": {"result": "(a @ b.T) ** 2"}})
     a, b = inputs.tensors.values()
-    found = check_of(inputs, lambda: cutting_terms(a, b.T) ** 2, whole=True)
+    found = check_of(inputs, lambda: cutting_terms(a, b.T) ** 2)
     assert (found.wrong, found.holds, found.method) == (None, True, {"fp8_sums": True})

@@ -1,0 +1,98 @@
+"""Probes for code that remembers its answer, and so does less work in the timing than it seems to."""
+
+import contextlib
+import math
+import random
+
+from runner.results.warnings import CaseWarning, warning
+from runner.units import format_time
+from runner.worker.check.calls import Calls, NotApplicable
+from runner.worker.check.judge import WrongAnswer
+from runner.worker.check.outputs import arrays_in
+from runner.worker.inputs.bits import poison, same_bits
+from runner.worker.inputs.views import memory_of
+
+_UNUSED_DRAWS = range(100, 2**30)
+_SLOWER_FACTOR = 3.0
+_SLOWER_MARGIN_US = 100.0
+
+# Calls on new and on the same values come in random order, and every new one must be far slower than most of the
+# others. Whatever the machine does, that happens by chance less than once in 100,000 times.
+_CALLS_OF_A_SORT = 16
+_QUICK_CALLS = 12
+_LEAST_TO_CLEAR = 3  # calls on the same values, since a pause of the host can make one lookup seem like work
+
+
+def _addresses(result: object) -> list[int | None]:
+    return [memory_of(array) for array in arrays_in(result)]
+
+
+def reused_result(calls: Calls) -> None:
+    """Fail if a call on the same values returns the memory of the last result without writing to it."""
+    any_rank = calls.context.any_rank
+    declared = {memory_of(tensor) for tensor in calls.inputs.reachable().values()}
+    earlier, addresses = arrays_in(calls.returned), _addresses(calls.returned)
+    if any_rank(not addresses or None in addresses or declared.intersection(addresses)):
+        raise NotApplicable("the result has no memory of its own")
+    calls.require_time()
+    if any_rank(_addresses(calls.caller()) != addresses):
+        return
+
+    saved = [array.clone() for array in earlier]
+    for array in earlier:
+        poison(array)
+    poisoned = [array.clone() for array in earlier]
+    same_memory = _addresses(calls.caller()) == addresses
+    untouched = same_memory and all(map(same_bits, earlier, poisoned)) and not all(map(same_bits, saved, poisoned))
+    for array, values in zip(earlier, saved, strict=True):
+        with contextlib.suppress(RuntimeError):  # its elements overlap, as after expand()
+            array.copy_(values)
+    if any_rank(untouched):
+        raise WrongAnswer("the call hands back the memory of an earlier result, and does not write to it")
+
+
+def _is_far_slower(slow_us: float, fast_us: float) -> bool:
+    return slow_us > _SLOWER_FACTOR * fast_us + _SLOWER_MARGIN_US
+
+
+def _time_call(calls: Calls, draw: int) -> float:
+    """Call the code on a draw, and return the time of the slowest rank."""
+    calls.require_time()
+    calls.inputs.refill(draw)
+    calls.workload.restore()
+    calls.announce()
+    calls.context.reseed(1)
+    refusal = None
+    try:
+        calls.caller()
+    except Exception as error:
+        if calls.context.is_checked:  # it has been right on other draws
+            raise
+        refusal = type(error).__name__
+    if calls.context.any_rank(refusal):
+        raise NotApplicable(f"the code takes no other values than the first, and raises {refusal or 'an error'}")
+    return calls.context.groups.largest([calls.caller.last_us])[0]
+
+
+def memoization(calls: Calls) -> list[CaseWarning]:
+    """Warn if calls on values that the code has never seen are far slower than those on the values before."""
+    if not calls.context.any_rank(calls.inputs.renewable()):
+        raise NotApplicable("no input takes new values")
+    assert calls.time_us is not None
+    (timed_us,) = calls.context.groups.largest([calls.time_us])
+    order = [True, False] * _CALLS_OF_A_SORT
+    random.Random(calls.context.seed).shuffle(order)
+    new_us, same_us, draw = math.inf, [], 0
+    for is_new in [True, *order]:
+        if is_new:
+            draw = random.SystemRandom().choice(_UNUSED_DRAWS)  # a cache may have outlived a case with the same seed
+            new_us = min(new_us, _time_call(calls, draw))
+        else:
+            same_us.append(_time_call(calls, draw))
+        is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us))
+        if is_cleared or not _is_far_slower(new_us, timed_us):
+            return []
+    quick_us = sorted(same_us)[_QUICK_CALLS - 1]
+    if not _is_far_slower(new_us, quick_us):
+        return []
+    return [warning("remembers", new=format_time(new_us), same=format_time(quick_us))]
