@@ -1,4 +1,4 @@
-"""The default check against wrong and right implementations. perf/checks.py runs them in every dtype, with 20 seeds."""
+"""The default check against wrong and right implementations. perf/peers.py runs them in every dtype, with 20 seeds."""
 
 import json
 import shutil

@@ -54,12 +54,15 @@ def _host(has_mock_gpu, has_dynamo):
 
 
 @contextlib.contextmanager
-def warm_host(dynamo=False):
-    """Have kernrig take its workers from the session's host, in place of starting one."""
+def warm_host(dynamo=False, prelude=""):
+    """Have kernrig take its workers from the session's host, in place of starting one.
+
+    `prelude` is code that a new server runs first.
+    """
     from runner.launch import forkserver
 
     host = _host("MOCK_GPU_BUILT" in os.environ, dynamo)
-    code = IMPORT_DYNAMO + FOLLOW_THE_SUPERVISOR if dynamo else FOLLOW_THE_SUPERVISOR
+    code = f"{IMPORT_DYNAMO if dynamo else ''}\n{prelude}{FOLLOW_THE_SUPERVISOR}"
     with (
         mock.patch("runner.runs.hosts.local_host", lambda _=(): contextlib.nullcontext(host)),
         mock.patch.object(forkserver, "worker_command", _starting_with(code, forkserver.worker_command)),
