@@ -121,6 +121,16 @@ _REMARK = {
     "may_sync_grid": "the kernel fails if it comes to its grid.sync(), unless `launch` has `cooperative: true`",
     "no_dynamic_shared": "the kernel uses an `extern __shared__` array, but launch.shared gives it no bytes",
     "fill_misfit": "{name} is {dtype}, which cannot hold {number}, so it gets other values. Change its fill or dtype",
+    "cast_clamped": "{name} has values beyond the range of {dtype}, so it gets the nearest that are not 0 or infinite. "
+    "To choose its dtype yourself, take `dtype` as a parameter",
+    "not_cast": "{names} stayed out of {dtype}, as plain attributes do in Module.to, and may widen what is computed "
+    "from them. Unless that is meant, register them as buffers",
+    "unused_dtype": "the dtype axis has no effect: no tensor is {dtype}, and the code is not told. "
+    "Pass `dtype` in `args` or `init`, or name a module under `module`, which converts it",
+    "graph_cache_off": "the code turns {name} on, but it stays off, since it would miss an edit to a custom op. "
+    "To use it, set env.{variable}=1",
+    "cached_graph": "a graph came from Inductor's cache, as the environment allows. An edit to a custom op in a "
+    "compiled library or an installed package is not seen there. Unset TORCHINDUCTOR_FX_GRAPH_CACHE after one",
     "no_counters": "no counters: {why}",
     "unknown_counter": "{chip} has no counter {name}. A raw name needs its suffix, such as .sum or .pct; "
     "`ncu --query-metrics-mode all --chip {lower_chip}` lists them",

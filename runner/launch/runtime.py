@@ -31,6 +31,8 @@ _LAUNCHER_VARIABLES = (
 _DEFAULTS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # the watchdog sleeps four times this: by default a minute
     "NCCL_RUNTIME_CONNECT": "0",  # connect at start-up, under timeout.init, and not in the first operation
+    "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",  # these two would hand back the old code of an edited custom op
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
 }
 # These are read when they are used, so a forked worker can have its own. Any other may be read by an import.
 _READ_LATE = ("NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "UCX_", "FI_")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from runner.plan.kind import Spec
+from runner.results.warnings import CaseWarning
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
@@ -34,6 +35,7 @@ class Context(Generic[Spec]):
     hosts: tuple[int, ...] = ()  # the number of each rank's host
     is_reference: bool = False  # this is the variant that the case is checked against
     exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the case is over
+    warnings: list[CaseWarning] = field(default_factory=list)  # about how its module and its inputs were made
 
     @property
     def is_checked(self) -> bool:

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from functools import cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from runner.config.fields import PICKLE_SUFFIX
@@ -32,6 +32,7 @@ from runner.pickling import unpack
 from runner.protocol import SCRATCH_VARIABLE
 from runner.results.warnings import CaseWarning, warning
 from runner.trees import Tree
+from runner.worker.graph_caches import GraphCaches
 from runner.worker.importlib_internals import load_by_content
 from runner.worker.loaded_code import CodeOrigins, file_of, is_users
 from runner.worker.process_state import ProcessState
@@ -301,6 +302,7 @@ class UserCode:
 
     def __init__(self) -> None:
         self.origins = CodeOrigins()
+        self._graph_caches = GraphCaches()
         self._finder = _ScopeFinder()
         self.state = ProcessState(self._finder.users_modules)
         self._modules: dict[Path, Any] = {}
@@ -311,6 +313,10 @@ class UserCode:
         """Import from a revision's checkout from now on, if there is one."""
         if tree:
             self._finder.take_from(tree)
+
+    def _note_file(self, path: str, source: bytes, code: CodeType) -> None:
+        self.origins.note_file(path, source, code)
+        self._graph_caches.note_code(source)
 
     def _is_free(self, name: str, top: Path) -> bool:
         """Whether importing this name gives `top`, and hides nothing."""
@@ -340,7 +346,7 @@ class UserCode:
         """The scope of a function. The first call installs the import hook."""
         if self._finder not in sys.meta_path:
             sys.meta_path.insert(0, self._finder)
-            load_by_content(is_users, self.origins.note_file)
+            load_by_content(is_users, self._note_file)
         path = reference.rpartition(":")[0]
         beside = [folder] if folder else []
         if not path.endswith(".py"):
@@ -365,6 +371,7 @@ class UserCode:
         self._note_shadowed(self._finder.active)
         path, _, name = reference.rpartition(":")
         if path.endswith(PICKLE_SUFFIX):
+            self._graph_caches.note_code(os.fsencode(path))  # which is named by its content
             return unpack(Path(path))
         if not path.endswith(".py"):
             self.origins.note_names([_top_level(reference.replace(":", "."))])
@@ -416,7 +423,7 @@ class UserCode:
             yield self.load(reference, folder, is_first=False)
 
     def warnings(self) -> list[CaseWarning]:
-        return list(itertools.chain.from_iterable(self._shadowed.values()))
+        return [*itertools.chain.from_iterable(self._shadowed.values()), *self._graph_caches.warnings()]
 
 
 @cache

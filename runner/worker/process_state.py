@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -131,6 +132,11 @@ class ProcessState:
         self._settings: list[object] = []
         self._members: list[list[object]] = []
         self._fingerprints: dict[int, object] = {}
+        self._changed: list[weakref.ref[Any]] = []
+
+    def note_changed(self, value: object) -> None:
+        """Take note that kernrig has changed an object of the user's, which counts if that outlives the case."""
+        self._changed.append(weakref.ref(value))
 
     def begin(self) -> None:
         """Take the snapshot."""
@@ -149,6 +155,11 @@ class ProcessState:
 
         A module that was imported in the middle of a call counts, since nothing is known of how it began.
         """
+        if any(reference() is not None for reference in self._changed):
+            gc.collect()
+            if any(reference() is not None for reference in self._changed):
+                return True
+        self._changed.clear()
         for owner, members in zip(_OFTEN_PATCHED, self._members, strict=True):
             now = list(vars(owner).values())  # in which a replaced member keeps its place, and a new one comes last
             if len(now) < len(members) or not all(map(operator.is_, now, members)):

@@ -6,8 +6,8 @@ Users choose their torch, so its version has no cap. Each function does without 
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
 from itertools import accumulate
@@ -20,6 +20,11 @@ import torch.distributed as dist
 _SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
 _BACKENDS = ("generic", "cuda", "mkldnn")
 _OPS = ("all", "matmul", "conv", "rnn")
+_GRAPH_CACHES = {
+    "TORCHINDUCTOR_FX_GRAPH_CACHE": ("torch._inductor.config", "fx_graph_cache"),
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": ("torch._functorch.config", "enable_autograd_cache"),
+}
+_TAG_MARK = "+kernrig-"
 
 
 def operations_begun(group: Any) -> int:
@@ -108,21 +113,29 @@ def compile_counts() -> CompileCounts:
     return CompileCounts(frames["total"], graphs, breaks, frames["total"] - frames["ok"], hit_limit)
 
 
-@contextmanager
-def without_graph_caches() -> Iterator[None]:
-    """Make Inductor lower each graph anew, unless the user's environment says otherwise."""
-    from torch._functorch import config as autograd
-    from torch._inductor import config as inductor
+def tag_graph_caches(tag: str) -> None:
+    """Make `tag` part of the key of each cached graph, if the environment has turned such a cache on."""
+    config = sys.modules.get("torch.compiler.config")
+    if any(os.environ.get(variable) != "0" for variable in _GRAPH_CACHES) and hasattr(config, "cache_key_tag"):
+        own = config.cache_key_tag.partition(_TAG_MARK)[0]  # type: ignore[union-attr]
+        config.cache_key_tag = own + _TAG_MARK + tag  # type: ignore[union-attr]
 
-    switches = {
-        "TORCHINDUCTOR_FX_GRAPH_CACHE": (inductor, "fx_graph_cache"),
-        "TORCHINDUCTOR_AUTOGRAD_CACHE": (autograd, "enable_autograd_cache"),
-    }
-    with ExitStack() as stack:
-        for variable, (config, name) in switches.items():
-            if variable not in os.environ and hasattr(config, name):
-                stack.enter_context(config.patch({name: False}))
-        yield
+
+def overruled_graph_caches() -> dict[str, str]:
+    """The caches of graphs that code has turned on in vain, each with the variable that keeps it off."""
+    overruled = {}
+    for variable, (module, name) in _GRAPH_CACHES.items():
+        config = sys.modules.get(module)
+        override = getattr(getattr(config, "_config", {}).get(name), "user_override", None)
+        if (override.get() if isinstance(override, ContextVar) else override) is True and not getattr(config, name):
+            overruled[name] = variable
+    return overruled
+
+
+def took_cached_graph() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    hits = ("inductor", "fxgraph_cache_hit"), ("aot_autograd", "autograd_cache_hit")
+    return any(counters.get(group, {}).get(name) for group, name in hits)
 
 
 def peak_allocated_bytes(work: Callable[[], object]) -> int | None:

@@ -17,7 +17,8 @@ from runner.kinds.python.kind import ALL_INPUTS, PythonBenchmark
 from runner.plan.shapes import TensorInfo
 from runner.worker.context import Context
 from runner.worker.importer import user_code
-from runner.worker.inputs.bits import Tensors, poison, same_bits
+from runner.worker.inputs.bits import PACKED_FP4, Tensors, native, poison, same_bits
+from runner.worker.inputs.casting import cast, range_warnings, replaced_dtypes
 from runner.worker.inputs.modules import Arguments, as_arguments, declared, offered_names
 from runner.worker.inputs.tensors import Inputs, can_scale
 from runner.worker.inputs.views import hand_over, is_dense, memory_of, to_tensor
@@ -151,7 +152,7 @@ class MadeInputs(Inputs):
             context.reseed(_LATER_SEEDING + draw if draw else 0)
             with _PoisonEmpty() as mode:
                 value = function(**given)
-        self._dtype = None if "dtype" in given else offered.get("dtype")
+        self.is_told_dtype = "dtype" in given
         args, kwargs = as_arguments(value) if key.unpack else ([value], {})
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         made = _Made(arguments, {}, [], mode.memories)
@@ -174,8 +175,7 @@ class MadeInputs(Inputs):
 
     def _describe(self, array: Any, values: torch.Tensor, empty: set[int | None]) -> TensorInfo:
         """Describe an array as a declared tensor would be. `empty` has the memories that torch.empty gave."""
-        casts = self._dtype is not None and self._dtype.is_floating_point and can_scale(values)
-        dtype = parse_dtype(self._dtype if casts and not values.is_complex() else values.dtype)
+        dtype = parse_dtype(self._casts.get(values.dtype, values.dtype))
         fill, high = _guess_fill(values)
         if values.numel() and memory_of(values) in empty:
             blank = values.new_empty(())
@@ -193,6 +193,10 @@ class MadeInputs(Inputs):
     def _declare(self) -> None:
         made = self._call(0)
         self._outline = made.outline()
+        self._casts: dict[torch.dtype, torch.dtype] = {}
+        dtype = native(self.context.names.get("dtype"))
+        if dtype is not None and dtype.is_floating_point and dtype != PACKED_FP4 and not self.is_told_dtype:
+            self._casts = dict.fromkeys(replaced_dtypes(list(map(_compact, made.arrays.values())), dtype), dtype)
         self._names = [self._name_of(place) + path for place, path in made.arrays]
         self._slots: dict[str, _Slot] = {}
         placeholders: dict[int, Any] = {}
@@ -213,10 +217,15 @@ class MadeInputs(Inputs):
         info = self._describe(array, values, empty)
         self._make(name, info)
         if info.fill != "output":
-            self._given[name] = values.to("cpu", copy=True)
+            self._given[name] = self._converted(values).to("cpu", copy=True)
+            if values.dtype in self._casts:
+                self.context.warnings.extend(range_warnings(name, values, self._casts[values.dtype]))
         self._fill(name, 0)
         library = self.arrays if _library_of(array) == "torch" else str(_library_of(array))
         return _Slot(torch.empty(0), tuple(array.shape), library)
+
+    def _converted(self, values: torch.Tensor) -> torch.Tensor:
+        return cast(values, self._casts[values.dtype]) if values.dtype in self._casts else values
 
     def _name_arguments(self) -> None:
         """Let expressions and `reset` name each whole argument, and all of them as `inputs`. A case's own names win."""
@@ -241,7 +250,8 @@ class MadeInputs(Inputs):
             return None
         if made.outline() != self._outline:
             return None
-        values = {name: _compact(array).cpu() for name, array in zip(self._names, made.arrays.values(), strict=True)}
+        arrays = zip(self._names, made.arrays.values(), strict=True)
+        values = {name: self._converted(_compact(array)).cpu() for name, array in arrays}
         is_same = all(same_bits(values[name], first) for name, first in self._given.items())
         return None if is_same else values
 

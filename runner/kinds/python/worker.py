@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from runner.errors import BadValue, shorten, suggest
-from runner.expressions import Scope
+from runner.expressions import Scope, names_in
 from runner.kinds.python.inputs import MadeInputs
 from runner.kinds.python.kind import WEIGHTS, PythonBenchmark, extension_source
 from runner.results.records import Method
@@ -41,11 +40,10 @@ _NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
 class _Compilation:
     """torch.compile for one case, and whether what was timed is the compiled code."""
 
-    def __init__(self, mode: str, exits: ExitStack) -> None:
+    def __init__(self, mode: str) -> None:
         self._mode = mode
         torch.compiler.reset()
         torch_internals.clear_compile_counts()
-        exits.enter_context(torch_internals.without_graph_caches())
         self._compiles_before_timing = 0
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,6 +193,18 @@ def _make_inputs(context: Context[PythonBenchmark], function: Any, is_module: bo
     return inputs
 
 
+def _is_dtype_unused(inputs: Inputs, code: Any) -> bool:
+    """Whether the case has a dtype that no tensor has, and that the code is not told of."""
+    benchmark, dtype = inputs.context.benchmark, native(inputs.context.names.get("dtype"))
+    if dtype is None or any(tensor.dtype == dtype for tensor in inputs.tensors.values()):
+        return False
+    if isinstance(benchmark.init, str) or (isinstance(inputs, MadeInputs) and inputs.is_told_dtype):
+        return False
+    if benchmark.setup and "dtype" in declared(code, {**offered_names(inputs.context), **inputs.tensors}, "setup"):
+        return False
+    return "dtype" not in names_in([benchmark.args, benchmark.kwargs, benchmark.init, benchmark.let])
+
+
 def _check_names(inputs: Inputs, benchmark: PythonBenchmark) -> None:
     """Raise BadValue for a name that planning had to leave open, and that turns out not to exist."""
     known = {*inputs.named(inputs.tensors), *inputs.groups, *(f"{name}.grad" for name in inputs.tensors), WEIGHTS}
@@ -244,6 +254,8 @@ class PythonWorkload(Workload):
         if is_module:
             self._code = self.make_module(context, self._code).to(context.device.name)
         inputs = _make_inputs(context, self._code, is_module)
+        if not context.is_reference and _is_dtype_unused(inputs, self._code):
+            context.warnings.append(warning("unused_dtype", dtype=context.names["dtype"]))
         if needs_gradients:
             _require_gradients(inputs, benchmark)
 
@@ -260,7 +272,7 @@ class PythonWorkload(Workload):
             context.exits.enter_context(torch.set_grad_enabled(needs_gradients))
         self._compilation: _Compilation | None = None
         if compile_mode := benchmark.compile_in(context.names):
-            self._compilation = _Compilation(compile_mode, context.exits)
+            self._compilation = _Compilation(compile_mode)
             function = self._compilation.wrap(function)
 
         call = partial(function, *args, **kwargs) if args or kwargs else function
@@ -314,4 +326,5 @@ class PythonWorkload(Workload):
         return self._compilation.method() if self._compilation else {}
 
     def warnings(self) -> list[CaseWarning]:
-        return self._compilation.warnings() if self._compilation else []
+        of_making = {made.code: made for made in reversed(self.inputs.context.warnings)}  # a reference repeats them
+        return [*of_making.values(), *(self._compilation.warnings() if self._compilation else [])]

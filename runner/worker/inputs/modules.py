@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial, reduce
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from runner.errors import BadValue, shorten, suggest
 from runner.worker.context import Context
+from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, native
+from runner.worker.inputs.casting import cast_module, is_castable
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.inputs.views import RecordingScope, is_dense
 
@@ -59,12 +62,38 @@ def is_module_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, torch.nn.Module)
 
 
+def _has_dtype(value: Any, dtype: torch.dtype, depth: int = 3) -> bool:
+    """Whether a value is a dtype or its name, or holds it as a config does."""
+    if isinstance(value, torch.dtype | str):
+        return str(value).removeprefix("torch.") == str(dtype).removeprefix("torch.")
+    if not depth or callable(value) or isinstance(value, ModuleType):
+        return False
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return any(_has_dtype(part, dtype, depth - 1) for part in value)
+
+
+def _is_built_for(dtype: torch.dtype, arguments: Arguments, module: torch.nn.Module) -> bool:
+    """Whether a constructor took the dtype from its arguments.
+
+    One that gets it only inside a config may pay it no heed, as those of transformers do, so the module must show it.
+    """
+    given = [*arguments[0], *arguments[1].values()]
+    if _has_dtype(given, dtype, depth=1):
+        return True
+    kept = (value for part in module.modules() for value in vars(part).values())
+    shows_it = any(weights.dtype == dtype for weights in module.parameters()) or any(value is dtype for value in kept)
+    return shows_it and _has_dtype(given, dtype)
+
+
 def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any], training: bool) -> torch.nn.Module:
     """Build a module in the case's dtype, and leave it on the device where it was made.
 
     Two classes that draw alike get the same weights.
     """
     module = maker
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
     if not isinstance(maker, torch.nn.Module):
         args, kwargs = init()
         context.reseed(_WEIGHTS_SEED)
@@ -80,8 +109,11 @@ def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any]
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise BadValue("a lazy module has no weights before its first call. Give its sizes in `init`")
     dtype = native(context.names.get("dtype"))
-    if dtype is not None and dtype.is_floating_point and dtype.itemsize > 1:
-        module.to(dtype)
+    if dtype is not None and is_castable(dtype) and not _is_built_for(dtype, (args, kwargs), module):
+        warnings = cast_module(module, dtype)
+        if warnings is not None:
+            context.warnings.extend(warnings)
+            user_code().state.note_changed(module)
     module.train(training)
     return module
 
