@@ -54,10 +54,12 @@ _NO_CREDIT = {
     "fp8_tolerance": "not checked: the answer is within the error of an FP8 accumulator, but so could a fault be, and "
     "the code could not be tried on sparse values with sums as large. Let it read random FP8 inputs in each call, "
     "well within FP8's range, or set check.rtol",
-    "changes_input": "the code changes {name}, which the check does not expect. "
+    "changes_input": "not checked: the code changes {name}, which the check does not expect. "
     "If that is meant, as for scratch space, set check.ignore: [{name}]",
-    "unchecked_output": "the code writes {name}, which nothing is compared with. "
+    "unchecked_output": "not checked: nothing is compared with the output {name}. "
     "Expect a value for it, or set check.ignore: [{name}]",
+    "opaque_result": "not checked: {name} is a {type}, which has no tensors, numbers or `==` to compare. "
+    "Return its values instead, or set check.ignore: [{name}]",
     "ignores_weights": "not checked: the answer does not follow {names}, whose first values of 0 or 1 cannot show a "
     "fault. If they are folded into other weights, give them random values in both constructors",
     "lacks_weights": "not checked: the reference's {names} are all 0 or 1, and the code has no such weights, "
@@ -66,8 +68,8 @@ _NO_CREDIT = {
     "Use a reference with the same weights, or set check.ignore: [{first}]",
     "lacks_gradient": "not checked: the reference works out gradients for {names}, and the code has no such "
     "parameters, so its backward pass may do less. Make them parameters, or set check.ignore: [module]",
-    "returns_view": "the result is a view of {names}, where the reference makes a new tensor, so the time may be of "
-    "none of the work",
+    "returns_view": "not checked: the result is a view of {names}, where the right answer is a new tensor, so the time "
+    "may be of none of the work. If a view will do, let the right answer be one too",
     "interpreter": "this is the time of Triton's interpreter, which says nothing of a GPU. Unset TRITON_INTERPRET",
 }
 

@@ -7,6 +7,7 @@ is no container.
 """
 
 import contextlib
+import dataclasses
 import enum
 import os
 import sys
@@ -207,7 +208,8 @@ def _callable_members(value: Any) -> list[Member] | None:
 
 def _is_machinery(kind: type) -> bool:
     """Whether a class belongs to Python's library or to a compiler, so that its attributes are nobody's data."""
-    if issubclass(kind, SimpleNamespace | Namespace):
+    is_made_at_run_time = kind.__module__ == "types" and dataclasses.is_dataclass(kind)  # by make_dataclass
+    if issubclass(kind, SimpleNamespace | Namespace) or is_made_at_run_time:
         return False
     name = f"{kind.__module__}."
     return name.startswith(_MACHINERY) or name.partition(".")[0] in sys.stdlib_module_names

@@ -16,7 +16,7 @@ from runner.worker.check.judge import CheckResult, Trials
 from runner.worker.check.outputs import Trial
 from runner.worker.check.reference import Reference
 from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL
-from runner.worker.inputs.bits import Tensors, poison, same_bits
+from runner.worker.inputs.bits import Tensors, fingerprint, poison, same_bits
 from runner.worker.inputs.memory import NoRoom
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.workload import Workload
@@ -62,7 +62,7 @@ class Calls:
         self.to_restore: list[str] = []
 
         self.first = CheckResult()  # the judgement of the first call, which is on the values that are timed
-        self.changed: list[str] = []  # the tensors that the first call changed
+        self.changed: list[str] = []  # the tensors and copied arguments that the first call changed
         self.returned: object = None  # by the last judged call
         self.known: list[KnownAnswer] = []  # since the timing began or ended
         self.can_fail = False
@@ -84,6 +84,7 @@ class Calls:
         if not self.context.is_checked:
             self.caller()
             return
+        marks = {name: fingerprint(tensor) for name, tensor, _ in self.inputs.scope.copies()}
         try:
             trial, result = self._judge_first()
         except NoRoom as no_room:
@@ -94,6 +95,7 @@ class Calls:
         self.first, self.returned, self.can_fail = result, trial.result, result.can_fail
         tensors = self.inputs.tensors
         self.changed = [name for name in tensors if not same_bits(tensors[name], trial.before[name])]
+        self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
         if self.context.any_rank(result.wrong):
             return
         errors = zip(("error_max", "error_rms"), self.context.groups.largest(list(result.errors())), strict=True)

@@ -3,43 +3,96 @@
 They make no calls. All but `can_fail` look at the tensors as the first call left them.
 """
 
+import contextlib
+
+from runner.errors import BadValue
 from runner.results.warnings import CaseWarning, warning
 from runner.units import abridged
 from runner.worker.check.calls import Calls, NotApplicable
-from runner.worker.check.outputs import arrays_in
+from runner.worker.check.outputs import RESULT, arrays_in, is_opaque, parts_of, views_in
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX
 from runner.worker.inputs.views import shares_memory
+from runner.worker.state import is_array, walk
 
 
-def _unjudged(calls: Calls) -> list[str]:
-    """Name the tensors that are neither compared nor ignored."""
-    judge = calls.trials.judge
-    return [name for name in calls.inputs.tensors if name not in calls.first.compared and not judge.is_ignored(name)]
+def _is_unjudged(calls: Calls, name: str) -> bool:
+    return name not in calls.first.compared and not calls.trials.judge.is_ignored(name)
+
+
+def _result_parts(calls: Calls) -> dict[str, object]:
+    """Split what the first call returned, under the names that the check has for the parts."""
+    benchmark, returned = calls.context.benchmark, calls.returned
+    if not benchmark.has_result:
+        return {}
+    expects_list = isinstance(benchmark.check.expect.get(RESULT), list)
+    return parts_of(RESULT, [returned] if expects_list and not isinstance(returned, list | tuple) else returned)
+
+
+def _is_given(calls: Calls, name: str) -> bool:
+    """Whether the code can reach a tensor. One that it cannot is there for another variant."""
+    if any(name in derived.reads for derived in calls.inputs.scope.derived):
+        return True
+    reached = [leaf for _, leaf in walk(calls.workload.timed.call, callables=True) if is_array(leaf)]
+    return shares_memory(arrays_in(reached), [calls.inputs.tensors[name]])
 
 
 def outputs(calls: Calls) -> list[CaseWarning]:
-    """Warn of each tensor that the call changes, and that nothing is compared with."""
-    inputs, returned = calls.inputs, arrays_in(calls.returned)
+    """Warn of each output, changed input and part of the result that nothing is compared with."""
+    inputs, parts = calls.inputs, _result_parts(calls)
+    judged = arrays_in([part for name, part in parts.items() if name in calls.first.compared])
     warnings = []
-    for name in _unjudged(calls):
+    for name, tensor in inputs.tensors.items():
         is_output = name in inputs.outputs
         # `expect` does not say where the result is to lie, but a reference that leaves an input alone does.
-        is_result = shares_memory(returned, [inputs.tensors[name]]) and (is_output or not calls.reference)
-        if name in calls.changed and not is_result:
+        is_result = shares_memory(judged, [tensor]) and (is_output or not calls.reference)
+        if is_result or not _is_unjudged(calls, name):
+            continue
+        if name in calls.changed:
             warnings.append(warning("unchecked_output" if is_output else "changes_input", name=name))
+        elif is_output and not calls.reference and _is_given(calls, name):  # a reference has left it alone too
+            warnings.append(warning("unchecked_output", name=name))
+
+    unjudged = {name: part for name, part in parts.items() if _is_unjudged(calls, name)}
+    if parts.keys() & calls.first.compared.keys():
+        opaque = [name for name, part in unjudged.items() if is_opaque(part)]
+        warnings += [warning("opaque_result", name=name, type=type(parts[name]).__name__) for name in opaque]
+    elif any(not shares_memory([array], inputs.reachable().values()) for array in arrays_in(unjudged)):
+        warnings.append(warning("unchecked_output", name=RESULT))
     return warnings
 
 
+def _right_views(calls: Calls) -> set[str]:
+    """Name the parts of the right answer that lie in the memory of its inputs."""
+    if calls.reference:
+        return calls.reference.views
+    tensors = {name: tensor.detach() for name, tensor in calls.inputs.tensors.items()}
+    expected = calls.context.benchmark.check.expect[RESULT]
+    named = {RESULT: expected}
+    if isinstance(expected, list):
+        named = {f"{RESULT} {index}": expression for index, expression in enumerate(expected)}
+    names: set[str] = set()
+    for name, expression in named.items():
+        # In the tensors' own dtypes, since widening copies. What fails there computes, and so is no view.
+        with contextlib.suppress(BadValue, RuntimeError, MemoryError):
+            names |= views_in(name, calls.inputs.plain_scope(tensors).evaluate(expression), tensors.values())
+    return names
+
+
 def views(calls: Calls) -> list[CaseWarning]:
-    """Warn if the result is a view of an input, where the right answer is a new tensor."""
-    returned = arrays_in(calls.returned)
-    if not returned:
-        raise NotApplicable("the call returns no tensor")
-    unchanged = [name for name in _unjudged(calls) if name not in calls.changed]
-    viewed = [name for name in unchanged if shares_memory(returned, [calls.inputs.tensors[name]])]
-    if viewed and calls.reference and not calls.reference.returns_view:
-        return [warning("returns_view", names=", ".join(viewed))]
-    return []
+    """Warn if a part of the result is a view of an input, where the right answer is a new tensor."""
+    parts = {name: arrays_in(part) for name, part in _result_parts(calls).items() if name in calls.first.compared}
+    if not any(parts.values()):
+        raise NotApplicable("no returned tensor is compared")
+    viewed = {
+        (part, name)
+        for name, tensor in calls.inputs.reachable().items()
+        if name not in calls.changed and _is_unjudged(calls, name)
+        for part, arrays in parts.items()
+        if shares_memory(arrays, [tensor])
+    }
+    allowed = _right_views(calls) if viewed else set()
+    names = sorted({name for part, name in viewed if part not in allowed})
+    return [warning("returns_view", names=", ".join(names))] if names else []
 
 
 def gradients(calls: Calls) -> list[CaseWarning]:
@@ -47,7 +100,7 @@ def gradients(calls: Calls) -> list[CaseWarning]:
     if not calls.inputs.upstream:
         raise NotApplicable("no backward pass is timed")
     ours = [f"{name}.grad" for name, tensor in calls.inputs.tensors.items() if tensor.grad is not None]
-    left_out = [name for name in ours if name not in calls.first.compared and not calls.trials.judge.is_ignored(name)]
+    left_out = [name for name in ours if _is_unjudged(calls, name)]
     if left_out:
         return [warning("unchecked_gradient", names=abridged(left_out, 3), first=left_out[0])]
     lacking = calls.reference.trains_alone if calls.reference else []

@@ -309,7 +309,7 @@ class ExpectOracle:
         expected = self._expectations[name].value(change)
         is_declared = name in self._inputs.tensors  # and so its shape is not the code's choice
         broadcasts = is_declared or isinstance(expected, int | float | complex)
-        yield from flatten_pair(Pair(name, actual, expected, broadcasts))
+        yield from flatten_pair(Pair(name, actual, expected, broadcasts, not is_declared), self._check.ignore)
 
     def _gradients(self, upstream: Upstream, change: Change) -> Tensors:
         """Differentiate the expression for the result, which is evaluated whole for this."""

@@ -4,20 +4,24 @@ They go by name, in pairs, and a chunk at a time, because float64 copies of larg
 """
 
 import contextlib
+import enum
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from runner.units import abridged
 from runner.worker.inputs.bits import PACKED_FP4, Tensors, unpacked
 from runner.worker.inputs.tensors import Inputs
-from runner.worker.inputs.views import is_dense, opened, to_tensor
+from runner.worker.inputs.views import is_dense, shares_memory, to_tensor
+from runner.worker.state import Node, is_array, nodes
 
 RESULT = "result"  # the name of what a call returns
-_MOST_PARTS = 1000  # of a result that is a long list of numbers
 _CHUNK_VALUES = {"cpu": 2**17, "cuda": 2**22}  # on the CPU, what fits its cache; on a GPU, enough to make few waits
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # made to each input before the expected values are computed
@@ -39,6 +43,8 @@ class Pair(NamedTuple):
     actual: Any
     expected: Any
     broadcasts: bool = False  # one expected number may stand for all the values
+    is_returned: bool = False  # so the code chose its shape and its dtype, and not the config
+    names_dtype: bool = True  # false if the expected value comes from inputs in a narrower dtype than the code's
 
 
 class Mismatch(Exception):
@@ -85,48 +91,122 @@ class Chunk(NamedTuple):
 
 
 def is_numeric(value: Any) -> bool:
-    return hasattr(value, "shape") or isinstance(value, int | float | complex)
+    return is_array(value) or isinstance(value, Slices | np.generic | int | float | complex)
+
+
+def _nodes(value: Any, name: str = RESULT) -> Iterator[Node]:
+    return nodes(value, name, is_leaf=is_numeric)
+
+
+def _name_of(name: str, keys: Iterable[Any]) -> str:
+    """Name a part of a value by the indices, keys and attributes that lead to it, as in `result cache layers 0`."""
+    return " ".join([name, *map(str, keys)])
+
+
+def _is_sequence(node: Node) -> bool:
+    return node.members is not None and isinstance(node.value, list | tuple | deque)
+
+
+def _is_leaf(node: Node) -> bool:
+    """Whether the walk ends here. An object without attributes may have contents that Python does not see."""
+    return not (node.members or _is_sequence(node) or isinstance(node.value, Mapping))
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether a part of a result has neither values to compare nor an `==` of its own, as a handle has not."""
+    is_constant = leaf is None or isinstance(leaf, type | enum.Enum | torch.dtype | torch.layout | torch.memory_format)
+    has_equality = any("__eq__" in vars(kind) for kind in type(leaf).__mro__[:-1])
+    return not (is_numeric(leaf) or is_constant or has_equality)
 
 
 def parts_of(name: str, value: Any) -> dict[str, Any]:
-    """Split a nested value into its tensors, arrays and numbers, under the names that their pairs have."""
-    value = opened(value)
-    if not isinstance(value, dict | list | tuple):
-        return {name: value} if is_numeric(value) else {}
-    items = value.items() if isinstance(value, dict) else enumerate(value[:_MOST_PARTS])
-    parts: dict[str, Any] = {}
-    for key, item in items:
-        parts |= parts_of(f"{name} {key}", item)
-    return parts
+    """Split a nested value into its leaves, under the names that their pairs have."""
+    return {_name_of(name, node.keys()): node.value for node in _nodes(value, name) if _is_leaf(node)}
 
 
 def arrays_in(result: Any) -> list[torch.Tensor]:
     """View the dense tensors and arrays in a result as tensors over the same memory."""
     arrays = []
-    for part in parts_of("", result).values():
+    for node in _nodes(result):
+        part = node.value
         with contextlib.suppress(BufferError, RuntimeError, TypeError, AttributeError):
             if isinstance(part, torch.Tensor):
                 arrays.append(part.data)
-            elif hasattr(part, "__dlpack__") and all(stride >= 0 for stride in getattr(part, "strides", ())):
+            elif is_array(part) and all(stride >= 0 for stride in getattr(part, "strides", ())):
                 arrays.append(from_dlpack(part))
     return [array for array in arrays if is_dense(array) and array.numel()]
 
 
-def flatten_pair(pair: Pair) -> Iterator[Pair]:
-    """Split a pair of nested values into pairs of single ones. Raise Mismatch if they nest differently."""
-    name, actual, expected = pair.name, opened(pair.actual), opened(pair.expected)
-    if isinstance(expected, dict):
-        if not isinstance(actual, dict) or actual.keys() != expected.keys():
-            raise Mismatch(f"{name} should be a dict with the keys {list(expected)}")
-        for key in expected:
-            yield from flatten_pair(Pair(f"{name} {key}", actual[key], expected[key], pair.broadcasts))
-    elif isinstance(expected, list | tuple) and not isinstance(expected, Slices):
-        if not isinstance(actual, list | tuple) or len(actual) != len(expected):
-            raise Mismatch(f"{name} should be {len(expected)} values")
-        for index, both in enumerate(zip(actual, expected, strict=True)):
-            yield from flatten_pair(Pair(f"{name} {index}", *both, pair.broadcasts))
-    else:
-        yield pair
+def views_in(name: str, value: Any, tensors: Collection[torch.Tensor]) -> set[str]:
+    """Name the parts of a value that lie in the memory of these tensors."""
+    return {part for part, leaf in parts_of(name, value).items() if shares_memory(arrays_in(leaf), tensors)}
+
+
+def copy_of(result: Any) -> Any:
+    """Copy a result as lists and dicts that nest as it does, with a clone of each array."""
+    copies: dict[tuple[Any, ...], Any] = {}
+    for node in _nodes(result):
+        keys, value = tuple(node.keys()), node.value
+        if not _is_leaf(node):
+            value = [] if _is_sequence(node) else {}
+        elif is_array(value):
+            value = to_tensor(value).detach().clone()
+        copies[keys] = value
+        if keys and isinstance(holder := copies[keys[:-1]], list):
+            holder.append(value)
+        elif keys:
+            holder[keys[-1]] = value
+    return copies[()]
+
+
+def flatten_pair(pair: Pair, ignored: Collection[str] = ()) -> Iterator[Pair]:
+    """Split a pair of nested values into pairs of single ones.
+
+    Raise Mismatch if they nest differently, or if a part is wider than it should be, outside what is `ignored`.
+    """
+    actual = {tuple(node.keys()): node for node in _nodes(pair.actual, pair.name)}
+    expected = {tuple(node.keys()): node for node in _nodes(pair.expected, pair.name)}
+    for keys in expected | actual:  # each comes after what holds it
+        ours, theirs = actual.get(keys), expected.get(keys)
+        part = pair._replace(name=_name_of(pair.name, keys), actual=None, expected=None)
+        if any(f"{part.name} ".startswith(f"{entry} ") for entry in ignored):
+            yield part
+        elif ours is None or theirs is None:
+            problem = "is missing" if ours is None else "is not in the right answer"
+            raise Mismatch(f"{part.name} {problem}. If that is meant, set check.ignore: [{part.name}]")
+        elif not _is_leaf(theirs):
+            _require_same_nesting(part.name, ours, theirs)
+        elif is_opaque(theirs.value) and is_opaque(ours.value):
+            yield part  # the probe of the outputs tells of it
+        else:
+            part = part._replace(actual=ours.value, expected=theirs.value)
+            _require_no_wider(part)
+            yield part
+
+
+def _require_same_nesting(name: str, actual: Node, expected: Node) -> None:
+    """Raise Mismatch unless both are sequences, or both hold their parts by name."""
+    keys = [member.key for member in expected.members or ()]
+    if _is_sequence(expected):
+        if not _is_sequence(actual):
+            raise Mismatch(f"{name} should be {len(keys)} values")
+    elif _is_leaf(actual) or _is_sequence(actual):
+        raise Mismatch(f"{name} should be a dict or an object with {abridged(list(map(str, keys)), 6) or 'no keys'}")
+
+
+def _require_no_wider(pair: Pair) -> None:
+    """Raise Mismatch if a returned array takes more bytes a value than the right one, and so has skipped a cast."""
+    if not (pair.is_returned and pair.names_dtype and is_array(pair.actual) and is_numeric(pair.expected)):
+        return
+    if not hasattr(pair.expected, "dtype"):  # a Python number
+        return
+    ours, theirs = (
+        side.dtype if isinstance(side.dtype, torch.dtype) else to_tensor(side).dtype
+        for side in (pair.actual, pair.expected)
+    )
+    if ours.itemsize > theirs.itemsize:
+        wide, narrow = (str(dtype).removeprefix("torch.") for dtype in (ours, theirs))
+        raise Mismatch(f"{pair.name} is {wide}, not {narrow}. Cast it, or let the right answer be {wide} too")
 
 
 def gradient_pairs(inputs: Inputs, expected: Tensors) -> Iterator[Pair]:
@@ -150,7 +230,7 @@ def as_dense(value: Any) -> torch.Tensor:
 
 
 def expected_values(pair: Pair) -> Slices:
-    """Return a pair's expected values. A single one takes the actual shape where it may."""
+    """Return a pair's expected values. A single one takes the actual shape where the config decides that."""
     if isinstance(pair.expected, Slices):
         return pair.expected
     expected = as_dense(pair.expected)
@@ -158,7 +238,8 @@ def expected_values(pair: Pair) -> Slices:
     if getattr(pair.actual, "is_nested", False):
         return Slices.of(expected)
     count = math.prod(shape)
-    if expected.numel() == 1 and count and (count == 1 or (pair.broadcasts and not expected.dim())):
+    stands_for_all = pair.broadcasts and not expected.dim()
+    if expected.numel() == 1 and count and (stands_for_all or (count == 1 and not pair.is_returned)):
         expected = expected.reshape(()).expand(shape)
     return Slices.of(expected)
 

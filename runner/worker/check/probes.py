@@ -37,7 +37,7 @@ def leftover_state(calls: Calls) -> list[CaseWarning]:
     """
     inputs, context = calls.inputs, calls.context
     fresh = {*inputs.renewable(), *inputs.outputs, *inputs.adopted, *inputs.expanded(context.benchmark.reset)}
-    names = [name for name in calls.changed if name not in fresh]
+    names = [name for name in calls.changed if name in inputs.tensors and name not in fresh]
     if not context.any_rank(names):
         raise NotApplicable("the call changes no tensor that starts with fixed values")
     calls.require_time()

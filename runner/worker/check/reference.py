@@ -19,7 +19,7 @@ from runner.errors import BadValue
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
 from runner.worker.caller import finish
-from runner.worker.check.outputs import RESULT, Change, Pair, Trial, arrays_in, flatten_pair, gradient_pairs
+from runner.worker.check.outputs import RESULT, Change, Pair, Trial, copy_of, flatten_pair, gradient_pairs, views_in
 from runner.worker.context import Context
 from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, same_bits
@@ -30,10 +30,7 @@ from runner.worker.inputs.views import (
     RecordingScope,
     hand_over,
     memory_of,
-    opened,
-    shares_memory,
     tensors_in,
-    to_tensor,
 )
 from runner.worker.workload import Workload, build_workload
 
@@ -135,7 +132,7 @@ class Reference:
         self.can_widen = True  # it may take tensors in float64
         self.spare_bytes = 0  # that it holds on the device
         self.may_return_outputs = _has_made_inputs(inputs) or bool(benchmark.check.variant)
-        self.returns_view = False  # its last answer lay in its arguments
+        self.views: set[str] = set()  # the parts of its last answer that lay in its arguments
         self.trains_alone: list[str] = []  # weights that got a gradient in its last call, and that we do not share
 
         self._tensors: Tensors = {name: tensor for name, tensor in inputs.tensors.items() if not _is_weights(name)}
@@ -152,6 +149,12 @@ class Reference:
             self._import_scope = user_code().scope
         self._weights = {name: tensor for name, tensor in self._tensors.items() if _is_weights(name)}
         self._share_weights()
+
+    @property
+    def names_dtype(self) -> bool:
+        """Whether its result's dtype is the one to have. A variant may have narrower inputs than ours."""
+        ours = self._inputs.tensors
+        return all(self._tensors[name].itemsize >= ours[our].itemsize for name, our in self._our_names.items())
 
     def answer(self, before: Tensors, draw: int, change: Change | None) -> Answer:
         """Call the reference on copies of our tensors as they were before a call, with `change` made to each."""
@@ -182,7 +185,7 @@ class Reference:
         }
         if not change:
             self._ever_written |= changed.keys()
-            self.returns_view = shares_memory(arrays_in(returned), tensors.values())
+            self.views = views_in(RESULT, returned, [*tensors.values(), *shared.values()])
             unshared = (name for name in self._weights if not self._takes_ours(name))
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
@@ -334,16 +337,6 @@ class Reference:
         return shared | {name: tensor for name, tensor, _ in scope.copies() if name in self._inputs.reachable()}
 
 
-def _clone_arrays(value: Any) -> Any:
-    """Copy each tensor and array in a nested value."""
-    value = opened(value)
-    if isinstance(value, dict):
-        return {key: _clone_arrays(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_clone_arrays(item) for item in value]
-    return to_tensor(value).detach().clone() if hasattr(value, "shape") else value
-
-
 class ReferenceOracle:
     """The outputs of one trial, paired with what the reference gives."""
 
@@ -357,7 +350,7 @@ class ReferenceOracle:
         if context.groups.size == 1 and not has_room(context.device.name, size_bytes, 1):
             raise NoRoom("the reference needs copies of the tensors")
         # Taken now, since the reference may write to a buffer that it shares with the code.
-        self._result = _clone_arrays(trial.result)
+        self._result = copy_of(trial.result)
 
     def pairs(self, change: Change | None = None) -> Iterator[Pair]:
         inputs, result = self._inputs, self._result
@@ -375,21 +368,21 @@ class ReferenceOracle:
 
         pairs = [Pair(name, reachable[name], tensor) for name, tensor in changed.items()]
         if returned is not None and result is not None and has_result:
-            pairs.insert(0, Pair(RESULT, result, returned))
+            pairs.insert(0, Pair(RESULT, result, returned, is_returned=True, names_dtype=self._reference.names_dtype))
         elif returned is not None and not changed.keys() & set(inputs.outputs):
             # A kernel returns nothing, so what the reference returns stands for its outputs.
             items = returned if isinstance(returned, list | tuple) else [returned]
             if len(items) == len(inputs.outputs):
                 pairs += [Pair(name, reachable[name], item) for name, item in zip(inputs.outputs, items, strict=True)]
             elif has_result and not changed:
-                pairs.append(Pair(RESULT, result, returned))
+                pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=self._reference.names_dtype))
         pairs += gradient_pairs(inputs, gradients)
         if not pairs and change is None:
             raise BadValue(
                 "the reference returned nothing to compare and wrote to no tensor, so the check could not fail"
             )
         for pair in pairs:
-            yield from flatten_pair(pair)
+            yield from flatten_pair(pair, inputs.context.benchmark.check.ignore)
 
     def is_constant(self, name: str) -> bool:
         return [name] == list(self._inputs.tensors)

@@ -71,7 +71,7 @@ def test_a_write_beside_a_tensor_is_wrong(offset, place):
 def test_the_code_does_not_choose_its_precision():
     assert "judged as float32" in whole_check(lambda x: x.bfloat16().exp(), X, {"reference": "torch.exp"}).wrong
     half = {"x": {"shape": [100], "dtype": "float16"}}
-    assert not whole_check(lambda x: x.double().exp(), half, {"reference": "torch.exp"}).failed
+    assert not whole_check(lambda x: x.double().exp().half(), half, {"reference": "torch.exp"}).failed
 
 
 def test_a_mask_does_not_hide_errors_in_the_rest():

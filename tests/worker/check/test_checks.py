@@ -140,7 +140,7 @@ def test_an_answer_that_an_earlier_call_left_does_not_count():
 def test_a_mapping_must_have_the_expected_keys_and_no_others():
     tensors, expect = {"x": XY["x"]}, {"result": {"twice": "2 * x"}}
     assert verdict(lambda x: {"twice": x + x}, tensors, expect=expect) is None
-    assert "keys" in verdict(lambda x: {"twice": x + x, "more": x}, tensors, expect=expect)
+    assert "result more is not in" in verdict(lambda x: {"twice": x + x, "more": x}, tensors, expect=expect)
 
 
 @pytest.mark.parametrize(
