@@ -233,6 +233,8 @@ class Pass(Record):
     passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
     window: int | None = None  # its number in a soak
     batch: int | None = Field(default=None, gt=0)  # `ab` gives both sides the same
+    period: int | None = Field(default=None, gt=0)  # what the measurement that chose the batch found
+    is_try_out: bool = False  # it chooses the batch for the rounds of `ab`
     full_budget_s: float | None = None  # where `ab` has cut measure.budget short: what it would have been
     brief: bool = False  # an earlier process has made the slower parts of this case's check
     hosts: tuple[int, ...] = ()  # the number of each rank's host

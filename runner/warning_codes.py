@@ -115,6 +115,8 @@ _REMARK = {
     "no_nvml": "NVML does not answer, so throttling would go unseen. Check that nvidia-smi works",
     "timer_needs_gpu": "the {timer} timer needs a GPU, so the host's clock was used. Leave measure.timer on auto",
     "timer_fallback": "timed with events, not {timer}: {why}. Set measure.timer=event to accept that",
+    "uneven_calls": "the calls do not all cost the same: {seen}. So the time is the mean cost of a call in each run "
+    "of {calls}",
     "inputs_restored": "the calls change {names}, and that changes their time, so it was restored before each. "
     "Set reset: [{reset}] to say so",
     "unfilled_constant": "nothing fills the __constant__ variable {name}, so it holds zeros. "

@@ -27,7 +27,7 @@ from runner.protocol import Turns
 from runner.results.credit import WITHOUT_CREDIT, why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
-from runner.results.warnings import CaseWarning, warnings_of
+from runner.results.warnings import warnings_of
 from runner.results.writer import RunWriter, append_log
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
@@ -152,7 +152,7 @@ class Comparison:
         tried = {}
         for side, case in zip(SIDES, pair.cases, strict=True):
             if case:
-                tried[side] = self._measure_alone(side, self._attempt(side, case, 0))
+                tried[side] = self._measure_alone(side, self._attempt(side, case, 0)._replace(is_try_out=True))
         passed = [measured for _, measured in tried.values() if measured.result.status == "ok"]
         if len(passed) == len(SIDES):
             self._prepare_rounds(pair, passed)
@@ -176,7 +176,8 @@ class Comparison:
         results = [first.result for first in firsts]
         times_us = [result.metrics["time_us"] for result in results]
         pair.batches = [result.method["batch"] for result in results]
-        if max(times_us) <= _SHARED_BATCH_RATIO * min(times_us):
+        pair.periods = [result.method.get("period") for result in results]
+        if max(times_us) <= _SHARED_BATCH_RATIO * min(times_us) and not any(pair.periods):
             pair.batches = [max(pair.batches) for _ in SIDES]
         memory_bytes = self._session.fleet.survey(pair.both[0].benchmark)[0].memory_bytes
         pair.takes_turns = all(_can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
@@ -235,7 +236,10 @@ class Comparison:
 
     def _measure_round(self, pair: CasePair, number: int) -> None:
         attempts = [
-            self._attempt(side, pair.both[side], number, pair.batches[side], pair.warnings[side]) for side in SIDES
+            self._attempt(side, pair.both[side], number)._replace(
+                batch=pair.batches[side], period=pair.periods[side], known_warnings=pair.warnings[side]
+            )
+            for side in SIDES
         ]
         completed = self._measure_in_turns(attempts) if pair.takes_turns else None
         if completed is None:
@@ -251,14 +255,12 @@ class Comparison:
     def _random_order(self) -> list[int]:
         return self._random.sample(SIDES, len(SIDES))
 
-    def _attempt(
-        self, side: int, case: Case, number: int, batch: int | None = None, warnings: Sequence[CaseWarning] = ()
-    ) -> Attempt:
+    def _attempt(self, side: int, case: Case, number: int) -> Attempt:
         """Describe one measurement. A short round gives way to a GPU that needs longer, and a user's budget doesn't."""
         variant = None if case.values["variant"] is None else str(case.values["variant"])
         has_own_budget = self._jobs[side].origins.is_set_in(case.bench, variant, ("measure", "budget"))
         full_budget_s = Measure().budget_s if case.on_gpu and not has_own_budget else None
-        return Attempt(case, number, batch=batch, full_budget_s=full_budget_s, known_warnings=warnings)
+        return Attempt(case, number, full_budget_s=full_budget_s)
 
     def _measure_alone(self, side: int, attempt: Attempt) -> Completed:
         if not attempt.case.skip:

@@ -20,6 +20,7 @@ class CasePair:
     cases: tuple[Case | None, Case | None]
     device: str
     batches: list[int] = field(default_factory=list)  # each side's calls in a sample
+    periods: list[int | None] = field(default_factory=list)
     takes_turns: bool = False  # both sides are alive at once, and take their samples in turn
     results: tuple[list[Result], list[Result]] = field(default_factory=lambda: ([], []))
     warnings: list[list[CaseWarning]] = field(default_factory=lambda: [[], []])  # of each side's full check

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from itertools import combinations
+from typing import Any
 
 from runner.config.benchmark import Benchmark
 from runner.launch.blame import Fault
@@ -69,7 +70,7 @@ class Soak:
         self._began = time.monotonic()
         self._window_s = _window_s(benchmark)
         self._total = Outcome()
-        self.batch: int | None = None  # the first window's, so that all are measured alike
+        self.sampling: dict[str, Any] = {}  # the first window's batch and period, so that all are measured alike
         self.windows: list[Metrics] = []  # at_s and time_us
 
     @property
@@ -100,7 +101,7 @@ class Soak:
             ]
         else:
             timed = [measurement for measurement in window.measurements if measurement.times_us]
-            self.batch = timed[0].method.get("batch")
+            self.sampling = {key: timed[0].method.get(key) for key in ("batch", "period")}
             slowest_us = map(max, zip(*(measurement.times_us for measurement in timed), strict=True))
             self.windows.append({"at_s": self.elapsed_s, "time_us": statistics.median(slowest_us)})
             max_samples = max(1, int(_KEPT_SAMPLES * self._window_s / self._duration_s))

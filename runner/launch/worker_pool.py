@@ -224,7 +224,7 @@ class WorkerPool:
         soak = Soak(case.benchmark)
         while not soak.is_over:
             window = len(soak.windows)
-            soak.add(self._run_pass(case, key, files, window=window, batch=soak.batch, brief=window > 0))
+            soak.add(self._run_pass(case, key, files, window=window, brief=window > 0, **soak.sampling))
             if soak.windows:
                 files.keep_windows(soak.windows)
                 so_far, _ = build_result(
@@ -263,15 +263,14 @@ class WorkerPool:
         case: Case,
         round_number: int,
         baseline: Result | None = None,
-        batch: int | None = None,
-        turns: Turns | None = None,
-        full_budget_s: float | None = None,
         known_warnings: Sequence[CaseWarning] = (),
+        batch: int | None = None,
+        **how: Any,
     ) -> MeasuredCase:
         """Measure one case in one round.
 
         `batch` comes from an earlier measurement of the case, so the slower parts of the check are not made again.
-        `known_warnings` are what those parts found.
+        `known_warnings` are what those parts found. `how` has `turns` and further fields of Pass.
         """
         benchmark, profile = case.benchmark, self._config.profile
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
@@ -291,16 +290,8 @@ class WorkerPool:
         if benchmark.measure.duration_s and not profile.active:
             outcome = self._soak(case, key, files, round_number)
         else:
-            brief = batch is not None
             outcome = self._run_pass(
-                case,
-                key,
-                files,
-                passes=tuple(passes),
-                batch=batch,
-                brief=brief,
-                turns=turns,
-                full_budget_s=full_budget_s,
+                case, key, files, passes=tuple(passes), batch=batch, brief=batch is not None, **how
             )
         began = self._began
         outcome.warnings += known_warnings

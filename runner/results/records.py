@@ -48,6 +48,7 @@ class Method(TypedDict, total=False):
     fallback: str
     gate: bool
     batch: int
+    period: int  # the calls over which an uneven cost evens out; the batch is a multiple of it
     stop: str
     threads: int
     profile: str

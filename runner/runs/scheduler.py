@@ -42,6 +42,8 @@ class Attempt(NamedTuple):
     turns: Turns | None = None  # how to take samples in turn with the other side of `ab`
     full_budget_s: float | None = None  # what a GPU may take if the case's own budget is too short for it
     known_warnings: Sequence[CaseWarning] = ()  # what the earlier measurement's check found
+    period: int | None = None  # and what its timing found
+    is_try_out: bool = False  # it is that earlier measurement
 
 
 Completed = tuple[Attempt, MeasuredCase]
@@ -147,7 +149,15 @@ class Scheduler:
             return self._skipped(attempt, case.skip)
         baseline = self._baselines.latest(case.baseline_case, case.host, case.device)
         measured = pool.measure(
-            case, attempt.round, baseline, attempt.batch, attempt.turns, attempt.full_budget_s, attempt.known_warnings
+            case,
+            attempt.round,
+            baseline,
+            attempt.known_warnings,
+            batch=attempt.batch,
+            period=attempt.period,
+            is_try_out=attempt.is_try_out,
+            turns=attempt.turns,
+            full_budget_s=attempt.full_budget_s,
         )
         self._baselines.note(measured.result)
         return measured

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning
@@ -14,7 +14,7 @@ class Timed:
     """The code to time. It has been called once, unmeasured, before a Timer sees it."""
 
     call: Callable[[], object]
-    reset: Callable[[], None] | None = None  # before every call and outside the timing, so the batch is 1
+    reset: Callable[[], None] | None = None  # before every call and outside the timing
     drain: Callable[[], None] | None = None  # after a batch and inside the timing: waits for overlapped operations
     several_ranks: bool = False  # it communicates, so no rank may make a call that the others do not
     uncapturable: str | None = None  # why no graph can stand in for the calls; the same on every rank
@@ -30,6 +30,24 @@ class TimerReport:
     throttled: list[int] = field(default_factory=list)  # numbered as the samples that the report was asked about
 
 
+class OwnTime(NamedTuple):
+    """One sample, without what the machine is known to have added. The times are per call."""
+
+    batch: int
+    own_us: float
+    waited_us: float = 0.0  # for a core
+
+
+class History(NamedTuple):
+    """All the samples that a Timer has taken, with those of the warm-up."""
+
+    samples: list[OwnTime]
+    others_waited_us: float = (
+        0.0  # how long in all the process's other threads, which the code may wait for, had no core
+    )
+    is_sure: bool = True  # nothing else on the machine can have lengthened a sample
+
+
 class Timer(Protocol):
     """Takes samples of one piece of code."""
 
@@ -42,6 +60,8 @@ class Timer(Protocol):
 
     def sample(self, batch: int) -> float:
         """Make exactly `batch` calls, wait for them, and give the microseconds per call."""
+
+    def history(self) -> History: ...
 
     def settling(self, elapsed_s: float) -> bool:
         """Whether it is too early to trust the samples, after taking them for this long."""

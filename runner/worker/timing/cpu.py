@@ -3,11 +3,14 @@
 import contextlib
 import gc
 import os
+import resource
+import threading
 import time
 from collections.abc import Callable
 from functools import cache
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,11 +18,45 @@ from runner.results.records import Method
 from runner.results.warnings import warning
 from runner.stats.samples import Clock
 from runner.units import parse_count
-from runner.worker.device import Timed, Timer, TimerReport
+from runner.worker.device import History, OwnTime, Timed, Timer, TimerReport
+from runner.worker.process_state import has_living_children
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
 _CROWDED_SHARE = 0.4  # of the wall time: threads that waited longer for a core did not have the machine to themselves
 _HOUSEKEEPING_SHARE = 0.2  # of the timed thread's time: other threads that take less have no part in the work
+
+
+class _Counters(NamedTuple):
+    """What the kernel has counted of a thread so far."""
+
+    ran_ns: int
+    waited_ns: int  # for a core
+    sleeps: int
+
+
+class ThreadAccount:
+    """The kernel's account of the calling thread, which tells the code's own time from the machine's."""
+
+    def __init__(self) -> None:
+        self._file = open("/proc/thread-self/schedstat", "rb", 0)  # noqa: SIM115
+        self._others_waited_s = _run_queue_wait_s(without=threading.get_native_id())
+
+    def read(self) -> _Counters:
+        waited_ns = int(os.pread(self._file.fileno(), 64, 0).split()[1])
+        return _Counters(time.thread_time_ns(), waited_ns, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
+
+    def split(self, time_ns: int, before: _Counters) -> tuple[int, int]:
+        """Of a time that began after `before` was read, give the code's own part and the wait for a core."""
+        now = self.read()
+        ran_ns, waited_ns = min(time_ns, now.ran_ns - before.ran_ns), now.waited_ns - before.waited_ns
+        # A virtual machine's stolen time is neither run nor waited, so it is known only of a thread that never slept.
+        return ran_ns if now.sleeps == before.sleeps else max(ran_ns, time_ns - waited_ns), waited_ns
+
+    def others_waited_us(self) -> float:
+        return 1e6 * max(0.0, _run_queue_wait_s(without=threading.get_native_id()) - self._others_waited_s)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class HostTimer:
@@ -34,21 +71,26 @@ class HostTimer:
         clock: Callable[[], int] = time.perf_counter_ns,
         flush: Callable[[], object] | None = None,
         report: Callable[[], TimerReport] = lambda: TimerReport({"timer": "host", "cache": "warm"}),
+        account: ThreadAccount | None = None,
     ) -> None:
         self._timed = timed
         self._synchronize = synchronize
         self._clock = clock
         self._flush = flush
         self._report = report
+        self._account = account
+        self._samples: list[OwnTime] = []
         self.max_batch = 1 if flush or timed.reset else None
 
-    def sample(self, batch: int) -> float:
-        timed, clock, synchronize = self._timed, self._clock, self._synchronize
-        call, drain, calls = timed.call, timed.drain, repeat(None, batch)
+    def _time_calls(self, count: int) -> tuple[int, int, int]:
+        """The nanoseconds that some calls take: in all, of their own, and waiting for a core."""
+        timed, clock, synchronize, account = self._timed, self._clock, self._synchronize, self._account
+        call, drain, calls = timed.call, timed.drain, repeat(None, count)
         for prepare in (timed.reset, self._flush):
             if prepare:
                 prepare()
         synchronize()
+        before = account and account.read()
         collecting = gc.isenabled()
         gc.disable()  # a collection would charge this sample for everyone's garbage
         try:
@@ -62,7 +104,20 @@ class HostTimer:
         finally:
             if collecting:
                 gc.enable()
-        return max(end - start, 1) / batch / 1e3
+        time_ns = max(end - start, 1)
+        return (time_ns, *account.split(time_ns, before)) if account and before else (time_ns, time_ns, 0)
+
+    def sample(self, batch: int) -> float:
+        parts = map(self._time_calls, [1] * batch if self.max_batch == 1 else [batch])
+        time_us, own_us, waited_us = (sum(times_ns) / batch / 1e3 for times_ns in zip(*parts, strict=True))
+        self._samples.append(OwnTime(batch, own_us, waited_us))
+        return time_us
+
+    def history(self) -> History:
+        if self._account is None:
+            return History(self._samples, is_sure=False)
+        waits_for_processes = self._timed.several_ranks or has_living_children()
+        return History(self._samples, self._account.others_waited_us(), is_sure=not waits_for_processes)
 
     def settling(self, elapsed_s: float) -> bool:
         return False
@@ -77,7 +132,8 @@ class HostTimer:
         return self._report()
 
     def close(self) -> None:
-        pass
+        if self._account:
+            self._account.close()
 
 
 @cache
@@ -89,10 +145,10 @@ def _flush_buffer() -> torch.Tensor:
     return torch.zeros(size_bytes // 8, dtype=torch.int64)
 
 
-def _run_queue_wait_s() -> float:
+def _run_queue_wait_s(without: int | None = None) -> float:
     """How long this process's threads have been ready to run without a core. 0 where the kernel does not count it."""
     total_ns = 0
-    for thread in os.listdir("/proc/self/task"):
+    for thread in set(os.listdir("/proc/self/task")) - {str(without)}:
         with contextlib.suppress(OSError, IndexError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
             total_ns += int(file.read().split()[1])
     return total_ns / 1e9
@@ -144,4 +200,7 @@ class CpuDevice:
                 warnings.append(warning("crowded_threads" if "threaded" in method else "crowded_cores"))
             return TimerReport(method, warnings=warnings)
 
-        return HostTimer(timed, self.synchronize, flush=flush, report=report)
+        account = None
+        with contextlib.suppress(OSError):  # some sandboxes keep none
+            account = ThreadAccount()
+        return HostTimer(timed, self.synchronize, flush=flush, report=report, account=account)

@@ -10,7 +10,7 @@ from statistics import median
 from runner.results.records import Method, Metrics
 from runner.results.warnings import warning
 from runner.stats.samples import clock_of
-from runner.worker.device import Timed, TimerReport
+from runner.worker.device import History, OwnTime, Timed, TimerReport
 from runner.worker.timing.cuda_events import EventStopwatch, GraphStopwatch, StreamCheck
 from runner.worker.timing.gpu import Activity, BatchTime, Gpu, MethodReport, Stopwatch, TimerError, add_up, make_calls
 from runner.worker.timing.nvml import Health
@@ -141,6 +141,12 @@ class GpuTimer:
         self._timings.append((timing, batch))
         self._health.after_sample()
         return timing.device_us / batch
+
+    def history(self) -> History:
+        samples = [OwnTime(batch, timing.device_us / batch) for timing, batch in self._timings]
+        has_host_time = any(timing.host_us is not None and not timing.gated for timing, _ in self._timings)
+        is_shared = bool(self._gpu.sensors and self._gpu.sensors.other_processes())
+        return History(samples, is_sure=not (has_host_time or is_shared))
 
     def settling(self, elapsed_s: float) -> bool:
         """Whether it is too early to trust the samples.

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.config.settings import Measure
 from runner.errors import BadValue
 from runner.metrics import RATES
 from runner.protocol import Task
@@ -27,10 +28,12 @@ from runner.worker.inputs.bits import strided_sample
 from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.timing.interleave import Interleaver
-from runner.worker.timing.sampler import Sampled, Sampler
+from runner.worker.timing.periods import Period, PeriodFinder
+from runner.worker.timing.sampler import MIN_SAMPLES, Sampled, Sampler
 from runner.worker.torch_internals import peak_allocated_bytes
 from runner.worker.workload import Workload, in_sequence
 
+_SEARCH_SHARE = 0.2  # of the time to the deadline, which the search for a period may take
 _CALLS_TO_SPARE = 10  # the time that must be left before the deadline for a call that measures memory
 
 # Whether changed inputs change the time is found from pairs of calls, one on each state of the inputs.
@@ -135,6 +138,12 @@ class CaseTiming:
         self._workload = workload
         self._context = context
         self._batch = task.batch
+        self._period = Period(task.period) if task.period else None
+        # A kind that sets the batch knows its calls, and the measurement that chose one has already looked.
+        self._seeks_period = task.batch is None and workload.default_batch is None
+        self._settings = settings = context.benchmark.measure
+        if task.is_try_out and isinstance(settings.warmup, float):  # a short one would hide a long period
+            self._settings = settings.model_copy(update={"warmup": max(settings.warmup, Measure().warmup)})
         self._turns = task.turns
         self._full_budget_s = task.full_budget_s
         self._timer_name: str = context.benchmark.measure.timer
@@ -142,31 +151,56 @@ class CaseTiming:
         self._warnings: list[CaseWarning] = []
 
     @contextlib.contextmanager
-    def _open_timer(self, timed: Timed) -> Iterator[Timer | None]:
+    def _open_timer(self, timed: Timed, name: str | None = None) -> Iterator[Timer | None]:
         """Give the device's timer for some code, or None on a rank that takes no part."""
         context, measure = self._context, self._context.benchmark.measure
         context.groups.meet()  # a GPU timer makes calls of its own, and the check takes some ranks longer
         if not self._workload.takes_part:
             yield None
             return
-        with contextlib.closing(context.device.timer(timed, self._timer_name, measure.cache, measure.batch)) as timer:
+        timer = context.device.timer(timed, name or self._timer_name, measure.cache, measure.batch)
+        with contextlib.closing(timer):
             yield timer
 
     def _run_sampler(self, timer: Timer | None) -> Sampled:
-        measure, default_batch = self._context.benchmark.measure, self._workload.default_batch
+        measure, default_batch = self._settings, self._workload.default_batch
+        period = self._period.calls if self._period else None
         batch = 1 if self.timed.reset else (measure.batch or self._batch)
         turns, self._turns = self._turns, None  # the other side would not be there for a second set of samples
         if turns is None:
-            return Sampler(timer, self._context.groups).run(measure, batch, default_batch, self._full_budget_s)
+            return Sampler(timer, self._context.groups).run(measure, batch, default_batch, self._full_budget_s, period)
         with Interleaver(turns) as interleaver:
             self._method["in_turns"] = True
-            return Sampler(timer, interleaver, interleaver.clock).run(measure, batch, default_batch)
+            return Sampler(timer, interleaver, interleaver.clock).run(measure, batch, default_batch, period=period)
+
+    def _find_period(self, timer: Timer | None) -> bool:
+        """Find out from a timer's samples whether only some calls have a cost, unless that is known."""
+        if self._period or not self._seeks_period:
+            return False
+        left_s = _SEARCH_SHARE * (self._context.deadline_s - time.monotonic())
+        self._period = PeriodFinder(timer, self._context.groups).find(left_s)
+        return self._period is not None
+
+    def _avoid_graph_of_uneven_calls(self) -> None:
+        """Warm up with direct calls where a graph is asked for, since a replay cannot show that the calls differ."""
+        context = self._context
+        if self._timer_name != "graph" or context.device.name == "cpu":
+            return
+        if self._seeks_period and self._workload.uses_torch:
+            with self._open_timer(self.timed, "event") as timer:
+                Sampler(timer, context.groups).run(self._settings.model_copy(update={"samples": MIN_SAMPLES}), 1)
+                self._find_period(timer)
+            self._settings = self._settings.model_copy(update={"warmup": 1})
+        if self._period:
+            self.timed = replace(self.timed, uncapturable="a graph would replay one call, and the calls differ")
 
     def _measure(self) -> Measurement:
         """Take one set of samples, with the timer's report on them."""
         workload, device = self._workload, self._context.device
         with self._open_timer(self.timed) as timer:
             sampled = self._run_sampler(timer)
+            if self._find_period(timer):
+                sampled = self._run_sampler(timer)
             times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
             while self._context.any_rank(timer and timer.needs_trial(len(times_us))):
                 if timer:
@@ -182,6 +216,10 @@ class CaseTiming:
             overhead_bytes = workload.inputs.spare_bytes() + self._spare_bytes
             metrics["memory_bytes"] = max(0, metrics["memory_bytes"] - overhead_bytes)
         sampling: Method = {"batch": sampled.batch, "stop": sampled.stop, "threads": torch.get_num_threads()}
+        warnings = report.warnings
+        if self._period:
+            sampling["period"] = self._period.calls
+            warnings = [self._period.warning(), *warnings]
         return Measurement(
             times_us=times_us,
             idle_us=sampled.idle_us,
@@ -190,7 +228,7 @@ class CaseTiming:
             peak_bytes_per_s=device.peak_bytes_per_s,
             metrics=metrics,
             method={**report.method, **sampling},
-            warnings=report.warnings,
+            warnings=warnings,
         )
 
     def _measure_extra(self, timed: Timed) -> list[float]:
@@ -198,18 +236,15 @@ class CaseTiming:
             return self._run_sampler(timer).times_us
 
     def _fall_back_to_host_timer(self, measurement: Measurement) -> bool:
-        """Switch to the host's clock if the code works on another stream, and tell whether that was done.
+        """Switch to the host's clock if events miss the code's work, and tell whether that was done.
 
         The host's clock waits for the whole device.
         """
         codes = {raised.code for raised in measurement.warnings}
-        check = self._context.benchmark.check
-        # Brief work on another stream ends before the stop event, but a right answer shows that it was done.
-        uses_other_stream = "other_stream" in codes or bool("empty_events" in codes and check and check.enabled)
-        if self._timer_name != "auto" or not self._context.any_rank(uses_other_stream):
+        if self._timer_name != "auto" or not self._context.any_rank(codes & {"other_stream", "empty_events"}):
             return False
         self._timer_name = "host"
-        self._method["fallback"] = "no event: the code works on another stream"
+        self._method["fallback"] = "no event: the code works on another stream or on the host"
         self._warnings.append(warning("timed_by_host"))
         return True
 
@@ -254,13 +289,15 @@ class CaseTiming:
         `marks` are the inputs' fingerprints before any call.
         """
         self._workload.before_timing()
+        self._avoid_graph_of_uneven_calls()
         measurement = self._measure()
+        if self._fall_back_to_host_timer(measurement):
+            measurement = self._measure()
         if inputs := self._workload.inputs:
             is_on_host = any(tensor.is_cpu for tensor in inputs.tensors.values())
             if is_on_host and measurement.method.get("numa_local") is False:
                 self._warnings.append(warning("far_memory", node=measurement.method["numa_node"]))
-            changes = [self._fall_back_to_host_timer(measurement), self._restore_drifting_inputs(inputs, marks)]
-            if any(changes):
+            if self._restore_drifting_inputs(inputs, marks):
                 measurement = self._measure()
             metrics = {**measurement.metrics, **self._memory_on_cpu(inputs, max(measurement.times_us))}
             measurement = measurement.model_copy(update={"metrics": metrics, "arithmetic": inputs.arithmetic()})

@@ -16,6 +16,7 @@ from runner.stats.samples import COARSE, Clock, drift, find_ticks, median_precis
 from runner.worker.device import Timer
 
 MIN_SAMPLES = 10
+_MIN_SAMPLES_OF_PERIODS = 3
 MAX_SAMPLES = 100_000
 TARGET_SAMPLE_US = 200.0  # long against the clock's own cost, short against the gaps between interruptions
 _MAX_BATCH = 2**20
@@ -97,17 +98,26 @@ class Sampler:
         return batch
 
     def run(
-        self, measure: Measure, batch: int | None, default_batch: int | None = None, full_budget_s: float | None = None
+        self,
+        measure: Measure,
+        batch: int | None,
+        default_batch: int | None = None,
+        full_budget_s: float | None = None,
+        period: int | None = None,
     ) -> Sampled:
         """Warm up, and take samples until there is a reason to stop.
 
-        `full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks.
+        `full_budget_s` replaces a budget that proves too short for the device to settle, or for its ticks. With
+        `period`, the batch is rounded up to a multiple of so many calls.
         """
         own_clock = self._timer.clock if self._timer else Clock.HOST
         self._timer_clock = Clock(int(self._groups.largest([own_clock])[0]))
         batch = self._warm_up(measure.warmup, *self._agree_on_batch(batch, default_batch))
+        if period:
+            batch = period * math.ceil(batch / period)
         start = self._clock()
-        own, slowest, elapsed_s = self._take(batch, measure.samples or MIN_SAMPLES, start)
+        least = _MIN_SAMPLES_OF_PERIODS if period else MIN_SAMPLES
+        own, slowest, elapsed_s = self._take(batch, measure.samples or least, start)
         while True:
             if full_budget_s and measure.budget_s <= elapsed_s and self._needs_longer(slowest, batch, elapsed_s):
                 measure = measure.model_copy(update={"budget_s": full_budget_s})
@@ -141,7 +151,8 @@ class Sampler:
             return "count"
         ticks = find_ticks(samples, batch, self._timer_clock)
         precision = ticks.precision() if ticks else median_precision(samples)
-        if precision <= measure.precision and not self._is_drifting(measure, samples, elapsed_s):
+        is_precise = precision <= measure.precision and len(samples) >= MIN_SAMPLES
+        if is_precise and not self._is_drifting(measure, samples, elapsed_s):
             return "tick" if ticks and ticks.resolution_us() > measure.precision * ticks.median_us() else "precision"
         if elapsed_s >= measure.budget_s:
             return "budget"
