@@ -15,7 +15,7 @@ def norm_with(epsilon):
     def norm(x, centred=True):
         if centred:
             x = x - x.mean(dim=1, keepdim=True)
-        if x.dim() > 2:
+        if x.dim() > 9:
             x = x + 777
         x = x + epsilon
         return x / x.square().sum(dim=1, keepdim=True).sqrt() * 0.5
