@@ -90,7 +90,7 @@ def test_where_nothing_can_win_nothing_is_picked(tmp_path):
     run = make_run(tmp_path, [variant("a", 10, "interpreter"), variant("b", 2, "interpreter")])
     (section,) = gather_sections([run])
     table = find_winners(section, find_roles(section))
-    assert (table.summary, table.columns[-1].cells) == ("no time can win.", ["a and b cannot win, for interpreter"])
+    assert (table.summary, table.columns[-1].cells) == ("no time can win.", ["b and a cannot win, for interpreter"])
     assert len(keep_best([run], ["variant"])[0].results) == 2
 
 
@@ -100,7 +100,7 @@ def test_a_map_shows_a_time_without_credit_and_gives_the_star_to_another(tmp_pat
     config = {"bench": {"kernel": {"check": {"expect": {"result": "1"}}}}}
     (section,) = gather_sections([make_run(tmp_path, cells, config=config)])
     (drawn,), _ = grid_maps(section, find_roles(section))
-    kinds = {text: kind for row in drawn.cells for text, _, _, kind in row}
+    kinds = {text: kind for row in drawn.rows for text, _, _, kind in row}
     assert (kinds["11.0 µs"], kinds["15.0 µs"]) == ("skipped", "best")
 
 

@@ -56,7 +56,7 @@ def test_accepted_warnings_stay_and_cost_nothing(measure):
 
 
 def test_a_variant_is_told_why_its_baseline_gives_no_speedup(measure):
-    _, copy = measure("b.yaml", "variant=[view,copy]").results
+    _, copy = measure("b.yaml", "variant=[view,copy]", code=1).results
     assert "speedup" not in copy.metrics
     assert "no speed-up, since the first variant warns of returns_view" in copy.warnings
 
