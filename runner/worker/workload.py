@@ -90,6 +90,10 @@ class Workload:
     def before_timing(self) -> None:
         """Take note that the first calls are over, and that the samples begin."""
 
+    def time_again(self, timed: Timed) -> Timed | None:
+        """Give the code as it must be timed, if the first samples have shown that they were not of the work."""
+        return None
+
     def metrics(self) -> Metrics:
         """Metrics of the code itself, such as its registers. They are read after the timing."""
         return {}

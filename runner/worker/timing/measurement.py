@@ -248,6 +248,12 @@ class CaseTiming:
         self._warnings.append(warning("timed_by_host"))
         return True
 
+    def _follow_workload(self) -> bool:
+        """Time the code as its workload now says, and tell whether that asks for new samples."""
+        timed = self._workload.time_again(self.timed)
+        self.timed = timed or self.timed
+        return self._context.any_rank(timed)
+
     def _restore_drifting_inputs(self, inputs: Inputs, marks: dict[str, bytes]) -> bool:
         """Restore changed inputs before each call from here on if that matters, and tell whether it does."""
         benchmark = self._context.benchmark
