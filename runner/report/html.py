@@ -123,10 +123,10 @@ def _rank_times(section: Section) -> list[dict[str, Any]]:
 
 
 def _method(section: Section) -> dict[str, str]:
-    """How a benchmark's cases were measured: each key of `method`, with all the values that it has."""
+    """How a benchmark's cases were measured: each key of `method` and each probe, with all its values."""
     seen: dict[str, dict[str, None]] = defaultdict(dict)
     for row in section.rows:
-        for name, value in flatten(row.result.method).items():
+        for name, value in (flatten(row.result.method) | flatten(row.result.checks, "checks.")).items():
             seen[name][value] = None
     return {name: abridged(list(values), _MAX_METHOD_VALUES) for name, values in seen.items()}
 

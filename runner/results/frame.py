@@ -43,10 +43,10 @@ def _result_cells(result: Result) -> Cells:
 
 
 def _method_cells(result: Result) -> Cells:
-    """A result's method, in which a plain value keeps its type and any other becomes text."""
+    """A result's method and its probes. A plain value keeps its type, and any other becomes text."""
     cells: Cells = {**flatten(result.method, "method.")}
     cells |= {f"method.{name}": value for name, value in result.method.items() if isinstance(value, Scalar | None)}
-    return cells
+    return cells | flatten(result.checks, "checks.")
 
 
 def _prefix_taken(cells: Mapping[str, AxisValue | None], taken: set[str], prefix: str) -> Cells:

@@ -4,6 +4,7 @@ An edge of an input is made to outweigh the rest, and the answer must then move.
 values is not judged.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -27,6 +28,7 @@ from runner.worker.check.outputs import (
     expected_values,
 )
 from runner.worker.check.tolerances import FEW_VALUES, LATER_CALL_SLACK, default_rtol
+from runner.worker.distributed import ProcessGroups
 from runner.worker.inputs.bits import Tensors
 from runner.worker.inputs.memory import NoRoom, is_out_of_memory
 from runner.worker.inputs.tensors import Inputs
@@ -39,6 +41,7 @@ _MOVED = 4.0  # in units of the tolerance: an expected value that moves so far m
 _STUCK = 0.25  # in the same units: an actual value that moves less has stayed as it was
 _STUCK_SHARE = 0.1  # of the values that should have moved
 _OFF = 0.1  # of the way that a value should have moved
+_OUTER_RANKS = 4  # of many, so many at each end have a turn alone, after one of all together
 
 T = TypeVar("T")
 
@@ -53,6 +56,7 @@ class _Edge(NamedTuple):
     gently: bool = False  # for code that takes exponentials, in which a far larger value leaves nothing of the rest
     must_agree: bool = False  # a mean over many rows is nearly the same for any values, but not where one row rules
     at: int = -1  # its index along `dim`
+    is_here: bool = True  # false while it is another rank's turn
 
 
 class _Start(NamedTuple):
@@ -76,10 +80,11 @@ def last_element(calls: Calls) -> None:
 
     usual = _start(calls, None)
     tried, obstacle = 0, None
-    for index in range(count):
+    for index, is_here in itertools.product(range(count), _turns(calls.context.groups)):
+        # A rank with fewer edges than another still joins each call.
+        edge = edges[index]._replace(is_here=is_here) if index < len(edges) else None
         try:
-            # A rank with fewer edges than another still joins each call.
-            calls.trials.fail_if(_try_edge(calls, edges[index] if index < len(edges) else None, usual))
+            calls.trials.fail_if(_try_edge(calls, edge, usual))
             tried += 1
         except _OutOfDomain:
             continue
@@ -89,6 +94,14 @@ def last_element(calls: Calls) -> None:
         raise obstacle
     if not tried:
         raise NotApplicable("there is no right answer for inputs with one outsized element")
+
+
+def _turns(groups: ProcessGroups) -> list[bool]:
+    """Say for each turn whether this rank makes its edge heavy. In a sum over ranks, another's would hide a fault."""
+    ranks = range(groups.size)
+    if groups.size <= 2 * _OUTER_RANKS:
+        return [rank == groups.rank for rank in ranks]
+    return [True, *(rank == groups.rank for rank in (*ranks[:_OUTER_RANKS], *ranks[-_OUTER_RANKS:]))]
 
 
 def _edges(inputs: Inputs, result: CheckResult, judges_precision: bool) -> Iterator[_Edge]:
@@ -160,7 +173,7 @@ def _call(calls: Calls, edge: _Edge | None, weight: float) -> Trial:
     """Call the code with an edge made heavy. Raise NotMade if it refuses values that have a right answer."""
     calls.require_time()
     calls.inputs.refill()
-    if calls.context.any_rank(edge and not _emphasize(calls.inputs, edge, weight)):
+    if calls.context.any_rank(edge and not _emphasize(calls.inputs, edge, weight if edge.is_here else 0)):
         raise _OutOfDomain
     refusal, lacks_memory = None, False
 
