@@ -28,8 +28,7 @@ _NO_TIME = {
     "work on another stream is missing from the time. " + STAY_ON_STREAM,
     "empty_events": "the time is that of two events with nothing between them: the code launches nothing, "
     "or works on another stream. " + STAY_ON_STREAM,
-    "lost_records": "CUPTI gave {least:g} to {most:g} records a call. Unless the code's launches vary, "
-    "records were lost and the time is too low. Compare with measure.timer=event",
+    "lost_records": "CUPTI lost records of the code's work, {why}. Set measure.timer=event",
     "inputs_drift": "the calls change {names}, so the time may be of other data than the first call had. "
     "Set reset: [{reset}], with a batch of 1",
     "needs_reset": "the answer is wrong when a call starts from what the one before left in {names}, as the timed "

@@ -81,5 +81,5 @@ def test_work_on_another_stream_is_caught(kernrig):
     """
     kernrig.write("side.py", side)
     event, graph = timed(kernrig, kernrig.write("side.yaml", text), "measure.budget=300ms", code=1)
-    assert "another stream" in " ".join(event["warnings"])
+    assert event["status"] == "error" and "another stream" in event["reason"]
     assert graph["status"] == "error" and "graph" in graph["reason"]

@@ -119,3 +119,10 @@ def test_all_ranks_make_the_calls_that_settle_one_ranks_doubt_about_its_streams(
 def test_a_driver_that_cannot_hold_all_streams_still_gates_the_current_one(kernrig):
     (result,) = kernrig.quick("bench=saxpy", "n=1000", env={"MOCK_GPU_NO_CONTEXT_WAIT": "1"})
     assert (result["status"], result["method"]["timer"], result["method"]["gate"]) == ("ok", "event", True)
+
+
+def test_records_that_cupti_keeps_losing_leave_no_time(kernrig):
+    file = kernrig.write("twice.yaml", TWICE)
+    (result,) = kernrig.quick(file, "measure.timer=cupti", env={"MOCK_GPU_KEPT_RECORDS": "17"}, code=1)
+    assert (result["status"], "time_us" in result["metrics"]) == ("error", False)
+    assert "CUPTI" in result["reason"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from runner.worker.timing.gpu import GATE_TIMEOUT_S, Activity, NoGate, Reading
+from runner.worker.timing.gpu import GATE_TIMEOUT_S, Activity, NoGate, Reading, Records
 
 EVENT_US = 1.5  # what two events read with nothing between them
 COOL = Reading(1980, 2619, 300.0, 50, 1980, 0)
@@ -17,6 +17,7 @@ class Operation:
     duration_us: float
     stream: str = "shared"
     opened_us: float | None = None  # of a gate
+    joins: bool = False  # it waits for every stream
     start_us: float = 0.0
     end_us: float = 0.0
 
@@ -40,7 +41,7 @@ class Event:
         self.gpu = gpu
 
     def record(self):
-        self.operation = self.gpu.queue(EVENT_US, host_us=2)
+        self.operation = self.gpu.queue(EVENT_US, host_us=2 + self.gpu.stall())
 
     def query(self):
         self.gpu.schedule()
@@ -61,7 +62,10 @@ class SimulatedGpu:
     queue_depth: int = 1024
     has_gate: bool = True
     blocking_launches: bool = False
+    can_join: bool = True
     traceable: bool = True
+    is_whole: Callable[[], bool | None] = lambda: True  # of CUPTI's records. If false, the last one is lost
+    stall: Callable[[], float] = float  # how late the host is with each event
     tick_us: float = 0.0  # of the events' clock
     scatter: Callable[[], float] = float  # what is added to each time between two events
     pause: Callable[[], float] = float  # how late the host comes back from each wait
@@ -81,6 +85,8 @@ class SimulatedGpu:
         free_us, opened_us = {}, 0
         for operation in self.pending:
             operation.start_us = max(operation.queued_us, free_us.get(operation.stream, 0), opened_us)
+            if operation.joins:
+                operation.start_us = max([operation.start_us, *free_us.values()])
             operation.end_us = operation.start_us + operation.duration_us
             if operation.opened_us is not None:
                 operation.end_us = min(operation.end_us, max(operation.start_us, operation.opened_us))
@@ -142,6 +148,11 @@ class SimulatedGpu:
         self.wait_for(self.pending)
         self.pending = []
 
+    def join_streams(self):
+        if self.can_join:
+            self.queue(1, host_us=4).joins = True
+        return self.can_join
+
     def flush_l2(self):
         self.log.append("flush")
         self.queue(40, self.launch_us)
@@ -168,7 +179,8 @@ class SimulatedGpu:
         self.schedule()
         records = [Activity(round(each.start_us * 1e3), round(each.end_us * 1e3)) for each in self.pending]
         self.synchronize()
-        return records if self.traceable else []
+        is_whole = self.traceable and self.is_whole()
+        return Records(records[: -1 if is_whole is False else None] if self.traceable else [], is_whole)
 
     def reset_peak_memory(self):
         self.log.append("reset peak")

@@ -22,9 +22,9 @@ from runner.results.records import Method
 from runner.units import format_ranks
 from runner.worker.device import Timed, Timer
 from runner.worker.probe import peak_bytes_per_s
-from runner.worker.timing.gpu import Activity, Event, NoGate, Sensors
+from runner.worker.timing.gpu import Event, NoGate, Records, Sensors
 from runner.worker.timing.gpu_timers import GpuTimer
-from runner.worker.timing.launch_gate import SpinGate
+from runner.worker.timing.launch_gate import SpinGate, cuda_driver
 from runner.worker.timing.nvml import numa_node_of, open_sensors
 from runner.worker.torch_internals import free_cublas_workspaces
 
@@ -134,6 +134,20 @@ class CudaDevice:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
+    @cached_property
+    def _all_work(self) -> Any:
+        return self._stream.record_event()
+
+    def join_streams(self) -> bool:
+        driver, context = cuda_driver(), ctypes.c_void_p()
+        if not hasattr(driver, "cuCtxRecordEvent"):  # which came with CUDA 12.5
+            return False
+        event = ctypes.c_void_p(self._all_work.cuda_event)
+        if driver.cuCtxGetCurrent(ctypes.byref(context)) or driver.cuCtxRecordEvent(context, event):
+            return False
+        self._stream.wait_event(self._all_work)
+        return True
+
     def write(self, address: int, values: np.ndarray) -> None:
         """Copy into the device's memory."""
         runtime = self._cupy.cuda.runtime
@@ -217,7 +231,7 @@ class CudaDevice:
         return None if is_empty else graph.replay
 
     @cached_property
-    def _record(self) -> Callable[[Callable[[], None]], list[Activity]]:
+    def _record(self) -> Callable[[Callable[[], None]], Records]:
         from runner.worker.timing.cupti_activities import Recorder
 
         try:
@@ -226,7 +240,7 @@ class CudaDevice:
             launch_gate = None
         return Recorder(self.synchronize, launch_gate).record
 
-    def activities(self, work: Callable[[], None]) -> list[Activity]:
+    def activities(self, work: Callable[[], None]) -> Records:
         return self._record(work)
 
     def reset_peak_memory(self) -> None:

@@ -1,7 +1,4 @@
-"""Timing with CUDA events behind the launch gate, for direct calls and for graphs.
-
-Events see one stream, so the check for work on another is here too.
-"""
+"""Timing with CUDA events behind the launch gate, for direct calls and for graphs."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,8 +6,7 @@ from functools import partial
 from statistics import median
 
 from runner.results.records import Method
-from runner.results.warnings import CaseWarning, warning
-from runner.units import format_time
+from runner.results.warnings import warning
 from runner.warning_codes import STAY_ON_STREAM
 from runner.worker.device import Timed
 from runner.worker.timing.gpu import (
@@ -33,15 +29,6 @@ _GATE_TRIES = 2
 _MAX_UNGATED = 3
 _LAUNCH_BOUND_SHARE = 0.9  # of the GPU's time: a host that takes longer to launch the work is what is measured
 
-# Work on another stream counts if it outlasts the stop event by both of these.
-_STRAY_US = 20.0
-_STRAY_SHARE = 0.1
-_SHORTEST_WORK_US = 0.5
-_DIRECT_TIMINGS = 3
-_STREAM_TRIALS = 31
-_LONG_TRIALS = 3  # fewer do for slow code, whose stray work outlasts a pause
-_LONG_TRIALS_US = 0.25e6
-
 _SYNCHRONISES = (
     "the code waits for the GPU (a synchronize, a copy to the host or an allocation), or is too long to queue. "
     "Take the wait out, or set measure.timer=cupti for the kernels' time alone"
@@ -49,13 +36,15 @@ _SYNCHRONISES = (
 # Words in those of CUDA's errors that only follow from an earlier one.
 _FOLLOW_UP_ERRORS = ("previous error during capture", "unjoined")
 
+TimeWork = Callable[[Callable[[], None]], BatchTime]  # one of EventPair's ways to time some work
+
 
 class EventPair:
     """A start and a stop event round some work. With a gate, the GPU starts only when all three are queued."""
 
     def __init__(self, gpu: Gpu, gated: bool) -> None:
         self._gpu = gpu
-        self._start, self._stop = gpu.event(), gpu.event()
+        self._start, self._stop, self._joined = gpu.event(), gpu.event(), gpu.event()
         self._ungated_count = 0
         self.gate: Gate | None = None
         self.why_no_gate: str | None = None  # if one was wanted
@@ -98,6 +87,29 @@ class EventPair:
         self._gpu.synchronize()
         stray_ns = clock() - stopped_ns
         return BatchTime(1e3 * self._start.elapsed_time(self._stop), host_ns / 1e3, stray_ns / 1e3, held)
+
+    def can_join_streams(self) -> bool:
+        can_join = self._gpu.join_streams()
+        self._gpu.synchronize()
+        return can_join
+
+    def time_joined(self, work: Callable[[], None]) -> BatchTime:
+        """Time `work`, and with a third event the stray work that outlasts it. A slow host cannot add to that."""
+        clock = self._gpu.clock_ns
+        with self.gate.closed() if self.gate else nullcontext():
+            self._start.record()
+            began_ns = clock()
+            work()
+            stopped_ns = clock()
+            self._stop.record()
+            self._gpu.join_streams()
+            self._joined.record()
+            joining_us = (clock() - stopped_ns) / 1e3
+            held = self.gate is not None and not self._start.query()
+        self._gpu.synchronize()
+        # An idle GPU reaches each event as the host records it.
+        stray_us = max(0.0, 1e3 * self._stop.elapsed_time(self._joined) - (0.0 if held else joining_us))
+        return BatchTime(1e3 * self._start.elapsed_time(self._stop), (stopped_ns - began_ns) / 1e3, stray_us, held)
 
     def drop_gate(self, reason: str) -> None:
         self.gate, self.why_no_gate = None, reason
@@ -148,12 +160,12 @@ class EventStopwatch:
     def max_batch(self) -> int | None:
         return self._chunk if self.events.gate else None
 
-    def time_batch(self, batch: int, grace_us: float = 0.0) -> BatchTime:
+    def time_batch(self, batch: int, time: TimeWork | None = None) -> BatchTime:
         self._batch = batch
         timings = []
         while batch:
             calls = min(batch, self._chunk) if self.events.gate else batch
-            timings.append(self.events.time(partial(make_calls, self._timed, calls), grace_us))
+            timings.append((time or self.events.time)(partial(make_calls, self._timed, calls)))
             batch -= calls
             if calls == 1:
                 self.events.count_if_ungated(timings[-1])
@@ -161,10 +173,15 @@ class EventStopwatch:
                 self._chunk = max(1, calls // 4)  # one call fits in the queue, but this many do not
         return add_up(timings)
 
-    def time_again(self, grace_us: float = 0.0) -> BatchTime:
+    def time_again(self, time: TimeWork | None = None) -> BatchTime:
         """Time a batch like the last one, which is no sample."""
         self._prepare()
-        return self.time_batch(self._batch, grace_us)
+        return self.time_batch(self._batch, time)
+
+    def time_nothing(self, time: TimeWork) -> BatchTime:
+        """Time no call at all, with the device as a batch finds it."""
+        self._prepare()
+        return time(lambda: None)
 
     def report(self, timings: list[BatchTime]) -> MethodReport:
         method, warnings = self.events.gate_report(timings)
@@ -225,60 +242,3 @@ class GraphStopwatch:
     def report(self, timings: list[BatchTime]) -> MethodReport:
         method, warnings = self._events.gate_report(timings)
         return MethodReport({"timer": "graph", **method}, warnings)
-
-
-def _less_idle_wait(timing: BatchTime, idle: BatchTime) -> BatchTime:
-    """Take from a timing's stray time what the same wait took in `idle`, which had no stray work to wait for."""
-    return timing._replace(stray_us=timing.stray_us - idle.stray_us * timing.event_pairs / idle.event_pairs)
-
-
-def _has_stray_work(timings: list[BatchTime]) -> bool:
-    least_us = max(_STRAY_US, _STRAY_SHARE * median(timing.device_us for timing in timings))
-    return median(timing.stray_us for timing in timings) > least_us
-
-
-class StreamCheck:
-    """Detects work on another stream, which keeps the GPU busy after the stop event.
-
-    Only the host's clock can tell how long the rest of the device takes, and a slow host reads the same. So samples
-    raise a suspicion at most. It stands if trials bear it out. Each makes the calls twice, and the second time lets the
-    stray work end first: what the wait still takes then is the host's.
-    """
-
-    def __init__(self, direct: EventStopwatch, for_graph: bool) -> None:
-        self._direct, self._empty = direct, direct.events.empty
-        # Work on another stream is left out of a graph, so direct calls stand in for its samples.
-        self._direct_timings = [direct.time_again() for _ in range(_DIRECT_TIMINGS)] if for_graph else []
-        self._trials: list[BatchTime] = []
-        self._is_suspected: bool | None = None
-
-    def _suspects(self, samples: list[BatchTime]) -> bool:
-        """Whether the samples suggest stray work. It is decided once, since there may be 100,000 of them."""
-        if self._is_suspected is None:
-            self._is_suspected = _has_stray_work(
-                [_less_idle_wait(timing, self._empty) for timing in self._direct_timings or samples]
-            )
-        return self._is_suspected
-
-    def needs_trial(self, samples: list[BatchTime]) -> bool:
-        spent_us = sum(timing.device_us + (timing.host_us or 0) + timing.stray_us for timing in self._trials)
-        needed = _LONG_TRIALS if spent_us > _LONG_TRIALS_US else _STREAM_TRIALS
-        return len(self._trials) < needed and self._suspects(samples)
-
-    def make_trial(self) -> None:
-        timing = self._direct.time_again()
-        with_grace = self._direct.time_again(grace_us=timing.stray_us / timing.event_pairs)
-        self._trials.append(_less_idle_wait(timing, with_grace))
-
-    def warnings(self, samples: list[BatchTime]) -> list[CaseWarning]:
-        timings = self._direct_timings or samples
-        if self._suspects(samples) and _has_stray_work(self._trials):
-            device_us = median(timing.device_us for timing in timings)
-            stray_us = median(timing.stray_us for timing in self._trials)
-            return [warning("other_stream", time=format_time(device_us), more=format_time(stray_us))]
-        if (
-            median(timing.device_us / timing.event_pairs for timing in timings)
-            < self._empty.device_us + _SHORTEST_WORK_US
-        ):
-            return [warning("empty_events")]
-        return []

@@ -51,6 +51,13 @@ class Activity(NamedTuple):
     end_ns: int
 
 
+class Records(NamedTuple):
+    """CUPTI's records of some work."""
+
+    activities: list[Activity]
+    is_whole: bool | None  # None where there is no way to tell whether some were lost
+
+
 class Reading(NamedTuple):
     """One reading of a GPU's sensors through NVML. What the GPU does not tell is None."""
 
@@ -91,12 +98,15 @@ class Gpu(Protocol):
     def synchronize(self) -> None:
         """Wait for every stream."""
 
+    def join_streams(self) -> bool:
+        """Make the shared stream wait for all that is queued on the others, and tell whether the driver can."""
+
     def flush_l2(self) -> None: ...
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """Capture what `work` queues on the shared stream as a graph, and give what replays it. None if it is empty."""
 
-    def activities(self, work: Callable[[], None]) -> list[Activity]:
+    def activities(self, work: Callable[[], None]) -> Records:
         """Run `work` to its end, and give CUPTI's records of it."""
 
     def reset_peak_memory(self) -> None: ...
@@ -113,6 +123,7 @@ class BatchTime(NamedTuple):
     gated: bool = False
     event_pairs: int = 1
     records_per_call: float = 0.0
+    has_all_records: bool | None = True
 
 
 class MethodReport(NamedTuple):
@@ -153,5 +164,6 @@ def add_up(timings: list[BatchTime]) -> BatchTime:
         stray_us=sum(timing.stray_us for timing in timings),
         gated=all(timing.gated for timing in timings),
         event_pairs=sum(timing.event_pairs for timing in timings),
-        records_per_call=min(timing.records_per_call for timing in timings),
+        records_per_call=sum(timing.records_per_call for timing in timings) / len(timings),
+        has_all_records=next((timing.has_all_records for timing in timings if not timing.has_all_records), True),
     )

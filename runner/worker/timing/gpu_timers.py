@@ -5,20 +5,26 @@ The stopwatches for the host's clock and for CUPTI are here, and those for event
 
 from collections.abc import Callable
 from functools import partial
-from statistics import median
+from statistics import median, median_low
 
 from runner.results.records import Method, Metrics
 from runner.results.warnings import warning
 from runner.stats.samples import clock_of
 from runner.worker.device import History, OwnTime, Timed, TimerReport
-from runner.worker.timing.cuda_events import EventStopwatch, GraphStopwatch, StreamCheck
+from runner.worker.timing.cuda_events import EventStopwatch, GraphStopwatch
 from runner.worker.timing.gpu import Activity, BatchTime, Gpu, MethodReport, Stopwatch, TimerError, add_up, make_calls
 from runner.worker.timing.nvml import Health
+from runner.worker.timing.streams import StreamCheck
 
 _LOADED_SHARE = 0.3  # of the wall time: a GPU that runs the code for longer is under full load
 _LOADED_S = 0.5  # how long full load is waited out
 _ALIKE_SAMPLES = 10
 _ALIKE_S = 0.02  # how long samples that all read the same are distrusted
+_RECORDING_TRIES = 3
+_NO_RECORDS = (
+    "CUPTI recorded no work on the GPU: the code launches none, or another profiler holds CUPTI. "
+    "Stop that profiler, or set measure.timer=event"
+)
 
 
 class HostStopwatch:
@@ -55,24 +61,32 @@ class CuptiStopwatch:
     max_batch = 64
 
     def __init__(self, gpu: Gpu, timed: Timed, prepare: Callable[[], None]) -> None:
-        self._gpu, self._timed = gpu, timed
+        self._gpu, self._timed, self._prepare = gpu, timed, prepare
         prepare()
         gpu.activities(partial(make_calls, timed, 1))  # CUPTI can miss the first kernels while it attaches
 
     def time_batch(self, batch: int) -> BatchTime:
-        activities = self._gpu.activities(partial(make_calls, self._timed, batch))
-        if not (busy := busy_ns(activities)):
-            raise TimerError(
-                "CUPTI recorded no work on the GPU: the code launches none, or another profiler holds CUPTI. "
-                "Stop that profiler, or set measure.timer=event"
-            )
-        return BatchTime(busy / 1e3, records_per_call=len(activities) / batch)
+        for attempt in range(_RECORDING_TRIES):
+            if attempt:
+                self._prepare()
+            activities, is_whole = self._gpu.activities(partial(make_calls, self._timed, batch))
+            if is_whole is not False:
+                break
+        if not (activities or is_whole):
+            raise TimerError(_NO_RECORDS)
+        busy_us = max(busy_ns(activities), 1) / 1e3
+        return BatchTime(busy_us, records_per_call=len(activities) / batch, has_all_records=is_whole)
 
     def report(self, timings: list[BatchTime]) -> MethodReport:
         counts = [timing.records_per_call for timing in timings]
+        if not median_low(counts):
+            raise TimerError(_NO_RECORDS)
         warnings = []
-        if min(counts) != max(counts) or not float(counts[0]).is_integer():
-            warnings.append(warning("lost_records", least=min(counts), most=max(counts)))
+        if any(timing.has_all_records is False for timing in timings):
+            warnings.append(warning("lost_records", why=f"also when a sample was taken {_RECORDING_TRIES} times"))
+        elif timings[0].has_all_records is None and (min(counts) != max(counts) or counts[0] % 1):
+            seen = f"{min(counts):g} to {max(counts):g} records a call"
+            warnings.append(warning("lost_records", why=f"or the launches vary: without CuPy, {seen} could be either"))
         return MethodReport({"timer": "cupti", "cupti": True}, warnings)
 
 
@@ -104,17 +118,17 @@ class GpuTimer:
             if not timed.several_ranks:
                 return CuptiStopwatch(gpu, timed, self._prepare)
             self._fallback = (timer, "a kernel's duration would hold its wait for other ranks to start CUPTI")
-        direct = EventStopwatch(gpu, timed, self._prepare)
+        direct, event_clock = EventStopwatch(gpu, timed, self._prepare), clock_of({"timer": "event", **self._facts})
         if timer == "graph":
             # Only the gate notices a wait, and ranks have none.
             reason = timed.uncapturable
             if direct.events.code_synchronises:
                 reason = "code that waits for the GPU cannot be captured"
             if reason is None:
-                self._stream_check = StreamCheck(direct, for_graph=True)
+                self._stream_check = StreamCheck(direct, for_graph=True, clock=event_clock)
                 return GraphStopwatch(gpu, timed, self._prepare, direct)
             self._fallback = (timer, reason)
-        self._stream_check = StreamCheck(direct, for_graph=False)
+        self._stream_check = StreamCheck(direct, for_graph=False, clock=event_clock)
         return direct
 
     def _prepare(self) -> None:

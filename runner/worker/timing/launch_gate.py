@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ extern "C" __global__ void kernrig_gate(const volatile long long* opened, long l
 """
 
 
+@cache
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def gate_source(capability: int) -> KernelSource:
     return KernelSource(code=_CODE, entry=GATE_KERNEL, compiler="nvrtc", capability=capability)
 
@@ -47,7 +53,7 @@ class SpinGate:
         self._opened = self._pinned.numpy()
         self._ticket = 0
         self.launch()  # this only loads the kernel
-        self._driver, self._context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self._driver, self._context = cuda_driver(), ctypes.c_void_p()
         self._driver.cuCtxGetCurrent(ctypes.byref(self._context))
         self._passed = self._stream().record()
         self._holds_all = hasattr(self._driver, "cuCtxWaitEvent") and not self._hold_all()  # from CUDA 12.5 on

@@ -70,7 +70,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t) {
   const double rate = double(callers_now() - callers_began) / (now() - began);  // the caller's clock may count cycles
   size_t used = 0;
   for (Record record : std::exchange(records, {})) {
-    if (used + sizeof record > buffer_size) break;
+    if (used + sizeof record > buffer_size || used / sizeof record == setting("KEPT_RECORDS", -1)) break;
     for (auto* time : {&record.start, &record.end}) *time = callers_began + Ns(rate * (Ns(*time) - began));
     memcpy(buffer + used, &record, sizeof record);
     used += sizeof record;

@@ -283,6 +283,20 @@ CUresult cuCtxWaitEvent(CUcontext context, CUevent event) {
   return awaited[device] = event->step, CUDA_SUCCESS;
 }
 
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  if (setting("NO_CONTEXT_WAIT", 0)) return CUDA_ERROR_NOT_SUPPORTED;
+  if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+  LOCKED;
+  const std::shared_ptr<Step> step(new Step{{"", kEventNs}, nullptr, {}, now()});
+  for (CUstream_st* stream : all_streams()) {
+    if (stream->device != int(size_t(context) - 1)) continue;
+    if (const cudaError_t refused = refuse_in_capture(stream)) return CUresult(refused);
+    if (stream->last) step->after.push_back(stream->last);
+  }
+  pending.push_back(step);
+  return event->step = step, CUDA_SUCCESS;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
   TRY(use_context());
   CUstream_st* stream = resolve(handle);

@@ -163,9 +163,9 @@ def test_host_events_and_annotations_are_no_device_work():
 
 
 class LossyProfiler:
-    """Stands in for torch's, and for the gate. It drops the first `lost` kernels of a session."""
+    """Stands in for torch's, and for the gate. It drops the first `lost` kernels of a session, and all from `full`."""
 
-    lost = 0
+    lost, full = 0, None
 
     def launch(self, name):
         start_ns = 10 * len(self.kernels)
@@ -178,11 +178,11 @@ class LossyProfiler:
 
     def __call__(self, activities):
         self.kernels = []
-        results = SimpleNamespace(events=lambda: self.kernels[self.lost :])
+        results = SimpleNamespace(events=lambda: self.kernels[self.lost : self.full])
         return nullcontext(SimpleNamespace(profiler=SimpleNamespace(kineto_results=results)))
 
 
-def test_records_lost_at_a_sessions_start_never_shorten_the_time(monkeypatch):
+def test_records_lost_at_either_end_of_a_session_are_noticed(monkeypatch):
     profiler = LossyProfiler()
     monkeypatch.setattr("runner.worker.timing.cupti_activities.profile", profiler)
 
@@ -190,9 +190,10 @@ def test_records_lost_at_a_sessions_start_never_shorten_the_time(monkeypatch):
         for _ in range(3):
             profiler.launch("saxpy")
 
-    assert len(Recorder(lambda: None, None).record(work)) == 3
+    assert Recorder(lambda: None, None).record(work) == ([(0, 5), (10, 15), (20, 25)], None)
     recorder = Recorder(lambda: None, profiler.launch_gate)
     for profiler.lost in range(40):
-        assert len(recorder.record(work)) == 3
-    profiler.lost = 17
-    assert Recorder(lambda: None, profiler.launch_gate).record(work) == []
+        activities, is_whole = recorder.record(work)
+        assert (len(activities), is_whole) == (3, True)
+    for profiler.lost, profiler.full in [(17, None), (19, None), (0, 18), (0, 16)]:
+        assert Recorder(lambda: None, profiler.launch_gate).record(work).is_whole is False

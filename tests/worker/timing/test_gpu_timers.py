@@ -1,9 +1,12 @@
 """The timers against a simulated GPU, whose kernels take a known time on a virtual clock."""
 
 import random
+from itertools import chain, cycle
 from statistics import median
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from pytest import approx
 
 from runner.worker.device import Timed
@@ -174,16 +177,17 @@ def test_work_on_another_stream_is_warned_of(timer):
     assert "another stream is missing" in report.warnings[0].text
 
 
-def on_a_busy_host(seed):
+def on_a_busy_host(seed, can_join):
     draw = random.Random(seed)
-    return SimulatedGpu(pause=lambda: draw.uniform(30, 300) * (draw.random() < 0.2))
+    return SimulatedGpu(pause=lambda: draw.uniform(30, 300) * (draw.random() < 0.2), can_join=can_join)
 
 
 @pytest.mark.parametrize("timer", ["event", "graph"])
 @pytest.mark.parametrize("samples", [1, 3, 10])
-def test_pauses_of_the_host_neither_look_like_another_stream_nor_hide_one(timer, samples):
+@pytest.mark.parametrize("can_join", [True, False])
+def test_pauses_of_the_host_neither_look_like_another_stream_nor_hide_one(timer, samples, can_join):
     def codes(seed, stream):
-        gpu = on_a_busy_host(seed)
+        gpu = on_a_busy_host(seed, can_join)
         _, report = measure(gpu, lambda: (gpu.launch(5), gpu.launch(500, stream)), timer, samples=samples)
         return [warning.code for warning in report.warnings]
 
@@ -193,13 +197,35 @@ def test_pauses_of_the_host_neither_look_like_another_stream_nor_hide_one(timer,
 
 @pytest.mark.parametrize("timer", ["event", "graph"])
 @pytest.mark.parametrize("batch", [None, 200])
-def test_a_host_that_is_always_slow_after_long_work_is_not_taken_for_another_stream(timer, batch):
-    gpu = SimulatedGpu(pause=lambda: 2000 * any(each.duration_us == 100 for each in gpu.pending))
+def test_with_an_old_driver_a_host_that_is_always_slow_after_long_work_is_not_taken_for_another_stream(timer, batch):
+    gpu = SimulatedGpu(pause=lambda: 2000 * any(each.duration_us == 100 for each in gpu.pending), can_join=False)
     assert measure(gpu, lambda: gpu.launch(100), timer, batch=batch)[1].warnings == []
 
 
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from([0, 50, 4000]), min_size=1, max_size=9), st.integers(0, 40), st.booleans())
+@example([4000, 4000, 0, 0, 0, 0], 0, False)
+def test_no_pattern_of_stalls_looks_like_another_stream(stalls_us, calm_waits, several_ranks):
+    pauses, stalls = (chain([0] * calm_waits, cycle(stalls_us)) for _ in range(2))
+    gpu = SimulatedGpu(pause=lambda: next(pauses), stall=lambda: next(stalls))
+    _, report = measure(gpu, lambda: gpu.launch(5), several_ranks=several_ranks)
+    assert "other_stream" not in [warning.code for warning in report.warnings]
+
+
+@pytest.mark.parametrize("tick_us", [1.024, 2.048])
+def test_on_a_coarse_clock_a_kernel_that_does_nothing_is_told_from_no_kernel(tick_us):
+    def codes(seed, launches):
+        draw = random.Random(seed)
+        gpu = SimulatedGpu(tick_us=tick_us, stall=lambda: draw.uniform(0, 10))
+        _, report = measure(gpu, lambda: launches and gpu.launch(1.0), samples=3)
+        return [warning.code for warning in report.warnings]
+
+    assert [seed for seed in range(30) if codes(seed, launches=True)] == []
+    assert [seed for seed in range(30) if codes(seed, launches=False) != ["empty_events"]] == []
+
+
 @pytest.mark.parametrize(
-    ("stream", "duration_us", "trials"), [("shared", 500, 0), ("other", 500, 31), ("other", 1e6, 3)]
+    ("stream", "duration_us", "trials"), [("shared", 500, 0), ("other", 500, 16), ("other", 1e6, 2)]
 )
 def test_only_a_suspicion_costs_more_calls_and_slow_code_few(stream, duration_us, trials):
     gpu = SimulatedGpu()
@@ -262,13 +288,27 @@ def test_cupti_counts_kernels_and_not_the_gaps_between_them():
     assert busy_ns([Activity(20, 30), Activity(0, 10), Activity(5, 12), Activity(6, 7)]) == 22
 
 
-def test_no_records_is_an_error_and_uneven_records_a_warning():
-    gpu = SimulatedGpu(traceable=False)
+@pytest.mark.parametrize(("traceable", "launches"), [(False, 1), (True, 0)])
+def test_no_records_is_an_error(traceable, launches):
+    gpu = SimulatedGpu(traceable=traceable)
     with pytest.raises(TimerError, match="recorded no work"):
-        measure(gpu, lambda: gpu.launch(5), "cupti")
-    gpu, launches = SimulatedGpu(), iter([2, 2, 1])
-    _, report = measure(gpu, lambda: [gpu.launch(5) for _ in range(next(launches, 2))], "cupti")
-    assert "1 to 2 records" in report.warnings[0].text
+        measure(gpu, lambda: [gpu.launch(5) for _ in range(launches)], "cupti")
+
+
+@pytest.mark.parametrize(
+    ("launches", "is_whole", "codes"),
+    [
+        ([2, 0, 2, 3], [True], []),
+        ([2], [True, False, False], []),
+        ([3], [False], ["lost_records"]),
+        ([2], [None], []),
+        ([2, 2, 1], [None], ["lost_records"]),
+    ],
+)
+def test_a_sample_that_lost_records_is_taken_again_and_launches_may_vary(launches, is_whole, codes):
+    counts, gpu = cycle(launches), SimulatedGpu(is_whole=cycle(is_whole).__next__)
+    time_us, report = measure(gpu, lambda: [gpu.launch(5) for _ in range(next(counts))], "cupti")
+    assert (time_us, [warning.code for warning in report.warnings]) == (approx(10), codes)
 
 
 @pytest.mark.parametrize("timer", ["auto", "graph", "cupti", "host"])
