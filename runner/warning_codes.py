@@ -100,6 +100,8 @@ _CAVEAT = {
     "no_gate": "no launch gate, so the host's launch cost is in {which}: {why}",
     "launch_bound": "the calls took as long on the host as on the GPU, so this may be the rate at which Python issues "
     "them. Unless they wait for the GPU, measure.timer=graph leaves the host out",
+    "not_carried": "{name} is {callers} in the caller, but {ours} in the worker. If that bears on the code, "
+    "set it in a `setup`",
     "ran_eagerly": "the code ran eagerly, or part of it, since {why}. "
     "Find out why with env.TORCH_LOGS=graph_breaks,recompiles",
     "doubtful_baseline": "the speed-up is over a time that warns of {codes}. See the warnings of the first variant",

@@ -21,7 +21,7 @@ def helper(x):
 
 
 def test_functions_closures_and_lambdas_are_measured_in_other_processes(measure):
-    ours, floor = os.getpid(), torch.zeros(1)
+    ours, floor = os.getpid(), torch.zeros(1, dtype=torch.float16)
 
     def closure(x):
         assert os.getpid() != ours

@@ -8,26 +8,35 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import pkgutil
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runner import triton_internals
+from runner.carry.baseline import FreshProcess
+from runner.carry.snapshot import is_users
+from runner.carry.switches_internals import THREADS
 from runner.config.benchmark import Benchmark
-from runner.config.fields import PICKLE_SUFFIX
+from runner.config.fields import EXTENSION_SUFFIXES, PICKLE_SUFFIX
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import BadValue, ConfigError, shorten
-from runner.pickling import pack
+from runner.launch.runtime import worker_environment
+from runner.pickling import Packed, pack
 from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
 from runner.results.writer import writing
 from runner.runs.finished import is_over
 from runner.textfiles import expand_home
 
 FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
+_CALLEE = re.compile(r"(variants\.[^.]+\.)?(call|setup|module)")  # the keys that name what is timed
 _ROOT_KEYS = Config.model_fields.keys() - Benchmark.model_fields.keys() - {"bench"}
+_Pack = Callable[[Any], Packed]
 
 
 def store_function(output_dir: Path, name: str, content: bytes) -> Path:
@@ -107,18 +116,47 @@ def _keys_for(subject: Any) -> dict[str, Any]:
     return {"kind": "python", "module" if _is_module(subject) else "call": subject}
 
 
-def _as_written(value: Any, key: str, folder: Path) -> Any:
+def _with_callers_state(reference: str, key: str, packer: _Pack) -> Any:
+    """Replace the name of a function by the function, if the caller has set something that only a pickle carries."""
+    path = reference.rpartition(":")[0]
+    is_file = path.endswith(".py")
+    function = None
+    if is_file:
+        file = os.path.abspath(expand_home(path))
+        modules = [module for name, module in list(sys.modules.items()) if is_users(name) and name != "__main__"]
+        modules = [module for module in modules if module.__file__ == file]
+    else:
+        modules = [sys.modules[top]] if (top := re.split("[.:]", reference)[0]) in sys.modules else []
+        with contextlib.suppress(ImportError, AttributeError, ValueError):  # the worker says what is wrong with it
+            function = pkgutil.resolve_name(reference) if modules else None
+    try:
+        carried = packer((modules, function)).carried
+    except BadValue as error:
+        raise ConfigError(f"{key}: {error}") from None
+    if function is not None and carried:
+        return function
+    if carried := [name for name in carried if name != THREADS]:
+        cure = "Import the function and pass it, or use runner.run for a fresh process"
+        raise ConfigError(f"{key}: code that is named by a text would not get the caller's {carried[0]}. {cure}")
+    return reference
+
+
+def _as_written(value: Any, key: str, folder: Path, packer: _Pack) -> Any:
     """Turn the value of a keyword into what a YAML file would have. A function becomes the name of its pickle."""
     if isinstance(value, Mapping):
-        return {str(name): _as_written(item, f"{key}.{name}".lstrip("."), folder) for name, item in value.items()}
+        return {
+            str(name): _as_written(item, f"{key}.{name}".lstrip("."), folder, packer) for name, item in value.items()
+        }
     if isinstance(value, list | tuple | range):
-        return [_as_written(item, key, folder) for item in value]
+        return [_as_written(item, key, folder, packer) for item in value]
     library = type(value).__module__.partition(".")[0]
     if library == "pandas" and hasattr(value, "columns"):
-        return _as_written(value.to_dict("records"), key, folder)
+        return _as_written(value.to_dict("records"), key, folder, packer)
     is_array = library in ("numpy", "pandas") and hasattr(value, "tolist")
     if is_array and key.partition(".")[0] in ("axes", "points", "let"):
-        return _as_written(value.tolist(), key, folder)
+        return _as_written(value.tolist(), key, folder, packer)
+    if isinstance(value, str) and _CALLEE.fullmatch(key) and not value.rpartition(":")[0].endswith(EXTENSION_SUFFIXES):
+        value = _with_callers_state(value, key, packer)
     if value is None or type(value) in (bool, int, float, str):
         return value
     is_dtype_or_device = library in ("torch", "numpy") and re.search("dtype|device", str(type(value)), re.I)
@@ -129,9 +167,17 @@ def _as_written(value: Any, key: str, folder: Path) -> Any:
         raise ConfigError(f"{key}: {shorten(value)} cannot stand in a config. {cure}")
     try:
         name = _name_of(value)
-        return f"{store_function(folder, name, pack(value))}:{name}"
+        return f"{store_function(folder, name, packer(value).content)}:{name}"
     except BadValue as error:
         raise ConfigError(f"{key}: {error}") from None
+
+
+def _env_names(keys: Mapping[Any, Any]) -> list[str]:
+    """Name the variables that `env` sets, for the benchmark or for a variant."""
+    variants = keys.get("variants")
+    owners = [keys, *(variants.values() if isinstance(variants, Mapping) else ())]
+    envs = [owner.get("env") for owner in owners if isinstance(owner, Mapping)]
+    return [str(name) for env in envs if isinstance(env, Mapping) for name in env]
 
 
 def output_dir_in(keys: Mapping[str, Any]) -> Path:
@@ -153,6 +199,9 @@ def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Requ
             raise ConfigError(f"`{twice.pop()}` is given twice")
     if name is None:
         name = "bench" if subject is None or isinstance(subject, Mapping) else _name_of(subject)
-    written = _as_written({"kind": "python", **own, **keys}, "", output_dir_in(keys))
+    with FreshProcess(worker_environment({})) as fresh:
+        given = {"kind": "python", **own, **keys}
+        packer = partial(pack, fresh=fresh, env_names=_env_names(given))
+        written = _as_written(given, "", output_dir_in(keys), packer)
     root = {key: written.pop(key) for key in list(written) if key in _ROOT_KEYS}
     return Request(data={**root, "bench": {name: written}}, command_line=["bench", name])

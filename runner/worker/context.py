@@ -56,6 +56,8 @@ class Context(Generic[Spec]):
 
     def load(self, reference: str) -> Any:
         """Import the function that a key of the benchmark names."""
+        if not self.is_reference:
+            user_code().parcels.begin_case(self.benchmark, self.exits)
         function = user_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
         self.reseed()  # again, since a module draws at its import only in the first case of a process
         return function

@@ -28,13 +28,13 @@ from typing import Any, NamedTuple
 from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import did_you_mean, likely
 from runner.installed import is_standard_library
-from runner.pickling import unpack
 from runner.protocol import SCRATCH_VARIABLE
 from runner.results.warnings import CaseWarning, warning
 from runner.trees import Tree
 from runner.worker.graph_caches import GraphCaches
 from runner.worker.importlib_internals import load_by_content
 from runner.worker.loaded_code import CodeOrigins, file_of, is_users
+from runner.worker.parcels import Parcels
 from runner.worker.process_state import ProcessState
 
 _IMPORTED_LATE = ("triton", "cupy")  # libraries of kernrig's that are not yet in sys.modules
@@ -302,6 +302,7 @@ class UserCode:
 
     def __init__(self) -> None:
         self.origins = CodeOrigins()
+        self.parcels = Parcels()
         self._graph_caches = GraphCaches()
         self._finder = _ScopeFinder()
         self.state = ProcessState(self._finder.users_modules)
@@ -372,7 +373,7 @@ class UserCode:
         path, _, name = reference.rpartition(":")
         if path.endswith(PICKLE_SUFFIX):
             self._graph_caches.note_code(os.fsencode(path))  # which is named by its content
-            return unpack(Path(path))
+            return self.parcels.open(Path(path))
         if not path.endswith(".py"):
             self.origins.note_names([_top_level(reference.replace(":", "."))])
             return pkgutil.resolve_name(reference)
@@ -423,7 +424,8 @@ class UserCode:
             yield self.load(reference, folder, is_first=False)
 
     def warnings(self) -> list[CaseWarning]:
-        return [*itertools.chain.from_iterable(self._shadowed.values()), *self._graph_caches.warnings()]
+        shadowed = itertools.chain.from_iterable(self._shadowed.values())
+        return [*shadowed, *self.parcels.warnings, *self._graph_caches.warnings()]
 
 
 @cache

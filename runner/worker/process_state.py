@@ -43,10 +43,6 @@ def has_living_children() -> bool:
     return True
 
 
-def _flushes_denormals() -> bool:
-    return sys.float_info.min / 2 == 0
-
-
 def _settings() -> list[object]:
     """A snapshot of the settings of the process, of Python, of NumPy and of torch."""
     settings: list[object] = [
@@ -59,16 +55,7 @@ def _settings() -> list[object]:
         sys.getswitchinterval(),
         sys.gettrace(),
         sys.getprofile(),
-        _flushes_denormals(),
         np.geterr(),
-        torch.get_num_threads(),
-        torch.get_num_interop_threads(),
-        torch.get_default_dtype(),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_anomaly_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        [(torch.is_autocast_enabled(place), torch.get_autocast_dtype(place)) for place in ("cpu", "cuda")],
         torch_internals.global_state(),
     ]
     with contextlib.suppress(OSError):

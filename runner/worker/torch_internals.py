@@ -9,17 +9,14 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-# The switches of the backends, by the names of their getters.
-_SWITCH = re.compile(r"_get_(cudnn|cublas|mkldnn|onednn|nnpack|float32|.*_sdp_|sdp_|.*preferred_backend|qengine)")
-_BACKENDS = ("generic", "cuda", "mkldnn")
-_OPS = ("all", "matmul", "conv", "rnn")
+from runner.carry.switches_internals import active_modes, describe_switches
+
 _GRAPH_CACHES = {
     "TORCHINDUCTOR_FX_GRAPH_CACHE": ("torch._inductor.config", "fx_graph_cache"),
     "TORCHINDUCTOR_AUTOGRAD_CACHE": ("torch._functorch.config", "enable_autograd_cache"),
@@ -59,32 +56,11 @@ def autograd_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-@cache
-def _getters() -> list[Callable[[], object]]:
-    """The functions that read torch's global switches, as far as this version has them."""
-    getters = [getattr(torch._C, name) for name in dir(torch._C) if _SWITCH.match(name)]
-    stacks = ("_len_torch_function_stack", "_len_torch_dispatch_stack")  # the default device is on the first
-    getters += [getattr(torch._C, name) for name in stacks if hasattr(torch._C, name)]
-    if precision := getattr(torch._C, "_get_fp32_precision_getter", None):
-        getters += [partial(precision, backend, op) for backend in _BACKENDS for op in _OPS]
-    return [getter for getter in getters if _read(getter) is not None]
-
-
-def _read(getter: Callable[[], object]) -> str | None:
-    try:
-        return repr(getter())
-    except (RuntimeError, TypeError):  # it needs arguments, or old and new switches of TF32 are mixed
-        return None
-
-
 def global_state() -> list[object]:
-    """A snapshot of torch's switches, and of what torch.compile has seen or been told."""
-    state: list[object] = [_read(getter) for getter in _getters()]
+    """A snapshot of torch's switches and modes, and of what torch.compile has seen."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    state.append({name: dict(counts) for name, counts in counters.items() if counts})
-    for name in ("torch._dynamo.config", "torch._inductor.config"):
-        state.append(getattr(sys.modules.get(name), "codegen_config", str)())
-    return state
+    compiled = {name: dict(counts) for name, counts in counters.items() if counts}
+    return [describe_switches(), active_modes(), compiled]
 
 
 class CompileCounts(NamedTuple):

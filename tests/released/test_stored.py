@@ -111,5 +111,5 @@ def test_a_function_that_a_release_pickled_for_an_unfinished_run_is_loaded(tmp_p
     # What 71929f0 writes for lru_cache(maxsize=7)(math.sqrt), in pickle's text protocol.
     call = b"crunner.parcels\n_decorated\n(Vfunctools.lru_cache\n(Vmaxsize\nI7\ndcmath\nsqrt\ntR."
     (tmp_path / "function").write_bytes(pickle.dumps(([], {})) + call)
-    function = unpack(tmp_path / "function")
+    function = unpack(tmp_path / "function").value
     assert (function(9), function.cache_parameters()["maxsize"]) == (3, 7)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import Scope, names_in
 from runner.kinds.python.inputs import MadeInputs
@@ -249,6 +250,8 @@ class PythonWorkload(Workload):
             _limit_blas_threads()
 
         self._code = _load_code(context)
+        is_callers = (benchmark.module or benchmark.call or "").rpartition(":")[0].endswith(PICKLE_SUFFIX)
+        self._callers_mode = self._code.training if is_callers and isinstance(self._code, torch.nn.Module) else None
         # An instance under `call` is left as it is, unless its gradients have to be known.
         is_module = bool(benchmark.module) or (autograd is not None and isinstance(self._code, torch.nn.Module))
         if is_module:
@@ -312,10 +315,12 @@ class PythonWorkload(Workload):
         return bind(self._code, self.inputs, tensors)
 
     def make_module(self, context: Context[PythonBenchmark], maker: Any) -> torch.nn.Module:
-        """Make a module with the arguments under `init`, in the mode that `train` or `autograd` implies."""
+        """Make a module with the arguments under `init`, in the mode that `train`, the caller or `autograd` implies."""
         benchmark = context.benchmark
         needs_gradients = benchmark.autograd_in(context.names) not in (None, "none")
-        training = needs_gradients if benchmark.train is None else benchmark.train
+        training: bool | None = needs_gradients if benchmark.train is None else benchmark.train
+        if benchmark.train is None and self._callers_mode is not None:
+            training = None if isinstance(maker, torch.nn.Module) else self._callers_mode
         return make_module(maker, partial(_init_arguments, context), context, training)
 
     def before_timing(self) -> None:

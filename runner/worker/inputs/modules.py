@@ -86,10 +86,12 @@ def _is_built_for(dtype: torch.dtype, arguments: Arguments, module: torch.nn.Mod
     return shows_it and _has_dtype(given, dtype)
 
 
-def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any], training: bool) -> torch.nn.Module:
+def make_module(
+    maker: Any, init: Callable[[], Arguments], context: Context[Any], training: bool | None
+) -> torch.nn.Module:
     """Build a module in the case's dtype, and leave it on the device where it was made.
 
-    Two classes that draw alike get the same weights.
+    Two classes that draw alike get the same weights. With None for `training`, each part stays in its mode.
     """
     module = maker
     args: list[Any] = []
@@ -114,7 +116,8 @@ def make_module(maker: Any, init: Callable[[], Arguments], context: Context[Any]
         if warnings is not None:
             context.warnings.extend(warnings)
             user_code().state.note_changed(module)
-    module.train(training)
+    if training is not None:
+        module.train(training)
     return module
 
 
