@@ -59,6 +59,7 @@ def test_a_kernel_runs_beside_a_collective_and_each_is_also_timed_alone(measure,
     [
         ("op: all_reduce, weights: 1", "is for op: all_to_all"),
         ("op: all_to_all, weights: dst - 1", "-1 is no number of 0 or more .from rank 0 to rank 0"),
+        ("op: all_reduce, split: {by: rank}", "a mapping names no group"),
         ("op: all_reduce, split: rank, group: [0]", "not both"),
         ("op: all_reduce, split: rnk", "Did you mean 'rank'"),
         ("op: all_reduce, split: [rank % 2, rank // 2]", "is one expression"),

@@ -64,6 +64,8 @@ def _split(expression: Any, names: Mapping[str, Any], hosts: Sequence[int]) -> l
             value = Scope({**names, "rank": rank, "local_rank": ranks_so_far[host], "host": host}).evaluate(expression)
         except BadValue as error:
             raise BadValue(f"{error} (for rank {rank})", ("split",)) from None
+        if isinstance(value, Mapping):
+            raise BadValue("a mapping names no group. Give an expression such as `rank % 8`", ("split",))
         groups[tuple(map(str, value)) if isinstance(value, list | tuple) else value].append(rank)
         ranks_so_far[host] += 1
     return [tuple(ranks) for ranks in groups.values()]
