@@ -34,8 +34,8 @@ _NO_TIME = {
     "needs_reset": "the answer is wrong when a call starts from what the one before left in {names}, as the timed "
     "calls do. Unless that is a fault, set reset: [{names}], with a batch of 1",
     "variable_changed": "the code changes the variable {name}, so later calls may do other work than the first. "
-    "To restore it before each, name it under `reset`",
-    "recompiled": "torch.compile compiled again during the timing ({count} in all), which may be in the time. "
+    "To restore it before each, name it under `reset`, with a batch of 1",
+    "recompiled": "torch.compile compiled again in each of two sets of samples ({count} in the second). "
     "Find out why with env.TORCH_LOGS=recompiles",
     "shadowed": "{path} was not used, because {name} had been imported from {used}. "
     "Rename it, or put its folder in env.PYTHONPATH",
@@ -120,6 +120,8 @@ _REMARK = {
     "of {calls}",
     "inputs_restored": "the calls change {names}, and that changes their time, so it was restored before each. "
     "Set reset: [{reset}] to say so",
+    "variable_restored": "the code changes the variable {name}, so it was restored before each call. "
+    "Name it under `reset` to say so",
     "unfilled_constant": "nothing fills the __constant__ variable {name}, so it holds zeros. "
     "Give it a value under `globals`",
     "unused_macro": "the macro {name} is nowhere in the source or its headers",

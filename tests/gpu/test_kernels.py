@@ -53,11 +53,14 @@ def test_a_constant_that_nothing_fills_is_in_the_result(results):
     assert not any("`globals`" in warning for warning in results["globals[gain=2,variant=nvcc]"]["warnings"])
 
 
-@pytest.mark.parametrize(("variant", "warned"), [("left", True), ("restored", False)])
-def test_a_variable_that_the_code_changes_is_warned_of_or_reset(results, variant, warned):
+@pytest.mark.parametrize(
+    ("variant", "status", "codes"),
+    [("left", "ok", ["variable_restored"]), ("restored", "ok", []), ("batched", "error", ["variable_changed"])],
+)
+def test_a_variable_that_the_code_changes_is_restored_or_refused(results, variant, status, codes):
     result = results[f"counter[variant={variant}]"]
-    assert result["status"] == "ok"
-    assert any("changes the variable launches" in warning for warning in result["warnings"]) == warned
+    assert result["status"] == status
+    assert [code.removesuffix(":launches") for code in result["warning_codes"] if "variable" in code] == codes
 
 
 def test_blocks_are_launched_in_clusters(kernrig):

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -197,6 +198,7 @@ class CudaWorkload(Workload):
             call = self._host_call(code, arguments)
         self._variables = _Variables(code, signature, inputs)
         self._variables.fill()
+        self._restored: list[str] = []  # before each call, though `reset` does not name them
 
         # The scope keeps alive what the code reaches only by its address, such as the value of the argument 2 * x.
         parts = every_part(chain(*arguments, *self._variables.parts.values()))
@@ -230,9 +232,20 @@ class CudaWorkload(Workload):
     def restore(self) -> None:
         self._variables.fill()
 
+    def _drifting_variables(self) -> list[str]:
+        return [name for name in self._variables.changed() if name not in (*self._benchmark.reset, *self._restored)]
+
+    def time_again(self, timed: Timed) -> Timed | None:
+        """Fill the variables that the calls change before each, since later calls may do other work than the first."""
+        if (self._benchmark.measure.batch or 1) > 1 or not (names := self._drifting_variables()):
+            return None
+        self._restored = names
+        return replace(timed, reset=in_sequence(partial(self._variables.fill, names), timed.reset))
+
     def metrics(self) -> Metrics:
         return dict(self._resources or {})
 
     def warnings(self) -> list[CaseWarning]:
-        changed = [name for name in self._variables.changed() if name not in self._benchmark.reset]
-        return [*self._notes, *(warning("variable_changed", name=name) for name in changed)]
+        restored = [warning("variable_restored", name=name) for name in self._restored]
+        changed = [warning("variable_changed", name=name) for name in self._drifting_variables()]
+        return [*self._notes, *restored, *changed]

@@ -55,14 +55,19 @@ class _Compilation:
     def begin_timing(self) -> None:
         self._compiles_before_timing = torch_internals.compile_counts().compiles
 
+    @property
+    def recompiles(self) -> int:
+        """How often torch has compiled since the timing began."""
+        return torch_internals.compile_counts().compiles - self._compiles_before_timing
+
     def method(self) -> Method:
         counts = torch_internals.compile_counts()
         return {"compile": self._mode, "graphs": counts.graphs, "graph_breaks": counts.breaks}
 
     def warnings(self) -> list[CaseWarning]:
         counts, warnings = torch_internals.compile_counts(), []
-        if again := counts.compiles - self._compiles_before_timing:
-            warnings.append(warning("recompiled", count=again))
+        if self.recompiles:
+            warnings.append(warning("recompiled", count=self.recompiles))
         if counts.hit_limit:
             warnings.append(warning("ran_eagerly", why="it was recompiled until torch gave up"))
         elif not counts.graphs:
@@ -326,6 +331,12 @@ class PythonWorkload(Workload):
     def before_timing(self) -> None:
         if self._compilation:
             self._compilation.begin_timing()
+
+    def time_again(self, timed: Timed) -> Timed | None:
+        if not (self._compilation and self._compilation.recompiles):
+            return None
+        self._compilation.begin_timing()
+        return timed
 
     def method_after_timing(self) -> Method:
         return self._compilation.method() if self._compilation else {}

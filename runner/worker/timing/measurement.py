@@ -297,7 +297,7 @@ class CaseTiming:
         self._workload.before_timing()
         self._avoid_graph_of_uneven_calls()
         measurement = self._measure()
-        if self._fall_back_to_host_timer(measurement):
+        if self._fall_back_to_host_timer(measurement) | self._follow_workload():
             measurement = self._measure()
         if inputs := self._workload.inputs:
             is_on_host = any(tensor.is_cpu for tensor in inputs.tensors.values())

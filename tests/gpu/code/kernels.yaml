@@ -62,7 +62,7 @@ bench:
     launch: {grid: 1, block: 1}
     check: {expect: {out: 6}}
     measure: {timer: host}
-    variants: {left: {}, restored: {reset: [launches, out]}}
+    variants: {left: {}, restored: {reset: [launches, out]}, batched: {measure: {batch: 2}}}
   copy:
     kind: cuda
     source: values.cu

@@ -102,4 +102,5 @@ def test_breaks_recompiles_and_eager_code_are_told_of(run):
         1,
     ) and "ran_eagerly" not in broken.warning_codes
     assert "ran_eagerly" in disabled.warning_codes
-    assert {"recompiled", "ran_eagerly"} <= set(counting.warning_codes)
+    # The first samples had torch's attempts in them, and were taken again once it had given up.
+    assert {"recompiled", "ran_eagerly"} & set(counting.warning_codes) == {"ran_eagerly"}
