@@ -69,6 +69,8 @@ _NO_CREDIT = {
     "parameters, so its backward pass may do less. Make them parameters, or set check.ignore: [module]",
     "returns_view": "not checked: the result is a view of {names}, where the right answer is a new tensor, so the time "
     "may be of none of the work. If a view will do, let the right answer be one too",
+    "state_unwatched": "the calls may change their state unseen, and so be timed on other data than the first had: "
+    "{why}. Measure a smaller case, or set accept: [state_unwatched]",
     "interpreter": "this is the time of Triton's interpreter, which says nothing of a GPU. Unset TRITON_INTERPRET",
 }
 
@@ -122,6 +124,7 @@ _REMARK = {
     "Set reset: [{reset}] to say so",
     "variable_restored": "the code changes the variable {name}, so it was restored before each call. "
     "Name it under `reset` to say so",
+    "state_restored": "the calls change {names}, and {why}, so it was restored before each",
     "unfilled_constant": "nothing fills the __constant__ variable {name}, so it holds zeros. "
     "Give it a value under `globals`",
     "unused_macro": "the macro {name} is nowhere in the source or its headers",

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import (
     BuiltinMethodType,
-    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -47,13 +46,20 @@ class TooLarge(BadValue):
     """A value reaches more than MAX_VALUES others."""
 
 
+class Slot(NamedTuple):
+    """One slot of an object."""
+
+    descriptor: MemberDescriptorType
+    owner: Any
+
+
 class Member(NamedTuple):
     """One value that another holds."""
 
     step: str  # what it adds to a path: `[0]`, `['key']` or `.name`
     key: Any  # the index, key or name
     value: Any
-    store: Any = None  # the dict, sequence, cell, class or object with slots that holds it; None if that is fixed
+    store: Any = None  # the dict, sequence, cell, class or Slot that holds it; None if that is fixed
 
 
 class Node(NamedTuple):
@@ -132,7 +138,7 @@ def _attributes(value: Any) -> list[Member] | None:
             for name, slot in vars(kind).items():
                 if isinstance(slot, MemberDescriptorType):
                     with contextlib.suppress(AttributeError):
-                        members.append(Member(f".{name}", name, slot.__get__(value), value))
+                        members.append(Member(f".{name}", name, slot.__get__(value), Slot(slot, value)))
     return members
 
 
@@ -289,35 +295,3 @@ def walk(
     for node in nodes(value, path, callables=callables, is_leaf=is_leaf):
         if node.members is None:
             yield node.path, node.value
-
-
-def put(member: Member) -> None:
-    """Put a member's value back in its dict, cell, class or slot. A sequence is the caller's to restore whole."""
-    store = member.store
-    if isinstance(store, CellType):
-        store.cell_contents = member.value
-    elif isinstance(store, type):
-        setattr(store, member.key, member.value)
-    elif hasattr(type(store), "__setitem__") and not _is_slot(member):
-        store[member.key] = member.value
-    else:
-        object.__setattr__(store, member.key, member.value)
-
-
-def remove(member: Member) -> None:
-    """Take a member out of its dict, cell, class or slot, if it is still there."""
-    store = member.store
-    with contextlib.suppress(KeyError, AttributeError, ValueError):
-        if isinstance(store, CellType):
-            del store.cell_contents
-        elif isinstance(store, type):
-            delattr(store, member.key)
-        elif isinstance(store, dict):
-            del store[member.key]
-        else:
-            object.__delattr__(store, member.key)
-
-
-def _is_slot(member: Member) -> bool:
-    slot = getattr(type(member.store), member.key, None) if member.step.startswith(".") else None
-    return isinstance(slot, MemberDescriptorType)

@@ -114,8 +114,8 @@ def took_cached_graph() -> bool:
     return any(counters.get(group, {}).get(name) for group, name in hits)
 
 
-def peak_allocated_bytes(work: Callable[[], object]) -> int | None:
-    """Run `work`, and give the most CPU memory that torch held at once of what it allocated meanwhile.
+def allocated_bytes(work: Callable[[], object]) -> tuple[int, int] | None:
+    """Run `work`, and give the most CPU memory that torch held at once, and what it held at the end, beyond the start.
 
     None if torch cannot tell. The legacy profiler is used since it leaves CUPTI alone.
     """
@@ -130,4 +130,5 @@ def peak_allocated_bytes(work: Callable[[], object]) -> int | None:
         threads = autograd._disable_profiler_legacy()
     changes = [event for events in threads for event in events if event.kind() == "memory_alloc"]
     changes.sort(key=lambda event: event.start_us())
-    return max(accumulate((event.cpu_memory_usage() for event in changes), initial=0))
+    held = list(accumulate((event.cpu_memory_usage() for event in changes), initial=0))
+    return max(held), held[-1]

@@ -10,6 +10,7 @@ from runner.config.kinds import load_failure
 from runner.plan.kind import kind_of
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning
+from runner.worker.case_state import CaseState
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.inputs.bits import Tensors
@@ -44,6 +45,7 @@ class Workload:
             raise TypeError("a workload with `inputs` is checked by kernrig, so its own `check` would never be called")
         self.timed = timed
         self.inputs = inputs
+        self.state = CaseState()  # what the call reaches beside `inputs`
         if work is None:
             work = inputs.work() if inputs else {}
         self.work = work  # what one call does, from which the rates follow

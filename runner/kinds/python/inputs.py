@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +20,10 @@ from runner.worker.inputs.bits import PACKED_FP4, Tensors, native, poison, same_
 from runner.worker.inputs.casting import cast, range_warnings, replaced_dtypes
 from runner.worker.inputs.modules import Arguments, as_arguments, declared, offered_names
 from runner.worker.inputs.tensors import Inputs, can_scale
-from runner.worker.inputs.views import hand_over, is_dense, memory_of, to_tensor
+from runner.worker.inputs.views import hand_over, is_dense, memory_of, to_tensor, without_repeats
+from runner.worker.snapshot import is_table, reach
+from runner.worker.state import members_of, walk
 
-_MAX_DEPTH = 8  # of containers and objects that are searched for arrays
 _LATER_SEEDING = 2000  # of the global generators, for draws after the first
 _SEED_STEP = 1009  # between the `seed` that the function gets for one draw and for the next
 _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
@@ -61,23 +61,21 @@ def _library_of(value: Any) -> str | None:
     return library if value.dtype.kind in "biufc" else None
 
 
-def _walk(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """Yield the arrays in lists, mappings and objects, and whatever else lies beside them, each with its path."""
-    parts: list[tuple[str, Any]] = []
-    if isinstance(value, list | tuple):
-        parts = [(f"[{index}]", item) for index, item in enumerate(value)]
-    elif isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif not isinstance(value, torch.Tensor | type | ModuleType | FunctionType):
-        parts = [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
-    leaves: list[tuple[str, Any]] = []
-    if depth:
-        for step, part in parts:
-            leaves += _walk(part, path + step, depth - 1)
-    if isinstance(value, list | tuple | dict) or any(_library_of(leaf) for _, leaf in leaves):
-        yield from leaves
-    else:
-        yield path, value
+def _is_whole(value: Any, lasting: set[int]) -> bool:
+    """Whether a value is handed to the code and to its reference as it is, and not as a copy for each.
+
+    That is so for an object without arrays that cannot be copied, or is among the `lasting`, as a constant is.
+    """
+    if isinstance(value, list | tuple | dict) or members_of(value) is None:
+        return False
+    leaves = [leaf for _, leaf in walk(value, is_leaf=is_table)]
+    if any(map(_library_of, leaves)):
+        return False
+    try:
+        copy.deepcopy(value, {id(leaf): leaf for leaf in leaves})
+    except Exception:  # it holds a lock or a handle, and says so in any way
+        return True
+    return id(value) in lasting
 
 
 class _Made(NamedTuple):
@@ -86,12 +84,13 @@ class _Made(NamedTuple):
     arguments: dict[int | str, Any]  # by position or keyword
     arrays: dict[tuple[int | str, str], Any]  # each once, by its argument and its path in that
     others: list[Any]  # the leaves that are no arrays
+    tables: list[Any]  # long containers of plain values
     empty: set[int | None]  # the memories that torch.empty gave
 
     def outline(self) -> list[object]:
         """What must be the same in every draw: the places, shapes and dtypes of the arrays, and the plain values."""
         forms = [(place, array.shape, array.dtype) for place, array in self.arrays.items()]
-        return [*forms, *(leaf for leaf in self.others if isinstance(leaf, _PLAIN))]
+        return [*forms, *self.tables, *(leaf for leaf in self.others if isinstance(leaf, _PLAIN))]
 
 
 class _Slot(NamedTuple):
@@ -103,9 +102,7 @@ class _Slot(NamedTuple):
 
 
 def _compact(array: Any) -> torch.Tensor:
-    """View an array as a tensor without the repeats that expand() makes, which cannot be written to."""
-    tensor = to_tensor(array).detach()
-    return tensor[tuple(slice(0, 1 if stride == 0 else None) for stride in tensor.stride())]
+    return without_repeats(to_tensor(array))
 
 
 def _guess_fill(values: torch.Tensor) -> tuple[str, float]:
@@ -152,14 +149,17 @@ class MadeInputs(Inputs):
             context.reseed(_LATER_SEEDING + draw if draw else 0)
             with _PoisonEmpty() as mode:
                 value = function(**given)
+            lasting = {id(node.value) for node in reach(function)}
         self.is_told_dtype = "dtype" in given
         args, kwargs = as_arguments(value) if key.unpack else ([value], {})
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        made = _Made(arguments, {}, [], mode.memories)
+        made = _Made(arguments, {}, [], [], mode.memories)
         seen: set[int] = set()
         for place, argument in arguments.items():
-            for path, leaf in _walk(argument):
-                if not _library_of(leaf):
+            for path, leaf in walk(argument, is_leaf=lambda value: is_table(value) or _is_whole(value, lasting)):
+                if is_table(leaf):
+                    made.tables.append(leaf)
+                elif not _library_of(leaf):
                     made.others.append(leaf)
                 elif id(leaf) not in seen:
                     seen.add(id(leaf))
@@ -235,7 +235,7 @@ class MadeInputs(Inputs):
         self._places = {name: place for name, place in places.items() if name not in self.context.names}
         tensor_names = {id(slot.placeholder): name for name, slot in self._slots.items()}
         for name, at in self._places.items():
-            leaves = _walk(self._template if at is None else self._template[at])
+            leaves = walk(self._template if at is None else self._template[at], is_leaf=is_table)
             if members := [tensor_names[id(leaf)] for _, leaf in leaves if id(leaf) in tensor_names]:
                 self.groups[name] = members
 
@@ -282,6 +282,10 @@ class MadeInputs(Inputs):
                 tensor = tensor.expand(slot.shape)
             memo[id(slot.placeholder)] = hand_over(tensor, slot.library) if as_given else tensor
         return copy.deepcopy(self._template, memo)
+
+    def by_name(self, arguments: Arguments) -> dict[str, Any]:
+        """Name the arguments of a call as `reset` does."""
+        return {**{self._name_of(place): value for place, value in enumerate(arguments[0])}, **arguments[1]}
 
     def named(self, tensors: Tensors) -> dict[str, Any]:
         arguments = self._assembled(tensors, as_given=False)

@@ -206,6 +206,12 @@ class PythonBenchmark(CompiledBenchmark):
         own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", *_MACHINE_NAMES}
         return (used | named) - own
 
+    def why_no_reset(self, name: str) -> str | None:
+        """Why `reset` cannot take a name. Only a worker can tell whether the call reaches a variable of that name."""
+        path = (self.setup or self.call or "").rpartition(":")[0]
+        is_variable = path.endswith(".py") and _mistake_in(f"{path}:{name}") is None
+        return None if self.setup or is_variable else super().why_no_reset(name)
+
     def takes_gradients(self) -> bool:
         return self.autograd is not None
 

@@ -12,11 +12,12 @@ from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import Scope, names_in
 from runner.kinds.python.inputs import MadeInputs
-from runner.kinds.python.kind import WEIGHTS, PythonBenchmark, extension_source
+from runner.kinds.python.kind import ALL_INPUTS, WEIGHTS, PythonBenchmark, extension_source
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
 from runner.worker import torch_internals
 from runner.worker.caller import NEVER_RUNS
+from runner.worker.case_state import CaseState
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.importer import user_code
@@ -214,14 +215,30 @@ def _is_dtype_unused(inputs: Inputs, code: Any) -> bool:
 def _check_names(inputs: Inputs, benchmark: PythonBenchmark) -> None:
     """Raise BadValue for a name that planning had to leave open, and that turns out not to exist."""
     known = {*inputs.named(inputs.tensors), *inputs.groups, *(f"{name}.grad" for name in inputs.tensors), WEIGHTS}
-    if unknown := sorted(benchmark.open_names() - known):
+    if unknown := sorted(benchmark.open_names() - known - {*benchmark.reset}):
         hint = suggest(unknown[0], [*inputs.groups, *inputs.tensors])
         raise BadValue(f"'{unknown[0]}' is no name of the case, and no argument. {hint}")
     expected = benchmark.check.expect if benchmark.check else ()
-    for name in (*benchmark.reset, *expected):
-        is_reset_group = name in inputs.groups and name in benchmark.reset
-        if name != "result" and name not in inputs.tensors and not is_reset_group:
+    for name in expected:
+        if name != "result" and name not in inputs.tensors:
             raise BadValue(f"'{name}' is not a tensor. {suggest(name, inputs.tensors)}")
+
+
+def _take_state(inputs: Inputs, function: Any, arguments: Arguments) -> CaseState:
+    """Take the snapshot of what a call reaches beside the declared tensors, and find what `reset` names in it."""
+    context, benchmark = inputs.context, inputs.context.benchmark
+    if context.is_reference or (context.profiling and not benchmark.reset):
+        return CaseState()
+    named = inputs.by_name(arguments) if isinstance(inputs, MadeInputs) else {}
+    # The variables of a function go by their own names.
+    own_name = WEIGHTS if benchmark.module else str(benchmark.call or "self").rpartition(":")[2].partition(".")[0]
+    code = {"" if inspect.isroutine(function) else own_name: function}
+    state = CaseState(code, named, list(inputs.reachable().values()), context.groups.size)
+    aliases = {f"arg{index}": name for index, name in enumerate(list(named)[: len(arguments[0])])}
+    names = [*named] if ALL_INPUTS in benchmark.reset else []
+    names += [aliases.get(name, name) for name in benchmark.reset]
+    state.name_for_reset(names, [*inputs.tensors, *inputs.groups, *([ALL_INPUTS] if named else [])])
+    return state
 
 
 def _load_code(context: Context[PythonBenchmark]) -> Any:
@@ -275,6 +292,8 @@ class PythonWorkload(Workload):
             function = _require_callable(self._code, "call")
         args, kwargs = ([], {}) if self.has_setup else inputs.arguments()
 
+        state = _take_state(inputs, function, (args, kwargs))
+
         if (is_module or autograd) and not context.is_reference:
             # For the whole case, or each timed call would pay for it.
             context.exits.enter_context(torch.set_grad_enabled(needs_gradients))
@@ -284,8 +303,11 @@ class PythonWorkload(Workload):
             function = self._compilation.wrap(function)
 
         call = partial(function, *args, **kwargs) if args or kwargs else function
-        timed = Timed(call, reset=inputs.restorer(benchmark.reset), several_ranks=context.groups.size > 1)
+        tensors = [name for name in benchmark.reset if name in inputs.tensors or name in inputs.groups]
+        resets = [reset for reset in (state.resetter(), inputs.restorer(tensors)) if reset]
+        timed = Timed(call, reset=in_sequence(*resets) if resets else None, several_ranks=context.groups.size > 1)
         super().__init__(timed, inputs)
+        self.state = state
         self._passes: _Passes | None = None
         if autograd in ("backward", "full"):
             self._add_backward(times_forward=autograd == "full")
@@ -304,6 +326,7 @@ class PythonWorkload(Workload):
         self.timed = replace(timed, call=passes.finish)
 
     def restore(self) -> None:
+        self.state.restore_for_check()
         if self._passes:
             self._passes.clear()
 

@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from runner.errors import BadValue, shorten
 from runner.expressions import Scope, names_in
+from runner.worker.state import nodes
 
 
 def opened(value: Any) -> Any:
@@ -27,21 +28,24 @@ def opened(value: Any) -> Any:
     return fields if any(isinstance(field, torch.Tensor) for field in fields.values()) else value
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Yield the tensors in a nested value. Those of a dict come in the order of their keys, however it was filled."""
-    value = opened(value)
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict):
-        for key in sorted(value, key=str):
-            yield from tensors_in(value[key])
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+def _in_order(key: Any) -> tuple[int, str]:
+    return (key, "") if type(key) is int else (-1, str(key))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """List the tensors in a nested value. Those of a dict come in the order of their keys, however it was filled."""
+    tensors = [node for node in nodes(value) if isinstance(node.value, torch.Tensor)]
+    tensors.sort(key=lambda node: list(map(_in_order, node.keys())))
+    return [node.value for node in tensors]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor without the repeats that expand() makes, which cannot be written to."""
+    return tensor.detach()[tuple(slice(0, 1 if stride == 0 else None) for stride in tensor.stride())]
 
 
 def memory_of(tensor: torch.Tensor) -> int | None:

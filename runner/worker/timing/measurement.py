@@ -1,14 +1,12 @@
 """Measuring one case on one rank.
 
 The samples are taken again where the first ones prove not to be of the work that was meant: the code works on another
-stream, or its calls change their inputs, so that the timing is of other data than the first call met.
+stream, or its calls change their state (drift.py).
 """
 
 import contextlib
-import enum
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,99 +22,16 @@ from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.context import Context
 from runner.worker.device import Timed, Timer
-from runner.worker.inputs.bits import strided_sample
-from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.tensors import Inputs
+from runner.worker.timing.drift import Drift
 from runner.worker.timing.interleave import Interleaver
 from runner.worker.timing.periods import Period, PeriodFinder
 from runner.worker.timing.sampler import MIN_SAMPLES, Sampled, Sampler
-from runner.worker.torch_internals import peak_allocated_bytes
+from runner.worker.torch_internals import allocated_bytes
 from runner.worker.workload import Workload, in_sequence
 
 _SEARCH_SHARE = 0.2  # of the time to the deadline, which the search for a period may take
 _CALLS_TO_SPARE = 10  # the time that must be left before the deadline for a call that measures memory
-
-# Whether changed inputs change the time is found from pairs of calls, one on each state of the inputs.
-_SLOWER_FACTOR = 1.1
-_SLOWER_US = 1.0
-_MIN_PAIRS_IF_ALIKE = 3
-_MIN_PAIRS_IF_DIFFERENT = 5
-_MAX_PAIRS = 25
-_PAIRS_BUDGET_S = 0.5
-_LONG_CALL_US = 20_000.0  # one such call is measured well enough
-
-_SAMPLED_ELEMENTS = 4096
-_SPOILED_SHARE = 0.05  # of a tensor's values
-
-
-class _Drift(enum.Enum):
-    """What it does to the timing that the calls change their inputs."""
-
-    HARMLESS = enum.auto()
-    SPOILS_VALUES = enum.auto()  # they run off to infinity or zero, past slow denormals, and cost a GPU less power
-    CHANGES_TIME = enum.auto()
-    UNKNOWN = enum.auto()  # there is no room to find out
-
-
-def _abnormal_shares(inputs: Inputs, names: list[str]) -> list[float]:
-    """The share of each floating-point tensor that is infinite, NaN, denormal or zero."""
-    shares = []
-    for tensor in map(inputs.reachable().__getitem__, names):
-        if tensor.is_floating_point() or tensor.is_complex():
-            magnitudes = strided_sample(tensor.detach(), _SAMPLED_ELEMENTS).cpu().to(torch.complex128).abs()
-            is_normal = magnitudes.isfinite() & (magnitudes >= torch.finfo(tensor.dtype).tiny)
-            shares.append(1 - float(is_normal.double().mean()))
-    return shares
-
-
-def _is_slower(slow_us: float, fast_us: float) -> bool:
-    return slow_us > _SLOWER_FACTOR * fast_us + _SLOWER_US
-
-
-def _changes_time(timed: Timed, context: Context[Any], states: list[Callable[[], None]]) -> bool:
-    """Whether a call takes longer from one state of the inputs than from the other.
-
-    Each of `states` restores one. Single calls from each are made in turn, to meet the same caches and machine.
-    """
-    groups, began_s = context.groups, time.monotonic()
-    timer = context.device.timer(timed, "auto", context.benchmark.measure.cache, 1)
-    times_us: list[list[float]] = [[] for _ in states]
-    try:
-        for pairs in range(1, _MAX_PAIRS + 1):
-            for restore, state_times_us in zip(states, times_us, strict=True):
-                restore()
-                groups.line_up()
-                state_times_us += groups.largest([timer.sample(1)])
-            fast, slow = sorted(times_us, key=min)
-            if not _is_slower(min(slow), min(fast)) and (pairs >= _MIN_PAIRS_IF_ALIKE or min(fast) > _LONG_CALL_US):
-                return False
-            if pairs >= _MIN_PAIRS_IF_DIFFERENT and context.any_rank(time.monotonic() - began_s > _PAIRS_BUDGET_S):
-                break
-    finally:
-        timer.close()
-    return _is_slower(min(slow), statistics.median(fast))
-
-
-def _classify_drift(timed: Timed, inputs: Inputs, names: list[str]) -> _Drift:
-    """Find out whether it matters that the calls so far changed the tensors `names` on this rank.
-
-    Afterwards the tensors are as they began.
-    """
-    context, reachable = inputs.context, inputs.reachable()
-    needed_bytes = 2 * sum(reachable[name].nbytes for name in names)
-    if context.any_rank(not has_room(context.device.name, needed_bytes, context.groups.size)):
-        return _Drift.UNKNOWN
-    drifted_shares = _abnormal_shares(inputs, names)
-    restore_drifted = inputs.restorer(names) or (lambda: None)
-    inputs.refill()
-    restore_initial = inputs.restorer(names) or (lambda: None)
-    changes_time = _changes_time(timed, context, [restore_drifted, restore_initial])
-    initial_shares = _abnormal_shares(inputs, names)
-    inputs.refill()
-    if changes_time:
-        return _Drift.CHANGES_TIME
-    spoiled = any(last - first > _SPOILED_SHARE for last, first in zip(drifted_shares, initial_shares, strict=True))
-    return _Drift.SPOILS_VALUES if context.any_rank(spoiled) else _Drift.HARMLESS
 
 
 def _without_delays(times_us: list[float], batch: int, delays_us: list[float]) -> list[float]:
@@ -134,6 +49,7 @@ class CaseTiming:
         self, workload: Workload, timed: Timed, context: Context[Any], task: Task, spare_bytes: int = 0
     ) -> None:
         self._spare_bytes = spare_bytes
+        self._copies_bytes = 0  # on the device, of state that is restored
         self.timed = timed  # as the samples that count were taken
         self._workload = workload
         self._context = context
@@ -213,7 +129,8 @@ class CaseTiming:
             raise BadValue(f"a workload's `metrics` cannot replace {min(measured)}, which kernrig measures")
         metrics = {**report.metrics, **own_metrics}
         if workload.inputs and "memory_bytes" in metrics:
-            overhead_bytes = workload.inputs.spare_bytes() + self._spare_bytes
+            overhead_bytes = workload.inputs.spare_bytes() + self._spare_bytes + self._copies_bytes
+            overhead_bytes += workload.state.spare_bytes(device.name)
             metrics["memory_bytes"] = max(0, metrics["memory_bytes"] - overhead_bytes)
         sampling: Method = {"batch": sampled.batch, "stop": sampled.stop, "threads": torch.get_num_threads()}
         warnings = report.warnings
@@ -254,56 +171,67 @@ class CaseTiming:
         self.timed = timed or self.timed
         return self._context.any_rank(timed)
 
-    def _restore_drifting_inputs(self, inputs: Inputs, marks: dict[str, bytes]) -> bool:
-        """Restore changed inputs before each call from here on if that matters, and tell whether it does."""
-        benchmark = self._context.benchmark
-        restored = inputs.with_copies(benchmark.reset)
-        names = [name for name in inputs.changed_since(marks) if name not in restored]
-        if not self._context.any_rank(names):
-            return False
-        drift = _classify_drift(self.timed, inputs, names)
-        fields = {"names": ", ".join(names), "reset": ", ".join(sorted(inputs.sources_of(names)))}
-        if drift is _Drift.HARMLESS:
-            return False
-        if drift is _Drift.UNKNOWN or (benchmark.measure.batch or 1) > 1:
-            if names:
-                self._warnings.append(warning("inputs_drift", **fields))
-            return False
-        if drift is _Drift.CHANGES_TIME and names:
-            self._warnings.append(warning("inputs_restored", **fields))
-        self.timed = replace(self.timed, reset=in_sequence(inputs.restorer(names), self.timed.reset))
-        self._method["restored"] = names
-        return True
+    def _follow(self, drift: Drift) -> None:
+        """Time the code from here on with what has been found to need restoring."""
+        self.timed, self._copies_bytes = drift.timed, drift.spare_bytes
+        if drift.restored:
+            self._method["restored"] = drift.restored
 
     def _memory_on_cpu(self, inputs: Inputs, time_us: float) -> Metrics:
         """Measure the memory of a case on the CPU, in a call of its own.
 
-        As on a GPU, it is the tensors and the most that one call allocates beside them.
+        As on a GPU, it is the tensors and the state, and the most that one call allocates beside them.
         """
         context = self._context
         is_torch_on_cpu = self._workload.uses_torch and inputs.arrays == "torch" and context.device.name == "cpu"
         has_time = time.monotonic() + _CALLS_TO_SPARE * time_us / 1e6 < context.deadline_s
         if not (is_torch_on_cpu and has_time) or context.brief or context.groups.size > 1:
             return {}
+        state, call = self._workload.state, in_sequence(self.timed.reset, self.timed.call)
         self._workload.restore()
-        peak_bytes = peak_allocated_bytes(in_sequence(self.timed.reset, self.timed.call))
-        return {} if peak_bytes is None else {"memory_bytes": inputs.bytes_on_device() + peak_bytes}
+        if state.was_rewound:
+            call()  # or what only a first call makes would count twice
+        if self.timed.reset:
+            self.timed.reset()
+        held = state.memories("cpu")
+
+        def replaces_state() -> bool:
+            return any(block() is None for block, _ in held)
+
+        # Where a call replaces some state, such as gradients, torch sees that freed only in the second.
+        allocated = allocated_bytes(in_sequence(call, lambda: call() if replaces_state() else None))
+        if allocated is None or state.unwatched:
+            return {}
+        peak_bytes, final_bytes = allocated
+        if replaces_state():
+            held = state.memories("cpu")
+            peak_bytes += sum(tensor.grad.nbytes for tensor in inputs.tensors.values() if tensor.grad is not None)
+            peak_bytes -= final_bytes
+        return {"memory_bytes": inputs.bytes_on_device() + sum(size for _, size in held) + peak_bytes}
 
     def run(self, marks: dict[str, bytes]) -> Measurement:
         """Measure the case, a second time if the first shows that it must be timed in another way.
 
         `marks` are the inputs' fingerprints before any call.
         """
+        inputs = self._workload.inputs
+        drift = Drift(self._workload, inputs, self.timed) if inputs else None
+        if drift:
+            drift.restore_growth()
+            self._follow(drift)
         self._workload.before_timing()
         self._avoid_graph_of_uneven_calls()
         measurement = self._measure()
         if self._fall_back_to_host_timer(measurement) | self._follow_workload():
             measurement = self._measure()
-        if inputs := self._workload.inputs:
+        if inputs and drift:
             is_on_host = any(tensor.is_cpu for tensor in inputs.tensors.values())
             if is_on_host and measurement.method.get("numa_local") is False:
                 self._warnings.append(warning("far_memory", node=measurement.method["numa_node"]))
-            if self._restore_drifting_inputs(inputs, marks):
+            restores_more = drift.restore_what_matters(self.timed, marks)
+            self._follow(drift)
+            self._warnings += drift.warnings
+            if restores_more:
                 measurement = self._measure()
             metrics = {**measurement.metrics, **self._memory_on_cpu(inputs, max(measurement.times_us))}
             measurement = measurement.model_copy(update={"metrics": metrics, "arithmetic": inputs.arithmetic()})

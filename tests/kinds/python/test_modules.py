@@ -74,7 +74,7 @@ def test_reset_reaches_an_argument_by_its_parameters_name(run):
     ).values()
     assert result.checked and result.method["batch"] == 1 and "restored" not in result.method
     (result,) = run(call="@sorts", inputs="@get_inputs", reset=["xs"], code=1).values()
-    assert "'xs' is no name of the case, and no argument. Did you mean 'x'?" in result.reason
+    assert "'xs', but the call reaches nothing by that name. Did you mean 'x'?" in result.reason
 
 
 def test_with_setup_a_reference_gets_what_it_declares(run):
