@@ -186,7 +186,7 @@ def test_the_probes_of_real_workers_reach_the_results(measure, kernrig):
     assert (accumulates.status, accumulates.checked, accumulates.method["restored"]) == ("ok", False, ["y"])
     assert (collective.checked, collective.checks) == (True, {"first_call": PASSED})
     assert list(runner.load(finished)["checks.last_element"][:2]) == [PASSED, FAILED]
-    assert "checks.last_element" in (finished.folder / "report.html").read_text()
+    assert "checks.last_element" in (finished.path / "report.html").read_text()
 
 
 def test_a_state_that_cannot_be_restored_within_a_batch_leaves_no_time():
