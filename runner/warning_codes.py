@@ -22,7 +22,7 @@ _NO_TIME = {
     "so the code seems to remember its answer, and the time is not that of the work. Turn its cache off",
     "returns_work": "the call returns {what}, which is not run, so the time may be of none of the work. "
     "If that is what should be timed, use `setup` in place of `call`, or run it in the call",
-    "busy_thread": "the thread {thread} is still at work after the call, and that is missing from the time. "
+    "busy_thread": "the call leaves the thread {thread} at work for longer than kernrig can wait. "
     "Wait for it in the call, or return its future",
     "other_stream": "the events read {time}, but the GPU was busy for {more} more: "
     "work on another stream is missing from the time. " + STAY_ON_STREAM,
@@ -104,6 +104,8 @@ _CAVEAT = {
     "them. Unless they wait for the GPU, measure.timer=graph leaves the host out",
     "not_carried": "{name} is {callers} in the caller, but {ours} in the worker. If that bears on the code, "
     "set it in a `setup`",
+    "waited_for_thread": "the call leaves work to the thread {thread}, so the time includes a wait for that, which "
+    "adds about 0.1 ms. Wait for it in the call, or return its future",
     "ran_eagerly": "the code ran eagerly, or part of it, since {why}. "
     "Find out why with env.TORCH_LOGS=graph_breaks,recompiles",
     "doubtful_baseline": "the speed-up is over a time that warns of {codes}. See the warnings of the first variant",

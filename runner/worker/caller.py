@@ -1,39 +1,25 @@
 """Calls outside the timing, and what they show of work that a call leaves undone."""
 
-import contextlib
 import inspect
-import os
-import subprocess
-import sys
-import threading
+import io
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from dataclasses import replace
-from itertools import islice
-from multiprocessing.pool import AsyncResult
-from multiprocessing.process import BaseProcess
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from runner.errors import BadValue
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.context import Context
 from runner.worker.device import Timed
-from runner.worker.distributed import waits
-from runner.worker.process_state import foreign_threads
+from runner.worker.handles import KeptHandles, finish, handles_among, is_in_containers, reached, wait_for
+from runner.worker.threads import ThreadWatch
 
 NEVER_RUNS = "calling a generator or an async function runs none of its code. Wrap it in a plain function, or list()"
-_MAX_ITEMS = 64  # of a long list, only so many are searched for handles
-
-# A thread that is still busy after a call is found by watching it for a moment, after each of a few calls.
-_WATCH_S = 0.002
-_WATCHED_CALLS = 2
-_BUSY_S = 0.0002  # of a core, more than a pool takes to tidy up after a job
-# A thread whose innermost frame is in one of these waits for work.
-_WAITING = ("threading.py", "queue.py", "selectors.py", "futures/thread.py", "multiprocessing/connection.py")
+_SLOW_SEARCH_S = 0.01  # a result that takes so long to search, and has no handle, is not searched again
+_WATCHED_CALLS = 2  # that must agree on whether threads are left at work
 
 
 def call_once(timed: Timed, context: Context[Any]) -> None:
@@ -44,53 +30,6 @@ def call_once(timed: Timed, context: Context[Any]) -> None:
     context.device.synchronize()
 
 
-@waits
-def _wait_for_ranks(work: Any) -> Any:
-    waited = work.wait()
-    return waited if isinstance(waited, torch.Tensor) else None
-
-
-def _join(runner: Any) -> None:
-    runner.join()
-
-
-_WAITERS: dict[Any, Callable[[Any], Any]] = {
-    Future: Future.result,
-    torch.Future: lambda future: future.wait(),
-    dist.Work: _wait_for_ranks,
-    AsyncResult: AsyncResult.get,
-    threading.Thread | BaseProcess: _join,
-    subprocess.Popen: subprocess.Popen.wait,
-}
-
-
-def _waiter(value: Any) -> Callable[[Any], Any] | None:
-    """The function that waits for `value`, if that is a handle of work in progress."""
-    if isinstance(value, torch.Tensor):  # what torch's functional collectives return is a tensor with wait()
-        return _wait_for_ranks if hasattr(type(value), "wait") else None
-    if hasattr(type(value), "block_until_ready"):  # JAX's
-        return lambda array: array.block_until_ready()
-    return next((wait for handle_type, wait in _WAITERS.items() if isinstance(value, handle_type)), None)
-
-
-def _items(value: Any) -> Iterator[Any]:
-    """The leaves of nested lists, tuples and dicts."""
-    if isinstance(value, list | tuple | dict):
-        for item in islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS):
-            yield from _items(item)
-    else:
-        yield value
-
-
-def finish(value: Any) -> Any:
-    """Wait for each future or handle in `value`, and replace it by its result."""
-    if isinstance(value, dict):
-        return {key: finish(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finish(item) for item in value]
-    return wait(value) if (wait := _waiter(value)) else value
-
-
 def _refuse_lazy(value: Any) -> None:
     if inspect.isgenerator(value) or inspect.isawaitable(value) or isinstance(value, AsyncIterator):
         if inspect.iscoroutine(value):
@@ -98,97 +37,125 @@ def _refuse_lazy(value: Any) -> None:
         raise BadValue(f"the call gives a {type(value).__name__}, and {NEVER_RUNS}")
 
 
+def _undone_work(result: Any) -> str | None:
+    """Say what a result is, if it is code that has yet to run. Data may be callable or iterable too."""
+    if isinstance(result, torch.nn.Module):
+        return "a module"
+    if isinstance(result, Sized | io.IOBase | type) or hasattr(type(result), "shape"):
+        return None
+    if isinstance(result, Iterator):
+        return None if hasattr(result, "__length_hint__") else "an iterator"  # which only a finished collection's has
+    if inspect.isroutine(result) or isinstance(result, partial):
+        return "a function"
+    try:
+        inspect.signature(result).bind()
+    except (TypeError, ValueError):  # it is not callable, or needs arguments as a fitted curve does
+        return None
+    return "a function"
+
+
 class Caller:
-    """Makes a call outside the timing, with the device idle before it and after."""
+    """Makes a call outside the timing, with the device idle before it and after.
+
+    The calls show what the code leaves unfinished, and only code that does so pays for the wait in its time.
+    """
 
     def __init__(self, timed: Timed, context: Context[Any]) -> None:
         self._timed, self._context = timed, context
-        self._gives_handles = False
+        self._kept, self._threads = KeptHandles(), ThreadWatch(context.deadline_s)
+        self._searches_results = True
+        self._gives_handles = self._may_use_threads = self._uses_threads = False
         self._undone: str | None = None
+        self._search_s = 0.0  # that the present call has spent in searches that met no handle
         self.first_us = self.last_us = 0.0
 
     def settle(self, returned: Any) -> Any:
-        """Wait for what a call has returned, and note whether that looks like work left for later."""
-        items = list(_items(returned))
-        if any(map(_waiter, items)):
+        """Wait for what a call has returned, and note whether that is work left for later."""
+        began_s = time.perf_counter()
+        parts = reached(returned) if self._searches_results else []
+        if has_handles := bool(handles_among(parts)):
             self._gives_handles = True
             returned = finish(returned)
-            items = list(_items(returned))
-        for item in items:
-            _refuse_lazy(item)
-        if isinstance(returned, Iterator):
-            self._undone = "an iterator"
-        elif callable(returned) and not hasattr(returned, "shape"):
-            self._undone = "a module" if isinstance(returned, torch.nn.Module) else "a function"
+            parts = reached(returned)
+        for part in parts:
+            if part.members is None and is_in_containers(part):
+                _refuse_lazy(part.value)
+        self._undone = _undone_work(returned) or self._undone
+        if not has_handles:
+            self._search_s = time.perf_counter() - began_s
+            self._searches_results &= self._gives_handles or self._search_s < _SLOW_SEARCH_S
         return returned
 
+    def _wait_for_kept(self, code: Callable[[], object]) -> None:
+        began_s = time.perf_counter()
+        kept = self._kept if code is self._timed.call else KeptHandles()  # the check may have run `setup` again
+        kept.search(code)
+        if not kept.may_exist:
+            self._search_s += time.perf_counter() - began_s
+
     def __call__(self, call: Callable[[], object] | None = None) -> Any:
-        device = self._context.device
+        device, code = self._context.device, call or self._timed.call
+        self._threads.let_rest()
         device.synchronize()  # the code may launch on a stream that does not wait for the tensors' values
         self._context.groups.meet()
-        began_s = time.perf_counter()
-        result = self.settle((call or self._timed.call)())
+        self._search_s = 0.0
+        with self._threads.call():
+            began_s = time.perf_counter()
+            returned = code()
+        result = self.settle(returned)
         if self._timed.drain:
             self._timed.drain()
         device.synchronize()
-        self.last_us = 1e6 * (time.perf_counter() - began_s)
+        if self._kept.may_exist:
+            self._wait_for_kept(code)
+        self._may_use_threads |= bool(self._threads.involved)
+        self.last_us = 1e6 * (time.perf_counter() - began_s - self._search_s - self._threads.vain_s)
         self.first_us = self.first_us or self.last_us
         return result
 
+    def _call_again(self) -> None:
+        if self._timed.reset:
+            self._timed.reset()
+        self()
+
+    def watch(self) -> None:
+        """Make the calls that settle what the earlier ones have suggested. Every rank must call this."""
+        any_rank = self._context.any_rank
+        if any_rank(self._kept.may_exist):
+            for _ in range(_WATCHED_CALLS + 1):
+                self._call_again()
+        if not any_rank(self._may_use_threads and not self._threads.stuck):
+            return
+        self._threads.find_background()
+        votes: list[bool] = []
+        while max(votes.count(True), votes.count(False)) < _WATCHED_CALLS:
+            self._call_again()
+            votes.append(any_rank(self._threads.involved))
+        self._uses_threads = votes[-1]
+        if self._uses_threads:
+            self._threads.narrow()
+
     def timed(self) -> Timed:
-        """The code as it is to be timed. Only code that has returned a handle pays for looking for one."""
-        call = self._timed.call
-        return replace(self._timed, call=lambda: finish(call())) if self._gives_handles else self._timed
+        """The code as it is to be timed, with a wait for each sort of work that it has been seen to leave."""
+        call, gives_handles = self._timed.call, self._gives_handles
+        waits = [self._threads.wait] if self._uses_threads else []
+        if self._kept.are_renewed:
+            waits.append(self._kept.wait)
+        self._kept.forget_values()
 
-    def warnings(self) -> list[CaseWarning]:
-        return [warning("returns_work", what=self._undone)] if self._undone else []
+        def call_and_wait() -> object:
+            result = wait_for(call()) if gives_handles else call()
+            for wait in waits:
+                wait()
+            return result
 
+        return replace(self._timed, call=call_and_wait) if gives_handles or waits else self._timed
 
-def _cpu_s(thread: threading.Thread) -> float:
-    """The CPU time that a thread has had."""
-    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/schedstat") as file:
-        return int(file.read().split()[0]) / 1e9
-    return 0.0
-
-
-def _thread_state(thread: threading.Thread) -> str:
-    """What a thread is doing: `waiting`, `job` if it runs an executor's job, or else `running`."""
-    frame = innermost = sys._current_frames().get(thread.ident or 0)
-    while frame is not None:
-        if frame.f_code.co_name == "run" and frame.f_code.co_filename.endswith("futures/thread.py"):
-            return "job"
-        frame = frame.f_back
-    return "waiting" if innermost is None or innermost.f_code.co_filename.endswith(_WAITING) else "running"
-
-
-def _busy_after(call: Callable[[], object]) -> list[str]:
-    """Make a call, and give the names of the threads that are still at work after it."""
-    running = {thread for thread in foreign_threads() if _thread_state(thread) == "running"}  # it may sleep for ever
-    known = set(foreign_threads())
-    call()
-    began = {thread: _cpu_s(thread) for thread in foreign_threads()}
-    os.sched_yield()
-    time.sleep(_WATCH_S)
-
-    def is_busy(thread: threading.Thread) -> bool:
-        if not thread.is_alive():
-            return thread not in known
-        state = _thread_state(thread)
-        woken = state == "job" or (state == "running" and thread not in running)
-        return woken or _cpu_s(thread) - began[thread] > _BUSY_S
-
-    return [thread.name for thread in began if is_busy(thread)]
-
-
-def busy_thread(call: Callable[[], object], any_rank: Callable[[object], bool]) -> str | None:
-    """The name of a Python thread that is still at work after a call has returned, if there is one.
-
-    This makes calls of its own, but only if the code has started a thread.
-    """
-    names: list[str] = []
-    for attempt in range(_WATCHED_CALLS):
-        suspects = names if attempt else foreign_threads()
-        if not any_rank(suspects):
-            return None
-        names = _busy_after(call)
-    return next(iter(names), None)
+    def warnings(self, is_right: bool = False) -> list[CaseWarning]:
+        """Warn of work that is not in the time. A right answer shows that what the call returns need not be run."""
+        warnings = [warning("returns_work", what=self._undone)] if self._undone and not is_right else []
+        if self._threads.stuck:
+            return [*warnings, warning("busy_thread", thread=self._threads.stuck)]
+        if self._threads.waited_for:
+            return [*warnings, warning("waited_for_thread", thread=self._threads.waited_for)]
+        return warnings

@@ -21,8 +21,7 @@ from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.checks import FAILED, FIRST_CALL, PASSED
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
-from runner.results.warnings import CaseWarning, warning
-from runner.worker.caller import Caller, busy_thread
+from runner.worker.caller import Caller
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
 from runner.worker.context import Context
@@ -107,6 +106,7 @@ def _measure(task: Task, workload: Workload, context: Context[Any]) -> Measureme
         return _check_and_time(task, workload, context)
     caller = Caller(workload.timed, context)
     caller()
+    caller.watch()
     workload.timed = caller.timed()
     return None
 
@@ -132,27 +132,27 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
     checker = Checker(workload, inputs, caller) if inputs and is_probed else None
     marks = inputs.marks() if inputs else {}
     checked = _first_calls(workload, context, caller, checker)
-    warnings = caller.warnings()
 
     measurement = Measurement()
     restored = checker.to_restore if checker else []
     if not checked.failed:
+        if inputs:
+            caller.watch()
         timed = caller.timed()
         if inputs and context.any_rank(restored):
             timed = replace(timed, reset=in_sequence(inputs.restorer(restored), timed.reset))
-        warnings += _busy_thread_warnings(workload, context, caller)
         timing = CaseTiming(workload, timed, context, task, checker.spare_bytes if checker else 0)
         measurement = timing.run(marks)
         workload.timed = timing.timed
 
     # These are read now, since the check puts back what the calls have changed.
-    warnings = [*workload.warnings(), *warnings]
+    warnings = workload.warnings()
     late_method = workload.method_after_timing()
     if checker and not checked.failed:
         checker.after_timing(statistics.median(measurement.times_us or [0.0]))
 
     method: Method = {**checked.method, **workload.method, **late_method}
-    warnings += checked.warnings
+    warnings += [*caller.warnings(is_right=checked.holds), *checked.warnings]
     if checked.failed:
         return Measurement(wrong=checked.wrong, checks=checked.checks, method=method, warnings=warnings)
     if restored:
@@ -189,11 +189,6 @@ def _first_calls(workload: Workload, context: Context[Any], caller: Caller, chec
         raise BadValue("the benchmark has a check, but its kind's workload has neither `inputs` nor a `check`")
     caller()
     return Checked()
-
-
-def _busy_thread_warnings(workload: Workload, context: Context[Any], caller: Caller) -> list[CaseWarning]:
-    thread = busy_thread(caller, context.any_rank) if workload.inputs else None
-    return [warning("busy_thread", thread=thread)] if thread else []
 
 
 def _with_loaded_code(measurement: Measurement, task: Task, context: Context[Any]) -> Measured:

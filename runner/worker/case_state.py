@@ -1,5 +1,6 @@
 """The state of a case beside its declared tensors: all else that its callable and its arguments can reach."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -141,6 +142,12 @@ class CaseState:
         """Add the flags beside each part that began empty. They tell the code whether that has been made."""
         holders = {id(part.holder.value) for part in parts if began_empty(part)}
         return parts + [part for part in self.start.rebound(holders) if is_flag(part)]
+
+    def counts_calls(self) -> bool:
+        """Whether the calls so far have moved a whole number, or the code holds an `itertools.count`."""
+        starts = (part.start if isinstance(part.start, list) else [part.start] for part in self.start.rebound())
+        has_moved = any(start and all(type(item) is int for item in start) for start in starts)
+        return has_moved or any(type(node.value) is itertools.count for node in self.start.nodes)
 
     def sizes(self) -> tuple[Counter[Hashable], dict[Hashable, Part]]:
         """Count the elements of the arrays that each changed part holds now. Also give the parts, by their places."""

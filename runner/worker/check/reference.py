@@ -18,9 +18,9 @@ from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
-from runner.worker.caller import finish
 from runner.worker.check.outputs import RESULT, Change, Pair, Trial, copy_of, flatten_pair, gradient_pairs, views_in
 from runner.worker.context import Context
+from runner.worker.handles import finish
 from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room

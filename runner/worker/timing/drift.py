@@ -28,8 +28,8 @@ from runner.worker.state import PLAIN, is_array
 from runner.worker.workload import Workload, in_sequence
 
 # State grows if its size moves one way in two calls running, and does not fall back within these limits.
-_MAX_WATCHED_CALLS = 24
-_WATCH_BUDGET_S = 0.25
+_MAX_WATCHED_CALLS = 130  # a buffer that is flushed every so often must not be kept from filling
+_WATCH_BUDGET_S = 1.0
 
 # Whether changed state changes the time is found from pairs of calls, one from each state.
 _SLOWER_FACTOR = 1.1

@@ -1,7 +1,7 @@
 """Measuring one case on one rank.
 
 The samples are taken again where the first ones prove not to be of the work that was meant: the code works on another
-stream, or its calls change their state (drift.py).
+stream (streams.py), only some calls have a cost (periods.py), or the calls change their state (drift.py).
 """
 
 import contextlib
@@ -93,9 +93,17 @@ class CaseTiming:
         """Find out from a timer's samples whether only some calls have a cost, unless that is known."""
         if self._period or not self._seeks_period:
             return False
-        left_s = _SEARCH_SHARE * (self._context.deadline_s - time.monotonic())
-        self._period = PeriodFinder(timer, self._context.groups).find(left_s)
+        self._period = PeriodFinder(timer, self._context.groups).find(self._search_s())
         return self._period is not None
+
+    def _search_s(self) -> float:
+        return _SEARCH_SHARE * (self._context.deadline_s - time.monotonic())
+
+    def _prolong_warm_up(self, timer: Timer | None) -> None:
+        """Give code that counts its calls the time to come to a slow one, unless `measure.warmup` is set."""
+        is_open = self._seeks_period and not self._period and self._settings.warmup == Measure().warmup
+        if is_open and self._context.any_rank(self._workload.state.counts_calls()):
+            PeriodFinder(timer, self._context.groups).warm_up(self._search_s())
 
     def _avoid_graph_of_uneven_calls(self) -> None:
         """Warm up with direct calls where a graph is asked for, since a replay cannot show that the calls differ."""
@@ -104,6 +112,7 @@ class CaseTiming:
             return
         if self._seeks_period and self._workload.uses_torch:
             with self._open_timer(self.timed, "event") as timer:
+                self._prolong_warm_up(timer)
                 Sampler(timer, context.groups).run(self._settings.model_copy(update={"samples": MIN_SAMPLES}), 1)
                 self._find_period(timer)
             self._settings = self._settings.model_copy(update={"warmup": 1})
@@ -114,16 +123,18 @@ class CaseTiming:
         """Take one set of samples, with the timer's report on them."""
         workload, device = self._workload, self._context.device
         with self._open_timer(self.timed) as timer:
+            self._prolong_warm_up(timer)
             sampled = self._run_sampler(timer)
-            if self._find_period(timer):
-                sampled = self._run_sampler(timer)
             times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
             while self._context.any_rank(timer and timer.needs_trial(len(times_us))):
                 if timer:
                     timer.make_trial()
-            if timer is None:
-                return Measurement()
-            report = timer.report(len(times_us))
+            report = timer.report(len(times_us)) if timer else None
+            is_uneven = self._find_period(timer)
+        if is_uneven:
+            return self._measure()
+        if report is None:
+            return Measurement()
         own_metrics = workload.metrics()
         if measured := own_metrics.keys() & {"time_us", "speedup", *RATES}:
             raise BadValue(f"a workload's `metrics` cannot replace {min(measured)}, which kernrig measures")

@@ -45,6 +45,7 @@ _CALLS_TO_FOLLOW_UP = 128
 _MAX_CALLS = 2**18
 _PATIENCE_S = 1.0  # after this, only what has been seen is followed up
 _LIMIT_S = 30.0
+_WARM_UP_S = 2.0
 _PAUSED_SHARE = 1 / 3  # of the calls
 _LONGEST_PAUSE = 3.0  # in calls
 
@@ -206,6 +207,15 @@ class PeriodFinder:
             if self._random.random() < _PAUSED_SHARE:
                 self._pause(self._random.uniform(0, _LONGEST_PAUSE) * call_s)
             self._groups.line_up()
+            if self._timer:
+                self._timer.sample(1)
+
+    def warm_up(self, left_s: float) -> None:
+        """Make enough calls for a period of a hundred to show in the timer's samples, unless they take too long."""
+        end_s = self._clock() + min(left_s, _WARM_UP_S)
+        for _ in range(_CALLS_TO_FOLLOW_UP):
+            if self._groups.largest([self._clock() - end_s])[0] > 0:
+                return
             if self._timer:
                 self._timer.sample(1)
 

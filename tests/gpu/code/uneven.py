@@ -9,6 +9,7 @@ import cupy
 def setup(x, work):
     spin = cupy.RawKernel(Path(__file__).with_name("spin.cu").read_text(), "spin")
     nothing = cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")
+    spin((1,), (1,), (cupy.int64(2_000_000),))  # the mock learns a kernel's time only outside the gate
     side, steps = cupy.cuda.Stream(non_blocking=True), itertools.count(1)
 
     def every_fifth():

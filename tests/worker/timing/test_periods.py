@@ -128,6 +128,14 @@ def test_slow_calls_in_no_order_count_only_where_the_machine_cannot_have_caused_
     assert (time_us(True), time_us(False)) == (approx(900, rel=0.2), approx(300))
 
 
+def test_a_longer_warm_up_comes_to_every_hundredth_call_of_ten_milliseconds():
+    machine = Machine()
+    timer = machine.timer(every(100, 10_000, 1_000_000, phase=1))
+    PeriodFinder(timer, ProcessGroups(), lambda: machine.now_us / 1e6).warm_up(left_s=60)
+    assert machine.now_us < 3.1e6
+    assert sample(machine, timer)[0] == approx(20_000, rel=0.02)
+
+
 def test_the_search_keeps_within_the_time_that_is_left():
     machine = Machine()
     timer = machine.timer(every(1000, 10_000, 200_000, phase=995))
@@ -156,6 +164,18 @@ STEPS = """
             if next(steps) % 5 == 0 and rank == slow_rank:
                 time.sleep(0.05)
         return step
+
+    def buffered(x):
+        buffer, steps = [], 0
+        def step():
+            nonlocal steps
+            steps += 1
+            time.sleep(0.003)
+            buffer.append(2 * x)
+            if len(buffer) == 60:
+                buffer.clear()
+                time.sleep(0.09)
+        return step
 """
 BENCHMARK = """
     kind: python
@@ -166,6 +186,14 @@ BENCHMARK = """
       alone: {axes: {slow_rank: 0}, reset: [x]}
       ranks: {axes: {slow_rank: 1, world_size: 2}}
 """
+
+
+@pytest.mark.slow
+def test_a_buffer_that_is_seldom_flushed_is_left_to_fill_and_its_flush_is_timed(measure, kernrig):
+    kernrig.write("steps.py", STEPS)
+    text = "{kind: python, setup: 'steps.py:buffered', tensors: {x: {shape: [4]}}, measure: {samples: 1}}"
+    (result,) = measure(kernrig.write("buffered.yaml", text), quick=False).results
+    assert result.metrics["time_us"] >= 4500 and "restored" not in result.method
 
 
 def test_a_case_stores_its_period_with_a_reset_and_with_ranks(measure, kernrig):

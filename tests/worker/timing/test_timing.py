@@ -45,13 +45,13 @@ def by_variant(finished):
 
 def test_inputs_are_restored_where_their_change_matters(measure, kernrig):
     kernrig.write("c.py", CHANGERS)
-    found = by_variant(measure(kernrig.write("c.yaml", CHANGES), quick=False))
+    found = by_variant(measure(kernrig.write("c.yaml", CHANGES), quick=False, code=1))
     restored = {name: result.method.get("restored") for name, result in found.items()}
     assert restored == {"counter": ["y"], "axpy": None, "overflow": ["y"], "copy": None, "memo": None}
     assert found["counter"].metrics["time_us"] >= 10_000  # a sleep is never short
     assert "reset: [y]" in " ".join(found["counter"].warnings)
     assert not {"inputs_restored", "inputs_drift"} & set(found["axpy"].warning_codes)
-    assert ("remembers" in found["memo"].warning_codes, found["memo"].checked) == (True, False)
+    assert ("remembers" in found["memo"].warning_codes, found["memo"].status) == (True, "error")
 
 
 UNDONE = """
@@ -115,8 +115,9 @@ def test_work_that_a_call_leaves_undone_is_waited_for_refused_or_warned_of(measu
     kernrig.write("u.py", UNDONE)
     found = by_variant(measure(kernrig.write("u.yaml", CALLS), code=1))
     assert found["future"].checked and found["future"].metrics["time_us"] >= 20_000
+    assert found["forgets"].metrics["time_us"] >= 20_000
     assert (found["handle"].status, found["handle"].checked) == ("ok", True)
-    for code, names in {"busy_thread": ["forgets"], "returns_work": ["closure", "module"]}.items():
+    for code, names in {"waited_for_thread": ["forgets"], "returns_work": ["closure", "module"]}.items():
         assert [name for name, result in found.items() if code in result.warning_codes] == names
     for name in ("coroutine", "generator"):
         assert (found[name].status, f"gives a {name}" in found[name].reason) == ("error", True)
