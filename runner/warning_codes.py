@@ -45,6 +45,9 @@ _NO_CREDIT = {
     "not_checked": "not checked, {why}. Check a smaller case of the same code",
     "checked_in_part": "not checked: {probes} could not be tried, {why}. "
     "Check a smaller case of the same code, or give it more time or memory",
+    "loose_check": "not checked, since a wrong answer could pass too: {why}",
+    "other_random_numbers": "not checked: the code is right when it runs eagerly, but compiled it draws other random "
+    "numbers than the reference. Set train: false, or torch._inductor.config.fallback_random = True in your file",
     "cannot_fail": "not checked, since the check could not fail: {why}. Use other inputs, or expect more",
     "follows_no_input": "not checked: the answer follows none of the inputs once `setup` is over, so the work may be "
     "done there and not in the timed call. Let the function that it returns read an input",

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.config.benchmark import Benchmark, Check, Tensor, TensorBenchmark
 from runner.config.fields import as_list
+from runner.config.scalars import KeyPath
 from runner.dtypes import Dtype, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.expressions import UNKNOWN, NeedsData, Scope, whole_number
@@ -374,7 +375,7 @@ def describe_tensors(benchmark: TensorBenchmark, names: Mapping[str, Any]) -> di
     return described
 
 
-def _amount(expression: Any, scope: Scope, key: tuple[str, str], meaning: str) -> int | float:
+def _amount(expression: Any, scope: Scope, key: KeyPath, meaning: str) -> int | float:
     """Evaluate an expression that must give a number from 0 up."""
     try:
         amount = scope.evaluate(expression)
@@ -406,10 +407,9 @@ def peak_dtype(benchmark: TensorBenchmark, scope: Scope) -> str | None:
         raise BadValue(str(error), key=("work", "dtype")) from None
 
 
-def _tolerance(written: Any, scope: Scope, key: str) -> float | None:
-    return _amount(written, scope, ("check", key), "a tolerance") if isinstance(written, str) else written
-
-
-def evaluate_tolerances(check: Check, scope: Scope) -> tuple[float | None, float | None]:
-    """Evaluate the check's rtol and atol. None stands for the default."""
-    return _tolerance(check.rtol, scope, "rtol"), _tolerance(check.atol, scope, "atol")
+def evaluate_tolerances(check: Check, scope: Scope) -> dict[KeyPath, float]:
+    """Evaluate each rtol and atol that the check sets, by its key under `check`."""
+    return {
+        path: _amount(written, scope, ("check", *path), "a tolerance") if isinstance(written, str) else written
+        for path, written in check.written_tolerances().items()
+    }

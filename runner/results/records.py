@@ -54,6 +54,7 @@ class Method(TypedDict, total=False):
     profile: str
     cupti: bool
     tf32: bool
+    autocast: str  # the dtype at which the check judged what autocast had a part in
     fp8_sums: bool  # the check allowed for an FP8 accumulator of 13 bits
     fine_clock: bool  # the GPU's clock is known to have no coarse ticks
     numa_node: int  # the GPU's

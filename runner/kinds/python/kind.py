@@ -201,7 +201,8 @@ class PythonBenchmark(CompiledBenchmark):
         if not self.inputs:
             return {WEIGHTS} if self.module and WEIGHTS not in self.tensors else set()
         check = self.check or Check()
-        used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, check.rtol, check.atol])
+        tolerances = list(check.written_tolerances().values())
+        used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, tolerances])
         named = {*self.reset, *check.expect, *(name for name in check.ignore if not name.startswith("result"))}
         own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", *_MACHINE_NAMES}
         return (used | named) - own

@@ -10,7 +10,7 @@ import torch
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.caller import Caller
-from runner.worker.check import tf32
+from runner.worker.check import eager, tf32
 from runner.worker.check.fp8 import Fp8Sums
 from runner.worker.check.judge import CheckResult, Trials
 from runner.worker.check.outputs import Trial
@@ -66,6 +66,7 @@ class Calls:
         self.returned: object = None  # by the last judged call
         self.known: list[KnownAnswer] = []  # since the timing began or ended
         self.can_fail = False
+        self.unproved = ""  # why an output of some call may be wrong, though it passed
         self._no_room: str | None = None  # why the first call could not be judged
         self._call_us = math.inf
 
@@ -93,6 +94,7 @@ class Calls:
             self.caller()
             return
         self.first, self.returned, self.can_fail = result, trial.result, result.can_fail
+        self.unproved = result.unproved
         tensors = self.inputs.tensors
         self.changed = [name for name in tensors if not same_bits(tensors[name], trial.before[name])]
         self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
@@ -163,6 +165,7 @@ class Calls:
             self.trials.fail_if(result.wrong, f"{when} was wrong: ")
         assert trial is not None
         self.can_fail |= result.can_fail
+        self.unproved = self.unproved or result.unproved
         if not self.context.brief:
             self.known.append(KnownAnswer(draw, poisoned, self.trials.copy_answer(trial, result)))
         return warnings
@@ -178,6 +181,11 @@ class Calls:
         trial = trials.run(0)
         result = self.fp8.check(trial)
 
+        if context.any_rank(result.wrong and result.compared and not result.within_tf32):
+            trial, result = eager.look_again(trials, trial, result, self.fp8.check)
+            if autocast := trials.judge.tolerances.autocast:
+                self.method["autocast"] = str(autocast).removeprefix("torch.")
+
         may_be_tf32 = context.device.name != "cpu" and tf32.may_be_product(context.benchmark)
         if may_be_tf32 and context.any_rank(result.within_tf32):
             if not tf32.is_used_by_torch(trials):
@@ -190,15 +198,17 @@ class Calls:
             trial = trials.run(0)
             result = trials.check(trial)
 
-        reference = self.reference
-        if reference and context.any_rank(result.wrong):
-            if context.any_rank(reference.keep_own_weights()):
-                with_own_weights = self.fp8.check(trial)
-                if not with_own_weights.wrong:
-                    result = with_own_weights
-            if result.wrong:
-                result.wrong += reference.unpaired_weights_hint()
+        if self.reference and context.any_rank(result.wrong):
+            hint = self.reference.weights_hint(self._passes_with_other_weights(self.reference, trial))
+            result.wrong = result.wrong and result.wrong + hint
         return trial, result
+
+    def _passes_with_other_weights(self, reference: Reference, trial: Trial) -> bool:
+        """Whether a wrong answer would be right with the other value of `check.weights`."""
+        if not self.context.any_rank(reference.has_other_weights):
+            return False
+        with reference.with_other_weights():
+            return not self.context.any_rank(self.fp8.check(trial).wrong)
 
     def _passes(self, draw: int, call: Callable[[], object] | None = None) -> bool:
         return not self.context.any_rank(self.try_draw(draw, call=call)[1].wrong)

@@ -14,10 +14,10 @@ import torch
 
 from runner.worker.check import tolerances
 from runner.worker.check.outputs import Chunk, Slices, abs_errors, as_floats, chunks, is_inexact, widen
-from runner.worker.check.tolerances import MANY_VALUES, UPDATE_RTOL, Bounds, Perturbed, Tolerance, default_rtol
+from runner.worker.check.tolerances import MANY_VALUES, SIXTEEN_BITS, UPDATE_RTOL, Bounds, Tolerance, default_rtol
 from runner.worker.inputs.bits import same_bits
 
-_FEWEST_VALUES_FOR_BIAS = 16
+FEWEST_VALUES_FOR_BIAS = 16
 _BIAS_BLOCKS = 16  # of each chunk. Their scatter gives the standard error of the bias
 _STANDARD_ERRORS = 3.0
 _SMALL_UPDATE = 25.0  # in units of rtol: an update beyond that cannot hide
@@ -40,6 +40,8 @@ class Closeness:
     share_used: float = 0.0  # the largest error, in units of what was allowed
     largest: float = 0.0  # of the expected values, in size
     dtype: torch.dtype = torch.float64  # of the actual ones
+    usual: float = 0.0  # the usual magnitude of the expected values
+    differing: int = 0  # the number of values beyond the tolerance
 
 
 class _Example(NamedTuple):
@@ -64,7 +66,6 @@ def compare(
     actual: torch.Tensor,
     expected: Slices,
     tolerance: Tolerance,
-    perturbed: Perturbed = lambda share: iter(()),
     starts: Mapping[str, torch.Tensor] | None = None,
 ) -> Closeness:
     """Compare a tensor with its expected values. `starts` has the tensors of which it might be an update."""
@@ -75,35 +76,27 @@ def compare(
     magnitudes = tolerances.magnitudes_of(expected)
     bounds = tolerances.bounds_for(tolerance, magnitudes)
     errors = _measure_errors(actual, expected, bounds)
-    if errors.differing and (wider := tolerances.widen_for_few_values(bounds, tolerance, expected, perturbed)):
-        bounds = wider
-        errors = _measure_errors(actual, expected, bounds)
-    if errors.differing and bounds.atol < bounds.widest_atol:
-        widest = bounds._replace(atol=bounds.widest_atol)
-        remaining = _measure_errors(actual, expected, widest)
-        if not remaining.differing and tolerances.allows_widest_atol(bounds, tolerance, actual, expected, perturbed):
-            bounds, errors = widest, remaining
-
     closeness = Closeness(
         rtol=bounds.rtol,
         atol=bounds.atol,
         error_max=errors.largest,
         squares=errors.squares,
         count=actual.numel(),
-        zeros_pass=magnitudes.largest <= (tolerance.atol or 0.0),
+        zeros_pass=magnitudes.largest * (1 - bounds.rtol) <= (tolerance.atol or 0.0),
         all_nan=magnitudes.all_nan,
         share_used=errors.share_used,
         largest=magnitudes.largest,
         dtype=actual.dtype,
+        usual=magnitudes.usual,
+        differing=errors.differing,
     )
     problem = None
-    if errors.differing and not tolerances.allows_outliers(
-        tolerance, errors.differing, actual.numel(), errors.share_used
-    ):
+    if errors.differing:
         problem = _describe_errors(name, actual, errors, bounds)
-    elif tolerance.is_default and errors.largest and actual.is_floating_point() and expected.dtype.is_floating_point:
-        problem = _find_lost_update(name, actual, expected, tolerance, magnitudes.usual, starts or {})
-        problem = problem or _find_bias(name, actual, expected, tolerance, magnitudes.usual)
+    elif tolerance.is_default and errors.largest:
+        problem = find_lost_update(name, actual, expected, tolerance, magnitudes.usual, starts or {})
+        if tolerance.precision in SIXTEEN_BITS and not problem:
+            problem = find_bias(name, actual, expected, tolerance, magnitudes.usual)
     return replace(closeness, problem=problem)
 
 
@@ -153,13 +146,19 @@ def _describe_errors(name: str, actual: torch.Tensor, errors: _Errors, bounds: B
     return text
 
 
-def _find_bias(name: str, actual: torch.Tensor, expected: Slices, tolerance: Tolerance, usual: float) -> str | None:
-    """Say so if the errors lean one way: towards zero or away from it, or up or down."""
-    if actual.numel() < _FEWEST_VALUES_FOR_BIAS:
-        return None
-    limit = tolerances.bias_limit(tolerance, actual.shape)
-    if limit is None:
-        return None
+class Bias(NamedTuple):
+    """The mean error in one direction, as a share of the values."""
+
+    share: float
+    standard_error: float
+    word: str  # for what the values then are
+
+
+def measure_bias(actual: torch.Tensor | Slices, expected: Slices, tolerance: Tolerance, usual: float) -> list[Bias]:
+    """Measure how the errors lean away from zero, and upwards. The list is empty where too few values tell."""
+    count = math.prod(expected.shape)
+    if count < FEWEST_VALUES_FOR_BIAS or not (actual.dtype.is_floating_point and expected.dtype.is_floating_point):
+        return []
     smallest = torch.finfo(tolerance.precision).tiny
     block_sums = []
     for chunk in chunks(expected, actual):
@@ -171,14 +170,24 @@ def _find_bias(name: str, actual: torch.Tensor, expected: Slices, tolerance: Tol
         block_sums += [block.sum(1) for block in terms.tensor_split(_BIAS_BLOCKS, dim=1)]
     outwards, upwards, weights = torch.stack(block_sums).cpu().T
     total_weight = float(weights.sum())
-    if total_weight < min(actual.numel(), MANY_VALUES) / 8:
-        return None
+    if total_weight < min(count, MANY_VALUES) / 8:
+        return []
+    biases = []
     for errors, if_positive, if_negative in ((outwards, "large", "small"), (upwards, "high", "low")):
         share = float(errors.sum()) / total_weight
         standard_error = float((errors - share * weights).norm()) / total_weight
-        if abs(share) > limit + _STANDARD_ERRORS * standard_error:
-            way = if_negative if share < 0 else if_positive
-            return f"the values of {name} are {abs(share):.2%} too {way} on average, which no rounding explains"
+        biases.append(Bias(abs(share), standard_error, if_negative if share < 0 else if_positive))
+    return biases
+
+
+def find_bias(
+    name: str, actual: torch.Tensor, expected: Slices, tolerance: Tolerance, usual: float, excused: float = 0.0
+) -> str | None:
+    """Say so if the errors lean one way by more than rounding explains, and `excused` beside that."""
+    for bias in measure_bias(actual, expected, tolerance, usual):
+        limit = tolerances.bias_limit(tolerance, actual.shape) + excused
+        if bias.share > limit + _STANDARD_ERRORS * bias.standard_error:
+            return f"the values of {name} are {bias.share:.2%} too {bias.word} on average, which no rounding explains"
     return None
 
 
@@ -197,7 +206,7 @@ def _nearest_start(expected: Slices, starts: Mapping[str, torch.Tensor], within:
     return min(steps, key=steps.__getitem__, default=None)
 
 
-def _find_lost_update(
+def find_lost_update(
     name: str,
     actual: torch.Tensor,
     expected: Slices,
@@ -209,7 +218,7 @@ def _find_lost_update(
 
     `starts` has tensors of the same shape, as they were before the call. Values near zero can show any step.
     """
-    if not starts:
+    if not (starts and actual.is_floating_point() and expected.dtype.is_floating_point):
         return None
     start = _nearest_start(expected, starts, _SMALL_UPDATE * default_rtol(tolerance.precision) * usual)
     if not start:

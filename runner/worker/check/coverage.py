@@ -118,7 +118,11 @@ def weights(calls: Calls) -> list[CaseWarning]:
 
 
 def can_fail(calls: Calls) -> list[CaseWarning]:
-    """Warn if no call so far could have failed, as when zeros would pass."""
+    """Warn if no call so far could have failed, as when zeros would pass, or if one of its outputs could not."""
+    if calls.trials.judge.not_random is not None:
+        return [warning("other_random_numbers")]
+    if calls.context.any_rank(calls.unproved):
+        return [warning("loose_check", why=calls.unproved)] if calls.unproved else []
     if calls.context.any_rank(calls.can_fail):
         return []
     return [warning("cannot_fail", why=calls.first.why_cannot_fail)]

@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
 import torch
 
-from runner.config.benchmark import Check
+from runner.config.benchmark import Check, covers
 from runner.errors import BadValue
+from runner.units import abridged
 from runner.worker.caller import Caller
+from runner.worker.check import criteria
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.expect import ExpectOracle
 from runner.worker.check.outputs import (
     RESULT,
-    Change,
     Mismatch,
     Oracle,
     Pair,
@@ -29,13 +30,14 @@ from runner.worker.check.outputs import (
     widen,
 )
 from runner.worker.check.reference import Reference, ReferenceOracle
-from runner.worker.check.tolerances import Tolerance, TolerancePolicy, widen_for_noisy_reference
-from runner.worker.inputs.bits import PACKED_FP4, Tensors, same_bits
+from runner.worker.check.sensitivity import Doubt, OtherAnswers, to_float64
+from runner.worker.check.tolerances import Tolerance, TolerancePolicy, for_tf32, is_stricter_than
+from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.workload import Workload
 
-_PERTURBATIONS = 4
+_MOST_LISTED = 12  # names of outputs, in a message
 
 
 class WrongAnswer(Exception):
@@ -51,6 +53,7 @@ class CheckResult:
     compared: dict[str, Closeness] = field(default_factory=dict)  # by the output's name
     can_fail: bool = False  # a wrong answer would have been noticed
     why_cannot_fail: str = ""
+    unproved: str = ""  # why an output that passed may be wrong all the same, whatever the others prove
 
     def errors(self) -> tuple[float, float]:
         """Return the largest error and the root mean square error, over all outputs."""
@@ -60,22 +63,30 @@ class CheckResult:
         return max((output.error_max for output in outputs), default=0.0), math.sqrt(squares / max(count, 1))
 
 
-def _perturbation(share: float, seed: int) -> Change:
-    """Make a change that moves each floating value at random, by up to this share of it."""
-    generators: dict[torch.device, torch.Generator] = {}
+@dataclass
+class _Output:
+    """One numeric output while it is judged."""
 
-    def perturb(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.dtype == PACKED_FP4:
-            return tensor
-        generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
-        factors = torch.empty_like(tensor, dtype=torch.float64).uniform_(1 - share, 1 + share, generator=generator)
-        return factors.mul_(widen(tensor)).to(tensor.dtype)
+    pair: Pair
+    actual: torch.Tensor
+    expected: Slices
+    closeness: Closeness = field(default_factory=Closeness)
+    tolerance: Tolerance | None = None  # None under `cosine` and `compare`
+    within_tf32: bool = False
+    unproved: str = ""
 
-    return perturb
 
-
-def _to_float64(tensor: torch.Tensor) -> torch.Tensor:
-    return widen(tensor) if is_inexact(tensor.dtype) else tensor
+def _compare_form(pair: Pair) -> None:
+    """Raise Mismatch unless an output that depends on random numbers has the right shape, and is finite if due."""
+    if not is_numeric(pair.expected):
+        return
+    if not is_numeric(pair.actual):
+        raise Mismatch(f"{pair.name} is not a tensor or a number")
+    actual, expected = as_dense(pair.actual), expected_values(pair)
+    if actual.shape != expected.shape:
+        raise Mismatch(f"{pair.name} has the shape {list(actual.shape)}, not {list(expected.shape)}")
+    if not widen(actual).isfinite().all() and all(widen(values).isfinite().all() for _, values in expected.pieces()):
+        raise Mismatch(f"{pair.name} has values that are NaN or infinite")
 
 
 def _precision_hint(actual: torch.dtype, precision: torch.dtype) -> str:
@@ -93,24 +104,44 @@ class Judge:
         self._check: Check = inputs.context.benchmark.check
         self.reference = None if self._check.expect else Reference(workload, inputs)
         self.tolerances = TolerancePolicy(inputs)
+        self._function = criteria.CompareFunction(inputs.context) if self._check.compare else None
+        # Where compiled code draws other random numbers than the reference: the outputs that depend on none.
+        self.not_random: Collection[str] | None = None
+        self._used_entries: set[str] = set()  # of check.tolerances
 
     def check(self, trial: Trial, slack: float = 1.0) -> CheckResult:
-        """Judge a call's answer. `slack` widens the default tolerances."""
+        """Judge a call's answer. `slack` widens the default tolerances. Every rank calls this."""
         result = CheckResult(why_cannot_fail="nothing is compared")
         oracle = self.oracle(trial)
-        names = []
+        names: list[str] = []
+        outputs: list[_Output] = []
+        mismatch = None
         try:
             for pair in oracle.pairs():
                 names.append(pair.name)
-                if not self.is_ignored(pair.name):
-                    self._check_pair(result, oracle, trial, pair, slack)
-        except Mismatch as mismatch:
-            hint = self._ignore_hint(names[-1]) if names else ""
-            return CheckResult(f"{mismatch}{hint}", compared=result.compared)
-        for ignored in self._check.ignore:
-            if ignored.startswith(f"{RESULT} ") and not any(f"{name} ".startswith(f"{ignored} ") for name in names):
-                raise BadValue(f"check.ignore names '{ignored}', but what is compared is {', '.join(names)}")
-        return result
+                if self.is_ignored(pair.name):
+                    if not self._is_left_out(pair.name):
+                        _compare_form(pair)
+                    continue
+                if is_numeric(pair.expected):
+                    outputs.append(self._compare(trial, pair, slack))
+                else:
+                    self._compare_other(pair)
+                    result.can_fail |= pair.expected is not None
+        except Mismatch as error:
+            mismatch = f"{error}{self._ignore_hint(names[-1]) if names else ''}"
+        else:
+            self._refuse_idle_keys(names, outputs)
+            self._ask_function(oracle, trial, outputs)
+        self._allow_for_rounding(oracle, trial, outputs)
+        self._mistrust_plain_tolerance(oracle, trial, outputs, slack)
+
+        result.compared = {output.pair.name: output.closeness for output in outputs}
+        for index, output in enumerate(outputs):
+            if output.closeness.problem and not output.within_tf32:
+                return CheckResult(self._describe(output, is_first=not index), compared=result.compared)
+            self._add(result, oracle, trial, output)
+        return CheckResult(mismatch, compared=result.compared) if mismatch else result
 
     def oracle(self, trial: Trial) -> Oracle:
         if self.reference:
@@ -118,80 +149,207 @@ class Judge:
         return ExpectOracle(self._check, self._inputs, trial)
 
     def is_ignored(self, name: str) -> bool:
+        """Whether an output's values are not compared: by the user's wish, or since they are random."""
+        return self._is_left_out(name) or (self.not_random is not None and name not in self.not_random)
+
+    def _is_left_out(self, name: str) -> bool:
         """Whether `check.ignore` covers an output. That of a module's weight covers its gradient too."""
         ignored = self._inputs.expanded(self._check.ignore)
         is_weights = name.startswith(WEIGHTS_PREFIX) and name.removesuffix(".grad") in ignored
-        return is_weights or any(name == entry or name.startswith(f"{entry} ") for entry in ignored)
+        return is_weights or any(covers(entry, name) for entry in ignored)
 
     def in_float64(self, oracle: Oracle, name: str, expected: Slices) -> Slices | None:
         """Return what a reference gives in float64, if it can and has not already."""
         if not oracle.can_widen or not is_inexact(expected.dtype) or expected.dtype.to_real() == torch.float64:
             return None
-        exact = self._expected_with(oracle, name, _to_float64)
+        if self._inputs.context.groups.size > 1:  # the other ranks would not join the reference
+            return None
+        try:
+            exact = next((expected_values(pair) for pair in oracle.pairs(to_float64) if pair.name == name), None)
+        except Exception:
+            return None
         return exact if exact and exact.shape == expected.shape else None
 
-    def _check_pair(self, result: CheckResult, oracle: Oracle, trial: Trial, pair: Pair, slack: float) -> None:
-        """Judge one output, and add it to `result`. Raise Mismatch if it is wrong by more than TF32 would be."""
-        name, actual, expected = pair.name, pair.actual, pair.expected
-        if not is_numeric(expected):
-            if type(actual) is not type(expected) or actual != expected:
-                raise Mismatch(f"{name} is not {expected!r}")
-            result.can_fail |= expected is not None
-            return
-        if not is_numeric(actual):
-            kind = "None" if actual is None else f"a {type(actual).__name__}"
+    def _compare_other(self, pair: Pair) -> None:
+        """Raise Mismatch unless a value that is no number, such as a text, is the expected one."""
+        is_the_functions = self._function and covers(RESULT, pair.name)
+        if not is_the_functions and (type(pair.actual) is not type(pair.expected) or pair.actual != pair.expected):
+            raise Mismatch(f"{pair.name} is not {pair.expected!r}")
+
+    def _compare(self, trial: Trial, pair: Pair, slack: float) -> _Output:
+        """Hold a numeric output against its expected values, by its tolerance or by what takes the place of that."""
+        name, policy = pair.name, self.tolerances
+        if not is_numeric(pair.actual):
+            kind = "None" if pair.actual is None else f"a {type(pair.actual).__name__}"
             raise Mismatch(f"{name} is {kind}, not a tensor or a number")
-
-        closeness, within_tf32 = self._compare(oracle, trial, pair, slack)
-        if closeness.all_nan and trial.draw == 0:
+        actual, expected = as_dense(pair.actual), expected_values(pair)
+        output = _Output(pair, actual, expected)
+        has_own_tolerance = bool(policy.entries_for(name))
+        is_answer = not name.startswith(WEIGHTS_PREFIX) and not name.endswith(".grad")
+        if self._function and is_answer and not has_own_tolerance:
+            output.closeness = criteria.measure(name, actual, expected)
+        elif (cosine := self._check.cosine) and criteria.takes_cosine(actual.dtype) and not has_own_tolerance:
+            output.closeness, constant_passes = criteria.compare_by_cosine(name, actual, expected, cosine)
+            if constant_passes and output.closeness.error_max and is_answer:
+                output.unproved = (
+                    f"the same value all over {name} would have a cosine of {cosine:g}. "
+                    "Raise check.cosine, or use check.compare"
+                )
+        else:
+            tolerance = policy.for_output(pair, actual, expected, slack)
+            output.tolerance = (policy.allows_tf32 and for_tf32(tolerance)) or tolerance
+            starts = self._possible_starts(trial, name, actual.shape)
+            output.closeness = compare(name, actual, expected, output.tolerance, starts)
+        if output.closeness.all_nan and trial.draw == 0:
             raise BadValue("every expected value is NaN, so the check could not fail. Does it read an `output` tensor?")
-        result.compared[name] = closeness
-        if closeness.problem and not within_tf32:
-            is_later_part = len(result.compared) > 1 and name.startswith(f"{RESULT} ")
-            if is_later_part and not is_inexact(as_dense(actual).dtype):  # such as the indices that sort gives
-                hint = f"If ties may come in any order, compare the values alone: check.ignore: [{name}]"
-                raise Mismatch(f"{closeness.problem}. {hint}")
-            raise Mismatch(closeness.problem)
-        result.wrong = result.wrong or closeness.problem
-        result.within_tf32 |= within_tf32
+        return output
 
-        if name in trial.before and not closeness.error_max and same_bits(actual, trial.before[name]):
+    def _refuse_idle_keys(self, names: list[str], outputs: list[_Output]) -> None:
+        """Raise BadValue for a key of the check that has no effect on these outputs."""
+        check, listed = self._check, abridged(names, _MOST_LISTED)
+        for ignored in check.ignore:
+            if ignored.startswith(f"{RESULT} ") and not any(covers(ignored, name) for name in names):
+                raise BadValue(f"check.ignore names '{ignored}', but what is compared is {listed}")
+        if self.not_random is not None:  # the keys were looked at before those outputs were left out
+            return
+        compared = [output.pair.name for output in outputs]
+        listed = abridged(compared, _MOST_LISTED) or "nothing"
+        self._used_entries.update(entry for name in compared for entry in self.tolerances.entries_for(name))
+        for entry in check.tolerances:
+            if entry not in self._used_entries:
+                raise BadValue(f"check.tolerances names '{entry}', but what is compared is {listed}")
+        if (check.cosine or check.compare) and all(output.tolerance for output in outputs):
+            key = "cosine" if check.cosine else "compare"
+            judged = "floats and bytes" if check.cosine else "numbers in the result and the tensors that are written"
+            raise BadValue(
+                f"check.{key} has nothing to judge. It is for {judged}, unless check.tolerances names them, and what "
+                f"is compared is {listed}"
+            )
+
+    def _ask_function(self, oracle: Oracle, trial: Trial, outputs: list[_Output]) -> None:
+        """Let `check.compare` judge the result as a whole, and each tensor that is written."""
+        if not self._function:
+            return
+        judged = [output for output in outputs if not output.tolerance]
+        parts = [output for output in judged if covers(RESULT, output.pair.name)]
+        questions: list[tuple[str, Any, Any, list[_Output]]] = [
+            (output.pair.name, output.actual, criteria.whole(output.expected).to(output.actual.device), [output])
+            for output in judged
+            if not covers(RESULT, output.pair.name)
+        ]
+        if parts and isinstance(oracle, ReferenceOracle):
+            questions.insert(0, (RESULT, *oracle.whole_result(), parts))
+        elif parts:
+            values = {part.pair.name: criteria.whole(part.expected).to(part.actual.device) for part in parts}
+            questions.insert(0, (RESULT, trial.result, criteria.nested_like(trial.result, RESULT, values), parts))
+        for name, actual, expected, concerned in questions:
+            problem = self._function.problem(name, actual, expected)
+            zeros_pass = not problem and self._function.passes_zeros(name, actual, expected)
+            for output in concerned:
+                output.closeness = replace(output.closeness, problem=problem, zeros_pass=zeros_pass)
+
+    def _allow_for_rounding(self, oracle: Oracle, trial: Trial, outputs: list[_Output]) -> None:
+        """Pass the outputs whose errors rounding explains, and note those of the rest that TF32 would explain."""
+        wrong = [output for output in outputs if output.tolerance and output.closeness.problem]
+        for output, judged in zip(wrong, self._with_other_answers(oracle, trial, wrong), strict=True):
+            output.closeness, output.unproved = judged.closeness, judged.unproved
+        if self.tolerances.allows_tf32 or self._inputs.context.device.name == "cpu":
+            return
+        candidates, in_tf32 = [], []
+        for output in wrong:
+            if not (output.closeness.problem and output.tolerance) or is_stricter_than(
+                output.actual.dtype, output.tolerance
+            ):
+                continue
+            if tolerance := for_tf32(output.tolerance):
+                candidates.append(output)
+                in_tf32.append(self._held_to(trial, output, tolerance))
+        for output, judged in zip(candidates, self._with_other_answers(oracle, trial, in_tf32), strict=True):
+            output.within_tf32 = not judged.closeness.problem
+
+    def _mistrust_plain_tolerance(self, oracle: Oracle, trial: Trial, outputs: list[_Output], slack: float) -> None:
+        """Mark the outputs that pass only by a `check.atol` which seems to be meant for another."""
+        if self._check.atol is None:
+            return
+        has_integers = any(not is_inexact(output.actual.dtype) for output in outputs)
+        loose = []
+        for output in outputs if len(outputs) > 1 else ():
+            closeness = output.closeness
+            if closeness.problem or not closeness.error_max or self.tolerances.entries_for(output.pair.name):
+                continue
+            is_for_integers = has_integers and is_inexact(output.actual.dtype) and closeness.atol >= 1
+            if is_for_integers or (closeness.zeros_pass and closeness.largest):
+                loose.append(output)
+        by_default = [
+            self._held_to(
+                trial, output, self.tolerances.default_for(output.pair, output.actual, output.expected, slack)
+            )
+            for output in loose
+        ]
+        for output, judged in zip(loose, self._with_other_answers(oracle, trial, by_default), strict=True):
+            if judged.closeness.problem:
+                output.unproved = (
+                    f"{output.pair.name} passes only by an atol of {output.closeness.atol:g}, though its values are at "
+                    f"most {output.closeness.largest:.2g}. Give each output its own under check.tolerances"
+                )
+
+    def _held_to(self, trial: Trial, output: _Output, tolerance: Tolerance) -> _Output:
+        """Compare an output anew, with another tolerance."""
+        starts = self._possible_starts(trial, output.pair.name, output.actual.shape)
+        closeness = compare(output.pair.name, output.actual, output.expected, tolerance, starts)
+        return replace(output, closeness=closeness, tolerance=tolerance)
+
+    def _with_other_answers(self, oracle: Oracle, trial: Trial, outputs: list[_Output]) -> list[_Output]:
+        """Return these outputs as they are judged in the light of other right answers. Every rank calls this."""
+        doubts = {}
+        for output in outputs:
+            name, tolerance, closeness = output.pair.name, output.tolerance, output.closeness
+            if tolerance and closeness.problem and Doubt.may_arise(tolerance, closeness):
+                starts = self._possible_starts(trial, name, output.actual.shape)
+                doubts[name] = Doubt(name, output.actual, output.expected, tolerance, closeness, starts)
+        OtherAnswers(oracle, self._inputs.context, self.tolerances.inputs_precision).explain(list(doubts.values()))
+        judged = []
+        for output in outputs:
+            doubt = doubts.get(output.pair.name)
+            judged.append(replace(output, closeness=doubt.closeness, unproved=doubt.unproved) if doubt else output)
+        return judged
+
+    def _add(self, result: CheckResult, oracle: Oracle, trial: Trial, output: _Output) -> None:
+        """Add to `result` what an output proves that is right, or would be for TF32."""
+        name, closeness = output.pair.name, output.closeness
+        result.wrong = result.wrong or closeness.problem
+        result.within_tf32 |= output.within_tf32
+        result.unproved = result.unproved or output.unproved
+        if name in trial.before and not closeness.error_max and same_bits(output.actual, trial.before[name]):
             result.why_cannot_fail = f"{name} is expected to stay as it was"
         elif closeness.zeros_pass and not oracle.is_constant(name):
-            result.why_cannot_fail = f"zeros would pass for {name}" if closeness.count else f"{name} is empty"
+            is_empty = not output.actual.numel()
+            result.why_cannot_fail = f"{name} is empty" if is_empty else f"zeros would pass for {name}"
         else:
             result.can_fail = True
 
-    def _compare(self, oracle: Oracle, trial: Trial, pair: Pair, slack: float) -> tuple[Closeness, bool]:
-        """Compare a numeric output, and also say whether a wrong one would be right for TF32."""
-        name, policy = pair.name, self.tolerances
-        actual, expected = as_dense(pair.actual), expected_values(pair)
-        tolerance = policy.for_output(pair, actual, expected, slack)
-        tf32_tolerance = policy.for_tf32(tolerance)
-        perturbed = partial(self._perturbed, oracle, name, actual.shape)
-        starts = self._possible_starts(trial, name, actual.shape)
-
-        def against(values: Slices, limits: Tolerance) -> Closeness:
-            return compare(name, actual, values, limits, perturbed, starts)
-
-        closeness = against(expected, tf32_tolerance if tf32_tolerance and policy.allows_tf32 else tolerance)
-        if not closeness.problem or not closeness.count:
-            return closeness, False
-
-        # The reference may be the one that is off.
-        if policy.is_default and (exact := self.in_float64(oracle, name, expected)):
-            noise = compare(name, expected.first(), exact, tolerance._replace(slack=1.0))
-            widened = widen_for_noisy_reference(tolerance, name, exact, noise.error_max, noise.share_used)
-            to_exact = against(exact, widened)
-            if not to_exact.problem:
-                return to_exact, False
-
-        if policy.is_stricter_than(actual.dtype, tolerance):
-            hint = _precision_hint(actual.dtype, tolerance.precision)
-            return replace(closeness, problem=closeness.problem + hint), False
-        if tf32_tolerance and not policy.allows_tf32:
-            return closeness, not against(expected, tf32_tolerance).problem
-        return closeness, False
+    def _describe(self, output: _Output, is_first: bool) -> str:
+        """Say what is wrong with an output, and name the setting that would let it pass if that may be meant."""
+        name, closeness, tolerance = output.pair.name, output.closeness, output.tolerance
+        dtype, hint = output.actual.dtype, ""
+        if not (tolerance and closeness.count):
+            pass
+        elif (
+            dtype in (torch.int8, torch.uint8)
+            and closeness.error_max == 1
+            and 10 * closeness.differing <= closeness.count
+        ):
+            setting = f"check.tolerances: {{{name}: {{atol: 1}}}}"
+            hint = f". None is off by more than 1; if a rounding boundary explains that, set {setting}"
+        elif not is_first and name.startswith(f"{RESULT} ") and not is_inexact(dtype):  # such as sort's indices
+            hint = f". If ties may come in any order, compare the values alone: check.ignore: [{name}]"
+        elif is_stricter_than(dtype, tolerance):
+            hint = _precision_hint(dtype, tolerance.precision)
+        elif self.tolerances.is_default and (
+            cosine := criteria.passing_cosine(output.actual, output.expected, closeness)
+        ):
+            hint = f". If the code is meant to approximate, as a quantised model does, set check.cosine: {cosine}"
+        return f"{closeness.problem}{hint}{self._ignore_hint(name)}"
 
     def _possible_starts(self, trial: Trial, name: str, shape: torch.Size) -> Tensors:
         """Return the inputs, as they were before the call, of which an output might be a small update."""
@@ -201,23 +359,6 @@ class Judge:
             for input_name, tensor in candidates.items()
             if tensor.shape == shape and tensor.is_floating_point() and input_name not in self._inputs.outputs
         }
-
-    def _expected_with(self, oracle: Oracle, name: str, change: Change) -> Slices | None:
-        """Return an expected value for changed inputs, or None if the oracle cannot take those."""
-        if self._inputs.context.groups.size > 1 and oracle.can_widen:  # the other ranks would not join the reference
-            return None
-        try:
-            return next((expected_values(pair) for pair in oracle.pairs(change) if pair.name == name), None)
-        except Exception:
-            return None
-
-    def _perturbed(self, oracle: Oracle, name: str, shape: torch.Size, share: float) -> Iterator[Slices]:
-        """Yield an expected value for a few sets of inputs that are off at random by up to `share`."""
-        for seed in range(_PERTURBATIONS):
-            moved = self._expected_with(oracle, name, _perturbation(share, seed))
-            if moved is None or moved.shape != shape:
-                return
-            yield moved
 
     def _ignore_hint(self, name: str) -> str:
         """Advise on a wrong output that may not be meant to be compared at all."""

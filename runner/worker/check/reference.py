@@ -1,10 +1,12 @@
-"""The expected values that a reference gives: a function, a module class, or another variant.
+"""The expected values that a reference gives: a function, a module, or another variant.
 
 "Ours" is always the code under test. The reference has tensors of its own, which get our values before each call.
+Its weights keep their own values, unless `check.weights` is `shared`.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +17,20 @@ from runner.config.axes import axis_values, read_value
 from runner.config.benchmark import Benchmark
 from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
-from runner.errors import BadValue
+from runner.errors import BadValue, shorten
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
-from runner.worker.check.outputs import RESULT, Change, Pair, Trial, copy_of, flatten_pair, gradient_pairs, views_in
+from runner.worker.check.outputs import (
+    RESULT,
+    Change,
+    Pair,
+    Trial,
+    arrays_in,
+    copy_of,
+    flatten_pair,
+    gradient_pairs,
+    views_in,
+)
 from runner.worker.context import Context
 from runner.worker.handles import finish
 from runner.worker.importer import user_code
@@ -85,7 +97,7 @@ def _pair_weights(theirs: Tensors, ours: Tensors) -> dict[str, str]:
 
 
 def _takes_arguments(function: Any, inputs: Inputs) -> bool:
-    """Whether a function can be called with the case's arguments. If not, it may be one that makes a module."""
+    """Whether a function can be called with the case's arguments."""
     args, kwargs = inputs.arguments(inputs.plain_scope())
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -94,6 +106,12 @@ def _takes_arguments(function: Any, inputs: Inputs) -> bool:
     except ValueError:  # it has no signature
         pass
     return True
+
+
+def _same_when_cast(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether the first tensor, cast to the dtype of the second, is the second."""
+    is_castable = can_scale(left) and can_scale(right) and left.is_complex() == right.is_complex()
+    return same_bits(left.detach().to(right.dtype) if is_castable else left.detach(), right.detach())
 
 
 def _has_made_inputs(inputs: Inputs) -> bool:
@@ -139,6 +157,10 @@ class Reference:
         self._our_names = {name: name for name in self._tensors}  # for each of its tensors that we have too
         self._outputs: list[str] = []  # they stand for what it returns, if that is nothing
         self._own_weights: set[str] = set()  # whose values it does not take from ours
+        self._differing: list[str] = []  # weights that we have too, but with other values
+        self._other_weights: set[str] = set()  # those of them that are more than a cast away from ours
+        self._no_module = ""  # what came of calling it as a function that makes a module
+        self._within: AbstractContextManager[Any] = nullcontext()
         self._ever_written: set[str] = set()  # compared ever after, since a call may write the values that were there
         self._weights_for: Callable[[Context[Any]], Tensors] = lambda _: {}  # as they would be with another seed
         with user_code().temporary_scope():
@@ -148,7 +170,8 @@ class Reference:
                 self._bind = self._load_function(workload)
             self._import_scope = user_code().scope
         self._weights = {name: tensor for name, tensor in self._tensors.items() if _is_weights(name)}
-        self._share_weights()
+        self._shares = benchmark.check.weights == "shared"
+        self._match_weights()
 
     @property
     def names_dtype(self) -> bool:
@@ -170,7 +193,7 @@ class Reference:
             context.reseed(1 + draw)
             context.device.synchronize()
             context.groups.meet()
-            returned = finish(call())
+            returned = self._call(call)
             if inputs.upstream:
                 inputs.upstream.send_back(returned)
             context.device.synchronize()
@@ -186,7 +209,7 @@ class Reference:
         if not change:
             self._ever_written |= changed.keys()
             self.views = views_in(RESULT, returned, [*tensors.values(), *shared.values()])
-            unshared = (name for name in self._weights if not self._takes_ours(name))
+            unshared = (name for name in self._weights if not self._is_compared(name))
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
@@ -203,33 +226,86 @@ class Reference:
                 lacking.append(name)
         return shared, lacking
 
-    def keep_own_weights(self) -> bool:
-        """Stop taking our values for the weights that differ from ours, and say whether there are any.
+    @contextmanager
+    def called_within(self, manager: AbstractContextManager[Any]) -> Iterator[None]:
+        """Make its calls within a context manager for a while."""
+        self._within = manager
+        try:
+            yield
+        finally:
+            self._within = nullcontext()
 
-        A module may have folded or transposed its own.
-        """
-        differing = self._differing_weights()
-        self._own_weights |= differing
-        return bool(differing)
+    @property
+    def has_other_weights(self) -> bool:
+        """Whether the other value of `check.weights` could give it other weights."""
+        return bool(self._differing)
 
-    def unpaired_weights_hint(self) -> str:
-        """Say, for a wrong answer, which of its weights could not be given our values."""
+    @contextmanager
+    def with_other_weights(self) -> Iterator[None]:
+        """Give it for a while the weights that it would have with the other value of `check.weights`."""
+        before = self._own_weights, set(self._ever_written), self.trains_alone
+        self._own_weights = self._kept_weights(not self._shares)
+        try:
+            yield
+        finally:
+            self._own_weights, self._ever_written, self.trains_alone = before
+
+    def weights_hint(self, passes_otherwise: bool = False) -> str:
+        """Say what its weights have to do with a wrong answer. `passes_otherwise` is for `with_other_weights`."""
+        if passes_otherwise:
+            names = abridged([name.removeprefix(WEIGHTS_PREFIX) for name in self._differing], 3)
+            if self._shares:
+                return f". It passes if the reference keeps its own {names}: set check.weights: own"
+            return (
+                f". The code's weights differ from the reference's in {names}, and it passes if the reference is given "
+                "them. If they are right as they are, set check.weights: shared"
+            )
         unpaired = [name.removeprefix(WEIGHTS_PREFIX) for name in self._weights if name not in self._our_names]
         if not unpaired:
             return ""
-        names = abridged(unpaired, 3)
-        return f". The reference's {names} came from the seed, since the code has no weights by that name"
+        return f". The reference has its own {abridged(unpaired, 3)}, and the code has no weights by that name"
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        """Call it for an answer. If that fails, it may have been meant to make a module, so say how that went."""
+        try:
+            with self._within:
+                returned = finish(call())
+        except Exception as error:
+            if self._no_module:
+                error.add_note(self._no_module)
+            raise
+        if isinstance(returned, torch.nn.Module):
+            raise BadValue(
+                "check.reference returns a module when it gets the call's arguments. To be the reference, the module "
+                f"must come from those under `init`. {self._no_module}"
+            )
+        return returned
+
+    def _as_module(self, workload: Workload, function: Any) -> torch.nn.Module | None:
+        """Make the module that `check.reference` stands for. A function is called to see whether it returns one."""
+        context = self._inputs.context
+        is_instance = isinstance(function, torch.nn.Module)
+        takes_arguments = _takes_arguments(function, self._inputs)
+        must_be_module = is_module_class(function) or ("module" in self._inputs.groups and not takes_arguments)
+        if is_instance and not must_be_module and context.benchmark.check.weights == "own":
+            return None  # it is called as it is
+        try:
+            return workload.make_module(context, function)
+        except Exception as error:
+            if must_be_module or is_instance:
+                raise
+            if not isinstance(error, BadValue):
+                self._no_module = f"Called with the arguments under `init`, check.reference raised {shorten(error)}"
+            return None
 
     def _load_function(self, workload: Workload) -> Callable[[Tensors], Bound]:
         """Load `check.reference`, and return what binds it to tensors."""
         inputs, context = self._inputs, self._inputs.context
-        function = user_code().load(context.benchmark.check.reference, context.benchmark.folder, is_first=False)
-        we_are_module = inputs.groups.get("module") is not None
-        if is_module_class(function) or (we_are_module and not _takes_arguments(function, inputs)):
-            maker = function
-            function = workload.make_module(context, maker)
+        function = maker = user_code().load(context.benchmark.check.reference, context.benchmark.folder, is_first=False)
+        if (module := self._as_module(workload, maker)) is not None:
+            function = module
             self._weights_for = lambda other: weights_of(workload.make_module(other, maker))
-            self._tensors |= weights_of(function)
+            self._tensors |= weights_of(module)
         if not workload.has_setup or any(inputs.arguments(inputs.plain_scope())):
             return partial(bind, function, inputs)
 
@@ -280,38 +356,56 @@ class Reference:
             workload.timed.call()
         return workload.bind
 
-    def _share_weights(self) -> None:
+    def _match_weights(self) -> None:
         """Pair its weights with ours, and keep one copy of those that are equal, which may be most of the memory."""
         ours = {name: values for name, values in self._inputs.adopted.items() if _is_weights(name)}
-        self._our_names |= _pair_weights(self._weights, ours)
-        self._keep_own_tables()
-        for name, weights in self._weights.items():
-            if name in self._our_names and weights.is_cpu:
-                our_weights = ours[self._our_names[name]]
-                if same_bits(our_weights, weights.detach()):
+        pairs = _pair_weights(self._weights, ours)
+        self._our_names |= pairs
+        for name, our_name in pairs.items():
+            weights, our_weights = self._weights[name], ours[our_name]
+            if same_bits(our_weights, weights.detach()):
+                if weights.is_cpu:
                     weights.data = our_weights
+                continue
+            casts = _same_when_cast(weights, our_weights), _same_when_cast(our_weights, weights)
+            if not all(casts):
+                self._differing.append(name)
+            if not any(casts):
+                self._other_weights.add(name)
+        self._own_weights = self._kept_weights(self._shares)
+        if self._shares and not pairs.keys() - self._own_weights:
+            raise BadValue(f"check.weights is `shared`, but {self._why_nothing_is_shared(ours)}")
 
-    def _keep_own_tables(self) -> None:
-        """Keep each buffer that is neither learnt nor drawn, such as a mask. It is part of the code that is checked."""
-        tables = {name for name in self._differing_weights() if not _is_learnt(name, self._weights[name])}
-        if tables:
-            context = self._inputs.context
-            with user_code().temporary_scope():
-                redrawn = self._weights_for(replace(context, seed=context.seed + 1))
-            self._own_weights |= {name for name in tables if same_bits(self._weights[name], redrawn[name])}
+    def _why_nothing_is_shared(self, ours: Tensors) -> str:
+        if not ours:
+            return "the code has no weights to share. Those of a `module` count"
+        if not self._weights:
+            return "the reference has no weights. Those of a module count"
+        names = (abridged([name.removeprefix(WEIGHTS_PREFIX) for name in side], 3) for side in (ours, self._weights))
+        return "no weights match in name and shape: the code has {}, and the reference {}".format(*names)
+
+    def _kept_weights(self, shares: bool) -> set[str]:
+        """Name its weights that keep their values although we have others for them.
+
+        A buffer that is neither learnt nor drawn, such as a mask, is never shared. It is part of the code.
+        """
+        if not shares:
+            return set(self._differing)
+        tables = {name for name in self._differing if not _is_learnt(name, self._weights[name])}
+        if not tables:
+            return tables
+        context = self._inputs.context
+        with user_code().temporary_scope(self._import_scope):
+            redrawn = self._weights_for(replace(context, seed=context.seed + 1))
+        return {name for name in tables if same_bits(self._weights[name], redrawn[name])}
 
     def _takes_ours(self, name: str) -> bool:
         """Whether one of its tensors gets our values."""
         return name in self._our_names and name not in self._own_weights
 
-    def _differing_weights(self) -> set[str]:
-        """Name its weights that get our values, and began with others."""
-        adopted = self._inputs.adopted
-        return {
-            name
-            for name, weights in self._weights.items()
-            if self._takes_ours(name) and not same_bits(adopted[self._our_names[name]], weights.detach())
-        }
+    def _is_compared(self, name: str) -> bool:
+        """Whether one of its tensors begins as ours does, so that their changes and gradients must agree."""
+        return self._takes_ours(name) or (name in self._our_names and name not in self._other_weights)
 
     def _copy_inputs(self, before: Tensors, change: Change | None) -> Tensors:
         """Make its tensors for one call, in its own dtypes and layouts, and with our values where it takes them."""
@@ -333,7 +427,7 @@ class Reference:
 
     def _by_our_names(self, tensors: Tensors, scope: RecordingScope) -> Tensors:
         """Pick the tensors and copied arguments of one call that we have too, under our names."""
-        shared = {self._our_names[name]: tensor for name, tensor in tensors.items() if self._takes_ours(name)}
+        shared = {self._our_names[name]: tensor for name, tensor in tensors.items() if self._is_compared(name)}
         return shared | {name: tensor for name, tensor, _ in scope.copies() if name in self._inputs.reachable()}
 
 
@@ -351,10 +445,18 @@ class ReferenceOracle:
             raise NoRoom("the reference needs copies of the tensors")
         # Taken now, since the reference may write to a buffer that it shares with the code.
         self._result = copy_of(trial.result)
+        self._returned: Any = None
+
+    def whole_result(self) -> tuple[Any, Any]:
+        """Return what the code and the reference returned, once `pairs` has called that."""
+        is_intact = all(map(same_bits, arrays_in(self._trial.result), arrays_in(self._result)))
+        return self._trial.result if is_intact else self._result, self._returned
 
     def pairs(self, change: Change | None = None) -> Iterator[Pair]:
         inputs, result = self._inputs, self._result
         returned, changed, gradients = self._reference.answer(self._trial.before, self._trial.draw, change)
+        if not change:
+            self._returned = returned
         reachable = inputs.reachable()
         has_result = inputs.context.benchmark.has_result
         if has_result and result is not None and self._reference.may_return_outputs:

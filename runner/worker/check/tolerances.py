@@ -1,39 +1,32 @@
-"""How far a value may be off: every default tolerance, and every rule that widens one.
+"""How far a value may be off: the default tolerances, and the user's.
 
-A value passes if its error is at most atol + rtol * |expected|. The config and the expected values decide both, and
-never the code under test. `TolerancePolicy` gives each output its `Tolerance`, and `bounds_for` turns that into the two
-numbers. docs/checks.md explains the rules to users.
+A value passes if its error is at most atol + rtol * |expected|. The config and the expected values decide both.
+`TolerancePolicy` gives each output its `Tolerance`, and `bounds_for` turns that into the two numbers. sensitivity.py
+has the rule by which values beyond them may pass. docs/checks.md explains it all to users.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from runner.config.benchmark import covers
 from runner.plan.shapes import evaluate_tolerances
-from runner.worker.check.outputs import RESULT, Pair, Slices, abs_errors, as_floats, chunks, is_inexact
+from runner.worker.check.outputs import RESULT, Pair, Slices, as_floats, chunks, is_inexact
 from runner.worker.inputs.bits import Tensors, strided_sample
-from runner.worker.inputs.tensors import Inputs
+from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 
 # A few units in the last place for the short formats; room for long accumulations in the others.
 # Any other floating dtype gets one unit in the last place, and integers are exact.
 _DEFAULT_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 # Code that only just passes must not fail by chance in one of many calls. What later calls look for is gross.
 LATER_CALL_SLACK = 2.0
 
-# The code may have so many times the error of a noisy reference, up to so many times the tolerance.
-_TIMES_REFERENCE_ERROR = 2.0
-_MOST_REFERENCE_SLACK = 8.0
-
 FEW_VALUES = 64  # so few say little about the size of the terms that were summed into them
-
-# This share of 16-bit values may be further off, by this factor.
-_OUTLIER_SHARE = 1e-3
-_OUTLIER_SLACK = 2.0
 
 TF32_RTOL = 5e-3  # tf32.py decides when it is allowed
 
@@ -63,9 +56,6 @@ _FEWEST_BELOW_GAP = 4  # among fewer, such a gap comes about by chance
 _LEAST_SHARE_BELOW_GAP = 0.005
 _USUAL_QUANTILE = 0.9
 
-# Gives the expected values again and again, each time for inputs that are off at random by up to a share.
-Perturbed = Callable[[float], Iterator[Slices]]
-
 
 class Tolerance(NamedTuple):
     """What one output is held to."""
@@ -77,6 +67,8 @@ class Tolerance(NamedTuple):
     rounding: torch.dtype | None = None  # a format to which the right value may have been rounded once
     slack: float = 1.0  # a factor on rtol, and so on the default atol
     truncation: float = 0.0  # the share of a value that an accumulator may cut off. No slack widens it
+    lowered: torch.dtype | None = None  # a format that finer inputs are rounded to, as by autocast
+    has_own_rtol: bool = False  # the user's
 
     @property
     def slack_rtol(self) -> float:
@@ -88,7 +80,6 @@ class Bounds(NamedTuple):
 
     rtol: float
     atol: float
-    widest_atol: float  # what atol would be if huge values counted towards the usual magnitude
 
     def allowed_errors(self, wanted: torch.Tensor) -> torch.Tensor:
         return as_floats(wanted).abs().nan_to_num_(0, 0, 0).mul_(self.rtol).add_(self.atol)
@@ -107,13 +98,13 @@ def default_rtol(dtype: torch.dtype) -> float:
     return _DEFAULT_RTOL.get(dtype.to_real(), torch.finfo(dtype).eps) if is_inexact(dtype) else 0.0
 
 
-def _epsilon(dtype: torch.dtype) -> float:
+def epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if is_inexact(dtype) else 0.0
 
 
 def _spacing(dtype: torch.dtype) -> float:
     """Return the distance between the values that are nearest to zero."""
-    return torch.finfo(dtype).tiny * _epsilon(dtype) if is_inexact(dtype) else 0.0
+    return torch.finfo(dtype).tiny * epsilon(dtype) if is_inexact(dtype) else 0.0
 
 
 def _coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
@@ -126,27 +117,52 @@ class TolerancePolicy:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._check = inputs.context.benchmark.check
-        self._rtol, self._atol = evaluate_tolerances(self._check, inputs.plain_scope())
-        self.is_default = self._rtol is None and self._atol is None
+        self._written = evaluate_tolerances(self._check, inputs.plain_scope())
+        replaces_defaults = (self._check.rtol, self._check.atol, self._check.cosine, self._check.compare)
+        self.is_default = all(value is None for value in replaces_defaults)  # but for the outputs that are named
+        self.autocast: torch.dtype | None = None
+        self.outside_autocast: Collection[str] = ()  # the outputs that nothing under autocast has a part in
         self.allows_tf32 = False
         self.fp8_loss = 0.0  # the largest share of a sum that an FP8 accumulator may cut off
         given = (tensor for name, tensor in inputs.reachable().items() if name not in inputs.outputs)
-        self._inputs_precision = _coarsest(tensor.dtype for tensor in given)
+        self.inputs_precision = _coarsest(tensor.dtype for tensor in given)
+
+    def entries_for(self, name: str) -> list[str]:
+        """Return the entries of `check.tolerances` that cover an output, the narrowest last."""
+
+        def is_covered(entry: str) -> bool:
+            members = self._inputs.expanded([entry])
+            is_weights = name.startswith(WEIGHTS_PREFIX) and name.removesuffix(".grad") in members
+            return is_weights or any(covers(member, name) for member in members)
+
+        return sorted(filter(is_covered, self._check.tolerances), key=len)
 
     def for_output(self, pair: Pair, actual: torch.Tensor, expected: Slices, slack: float) -> Tolerance:
         """Give an output its tolerance. `slack` widens only the default one."""
-        dtype = actual.dtype
-        if isinstance(pair.actual, float):  # from .item(), so no more exact than the tensors that it came from
-            dtype = _coarsest(tensor.dtype for tensor in self._inputs.tensors.values()) or dtype
-        if self._rtol is not None:
-            return Tolerance(dtype, self._rtol, self._atol, is_default=False)
-        precision, rounding = self._precision(pair, dtype, expected.dtype)
+        rtol = atol = None
+        for path in [(), *(("tolerances", entry) for entry in self.entries_for(pair.name))]:
+            rtol, atol = self._written.get((*path, "rtol"), rtol), self._written.get((*path, "atol"), atol)
+        if rtol is not None:
+            return Tolerance(self._dtype(pair, actual), rtol, atol, is_default=False, has_own_rtol=True)
+        default = self.default_for(pair, actual, expected, slack)
+        return default if atol is None else default._replace(atol=atol, is_default=False, slack=1.0)
+
+    def default_for(self, pair: Pair, actual: torch.Tensor, expected: Slices, slack: float) -> Tolerance:
+        """Give an output the tolerance that it has where the user sets none."""
+        precision, rounding = self._precision(pair, self._dtype(pair, actual), expected.dtype)
+        lowered = self.autocast if is_inexact(precision) and pair.name not in self.outside_autocast else None
+        if lowered:
+            precision = max(precision, lowered, key=default_rtol)
         rtol, truncation = default_rtol(precision), 0.0
         if self.fp8_loss and is_inexact(precision):
             more_rtol, truncation = _fp8_errors(fp8_terms(self._inputs, actual.numel()), self.fp8_loss)
             rtol += more_rtol
-        slack = slack if self.is_default else 1.0
-        return Tolerance(precision, rtol, self._atol, self.is_default, rounding, slack, truncation)
+        return Tolerance(precision, rtol, None, True, rounding, slack, truncation, lowered)
+
+    def _dtype(self, pair: Pair, actual: torch.Tensor) -> torch.dtype:
+        if isinstance(pair.actual, float):  # from .item(), so no more exact than the tensors that it came from
+            return _coarsest(tensor.dtype for tensor in self._inputs.tensors.values()) or actual.dtype
+        return actual.dtype
 
     def _precision(
         self, pair: Pair, actual: torch.dtype, expected: torch.dtype
@@ -165,7 +181,7 @@ class TolerancePolicy:
             return max(actual, expected, key=default_rtol), None
 
         # This is a result, whose dtype the code chooses.
-        inputs = self._inputs_precision
+        inputs = self.inputs_precision
         if inputs and isinstance(pair.expected, float) and not self._check.expect:  # from a reference's .item()
             expected = inputs
         if inputs is None:
@@ -178,17 +194,19 @@ class TolerancePolicy:
     def _expects_counts(self, pair: Pair, expected: torch.dtype) -> bool:
         """Whether whole numbers come from floats. Those are indices or counts, whatever dtype the code gives them."""
         is_literal = self._check.expect and not hasattr(pair.expected, "shape")
-        return self._inputs_precision is not None and not is_inexact(expected) and not is_literal
+        return self.inputs_precision is not None and not is_inexact(expected) and not is_literal
 
-    def for_tf32(self, tolerance: Tolerance) -> Tolerance | None:
-        """Widen a default float32 tolerance to the error of TF32. Return None for any other."""
-        if self._rtol is None and tolerance.precision in (torch.float32, torch.complex64):
-            return tolerance._replace(rtol=max(TF32_RTOL, tolerance.rtol))
-        return None
 
-    def is_stricter_than(self, dtype: torch.dtype, tolerance: Tolerance) -> bool:
-        """Whether an output of this dtype is held to less than that dtype's own default."""
-        return self._rtol is None and tolerance.precision != dtype and default_rtol(dtype) > tolerance.rtol
+def for_tf32(tolerance: Tolerance) -> Tolerance | None:
+    """Widen a default float32 tolerance to the error of TF32, which has float16's mantissa. Any other gives None."""
+    if not tolerance.has_own_rtol and tolerance.precision in (torch.float32, torch.complex64):
+        return tolerance._replace(rtol=max(TF32_RTOL, tolerance.rtol), lowered=torch.float16)
+    return None
+
+
+def is_stricter_than(dtype: torch.dtype, tolerance: Tolerance) -> bool:
+    """Whether an output of this dtype is held to less than that dtype's own default."""
+    return not tolerance.has_own_rtol and tolerance.precision != dtype and default_rtol(dtype) > tolerance.rtol
 
 
 def fp8_operands(inputs: Inputs) -> Tensors:
@@ -262,96 +280,34 @@ def bounds_for(tolerance: Tolerance, magnitudes: Magnitudes) -> Bounds:
     """Turn a tolerance into numbers. The default atol is rtol times the usual magnitude of the expected values."""
     rtol = max(tolerance.slack_rtol, tolerance.truncation)
     if tolerance.rounding:
-        rtol += _epsilon(tolerance.rounding) / 2
+        rtol += epsilon(tolerance.rounding) / 2
     if tolerance.atol is not None:
-        return Bounds(rtol, tolerance.atol, tolerance.atol)
+        return Bounds(rtol, tolerance.atol)
     least_atol = _spacing(tolerance.rounding or tolerance.precision) if rtol else 0.0
-    widest_atol = tolerance.slack_rtol * magnitudes.mean + least_atol
-    if not tolerance.is_default:
-        return Bounds(rtol, widest_atol, widest_atol)
-    one_ulp = _epsilon(tolerance.precision) * min(magnitudes.mean, 1)
-    atol = max(tolerance.slack_rtol * magnitudes.usual, one_ulp) + least_atol
-    return Bounds(rtol, min(widest_atol, atol), widest_atol)
+    atol = tolerance.slack_rtol * magnitudes.mean
+    if tolerance.is_default:
+        one_ulp = epsilon(tolerance.precision) * min(magnitudes.mean, 1)
+        atol = min(atol, max(tolerance.slack_rtol * magnitudes.usual, one_ulp))
+    return Bounds(rtol, atol + least_atol)
 
 
-def widen_for_few_values(bounds: Bounds, tolerance: Tolerance, expected: Slices, perturbed: Perturbed) -> Bounds | None:
-    """Let a small result, such as a sum, be off by as much as it moves when its inputs move by rtol.
-
-    Return None for a result that this rule is not for.
-    """
-    count = math.prod(expected.shape)
-    if tolerance.atol is not None or not tolerance.slack_rtol or count > FEW_VALUES:
-        return None
-    mean_moves = []
-    for moved in perturbed(tolerance.slack_rtol):
-        moves = (abs_errors(*chunk.values).nan_to_num(0, 0, 0).sum() for chunk in chunks(expected, moved))
-        mean_moves.append(float(sum(moves)) / count)
-    move = max(mean_moves, default=0.0)
-    return Bounds(bounds.rtol, bounds.atol + move, bounds.widest_atol + move)
-
-
-def allows_widest_atol(
-    bounds: Bounds, tolerance: Tolerance, actual: torch.Tensor, expected: Slices, perturbed: Perturbed
-) -> bool:
-    """Whether huge values excuse errors in the others, as they do if they are seen to reach them.
-
-    That is so if most of the values that are too far off move as far when the inputs are perturbed. It is also assumed
-    where the expected values cannot be had for other inputs.
-    """
-    explained = []
-    for moved in perturbed(tolerance.slack_rtol):
-        off_count = moved_count = 0
-        for chunk in chunks(expected, actual, moved):
-            wanted, got, other = chunk.values
-            errors = abs_errors(wanted, got)
-            is_off = errors > bounds.allowed_errors(wanted)
-            off_count += int(is_off.sum())
-            moved_count += int((is_off & (abs_errors(wanted, other) >= errors)).sum())
-        explained.append(2 * moved_count >= off_count)
-    return any(explained) or not explained
-
-
-def allows_outliers(tolerance: Tolerance, differing: int, count: int, share_used: float) -> bool:
-    """Whether the values beyond the tolerance are few enough, and near enough, to pass.
-
-    Where large terms cancel, the rounding of each step in 16 bits takes a rare value just past the tolerance.
-    """
-    if not tolerance.is_default or tolerance.precision not in _SIXTEEN_BITS:
-        return False
-    return differing <= _OUTLIER_SHARE * count and share_used * tolerance.slack <= _OUTLIER_SLACK
-
-
-def widen_for_noisy_reference(
-    tolerance: Tolerance, name: str, exact: Slices, error_max: float, share_used: float
-) -> Tolerance:
-    """Widen a tolerance by the reference's own error, for a comparison with the reference run in float64.
-
-    `error_max` and `share_used` come from comparing the reference itself with `exact`.
-    """
-    if name.endswith(".grad") and error_max * tolerance.rtol > magnitudes_of(exact).largest:
-        # It is zero but for rounding, as is the gradient of a bias before a batch norm.
-        return tolerance._replace(atol=_MOST_REFERENCE_SLACK * error_max, is_default=False)
-    slack = max(tolerance.slack, _TIMES_REFERENCE_ERROR * share_used)
-    return tolerance._replace(slack=min(slack, _MOST_REFERENCE_SLACK))
-
-
-def bias_limit(tolerance: Tolerance, shape: torch.Size) -> float | None:
+def bias_limit(tolerance: Tolerance, shape: torch.Size) -> float:
     """Return the largest mean error, as a share of the values, that rounding explains.
 
-    There is a limit only for 16 bits. Right code in float32 has a bias of tens of units, near its tolerance.
+    Only in 16 bits is that less than the tolerance. Right code in float32 has a bias of tens of units.
     """
-    if tolerance.precision not in _SIXTEEN_BITS:
-        return None
+    if tolerance.precision not in SIXTEEN_BITS:
+        return 2 * tolerance.slack_rtol + tolerance.truncation
     has_many_rows = shape.numel() >= max(MANY_VALUES, _FEW_ROWS * shape[-1])
     limit_eps = _BIAS_EPS if has_many_rows else _BIAS_EPS_OF_FEW_ROWS
-    return tolerance.slack * _epsilon(tolerance.precision) * limit_eps + tolerance.truncation
+    return tolerance.slack * epsilon(tolerance.precision) * limit_eps + tolerance.truncation
 
 
 def least_visible_update(
     tolerance: Tolerance, actual: torch.dtype, expected: torch.dtype, usual: float
 ) -> tuple[float, float]:
     """Return the size above which no rounding loses an update: as a share of the value, and as an absolute step."""
-    ulp = max(_epsilon(actual), _epsilon(tolerance.precision), _epsilon(expected))
+    ulp = max(epsilon(actual), epsilon(tolerance.precision), epsilon(expected))
     near_zero = _VISIBLE_ULPS * max(_spacing(actual), _spacing(tolerance.precision))
-    reference_noise = min(ulp, _epsilon(torch.float32)) * usual * 2
+    reference_noise = min(ulp, epsilon(torch.float32)) * usual * 2
     return _VISIBLE_ULPS * ulp, max(near_zero, reference_noise)

@@ -11,8 +11,8 @@ def verdicts(results):
     return {name.rpartition("=")[2]: (each.status, each.checked) for name, each in results.items()}
 
 
-def test_a_reference_class_gets_the_same_weights(run):
-    classes = ["Net", "Reordered", "Renamed", "Transposed", "NoNorm"]
+def test_a_reference_class_is_built_from_the_same_seed(run):
+    classes = ["Net", "Renamed", "Transposed", "NoNorm"]
     variants = {name: {"module": f"@{name}"} for name in classes}
     results = run(**PROBLEM, variants=variants, check={"reference": "@Net"}, work={"bytes": "nbytes(inputs)"}, code=1)
     assert verdicts(results) == {**dict.fromkeys(classes, ("ok", True)), "NoNorm": ("wrong", True)}
@@ -105,7 +105,7 @@ def test_what_plan_can_know_is_refused(run, keys, message):
 
 def test_a_table_is_part_of_the_code_and_weights_of_one_hide_nothing(run):
     variants = {name: {"module": f"@{name}"} for name in ("MaskedLater", "OtherMask", "GainLast", "NoGain")}
-    results = run(**PROBLEM, variants=variants, check={"reference": "@Masked"}, code=1)
+    results = run(**PROBLEM, variants=variants, check={"reference": "@Masked", "weights": "shared"}, code=1)
     assert list(verdicts(results).values()) == [("ok", True), ("wrong", True), ("wrong", True), ("ok", False)]
     assert "ignores_weights" in results["variant=NoGain"].warning_codes
 

@@ -22,7 +22,7 @@ def test_a_wrong_gradient_is_wrong_and_no_gradient_piles_up(run, check):
 def test_the_gradients_of_parameters_are_checked(run):
     variants = {name: {"module": f"@{name}"} for name in ("Reordered", "Renamed", "FrozenWeight")}
     keys = {"init": [8], "inputs": "@get_inputs", "autograd": "backward"}
-    *right, wrong = run(**keys, variants=variants, check={"reference": "@Net"}, code=1).values()
+    *right, wrong = run(**keys, variants=variants, check={"reference": "@Net", "weights": "shared"}, code=1).values()
     assert [(each.status, each.checked) for each in right] == [("ok", True)] * 2
     assert wrong.status == "wrong" and "module.linear.weight.grad" in wrong.reason
 

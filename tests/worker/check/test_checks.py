@@ -4,9 +4,6 @@ import pytest
 import torch
 
 from runner.errors import BadValue
-from runner.worker.check.compare import compare
-from runner.worker.check.outputs import Slices
-from runner.worker.check.tolerances import Tolerance, default_rtol
 from tests.support.checking import check_of, inputs_of
 
 XY = {"x": {"shape": [1000]}, "y": {"shape": [1000], "fill": "output"}}
@@ -141,20 +138,3 @@ def test_a_mapping_must_have_the_expected_keys_and_no_others():
     tensors, expect = {"x": XY["x"]}, {"result": {"twice": "2 * x"}}
     assert verdict(lambda x: {"twice": x + x}, tensors, expect=expect) is None
     assert "result more is not in" in verdict(lambda x: {"twice": x + x, "more": x}, tensors, expect=expect)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "count", "factor", "is_right"),
-    [
-        ("bfloat16", 4, 1.5, True),
-        ("bfloat16", 5, 1.5, False),
-        ("bfloat16", 1, 2.5, False),
-        ("float32", 1, 1.5, False),
-    ],
-)
-def test_in_16_bits_one_value_in_a_thousand_may_have_twice_the_tolerance(dtype, count, factor, is_right):
-    kind = getattr(torch, dtype)
-    expected, actual = torch.ones(4096, dtype=kind), torch.ones(4096, dtype=kind)
-    actual[:count] += factor * 2 * default_rtol(kind)  # atol equals rtol for values of 1
-    found = compare("y", actual, Slices.of(expected), Tolerance(kind, default_rtol(kind)))
-    assert (found.problem is None) == is_right

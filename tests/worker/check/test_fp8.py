@@ -218,7 +218,7 @@ def saturating(share, k, dtype, low, high, b):
 )
 def test_a_fault_that_only_large_sums_meet_is_caught(share, k, dtype, bounds, b):
     assert saturating(share, k, dtype, *bounds, b).wrong
-    right = saturating(4, k, dtype, *bounds, b)
+    right = saturating(torch.inf, k, dtype, *bounds, b)
     assert right.wrong is None and right.holds
 
 

@@ -1,0 +1,244 @@
+"""The one rule that lets values beyond the tolerance pass: the expected values are themselves that unsteady.
+
+Other answers are as right as the expected one: the reference's in float64, and those for inputs that are off by a
+rounding error. They lie far apart where terms cancel, where a ReLU sits at zero, or where a reference is noisy. The
+code may be off by a small multiple of their distance, in the places where they differ.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.worker.check.compare import (
+    FEWEST_VALUES_FOR_BIAS,
+    Closeness,
+    compare,
+    find_bias,
+    find_lost_update,
+    measure_bias,
+)
+from runner.worker.check.outputs import Change, Oracle, Slices, abs_errors, chunks, expected_values, is_inexact, widen
+from runner.worker.check.tolerances import FEW_VALUES, Bounds, Tolerance, epsilon, magnitudes_of
+from runner.worker.context import Context
+from runner.worker.inputs.bits import PACKED_FP4, Tensors
+
+_TIMES_SPREAD = 2.0  # that the largest error, the root mean square error and the bias may be
+_TIMES_MOVE = 8.0  # that the error of one value may be. A few answers say little about a single value
+_TOLERATED_RMS = 0.25  # in units of the tolerance. Scattered errors of this size stay within it by themselves
+_TELLING_ERROR = 0.25  # of the values. An answer that is further off may be right, but that proves nothing
+
+_LONG_SUM_ULPS = 64.0  # the rounding error of float32 and float64, in which long sums are accumulated
+_NEAR_ANSWERS = 6  # for inputs that are off by a rounding error
+_FAR_ANSWERS = 8  # for inputs that are off by rtol. They show which values can move, and how far a sum can
+_TIMES_NOISE = 8.0  # that a value may be which is zero but for rounding
+
+
+def rounding_error(dtype: torch.dtype) -> float:
+    """Return the share of a value by which computing in a dtype may leave it off."""
+    if dtype.to_real().itemsize > 2:
+        return _LONG_SUM_ULPS * epsilon(dtype)
+    return min(epsilon(dtype), epsilon(torch.bfloat16))  # shorter formats only store what is computed in others
+
+
+def to_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return widen(tensor) if is_inexact(tensor.dtype) else tensor
+
+
+def _jitter(share: float, number: int, up_to_dtype: bool) -> Change:
+    """Make a change that moves each floating value at random, by up to this share of it.
+
+    An odd `number` mirrors the one before it, so that one of the two crosses any threshold that a value sits at.
+    With `up_to_dtype`, no tensor moves by more than the rounding error of its own dtype.
+    """
+    generators: dict[torch.device, torch.Generator] = {}
+
+    def jitter(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_inexact(tensor.dtype) or tensor.dtype == PACKED_FP4:
+            return tensor
+        values = widen(tensor)
+        if not values.is_complex() and torch.equal(values, values.round()):  # a mask, or positions: nothing was rounded
+            return tensor
+        is_limited = up_to_dtype and values.dtype != tensor.dtype  # `expect` has every tensor in float64
+        size = min(share, rounding_error(tensor.dtype)) if is_limited else share
+        generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(number // 2))
+        steps = torch.empty_like(tensor, dtype=torch.float64).uniform_(-size, size, generator=generator)
+        return (steps.mul_(-1 if number % 2 else 1).add_(1) * values).to(tensor.dtype)
+
+    return jitter
+
+
+class _Distance(NamedTuple):
+    """How far an answer is from the expected one, in units of the tolerance."""
+
+    largest: float
+    rms: float
+
+
+class Doubt:
+    """One output that is beyond its tolerance, and what other right answers have explained of that so far."""
+
+    def __init__(
+        self,
+        name: str,
+        actual: torch.Tensor,
+        expected: Slices,
+        tolerance: Tolerance,
+        closeness: Closeness,
+        starts: Tensors,
+    ) -> None:
+        self.name = name
+        self.tolerance = tolerance
+        self.closeness = closeness  # its problem goes once that is explained
+        self.unproved = ""  # says so if it is explained, but so would almost any answer be
+        self.has_few_values = actual.numel() <= FEW_VALUES
+        self._actual, self._expected, self._starts = actual, expected, starts
+        self._bounds = Bounds(closeness.rtol, closeness.atol)
+        self._spread = _Distance(0.0, 0.0)
+        self._bias = 0.0
+        self._unexplained: list[tuple[torch.Tensor, torch.Tensor]] = []  # for each chunk: places, and their errors
+        self._error = self._measure(actual, self._note_errors)
+
+    @staticmethod
+    def may_arise(tolerance: Tolerance, closeness: Closeness) -> bool:
+        """Whether rounding could explain a failed comparison. A user's rtol is widened only for a few values."""
+        is_open = tolerance.is_default or (tolerance.atol is None and closeness.count <= FEW_VALUES)
+        return bool(is_open and tolerance.rtol and closeness.count and math.isfinite(closeness.error_max))
+
+    @property
+    def is_open(self) -> bool:
+        return self.closeness.problem is not None
+
+    @property
+    def has_right_size(self) -> bool:
+        """Whether the errors are no larger than the other answers explain, wherever they lie."""
+        times = _TIMES_SPREAD * self.tolerance.slack
+        if self._error.largest <= 1:
+            return True
+        allowed_rms = max(times * self._spread.rms, _TOLERATED_RMS)
+        return self._error.largest <= times * self._spread.largest and self._error.rms <= allowed_rms
+
+    def see_exact(self, exact: Slices) -> None:
+        """Take in what the reference gives in float64, which the code may be nearer to."""
+        if exact.shape != self._expected.shape or not self.tolerance.is_default:
+            return
+        tolerance = self.tolerance
+        noise = compare(self.name, self._expected.first(), exact, tolerance).error_max
+        if math.isfinite(noise) and noise * tolerance.rtol > magnitudes_of(exact).largest:
+            # It is zero but for rounding, as is the gradient of a bias before a batch norm.
+            times = max(_TIMES_NOISE, rounding_error(tolerance.precision) / epsilon(tolerance.precision))
+            tolerance = tolerance._replace(atol=times * noise, is_default=False)
+        to_exact = compare(self.name, self._actual, exact, tolerance, self._starts)
+        if to_exact.problem:
+            self.see(exact)
+        else:
+            self.closeness = to_exact
+
+    def see(self, other: Slices, counts_for_size: bool = True) -> None:
+        """Take in another right answer."""
+        if other.shape != self._expected.shape:
+            return
+        distance = self._measure(other, self._note_moves)
+        if counts_for_size:
+            self._spread = _Distance(*map(max, self._spread, distance))
+            biases = measure_bias(other, self._expected, self.tolerance, self.closeness.usual)
+            self._bias = max([self._bias, *(bias.share for bias in biases)])
+        if self.has_right_size and not any(len(places) for places, _ in self._unexplained):
+            self._conclude()
+
+    def _conclude(self) -> None:
+        """Drop the problem, unless the errors are systematic."""
+        problem = None
+        if self.tolerance.is_default:
+            compared = self.name, self._actual, self._expected, self.tolerance, self.closeness.usual
+            problem = find_lost_update(*compared, self._starts) or find_bias(*compared, _TIMES_SPREAD * self._bias)
+        self.closeness = replace(self.closeness, problem=problem)
+        if not problem and self.closeness.count >= FEWEST_VALUES_FOR_BIAS:
+            zeros = self._actual.new_zeros(()).expand(self._actual.shape)
+            size = self._measure(zeros).rms
+            if self._error.rms > _TELLING_ERROR * size:
+                self.unproved = (
+                    f"{self.name} is far off, but rounding alone moves the expected values as far. Check the code in a "
+                    f"finer dtype, or set check.ignore: [{self.name}]"
+                )
+
+    def _measure(
+        self, other: torch.Tensor | Slices, note: Callable[[int, torch.Tensor], None] | None = None
+    ) -> _Distance:
+        """Measure an answer's distance from the expected one. `note` gets that of each value, a chunk at a time."""
+        largest = squares = 0.0
+        for index, chunk in enumerate(chunks(self._expected, self._actual, other)):
+            wanted, _, values = chunk.values
+            shares = (abs_errors(wanted, values) / self._bounds.allowed_errors(wanted)).nan_to_num_(0, 0, 0)
+            largest = max(largest, float(shares.max()))
+            squares += float(shares.dot(shares))
+            if note:
+                note(index, shares)
+        return _Distance(largest, math.sqrt(squares / self.closeness.count))
+
+    def _note_errors(self, index: int, shares: torch.Tensor) -> None:
+        (places,) = (shares > 1).nonzero(as_tuple=True)
+        self._unexplained.append((places.int().cpu(), shares[places].float().cpu()))
+
+    def _note_moves(self, index: int, shares: torch.Tensor) -> None:
+        places, errors = self._unexplained[index]
+        remain = errors > 1 + _TIMES_MOVE * shares[places.to(shares.device)].cpu()
+        self._unexplained[index] = places[remain], errors[remain]
+
+
+class OtherAnswers:
+    """The answers to one trial that are as right as the expected one. Each is worked out once for all outputs."""
+
+    def __init__(self, oracle: Oracle, context: Context[Any], inputs_precision: torch.dtype | None) -> None:
+        self._oracle = oracle
+        self._inputs_precision = inputs_precision
+        # A reference may be a collective, which every rank has to join.
+        self._groups = None if context.benchmark.check.expect else context.groups
+
+    def explain(self, doubts: list[Doubt]) -> None:
+        """Show the doubts other answers, until each is explained or the answers run out. Every rank calls this."""
+        waiting = {doubt: self._rounding_error(doubt.tolerance) for doubt in doubts}
+        if self._oracle.can_widen:
+            for doubt, exact in self._answers(to_float64, doubts):
+                doubt.see_exact(exact)
+        while share := self._largest([share for doubt, share in waiting.items() if doubt.is_open]):
+            group = [doubt for doubt in waiting if waiting[doubt] == share]
+            waiting = {doubt: waiting[doubt] for doubt in waiting if doubt not in group}
+            self._explain_group(group, share)
+
+    def _explain_group(self, doubts: list[Doubt], share: float) -> None:
+        is_lowered = self._largest([doubt.tolerance.lowered is not None for doubt in doubts])
+        for number in range(_NEAR_ANSWERS):
+            for doubt, other in self._answers(_jitter(share, number, not is_lowered), doubts):
+                doubt.see(other)
+        # Few values say little about the size of the terms that were summed into them, which their tolerance needs.
+        doubts = [doubt for doubt in doubts if doubt.has_few_values or doubt.has_right_size]
+        rtol = self._largest([doubt.tolerance.rtol for doubt in doubts])
+        for number in range(_NEAR_ANSWERS, _NEAR_ANSWERS + _FAR_ANSWERS):
+            for doubt, other in self._answers(_jitter(rtol, number, False), doubts):
+                doubt.see(other, counts_for_size=doubt.has_few_values)
+
+    def _rounding_error(self, tolerance: Tolerance) -> float:
+        """Return the share by which inputs may be off. A coarse output is no reason to round finer inputs."""
+        if tolerance.lowered:
+            return rounding_error(tolerance.lowered)
+        dtypes = filter(is_inexact, (tolerance.precision, self._inputs_precision or torch.float32))
+        return min(map(rounding_error, dtypes))
+
+    def _largest(self, values: list[float]) -> float:
+        largest = float(max(values, default=0.0))
+        return self._groups.largest([largest])[0] if self._groups else largest
+
+    def _answers(self, change: Change, doubts: list[Doubt]) -> Iterator[tuple[Doubt, Slices]]:
+        """Yield each open doubt with its expected values for changed inputs, unless the oracle cannot take those."""
+        by_name = {doubt.name: doubt for doubt in doubts if doubt.is_open}
+        if not self._largest([len(by_name)]):
+            return
+        try:
+            for pair in self._oracle.pairs(change):
+                if pair.name in by_name:
+                    yield by_name[pair.name], expected_values(pair)
+        except Exception:  # a reference need not take float64, or values that are a little off
+            return
