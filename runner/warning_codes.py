@@ -72,6 +72,8 @@ _NO_CREDIT = {
     "parameters, so its backward pass may do less. Make them parameters, or set check.ignore: [module]",
     "returns_view": "not checked: the result is a view of {names}, where the right answer is a new tensor, so the time "
     "may be of none of the work. If a view will do, let the right answer be one too",
+    "unchecked_state": "not checked: the reference changes {names}, which cannot be compared, since {why}, "
+    "or set check.ignore: [{first}]",
     "state_unwatched": "the calls may change their state unseen, and so be timed on other data than the first had: "
     "{why}. Measure a smaller case, or set accept: [state_unwatched]",
     "interpreter": "this is the time of Triton's interpreter, which says nothing of a GPU. Unset TRITON_INTERPRET",

@@ -101,8 +101,8 @@ class Check(Model):
     )
     ignore: Annotated[list[Text], Listed] = Field(
         default=[],
-        description="What is not compared: a tensor's name, a gradient such as `x.grad`, `result`, or a part such "
-        "as `result 1`.",
+        description="What is not compared: a tensor's name, a gradient such as `x.grad`, `result`, a part such as "
+        "`result 1`, or `state` or a part of that, such as `state optimizer`.",
     )
     repeat: Flag = Field(
         default=True,
@@ -425,7 +425,8 @@ class TensorBenchmark(Benchmark):
     )
     reset: Annotated[list[Text], Listed] = Field(
         default=[],
-        description="The tensors to restore before every call, outside the timing. Each sample is then one call.",
+        description="The tensors, arguments or variables to restore before every call, outside the timing. Each sample "
+        "is then one call.",
     )
     work: Work = Field(default_factory=Work, description="What one call does. Rates such as GB/s follow from it.")
     on_invalid: Annotated[str, choice("error", "skip")] = Field(
@@ -484,9 +485,10 @@ class TensorBenchmark(Benchmark):
                 yield ("check", "expect", name), f"'{name}' is not a tensor. {suggest(name, targets)}"
         targets += [f"{name}.grad" for name, tensor in self.tensors.items() if tensor.requires_grad]
         for name in self.check.ignore:
+            is_state = covers("state", name) and not self.check.expect
             if name in self.check.expect:
                 yield ("check", "ignore"), f"'{name}' is under `expect` too"
-            elif name.endswith(".grad") and self.takes_gradients():
+            elif (name.endswith(".grad") and self.takes_gradients()) or is_state:
                 continue
             elif name not in targets and not (self.has_result and name.startswith("result ")):
                 yield ("check", "ignore"), f"'{name}' is nothing that is compared. {suggest(name, targets)}"

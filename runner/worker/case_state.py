@@ -169,6 +169,13 @@ class CaseState:
         """List the memory that the state holds on a device now, each block once: a weak reference, and its bytes."""
         return _memories(self.start, reach(self._roots), device)
 
+    def bytes_beside(self, call: Callable[[], object], declared: dict[str, torch.Tensor], device: str) -> int:
+        """Count the memory on a device that another call holds, but for what is ours or among its `declared`."""
+        known = {id(block()) for block, _ in self.memories(device)}
+        known |= {id(tensor.untyped_storage()) for tensor in declared.values() if memory_of(tensor)}
+        blocks = _memories(self.start, reach(call), device)
+        return sum(size_bytes for block, size_bytes in blocks if id(block()) not in known)
+
     def spare_bytes(self, device: str) -> int:
         """Count the memory on a device that only the snapshot keeps alive."""
         in_use = {id(block()) for block, _ in self.memories(device)}

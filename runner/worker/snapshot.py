@@ -211,9 +211,9 @@ def restorer(held: Iterable[tuple[Part, Any]]) -> Callable[[], None]:
     return restore
 
 
-def saved(parts: Iterable[Part]) -> Callable[[], None]:
-    """Make a function that puts these parts back as they are now."""
-    return restorer((part, part.read()) for part in parts)
+def saved(parts: Iterable[Part], device: str | None = None) -> Callable[[], None]:
+    """Make a function that puts these parts back as they are now. The copies are beside them, or on `device`."""
+    return restorer((part, part.read(device) if isinstance(part, Values) else part.read()) for part in parts)
 
 
 class Snapshot:

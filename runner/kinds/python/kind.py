@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from runner.config.axes import AxisKey
-from runner.config.benchmark import Check, Problems, Uses
+from runner.config.benchmark import Check, Problems, Uses, covers
 from runner.config.fields import (
     EXTENSION_SUFFIXES,
     AutoFlag,
@@ -203,7 +203,8 @@ class PythonBenchmark(CompiledBenchmark):
         check = self.check or Check()
         tolerances = list(check.written_tolerances().values())
         used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, tolerances])
-        named = {*self.reset, *check.expect, *(name for name in check.ignore if not name.startswith("result"))}
+        ignored = (name for name in check.ignore if not name.startswith("result") and not covers("state", name))
+        named = {*self.reset, *check.expect, *ignored}
         own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", *_MACHINE_NAMES}
         return (used | named) - own
 

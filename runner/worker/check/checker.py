@@ -13,7 +13,7 @@ from runner.results.checks import FAILED, FIRST_CALL, PASSED, is_checked, not_ap
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.caller import Caller
-from runner.worker.check import caches, coverage, edges, probes
+from runner.worker.check import caches, coverage, edges, probes, training
 from runner.worker.check.calls import Calls, NotApplicable, NotMade
 from runner.worker.check.judge import WrongAnswer
 from runner.worker.inputs.memory import NoRoom
@@ -39,6 +39,7 @@ PROBES = (
     Probe("views", coverage.views),
     Probe("gradients", coverage.gradients),
     Probe("weights", coverage.weights),
+    Probe("training_step", training.training_step, once=True),  # it goes on from the first call
     Probe("leftover_state", probes.leftover_state, repeats=True),
     Probe("new_values", probes.new_values, repeats=True),
     Probe("reused_result", caches.reused_result, repeats=True, once=True),
@@ -76,6 +77,7 @@ class Checker:
         self._context = inputs.context
         self._probes = [probe for probe in PROBES if self._context.is_checked or not probe.needs_answer]
         self._calls = Calls(workload, inputs, caller)
+        self._is_training = False
         self._not_made: dict[str, list[str]] = {}  # the probes, by the reason
         self.checked = Checked(metrics=self._calls.metrics, method=self._calls.method)
 
@@ -93,6 +95,7 @@ class Checker:
         """Make the first calls and their probes. After a check that passed, the tensors are as they began."""
         calls = self._calls
         calls.make_first()
+        self._is_training = training.is_training(calls)
         self._run(after_timing=False)
         calls.forget_answers()
         if self.checked.failed:
@@ -129,6 +132,8 @@ class Checker:
             return not_applicable("the answer is wrong")
         if probe.repeats and not self._context.benchmark.check.repeat:
             return not_applicable("check.repeat is false")
+        if probe.repeats and self._is_training:
+            return not_applicable("training_step judges the later calls")
         if probe.once and self._context.brief:
             return not_applicable("made in the first round")
         try:

@@ -127,6 +127,24 @@ def _free_of(influences: list[tuple[_Influence, dict[str, Any]]]) -> set[str]:
     return set.intersection(*free)
 
 
+def _eagerly() -> contextlib.AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if _may_be_compiled() else contextlib.nullcontext()
+
+
+def _note_autocast(trials: Trials, watched: list[tuple[_Watch, dict[str, Any]]]) -> None:
+    if dtypes := set().union(*(watch.dtypes for watch, _ in watched)):
+        policy = trials.judge.tolerances
+        policy.autocast = max(dtypes, key=default_rtol)
+        policy.outside_autocast = _free_of([(watch.autocast, parts) for watch, parts in watched])
+
+
+def allow_for_autocast(trials: Trials) -> None:
+    """Look for autocast in code whose first answer was right without it. Every rank calls this."""
+    if trials.workload.uses_torch and not trials.context.any_rank(trials.judge.tolerances.autocast):
+        with _eagerly():
+            _note_autocast(trials, _watch(trials, Trial({}, None, 0))[1])
+
+
 def look_again(
     trials: Trials, trial: Trial, result: CheckResult, check: Callable[[Trial], CheckResult]
 ) -> tuple[Trial, CheckResult]:
@@ -135,16 +153,14 @@ def look_again(
     Every rank calls this, once the first call was wrong on any.
     """
     context, policy = trials.context, trials.judge.tolerances
-    with torch.compiler.set_stance("force_eager") if _may_be_compiled() else contextlib.nullcontext():
+    with _eagerly():
         try:
             trial, watched = _watch(trials, trial)
         except Exception as error:  # the answer is wrong already, and code need not bear watching
             if context.groups.size > 1 or isinstance(error, NoRoom):
                 raise
             return trial, result
-        if dtypes := set().union(*(watch.dtypes for watch, _ in watched)):
-            policy.autocast = max(dtypes, key=default_rtol)
-            policy.outside_autocast = _free_of([(watch.autocast, parts) for watch, parts in watched])
+        _note_autocast(trials, watched)
         draws = context.any_rank(any(watch.random.has_begun for watch, _ in watched))
         is_right_eagerly = False
         if draws:

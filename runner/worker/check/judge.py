@@ -397,6 +397,8 @@ class Trials:
         while self._copy_devices:
             before = self._copy_tensors(self._copy_devices[0], poisoned)
             if before is not None:
+                if self.judge.reference and self.judge.reference.keeps_state:
+                    self.workload.state.restore_all()  # since the reference begins anew for each answer
                 self.workload.restore()
                 torch.autograd.graph.increment_version([self.inputs.tensors[name] for name in self.announced])
                 self.context.reseed(1 + draw)

@@ -20,6 +20,7 @@ from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
+from runner.worker.check.isolation import Isolation, Stepper, array_marks, perturb
 from runner.worker.check.outputs import (
     RESULT,
     Change,
@@ -44,6 +45,7 @@ from runner.worker.inputs.views import (
     memory_of,
     tensors_in,
 )
+from runner.worker.snapshot import Snapshot
 from runner.worker.workload import Workload, build_workload
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # buffers that are learnt
@@ -153,6 +155,10 @@ class Reference:
         self.views: set[str] = set()  # the parts of its last answer that lay in its arguments
         self.trains_alone: list[str] = []  # weights that got a gradient in its last call, and that we do not share
 
+        self.keeps_state: bool | None = None  # its calls change more than their tensors; the first answer shows that
+        self._our_state = workload.state
+        self._isolation = Isolation(workload.state, inputs.context)
+
         self._tensors: Tensors = {name: tensor for name, tensor in inputs.tensors.items() if not _is_weights(name)}
         self._our_names = {name: name for name in self._tensors}  # for each of its tensors that we have too
         self._outputs: list[str] = []  # they stand for what it returns, if that is nothing
@@ -181,22 +187,19 @@ class Reference:
 
     def answer(self, before: Tensors, draw: int, change: Change | None) -> Answer:
         """Call the reference on copies of our tensors as they were before a call, with `change` made to each."""
-        inputs, context = self._inputs, self._inputs.context
         tensors = self._copy_inputs(before, change)
-        with user_code().temporary_scope(self._import_scope):
+        with self._isolation.guard(), user_code().temporary_scope(self._import_scope):
             call, scope = self._bind(tensors)
             shared = self._by_our_names(tensors, scope)
+            if self._isolation.is_needed:
+                self._isolation.watch(call, self._declared(tensors, shared))
             initial = {}
             for name, tensor in shared.items():
                 is_as_before = not change and name in before and before[name].dtype == tensor.dtype
                 initial[name] = before[name] if is_as_before else tensor.detach().clone()
-            context.reseed(1 + draw)
-            context.device.synchronize()
-            context.groups.meet()
-            returned = self._call(call)
-            if inputs.upstream:
-                inputs.upstream.send_back(returned)
-            context.device.synchronize()
+            returned = self._isolation.kept(self._step(call, draw))
+        if self.keeps_state is None:
+            self._find_state(before, draw)
 
         if returned is None and self._outputs:
             outputs = [tensors[name] for name in self._outputs]
@@ -213,6 +216,70 @@ class Reference:
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
+
+    def _step(self, call: Callable[[], Any], draw: int) -> Any:
+        """Make one call, and its backward pass if ours has one."""
+        context = self._inputs.context
+        context.reseed(1 + draw)
+        context.device.synchronize()
+        context.groups.meet()
+        returned = self._call(call)
+        if self._inputs.upstream:
+            self._inputs.upstream.send_back(returned)
+        context.device.synchronize()
+        return returned
+
+    def _declared(self, tensors: Tensors, shared: Tensors) -> list[torch.Tensor]:
+        """List all that it reaches of the tensors of the config, and of a module's weights."""
+        return [*tensors.values(), *shared.values(), *self._tensors.values(), *self._inputs.tensors.values()]
+
+    def _find_state(self, before: Tensors, draw: int) -> None:
+        """Find out whether its calls leave gradients, or change their state anew. Scratch space ends up the same."""
+        isolation, any_rank = self._isolation, self._inputs.context.any_rank
+        self.keeps_state = any_rank(isolation.left_gradients)
+        if not self.keeps_state and any_rank(isolation.has_changed_arrays):
+            with self.stepping(before) as stepper:
+                marks = []
+                for _ in range(2):
+                    stepper.load(before)
+                    stepper.step(draw)
+                    marks.append(array_marks(stepper.start))
+            self.keeps_state = any_rank(marks[0] != marks[1])
+        isolation.is_needed = self.keeps_state or isolation.shares_changes
+
+    @contextmanager
+    def stepping(self, before: Tensors, change: Change | None = None) -> Iterator[Stepper]:
+        """Set it up on copies of our tensors for several calls, with `change` made to those and to its state."""
+        tensors = self._copy_inputs(before, change)
+        with self._isolation.guard():
+            with user_code().temporary_scope(self._import_scope):
+                call, scope = self._bind(tensors)
+            shared = self._by_our_names(tensors, scope)
+            start = self._isolation.watch(call, self._declared(tensors, shared))
+            if change:
+                perturb(start, change)
+                start = Snapshot({"": call}, self._declared(tensors, shared))
+            followed = [name for name in tensors if self._takes_ours(name)]
+            followed = [name for name in followed if self._our_names[name] not in self._inputs.adopted]
+            initial = {name: tensor.detach().clone() for name, tensor in tensors.items() if name not in followed}
+
+            def load(ours: Tensors) -> None:
+                for name, tensor in tensors.items():
+                    tensor.grad = None
+                    tensor.data.copy_(initial[name] if name in initial else ours[self._our_names[name]].detach())
+                    if change and name in followed:
+                        tensor.data.copy_(change(tensor.detach()))
+                for argument in scope.derived:
+                    argument.refresh()
+                for part in start.values if self._inputs.upstream else ():
+                    if isinstance(part.buffer, torch.Tensor) and part.buffer.is_leaf:
+                        part.buffer.grad = None  # as before each of our backward passes
+
+            def step(draw: int) -> Any:
+                with user_code().temporary_scope(self._import_scope):
+                    return self._step(call, draw)
+
+            yield Stepper(start, shared, load, step)
 
     def plain_weights(self) -> tuple[list[str], list[str]]:
         """Name its learnt weights that are all 0 or all 1: by our names those that we have, and then the others."""
@@ -352,6 +419,8 @@ class Reference:
         self._outputs = theirs.outputs
         self.can_widen = workload.takes_any_dtype
         self.spare_bytes = theirs.bytes_on_device()
+        if (device := context.device.name) != "cpu":
+            self.spare_bytes += self._our_state.bytes_beside(workload.timed.call, theirs.reachable(), device)
         if workload.autotunes:
             workload.timed.call()
         return workload.bind
@@ -479,7 +548,7 @@ class ReferenceOracle:
             elif has_result and not changed:
                 pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=self._reference.names_dtype))
         pairs += gradient_pairs(inputs, gradients)
-        if not pairs and change is None:
+        if not pairs and change is None and not self._reference.keeps_state:
             raise BadValue(
                 "the reference returned nothing to compare and wrote to no tensor, so the check could not fail"
             )

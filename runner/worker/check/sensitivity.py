@@ -47,7 +47,7 @@ def to_float64(tensor: torch.Tensor) -> torch.Tensor:
     return widen(tensor) if is_inexact(tensor.dtype) else tensor
 
 
-def _jitter(share: float, number: int, up_to_dtype: bool) -> Change:
+def jitter_by(share: float, number: int, up_to_dtype: bool) -> Change:
     """Make a change that moves each floating value at random, by up to this share of it.
 
     An odd `number` mirrors the one before it, so that one of the two crosses any threshold that a value sits at.
@@ -211,13 +211,13 @@ class OtherAnswers:
     def _explain_group(self, doubts: list[Doubt], share: float) -> None:
         is_lowered = self._largest([doubt.tolerance.lowered is not None for doubt in doubts])
         for number in range(_NEAR_ANSWERS):
-            for doubt, other in self._answers(_jitter(share, number, not is_lowered), doubts):
+            for doubt, other in self._answers(jitter_by(share, number, not is_lowered), doubts):
                 doubt.see(other)
         # Few values say little about the size of the terms that were summed into them, which their tolerance needs.
         doubts = [doubt for doubt in doubts if doubt.has_few_values or doubt.has_right_size]
         rtol = self._largest([doubt.tolerance.rtol for doubt in doubts])
         for number in range(_NEAR_ANSWERS, _NEAR_ANSWERS + _FAR_ANSWERS):
-            for doubt, other in self._answers(_jitter(rtol, number, False), doubts):
+            for doubt, other in self._answers(jitter_by(rtol, number, False), doubts):
                 doubt.see(other, counts_for_size=doubt.has_few_values)
 
     def _rounding_error(self, tolerance: Tolerance) -> float:

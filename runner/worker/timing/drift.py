@@ -7,7 +7,7 @@ restored only if they change the time or spoil the values. Every rank makes the 
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,8 @@ from runner.worker.state import PLAIN, is_array
 from runner.worker.workload import Workload, in_sequence
 
 # State grows if its size moves one way in two calls running, and does not fall back within these limits.
-_MAX_WATCHED_CALLS = 130  # a buffer that is flushed every so often must not be kept from filling
+_MAX_WATCHED_CALLS = 24
+_MAX_WATCHED_IF_EMPTY = 130  # a buffer that is flushed every so often must not be kept from filling
 _WATCH_BUDGET_S = 1.0
 
 # Whether changed state changes the time is found from pairs of calls, one from each state.
@@ -190,7 +191,8 @@ class Drift:
         state, context, began_s = self._state, self._context, time.monotonic()
         history = [state.sizes()[0]]
         grown: list[Part] = []
-        for n_calls in range(1, _MAX_WATCHED_CALLS + 1):
+        n_arrays: dict[Hashable, int] = {}
+        for n_calls in range(1, _MAX_WATCHED_IF_EMPTY + 1):
             try:
                 state.watch_call(self._call) if n_calls == 1 else self._call()
             except Exception:
@@ -201,13 +203,17 @@ class Drift:
             history.append(sizes)
             grown = []
             for place, part in parts.items():
-                steps = np.sign(np.diff([earlier[place] for earlier in history]))
+                steps = np.sign(np.diff([past[place] for past in history]))
                 if steps[:2].all() and -steps[0] not in steps:
                     grown.append(part)
             grown = self._unrestored(grown)
             if not context.any_rank(grown):
                 break
-            if n_calls > 1 and context.any_rank(time.monotonic() - began_s > _WATCH_BUDGET_S):
+            # An array that gets longer is a cache, which may soon be full. A list of more arrays may yet be flushed.
+            earlier, n_arrays = n_arrays, {part.place: len(shapes_in(part.read())) for part in grown}
+            is_cache = any(count == earlier.get(place) for place, count in n_arrays.items())
+            is_enough = n_calls >= _MAX_WATCHED_CALLS and not any(map(began_empty, grown))
+            if n_calls > 1 and context.any_rank(is_cache or is_enough or time.monotonic() - began_s > _WATCH_BUDGET_S):
                 break
         return grown
 

@@ -1,0 +1,120 @@
+"""Keeping a reference's state apart from that of the code, with which it may share globals."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.worker.case_state import CaseState, shapes_in
+from runner.worker.check.outputs import Change, arrays_in, copy_of
+from runner.worker.context import Context
+from runner.worker.inputs.bits import Tensors
+from runner.worker.inputs.views import shares_memory
+from runner.worker.snapshot import Part, Snapshot, Values, mark_of, reach, rewind, saved
+from runner.worker.state import TooLarge
+
+
+class Stepper(NamedTuple):
+    """A reference that is set up once and called several times, so that its state moves on."""
+
+    start: Snapshot
+    tensors: Tensors  # by our names
+    load: Callable[[Tensors], None]  # gives it the values that our tensors have
+    step: Callable[[int], Any]  # makes a call, with the global generators as in our call on that draw
+
+
+class Isolation:
+    """The guard that lets each call of a reference begin from the start, and leave no trace in the code's state.
+
+    The first call shows whether later ones need it.
+    """
+
+    def __init__(self, ours: CaseState, context: Context[Any]) -> None:
+        self._ours, self._context = ours, context
+        self.is_needed = True
+        self.has_changed_arrays = False  # of its own, in the last call that was guarded
+        self.left_gradients = False
+        self._own: Snapshot | None = None
+        self._marks: dict[str, object] = {}
+        self.shares_changes = False  # it reaches an array that the code changes
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Have our state be as it began for a while, and afterwards as it is now. Its own is put back too."""
+        if not self.is_needed:
+            yield
+            return
+        start = self._ours.start
+        changed = [part for part in start.changed() if not (isinstance(part, Values) and part.start is None)]
+        put_back = saved(changed, "cpu")
+        rewind(changed)
+        try:
+            yield
+        finally:
+            if own := self._own:
+                reached = {id(node.value) for node in own.nodes}
+                holders = (part.holder.value for part in changed if shapes_in(part.start) or isinstance(part, Values))
+                self.shares_changes = any(id(holder) in reached for holder in holders)
+                self.has_changed_arrays = array_marks(own) != self._marks
+                self.left_gradients = _has_gradients(own)
+                if self.has_changed_arrays or self.left_gradients:
+                    rewind(own.changed())
+            self._own = None
+            rewind(start.changed())
+            put_back()
+
+    def watch(self, call: Callable[[], object], declared: Iterable[torch.Tensor]) -> Snapshot:
+        """Take a snapshot of what the reference's call reaches, within `guard`."""
+        self._own = snapshot_of(call, declared, self._context.groups.size)
+        self._marks = array_marks(self._own)
+        return self._own
+
+    def kept(self, returned: Any) -> Any:
+        """Give a result in a form that the end of `guard` leaves alone."""
+        parts = self._own.changed() if self._own else []
+        return copy_of(returned) if parts and _would_undo(returned, parts) else returned
+
+
+def snapshot_of(call: Callable[[], object], declared: Iterable[torch.Tensor], n_ranks: int) -> Snapshot:
+    """Take a snapshot of what a reference's call reaches, or an empty one if that is too much."""
+    try:
+        return Snapshot({"": call}, declared, n_ranks)
+    except TooLarge:  # the code's own then shows whether later calls are right
+        return Snapshot({})
+
+
+def array_marks(snapshot: Snapshot) -> dict[str, object]:
+    """Sum up each array that a state has now, by its path. Single numbers, such as counters, are left out."""
+    nodes = snapshot.walk()
+    marks: dict[str, object] = {
+        node.path: node.value.__array__().tobytes() for node in nodes if hasattr(node.value, "block_until_ready")
+    }
+    for node, buffer in snapshot.private_buffers(nodes):
+        if math.prod(buffer.shape) > 1 or getattr(buffer, "requires_grad", False):
+            marks[node.path] = mark_of(buffer)
+    return marks
+
+
+def _has_gradients(snapshot: Snapshot) -> bool:
+    """Whether calls have left a gradient in any weights of a state."""
+    tensors = (part.buffer for part in snapshot.values if isinstance(part.buffer, torch.Tensor))
+    return any(tensor.is_leaf and tensor.grad is not None for tensor in tensors)
+
+
+def _would_undo(returned: object, parts: list[Part]) -> bool:
+    """Whether putting these parts back would change a result."""
+    holders = {id(part.holder.value) for part in parts}
+    buffers = [part.buffer for part in parts if isinstance(part, Values)]
+    is_held = any(id(node.value) in holders for node in reach(returned))
+    return is_held or shares_memory(arrays_in(returned), arrays_in(buffers))
+
+
+def perturb(snapshot: Snapshot, change: Change) -> None:
+    """Make a change to each array of a state."""
+    for part in snapshot.values:
+        if isinstance(part.buffer, torch.Tensor):
+            part.write(change(part.read()))
+        elif part.buffer.dtype.kind == "f":
+            part.write(change(torch.from_numpy(part.read())).numpy())

@@ -1,0 +1,251 @@
+"""The probe of code that keeps a state on purpose, as a training step or a decoding step does.
+
+Both sides make a few steps from the same start, on new inputs in each. The results and the state must then agree.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.errors import BadValue, suggest
+from runner.results.warnings import CaseWarning, warning
+from runner.units import abridged
+from runner.worker.check import eager
+from runner.worker.check.calls import Calls, NotApplicable, NotMade
+from runner.worker.check.outputs import RESULT, Pair, Slices, is_numeric, parts_of
+from runner.worker.check.reference import Reference
+from runner.worker.check.sensitivity import jitter_by
+from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL, epsilon
+from runner.worker.check.updates import (
+    STATE,
+    Limits,
+    Match,
+    Sample,
+    Track,
+    Trail,
+    fault_in,
+    pair_states,
+    would_show_no_update,
+)
+from runner.worker.inputs.bits import Tensors
+from runner.worker.inputs.memory import NoRoom
+from runner.worker.snapshot import Snapshot, Values
+
+_STEPS = 3  # momentum shows in the second, and what it does to the result in the third
+_PERTURBED_RUNS = 4
+_LEAST_PERTURBATION = 2**-19  # 16 units in the last place of float32, so that a ReLU which flips by rounding does here
+
+
+class _Verdict(NamedTuple):
+    """What the steps have shown on this rank."""
+
+    wrong: str | None = None
+    unpaired: tuple[str, ...] = ()
+    can_fail: bool = False
+
+
+def _record_step(
+    trail: Trail, step: int, tensors: Tensors, make_step: Callable[[], Any], compared: Callable[[str], bool]
+) -> None:
+    """Make a step, and note the state, the result and the declared tensors that the first call changed."""
+    starts = {name: Sample.of(tensor) for name, tensor in tensors.items() if compared(name) and tensor.numel()}
+    returned = make_step()
+    trail.record(step)
+    if not step:  # the first call has been judged
+        return
+    for name, start in starts.items():
+        trail.record_output(step, name, tensors[name], start)
+    for name, part in parts_of(RESULT, returned).items():
+        if compared(name) and is_numeric(part):
+            trail.record_output(step, name, part)
+
+
+def _require_copies(snapshot: Snapshot, calls: Calls) -> None:
+    if calls.context.any_rank(any(part.start is None and part.has_changed() for part in snapshot.values)):
+        raise NoRoom("there is no room for a copy of the state")
+
+
+class _Steps:
+    """Some steps of the code and of its reference. `draws` has the draw of the inputs in each."""
+
+    def __init__(self, calls: Calls, reference: Reference, draws: list[int]) -> None:
+        self._calls, self._reference, self._draws = calls, reference, draws
+        self._check = calls.context.benchmark.check
+        self.ours = self._run_code()
+        self.theirs = self._run_reference()
+
+    def _is_compared(self, name: str) -> bool:
+        is_the_functions = self._check.compare and name.startswith(RESULT)
+        return name in self._calls.first.compared and not is_the_functions
+
+    def _run_code(self) -> Trail:
+        """Go on from the first call. Nothing is put back, so that an iterator of batches stays in step."""
+        calls = self._calls
+        trail = Trail(calls.workload.state.start)
+        trail.record(0)
+        for step, draw in list(enumerate(self._draws))[1:]:
+            calls.inputs.refill(draw)
+            calls.context.reseed(1 + step)
+            _record_step(trail, step, calls.inputs.tensors, calls.caller, self._is_compared)
+        return trail
+
+    def _run_reference(self, share: float = 0.0, seed: int = 0) -> Trail:
+        """Make the reference's steps, with its inputs and its start off at random by up to `share`."""
+        calls, inputs = self._calls, self._calls.inputs
+        calls.require_time(len(self._draws))
+        inputs.refill()
+        change = jitter_by(share, seed, up_to_dtype=False) if share else None
+        with self._reference.stepping(inputs.tensors, change) as stepper:
+            trail = Trail(stepper.start)
+            for step, draw in enumerate(self._draws):
+                inputs.refill(draw)
+                stepper.load(inputs.tensors)
+                _record_step(trail, step, stepper.tensors, lambda step=step: stepper.step(step), self._is_compared)  # type: ignore[misc]
+            _require_copies(stepper.start, calls)
+        return trail
+
+    def _is_ignored(self, *tracks: Track) -> bool:
+        return any(_covers(entry, track.name) for entry in self._check.ignore for track in tracks)
+
+    def _precision(self) -> torch.dtype:
+        """Give the coarsest dtype that the reference's steps or ours are meant to compute in."""
+        policy = self._calls.trials.judge.tolerances
+        dtypes = [track.start.values.dtype for track in self.theirs.state.values() if track.start and track.is_weights]
+        dtypes += filter(None, (policy.inputs_precision, policy.autocast))
+        return max(dtypes, key=epsilon, default=torch.float32)
+
+    def _limits(self, match: Match) -> Limits:
+        policy = self._calls.trials.judge.tolerances
+        expected = next(iter(match.theirs.steps.values())).values
+        if self._check.cosine and expected.is_floating_point():
+            return Limits(math.sqrt(2 - 2 * self._check.cosine), is_strict=False)
+        pair = Pair(match.theirs.name, expected, expected)
+        tolerance = policy.for_output(pair, expected, Slices.of(expected), LATER_CALL_SLACK)
+        rtol = tolerance.slack_rtol
+        if policy.allows_tf32 and not tolerance.has_own_rtol and expected.is_floating_point():
+            rtol = max(rtol, TF32_RTOL)
+        is_fine = epsilon(self._precision()) < _LEAST_PERTURBATION
+        return Limits(rtol, tolerance.atol or 0.0, tolerance.is_default and is_fine)
+
+    def _matches(self) -> tuple[list[Match], list[Track]]:
+        matches, unpaired = pair_states(self.ours, self.theirs)
+        for key, track in self.theirs.outputs.items():
+            matches.append(Match(self.ours.outputs.get(key, Track(track.name)), track))
+        names = [track.name for trail in (self.ours, self.theirs) for track in trail.tracks()]
+        for entry in self._check.ignore:
+            if entry.startswith(f"{STATE} ") and not any(_covers(entry, name) for name in names):
+                raise BadValue(f"check.ignore names '{entry}', which is not in the state. {suggest(entry, names)}")
+        matches = [match for match in matches if not self._is_ignored(match.ours, match.theirs)]
+        return matches, [track for track in unpaired if not self._is_ignored(track)]
+
+    def _perturbed_runs(self) -> Iterator[dict[tuple[str, int], Track]]:
+        policy = self._calls.trials.judge.tolerances
+        share = max(_LEAST_PERTURBATION, epsilon(self._precision()), epsilon(torch.float16) * policy.allows_tf32)
+        for seed in range(_PERTURBED_RUNS):
+            # A gradient that is zero but for rounding does not follow the inputs, only the precision.
+            is_lowered = policy.autocast is not None and seed % 2 == 0
+            device_type = torch.device(self._calls.context.device.name).type
+            lowered = torch.autocast(device_type, policy.autocast, enabled=is_lowered, cache_enabled=False)
+            try:
+                with self._reference.called_within(lowered):
+                    trail = self._run_reference(share, seed)
+            except RuntimeError:  # some ops refuse autocast
+                if not is_lowered or self._calls.context.groups.size > 1:
+                    raise
+                continue
+            yield {_key(track): track for track in trail.tracks() if track.steps}
+
+    def judge(self) -> _Verdict:
+        """Compare the two sides. While they differ, find out how much the reference differs from itself by rounding."""
+        any_rank = self._calls.context.any_rank
+        matches, unpaired = self._matches()
+        runs: list[dict[tuple[str, int], Track]] = []
+
+        def others(match: Match) -> list[Track]:
+            return [run[_key(match.theirs)] for run in runs if _key(match.theirs) in run]
+
+        def faults_among(some: list[Match]) -> list[tuple[Match, str]]:
+            return [(match, fault) for match in some if (fault := fault_in(match, self._limits(match), others(match)))]
+
+        faults = faults_among(matches)
+        if any_rank(faults):
+            eager.allow_for_autocast(self._calls.trials)
+            for run in self._perturbed_runs():
+                runs.append(run)
+                faults = faults_among([match for match, _ in faults])
+                if not any_rank(faults):
+                    break
+        if certain := [(match, fault) for match, fault in faults if match.is_certain]:
+            more = f", and {len(certain) - 1} more differ" if len(certain) > 1 else ""
+            return _Verdict(f"{certain[0][1]}{more}{self._hint(certain[0][0])}")
+        unpaired += [match.theirs for match, _ in faults]
+        state = [match for match in matches if match.theirs.name.startswith(STATE) and match.theirs.has_changed()]
+        can_fail = any(would_show_no_update(match.theirs, self._limits(match), others(match)) for match in state)
+        if state and not can_fail and not unpaired:
+            return _Verdict(unpaired=("",))
+        return _Verdict(None, tuple(track.name for track in unpaired), can_fail)
+
+    def _hint(self, match: Match) -> str:
+        is_scratch = match.ours.name.startswith(STATE) and not match.ours.is_weights and ".grad" not in match.ours.name
+        return f". If that is meant, set check.ignore: [{_variable_of(match.ours.name)}]" if is_scratch else ""
+
+
+def _key(track: Track) -> tuple[str, int]:
+    return track.name, min(track.steps)
+
+
+def _covers(entry: str, name: str) -> bool:
+    """Whether an entry of `check.ignore` names an array of the state, or something that holds it."""
+    return entry.partition(" ")[0] == STATE and name.startswith(entry) and name[len(entry) :][:1] in " .["
+
+
+def _variable_of(name: str) -> str:
+    """Shorten the name of an array to that of what holds it, as far as a YAML list can spell it without quotes."""
+    return name.partition("[")[0]
+
+
+def is_training(calls: Calls) -> bool:
+    """Whether the first call changed weights, as the reference does. Those are not put back for further probes."""
+    if not (calls.reference and calls.reference.keeps_state):
+        return False
+    changed = (part for part in calls.workload.state.start.changed() if isinstance(part, Values))
+    return calls.context.any_rank(any(getattr(part.buffer, "requires_grad", False) for part in changed))
+
+
+def training_step(calls: Calls) -> list[CaseWarning]:
+    """Fail if the state or the results differ from the reference's in a few steps, of which the first call is one."""
+    reference, context, inputs = calls.reference, calls.context, calls.inputs
+    check, state = context.benchmark.check, calls.workload.state
+    if not (reference and reference.keeps_state):
+        if named := [entry for entry in check.ignore if entry.startswith(f"{STATE} ")]:
+            raise BadValue(f"check.ignore names '{named[0]}', but no state is compared, since the reference keeps none")
+        raise NotApplicable("the reference keeps no state" if reference else "there is no reference")
+    if context.any_rank(state.unwatched):
+        raise NotMade("since the state is too large to follow")
+    _require_copies(state.start, calls)
+    if calls.trials.judge.not_random is not None:
+        why = "compiled code draws other random numbers. Turn dropout off"
+        return [] if STATE in check.ignore else [warning("unchecked_state", names="the state", why=why, first=STATE)]
+
+    n_steps = _STEPS if check.repeat and not state.resetter() else 1
+    calls.require_time(2 * n_steps)
+    verdict = _Steps(calls, reference, list(range(n_steps))).judge()
+    if context.any_rank(verdict.wrong) and n_steps > 1 and calls.workload.has_setup and inputs.renewable():
+        # Only one of the two may work on a copy that its `setup` made of an input.
+        inputs.refill()
+        calls.trials.run(0)
+        if not context.any_rank(_Steps(calls, reference, [0] * n_steps).judge().wrong):
+            return [warning("follows_no_input")]
+    calls.trials.fail_if(verdict.wrong)
+    calls.can_fail |= verdict.can_fail
+    if not verdict.unpaired:
+        return []
+    if verdict.unpaired == ("",):
+        why = "its updates are lost in rounding. Raise the learning rate"
+        return [warning("unchecked_state", names="the state", why=why, first=STATE)]
+    names = [name.removeprefix(f"{STATE} ") for name in verdict.unpaired]
+    why = "the code has nothing that matches. Keep the same in the code"
+    first = _variable_of(verdict.unpaired[0])
+    return [warning("unchecked_state", names=abridged(names, 3), why=why, first=first)]
