@@ -144,17 +144,7 @@ class _Steps:
         policy = self._calls.trials.judge.tolerances
         share = max(_LEAST_PERTURBATION, epsilon(self._precision()), epsilon(torch.float16) * policy.allows_tf32)
         for seed in range(_PERTURBED_RUNS):
-            # A gradient that is zero but for rounding does not follow the inputs, only the precision.
-            is_lowered = policy.autocast is not None and seed % 2 == 0
-            device_type = torch.device(self._calls.context.device.name).type
-            lowered = torch.autocast(device_type, policy.autocast, enabled=is_lowered, cache_enabled=False)
-            try:
-                with self._reference.called_within(lowered):
-                    trail = self._run_reference(share, seed)
-            except RuntimeError:  # some ops refuse autocast
-                if not is_lowered or self._calls.context.groups.size > 1:
-                    raise
-                continue
+            trail = self._run_reference(share, seed)
             yield {_key(track): track for track in trail.tracks() if track.steps}
 
     def judge(self) -> _Verdict:

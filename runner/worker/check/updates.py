@@ -27,6 +27,8 @@ _LAST_VALUES = 256  # always in a sample, since a kernel may leave out its last 
 _MATCHED_VALUES = 1024  # by which arrays of one shape are told apart
 _NOT_FINITE = 1e30  # stands for NaN
 _NOISE_FACTOR = 4.0
+_NOISE_SHARE = 0.5  # of an update
+_MOSTLY_NOISE = 0.75  # of the values of an array
 _LOCAL_RTOL = 0.02  # of the norm of an update, which a few values may be off by, as where a gradient is near zero
 _CLEAR_ULPS = 8.0  # an update of this size is not lost to rounding
 
@@ -236,6 +238,12 @@ def fault_in(match: Match, limits: Limits, others: Sequence[Track] = ()) -> str 
         rounding = (step + 1) * eps * end.floats().abs()
         errors = ((actual - expected).abs() - rounding - limits.atol).clamp_(min=0)[is_moved]
         sizes, noise, rounding = expected.abs()[is_moved], noise[is_moved], rounding[is_moved]
+
+        # Anything is right where the reference does not repeat itself, as for a gradient of zero but for rounding.
+        is_noise = (noise > 0) & (noise >= _NOISE_SHARE * sizes)
+        if float(is_noise.double().mean()) > _MOSTLY_NOISE:
+            continue
+        errors[is_noise] = 0
 
         typical, error = float(sizes.median()), float(errors.median())
         is_biased = error > limits.rtol * typical + _NOISE_FACTOR * float(noise.median())
