@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import io
 import linecache
+import marshal
 import os
 import pickle
 import pkgutil
@@ -116,6 +117,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.codes.append(value)
             if not is_library(value.co_filename):
                 self.sources[value.co_filename] = linecache.getlines(value.co_filename)
+            return marshal.loads, (marshal.dumps(value, 2),)  # cloudpickle would drop the name of its file
         if kind is FunctionType or issubclass(kind, type):
             self.modules |= {home_of(value), value.__module__}
         if kind is FunctionType and (reduced := self._reduce_function(value)):
@@ -177,7 +179,7 @@ def _by_value(names: Collection[str]) -> Iterator[None]:
 def _changed_switches(baseline: Baseline) -> dict[str, Any]:
     if "torch" not in sys.modules:
         return {}
-    if modes := switches_internals.active_modes():
+    if modes := [mode for mode in switches_internals.active_modes() if mode not in baseline.modes]:
         raise BadValue(f"a worker cannot enter the caller's {modes[0]}. Enter it inside the function")
     ours = switches_internals.read_all()
     for name in filter(switches_internals.is_config, baseline.switches.keys() - ours.keys()):
@@ -213,8 +215,8 @@ class _Packer:
             for place, value in [*parcel.changes.items(), *parcel.patches.items(), *parcel.switches.items()]:
                 pickler = _Pickler(io.BytesIO(), difference.places, parcel.patches, baseline.snapshot.modules)
                 if cause := _try_to_dump(pickler, value):
-                    cure = "Set it inside the function or in a `setup`, and not in the caller"
-                    raise BadValue(f"{place} was set since its import, and cannot be sent to a worker: {cause}. {cure}")
+                    cure = "Undo that or reload the module, and let the function or a `setup` make the change"
+                    raise BadValue(f"{place} has changed since its import, and cannot be sent: {cause}. {cure}")
             raise BadValue(f"it cannot be sent to a worker: {failure}. {_CURE}")
         if missing := self._missing_ops(pickler, baseline):
             cure = "Register it in a module that the function imports, or with torch.library.custom_op"

@@ -44,6 +44,7 @@ class Baseline(NamedTuple):
     packages: set[str]  # that are loaded
     patches: dict[Place, str | None]  # the name of each piece of the user's code that is in an installed package
     switches: dict[str, str]
+    modes: list[str]
     ops: set[str]
 
 
@@ -88,11 +89,11 @@ def _answer(question: Question) -> Baseline:
             break
     packages = set(map(package_of, sys.modules)) - sys.stdlib_module_names - {"runner", "__main__"}
     patches = {place: name_of(value) for place, value in find_patches(packages).users.items()}
-    switches, ops = {}, set()
+    switches, modes, ops = {}, [], set()
     if "torch" in sys.modules:
         switches = switches_internals.describe_switches()
-        ops = objects_internals.op_names()
-    return Baseline(imports, snapshot, names_in(codes) | snapshot.homes, packages, patches, switches, ops)
+        modes, ops = switches_internals.active_modes(), objects_internals.op_names()
+    return Baseline(imports, snapshot, names_in(codes) | snapshot.homes, packages, patches, switches, modes, ops)
 
 
 def _serve() -> None:
@@ -163,7 +164,7 @@ class FreshProcess:
     def baseline(self, imports: Collection[str], loaded: Collection[str]) -> Baseline:
         """What a fresh process has after `imports`. `loaded` names all the caller's modules that it could import."""
         if not imports and "torch" not in sys.modules:
-            return Baseline([], Snapshot(), set(), set(), {}, {}, set())
+            return Baseline([], Snapshot(), set(), set(), {}, {}, [], set())
         question = Question(tuple(imports), tuple(loaded), tuple(map(os.path.abspath, sys.path)))
         known: dict[Any, Baseline] = self._answers if imports else _of_torch_alone
         key = question if imports else (frozenset(self._environment.items()), frozenset(os.sched_getaffinity(0)))

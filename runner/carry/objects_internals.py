@@ -17,7 +17,10 @@ _TENSOR_HOOKS = {
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
 
+_DYNAMOS_GLOBAL = re.compile(r"__.*|.*_\d+_c\d+")
+
 Reduced = tuple[Any, ...]
+_defined: dict[tuple[str, str], Any] = {}
 
 
 def _torch() -> Any:
@@ -27,6 +30,11 @@ def _torch() -> Any:
 def _is(value: object, module: str, *names: str) -> bool:
     classes = tuple(filter(None, (getattr(sys.modules.get(module), name, None) for name in names)))
     return issubclass(type(value), classes)
+
+
+def may_be_dynamos(name: str) -> bool:
+    """Whether a variable has a name such as torch.compile adds to the module of the function that it compiles."""
+    return bool(_DYNAMOS_GLOBAL.fullmatch(name))
 
 
 def is_tensor(value: object) -> bool:
@@ -109,11 +117,21 @@ def custom_op_parts(op: Any) -> dict[str, Any]:
 
 def _define_op(namespace: str, name: str, schema: str, tags: list[str]) -> Any:
     torch = _torch()
-    return torch.library.CustomOpDef(namespace, name, schema, None, [getattr(torch.Tag, tag) for tag in tags])
+    if (namespace, name) not in _defined:
+        tags = [getattr(torch.Tag, tag) for tag in tags]
+        _defined[namespace, name] = torch.library.CustomOpDef(namespace, name, schema, None, tags)
+    return _defined[namespace, name]
+
+
+def forget_ops() -> None:
+    """Let the next case define its ops anew. Within a case, that would free an op that is still in use."""
+    _defined.clear()
 
 
 def _register_parts(op: Any, parts: dict[str, Any]) -> None:
     """Register a custom op's functions. That is a second step, since they may call the op."""
+    if op._init_fn:  # another function of this case has brought it
+        return
     op._init_fn = parts["_init_fn"]
     for device, kernel in parts["kernels"].items():
         op.register_kernel(device, kernel)

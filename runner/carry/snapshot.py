@@ -5,7 +5,7 @@ import copyreg
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
@@ -302,6 +302,10 @@ def take_snapshot(modules: Iterable[str]) -> tuple[Snapshot, list[CodeType]]:
     return snapshot, [value for value in waiting if type(value) is CodeType]
 
 
+def _without(children: Mapping[Step, Any], steps: Collection[Step]) -> dict[Step, Any]:
+    return {step: child for step, child in children.items() if step not in steps}
+
+
 class Difference:
     """How this process's modules differ from a snapshot of them.
 
@@ -318,7 +322,9 @@ class Difference:
         for name, children in snapshot.modules.items():
             if name in sys.modules:
                 self.places[id(sys.modules[name])] = Place(name)
-                self._update(Place(name), _module_variables(name), children)
+                ours = _module_variables(name)
+                added = {step for step in ours.keys() ^ children.keys() if objects_internals.may_be_dynamos(step[1])}
+                self._update(Place(name), _without(ours, added), _without(children, added))
 
     def _update(self, place: Place, ours: Mapping[Step, Any], theirs: Mapping[Step, int]) -> None:
         """Note the changes that give a mutable object our children."""
@@ -356,8 +362,7 @@ class Difference:
         ):
             self._forget_since(*earlier)
             return False
-        ours = {step: child for step, child in children.items() if step not in fixed}
-        self._update(place, ours, {step: child for step, child in node.children.items() if step not in fixed})
+        self._update(place, _without(children, fixed), _without(node.children, fixed))
         return True
 
     def _forget_since(self, changes: int, places: int) -> None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.carry import patches, switches_internals
+from runner.carry import objects_internals, patches, switches_internals
 from runner.carry.snapshot import Place
 from runner.config.benchmark import Benchmark
 from runner.pickling import Parcel, unpack
@@ -37,6 +37,7 @@ class Parcels:
         self.warnings: list[CaseWarning] = []
 
     def begin_case(self, benchmark: Benchmark, exits: contextlib.ExitStack) -> None:
+        objects_internals.forget_ops()
         self._exits, self._done, self._has_switches = exits, set(_left_to_keys(benchmark)), False
 
     def _take_settings(self, parcel: Parcel) -> None:

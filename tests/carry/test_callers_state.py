@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import threading
 
@@ -79,7 +80,7 @@ def test_what_is_set_in_the_callers_modules_is_there_in_each_case(bench, library
     assert bench(check, axes={"n": [1, 2]}, args=["n"], env={"FROM_ENV": "key"}) == ["ok", "ok"]
 
     library.HANDLE = threading.Lock()
-    with pytest.raises(ConfigError, match=r"own_library\.HANDLE was set since its import.*lock"):
+    with pytest.raises(ConfigError, match=r"own_library\.HANDLE has changed since its import.*lock"):
         bench(check)
 
 
@@ -154,6 +155,10 @@ def test_a_checked_case_runs_in_the_callers_modes_and_keys_win(bench, switches):
         bench(product)
 
 
+def test_a_function_keeps_its_source_which_triton_compiles_from(bench):
+    assert bench(lambda: tell(inspect.getsource(tell).split("(")[0])) == ["def tell"]
+
+
 def test_a_config_of_torch_is_carried(bench):
     with torch.compiler.config.patch(dynamic_sources="x"):
         assert bench(lambda: tell(torch.compiler.config.dynamic_sources)) == ["x"]
@@ -191,6 +196,8 @@ def test_the_callers_ops_are_carried_or_refused(bench):
         assert x.grad == 2
 
     assert bench(check, axes={"n": [1, 2]}, args=["n"]) == ["ok", "ok"]
+    keys = {"tensors": {"x": {"shape": [4]}}, "args": ["x"]}
+    assert bench(lambda x: shift(x), check={"reference": lambda x: torch.ops.carried.shift(x)}, **keys) == ["ok"]
 
     def fails():
         return torch.ops.carried.bare()

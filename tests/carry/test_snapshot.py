@@ -100,7 +100,9 @@ def observed(m):
 def test_a_module_that_nobody_has_touched_has_no_changes(fresh_import):
     fresh_import()
     snapshot, _ = take_snapshot(["carried"])
-    fresh_import().cached(1)
+    callers = fresh_import()
+    callers.cached(1)
+    vars(callers)["__compiled_fn_1"] = print  # as torch.compile leaves it
     assert Difference(snapshot).changes == {}
 
 
