@@ -144,7 +144,9 @@ def test_threads_that_waited_for_a_core_cannot_hide_a_slowdown(compare, new_us, 
     assert (f"side {'AB'[crowded]}: what was seen" in compare.printed.out) == (count > 2)
 
 
-@pytest.mark.parametrize("code", ["other_stream", "empty_events", "lost_records", "returns_work", "shared_gpu"])
-def test_a_verdict_repeats_a_warning_that_bears_on_it(compare, code):
-    assert compare(rounds(10, 5), warned(rounds(5, 5), code)) == ["faster"]
-    assert json.loads(compare.printed.out)["cases"][0]["reason"] == "side B: what was seen"
+@pytest.mark.parametrize(
+    ("code", "verdict"), [("other_stream", "inconclusive"), ("cannot_fail", "inconclusive"), ("shared_gpu", "faster")]
+)
+def test_a_verdict_repeats_a_warning_that_bears_on_it(compare, code, verdict):
+    assert compare(rounds(10, 5), warned(rounds(5, 5), code)) == [verdict]
+    assert json.loads(compare.printed.out)["cases"][0]["reason"].startswith("side B: what was seen")

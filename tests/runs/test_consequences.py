@@ -44,7 +44,7 @@ def test_a_false_time_is_an_error_and_a_weak_check_earns_nothing(measure, kernri
     assert not {"speedup", "gain"} & view.metrics.keys()
 
     assert (lazy.status, lazy.metrics, lazy.samples_file, lazy.ranks[0].time_us) == ("error", {}, None, None)
-    assert lazy.warning_codes == ["returns_work"]
+    assert lazy.warning_codes == ["returns_work"]  # and no caveat on a time that it does not have
     assert lazy.reason.endswith("set accept: [returns_work]")
 
 
