@@ -19,7 +19,10 @@ from runner.worker.threads import ThreadWatch
 
 NEVER_RUNS = "calling a generator or an async function runs none of its code. Wrap it in a plain function, or list()"
 _SLOW_SEARCH_S = 0.01  # a result that takes so long to search, and has no handle, is not searched again
-_WATCHED_CALLS = 2  # that must agree on whether threads are left at work
+_WATCHED_CALLS = 2  # that must agree
+# On a busy machine a thread may get through its work before the call returns, so that proves less than its rest does.
+_MAX_WATCHED_CALLS = 8
+_WATCH_S = 0.5
 
 
 def call_once(timed: Timed, context: Context[Any]) -> None:
@@ -102,13 +105,17 @@ class Caller:
         with self._threads.call():
             began_s = time.perf_counter()
             returned = code()
+            # A thread whose work has a handle is done once that is, so it is not waited for in its own right.
+            if self._gives_handles:
+                wait_for(returned)
+            self._kept.wait()
         result = self.settle(returned)
         if self._timed.drain:
             self._timed.drain()
         device.synchronize()
         if self._kept.may_exist:
             self._wait_for_kept(code)
-        self._may_use_threads |= bool(self._threads.involved)
+        self._may_use_threads |= self._threads.any_worked
         self.last_us = 1e6 * (time.perf_counter() - began_s - self._search_s - self._threads.vain_s)
         self.first_us = self.first_us or self.last_us
         return result
@@ -127,20 +134,24 @@ class Caller:
         if not any_rank(self._may_use_threads and not self._threads.stuck):
             return
         self._threads.find_background()
-        votes: list[bool] = []
-        while max(votes.count(True), votes.count(False)) < _WATCHED_CALLS:
+        began_s, n_left, n_idle = time.monotonic(), 0, 0
+        for n_calls in range(1, _MAX_WATCHED_CALLS + 1):
             self._call_again()
-            votes.append(any_rank(self._threads.involved))
-        self._uses_threads = votes[-1]
+            n_left += any_rank(self._threads.involved)
+            n_idle += not any_rank(self._threads.any_worked)
+            is_late = n_calls > _WATCHED_CALLS and any_rank(time.monotonic() - began_s > _WATCH_S)
+            if _WATCHED_CALLS in (n_left, n_idle) or is_late:
+                break
+        self._uses_threads = n_left == _WATCHED_CALLS
         if self._uses_threads:
             self._threads.narrow()
 
     def timed(self) -> Timed:
         """The code as it is to be timed, with a wait for each sort of work that it has been seen to leave."""
         call, gives_handles = self._timed.call, self._gives_handles
-        waits = [self._threads.wait] if self._uses_threads else []
-        if self._kept.are_renewed:
-            waits.append(self._kept.wait)
+        waits = [self._kept.wait] if self._kept.are_renewed else []
+        if self._uses_threads:
+            waits.append(self._threads.wait)
         self._kept.forget_values()
 
         def call_and_wait() -> object:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from runner.worker.distributed import waits
-from runner.worker.snapshot import Binding, is_table
+from runner.worker.snapshot import Binding, is_donated, is_table
 from runner.worker.state import Node, TooLarge, nodes
 
 _CONTAINERS = (list, tuple, dict)
@@ -36,7 +36,7 @@ def _wait_for_array(array: Any) -> Any:
     try:
         ready = array.block_until_ready()
     except RuntimeError:
-        if not (hasattr(array, "is_deleted") and array.is_deleted()):  # donated to later work, which has its own handle
+        if not is_donated(array):  # the later work has a handle of its own
             raise
         return array
     return array if ready is None else ready

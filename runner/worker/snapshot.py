@@ -40,6 +40,11 @@ def reach(root: Any) -> list[Node]:
     return reached
 
 
+def is_donated(value: Any) -> bool:
+    """Whether a value is an array that has given its memory to a later one, as JAX's can. It cannot be put back."""
+    return hasattr(type(value), "is_deleted") and hasattr(type(value), "block_until_ready") and value.is_deleted()
+
+
 def buffers_of(array: Any) -> list[Any]:
     """List the dense tensors or NumPy arrays that hold an array's values. An immutable array gives none."""
     if isinstance(array, np.ndarray):
@@ -260,7 +265,7 @@ class Snapshot:
     def rebound(self, within: set[int] | None = None) -> list[Part]:
         """List the variables, attributes, keys and sequences that hold other objects than they did.
 
-        `within` has the ids of the only containers and objects to look at.
+        `within` has the ids of the only containers and objects to look at. What held a donated array is left out.
         """
         parts: list[Part] = []
         for key, contents in self.contents.items():
@@ -270,7 +275,7 @@ class Snapshot:
         for key, holder in self.holders.items():
             if (within is None or key in within) and not isinstance(holder.value, (tuple, *_SEQUENCES)):
                 parts += _changed_bindings(holder)
-        return parts
+        return [part for part in parts if not any(is_donated(node.value) for node in reach(part.start))]
 
     def changed(self, within: set[int] | None = None) -> list[Part]:
         """List all the parts that differ from the snapshot."""

@@ -97,6 +97,7 @@ class ThreadWatch:
         self._all_involved: set[threading.Thread] = set()
         self.vain_s = 0.0  # that the last wait took, if it gave a thread up
         self.involved: set[threading.Thread] = set()  # the last call started them, or left them work
+        self.any_worked = False  # during that call or after it
         self.waited_for: str | None = None  # a thread that a timed call has waited for
         self.stuck: str | None = None  # one that a call left at work for longer than can be waited
 
@@ -169,6 +170,8 @@ class ThreadWatch:
             if after_ns > _BUSY_NS or did_job_after or (is_still and not self._is_home(thread, look)):
                 involved.add(thread)
         involved -= self._background
+        worked = {thread for thread, cpu_ns in returned_ns.items() if cpu_ns - before_ns.get(thread, 0) > _BUSY_NS}
+        self.any_worked = bool(involved | worked - self._background)
         self._all_involved |= involved
 
     def find_background(self) -> None:

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from runner.worker.caller import Caller
 from runner.worker.device import Timed
 from runner.worker.handles import finish
+from runner.worker.snapshot import Snapshot
 from runner.worker.timing.cpu import CpuDevice
 
 KEPT = None
@@ -145,6 +146,42 @@ def test_code_that_renews_no_handle_is_timed_as_it_is():
     plain = partial(calls.append, None)
     calls.clear()
     assert (watched(plain)[1], calls) == (plain, [None])
+
+
+class Donatable(Queued):
+    deleted, shape, __array__ = False, (), None
+
+    def is_deleted(self):
+        return self.deleted
+
+    def block_until_ready(self):
+        if self.deleted:
+            raise RuntimeError("it has been donated")
+        return super().block_until_ready()
+
+
+def test_a_donated_array_is_neither_waited_for_nor_put_back():
+    pending = set()
+    log, box = [], Box({"weight": Donatable(set())})
+
+    def step():
+        box.item["weight"].deleted = True
+        log.append(box.item["weight"])
+        box.item = {"weight": Donatable(pending)}
+
+    snapshot = Snapshot({"box": box})
+    watched(step)[1]()
+    assert (pending, snapshot.changed()) == (set(), [])
+
+
+@pytest.mark.parametrize("place", [returning, in_closure])
+def test_a_pool_whose_future_is_waited_for_is_not_watched_too(place):
+    done = []
+    with ThreadPoolExecutor(1) as pool:
+        caller, timed = watched(place(partial(pool.submit, lambda: (doze([]), compute(done)))))
+        before = len(done)
+        timed()
+        assert (len(done), codes(caller)) == (before + 1, [])
 
 
 def test_a_futures_result_takes_its_place_and_other_results_stay_whole():

@@ -39,6 +39,7 @@ class ThreadAccount:
 
     def __init__(self) -> None:
         self._file = open("/proc/thread-self/schedstat", "rb", 0)  # noqa: SIM115
+        self._threads, self._n_times, self._n_with_sleep = ThreadUse(), 0, 0
         self._others_waited_s = _run_queue_wait_s(without=threading.get_native_id())
 
     def read(self) -> _Counters:
@@ -49,8 +50,14 @@ class ThreadAccount:
         """Of a time that began after `before` was read, give the code's own part and the wait for a core."""
         now = self.read()
         ran_ns, waited_ns = min(time_ns, now.ran_ns - before.ran_ns), now.waited_ns - before.waited_ns
+        self._n_times += 1
+        self._n_with_sleep += now.sleeps != before.sleeps
         # A virtual machine's stolen time is neither run nor waited, so it is known only of a thread that never slept.
         return ran_ns if now.sleeps == before.sleeps else max(ran_ns, time_ns - waited_ns), waited_ns
+
+    def sleeps_on_threads(self) -> bool:
+        """Whether the code mostly sleeps while other threads work. The account of one that has ended is gone."""
+        return 2 * self._n_with_sleep > self._n_times and not self._threads.others_took_under(_HOUSEKEEPING_SHARE)
 
     def others_waited_us(self) -> float:
         return 1e6 * max(0.0, _run_queue_wait_s(without=threading.get_native_id()) - self._others_waited_s)
@@ -116,8 +123,8 @@ class HostTimer:
     def history(self) -> History:
         if self._account is None:
             return History(self._samples, is_sure=False)
-        waits_for_processes = self._timed.several_ranks or has_living_children()
-        return History(self._samples, self._account.others_waited_us(), is_sure=not waits_for_processes)
+        waits_for_others = self._timed.several_ranks or has_living_children() or self._account.sleeps_on_threads()
+        return History(self._samples, self._account.others_waited_us(), is_sure=not waits_for_others)
 
     def settling(self, elapsed_s: float) -> bool:
         return False
