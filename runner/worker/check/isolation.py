@@ -34,11 +34,11 @@ class Isolation:
     def __init__(self, ours: CaseState, context: Context[Any]) -> None:
         self._ours, self._context = ours, context
         self.is_needed = True
-        self.has_changed_arrays = False  # of its own, in the last call that was guarded
-        self.left_gradients = False
+        self._has_changed_arrays = False  # of its own, in the last call that was guarded
+        self._left_gradients = False
         self._own: Snapshot | None = None
         self._marks: dict[str, object] = {}
-        self.shares_changes = False  # it reaches an array that the code changes
+        self._shares_changes = False  # it reaches an array that the code changes
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -56,10 +56,10 @@ class Isolation:
             if own := self._own:
                 reached = {id(node.value) for node in own.nodes}
                 holders = (part.holder.value for part in changed if shapes_in(part.start) or isinstance(part, Values))
-                self.shares_changes = any(id(holder) in reached for holder in holders)
-                self.has_changed_arrays = array_marks(own) != self._marks
-                self.left_gradients = _has_gradients(own)
-                if self.has_changed_arrays or self.left_gradients:
+                self._shares_changes = any(id(holder) in reached for holder in holders)
+                self._has_changed_arrays = _array_marks(own) != self._marks
+                self._left_gradients = _has_gradients(own)
+                if self._has_changed_arrays or self._left_gradients:
                     rewind(own.changed())
             self._own = None
             rewind(start.changed())
@@ -67,9 +67,29 @@ class Isolation:
 
     def watch(self, call: Callable[[], object], declared: Iterable[torch.Tensor]) -> Snapshot:
         """Take a snapshot of what the reference's call reaches, within `guard`."""
-        self._own = snapshot_of(call, declared, self._context.groups.size)
-        self._marks = array_marks(self._own)
+        self._own = _snapshot_of(call, declared, self._context.groups.size)
+        self._marks = _array_marks(self._own)
         return self._own
+
+    def finds_state(
+        self, stepping: Callable[[], contextlib.AbstractContextManager[Stepper]], before: Tensors, draw: int
+    ) -> bool:
+        """Tell, after the first call, whether the reference leaves gradients or changes its state anew in each call.
+
+        Scratch space ends up the same after two calls on the same values.
+        """
+        any_rank = self._context.any_rank
+        keeps_state = any_rank(self._left_gradients)
+        if not keeps_state and any_rank(self._has_changed_arrays):
+            marks = []
+            with stepping() as stepper:
+                for _ in range(2):
+                    stepper.load(before)
+                    stepper.step(draw)
+                    marks.append(_array_marks(stepper.start))
+            keeps_state = any_rank(marks[0] != marks[1])
+        self.is_needed = keeps_state or self._shares_changes
+        return keeps_state
 
     def kept(self, returned: Any) -> Any:
         """Give a result in a form that the end of `guard` leaves alone."""
@@ -77,7 +97,7 @@ class Isolation:
         return copy_of(returned) if parts and _would_undo(returned, parts) else returned
 
 
-def snapshot_of(call: Callable[[], object], declared: Iterable[torch.Tensor], n_ranks: int) -> Snapshot:
+def _snapshot_of(call: Callable[[], object], declared: Iterable[torch.Tensor], n_ranks: int) -> Snapshot:
     """Take a snapshot of what a reference's call reaches, or an empty one if that is too much."""
     try:
         return Snapshot({"": call}, declared, n_ranks)
@@ -85,7 +105,7 @@ def snapshot_of(call: Callable[[], object], declared: Iterable[torch.Tensor], n_
         return Snapshot({})
 
 
-def array_marks(snapshot: Snapshot) -> dict[str, object]:
+def _array_marks(snapshot: Snapshot) -> dict[str, object]:
     """Sum up each array that a state has now, by its path. Single numbers, such as counters, are left out."""
     nodes = snapshot.walk()
     marks: dict[str, object] = {

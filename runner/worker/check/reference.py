@@ -20,7 +20,7 @@ from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.plan.shapes import derive_names
 from runner.units import abridged, as_lists
-from runner.worker.check.isolation import Isolation, Stepper, array_marks, perturb
+from runner.worker.check.isolation import Isolation, Stepper, perturb
 from runner.worker.check.outputs import (
     RESULT,
     Change,
@@ -143,6 +143,13 @@ def _in_layout_of(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device).copy_(values)
 
 
+def _set_up(context: Context[Any], bind_setup: Callable[[Tensors], Bound], tensors: Tensors) -> Bound:
+    """Bind a reference that returns the function to call, from the seed that `setup` has."""
+    setup, scope = bind_setup(tensors)
+    context.reseed()
+    return Bound(setup(), scope)
+
+
 class Reference:
     """The code that gives the right answer. It is made before the first call of the code under test."""
 
@@ -156,6 +163,7 @@ class Reference:
         self.trains_alone: list[str] = []  # weights that got a gradient in its last call, and that we do not share
 
         self.keeps_state: bool | None = None  # its calls change more than their tensors; the first answer shows that
+        self._may_be_setup = workload.has_setup and not benchmark.against  # and return its step, as ours does
         self._our_state = workload.state
         self._isolation = Isolation(workload.state, inputs.context)
 
@@ -199,7 +207,11 @@ class Reference:
                 initial[name] = before[name] if is_as_before else tensor.detach().clone()
             returned = self._isolation.kept(self._step(call, draw))
         if self.keeps_state is None:
-            self._find_state(before, draw)
+            if self._may_be_setup and (inspect.isroutine(returned) or isinstance(returned, partial)):
+                self._bind = partial(_set_up, self._inputs.context, self._bind)
+                self._may_be_setup = self.can_widen = False
+                return self.answer(before, draw, change)
+            self.keeps_state = self._isolation.finds_state(partial(self.stepping, before), before, draw)
 
         if returned is None and self._outputs:
             outputs = [tensors[name] for name in self._outputs]
@@ -232,20 +244,6 @@ class Reference:
     def _declared(self, tensors: Tensors, shared: Tensors) -> list[torch.Tensor]:
         """List all that it reaches of the tensors of the config, and of a module's weights."""
         return [*tensors.values(), *shared.values(), *self._tensors.values(), *self._inputs.tensors.values()]
-
-    def _find_state(self, before: Tensors, draw: int) -> None:
-        """Find out whether its calls leave gradients, or change their state anew. Scratch space ends up the same."""
-        isolation, any_rank = self._isolation, self._inputs.context.any_rank
-        self.keeps_state = any_rank(isolation.left_gradients)
-        if not self.keeps_state and any_rank(isolation.has_changed_arrays):
-            with self.stepping(before) as stepper:
-                marks = []
-                for _ in range(2):
-                    stepper.load(before)
-                    stepper.step(draw)
-                    marks.append(array_marks(stepper.start))
-            self.keeps_state = any_rank(marks[0] != marks[1])
-        isolation.is_needed = self.keeps_state or isolation.shares_changes
 
     @contextmanager
     def stepping(self, before: Tensors, change: Change | None = None) -> Iterator[Stepper]:

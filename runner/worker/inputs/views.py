@@ -4,7 +4,6 @@ An argument may be derived from a tensor, as x.T.contiguous() is, and must then 
 may also be a CuPy or NumPy array over the tensor's memory.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,16 +15,6 @@ from torch.utils.dlpack import from_dlpack
 from runner.errors import BadValue, shorten
 from runner.expressions import Scope, names_in
 from runner.worker.state import nodes
-
-
-def opened(value: Any) -> Any:
-    """Turn an object that holds tensors, such as a dataclass, into a dict of its fields. Leave any other as it is."""
-    if isinstance(value, torch.Tensor | torch.nn.Module | type | dict | list | tuple) or hasattr(value, "shape"):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    fields = dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    return fields if any(isinstance(field, torch.Tensor) for field in fields.values()) else value
 
 
 def _in_order(key: Any) -> tuple[int, str]:

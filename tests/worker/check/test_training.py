@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.dynamo  # which an optimizer imports
+
 STEPS = """
     import itertools
 
@@ -43,6 +45,9 @@ STEPS = """
             return loss.detach()
 
         return step
+
+    def plain(x):
+        return train(x, "plain")
 
     def by_hand(x, variant):
         net = network()
@@ -134,6 +139,12 @@ def test_a_step_that_trains_otherwise_is_wrong(run):
     results = run(named(*faults), setup="t.py:train", code=1)
     assert {name: result.checks["training_step"] for name, result in results.items()} == dict.fromkeys(faults, "failed")
     assert "after step 1, state model.0.weight is as it began" in results["no_step"].reason
+
+
+def test_a_reference_may_be_a_setup_of_its_own(run):
+    results = run({"fused": {}, "lr": {}}, setup="t.py:train", check={"reference": "t.py:plain"}, code=1)
+    assert results.pop("lr").checks["training_step"] == "failed"
+    assert_checked(results)
 
 
 def test_an_iterator_of_batches_stays_in_step(run):

@@ -194,6 +194,7 @@ def test_what_is_made_once_and_what_counts_the_calls_is_left_alone(run):
     assert set(seen["flushes"][8:20]) == set("12345") and "restored" not in results["flushes"].method
 
 
+@pytest.mark.dynamo
 def test_memory_counts_each_storage_that_setup_made_once(run):
     results, _ = run("trains", "infers")
     mib = {name: result.metrics["memory_bytes"] / 2**20 for name, result in results.items()}
