@@ -27,6 +27,13 @@ def _addresses(result: object) -> list[int | None]:
     return [memory_of(array) for array in arrays_in(result)]
 
 
+def _call_again(calls: Calls) -> object:
+    """Call the code as the timing does, with nothing put back but what `reset` names."""
+    if reset := calls.workload.timed.reset:
+        reset()
+    return calls.caller()
+
+
 def reused_result(calls: Calls) -> None:
     """Fail if a call on the same values returns the memory of the last result without writing to it."""
     any_rank = calls.context.any_rank
@@ -35,14 +42,14 @@ def reused_result(calls: Calls) -> None:
     if any_rank(not addresses or None in addresses or declared.intersection(addresses)):
         raise NotApplicable("the result has no memory of its own")
     calls.require_time()
-    if any_rank(_addresses(calls.caller()) != addresses):
+    if any_rank(_addresses(_call_again(calls)) != addresses):
         return
 
     saved = [array.clone() for array in earlier]
     for array in earlier:
         poison(array)
     poisoned = [array.clone() for array in earlier]
-    same_memory = _addresses(calls.caller()) == addresses
+    same_memory = _addresses(_call_again(calls)) == addresses
     untouched = same_memory and all(map(same_bits, earlier, poisoned)) and not all(map(same_bits, saved, poisoned))
     for array, values in zip(earlier, saved, strict=True):
         with contextlib.suppress(RuntimeError):  # its elements overlap, as after expand()

@@ -126,6 +126,7 @@ def test_ranks_together_are_checked_only_if_each_is(ranks):
 
 
 CODE = """
+    import functools
     import time
 
     import torch.distributed as dist
@@ -138,13 +139,13 @@ CODE = """
     def short_on_one_rank(x):
         return total(x[:, :-1] if dist.get_rank() == 1 else x)
 
-    KEPT = {}
+    @functools.cache
+    def slow_sum(values):
+        time.sleep(0.02)
+        return sum(values)
 
     def remembers(x):
-        if (key := x.numpy().tobytes()) not in KEPT:
-            time.sleep(0.02)
-            KEPT[key] = 2 * x
-        return KEPT[key].clone()
+        return slow_sum(tuple(x.tolist()))
 
     def accumulates(x, y):
         assert y.abs().max() <= x.abs().max()  # so it has been cleared, but for the probe's one call
@@ -196,3 +197,17 @@ def test_a_state_that_cannot_be_restored_within_a_batch_leaves_no_time():
     inputs.context = replace(inputs.context, benchmark=batched)
     x, y = inputs.tensors.values()
     assert codes(check_of(inputs, partial(y.add_, x))) == ["needs_reset"]
+
+
+def test_no_probe_calls_the_code_without_restoring_what_reset_names(measure, kernrig):
+    kernrig.write("once.py", "def once(x, used):\n    assert not used.any()\n    used.fill_(1)\n    return 2 * x\n")
+    config = """
+        kind: python
+        call: "once.py:once"
+        tensors: {x: {shape: [8]}, used: {shape: [1], fill: zeros}}
+        args: [x, used]
+        reset: [used]
+        check: {expect: {result: 2 * x, used: 1}}
+    """
+    (result,) = measure(kernrig.write("once.yaml", config)).results
+    assert (result.checked, result.checks["reused_result"]) == (True, PASSED)
