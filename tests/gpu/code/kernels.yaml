@@ -86,7 +86,7 @@ bench:
     tensors: {x: {shape: [32 * blocks]}, between: {shape: [32 * blocks]}, out: {shape: [32 * blocks], fill: output}}
     args: [x, between, out]
     launch: {grid: blocks, block: 32, cooperative: true}
-    check: {expect: {out: x.flip(0)}}
+    check: {expect: {out: x.flip(0)}, ignore: [between]}
   integers:
     kind: cuda
     code: |
