@@ -9,6 +9,11 @@ from tests.support.repositories import git
 WORK = "import time\n\ndef work():\n    time.sleep({})\n"
 
 
+def remarks_on_code(verdict):
+    """A verdict's remarks, without the sides' warnings, which a busy machine brings."""
+    return [part for part in (verdict.reason or "").split("; ") if part and not part.startswith(("side A:", "side B:"))]
+
+
 def commit_fast_then_slow_down(root, name):
     (root / name).write_text(WORK.format(0.0001))
     git(root, "init")
@@ -27,7 +32,7 @@ def test_a_slowdown_is_found_under_a_folder_that_is_named_like_pythons(measure, 
     monkeypatch.chdir(root)
 
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
-    assert (verdict.verdict, verdict.reason) == ("slower", None)
+    assert (verdict.verdict, remarks_on_code(verdict)) == ("slower", [])
 
 
 def slow_down(kernrig, monkeypatch, folder):
@@ -44,7 +49,7 @@ def slow_down(kernrig, monkeypatch, folder):
 def test_a_tracked_folder_of_packages_is_the_revisions_own(measure, kernrig, monkeypatch, more):
     root = slow_down(kernrig, monkeypatch, "third/site-packages")
     finished = measure("ab", "git:HEAD", ".", "b.yaml", f"env.PYTHONPATH={root}/third/site-packages", *more, code=1)
-    assert [(verdict.verdict, verdict.reason) for verdict in finished.verdicts] == [("slower", None)]
+    assert [(verdict.verdict, remarks_on_code(verdict)) for verdict in finished.verdicts] == [("slower", [])]
 
 
 @pytest.mark.parametrize("folder", ["copy", "site-packages"])
