@@ -38,6 +38,7 @@ from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.workload import Workload
 
 _MOST_LISTED = 12  # names of outputs, in a message
+_MOST_AT_BOUNDARY = 0.1  # of a quantiser's codes. If more are one step off, it rounds in another way
 
 
 class WrongAnswer(Exception):
@@ -139,7 +140,8 @@ class Judge:
         result.compared = {output.pair.name: output.closeness for output in outputs}
         for index, output in enumerate(outputs):
             if output.closeness.problem and not output.within_tf32:
-                return CheckResult(self._describe(output, is_first=not index), compared=result.compared)
+                hint = self._tolerance_hint(output, is_first=not index) + self._ignore_hint(output.pair.name)
+                return CheckResult(output.closeness.problem + hint, compared=result.compared)
             self._add(result, oracle, trial, output)
         return CheckResult(mismatch, compared=result.compared) if mismatch else result
 
@@ -183,6 +185,8 @@ class Judge:
             kind = "None" if pair.actual is None else f"a {type(pair.actual).__name__}"
             raise Mismatch(f"{name} is {kind}, not a tensor or a number")
         actual, expected = as_dense(pair.actual), expected_values(pair)
+        if pair.is_returned and expected.dtype.is_complex and not actual.is_complex():
+            raise Mismatch(f"{name} is real, not complex")
         output = _Output(pair, actual, expected)
         has_own_tolerance = bool(policy.entries_for(name))
         is_answer = not name.startswith(WEIGHTS_PREFIX) and not name.endswith(".grad")
@@ -307,7 +311,7 @@ class Judge:
             if tolerance and closeness.problem and Doubt.may_arise(tolerance, closeness):
                 starts = self._possible_starts(trial, name, output.actual.shape)
                 doubts[name] = Doubt(name, output.actual, output.expected, tolerance, closeness, starts)
-        OtherAnswers(oracle, self._inputs.context, self.tolerances.inputs_precision).explain(list(doubts.values()))
+        OtherAnswers(oracle, self.reference, self.tolerances, self._inputs.context).explain(list(doubts.values()))
         judged = []
         for output in outputs:
             doubt = doubts.get(output.pair.name)
@@ -328,28 +332,23 @@ class Judge:
         else:
             result.can_fail = True
 
-    def _describe(self, output: _Output, is_first: bool) -> str:
-        """Say what is wrong with an output, and name the setting that would let it pass if that may be meant."""
-        name, closeness, tolerance = output.pair.name, output.closeness, output.tolerance
-        dtype, hint = output.actual.dtype, ""
-        if not (tolerance and closeness.count):
-            pass
-        elif (
-            dtype in (torch.int8, torch.uint8)
-            and closeness.error_max == 1
-            and 10 * closeness.differing <= closeness.count
-        ):
+    def _tolerance_hint(self, output: _Output, is_first: bool) -> str:
+        """Name the setting that would let a wrong output pass, if its errors look as if they may be meant."""
+        name, closeness, dtype = output.pair.name, output.closeness, output.actual.dtype
+        if not (output.tolerance and closeness.count) or name.endswith(".grad"):
+            return ""
+        is_rare_step = closeness.error_max == 1 and closeness.differing <= _MOST_AT_BOUNDARY * closeness.count
+        if dtype in (torch.int8, torch.uint8) and is_rare_step:
             setting = f"check.tolerances: {{{name}: {{atol: 1}}}}"
-            hint = f". None is off by more than 1; if a rounding boundary explains that, set {setting}"
-        elif not is_first and name.startswith(f"{RESULT} ") and not is_inexact(dtype):  # such as sort's indices
-            hint = f". If ties may come in any order, compare the values alone: check.ignore: [{name}]"
-        elif is_stricter_than(dtype, tolerance):
-            hint = _precision_hint(dtype, tolerance.precision)
-        elif self.tolerances.is_default and (
-            cosine := criteria.passing_cosine(output.actual, output.expected, closeness)
-        ):
-            hint = f". If the code is meant to approximate, as a quantised model does, set check.cosine: {cosine}"
-        return f"{closeness.problem}{hint}{self._ignore_hint(name)}"
+            return f". None is off by more than 1; if a rounding boundary explains that, set {setting}"
+        if not is_first and name.startswith(f"{RESULT} ") and not is_inexact(dtype):  # such as sort's indices
+            return f". If ties may come in any order, compare the values alone: check.ignore: [{name}]"
+        if is_stricter_than(dtype, output.tolerance):
+            return _precision_hint(dtype, output.tolerance.precision)
+        cosine = self.tolerances.is_default and criteria.passing_cosine(output.actual, output.expected, closeness)
+        if cosine:
+            return f". If the code is meant to approximate, as a quantised model does, set check.cosine: {cosine}"
+        return ""
 
     def _possible_starts(self, trial: Trial, name: str, shape: torch.Size) -> Tensors:
         """Return the inputs, as they were before the call, of which an output might be a small update."""

@@ -36,7 +36,7 @@ from runner.worker.context import Context
 from runner.worker.handles import finish
 from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, same_bits
-from runner.worker.inputs.memory import NoRoom, has_room
+from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, offered_names, weights_of
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, can_scale
 from runner.worker.inputs.views import (
@@ -336,14 +336,15 @@ class Reference:
             with self._within:
                 returned = finish(call())
         except Exception as error:
-            if self._no_module:
-                error.add_note(self._no_module)
+            if self._no_module and not is_out_of_memory(error):
+                raise BadValue(f"check.reference raised {shorten(error)}. {self._no_module}") from error
             raise
         if isinstance(returned, torch.nn.Module):
             raise BadValue(
                 "check.reference returns a module when it gets the call's arguments. To be the reference, the module "
-                f"must come from those under `init`. {self._no_module}"
+                f"must come from those under `init`. {self._no_module}".strip()
             )
+        self._no_module = ""
         return returned
 
     def _as_module(self, workload: Workload, function: Any) -> torch.nn.Module | None:
@@ -359,8 +360,10 @@ class Reference:
         except Exception as error:
             if must_be_module or is_instance:
                 raise
-            if not isinstance(error, BadValue):
-                self._no_module = f"Called with the arguments under `init`, check.reference raised {shorten(error)}"
+            if "module" in self._inputs.groups and not isinstance(error, BadValue):
+                self._no_module = (
+                    f"Called to make a module, with the arguments under `init`, it raised {shorten(error)}"
+                )
             return None
 
     def _load_function(self, workload: Workload) -> Callable[[Tensors], Bound]:
@@ -535,16 +538,17 @@ class ReferenceOracle:
                 if name not in inputs.outputs or memory_of(tensor) not in addresses
             }
 
+        names_dtype = self._reference.names_dtype and not change
         pairs = [Pair(name, reachable[name], tensor) for name, tensor in changed.items()]
         if returned is not None and result is not None and has_result:
-            pairs.insert(0, Pair(RESULT, result, returned, is_returned=True, names_dtype=self._reference.names_dtype))
+            pairs.insert(0, Pair(RESULT, result, returned, is_returned=True, names_dtype=names_dtype))
         elif returned is not None and not changed.keys() & set(inputs.outputs):
             # A kernel returns nothing, so what the reference returns stands for its outputs.
             items = returned if isinstance(returned, list | tuple) else [returned]
             if len(items) == len(inputs.outputs):
                 pairs += [Pair(name, reachable[name], item) for name, item in zip(inputs.outputs, items, strict=True)]
             elif has_result and not changed:
-                pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=self._reference.names_dtype))
+                pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=names_dtype))
         pairs += gradient_pairs(inputs, gradients)
         if not pairs and change is None and not self._reference.keeps_state:
             raise BadValue(

@@ -7,6 +7,7 @@ code may be off by a small multiple of their distance, in the places where they 
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,11 +22,13 @@ from runner.worker.check.compare import (
     measure_bias,
 )
 from runner.worker.check.outputs import Change, Oracle, Slices, abs_errors, chunks, expected_values, is_inexact, widen
-from runner.worker.check.tolerances import FEW_VALUES, Bounds, Tolerance, epsilon, magnitudes_of
+from runner.worker.check.reference import Reference
+from runner.worker.check.tolerances import FEW_VALUES, Bounds, Tolerance, TolerancePolicy, epsilon
 from runner.worker.context import Context
-from runner.worker.inputs.bits import PACKED_FP4, Tensors
+from runner.worker.inputs.bits import Tensors
 
-_TIMES_SPREAD = 2.0  # that the largest error, the root mean square error and the bias may be
+_TIMES_SPREAD = 2.0  # that the root mean square error and the bias may be
+_TIMES_LARGEST = 3.0  # that the largest error may be, which varies more
 _TIMES_MOVE = 8.0  # that the error of one value may be. A few answers say little about a single value
 _TOLERATED_RMS = 0.25  # in units of the tolerance. Scattered errors of this size stay within it by themselves
 _TELLING_ERROR = 0.25  # of the values. An answer that is further off may be right, but that proves nothing
@@ -33,7 +36,8 @@ _TELLING_ERROR = 0.25  # of the values. An answer that is further off may be rig
 _LONG_SUM_ULPS = 64.0  # the rounding error of float32 and float64, in which long sums are accumulated
 _NEAR_ANSWERS = 6  # for inputs that are off by a rounding error
 _FAR_ANSWERS = 8  # for inputs that are off by rtol. They show which values can move, and how far a sum can
-_TIMES_NOISE = 8.0  # that a value may be which is zero but for rounding
+_TIMES_NOISE = 16.0  # a gradient whose rounding errors are so many times its size is noise, and may be as much larger
+_JITTERED_VALUES = 2**22  # at a time, in float64
 
 
 def rounding_error(dtype: torch.dtype) -> float:
@@ -56,16 +60,19 @@ def jitter_by(share: float, number: int, up_to_dtype: bool) -> Change:
     generators: dict[torch.device, torch.Generator] = {}
 
     def jitter(tensor: torch.Tensor) -> torch.Tensor:
-        if not is_inexact(tensor.dtype) or tensor.dtype == PACKED_FP4:
+        if not is_inexact(tensor.dtype):
             return tensor
-        values = widen(tensor)
-        if not values.is_complex() and torch.equal(values, values.round()):  # a mask, or positions: nothing was rounded
-            return tensor
-        is_limited = up_to_dtype and values.dtype != tensor.dtype  # `expect` has every tensor in float64
+        is_limited = up_to_dtype and tensor.dtype.to_real() != torch.float64  # `expect` has every tensor in float64
         size = min(share, rounding_error(tensor.dtype)) if is_limited else share
         generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(number // 2))
-        steps = torch.empty_like(tensor, dtype=torch.float64).uniform_(-size, size, generator=generator)
-        return (steps.mul_(-1 if number % 2 else 1).add_(1) * values).to(tensor.dtype)
+        moved = tensor.detach().clone()  # which has no gaps, whatever the order of its dimensions
+        is_whole = not tensor.is_complex()
+        for piece in moved.as_strided([moved.numel()], [1]).split(_JITTERED_VALUES):
+            values = widen(piece)
+            is_whole = is_whole and torch.equal(values, values.round())
+            steps = torch.empty_like(piece, dtype=torch.float64).uniform_(-size, size, generator=generator)
+            piece.copy_(steps.mul_(-1 if number % 2 else 1).add_(1) * values)
+        return tensor if is_whole else moved  # a mask, or positions: nothing was rounded
 
     return jitter
 
@@ -98,6 +105,7 @@ class Doubt:
         self._bounds = Bounds(closeness.rtol, closeness.atol)
         self._spread = _Distance(0.0, 0.0)
         self._bias = 0.0
+        self._is_noise = False
         self._unexplained: list[tuple[torch.Tensor, torch.Tensor]] = []  # for each chunk: places, and their errors
         self._error = self._measure(actual, self._note_errors)
 
@@ -114,27 +122,23 @@ class Doubt:
     @property
     def has_right_size(self) -> bool:
         """Whether the errors are no larger than the other answers explain, wherever they lie."""
-        times = _TIMES_SPREAD * self.tolerance.slack
-        if self._error.largest <= 1:
-            return True
-        allowed_rms = max(times * self._spread.rms, _TOLERATED_RMS)
-        return self._error.largest <= times * self._spread.largest and self._error.rms <= allowed_rms
+        error, spread, slack = self._error, self._spread, self.tolerance.slack
+        if self._is_noise:
+            return error.largest <= _TIMES_NOISE * slack * spread.largest
+        has_right_rms = error.rms <= max(_TIMES_SPREAD * slack * spread.rms, _TOLERATED_RMS)
+        return error.largest <= 1 or (has_right_rms and error.largest <= _TIMES_LARGEST * slack * spread.largest)
 
     def see_exact(self, exact: Slices) -> None:
         """Take in what the reference gives in float64, which the code may be nearer to."""
         if exact.shape != self._expected.shape or not self.tolerance.is_default:
             return
-        tolerance = self.tolerance
-        noise = compare(self.name, self._expected.first(), exact, tolerance).error_max
-        if math.isfinite(noise) and noise * tolerance.rtol > magnitudes_of(exact).largest:
-            # It is zero but for rounding, as is the gradient of a bias before a batch norm.
-            times = max(_TIMES_NOISE, rounding_error(tolerance.precision) / epsilon(tolerance.precision))
-            tolerance = tolerance._replace(atol=times * noise, is_default=False)
-        to_exact = compare(self.name, self._actual, exact, tolerance, self._starts)
-        if to_exact.problem:
-            self.see(exact)
-        else:
+        to_exact = compare(self.name, self._actual, exact, self.tolerance, self._starts)
+        if not to_exact.problem:
             self.closeness = to_exact
+            return
+        # The gradient of a bias before a batch norm or a softmax is zero but for rounding.
+        self._is_noise = self.name.endswith(".grad") and self.closeness.largest > _TIMES_NOISE * to_exact.largest
+        self.see(exact)
 
     def see(self, other: Slices, counts_for_size: bool = True) -> None:
         """Take in another right answer."""
@@ -145,7 +149,9 @@ class Doubt:
             self._spread = _Distance(*map(max, self._spread, distance))
             biases = measure_bias(other, self._expected, self.tolerance, self.closeness.usual)
             self._bias = max([self._bias, *(bias.share for bias in biases)])
-        if self.has_right_size and not any(len(places) for places, _ in self._unexplained):
+        if self.has_right_size and self._is_noise:
+            self.closeness = replace(self.closeness, problem=None, zeros_pass=True, atol=self.closeness.error_max)
+        elif self.has_right_size and not any(len(places) for places, _ in self._unexplained):
             self._conclude()
 
     def _conclude(self) -> None:
@@ -191,11 +197,15 @@ class Doubt:
 class OtherAnswers:
     """The answers to one trial that are as right as the expected one. Each is worked out once for all outputs."""
 
-    def __init__(self, oracle: Oracle, context: Context[Any], inputs_precision: torch.dtype | None) -> None:
+    def __init__(
+        self, oracle: Oracle, reference: Reference | None, policy: TolerancePolicy, context: Context[Any]
+    ) -> None:
         self._oracle = oracle
-        self._inputs_precision = inputs_precision
+        self._reference = reference
+        self._policy = policy
+        self._device_type = torch.device(context.device.name).type
         # A reference may be a collective, which every rank has to join.
-        self._groups = None if context.benchmark.check.expect else context.groups
+        self._groups = context.groups if reference else None
 
     def explain(self, doubts: list[Doubt]) -> None:
         """Show the doubts other answers, until each is explained or the answers run out. Every rank calls this."""
@@ -211,8 +221,10 @@ class OtherAnswers:
     def _explain_group(self, doubts: list[Doubt], share: float) -> None:
         is_lowered = self._largest([doubt.tolerance.lowered is not None for doubt in doubts])
         for number in range(_NEAR_ANSWERS):
-            for doubt, other in self._answers(jitter_by(share, number, not is_lowered), doubts):
-                doubt.see(other)
+            # The first two do without autocast, which a reference need not take.
+            with self._autocast() if is_lowered and number > 1 else nullcontext():
+                for doubt, other in self._answers(jitter_by(share, number, not is_lowered), doubts):
+                    doubt.see(other)
         # Few values say little about the size of the terms that were summed into them, which their tolerance needs.
         doubts = [doubt for doubt in doubts if doubt.has_few_values or doubt.has_right_size]
         rtol = self._largest([doubt.tolerance.rtol for doubt in doubts])
@@ -220,12 +232,16 @@ class OtherAnswers:
             for doubt, other in self._answers(jitter_by(rtol, number, False), doubts):
                 doubt.see(other, counts_for_size=doubt.has_few_values)
 
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Let the reference round as the code does under autocast."""
+        if not (self._reference and self._policy.autocast):
+            return nullcontext()
+        return self._reference.called_within(torch.autocast(self._device_type, self._policy.autocast))
+
     def _rounding_error(self, tolerance: Tolerance) -> float:
         """Return the share by which inputs may be off. A coarse output is no reason to round finer inputs."""
-        if tolerance.lowered:
-            return rounding_error(tolerance.lowered)
-        dtypes = filter(is_inexact, (tolerance.precision, self._inputs_precision or torch.float32))
-        return min(map(rounding_error, dtypes))
+        dtypes = filter(is_inexact, (tolerance.precision, self._policy.inputs_precision or torch.float32))
+        return max(min(map(rounding_error, dtypes)), rounding_error(tolerance.lowered or torch.float64))
 
     def _largest(self, values: list[float]) -> float:
         largest = float(max(values, default=0.0))

@@ -138,3 +138,7 @@ def test_a_mapping_must_have_the_expected_keys_and_no_others():
     tensors, expect = {"x": XY["x"]}, {"result": {"twice": "2 * x"}}
     assert verdict(lambda x: {"twice": x + x}, tensors, expect=expect) is None
     assert "result more is not in" in verdict(lambda x: {"twice": x + x, "more": x}, tensors, expect=expect)
+
+
+def test_a_real_result_is_not_a_complex_one():
+    assert "real, not complex" in verdict(torch.clone, {"x": XY["x"]}, reference="torch.Tensor.cfloat")
