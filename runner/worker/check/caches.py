@@ -7,8 +7,8 @@ import random
 from runner.results.warnings import CaseWarning, warning
 from runner.units import format_time
 from runner.worker.check.calls import Calls, NotApplicable
-from runner.worker.check.judge import WrongAnswer
 from runner.worker.check.outputs import arrays_in
+from runner.worker.check.trials import WrongAnswer
 from runner.worker.inputs.bits import poison, same_bits
 from runner.worker.inputs.views import memory_of
 

@@ -12,10 +12,11 @@ from runner.results.warnings import CaseWarning, warning
 from runner.worker.caller import Caller
 from runner.worker.check import eager, tf32
 from runner.worker.check.fp8 import Fp8Sums
-from runner.worker.check.judge import CheckResult, Trials
+from runner.worker.check.judge import CheckResult
 from runner.worker.check.outputs import Trial
 from runner.worker.check.reference import Reference
 from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL
+from runner.worker.check.trials import Trials
 from runner.worker.inputs.bits import Tensors, fingerprint, poison, same_bits
 from runner.worker.inputs.memory import NoRoom
 from runner.worker.inputs.tensors import Inputs

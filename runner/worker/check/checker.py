@@ -15,7 +15,7 @@ from runner.results.warnings import CaseWarning, warning
 from runner.worker.caller import Caller
 from runner.worker.check import caches, coverage, edges, probes, training
 from runner.worker.check.calls import Calls, NotApplicable, NotMade
-from runner.worker.check.judge import WrongAnswer
+from runner.worker.check.trials import WrongAnswer
 from runner.worker.inputs.memory import NoRoom
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.workload import Workload

@@ -16,10 +16,11 @@ from runner.worker.importer import user_code
 from runner.worker.state import is_array, walk
 
 _LEAST_HINTED_COSINE = 0.95
+_MASK_FACTOR = 1000.0  # equal values of so many times the usual size would outweigh all errors
 
 
 class _Similarity(NamedTuple):
-    """An answer and its expected values as two vectors, without the places at which either is not finite."""
+    """An answer and its expected values as two vectors, without masks and values that are not finite."""
 
     cosine: float
     norm_ratio: float
@@ -27,14 +28,15 @@ class _Similarity(NamedTuple):
     unlike: int  # places at which only one of them is NaN, or an infinity
 
 
-def _similarity(actual: torch.Tensor, expected: Slices, largest: float) -> _Similarity:
+def _similarity(actual: torch.Tensor, expected: Slices, closeness: Closeness) -> _Similarity:
     dot = wanted_squares = got_squares = 0.0
     total = 0j
     count = unlike = 0
     for chunk in chunks(expected, actual):
         unlike += int(abs_errors(*chunk.values).isinf().sum())
-        wanted, got = (as_floats(side) / (largest or 1.0) for side in chunk.values)  # so that no square overflows
-        counts = wanted.isfinite() & got.isfinite()
+        wanted, got = (as_floats(side) / (closeness.usual or 1.0) for side in chunk.values)  # lest a square overflow
+        is_mask = (wanted == got) & (wanted.abs() > _MASK_FACTOR)
+        counts = wanted.isfinite() & got.isfinite() & ~is_mask
         wanted, got = wanted[counts], got[counts]
         dot += float((wanted.conj() * got).real.sum())
         wanted_squares += float(wanted.abs().square().sum())
@@ -69,7 +71,7 @@ def compare_by_cosine(name: str, actual: torch.Tensor, expected: Slices, least: 
     closeness = measure(name, actual, expected)
     if not closeness.count:
         return closeness, False
-    cosine, ratio, of_constant, unlike = _similarity(actual, expected, closeness.largest)
+    cosine, ratio, of_constant, unlike = _similarity(actual, expected, closeness)
     problem = None
     if unlike:
         problem = f"{unlike:,} values of {name} differ from the expected ones in being NaN or infinite"
@@ -84,7 +86,7 @@ def passing_cosine(actual: torch.Tensor, expected: Slices, closeness: Closeness)
     """Suggest a `check.cosine` for an answer whose errors look like a quantiser's: small, scattered and everywhere."""
     if 2 * closeness.differing < closeness.count or not takes_cosine(actual.dtype):
         return None
-    cosine, ratio, of_constant, unlike = _similarity(actual, expected, closeness.largest)
+    cosine, ratio, of_constant, unlike = _similarity(actual, expected, closeness)
     if unlike or not _LEAST_HINTED_COSINE <= cosine < 1 or abs(ratio - 1) > _norm_limit(cosine):
         return None
     passing = [least for least in (0.9999, 0.999, 0.99, 0.9) if 1 - least >= 2 * (1 - cosine)]

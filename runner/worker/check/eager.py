@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from runner.worker.check.judge import CheckResult, Trials
+from runner.worker.check.judge import CheckResult
 from runner.worker.check.outputs import RESULT, Mismatch, Trial, parts_of
 from runner.worker.check.tolerances import SIXTEEN_BITS, default_rtol
+from runner.worker.check.trials import Trials
 from runner.worker.inputs.memory import NoRoom
 
 _RANDOM_HINT = (

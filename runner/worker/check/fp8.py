@@ -15,7 +15,7 @@ import torch
 
 from runner.results.records import Method
 from runner.worker.check.compare import Closeness
-from runner.worker.check.judge import CheckResult, Trials
+from runner.worker.check.judge import CheckResult
 from runner.worker.check.outputs import Trial
 from runner.worker.check.tf32 import may_be_product
 from runner.worker.check.tolerances import (
@@ -26,6 +26,7 @@ from runner.worker.check.tolerances import (
     fp8_operands,
     fp8_terms,
 )
+from runner.worker.check.trials import Trials
 from runner.worker.inputs.fills import RANDOM_FILLS
 from runner.worker.inputs.tensors import Inputs
 
@@ -173,8 +174,7 @@ class Fp8Sums:
         return False
 
     def _may_be_fp8_product(self) -> bool:
-        benchmark = self._context.benchmark
-        is_product = may_be_product(benchmark) or benchmark.check.variant
+        is_product = may_be_product(self._context.benchmark)
         return bool(is_product and self._tolerances.is_default and fp8_operands(self._inputs))
 
     def _allow(self) -> None:

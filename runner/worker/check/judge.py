@@ -1,8 +1,7 @@
-"""One checked call: `Trials` makes it, and `Judge` says whether its answer is right."""
+"""The judgement of one call: each of its outputs is held against the right answer, by the rule that applies to it."""
 
 import math
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from runner.config.benchmark import Check, covers
 from runner.errors import BadValue
 from runner.units import abridged
-from runner.worker.caller import Caller
 from runner.worker.check import criteria
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.expect import ExpectOracle
@@ -26,23 +24,17 @@ from runner.worker.check.outputs import (
     expected_values,
     is_inexact,
     is_numeric,
-    parts_of,
     widen,
 )
 from runner.worker.check.reference import Reference, ReferenceOracle
 from runner.worker.check.sensitivity import Doubt, OtherAnswers, to_float64
 from runner.worker.check.tolerances import Tolerance, TolerancePolicy, for_tf32, is_stricter_than
 from runner.worker.inputs.bits import Tensors, same_bits
-from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.workload import Workload
 
 _MOST_LISTED = 12  # names of outputs, in a message
 _MOST_AT_BOUNDARY = 0.1  # of a quantiser's codes. If more are one step off, it rounds in another way
-
-
-class WrongAnswer(Exception):
-    """The check has failed. It is raised on every rank, and its text is empty on those whose own answer is right."""
 
 
 @dataclass
@@ -135,6 +127,7 @@ class Judge:
             self._refuse_idle_keys(names, outputs)
             self._ask_function(oracle, trial, outputs)
         self._allow_for_rounding(oracle, trial, outputs)
+        self._allow_for_noise(oracle, trial, outputs, slack)
         self._mistrust_plain_tolerance(oracle, trial, outputs, slack)
 
         result.compared = {output.pair.name: output.closeness for output in outputs}
@@ -261,15 +254,22 @@ class Judge:
             return
         candidates, in_tf32 = [], []
         for output in wrong:
-            if not (output.closeness.problem and output.tolerance) or is_stricter_than(
-                output.actual.dtype, output.tolerance
-            ):
-                continue
-            if tolerance := for_tf32(output.tolerance):
+            usual = output.tolerance if output.closeness.problem else None
+            if usual and not is_stricter_than(output.actual.dtype, usual) and (tolerance := for_tf32(usual)):
                 candidates.append(output)
                 in_tf32.append(self._held_to(trial, output, tolerance))
         for output, judged in zip(candidates, self._with_other_answers(oracle, trial, in_tf32), strict=True):
             output.within_tf32 = not judged.closeness.problem
+
+    def _allow_for_noise(self, oracle: Oracle, trial: Trial, outputs: list[_Output], slack: float) -> None:
+        """Under `cosine`, pass a gradient that is right by default. One that is only noise has no direction."""
+        if not self._check.cosine:
+            return
+        gradients = [output for output in outputs if output.pair.name.endswith(".grad") and not output.tolerance]
+        wrong = [output for output in gradients if output.closeness.problem]
+        for output, judged in zip(wrong, self._by_default(oracle, trial, wrong, slack), strict=True):
+            if not (judged.closeness.problem or judged.unproved):
+                output.closeness = judged.closeness
 
     def _mistrust_plain_tolerance(self, oracle: Oracle, trial: Trial, outputs: list[_Output], slack: float) -> None:
         """Mark the outputs that pass only by a `check.atol` which seems to be meant for another."""
@@ -284,18 +284,20 @@ class Judge:
             is_for_integers = has_integers and is_inexact(output.actual.dtype) and closeness.atol >= 1
             if is_for_integers or (closeness.zeros_pass and closeness.largest):
                 loose.append(output)
-        by_default = [
-            self._held_to(
-                trial, output, self.tolerances.default_for(output.pair, output.actual, output.expected, slack)
-            )
-            for output in loose
-        ]
-        for output, judged in zip(loose, self._with_other_answers(oracle, trial, by_default), strict=True):
+        for output, judged in zip(loose, self._by_default(oracle, trial, loose, slack), strict=True):
             if judged.closeness.problem:
                 output.unproved = (
                     f"{output.pair.name} passes only by an atol of {output.closeness.atol:g}, though its values are at "
                     f"most {output.closeness.largest:.2g}. Give each output its own under check.tolerances"
                 )
+
+    def _by_default(self, oracle: Oracle, trial: Trial, outputs: list[_Output], slack: float) -> list[_Output]:
+        """Return these outputs as they are judged with no tolerance set. Every rank calls this."""
+        compared = []
+        for output in outputs:
+            tolerance = self.tolerances.default_for(output.pair, output.actual, output.expected, slack)
+            compared.append(self._held_to(trial, output, tolerance))
+        return self._with_other_answers(oracle, trial, compared)
 
     def _held_to(self, trial: Trial, output: _Output, tolerance: Tolerance) -> _Output:
         """Compare an output anew, with another tolerance."""
@@ -371,117 +373,3 @@ class Judge:
         if self.reference and name in self._inputs.tensors and name not in self._inputs.outputs:
             return f". The reference changes {name}; if that is only scratch space, set check.ignore: [{name}]"
         return ""
-
-
-class Trials:
-    """The checked calls of a case. Every rank makes the same calls, and comes to the same decisions."""
-
-    def __init__(self, workload: Workload, inputs: Inputs, caller: Caller) -> None:
-        self.workload = workload
-        self.inputs = inputs
-        self.context = inputs.context
-        self.caller = caller
-        self.judge = Judge(workload, inputs)
-        self.announced: list[str] = []  # the code is told when these change, as torch's own ops would tell it
-        self.cost_s = 0.0  # of judging the last call
-        self._copy_devices = list(dict.fromkeys([self.context.device.name, "cpu"]))  # the best first
-        expect = self.context.benchmark.check.expect
-        self._read_by_oracle = inputs.reads(expect) if expect else inputs.tensors.keys()
-
-    def run(self, draw: int, poisoned: bool = True, call: Callable[[], object] | None = None) -> Trial:
-        """Copy the tensors as they are, and call the code on them. Where memory runs out, the copies go to the host.
-
-        `poisoned` says that the outputs hold poison, and not an earlier answer. `call` replaces the workload's.
-        """
-        while self._copy_devices:
-            before = self._copy_tensors(self._copy_devices[0], poisoned)
-            if before is not None:
-                if self.judge.reference and self.judge.reference.keeps_state:
-                    self.workload.state.restore_all()  # since the reference begins anew for each answer
-                self.workload.restore()
-                torch.autograd.graph.increment_version([self.inputs.tensors[name] for name in self.announced])
-                self.context.reseed(1 + draw)
-                try:
-                    return Trial(before, self.caller(call), draw)
-                except Exception as error:
-                    if self.context.groups.size > 1 or not is_out_of_memory(error):
-                        raise
-                for name, saved in before.items():
-                    self.inputs.tensors[name].data.copy_(saved)
-                del before
-            self._copy_devices.pop(0)
-        raise NoRoom("there is no room for copies of the tensors")
-
-    def check(self, trial: Trial, slack: float = 1.0) -> CheckResult:
-        """Look at the redzones, and judge the answer. Raise NoRoom on every rank if one lacks the memory."""
-        began_s = time.monotonic()
-        result, no_room = CheckResult(), None
-        breach = self.inputs.breach()
-        try:
-            result = self.judge.check(trial, slack)
-        except Exception as error:
-            nobody_waits = self.context.groups.size == 1 or self.context.benchmark.check.expect
-            if not (nobody_waits and (isinstance(error, NoRoom) or is_out_of_memory(error))):
-                raise
-            no_room = str(error) if isinstance(error, NoRoom) else "it ran out of memory"
-        self.cost_s = time.monotonic() - began_s
-        if self.context.any_rank(breach):
-            return CheckResult(breach)
-        if self.context.any_rank(no_room):
-            raise NoRoom(no_room or "another rank ran out of memory")
-        return result
-
-    def fail_if(self, problem: str | None, prefix: str = "", suffix: str = "") -> None:
-        """Raise WrongAnswer on every rank if any has a problem."""
-        if self.context.any_rank(problem):
-            raise WrongAnswer(f"{prefix}{problem}{suffix}" if problem else "")
-
-    def copy_answer(self, trial: Trial, result: CheckResult, on_host: bool = False) -> Tensors | None:
-        """Copy a right answer, to know it again by. Return None for want of room."""
-        answer = self._outputs(trial, result.compared)
-        # Two of these are held at a time. On the device, that is beside all that a trial needs.
-        place, needed_bytes = "cpu", 2 * sum(tensor.nbytes for tensor in answer.values())
-        if not on_host:
-            place = self.context.device.name
-            needed_bytes = 2 * needed_bytes + 4 * sum(tensor.nbytes for tensor in trial.before.values())
-        if self.context.any_rank(not has_room(place, needed_bytes, self.context.groups.size)):
-            return None
-        return {name: tensor.to("cpu" if on_host else tensor.device, copy=True) for name, tensor in answer.items()}
-
-    def gave(self, trial: Trial, answer: Tensors) -> bool:
-        """Whether a call gave this answer, bit for bit, on this rank."""
-        outputs = self._outputs(trial, answer)
-        return outputs.keys() == answer.keys() and all(same_bits(outputs[name], answer[name]) for name in answer)
-
-    def _copy_tensors(self, device: str, poisoned: bool) -> Tensors | None:
-        """Copy the tensors to a device, or return None for want of room."""
-        inputs = self.inputs
-        # Poison is kept as one value, and so is an output that nothing reads.
-        as_one_value = {
-            name
-            for name in inputs.outputs
-            if inputs.infos[name].numel() and (poisoned or name not in self._read_by_oracle)
-        }
-        to_copy = {
-            name: tensor.detach()
-            for name, tensor in inputs.tensors.items()
-            if name not in as_one_value and name not in inputs.adopted
-        }
-        needed_bytes = sum(tensor.nbytes for tensor in to_copy.values())
-        if device != "cpu":  # as much again is left for the code's own results, since the host can hold the copies
-            needed_bytes *= 2
-        if self.context.any_rank(not has_room(device, needed_bytes, self.context.groups.size)):
-            return None
-        copies = {name: tensor.to(device, copy=True) for name, tensor in to_copy.items()} | inputs.adopted
-        for name in as_one_value:
-            tensor = inputs.tensors[name].detach()
-            copies[name] = tensor[(0,) * tensor.dim()].clone().expand(tensor.shape)
-        return {name: copies[name] for name in inputs.tensors}
-
-    def _outputs(self, trial: Trial, names: Collection[str]) -> Tensors:
-        """Return the outputs with these names, as they are after this call."""
-        values = {**parts_of(RESULT, trial.result), **self.inputs.reachable()}
-        values |= {f"{name}.grad": tensor.grad for name, tensor in self.inputs.tensors.items()}
-        if RESULT in values and f"{RESULT} 0" in names:  # `expect` has a list of one
-            values[f"{RESULT} 0"] = values[RESULT]
-        return {name: as_dense(values[name]) for name in names if values.get(name) is not None}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from runner.config.benchmark import Benchmark, TensorBenchmark
-from runner.worker.check.judge import Trials
+from runner.worker.check.trials import Trials
 
 _PRODUCT = re.compile(r"@|\.(matmul|mm|bmm|addmm|baddbmm|mv|addmv)\(")
 
@@ -30,9 +30,9 @@ def _in_convolutions(device: str) -> bool:
 
 
 def may_be_product(benchmark: Benchmark) -> bool:
-    """Whether the answer may come from a matrix product at all, going by `reference` and `expect`."""
+    """Whether the answer may come from a matrix product at all, going by the keys of the check."""
     check = benchmark.check
-    return check is not None and bool(check.reference or _PRODUCT.search(str(check.expect)))
+    return check is not None and bool(check.reference or check.variant or _PRODUCT.search(str(check.expect)))
 
 
 def _uses_torch(benchmark: TensorBenchmark) -> bool:

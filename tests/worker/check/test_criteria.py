@@ -105,6 +105,12 @@ def test_under_a_cosine_what_is_expected_to_be_infinite_or_zero_counts_for_nothi
     assert "cosine" in outcome(torch.clone, expect={"result": "0 * x"}, cosine=0.99)
 
 
+def test_a_mask_hides_nothing_from_a_cosine():
+    expect = {"result": "x.masked_fill(x > 1, -1e9)"}
+    assert outcome(lambda x: rounded(x).masked_fill(x > 1, -1e9), expect=expect, cosine=0.99) == []
+    assert "cosine" in outcome(lambda x: x.flip(0).masked_fill(x > 1, -1e9), expect=expect, cosine=0.99)
+
+
 def test_a_cosine_that_a_constant_has_too_proves_nothing():
     assert outcome(lambda x: x.flip(1), x={"mean": 50}, cosine=0.99) == ["loose_check"]
 

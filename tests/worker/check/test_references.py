@@ -124,9 +124,10 @@ def test_compiled_dropout_is_checked_as_far_as_it_can_be(run):
 
 
 @pytest.mark.dynamo
-def test_a_gradient_that_is_zero_but_for_rounding_need_only_be_as_small(run):
+@pytest.mark.parametrize("check", [{}, {"cosine": 0.99}], ids=["default", "cosine"])
+def test_a_gradient_that_is_zero_but_for_rounding_need_only_be_as_small(run, check):
     names = "normalised_under_autocast normalised_with_a_bias_gradient"
-    right, wrong = run("module", names, autograd="full", check={"reference": "@normalised"})
+    right, wrong = run("module", names, autograd="full", check={"reference": "@normalised", **check})
     assert is_right(right), right.reason
     assert wrong.status == "wrong" and "module.0.bias.grad" in wrong.reason
 
