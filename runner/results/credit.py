@@ -14,7 +14,7 @@ _CLOCKS = {"host": "the host's clock", "event": "events", "graph": "events", "cu
 
 
 def accepted_among(codes: Iterable[str], accept: Collection[str]) -> list[str]:
-    """Those of these codes that `accept` names, whole or without what they are about."""
+    """The codes among these that `accept` names, whole or without what they are about."""
     return [code for code in codes if code in accept or base_code(code) in accept]
 
 
