@@ -31,7 +31,7 @@ _TIMES_SPREAD = 2.0  # that the root mean square error and the bias may be
 _TIMES_LARGEST = 3.0  # that the largest error may be, which varies more
 _TIMES_MOVE = 8.0  # that the error of one value may be. A few answers say little about a single value
 _TOLERATED_RMS = 0.25  # in units of the tolerance. Scattered errors of this size stay within it by themselves
-_TELLING_ERROR = 0.25  # of the values. An answer that is further off may be right, but that proves nothing
+_TELLING_ERROR = 1 / _TIMES_SPREAD  # of the values. Where a right answer is further off, zeros would pass too
 
 _LONG_SUM_ULPS = 64.0  # the rounding error of float32 and float64, in which long sums are accumulated
 _NEAR_ANSWERS = 6  # for inputs that are off by a rounding error
@@ -128,17 +128,17 @@ class Doubt:
         has_right_rms = error.rms <= max(_TIMES_SPREAD * slack * spread.rms, _TOLERATED_RMS)
         return error.largest <= 1 or (has_right_rms and error.largest <= _TIMES_LARGEST * slack * spread.largest)
 
-    def see_exact(self, exact: Slices) -> None:
-        """Take in what the reference gives in float64, which the code may be nearer to."""
-        if exact.shape != self._expected.shape or not self.tolerance.is_default:
+    def see_rival(self, rival: Slices, is_exact: bool) -> None:
+        """Take in what the reference gives for the same inputs at another precision, as the code may have it."""
+        if rival.shape != self._expected.shape or not self.tolerance.is_default:
             return
-        to_exact = compare(self.name, self._actual, exact, self.tolerance, self._starts)
-        if not to_exact.problem:
-            self.closeness = to_exact
+        to_rival = compare(self.name, self._actual, rival, self.tolerance, self._starts)
+        if not to_rival.problem:
+            self.closeness = to_rival
             return
-        # The gradient of a bias before a batch norm or a softmax is zero but for rounding.
-        self._is_noise = self.name.endswith(".grad") and self.closeness.largest > _TIMES_NOISE * to_exact.largest
-        self.see(exact)
+        if is_exact and self.name.endswith(".grad"):  # that of a bias before a batch norm is zero but for rounding
+            self._is_noise = self.closeness.largest > _TIMES_NOISE * to_rival.largest
+        self.see(rival)
 
     def see(self, other: Slices, counts_for_size: bool = True) -> None:
         """Take in another right answer."""
@@ -212,7 +212,11 @@ class OtherAnswers:
         waiting = {doubt: self._rounding_error(doubt.tolerance) for doubt in doubts}
         if self._oracle.can_widen:
             for doubt, exact in self._answers(to_float64, doubts):
-                doubt.see_exact(exact)
+                doubt.see_rival(exact, is_exact=True)
+        if self._reference and self._largest([self._policy.autocast is not None]):
+            with self._autocast():
+                for doubt, rival in self._answers(lambda tensor: tensor, [doubt for doubt in doubts if doubt.tolerance.lowered]):
+                    doubt.see_rival(rival, is_exact=False)
         while share := self._largest([share for doubt, share in waiting.items() if doubt.is_open]):
             group = [doubt for doubt in waiting if waiting[doubt] == share]
             waiting = {doubt: waiting[doubt] for doubt in waiting if doubt not in group}
