@@ -200,13 +200,13 @@ class Calls:
             result = trials.check(trial)
 
         if self.reference and context.any_rank(result.wrong):
-            hint = self.reference.weights_hint(self._passes_with_other_weights(self.reference, trial))
+            hint = self.reference.weights.hint(self._passes_with_other_weights(self.reference, trial))
             result.wrong = result.wrong and result.wrong + hint
         return trial, result
 
     def _passes_with_other_weights(self, reference: Reference, trial: Trial) -> bool:
         """Whether a wrong answer would be right with the other value of `check.weights`."""
-        if not self.context.any_rank(reference.has_other_weights):
+        if not self.context.any_rank(reference.weights.differing):
             return False
         with reference.with_other_weights():
             return not self.context.any_rank(self.fp8.check(trial).wrong)

@@ -111,7 +111,7 @@ def gradients(calls: Calls) -> list[CaseWarning]:
 
 def weights(calls: Calls) -> list[CaseWarning]:
     """Warn if the reference has weights of all 0 or 1 that the code lacks, so that it could leave their step out."""
-    shared, lacking = calls.reference.plain_weights() if calls.reference else ([], [])
+    shared, lacking = calls.reference.weights.plain() if calls.reference else ([], [])
     if not shared and not lacking:
         raise NotApplicable("no weights are all 0 or 1")
     return [warning("lacks_weights", names=abridged(lacking, 3))] if lacking else []

@@ -120,7 +120,7 @@ def plain_weights(calls: Calls) -> list[CaseWarning]:
     Right code may have folded those into others when it was built, so taking no notice of them only earns a warning.
     """
     any_rank, trials = calls.context.any_rank, calls.trials
-    names = calls.reference.plain_weights()[0] if calls.reference else []
+    names = calls.reference.weights.plain()[0] if calls.reference else []
     if not any_rank(names):
         raise NotApplicable("the code and its reference share no weights that are all 0 or 1")
     if not any_rank(_with_other_weights(calls, names)[1].wrong):

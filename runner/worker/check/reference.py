@@ -19,7 +19,7 @@ from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.plan.shapes import derive_names
-from runner.units import abridged, as_lists
+from runner.units import as_lists
 from runner.worker.check.isolation import Isolation, Stepper, perturb
 from runner.worker.check.outputs import (
     RESULT,
@@ -32,13 +32,14 @@ from runner.worker.check.outputs import (
     gradient_pairs,
     views_in,
 )
+from runner.worker.check.weights import ReferenceWeights, is_weights
 from runner.worker.context import Context
 from runner.worker.handles import finish
 from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.modules import Bound, bind, declared, is_module_class, offered_names, weights_of
-from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, can_scale
+from runner.worker.inputs.tensors import Inputs
 from runner.worker.inputs.views import (
     RecordingScope,
     hand_over,
@@ -48,7 +49,6 @@ from runner.worker.inputs.views import (
 from runner.worker.snapshot import Snapshot
 from runner.worker.workload import Workload, build_workload
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # buffers that are learnt
 _MOST_COPIED_BYTES = 2**28  # a larger parameter is not copied, since no forward pass writes to one
 
 
@@ -85,19 +85,6 @@ def _variant_names(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
     return derive_names(variant, {**values, "variant": context.benchmark.check.variant})
 
 
-def _pair_weights(theirs: Tensors, ours: Tensors) -> dict[str, str]:
-    """Find our name for each of its weights: the same name, or else that of the same values, from the same seed."""
-    pairs = {name: name for name in theirs if name in ours and ours[name].shape == theirs[name].shape}
-    for name, weights in theirs.items():
-        if name in pairs:
-            continue
-        for our_name, our_weights in ours.items():
-            if our_name not in pairs.values() and same_bits(our_weights, weights.detach()):
-                pairs[name] = our_name
-                break
-    return pairs
-
-
 def _takes_arguments(function: Any, inputs: Inputs) -> bool:
     """Whether a function can be called with the case's arguments."""
     args, kwargs = inputs.arguments(inputs.plain_scope())
@@ -110,30 +97,9 @@ def _takes_arguments(function: Any, inputs: Inputs) -> bool:
     return True
 
 
-def _same_when_cast(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Whether the first tensor, cast to the dtype of the second, is the second."""
-    is_castable = can_scale(left) and can_scale(right) and left.is_complex() == right.is_complex()
-    return same_bits(left.detach().to(right.dtype) if is_castable else left.detach(), right.detach())
-
-
 def _has_made_inputs(inputs: Inputs) -> bool:
     """Whether the user's own function made the tensors, so that their names say nothing."""
     return bool(inputs.groups.keys() - {"module"})
-
-
-def _is_weights(name: str) -> bool:
-    return name.startswith(WEIGHTS_PREFIX)
-
-
-def _is_learnt(name: str, tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or name.endswith(_STATISTICS)
-
-
-def _is_all_zeros_or_ones(tensor: torch.Tensor) -> bool:
-    if not can_scale(tensor) or not tensor.numel():
-        return False
-    first = tensor.flatten()[0]
-    return first in (0, 1) and bool((tensor == first).all())
 
 
 def _in_layout_of(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -167,12 +133,9 @@ class Reference:
         self._our_state = workload.state
         self._isolation = Isolation(workload.state, inputs.context)
 
-        self._tensors: Tensors = {name: tensor for name, tensor in inputs.tensors.items() if not _is_weights(name)}
+        self._tensors: Tensors = {name: tensor for name, tensor in inputs.tensors.items() if not is_weights(name)}
         self._our_names = {name: name for name in self._tensors}  # for each of its tensors that we have too
         self._outputs: list[str] = []  # they stand for what it returns, if that is nothing
-        self._own_weights: set[str] = set()  # whose values it does not take from ours
-        self._differing: list[str] = []  # weights that we have too, but with other values
-        self._other_weights: set[str] = set()  # those of them that are more than a cast away from ours
         self._no_module = ""  # what came of calling it as a function that makes a module
         self._within: AbstractContextManager[Any] = nullcontext()
         self._ever_written: set[str] = set()  # compared ever after, since a call may write the values that were there
@@ -183,9 +146,8 @@ class Reference:
             else:
                 self._bind = self._load_function(workload)
             self._import_scope = user_code().scope
-        self._weights = {name: tensor for name, tensor in self._tensors.items() if _is_weights(name)}
-        self._shares = benchmark.check.weights == "shared"
-        self._match_weights()
+        self.weights = ReferenceWeights(self._tensors, inputs, self._redrawn_weights)
+        self._our_names |= self.weights.our_names
 
     @property
     def names_dtype(self) -> bool:
@@ -224,7 +186,7 @@ class Reference:
         if not change:
             self._ever_written |= changed.keys()
             self.views = views_in(RESULT, returned, [*tensors.values(), *shared.values()])
-            unshared = (name for name in self._weights if not self._is_compared(name))
+            unshared = (name for name in self.weights.tensors if not self._is_compared(name))
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
@@ -279,18 +241,6 @@ class Reference:
 
             yield Stepper(start, shared, load, step)
 
-    def plain_weights(self) -> tuple[list[str], list[str]]:
-        """Name its learnt weights that are all 0 or all 1: by our names those that we have, and then the others."""
-        shared, lacking = [], []
-        for name, weights in self._weights.items():
-            if name in self._own_weights or not _is_learnt(name, weights) or not _is_all_zeros_or_ones(weights):
-                continue
-            if name in self._our_names:
-                shared.append(self._our_names[name])
-            else:
-                lacking.append(name)
-        return shared, lacking
-
     @contextmanager
     def called_within(self, manager: AbstractContextManager[Any]) -> Iterator[None]:
         """Make its calls within a context manager for a while."""
@@ -300,35 +250,20 @@ class Reference:
         finally:
             self._within = nullcontext()
 
-    @property
-    def has_other_weights(self) -> bool:
-        """Whether the other value of `check.weights` could give it other weights."""
-        return bool(self._differing)
-
     @contextmanager
     def with_other_weights(self) -> Iterator[None]:
         """Give it for a while the weights that it would have with the other value of `check.weights`."""
-        before = self._own_weights, set(self._ever_written), self.trains_alone
-        self._own_weights = self._kept_weights(not self._shares)
+        before = set(self._ever_written), self.trains_alone
         try:
-            yield
+            with self.weights.otherwise():
+                yield
         finally:
-            self._own_weights, self._ever_written, self.trains_alone = before
+            self._ever_written, self.trains_alone = before
 
-    def weights_hint(self, passes_otherwise: bool = False) -> str:
-        """Say what its weights have to do with a wrong answer. `passes_otherwise` is for `with_other_weights`."""
-        if passes_otherwise:
-            names = abridged([name.removeprefix(WEIGHTS_PREFIX) for name in self._differing], 3)
-            if self._shares:
-                return f". It passes if the reference keeps its own {names}: set check.weights: own"
-            return (
-                f". The code's weights differ from the reference's in {names}, and it passes if the reference is given "
-                "them. If they are right as they are, set check.weights: shared"
-            )
-        unpaired = [name.removeprefix(WEIGHTS_PREFIX) for name in self._weights if name not in self._our_names]
-        if not unpaired:
-            return ""
-        return f". The reference has its own {abridged(unpaired, 3)}, and the code has no weights by that name"
+    def _redrawn_weights(self) -> Tensors:
+        context = self._inputs.context
+        with user_code().temporary_scope(self._import_scope):
+            return self._weights_for(replace(context, seed=context.seed + 1))
 
     def _call(self, call: Callable[[], Any]) -> Any:
         """Call it for an answer. If that fails, it may have been meant to make a module, so say how that went."""
@@ -404,7 +339,7 @@ class Reference:
         if theirs is None:
             raise BadValue(f"the variant {variant_name} gives no answer to compare")
 
-        their_names = [name for name in theirs.tensors if not _is_weights(name)]
+        their_names = [name for name in theirs.tensors if not is_weights(name)]
         if _has_made_inputs(ours) and _has_made_inputs(theirs):
             self._our_names = dict(zip(their_names, self._tensors, strict=False))
         else:
@@ -426,56 +361,13 @@ class Reference:
             workload.timed.call()
         return workload.bind
 
-    def _match_weights(self) -> None:
-        """Pair its weights with ours, and keep one copy of those that are equal, which may be most of the memory."""
-        ours = {name: values for name, values in self._inputs.adopted.items() if _is_weights(name)}
-        pairs = _pair_weights(self._weights, ours)
-        self._our_names |= pairs
-        for name, our_name in pairs.items():
-            weights, our_weights = self._weights[name], ours[our_name]
-            if same_bits(our_weights, weights.detach()):
-                if weights.is_cpu:
-                    weights.data = our_weights
-                continue
-            casts = _same_when_cast(weights, our_weights), _same_when_cast(our_weights, weights)
-            if not all(casts):
-                self._differing.append(name)
-            if not any(casts):
-                self._other_weights.add(name)
-        self._own_weights = self._kept_weights(self._shares)
-        if self._shares and not pairs.keys() - self._own_weights:
-            raise BadValue(f"check.weights is `shared`, but {self._why_nothing_is_shared(ours)}")
-
-    def _why_nothing_is_shared(self, ours: Tensors) -> str:
-        if not ours:
-            return "the code has no weights to share. Those of a `module` count"
-        if not self._weights:
-            return "the reference has no weights. Those of a module count"
-        names = (abridged([name.removeprefix(WEIGHTS_PREFIX) for name in side], 3) for side in (ours, self._weights))
-        return "no weights match in name and shape: the code has {}, and the reference {}".format(*names)
-
-    def _kept_weights(self, shares: bool) -> set[str]:
-        """Name its weights that keep their values although we have others for them.
-
-        A buffer that is neither learnt nor drawn, such as a mask, is never shared. It is part of the code.
-        """
-        if not shares:
-            return set(self._differing)
-        tables = {name for name in self._differing if not _is_learnt(name, self._weights[name])}
-        if not tables:
-            return tables
-        context = self._inputs.context
-        with user_code().temporary_scope(self._import_scope):
-            redrawn = self._weights_for(replace(context, seed=context.seed + 1))
-        return {name for name in tables if same_bits(self._weights[name], redrawn[name])}
-
     def _takes_ours(self, name: str) -> bool:
         """Whether one of its tensors gets our values."""
-        return name in self._our_names and name not in self._own_weights
+        return name in self._our_names and name not in self.weights.kept
 
     def _is_compared(self, name: str) -> bool:
         """Whether one of its tensors begins as ours does, so that their changes and gradients must agree."""
-        return self._takes_ours(name) or (name in self._our_names and name not in self._other_weights)
+        return self._takes_ours(name) or (name in self._our_names and name not in self.weights.unlike)
 
     def _copy_inputs(self, before: Tensors, change: Change | None) -> Tensors:
         """Make its tensors for one call, in its own dtypes and layouts, and with our values where it takes them."""
@@ -483,15 +375,15 @@ class Reference:
         tensors = {}
         for name, like in self._tensors.items():
             source = before[self._our_names[name]] if self._takes_ours(name) else like
-            device = inputs.context.device.name if _is_weights(name) else like.device
+            device = inputs.context.device.name if is_weights(name) else like.device
             is_too_large = isinstance(like, torch.nn.Parameter) and like.nbytes > _MOST_COPIED_BYTES
             tensor = source.detach().to(device, like.dtype, copy=not is_too_large)
-            if not _is_weights(name):
+            if not is_weights(name):
                 tensor = _in_layout_of(like, tensor)
             if change:
                 tensor = change(tensor)
             counterpart = inputs.tensors[self._our_names[name]] if name in self._our_names else like
-            is_trained = bool(inputs.upstream) and _is_weights(name) and like.requires_grad
+            is_trained = bool(inputs.upstream) and is_weights(name) and like.requires_grad
             tensors[name] = tensor.requires_grad_(counterpart.requires_grad or is_trained)
         return tensors
 
