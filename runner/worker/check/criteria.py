@@ -37,12 +37,12 @@ def _similarity(actual: torch.Tensor, expected: Slices, closeness: Closeness) ->
         wanted, got = (as_floats(side) / (closeness.usual or 1.0) for side in chunk.values)  # lest a square overflow
         is_mask = (wanted == got) & (wanted.abs() > _MASK_FACTOR)
         counts = wanted.isfinite() & got.isfinite() & ~is_mask
-        wanted, got = wanted[counts], got[counts]
+        wanted, got = torch.where(counts, wanted, 0), torch.where(counts, got, 0)
         dot += float((wanted.conj() * got).real.sum())
         wanted_squares += float(wanted.abs().square().sum())
         got_squares += float(got.abs().square().sum())
         total += complex(wanted.sum())
-        count += len(wanted)
+        count += int(counts.sum())
     if not (wanted_squares and got_squares):  # zeros have no direction, and are like nothing but zeros
         return _Similarity(float(wanted_squares == got_squares), 1.0, float(not wanted_squares), unlike)
     wanted_norm, got_norm = math.sqrt(wanted_squares), math.sqrt(got_squares)

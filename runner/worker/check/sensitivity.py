@@ -185,13 +185,15 @@ class Doubt:
         return _Distance(largest, math.sqrt(squares / self.closeness.count))
 
     def _note_errors(self, index: int, shares: torch.Tensor) -> None:
-        (places,) = (shares > 1).nonzero(as_tuple=True)
-        self._unexplained.append((places.int().cpu(), shares[places].float().cpu()))
+        errors = shares.float().cpu()
+        (places,) = (errors > 1).nonzero(as_tuple=True)
+        self._unexplained.append((places.int(), errors[places]))
 
     def _note_moves(self, index: int, shares: torch.Tensor) -> None:
         places, errors = self._unexplained[index]
-        remain = errors > 1 + _TIMES_MOVE * shares[places.to(shares.device)].cpu()
-        self._unexplained[index] = places[remain], errors[remain]
+        if len(places):
+            remain = errors > 1 + _TIMES_MOVE * shares.float().cpu()[places]
+            self._unexplained[index] = places[remain], errors[remain]
 
 
 class OtherAnswers:
