@@ -30,6 +30,7 @@ from runner.worker.inputs.modules import (
     declared,
     make_module,
     offered_names,
+    packed_weights_of,
     weights_of,
 )
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
@@ -195,6 +196,7 @@ def _make_inputs(context: Context[PythonBenchmark], function: Any, is_module: bo
     if is_module:
         weights = weights_of(function)
         inputs.add_weights(weights)
+        inputs.packed = packed_weights_of(function)
         inputs.groups.setdefault(WEIGHTS, list(weights))
     _check_names(inputs, benchmark)
     return inputs

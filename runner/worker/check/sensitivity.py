@@ -216,10 +216,9 @@ class OtherAnswers:
             for doubt, exact in self._answers(to_float64, doubts):
                 doubt.see_rival(exact, is_exact=True)
         if self._reference and self._largest([self._policy.autocast is not None]):
+            lowered = [doubt for doubt in doubts if doubt.tolerance.lowered]
             with self._autocast():
-                for doubt, rival in self._answers(
-                    lambda tensor: tensor, [doubt for doubt in doubts if doubt.tolerance.lowered]
-                ):
+                for doubt, rival in self._answers(lambda tensor: tensor, lowered):
                     doubt.see_rival(rival, is_exact=False)
         while share := self._largest([share for doubt, share in waiting.items() if doubt.is_open]):
             group = [doubt for doubt in waiting if waiting[doubt] == share]

@@ -64,6 +64,7 @@ class ReferenceWeights:
         self.our_names = _pair_weights(self.tensors, ours)
         self.differing: list[str] = []  # we have them too, but with other values
         self.unlike: set[str] = set()  # those of them that are more than a cast away from ours
+        self._lacking = [name for name in self.tensors if name not in self.our_names and name not in inputs.packed]
         self._redrawn = redrawn
         self._shares = inputs.context.benchmark.check.weights == "shared"
         for name, our_name in self.our_names.items():
@@ -73,14 +74,14 @@ class ReferenceWeights:
             raise BadValue(f"check.weights is `shared`, but {self._why_nothing_is_shared(ours)}")
 
     def plain(self) -> tuple[list[str], list[str]]:
-        """Name the learnt ones that are all 0 or all 1: by our names those that we have, and then the others."""
+        """Name the learnt ones that are all 0 or all 1: those that we have, by our names, and those that we lack."""
         shared, lacking = [], []
         for name, weights in self.tensors.items():
             if name in self.kept or not _is_learnt(name, weights) or not _is_all_zeros_or_ones(weights):
                 continue
             if name in self.our_names:
                 shared.append(self.our_names[name])
-            else:
+            elif name in self._lacking:
                 lacking.append(name)
         return shared, lacking
 
@@ -102,8 +103,8 @@ class ReferenceWeights:
                 f". The code's weights differ from the reference's in {_listed(self.differing)}, and it passes if the "
                 "reference is given them. If they are right as they are, set check.weights: shared"
             )
-        if unpaired := [name for name in self.tensors if name not in self.our_names]:
-            return f". The reference has its own {_listed(unpaired)}, and the code has no weights by that name"
+        if self._lacking:
+            return f". The reference has its own {_listed(self._lacking)}, and the code has no weights by that name"
         return ""
 
     def _match(self, name: str, ours: torch.Tensor) -> None:

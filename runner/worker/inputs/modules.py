@@ -130,6 +130,17 @@ def weights_of(module: torch.nn.Module) -> Tensors:
     return weights
 
 
+def packed_weights_of(module: torch.nn.Module) -> set[str]:
+    """Name the weights that torch's quantised layers hold in a packed form, behind a method of that name."""
+    return {
+        WEIGHTS_PREFIX + f"{path}.{name}".lstrip(".")
+        for path, layer in module.named_modules()
+        if type(layer).__module__.startswith("torch.ao.")
+        for name in ("weight", "bias")
+        if inspect.ismethod(method := getattr(layer, name, None)) and method() is not None
+    }
+
+
 def _call_scripted(module: torch.nn.Module, weights: Tensors, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call a TorchScript module with other weights, which torch's functional_call refuses to do."""
     with ExitStack() as undo:

@@ -112,6 +112,7 @@ class Inputs:
         self.groups: dict[str, list[str]] = {}  # other names, each for one or more tensors
         self.held: set[str] = set()  # they keep draw 0, since something was made from it that cannot follow
         self.adopted: Tensors = {}  # how these begin every call, whatever the draw
+        self.packed: set[str] = set()  # weights that a module has, but not as tensors
         self.scaled: set[str] = set()  # they have one set of values, so another draw is only a multiple of it
         self.upstream: Upstream | None = None  # where a backward pass is timed
         self._keywords = dict(keywords or {})

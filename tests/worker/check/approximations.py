@@ -140,6 +140,20 @@ def ruined():
     return _with_rounded_weights(False)
 
 
+def with_zero_bias():
+    module = network()
+    nn.init.zeros_(module[0].bias)
+    return module
+
+
+def packed():
+    return torch.ao.quantization.quantize_dynamic(with_zero_bias())
+
+
+def packed_and_ruined():
+    return torch.ao.quantization.quantize_dynamic(ruined())
+
+
 def cannot_load(name="small"):
     raise FileNotFoundError("no checkpoint" if isinstance(name, str) else "no such name")
 

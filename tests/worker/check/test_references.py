@@ -63,6 +63,12 @@ def test_a_cosine_tells_rounded_weights_from_ruined_ones(run):
     assert is_right(quantised) and ruined.status == "wrong"
 
 
+@pytest.mark.dynamo
+def test_a_layer_that_torch_has_quantised_lacks_no_weights(run):
+    packed, ruined = run("module", "packed packed_and_ruined", check={"reference": "@with_zero_bias", "cosine": 0.99})
+    assert is_right(packed) and ruined.status == "wrong" and "no weights by that name" not in ruined.reason
+
+
 @pytest.mark.parametrize(("name", "text"), [("cannot_load", "no checkpoint"), ("module_for", "returns a module")])
 def test_a_function_that_fails_to_make_the_reference_says_why(run, name, text):
     (result,) = run("module", "network", check={"reference": f"@{name}"})
