@@ -9,7 +9,7 @@ bench:
       right_by_erfc: {call: "elementwise.py:by_erfc"}
       right_polynomial_erf: {call: "elementwise.py:polynomial_erf"}
       right_each_step_rounded: {call: "elementwise.py:each_step_rounded"}
-      right_in_place: {call: "elementwise.py:gelu_in_place"}
+      right_in_place: {call: "elementwise.py:gelu_in_place", check: {reference: torch.nn.functional.gelu, ignore: [x]}}
       wrong_sigmoid_approximation: {call: "elementwise.py:sigmoid_approximation"}
       wrong_clamped_range: {call: "elementwise.py:clamped_range"}
       wrong_flattened: {call: "elementwise.py:flattened"}
@@ -23,7 +23,10 @@ bench:
     variants:
       right_by_tiles: {call: "elementwise.py:axpy_by_tiles"}
       right_by_pointer: {call: "elementwise.py:axpy_by_pointer"}
-      right_through_workspace: {call: "elementwise.py:axpy_through_workspace", args: [0.3, x, y, scratch]}
+      right_through_workspace:
+        call: "elementwise.py:axpy_through_workspace"
+        args: [0.3, x, y, scratch]
+        check: {expect: {y: 0.3 * x + y}, ignore: [scratch]}
       wrong_whole_tiles: {call: "elementwise.py:axpy_whole_tiles"}
       wrong_into_a_copy: {call: "elementwise.py:axpy_into_a_copy"}
       wrong_past_the_end: {call: "elementwise.py:axpy_past_the_end"}

@@ -28,7 +28,7 @@ bench:
     variants:
       right_packed_panels: {setup: "products.py:packed_panels"}
       right_bias_packed_into_weight: {setup: "products.py:bias_packed_into_weight"}
-      right_float32_result: {call: "products.py:float32_result"}
+      wrong_float32_result: {call: "products.py:float32_result", axes: {dtype: [float16, bfloat16]}}
       right_float64_accumulator: {call: "products.py:float64_accumulator"}
       wrong_bias_forgotten: {call: "products.py:bias_forgotten"}
       wrong_bias_in_each_split: {call: "products.py:bias_in_each_split"}

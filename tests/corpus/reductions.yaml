@@ -9,7 +9,10 @@ bench:
       right_tree: {call: "reductions.py:tree"}
       right_one_by_one: {call: "reductions.py:one_by_one"}
       right_kahan_lanes: {call: "reductions.py:kahan_lanes"}
-      right_partials_in_workspace: {call: "reductions.py:partials_in_workspace", args: [x, partials]}
+      right_partials_in_workspace:
+        call: "reductions.py:partials_in_workspace"
+        args: [x, partials]
+        check: {expect: {result: x.sum()}, ignore: [partials]}
       wrong_vectors_of_four: {call: "reductions.py:vectors_of_four"}
       wrong_tiles_overlap: {call: "reductions.py:tiles_overlap"}
       wrong_sum_with_an_axis: {call: "reductions.py:sum_with_an_axis"}
