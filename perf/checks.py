@@ -6,10 +6,11 @@ The right code is from torch and transformers, and the faults are planted in it 
 
 import argparse
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-from perf.outside import figures, judging
+from perf.outside import ablation, figures, judging
 from perf.outside.generator import generate
 from tests.support.warm import hosts, warm_host
 
@@ -17,9 +18,10 @@ from tests.support.warm import hosts, warm_host
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="draws the samples, their values and the faults")
-    parser.add_argument("--size", type=float, default=1.0, help="the share of the subjects that is drawn")
+    parser.add_argument("--size", type=float, default=1.0, help="the share of torch's subjects that is drawn")
     parser.add_argument("--only", nargs="+", default=[""], metavar="NAME", help="how names begin, as in refs/softmax")
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="write the benchmarks there, and run nothing")
+    parser.add_argument("--probes", action="store_true", help="then switch each probe off in turn")
     options = parser.parse_args()
 
     began_s = time.monotonic()
@@ -32,10 +34,16 @@ def main() -> int:
         options.write.mkdir(parents=True, exist_ok=True)
         print(judging.write_config(cases, options.write))
         return 0
-    with hosts, warm_host(dynamo=True, prelude=judging.IMPORTS):
-        results = judging.run(cases)
-    print(f"Seed {options.seed}, size {options.size:g}, on the CPU, in {time.monotonic() - began_s:.0f} s")
-    return int(not figures.report(corpus, results))
+    with tempfile.NamedTemporaryFile() as switch, hosts:
+        prelude = f"import perf.outside.ablation as ablation; ablation.obey({switch.name!r}); {judging.IMPORTS}"
+        with warm_host(dynamo=True, prelude=prelude):
+            results = judging.run(cases)
+            print(f"Seed {options.seed}, size {options.size:g}, on the CPU, in {time.monotonic() - began_s:.0f} s")
+            is_met = figures.report(corpus, results)
+            if options.probes:
+                mutants = {mutant: results[mutant] for mutant in corpus.mutants}
+                is_met &= ablation.report(Path(switch.name), options.seed, mutants, judging.run)
+    return int(not is_met)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def generate(seed: int, only: list[str], size: float) -> Corpus:
     for name, family in FAMILIES.items():
         for subject in family.subjects():
             generator = random.Random(f"{seed}/{name}/{subject}")
-            if generator.random() >= size:
+            if generator.random() >= size and family.is_thinned:
                 continue
             for dtype in ["float32", generator.choice(["float16", "bfloat16"])][: 1 + family.has_16_bits]:
                 case = Case(name, subject, dtype, seed)

@@ -14,7 +14,7 @@ IMPORTS = "import perf.outside.subjects, perf.outside.mutator as mutator; mutato
 _SETTINGS = {
     "device": "cpu",
     "threads": 1,
-    "measure": {"warmup": 1, "samples": 3, "batch": 1},
+    "measure": {"warmup": 1, "samples": 3, "batch": 1, "isolate": False},
     "mlflow": {"enabled": False},
 }
 _BATCH = 150  # benchmarks in a config, which may have 10,000 values

@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._decomp import decomposition_table
-from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
-from torch.testing._internal.common_modules import module_db
-from torch.testing._internal.common_optimizers import optim_db
+from torch.testing._internal import common_methods_invocations, common_modules, common_optimizers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -29,11 +26,16 @@ Context = Callable[[], contextlib.AbstractContextManager[Any]]
 MOST_SAMPLES = 24  # of an op's, from which one is drawn
 STEPS = 5  # of an optimizer, after which its answer is read
 
-_REFS = {info.name.removeprefix("_refs.") + f".{info.variant_test_name}": info for info in python_ref_db}
-_REFS = {name.rstrip("."): info for name, info in _REFS.items()}
-_OPS = {info.full_name: info for info in op_db}
-_MODULES = {info.name: info for info in module_db}
-_OPTIMIZERS = {info.name: info for info in optim_db}
+
+@cache
+def _infos(table: str) -> dict[str, Any]:
+    """Index one of torch's tables by name. As a global, all of it would be part of each case's state."""
+    if table == "modules":
+        return {info.name: info for info in common_modules.module_db}
+    if table == "optimizers":
+        return {info.name: info for info in common_optimizers.optim_db}
+    infos = common_methods_invocations.python_ref_db if table == "refs" else common_methods_invocations.op_db
+    return {info.full_name.removeprefix("_refs."): info for info in infos}
 
 
 class Case(NamedTuple):
@@ -64,7 +66,7 @@ class _Decomposed(TorchDispatchMode):
     """A mode that replaces each op that torch._decomp implements with that implementation."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        decomposition = decomposition_table.get(func)
+        decomposition = torch._decomp.decomposition_table.get(func)
         is_own = getattr(decomposition, "__module__", "").startswith("torch._decomp")
         if is_own and (result := decomposition(*args, **kwargs or {})) is not NotImplemented:
             return result
@@ -119,6 +121,7 @@ class Family:
     mutated: tuple[str, ...] = ()  # parts of the paths of the files in which faults are planted
     mutants = 1  # for each case
     has_16_bits = True
+    is_thinned = True  # by --size
     is_known_right = False  # or else it counts as right only if it agrees with its reference in float64
 
     def subjects(self) -> list[str]:
@@ -166,18 +169,18 @@ class Refs(Family):
     """Each op of torch._refs, against torch's own."""
 
     mutated = ("/torch/_refs/",)
-    infos = _REFS
+    table = "refs"
 
     def subjects(self) -> list[str]:
-        return [name for name in self.infos if "empty" not in name]  # whose values are not defined
+        return [name for name in _infos(self.table) if "empty" not in name]  # whose values are not defined
 
     def samples(self, case: Case) -> Iterator[list[Any]]:
-        info = self.infos[case.subject]
+        info = _infos(self.table)[case.subject]
         for sample in info.sample_inputs_func(info, "cpu", case.torch_dtype, False):
             yield [sample.input, *sample.args, sample.kwargs]
 
     def build(self, case: Case, is_reference: bool, faults: list[Context]) -> Any:
-        info = self.infos[case.subject]
+        info = _infos(self.table)[case.subject]
         return partial(_call, info.torch_opinfo.op if is_reference else info.op, faults)
 
 
@@ -186,10 +189,10 @@ class Decompositions(Refs):
 
     mutated = ("/torch/_decomp/",)
     mutants = 2
-    infos = _OPS
+    table = "ops"
 
     def function(self, case: Case) -> Callable[..., Any]:
-        return self.infos[case.subject].op
+        return _infos(self.table)[case.subject].op
 
     def build(self, case: Case, is_reference: bool, faults: list[Context]) -> Any:
         return partial(_call, self.function(case), [] if is_reference else [*faults, _Decomposed])
@@ -201,7 +204,7 @@ class Gradients(Decompositions):
     mutants = 1
 
     def subjects(self) -> list[str]:
-        return [name for name in self.infos if name.startswith("nn.functional")]
+        return [name for name in _infos(self.table) if name.startswith("nn.functional")]
 
     def function(self, case: Case) -> Callable[..., Any]:
         return partial(_gradients, super().function(case))
@@ -213,10 +216,10 @@ class Modules(Family):
     mutated = ("/torch/_decomp/",)
 
     def subjects(self) -> list[str]:
-        return list(_MODULES)
+        return list(_infos("modules"))
 
     def _module_inputs(self, case: Case) -> list[Any]:
-        info = _MODULES[case.subject]
+        info = _infos("modules")[case.subject]
         return info.module_inputs_func(info, device="cpu", dtype=case.torch_dtype, requires_grad=False, training=False)
 
     def samples(self, case: Case) -> Iterator[list[Any]]:
@@ -225,7 +228,7 @@ class Modules(Family):
 
     def module(self, case: Case, is_reference: bool, faults: list[Context]) -> torch.nn.Module:
         given = self._module_inputs(case)[case.sample].constructor_input
-        module = _MODULES[case.subject].module_cls(*given.args, **given.kwargs)
+        module = _infos("modules")[case.subject].module_cls(*given.args, **given.kwargs)
         return _Wrapped(module, [] if is_reference else [*faults, _Decomposed])
 
     def trains(self, case: Case) -> bool:
@@ -255,7 +258,8 @@ class Models(Modules):
     """Stock models with `sdpa` against `eager`, or in channels_last against the usual layout."""
 
     mutated = ("/transformers/models/", "/transformers/integrations/sdpa", "/transformers/activations")
-    mutants = 3
+    mutants = 2
+    is_thinned = False
     is_known_right = True
 
     def subjects(self) -> list[str]:
@@ -294,12 +298,12 @@ class Optimizers(Family):
     @staticmethod
     @cache
     def _settings(name: str) -> list[dict[str, Any]]:
-        return [setting.kwargs for setting in _OPTIMIZERS[name].optim_inputs_func(device="cpu")]
+        return [setting.kwargs for setting in _infos("optimizers")[name].optim_inputs_func(device="cpu")]
 
     def subjects(self) -> list[str]:
         return [
             f"{name}.{number}.{form}"
-            for name, info in _OPTIMIZERS.items()
+            for name, info in _infos("optimizers").items()
             for number in range(len(self._settings(name)))
             for form in info.supported_impls
             if form in ("foreach", "fused")
@@ -315,7 +319,7 @@ class Optimizers(Family):
         def setup(x: torch.Tensor) -> Callable[[], torch.Tensor]:
             _seed(case.seed)
             model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)).to(x.dtype)
-            optimizer = _OPTIMIZERS[name].optim_cls(model.parameters(), **copy.deepcopy(settings))
+            optimizer = _infos("optimizers")[name].optim_cls(model.parameters(), **copy.deepcopy(settings))
 
             def step() -> torch.Tensor:
                 optimizer.zero_grad()
@@ -357,7 +361,7 @@ def load(fields: tuple[Any, ...], mutation: tuple[Any, ...] | None) -> tuple[Any
     family = FAMILIES[case.family]
 
     def inputs(seed: int, dtype: torch.dtype) -> list[Any]:
-        return FAMILIES[case.family].arguments(case, seed)
+        return family.arguments(case, seed)
 
     return family.code(case), family.build(case, True, []), inputs
 
