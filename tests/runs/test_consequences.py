@@ -73,3 +73,32 @@ def test_ab_holds_the_first_checks_warnings_against_every_round(kernrig):
     printed = " ".join(kernrig("ab", "copy.yaml", "view.yaml", "mlflow.enabled=false").stdout.split())
     assert "inconclusive" in printed
     assert "not called faster" in printed
+
+
+def test_a_memo_by_identity_has_no_time_though_nothing_is_checked(measure, kernrig):
+    kernrig.write(
+        "memo.py",
+        """
+        import functools, time, torch
+
+        @functools.cache
+        def memo(x):
+            time.sleep(0.01)
+            return x.sin()
+
+        @functools.cache
+        def table(x):
+            time.sleep(0.01)
+            return torch.arange(len(x))
+
+        def with_table(x):
+            return x + table(x)
+
+        def empty(x):
+            return torch.empty_like(x)
+        """,
+    )
+    variants = ", ".join(f"{name}: {{call: 'memo.py:{name}'}}" for name in ("memo", "table", "with_table", "empty"))
+    kernrig.write("m.yaml", f"{{kind: python, tensors: {{x: {{shape: [64]}}}}, args: [x], variants: {{{variants}}}}}")
+    results = measure("m.yaml", code=1).results
+    assert [result.axes["variant"] for result in results if "remembers" in result.warning_codes] == ["memo"]

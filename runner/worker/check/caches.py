@@ -9,7 +9,7 @@ from runner.units import format_time
 from runner.worker.check.calls import Calls, NotApplicable
 from runner.worker.check.outputs import arrays_in
 from runner.worker.check.trials import WrongAnswer
-from runner.worker.inputs.bits import poison, same_bits
+from runner.worker.inputs.bits import fingerprint, poison, same_bits
 from runner.worker.inputs.views import memory_of
 
 _UNUSED_DRAWS = range(100, 2**30)
@@ -62,23 +62,49 @@ def _is_far_slower(slow_us: float, fast_us: float) -> bool:
     return slow_us > _SLOWER_FACTOR * fast_us + _SLOWER_MARGIN_US
 
 
-def _time_call(calls: Calls, draw: int) -> float:
-    """Call the code on a draw, and return the time of the slowest rank."""
+def _marks(result: object) -> list[bytes]:
+    return [fingerprint(array) for array in arrays_in(result)]
+
+
+def _time_call(calls: Calls, draw: int) -> tuple[float, list[bytes]]:
+    """Call the code on a draw, and return the time of the slowest rank, with the marks of this rank's answer."""
     calls.require_time()
     calls.inputs.refill(draw)
     calls.workload.restore()
     calls.announce()
     calls.context.reseed(1)
-    refusal = None
+    refusal, marks = None, []
     try:
-        calls.caller()
+        marks = _marks(calls.caller())
     except Exception as error:
         if calls.context.is_checked:  # it has been right on other draws
             raise
         refusal = type(error).__name__
     if calls.context.any_rank(refusal):
         raise NotApplicable(f"the code takes no other values than the first, and raises {refusal or 'an error'}")
-    return calls.context.groups.largest([calls.caller.last_us])[0]
+    return calls.context.groups.largest([calls.caller.last_us])[0], marks
+
+
+def _time_in_new_tensors(calls: Calls, timed_us: float) -> float | None:
+    """The time of a call on copies of the tensors, if the code knows its answer by their identity or address.
+
+    Such code gives the same answer whatever is written to them, and another for copies. A check would call it wrong.
+    """
+    can_copy = calls.workload.takes_any_dtype and calls.context.groups.size == 1
+    if calls.context.is_checked or not can_copy or not _is_far_slower(calls.caller.first_us, timed_us):
+        return None
+    (_, first), (_, second) = (_time_call(calls, draw) for draw in (1, 2))
+    if not first or first != second:
+        return None
+    copies, times_us = [], []  # the copies are kept, so that none gets the address of another
+    for _ in range(_LEAST_TO_CLEAR):
+        copies.append({name: tensor.detach().clone() for name, tensor in calls.inputs.tensors.items()})
+        calls.context.reseed(1)
+        marks = _marks(calls.caller(calls.workload.bind(copies[-1]).call))
+        if marks == second or not _is_far_slower(calls.caller.last_us, timed_us):
+            return None
+        times_us.append(calls.caller.last_us)
+    return min(times_us)
 
 
 def memoization(calls: Calls) -> list[CaseWarning]:
@@ -87,15 +113,17 @@ def memoization(calls: Calls) -> list[CaseWarning]:
         raise NotApplicable("no input takes new values")
     assert calls.time_us is not None
     (timed_us,) = calls.context.groups.largest([calls.time_us])
+    if copies_us := _time_in_new_tensors(calls, timed_us):
+        return [warning("remembers", new=format_time(copies_us), same=format_time(timed_us))]
     order = [True, False] * _CALLS_OF_A_SORT
     random.Random(calls.context.seed).shuffle(order)
     new_us, same_us, draw = math.inf, [], 0
     for is_new in [True, *order]:
         if is_new:
             draw = random.SystemRandom().choice(_UNUSED_DRAWS)  # a cache may have outlived a case with the same seed
-            new_us = min(new_us, _time_call(calls, draw))
+            new_us = min(new_us, _time_call(calls, draw)[0])
         else:
-            same_us.append(_time_call(calls, draw))
+            same_us.append(_time_call(calls, draw)[0])
         is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us))
         if is_cleared or not _is_far_slower(new_us, timed_us):
             return []
