@@ -36,6 +36,7 @@ _TELLING_ERROR = 1 / _TIMES_SPREAD  # of the values. Where a right answer is fur
 _LONG_SUM_ULPS = 64.0  # the rounding error of float32 and float64, in which long sums are accumulated
 _NEAR_ANSWERS = 6  # for inputs that are off by a rounding error
 _FAR_ANSWERS = 8  # for inputs that are off by rtol. They show which values can move, and how far a sum can
+_MOST_ANSWERS = 40  # where only places are in doubt. Rounding alone decides an exact tie, and may seldom tip it
 _TIMES_NOISE = 16.0  # a gradient whose rounding errors are so many times its size is noise, and may be as much larger
 _JITTERED_VALUES = 2**22  # at a time, in float64
 
@@ -128,6 +129,10 @@ class Doubt:
         has_right_rms = error.rms <= max(_TIMES_SPREAD * slack * spread.rms, _TOLERATED_RMS)
         return error.largest <= 1 or (has_right_rms and error.largest <= _TIMES_LARGEST * slack * spread.largest)
 
+    @property
+    def has_unexplained_places(self) -> bool:
+        return any(len(places) for places, _ in self._unexplained)
+
     def see_rival(self, rival: Slices, is_exact: bool) -> None:
         """Take in what the reference gives for the same inputs at another precision, as the code may have it."""
         if rival.shape != self._expected.shape or not self.tolerance.is_default:
@@ -151,7 +156,7 @@ class Doubt:
             self._bias = max([self._bias, *(bias.share for bias in biases)])
         if self.has_right_size and self._is_noise:
             self.closeness = replace(self.closeness, problem=None, zeros_pass=True, atol=self.closeness.error_max)
-        elif self.has_right_size and not any(len(places) for places, _ in self._unexplained):
+        elif self.has_right_size and not self.has_unexplained_places:
             self._conclude()
 
     def _conclude(self) -> None:
@@ -238,6 +243,10 @@ class OtherAnswers:
         for number in range(_NEAR_ANSWERS, _NEAR_ANSWERS + _FAR_ANSWERS):
             for doubt, other in self._answers(jitter_by(rtol, number, False), doubts):
                 doubt.see(other, counts_for_size=doubt.has_few_values)
+        for number in range(_NEAR_ANSWERS + _FAR_ANSWERS, _MOST_ANSWERS):
+            doubts = [doubt for doubt in doubts if doubt.has_right_size and doubt.has_unexplained_places]
+            for doubt, other in self._answers(jitter_by(rtol, number, False), doubts):
+                doubt.see(other, counts_for_size=False)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Let the reference round as the code does under autocast."""
