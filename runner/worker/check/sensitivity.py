@@ -114,7 +114,7 @@ class Doubt:
     def may_arise(tolerance: Tolerance, closeness: Closeness) -> bool:
         """Whether rounding could explain a failed comparison. A user's rtol is widened only for a few values."""
         is_open = tolerance.is_default or (tolerance.atol is None and closeness.count <= FEW_VALUES)
-        return bool(is_open and tolerance.rtol and closeness.count and math.isfinite(closeness.error_max))
+        return bool(is_open and tolerance.rtol and closeness.count)
 
     @property
     def is_open(self) -> bool:
@@ -124,6 +124,8 @@ class Doubt:
     def has_right_size(self) -> bool:
         """Whether the errors are no larger than the other answers explain, wherever they lie."""
         error, spread, slack = self._error, self._spread, self.tolerance.slack
+        if math.isinf(self.closeness.error_max):  # only a rival can explain that, as where the reference overflows
+            return False
         if self._is_noise:
             return error.largest <= _TIMES_NOISE * slack * spread.largest
         has_right_rms = error.rms <= max(_TIMES_SPREAD * slack * spread.rms, _TOLERATED_RMS)
@@ -216,7 +218,8 @@ class OtherAnswers:
 
     def explain(self, doubts: list[Doubt]) -> None:
         """Show the doubts other answers, until each is explained or the answers run out. Every rank calls this."""
-        waiting = {doubt: self._rounding_error(doubt.tolerance) for doubt in doubts}
+        finite = [doubt for doubt in doubts if math.isfinite(doubt.closeness.error_max)]
+        waiting = {doubt: self._rounding_error(doubt.tolerance) for doubt in finite}
         if self._oracle.can_widen:
             for doubt, exact in self._answers(to_float64, doubts):
                 doubt.see_rival(exact, is_exact=True)

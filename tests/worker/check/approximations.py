@@ -10,6 +10,10 @@ def identity(x):
     return x.clone()
 
 
+def plain_softplus(x):
+    return x.exp().log1p()
+
+
 def quantise(x):
     scale = x.abs().amax(-1, keepdim=True) / 127
     return (x / scale).round().to(torch.int8), scale

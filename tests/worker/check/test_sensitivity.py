@@ -1,5 +1,7 @@
 """Values beyond the tolerance pass where rounding moves the expected ones as far, and nowhere else."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -80,3 +82,11 @@ def test_a_coarse_output_is_no_reason_to_round_finer_inputs(dtype):
     x, y = inputs.tensors.values()
     assert check_of(inputs, lambda: y.copy_(x.sin())).holds
     assert check_of(inputs, lambda: y.copy_(x.to(y.dtype).sin())).wrong
+
+
+def test_code_need_not_overflow_where_the_reference_does():
+    reference = f"{Path(__file__).with_name('approximations.py')}:plain_softplus"
+    inputs = inputs_of({"x": {"shape": [256], "dtype": "float16", "std": 8}}, {"reference": reference})
+    x = inputs.tensors["x"]
+    assert check_of(inputs, lambda: torch.nn.functional.softplus(x)).holds
+    assert check_of(inputs, lambda: torch.nn.functional.softplus(x).clamp(max=12)).wrong
