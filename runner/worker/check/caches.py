@@ -123,6 +123,7 @@ def memoization(calls: Calls) -> list[CaseWarning]:
             draw = random.SystemRandom().choice(_UNUSED_DRAWS)  # a cache may have outlived a case with the same seed
             new_us = min(new_us, _time_call(calls, draw)[0])
         else:
+            calls.inputs.refill(draw + 1)  # so that these values are made anew too, which leaves the caches as cold
             same_us.append(_time_call(calls, draw)[0])
         is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us))
         if is_cleared or not _is_far_slower(new_us, timed_us):
