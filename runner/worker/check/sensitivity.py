@@ -260,7 +260,8 @@ class OtherAnswers:
     def _rounding_error(self, tolerance: Tolerance) -> float:
         """Return the share by which inputs may be off. A coarse output is no reason to round finer inputs."""
         dtypes = filter(is_inexact, (tolerance.precision, self._policy.inputs_precision or torch.float32))
-        return max(min(map(rounding_error, dtypes)), rounding_error(tolerance.lowered or torch.float64))
+        of_fp8_sums = min(tolerance.truncation, rounding_error(torch.bfloat16))
+        return max(min(map(rounding_error, dtypes)), rounding_error(tolerance.lowered or torch.float64), of_fp8_sums)
 
     def _largest(self, values: list[float]) -> float:
         largest = float(max(values, default=0.0))

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.checking import check_of, inputs_of
@@ -216,6 +216,7 @@ def saturating(share, k, dtype, low, high, b):
     st.sampled_from([(0, 1), (-1, 1), (0, 0.1), (-3, 3)]),
     st.sampled_from(["free", "fixed", "none"]),
 )
+@example(0.75, 16384, "float32", (-1, 1), "fixed")  # two sums cancel almost to zero
 def test_a_fault_that_only_large_sums_meet_is_caught(share, k, dtype, bounds, b):
     assert saturating(share, k, dtype, *bounds, b).wrong
     right = saturating(torch.inf, k, dtype, *bounds, b)
