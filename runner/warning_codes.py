@@ -31,6 +31,8 @@ _NO_TIME = {
     "lost_records": "CUPTI lost records of the code's work, {why}. Set measure.timer=event",
     "inputs_drift": "the calls change {names}, so the time may be of other data than the first call had. "
     "Set reset: [{reset}], with a batch of 1",
+    "spent_iterator": "the iterator {names} ran out, so the later calls had none of its work to do. "
+    "Make it in the call, or use a list or itertools.cycle",
     "needs_reset": "the answer is wrong when a call starts from what the one before left in {names}, as the timed "
     "calls do. Unless that is a fault, set reset: [{names}], with a batch of 1",
     "variable_changed": "the code changes the variable {name}, so later calls may do other work than the first. "

@@ -21,6 +21,8 @@ from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
 from runner.results.checks import FAILED, FIRST_CALL, PASSED
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
+from runner.results.warnings import warning
+from runner.units import abridged
 from runner.worker.caller import Caller
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
@@ -147,6 +149,8 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
 
     # These are read now, since the check puts back what the calls have changed.
     warnings = workload.warnings()
+    if not checked.failed and (spent := workload.state.spent_iterators()):
+        warnings = [*warnings, warning("spent_iterator", names=abridged(spent, 3))]
     late_method = workload.method_after_timing()
     if checker and not checked.failed:
         checker.after_timing(statistics.median(measurement.times_us or [0.0]))

@@ -1,9 +1,11 @@
 """The state of a case beside its declared tensors: all else that its callable and its arguments can reach."""
 
+import inspect
 import itertools
+import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,26 @@ def _deep_mark(part: Part) -> list[object]:
     return [len(leaves), *marks, *(repr(leaf) for leaf in leaves if type(leaf) in PLAIN)]
 
 
+def _items_left(iterator: Any) -> int | None:
+    """Count the items that an iterator of Python's own is known to have left. None if only taking one would tell."""
+    if inspect.isgenerator(iterator):
+        return int(iterator.gi_frame is not None)
+    if isinstance(iterator, itertools.cycle | itertools.count):
+        return 1
+    count = operator.length_hint(iterator, -1)
+    return None if count < 0 else count
+
+
+def _can_run_out(value: Any) -> bool:
+    is_pythons = type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+    return is_pythons and _items_left(value) != 0
+
+
+def _has_run_out(iterator: Any) -> bool:
+    left = _items_left(iterator)
+    return next(iterator, ABSENT) is ABSENT if left is None else left == 0
+
+
 class CaseState:
     """A snapshot from before a case's first call, and the rules for going back to it.
 
@@ -70,6 +92,7 @@ class CaseState:
         except TooLarge:
             self.unwatched, self.start = f"they reach more than {MAX_VALUES:,} values", Snapshot({})
         self._in_arguments = self.start.ids_under(self._arguments.values())
+        self._iterators = [node for node in self.start.nodes if _can_run_out(node.value)]
         self._in_reset: set[int] = set()
         self._reset_bindings: list[Binding] = []
         self._made_once: set[Hashable] | None = None  # None until `watch_call`
@@ -148,6 +171,12 @@ class CaseState:
         starts = (part.start if isinstance(part.start, list) else [part.start] for part in self.start.rebound())
         has_moved = any(start and all(type(item) is int for item in start) for start in starts)
         return has_moved or any(type(node.value) is itertools.count for node in self.start.nodes)
+
+    def spent_iterators(self) -> list[str]:
+        """Name the iterators in the state that have run out. One such as a `zip` loses an item if it has not."""
+        held = {id(node.value) for node in reach(self._roots)} if self._iterators else set()
+        kept = (node for node in self._iterators if id(node.value) in held)  # the code may have begun a new one
+        return [node.path.lstrip(".") for node in kept if _has_run_out(node.value)]
 
     def sizes(self) -> tuple[Counter[Hashable], dict[Hashable, Part]]:
         """Count the elements of the arrays that each changed part holds now. Also give the parts, by their places."""

@@ -102,3 +102,31 @@ def test_a_memo_by_identity_has_no_time_though_nothing_is_checked(measure, kernr
     kernrig.write("m.yaml", f"{{kind: python, tensors: {{x: {{shape: [64]}}}}, args: [x], variants: {{{variants}}}}}")
     results = measure("m.yaml", code=1).results
     assert [result.axes["variant"] for result in results if "remembers" in result.warning_codes] == ["memo"]
+
+
+def test_an_iterator_that_runs_out_leaves_no_time(measure, kernrig):
+    kernrig.write(
+        "batches.py",
+        """
+        import itertools
+
+        def setup(x, variant):
+            makers = {"list": iter, "zip": zip, "generator": lambda rows: (row for row in rows)}
+            batches = makers.get(variant, itertools.cycle if variant == "cycle" else iter)(list(x))
+
+            def step():
+                nonlocal batches
+                if next(batches, None) is None and variant == "renewed":
+                    batches = iter(list(x))
+                    next(batches)
+
+            return step
+        """,
+    )
+    variants = "{list: {}, zip: {}, generator: {}, cycle: {}, renewed: {}}"
+    kernrig.write(
+        "i.yaml", f"{{kind: python, setup: 'batches.py:setup', tensors: {{x: {{shape: [3]}}}}, variants: {variants}}}"
+    )
+    results = measure("i.yaml", code=1).results
+    spent = [result.axes["variant"] for result in results if "spent_iterator" in result.warning_codes]
+    assert spent == ["list", "zip", "generator"]

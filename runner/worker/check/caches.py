@@ -13,7 +13,7 @@ from runner.worker.inputs.bits import fingerprint, poison, same_bits
 from runner.worker.inputs.views import memory_of
 
 _UNUSED_DRAWS = range(100, 2**30)
-_SLOWER_FACTOR = 3.0
+_SLOWER_FACTOR = 2.0
 _SLOWER_MARGIN_US = 100.0
 
 # Calls on new and on the same values come in random order, and every new one must be far slower than most of the
@@ -88,10 +88,11 @@ def _time_call(calls: Calls, draw: int) -> tuple[float, list[bytes]]:
 def _time_in_new_tensors(calls: Calls, timed_us: float) -> float | None:
     """The time of a call on copies of the tensors, if the code knows its answer by their identity or address.
 
-    Such code gives the same answer whatever is written to them, and another for copies. A check would call it wrong.
+    Such code gives the same answer whatever is written to them, and another for copies. `new_values` calls it wrong.
     """
     can_copy = calls.workload.takes_any_dtype and calls.context.groups.size == 1
-    if calls.context.is_checked or not can_copy or not _is_far_slower(calls.caller.first_us, timed_us):
+    has_seen_new_values = calls.context.is_checked and calls.context.benchmark.check.repeat
+    if has_seen_new_values or not can_copy or not _is_far_slower(calls.caller.first_us, timed_us):
         return None
     (_, first), (_, second) = (_time_call(calls, draw) for draw in (1, 2))
     if not first or first != second:
