@@ -34,7 +34,7 @@ class Isolation:
     def __init__(self, ours: CaseState, context: Context[Any]) -> None:
         self._ours, self._context = ours, context
         self.is_needed = True
-        self._has_changed_arrays = False  # of its own, in the last call that was guarded
+        self._has_changed = False  # arrays or numbers of its own, in the last call that was guarded
         self._left_gradients = False
         self._own: Snapshot | None = None
         self._marks: dict[str, object] = {}
@@ -57,9 +57,9 @@ class Isolation:
                 reached = {id(node.value) for node in own.nodes}
                 holders = (part.holder.value for part in changed if shapes_in(part.start) or isinstance(part, Values))
                 self._shares_changes = any(id(holder) in reached for holder in holders)
-                self._has_changed_arrays = _array_marks(own) != self._marks
+                self._has_changed = _array_marks(own) != self._marks or any(map(_is_number, own.changed()))
                 self._left_gradients = _has_gradients(own)
-                if self._has_changed_arrays or self._left_gradients:
+                if self._has_changed or self._left_gradients:
                     rewind(own.changed())
             self._own = None
             rewind(start.changed())
@@ -76,17 +76,18 @@ class Isolation:
     ) -> bool:
         """Tell, after the first call, whether the reference leaves gradients or changes its state anew in each call.
 
-        Scratch space ends up the same after two calls on the same values.
+        Scratch space ends up the same after two calls on the same values, and a counter is state if the answer
+        follows it.
         """
         any_rank = self._context.any_rank
         keeps_state = any_rank(self._left_gradients)
-        if not keeps_state and any_rank(self._has_changed_arrays):
+        if not keeps_state and any_rank(self._has_changed):
             marks = []
             with stepping() as stepper:
                 for _ in range(2):
                     stepper.load(before)
-                    stepper.step(draw)
-                    marks.append(_array_marks(stepper.start))
+                    answer = _answer_marks(stepper.step(draw), stepper.tensors)
+                    marks.append((answer, _array_marks(stepper.start)))
             keeps_state = any_rank(marks[0] != marks[1])
         self.is_needed = keeps_state or self._shares_changes
         return keeps_state
@@ -115,6 +116,16 @@ def _array_marks(snapshot: Snapshot) -> dict[str, object]:
         if math.prod(buffer.shape) > 1 or getattr(buffer, "requires_grad", False):
             marks[node.path] = mark_of(buffer)
     return marks
+
+
+def _is_number(part: Part) -> bool:
+    """Whether a part of a state began as a single number, such as a position."""
+    return type(part.start) in (int, float) or getattr(part.start, "shape", None) in ((), (1,))
+
+
+def _answer_marks(returned: object, tensors: Tensors) -> list[object]:
+    numbers = [repr(node.value) for node in reach(returned) if type(node.value) in (int, float)]
+    return [*numbers, *map(mark_of, [*arrays_in(returned), *tensors.values()])]
 
 
 def _has_gradients(snapshot: Snapshot) -> bool:
