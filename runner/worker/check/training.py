@@ -3,8 +3,10 @@
 Both sides make a few steps from the same start, on new inputs in each. The results and the state must then agree.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,7 @@ from runner.worker.check.updates import (
     Track,
     Trail,
     fault_in,
+    numbers_astray,
     pair_states,
     would_show_no_update,
 )
@@ -33,7 +36,9 @@ from runner.worker.inputs.bits import Tensors
 from runner.worker.inputs.memory import NoRoom
 from runner.worker.snapshot import Snapshot, Values
 
-_STEPS = 3  # momentum shows in the second, and what it does to the result in the third
+_UPDATES = 2  # momentum shows in the second, and what it does to the result in the step after that
+_MOST_IDLE_STEPS = 64  # for which an update is awaited
+_CLEAR_PERTURBATION = 2**-7  # that a loss shows, even in bfloat16
 _PERTURBED_RUNS = 4
 _LEAST_PERTURBATION = 2**-19  # 16 units in the last place of float32, so that a ReLU which flips by rounding does here
 
@@ -42,8 +47,19 @@ class _Verdict(NamedTuple):
     """What the steps have shown on this rank."""
 
     wrong: str | None = None
-    unpaired: tuple[str, ...] = ()
+    unchecked: CaseWarning | None = None
     can_fail: bool = False
+
+
+def _unchecked(names: list[str], why: str) -> CaseWarning:
+    shown = abridged([name.removeprefix(f"{STATE} ") for name in names], 3) if names != [STATE] else "the state"
+    return warning("unchecked_state", names=shown, why=why, first=_variable_of(names[0]))
+
+
+def _may_update_by_hand(trail: Trail) -> bool:
+    """Whether a reference makes gradients and counts its calls, as one does that updates weights in only some."""
+    counts = any(isinstance(number.start, int) and number.has_changed() for number in trail.numbers.values())
+    return counts and any(track.gradient for track in trail.state.values())
 
 
 def _record_step(
@@ -68,46 +84,102 @@ def _require_copies(snapshot: Snapshot, calls: Calls) -> None:
 
 
 class _Steps:
-    """Some steps of the code and of its reference. `draws` has the draw of the inputs in each."""
+    """Some steps of the code and of its reference, which sets their number. `renews` gives each step new inputs."""
 
-    def __init__(self, calls: Calls, reference: Reference, draws: list[int]) -> None:
-        self._calls, self._reference, self._draws = calls, reference, draws
+    def __init__(self, calls: Calls, reference: Reference, *, repeats: bool, renews: bool) -> None:
+        self._calls, self._reference, self._renews = calls, reference, renews
         self._check = calls.context.benchmark.check
-        self.ours = self._run_code()
-        self.theirs = self._run_reference()
+        self._kept = list(range(_UPDATES + 1 if repeats else 1))  # the steps after which the sides are compared
+        self._awaited: list[str] = []  # the optimizers whose updates the steps did not reach
+        self.ours = Trail(calls.workload.state.start)
+        self.ours.record(0)
+        self.theirs = self._run_reference(lambda trail: self._until_updated(trail, repeats))
+        self._run_code()
+
+    def _until_updated(self, trail: Trail, repeats: bool) -> Iterator[int]:
+        """Yield steps until each optimizer of the reference has moved its weights twice, and then one more.
+
+        Of the steps in between, nothing is kept.
+        """
+        any_rank = self._calls.context.any_rank
+        optimizers = trail.optimizers()
+        weights = {name: tracks for name, tracks in optimizers.items() if not self._is_ignored(name)}
+        if repeats and not optimizers and not self._is_ignored(STATE):
+            weights[STATE] = [track for track in trail.state.values() if track.is_weights]
+        owed = dict.fromkeys(weights, _UPDATES if repeats else 1)
+        n_least, last_update = len(self._kept), -1
+        for step in itertools.count():
+            yield step
+            moved = [name for name in owed if any(track.moved_in(step) for track in weights[name])]
+            follows_update = last_update == step - 1
+            last_update = step if any_rank(moved) else last_update
+            owed = {name: left for name in owed if (left := owed[name] - (name in moved))}
+            if step >= n_least:
+                self._kept.append(step) if follows_update or last_update == step else trail.forget(step)
+            if step + 1 < n_least:
+                continue
+            self._awaited = [name for name in owed if optimizers or _may_update_by_hand(trail)]
+            if not repeats or not (any_rank(self._awaited) or last_update == step):
+                return
+            if step - last_update >= _MOST_IDLE_STEPS:
+                self._awaited = self._awaited if optimizers else []  # it makes only gradients
+                return
+            try:
+                self._calls.require_time(step + 2)  # the code has all its steps yet to make
+            except NotMade:
+                return
 
     def _is_compared(self, name: str) -> bool:
         is_the_functions = self._check.compare and name.startswith(RESULT)
         return name in self._calls.first.compared and not is_the_functions
 
-    def _run_code(self) -> Trail:
+    def _run_code(self) -> None:
         """Go on from the first call. Nothing is put back, so that an iterator of batches stays in step."""
         calls = self._calls
-        trail = Trail(calls.workload.state.start)
-        trail.record(0)
-        for step, draw in list(enumerate(self._draws))[1:]:
-            calls.inputs.refill(draw)
+        for step in range(1, self._kept[-1] + 1):
+            calls.inputs.refill(step * self._renews)
             calls.context.reseed(1 + step)
-            _record_step(trail, step, calls.inputs.tensors, calls.caller, self._is_compared)
-        return trail
+            if step in self._kept:
+                _record_step(self.ours, step, calls.inputs.tensors, calls.caller, self._is_compared)
+            else:
+                calls.caller()
+        calls.inputs.refill()
 
-    def _run_reference(self, share: float = 0.0, seed: int = 0) -> Trail:
-        """Make the reference's steps, with its inputs and its start off at random by up to `share`."""
+    def _run_reference(
+        self, steps: Callable[[Trail], Iterator[int]] | None = None, share: float = 0.0, seed: int = 0
+    ) -> Trail:
+        """Make the reference's steps, with its inputs and its start off at random by up to `share`.
+
+        `steps` picks them as they go. The default is those of the first run.
+        """
         calls, inputs = self._calls, self._calls.inputs
-        calls.require_time(len(self._draws))
+        calls.require_time(self._kept[-1] + 1)
         inputs.refill()
         change = jitter_by(share, seed, up_to_dtype=False) if share else None
         with self._reference.stepping(inputs.tensors, change) as stepper:
             trail = Trail(stepper.start)
-            for step, draw in enumerate(self._draws):
-                inputs.refill(draw)
+            for step in steps(trail) if steps else range(self._kept[-1] + 1):
+                inputs.refill(step * self._renews)
                 stepper.load(inputs.tensors)
-                _record_step(trail, step, stepper.tensors, lambda step=step: stepper.step(step), self._is_compared)  # type: ignore[misc]
+                if steps or step in self._kept:
+                    _record_step(trail, step, stepper.tensors, partial(stepper.step, step), self._is_compared)
+                else:
+                    stepper.step(step)
             _require_copies(stepper.start, calls)
         return trail
 
-    def _is_ignored(self, *tracks: Track) -> bool:
-        return any(_covers(entry, track.name) for entry in self._check.ignore for track in tracks)
+    def _is_ignored(self, *names: str) -> bool:
+        return any(_covers(entry, name) for entry in self._check.ignore for name in names)
+
+    def _schedules_astray(self) -> list[str]:
+        """Name the plain numbers that do not move as the reference's, but for those that follow data or the clock."""
+        ours, theirs = self.ours.numbers, self.theirs.numbers
+        places = numbers_astray(self.ours, self.theirs)
+        places = [place for place in places if not self._is_ignored(ours[place].name, theirs[place].name)]
+        if not self._calls.context.any_rank(places):
+            return []
+        again = self._run_reference(share=_CLEAR_PERTURBATION).numbers
+        return [theirs[place].name for place in places if again.get(place) == theirs[place]]
 
     def _precision(self) -> torch.dtype:
         """Give the coarsest dtype that the reference's steps or ours are meant to compute in."""
@@ -133,18 +205,20 @@ class _Steps:
         matches, unpaired = pair_states(self.ours, self.theirs)
         for key, track in self.theirs.outputs.items():
             matches.append(Match(self.ours.outputs.get(key, Track(track.name)), track))
-        names = [track.name for trail in (self.ours, self.theirs) for track in trail.tracks()]
+        trails = self.ours, self.theirs
+        names = [track.name for trail in trails for track in trail.tracks()]
+        names += [number.name for trail in trails for number in trail.numbers.values()]
         for entry in self._check.ignore:
             if entry.startswith(f"{STATE} ") and not any(_covers(entry, name) for name in names):
                 raise BadValue(f"check.ignore names '{entry}', which is not in the state. {suggest(entry, names)}")
-        matches = [match for match in matches if not self._is_ignored(match.ours, match.theirs)]
-        return matches, [track for track in unpaired if not self._is_ignored(track)]
+        matches = [match for match in matches if not self._is_ignored(match.ours.name, match.theirs.name)]
+        return matches, [track for track in unpaired if not self._is_ignored(track.name)]
 
     def _perturbed_runs(self) -> Iterator[dict[tuple[str, int], Track]]:
         policy = self._calls.trials.judge.tolerances
         share = max(_LEAST_PERTURBATION, epsilon(self._precision()), epsilon(torch.float16) * policy.allows_tf32)
         for seed in range(_PERTURBED_RUNS):
-            trail = self._run_reference(share, seed)
+            trail = self._run_reference(None, share, seed)
             yield {_key(track): track for track in trail.tracks() if track.steps}
 
     def judge(self) -> _Verdict:
@@ -167,15 +241,22 @@ class _Steps:
                 faults = faults_among([match for match, _ in faults])
                 if not any_rank(faults):
                     break
-        if certain := [(match, fault) for match, fault in faults if match.is_certain]:
+        certain = [(match, fault) for match, fault in faults if match.is_certain]
+        astray = [] if any_rank(certain) else self._schedules_astray()
+        if certain:
+            certain.sort(key=lambda pair: not pair[0].theirs.is_weights)  # the rest may only follow from those
             more = f", and {len(certain) - 1} more differ" if len(certain) > 1 else ""
             return _Verdict(f"{certain[0][1]}{more}{self._hint(certain[0][0])}")
         unpaired += [match.theirs for match, _ in faults]
         state = [match for match in matches if match.theirs.name.startswith(STATE) and match.theirs.has_changed()]
         can_fail = any(would_show_no_update(match.theirs, self._limits(match), others(match)) for match in state)
-        if state and not can_fail and not unpaired:
-            return _Verdict(unpaired=("",))
-        return _Verdict(None, tuple(track.name for track in unpaired), can_fail)
+        doubts = {
+            "the code has nothing that matches. Keep the same in the code": [track.name for track in unpaired],
+            "the code's do not move alike, as when a scheduler is not stepped. Move them alike": astray,
+            "the steps that could be made did not reach its updates. Update the weights more often": self._awaited,
+            "its updates are lost in rounding. Raise the learning rate": [STATE] if state and not can_fail else [],
+        }
+        return _Verdict(None, next((_unchecked(names, why) for why, names in doubts.items() if names), None), can_fail)
 
     def _hint(self, match: Match) -> str:
         is_scratch = match.ours.name.startswith(STATE) and not match.ours.is_weights and ".grad" not in match.ours.name
@@ -217,25 +298,17 @@ def training_step(calls: Calls) -> list[CaseWarning]:
     _require_copies(state.start, calls)
     if calls.trials.judge.not_random is not None:
         why = "compiled code draws other random numbers. Turn dropout off"
-        return [] if STATE in check.ignore else [warning("unchecked_state", names="the state", why=why, first=STATE)]
+        return [] if STATE in check.ignore else [_unchecked([STATE], why)]
 
-    n_steps = _STEPS if check.repeat and not state.resetter() else 1
-    calls.require_time(2 * n_steps)
-    verdict = _Steps(calls, reference, list(range(n_steps))).judge()
-    if context.any_rank(verdict.wrong) and n_steps > 1 and calls.workload.has_setup and inputs.renewable():
+    repeats = check.repeat and not state.resetter()
+    calls.require_time(2 * (_UPDATES + 1 if repeats else 1))
+    verdict = _Steps(calls, reference, repeats=repeats, renews=True).judge()
+    if context.any_rank(verdict.wrong) and repeats and calls.workload.has_setup and inputs.renewable():
         # Only one of the two may work on a copy that its `setup` made of an input.
         inputs.refill()
         calls.trials.run(0)
-        if not context.any_rank(_Steps(calls, reference, [0] * n_steps).judge().wrong):
+        if not context.any_rank(_Steps(calls, reference, repeats=True, renews=False).judge().wrong):
             return [warning("follows_no_input")]
     calls.trials.fail_if(verdict.wrong)
     calls.can_fail |= verdict.can_fail
-    if not verdict.unpaired:
-        return []
-    if verdict.unpaired == ("",):
-        why = "its updates are lost in rounding. Raise the learning rate"
-        return [warning("unchecked_state", names="the state", why=why, first=STATE)]
-    names = [name.removeprefix(f"{STATE} ") for name in verdict.unpaired]
-    why = "the code has nothing that matches. Keep the same in the code"
-    first = _variable_of(verdict.unpaired[0])
-    return [warning("unchecked_state", names=abridged(names, 3), why=why, first=first)]
+    return [verdict.unchecked] if verdict.unchecked else []

@@ -31,6 +31,7 @@ _NOISE_SHARE = 0.5  # of an update
 _MOSTLY_NOISE = 0.75  # of the values of an array
 _LOCAL_RTOL = 0.02  # of the norm of an update, which a few values may be off by, as where a gradient is near zero
 _CLEAR_ULPS = 8.0  # an update of this size is not lost to rounding
+_NUMBER_RTOL = 1e-3  # of how far a plain number has moved
 
 
 class Sample(NamedTuple):
@@ -75,8 +76,40 @@ class Track:
     def has_changed(self) -> bool:
         return any(self.update(step).any() for step in self.steps)
 
+    def moved_in(self, step: int) -> bool:
+        """Whether the latest step left other values than those that were noted before it."""
+        samples = [sample for sample in (self.start, *self.steps.values()) if sample][-2:]
+        return step in self.steps and not torch.equal(samples[0].floats(), samples[-1].floats())
+
     def shapes(self) -> dict[int, tuple[int, ...]]:
         return {step: sample.shape for step, sample in self.steps.items()}
+
+
+class Number(NamedTuple):
+    """The values of a plain number, such as a counter or a learning rate, at the start and after each step."""
+
+    name: str
+    start: float
+    steps: dict[int, float]
+
+    def has_changed(self) -> bool:
+        return any(value != self.start for value in self.steps.values())
+
+    def follows(self, theirs: "Number") -> bool:
+        """Whether it moves as the reference's does."""
+        return all(
+            math.isclose(self.steps.get(step, math.nan) - self.start, value - theirs.start, rel_tol=_NUMBER_RTOL)
+            for step, value in theirs.steps.items()
+        )
+
+
+def _numbers(nodes: list[Node]) -> Iterator[tuple[str, Node]]:
+    """Yield the plain numbers of a state with their places. An optimizer's settings go by its rank among its like."""
+    optimizers: dict[str, int] = {}
+    for node in nodes:
+        if type(node.value) in (int, float) or isinstance(node.value, np.integer | np.floating):
+            owner, is_setting, rest = node.path.partition(".param_groups[")
+            yield f"{optimizers.setdefault(owner, len(optimizers))} {rest}" if is_setting else node.path, node
 
 
 def _arrays(snapshot: Snapshot, nodes: list[Node]) -> Iterator[tuple[str, Node, Any]]:
@@ -104,6 +137,10 @@ class Trail:
         self._snapshot = snapshot
         self.state: dict[str, Track] = {}
         self.outputs: dict[str, Track] = {}
+        self.numbers = {
+            place: Number(f"{STATE} {node.path.lstrip('.')}", node.value, {})
+            for place, node in _numbers(snapshot.nodes)
+        }
         self._by_id: dict[int, Track] = {}  # a path may change, and the snapshot keeps these arrays alive
         starts = {part.place: part.start for part in snapshot.values}
         for path, node, array in _arrays(snapshot, snapshot.nodes):
@@ -122,7 +159,11 @@ class Trail:
 
     def record(self, step: int) -> None:
         """Note the state as it is after a step."""
-        for path, node, array in _arrays(self._snapshot, self._snapshot.walk()):
+        nodes = self._snapshot.walk()
+        for place, node in _numbers(nodes):
+            if place in self.numbers:
+                self.numbers[place].steps[step] = node.value
+        for path, node, array in _arrays(self._snapshot, nodes):
             track = self._track(path, node, array)
             with contextlib.suppress(BadValue, BufferError, TypeError):  # torch has no such dtype
                 track.steps[step] = Sample.of(array)
@@ -132,6 +173,27 @@ class Trail:
 
     def record_output(self, step: int, name: str, value: Any, start: Sample | None = None) -> None:
         self.outputs[f"{name} {step}"] = Track(name, start=start, steps={step: Sample.of(value)})
+
+    def forget(self, step: int) -> None:
+        for track in self.tracks():
+            track.steps.pop(step, None)
+        for number in self.numbers.values():
+            number.steps.pop(step, None)
+        self.outputs = {key: track for key, track in self.outputs.items() if track.steps}
+
+    def optimizers(self) -> dict[str, list[Track]]:
+        """Give the weights of each optimizer of torch's, by its name."""
+        weights = {
+            f"{STATE} {node.path.lstrip('.')}".strip(): [
+                self._by_id[id(tensor)]
+                for group in node.value.param_groups
+                for tensor in group["params"]
+                if id(tensor) in self._by_id
+            ]
+            for node in self._snapshot.nodes
+            if issubclass(type(node.value), torch.optim.Optimizer)
+        }
+        return {name: tracks for name, tracks in weights.items() if tracks}
 
     def tracks(self) -> list[Track]:
         gradients = (track.gradient for track in self.state.values() if track.gradient)
@@ -189,12 +251,22 @@ def pair_states(ours: Trail, theirs: Trail) -> tuple[list[Match], list[Track]]:
 
     # The gradients are the work of a step that leaves its weights alone. Any other may clear them when it likes.
     for our, track, is_certain in list(matches):
-        if track.gradient and not track.has_changed():
+        if track.gradient and track.gradient.steps and not track.has_changed():
             steps = track.gradient.steps
             none = {step: Sample(sample.shape, torch.zeros_like(sample.values)) for step, sample in steps.items()}
             gradient = Track(f"{our.name}.grad", steps=none | (our.gradient.steps if our.gradient else {}))
             matches.append(Match(gradient, track.gradient, is_certain))
     return matches, unpaired
+
+
+def numbers_astray(ours: Trail, theirs: Trail) -> list[str]:
+    """List the places where both sides start with the same number, and ours does not move as the reference's does."""
+    return [
+        place
+        for place, number in theirs.numbers.items()
+        if (our := ours.numbers.get(place)) and our.start == number.start
+        if number.has_changed() and not our.follows(number)
+    ]
 
 
 class Limits(NamedTuple):

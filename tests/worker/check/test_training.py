@@ -8,6 +8,7 @@ pytestmark = pytest.mark.dynamo  # which an optimizer imports
 
 STEPS = """
     import itertools
+    import time
 
     import torch
     from torch import nn
@@ -80,6 +81,62 @@ STEPS = """
             return loss.detach()
 
         return step
+
+    def accumulate(x, variant, period=4):
+        model, count = nn.Linear(16, 16), itertools.count(1)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=variant == "fused")
+
+        def step():
+            model(x).square().mean().backward()
+            if next(count) % period == 0:
+                if variant != "no_step":
+                    optimizer.step()
+                if variant != "piles_up":
+                    optimizer.zero_grad()
+
+        return step
+
+    def accumulate_long(x, variant):
+        return accumulate(x, variant, 1000)
+
+    def accumulate_by_hand(x, variant):
+        model, count = nn.Linear(16, 16), 0
+
+        def step():
+            nonlocal count
+            count += 1
+            model(x).square().mean().backward()
+            if count % 5 == 0:
+                for w in model.parameters():
+                    w.data.sub_(w.grad, alpha=0.0 if variant == "no_step" else 0.01)
+                model.zero_grad()
+
+        return step
+
+    def scheduled(x, variant):
+        model, log = nn.Linear(16, 16), {"time": 0.0, "loss": 0.0, "losses": [], "own": 0}
+        optimizer = torch.optim.AdamW(model.parameters(), fused=variant == "fused")
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2000 if variant == "slower" else 1000)
+
+        def bare():
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        def step():
+            loss = bare()
+            if variant != "no_schedule":
+                schedule.step()
+            if variant == "quiet":
+                log["own"] += 1
+            else:
+                log.update(time=time.perf_counter(), loss=log["loss"] + loss.item())
+                log["losses"].append(loss.item())
+            return loss
+
+        return bare if variant == "bare" else step
 
     def decode(x, variant):
         keys = x.new_ones(4, 16)
@@ -175,3 +232,30 @@ def test_a_reference_that_shares_the_model_starts_where_the_code_did(run):
     results = run(variants, args=["x"], check={"reference": "t.py:on_globals"}, code=1)
     assert "the update of state" in results.pop("far").reason
     assert_checked(results)
+
+
+@pytest.mark.parametrize(
+    ("setup", "faults"), [("accumulate", ["no_step", "piles_up"]), ("accumulate_by_hand", ["no_step"])]
+)
+def test_the_steps_go_on_until_the_reference_has_updated_its_weights(run, setup, faults):
+    results = run(named("fused", *faults), setup=f"t.py:{setup}", code=1)
+    assert [results.pop(fault).checks["training_step"] for fault in faults] == ["failed"] * len(faults)
+    assert_checked(results)
+
+
+@pytest.mark.parametrize(("setup", "repeat"), [("accumulate_long", True), ("accumulate", False)])
+def test_an_update_that_is_out_of_reach_is_not_checked_unless_it_is_ignored(run, setup, repeat):
+    check = {"variant": "plain", "repeat": repeat}
+    (result,) = run(named("no_step"), setup=f"t.py:{setup}", check=check).values()
+    assert not result.checked and "check.ignore: [state optimizer]" in result.warnings[0]
+    assert_checked(run(named("same"), setup=f"t.py:{setup}", check=check | {"ignore": ["state optimizer"]}))
+
+
+def test_a_schedule_must_move_as_the_references_does_but_a_log_need_not(run):
+    faults = ["no_schedule", "slower", "bare"]
+    results = run(named("fused", "quiet", *faults), setup="t.py:scheduled")
+    for result in map(results.pop, faults):
+        assert not result.checked and "param_groups[0]['lr']" in result.warnings[0]
+    assert_checked(results)
+    check = {"variant": "plain", "ignore": ["state schedule", "state bare.optimizer.param_groups"]}
+    assert_checked(run(named("no_schedule"), setup="t.py:scheduled", check=check))
