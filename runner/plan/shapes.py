@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.config.benchmark import Benchmark, Check, Tensor, TensorBenchmark
+from runner.config.benchmark import Benchmark, Tensor, TensorBenchmark
+from runner.config.check import Check
 from runner.config.fields import as_list
 from runner.config.scalars import KeyPath
 from runner.dtypes import Dtype, parse_dtype

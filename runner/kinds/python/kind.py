@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from runner.config.axes import AxisKey
-from runner.config.benchmark import Check, Problems, Uses, covers
+from runner.config.benchmark import Problems, Uses
+from runner.config.check import Check, covers
 from runner.config.fields import (
     EXTENSION_SUFFIXES,
     AutoFlag,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.config.benchmark import Check
+from runner.config.check import Check
 from runner.errors import BadValue
 from runner.expressions import names_in, parse
 from runner.worker.check.outputs import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.config.benchmark import Check, covers
+from runner.config.check import Check, covers
 from runner.errors import BadValue
 from runner.units import abridged
 from runner.worker.check import criteria

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from runner.config.benchmark import covers
+from runner.config.check import covers
 from runner.plan.shapes import evaluate_tolerances
 from runner.worker.check.outputs import RESULT, Pair, Slices, as_floats, chunks, is_inexact
 from runner.worker.inputs.bits import Tensors, strided_sample
