@@ -13,7 +13,8 @@ from runner.worker.inputs.bits import fingerprint, poison, same_bits
 from runner.worker.inputs.views import memory_of
 
 _UNUSED_DRAWS = range(100, 2**30)
-_SLOWER_FACTOR = 2.0
+_SLOWER_FACTOR = 2.0  # than the timed calls
+_SLOWER_WHEN_COLD = 1.5  # than calls on values that were just written again, which slows a lookup most
 _SLOWER_MARGIN_US = 100.0
 
 # Calls on new and on the same values come in random order, and every new one must be far slower than most of the
@@ -58,8 +59,8 @@ def reused_result(calls: Calls) -> None:
         raise WrongAnswer("the call hands back the memory of an earlier result, and does not write to it")
 
 
-def _is_far_slower(slow_us: float, fast_us: float) -> bool:
-    return slow_us > _SLOWER_FACTOR * fast_us + _SLOWER_MARGIN_US
+def _is_far_slower(slow_us: float, fast_us: float, factor: float = _SLOWER_FACTOR) -> bool:
+    return slow_us > factor * fast_us + _SLOWER_MARGIN_US
 
 
 def _marks(result: object) -> list[bytes]:
@@ -126,10 +127,10 @@ def memoization(calls: Calls) -> list[CaseWarning]:
         else:
             calls.inputs.refill(draw + 1)  # so that these values are made anew too, which leaves the caches as cold
             same_us.append(_time_call(calls, draw)[0])
-        is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us))
+        is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us), _SLOWER_WHEN_COLD)
         if is_cleared or not _is_far_slower(new_us, timed_us):
             return []
     quick_us = sorted(same_us)[_QUICK_CALLS - 1]
-    if not _is_far_slower(new_us, quick_us):
+    if not _is_far_slower(new_us, quick_us, _SLOWER_WHEN_COLD):
         return []
     return [warning("remembers", new=format_time(new_us), same=format_time(quick_us))]
