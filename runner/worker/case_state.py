@@ -123,7 +123,7 @@ class CaseState:
     def resetter(self) -> Callable[[], None] | None:
         """Make the function that puts back what `reset` names, or give None if that is only declared tensors."""
         start = self.start
-        mutable = {*start.holders, *start.contents, *(id(part.holder.value) for part in start.values)}
+        mutable = {*start.holders, *start.contents, *(id(part.holder.value) for part in (*start.values, *start.draws))}
         return self._reset if self._reset_bindings or self._in_reset & mutable else None
 
     def _reset(self) -> None:
@@ -146,6 +146,11 @@ class CaseState:
         """Put everything back, even what was made once."""
         self.was_rewound = True
         rewind(self.start.changed())
+        self.start.renew()
+
+    def is_lost(self) -> bool:
+        """Whether the calls have donated an array of which there is no copy, so that there is no way back."""
+        return not all(map(self.start.can_renew, self.start.donated()))
 
     def _rewind(self, parts: list[Part]) -> None:
         self.was_rewound |= bool(parts)

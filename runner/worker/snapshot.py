@@ -1,6 +1,7 @@
 """A snapshot of all that some code can reach, which tells the parts that have changed since, and puts them back."""
 
 import contextlib
+import copy
 import operator
 import zlib
 from collections import deque
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from runner.worker import torch_internals
+from runner.worker import generators, torch_internals
 from runner.worker.inputs.bits import fingerprint
 from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.views import is_dense, memory_of, without_repeats
@@ -40,9 +41,13 @@ def reach(root: Any) -> list[Node]:
     return reached
 
 
+def is_donatable(value: Any) -> bool:
+    """Whether a value is an immutable array that may give its memory to a later one, as JAX's can."""
+    return hasattr(type(value), "is_deleted") and hasattr(type(value), "block_until_ready")
+
+
 def is_donated(value: Any) -> bool:
-    """Whether a value is an array that has given its memory to a later one, as JAX's can. It cannot be put back."""
-    return hasattr(type(value), "is_deleted") and hasattr(type(value), "block_until_ready") and value.is_deleted()
+    return is_donatable(value) and value.is_deleted()
 
 
 def buffers_of(array: Any) -> list[Any]:
@@ -205,6 +210,27 @@ class Values(Part):
         return mark_of(self.buffer), is_tensor and torch_internals.changes_to(self.buffer)
 
 
+class Draws(Part):
+    """The state of a random generator."""
+
+    def __init__(self, holder: Node) -> None:
+        super().__init__(holder, holder.path)
+        self.place = id(holder.value)
+        self.start = self.read()
+
+    def read(self) -> Any:
+        return generators.state_of(self.holder.value)
+
+    def write(self, held: Any) -> None:
+        generators.set_state(self.holder.value, held)
+
+    def mark(self) -> object:
+        return generators.mark_of_state(self.read())
+
+    def has_changed(self) -> bool:
+        return self.mark() != generators.mark_of_state(self.start)
+
+
 def restorer(held: Iterable[tuple[Part, Any]]) -> Callable[[], None]:
     """Make a function that gives each of these parts what is beside it."""
     writes = [partial(part.write, value) for part, value in held]
@@ -229,7 +255,7 @@ class Snapshot:
 
         The values of the `declared` tensors are left out, since kernrig can make those again.
         """
-        self._roots = SimpleNamespace(**roots)
+        self._roots, self._n_ranks = SimpleNamespace(**roots), n_ranks
         storages = [tensor.untyped_storage() for tensor in declared if memory_of(tensor)]
         self._declared = [range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         self._declared_starts = {memory.start for memory in self._declared}
@@ -243,6 +269,8 @@ class Snapshot:
         order = {id(node): index for index, node in enumerate(self.nodes)}
         self.values.sort(key=lambda part: order[id(part.holder)])
         self._gradients = [_Gradient(node, buffer) for node, buffer in buffers if _takes_gradient(buffer)]
+        self.draws = [Draws(node) for node in self.nodes if generators.is_own_generator(node.value)]
+        self.spares: dict[int, Any] = {}  # copies of the arrays that may be donated, by their ids
 
     def walk(self) -> list[Node]:
         """List what the roots reach now."""
@@ -267,6 +295,9 @@ class Snapshot:
 
         `within` has the ids of the only containers and objects to look at. What held a donated array is left out.
         """
+        return [part for part in self._rebound(within) if not _donated_in(part)]
+
+    def _rebound(self, within: set[int] | None = None) -> list[Part]:
         parts: list[Part] = []
         for key, contents in self.contents.items():
             is_whole = isinstance(contents.holder.value, _SEQUENCES) or key not in self.holders
@@ -275,14 +306,44 @@ class Snapshot:
         for key, holder in self.holders.items():
             if (within is None or key in within) and not isinstance(holder.value, (tuple, *_SEQUENCES)):
                 parts += _changed_bindings(holder)
-        return [part for part in parts if not any(is_donated(node.value) for node in reach(part.start))]
+        return parts
+
+    def keep_spares(self) -> None:
+        """Copy the arrays that a call may donate, as far as there is room, so that `renew` can replace them."""
+        arrays = {id(node.value): node.value for node in self.nodes if is_donatable(node.value)}
+        with contextlib.suppress(RuntimeError):  # the device is full
+            for key, array in arrays.items():
+                if not is_donated(array) and has_room("cpu", 2 * array.nbytes, self._n_ranks):
+                    self.spares[key] = array.copy().block_until_ready()
+
+    def donated(self) -> list[Part]:
+        """List the parts that `rebound` leaves out."""
+        has_any = any(is_donated(node.value) for node in self.nodes)
+        return [part for part in self._rebound() if _donated_in(part)] if has_any else []
+
+    def can_renew(self, part: Part) -> bool:
+        return all(id(node.value) in self.spares for node in _donated_in(part))
+
+    def renew(self) -> None:
+        """Give each part that held donated arrays what it began with, with copies in their places."""
+        parts = list(filter(self.can_renew, self.donated()))
+        donated = [node for part in parts for node in _donated_in(part)]
+        # Only what lies on the way to such an array is made anew, since it may be a tuple.
+        stand_ins = {id(node.value): node.value for part in parts for node in reach(part.start)}
+        for node in donated:
+            stand_ins[id(node.value)] = self.spares[id(node.value)].copy()
+            holder = node.parent
+            while holder is not None:
+                stand_ins.pop(id(holder.value), None)
+                holder = holder.parent
+        for part in parts:
+            part.write(copy.deepcopy(part.start, stand_ins))
 
     def changed(self, within: set[int] | None = None) -> list[Part]:
         """List all the parts that differ from the snapshot."""
-        arrays = [
-            part for part in (*self.values, *self._gradients) if within is None or id(part.holder.value) in within
-        ]
-        return self.rebound(within) + [part for part in arrays if part.has_changed()]
+        parts = (*self.values, *self._gradients, *self.draws)
+        wanted = [part for part in parts if within is None or id(part.holder.value) in within]
+        return self.rebound(within) + [part for part in wanted if part.has_changed()]
 
     def ids_under(self, values: Iterable[Any]) -> set[int]:
         """Give the ids of these values, and of all that they reached when the snapshot was taken."""
@@ -301,6 +362,10 @@ def rewind(parts: Iterable[Part]) -> None:
     for part in parts:
         if not (isinstance(part, Values) and part.start is None):
             part.write(part.start)
+
+
+def _donated_in(part: Part) -> list[Node]:
+    return [node for node in reach(part.start) if is_donated(node.value)]
 
 
 def _takes_gradient(buffer: Any) -> bool:

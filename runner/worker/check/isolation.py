@@ -11,8 +11,8 @@ from runner.worker.case_state import CaseState, shapes_in
 from runner.worker.check.outputs import Change, arrays_in, copy_of
 from runner.worker.context import Context
 from runner.worker.inputs.bits import Tensors
-from runner.worker.inputs.views import shares_memory
-from runner.worker.snapshot import Part, Snapshot, Values, mark_of, reach, rewind, saved
+from runner.worker.inputs.views import shares_memory, to_tensor
+from runner.worker.snapshot import Part, Snapshot, Values, is_donatable, is_donated, mark_of, reach, rewind, saved
 from runner.worker.state import TooLarge
 
 
@@ -33,6 +33,7 @@ class Isolation:
 
     def __init__(self, ours: CaseState, context: Context[Any]) -> None:
         self._ours, self._context = ours, context
+        ours.start.keep_spares()
         self.is_needed = True
         self._has_changed = False  # arrays or numbers of its own, in the last call that was guarded
         self._left_gradients = False
@@ -48,8 +49,9 @@ class Isolation:
             return
         start = self._ours.start
         changed = [part for part in start.changed() if not (isinstance(part, Values) and part.start is None)]
-        put_back = saved(changed, "cpu")
+        put_back = saved([*changed, *start.donated()], "cpu")
         rewind(changed)
+        start.renew()
         try:
             yield
         finally:
@@ -61,13 +63,16 @@ class Isolation:
                 self._left_gradients = _has_gradients(own)
                 if self._has_changed or self._left_gradients:
                     rewind(own.changed())
+                    own.renew()
             self._own = None
             rewind(start.changed())
+            start.renew()
             put_back()
 
     def watch(self, call: Callable[[], object], declared: Iterable[torch.Tensor]) -> Snapshot:
         """Take a snapshot of what the reference's call reaches, within `guard`."""
         self._own = _snapshot_of(call, declared, self._context.groups.size)
+        self._own.keep_spares()
         self._marks = _array_marks(self._own)
         return self._own
 
@@ -90,6 +95,8 @@ class Isolation:
                     marks.append((answer, _array_marks(stepper.start)))
             keeps_state = any_rank(marks[0] != marks[1])
         self.is_needed = keeps_state or self._shares_changes
+        if not self.is_needed:
+            self._ours.start.spares.clear()
         return keeps_state
 
     def kept(self, returned: Any) -> Any:
@@ -107,11 +114,12 @@ def _snapshot_of(call: Callable[[], object], declared: Iterable[torch.Tensor], n
 
 
 def _array_marks(snapshot: Snapshot) -> dict[str, object]:
-    """Sum up each array that a state has now, by its path. Single numbers, such as counters, are left out."""
+    """Sum up each array and generator of a state, by its path. Single numbers, such as counters, are left out."""
     nodes = snapshot.walk()
-    marks: dict[str, object] = {
-        node.path: node.value.__array__().tobytes() for node in nodes if hasattr(node.value, "block_until_ready")
-    }
+    marks = {f"{part.path} {index}": part.mark() for index, part in enumerate(snapshot.draws)}
+    for node in nodes:
+        if is_donatable(node.value) and not is_donated(node.value):
+            marks[node.path] = mark_of(to_tensor(node.value))
     for node, buffer in snapshot.private_buffers(nodes):
         if math.prod(buffer.shape) > 1 or getattr(buffer, "requires_grad", False):
             marks[node.path] = mark_of(buffer)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from runner.errors import BadValue
 from runner.units import abridged
 from runner.worker.inputs.bits import PACKED_FP4, Tensors, unpacked
 from runner.worker.inputs.tensors import Inputs
@@ -150,7 +151,8 @@ def copy_of(result: Any) -> Any:
         if not _is_leaf(node):
             value = [] if _is_sequence(node) else {}
         elif is_array(value):
-            value = to_tensor(value).detach().clone()
+            with contextlib.suppress(BadValue):  # it holds no numbers, which matters only if it is compared
+                value = to_tensor(value).detach().clone()
         copies[keys] = value
         if keys and isinstance(holder := copies[keys[:-1]], list):
             holder.append(value)

@@ -278,11 +278,15 @@ def _variable_of(name: str) -> str:
 
 
 def is_training(calls: Calls) -> bool:
-    """Whether the first call changed weights, as the reference does. Those are not put back for further probes."""
+    """Whether the first call changed weights, as the reference does, or a state that cannot be put back.
+
+    No further probe begins from the start then.
+    """
     if not (calls.reference and calls.reference.keeps_state):
         return False
     changed = (part for part in calls.workload.state.start.changed() if isinstance(part, Values))
-    return calls.context.any_rank(any(getattr(part.buffer, "requires_grad", False) for part in changed))
+    has_trained = any(getattr(part.buffer, "requires_grad", False) for part in changed)
+    return calls.context.any_rank(has_trained or calls.workload.state.is_lost())
 
 
 def training_step(calls: Calls) -> list[CaseWarning]:
@@ -296,8 +300,11 @@ def training_step(calls: Calls) -> list[CaseWarning]:
     if context.any_rank(state.unwatched):
         raise NotMade("since the state is too large to follow")
     _require_copies(state.start, calls)
-    if calls.trials.judge.not_random is not None:
+    is_lost = context.any_rank(state.is_lost())
+    if is_lost or calls.trials.judge.not_random is not None:
         why = "compiled code draws other random numbers. Turn dropout off"
+        if is_lost:
+            why = "the code donates arrays that there was no room to copy. Measure a smaller case"
         return [] if STATE in check.ignore else [_unchecked([STATE], why)]
 
     repeats = check.repeat and not state.resetter()

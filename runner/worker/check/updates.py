@@ -17,7 +17,7 @@ from runner.errors import BadValue
 from runner.worker.check.outputs import as_dense, widen
 from runner.worker.check.tolerances import epsilon
 from runner.worker.inputs.bits import strided_sample
-from runner.worker.snapshot import Snapshot, buffers_of
+from runner.worker.snapshot import Snapshot, buffers_of, is_donated
 from runner.worker.state import Node, is_array
 
 STATE = "state"  # begins the name of each array of the state
@@ -113,7 +113,7 @@ def _numbers(nodes: list[Node]) -> Iterator[tuple[str, Node]]:
 
 
 def _arrays(snapshot: Snapshot, nodes: list[Node]) -> Iterator[tuple[str, Node, Any]]:
-    """Yield the numeric arrays of a state with their paths. A single number is left out unless it is trained."""
+    """Yield the arrays of a state with their paths. A single number is left out unless it is trained."""
     immutable = {
         id(node.value): (node, node.value)
         for node in reversed(nodes)
@@ -122,8 +122,7 @@ def _arrays(snapshot: Snapshot, nodes: list[Node]) -> Iterator[tuple[str, Node, 
     }
     seen: dict[str, int] = {}
     for node, array in (*snapshot.private_buffers(nodes), *reversed(immutable.values())):
-        is_numeric = not isinstance(array, np.ndarray) or array.dtype.kind in "biufc"
-        if is_numeric and (math.prod(array.shape) > 1 or getattr(array, "requires_grad", False)):
+        if math.prod(array.shape) > 1 or getattr(array, "requires_grad", False):
             path = node.path.lstrip(".")
             seen[path] = seen.get(path, 0) + 1
             yield path if seen[path] == 1 else f"{path} {seen[path]}", node, array
@@ -145,10 +144,11 @@ class Trail:
         starts = {part.place: part.start for part in snapshot.values}
         for path, node, array in _arrays(snapshot, snapshot.nodes):
             track = self._track(path, node, array)
-            start = starts.get(id(array))
+            start = starts.get(id(array), snapshot.spares.get(id(array)))
             is_copied = start is not None and tuple(start.shape) == tuple(array.shape)
-            with contextlib.suppress(BadValue, BufferError, TypeError):
-                track.start = Sample.of(start if is_copied else array)
+            if is_copied or not is_donated(array):
+                with contextlib.suppress(BadValue, BufferError, TypeError):
+                    track.start = Sample.of(start if is_copied else array)
             if id(array) in starts:
                 self._by_id[id(array)] = track
 
@@ -164,6 +164,8 @@ class Trail:
             if place in self.numbers:
                 self.numbers[place].steps[step] = node.value
         for path, node, array in _arrays(self._snapshot, nodes):
+            if is_donated(array):
+                continue
             track = self._track(path, node, array)
             with contextlib.suppress(BadValue, BufferError, TypeError):  # torch has no such dtype
                 track.steps[step] = Sample.of(array)

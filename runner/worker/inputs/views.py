@@ -4,6 +4,8 @@ An argument may be derived from a tensor, as x.T.contiguous() is, and must then 
 may also be a CuPy or NumPy array over the tensor's memory.
 """
 
+import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -147,13 +149,30 @@ def hand_over(value: Any, arrays: str) -> Any:
     return value
 
 
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    """Make a tensor of an array. A dtype that torch lacks gives way to the nearest that holds its values."""
+    dtype = array.dtype
+    if dtype.type.__module__ == "ml_dtypes":  # JAX's narrow ones
+        nearest = torch.int8 if "int" in dtype.name else torch.bfloat16
+        is_torchs = dtype.name.startswith("float8") and hasattr(torch, dtype.name)
+        return torch.from_numpy(array.astype(np.float32)).to(getattr(torch, dtype.name) if is_torchs else nearest)
+    if dtype.kind not in "biufcmM":
+        raise BadValue(f"an array of dtype {dtype} holds no numbers to compare. Return a list, or set check.ignore")
+    others = dict.fromkeys("mM", np.int64) | {"g": np.float64, "G": np.complex128}
+    return torch.from_numpy(array.astype(others.get(dtype.char, dtype.newbyteorder("=")), copy=False))
+
+
 def to_tensor(value: Any) -> torch.Tensor:
     """Convert what a function returned to a tensor. A Python float keeps its 64 bits."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
-        return torch.from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
+        return _from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
+    if str(getattr(value, "dtype", "")).startswith("key<"):  # a random key of JAX's
+        return to_tensor(sys.modules["jax"].random.key_data(value))
     if hasattr(value, "__dlpack__"):
         backwards = any(stride < 0 for stride in getattr(value, "strides", ()))
-        return from_dlpack(value.copy() if backwards else value)
+        with contextlib.suppress(*(BufferError, RuntimeError) if hasattr(value, "block_until_ready") else ()):
+            return from_dlpack(value.copy() if backwards else value)
+        return _from_numpy(np.array(value, order="C"))  # JAX has dtypes that DLPack or torch lacks
     raise BadValue(f"the function returned {shorten(value)}, which is no tensor, array or number")

@@ -4,6 +4,7 @@ State that grows is found before the samples, and is always restored. Other chan
 restored only if they change the time or spoil the values. Every rank makes the same calls.
 """
 
+import contextlib
 import math
 import statistics
 import time
@@ -69,7 +70,8 @@ def _as_number(value: Any) -> float | None:
     if type(value) in (int, float):
         return float(value)
     if is_array(value) and math.prod(value.shape) == 1 and "complex" not in str(value.dtype):
-        return float(value.item())
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # it is text, or a random key
+            return float(value.item())
     return None
 
 
