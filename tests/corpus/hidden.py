@@ -1,5 +1,6 @@
 """Faults that a first call on random values does not show, and that no mutant of a pure function can have."""
 
+import ctypes
 import itertools
 import time
 
@@ -63,7 +64,7 @@ def runs_out_of_slots(x, out):
 
 def logs_past_the_end(x, out):
     """Its cursor reaches the end during the timing."""
-    out.as_strided([], [], out.storage_offset() + next(calls)).zero_()
+    ctypes.memset(out.data_ptr() + next(calls) * out.itemsize, 0, out.itemsize)
     doubles(x, out)
 
 
