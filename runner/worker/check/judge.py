@@ -27,7 +27,7 @@ from runner.worker.check.outputs import (
     widen,
 )
 from runner.worker.check.reference import Reference, ReferenceOracle
-from runner.worker.check.sensitivity import Doubt, OtherAnswers, to_float64
+from runner.worker.check.sensitivity import Doubt, OtherAnswers, rounding_error, to_float64
 from runner.worker.check.tolerances import Tolerance, TolerancePolicy, for_tf32, is_stricter_than
 from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
@@ -87,6 +87,15 @@ def _precision_hint(actual: torch.dtype, precision: torch.dtype) -> str:
     needed = str(precision).removeprefix("torch.")
     model = "inputs" if is_inexact(precision) else "expected values"
     return f". It is {given}, but is judged as {needed}, like the {model}; to allow less, set check.rtol"
+
+
+def _excuse_vanishing_gradients(outputs: list[_Output]) -> None:
+    """Ask no proof of a gradient that is zero beside the others on both sides, as that of a key's bias is."""
+    gradients = [output for output in outputs if output.pair.name.endswith(".grad")]
+    noise = rounding_error(torch.float32) * max((output.closeness.largest for output in gradients), default=0.0)
+    for output in gradients:
+        if output.closeness.largest + output.closeness.error_max < noise:
+            output.unproved = ""
 
 
 class Judge:
@@ -250,6 +259,7 @@ class Judge:
         wrong = [output for output in outputs if output.tolerance and output.closeness.problem]
         for output, judged in zip(wrong, self._with_other_answers(oracle, trial, wrong), strict=True):
             output.closeness, output.unproved = judged.closeness, judged.unproved
+        _excuse_vanishing_gradients(outputs)
         if self.tolerances.allows_tf32 or self._inputs.context.device.name == "cpu":
             return
         candidates, in_tf32 = [], []

@@ -90,3 +90,28 @@ def test_code_need_not_overflow_where_the_reference_does():
     x = inputs.tensors["x"]
     assert check_of(inputs, lambda: torch.nn.functional.softplus(x)).holds
     assert check_of(inputs, lambda: torch.nn.functional.softplus(x).clamp(max=12)).wrong
+
+
+ATTENTION = """
+import torch
+
+class Eager(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (torch.nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        scores = self.q(x) @ self.k(x).mT / 32**0.5
+        return scores.softmax(-1, dtype=torch.float32).to(x.dtype) @ self.v(x)
+
+class Fused(Eager):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(self.q(x), self.k(x), self.v(x))
+"""
+
+
+def test_the_gradient_of_a_keys_bias_is_zero_but_for_rounding_even_in_float64(measure, kernrig):
+    kernrig.write("m.py", ATTENTION)
+    keys = "autograd: full, tensors: {x: {shape: [2, 1, 16, 32]}}, args: [x], check: {reference: 'm.py:Eager'}"
+    (result,) = measure(kernrig.write("b.yaml", f"{{kind: python, module: 'm.py:Fused', {keys}}}")).results
+    assert result.checked, result.warnings
