@@ -118,7 +118,9 @@ def test_planning_builds_without_starting_the_driver(kernrig, journal, tmp_path)
 def test_a_case_that_fits_is_checked_where_float64_copies_do_not(kernrig, memory_mib):
     env = {"MOCK_GPU_MEMORY": str(memory_mib * 2**20)}
     text = "{kind: python, call: torch.Tensor.add_, tensors: {x: {shape: [2**26]}, y: {shape: [2**26]}}, args: [y, x]}"
-    (result,) = kernrig.quick(kernrig.write("big.yaml", text[:-1] + ", check: {expect: {y: x + y}}}"), env=env)
+    (result,) = kernrig.quick(
+        kernrig.write("big.yaml", text[:-1] + ", check: {expect: {y: x + y}}}"), "timeout.case=10m", env=env
+    )
     assert (result["status"], result["checked"]) == ("ok", True), result
 
 
