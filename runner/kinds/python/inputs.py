@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def _library_of(value: Any) -> str | None:
     return library if value.dtype.kind in "biufc" else None
 
 
-def _is_whole(value: Any, lasting: set[int]) -> bool:
+def _is_whole(value: Any, lasting: Callable[[], set[int]]) -> bool:
     """Whether a value is handed to the code and to its reference as it is, and not as a copy for each.
 
     That is so for an object without arrays that cannot be copied, or is among the `lasting`, as a constant is.
@@ -75,7 +76,7 @@ def _is_whole(value: Any, lasting: set[int]) -> bool:
         copy.deepcopy(value, {id(leaf): leaf for leaf in leaves})
     except Exception:  # it holds a lock or a handle, and says so in any way
         return True
-    return id(value) in lasting
+    return id(value) in lasting()
 
 
 class _Made(NamedTuple):
@@ -149,7 +150,7 @@ class MadeInputs(Inputs):
             context.reseed(_LATER_SEEDING + draw if draw else 0)
             with _PoisonEmpty() as mode:
                 value = function(**given)
-            lasting = {id(node.value) for node in reach(function)}
+        lasting = cache(lambda: {id(node.value) for node in reach(function)})  # its globals may be large
         self.is_told_dtype = "dtype" in given
         args, kwargs = as_arguments(value) if key.unpack else ([value], {})
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
