@@ -127,3 +127,12 @@ def test_functions_are_their_owners_and_are_kept_only_while_a_run_needs_them(mea
     moved = (kernrig.folder / "outputs").rename(kernrig.folder / "moved")
     assert runner.run("resume", moved / unfinished.name, "--failed").exit_code == 0
     assert list(moved.glob(".functions/*/*")) == []
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(measure, monkeypatch):
+    class Library:  # as those of cffi are
+        __slots__ = ()
+        __class__ = type(sys)
+
+    monkeypatch.setitem(sys.modules, "torch.a_library", Library())
+    assert list(runner.bench(lambda: torch.ones(2), **QUICK).status) == ["ok"]

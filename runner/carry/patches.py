@@ -35,7 +35,7 @@ def package_of(module: str | None) -> str:
 def _members(packages: Collection[str]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
     """Yield the variables of the packages' loaded modules, and those of their classes, each with module and path."""
     for name, module in list(sys.modules.items()):
-        if package_of(name) not in packages or not isinstance(module, ModuleType) or is_users(name):
+        if package_of(name) not in packages or not issubclass(type(module), ModuleType) or is_users(name):
             continue
         for key, value in list(object.__getattribute__(module, "__dict__").items()):
             yield name, (key,), value

@@ -79,7 +79,7 @@ def is_library(path: str | None) -> bool:
 def is_users(name: object) -> bool:
     """Whether the module of this name is the caller's script, or a Python file of the user's."""
     module = sys.modules.get(name) if isinstance(name, str) else None
-    if not isinstance(module, ModuleType) or str(name).partition(".")[0] in _NEVER_USERS:
+    if not issubclass(type(module), ModuleType) or str(name).partition(".")[0] in _NEVER_USERS:
         return False
     path = object.__getattribute__(module, "__dict__").get("__file__")
     return name == "__main__" or (isinstance(path, str) and path.endswith(".py") and not is_library(path))

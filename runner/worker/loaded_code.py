@@ -29,7 +29,7 @@ def is_users(path: str) -> bool:
 
 def file_of(module: object) -> str | None:
     """A module's file. The module itself is not asked, since a lazy one would import something."""
-    if not isinstance(module, ModuleType):
+    if not issubclass(type(module), ModuleType):
         return None
     path = object.__getattribute__(module, "__dict__").get("__file__")
     return path if isinstance(path, str) else None
