@@ -16,7 +16,7 @@ from runner.worker.caller import Caller
 from runner.worker.check import caches, coverage, edges, probes, training
 from runner.worker.check.calls import Calls, NotApplicable, NotMade
 from runner.worker.check.trials import WrongAnswer
-from runner.worker.inputs.memory import NoRoom
+from runner.worker.inputs.memory import NoRoom, is_out_of_memory
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs
 from runner.worker.workload import Workload
 
@@ -147,7 +147,16 @@ class Checker:
             return not_applicable(str(skipped))
         except (NotMade, NoRoom) as skipped:
             why = f"for want of memory: {skipped}" if isinstance(skipped, NoRoom) else str(skipped)
-            self._not_made.setdefault(why, []).append(probe.name)
-            return not_made(why)
+            return self._skip(probe, why)
+        except Exception as error:
+            # The code has run once, so it is the probe that needs too much. Other ranks could not be told.
+            if self._context.groups.size > 1 or not is_out_of_memory(error):
+                raise
+            return self._skip(probe, "for want of memory: it ran out")
         self.checked.warnings += warnings
         return FAILED if warnings else PASSED
+
+    def _skip(self, probe: Probe, why: str) -> str:
+        """Note that a probe was wanted and could not be made, and give its status."""
+        self._not_made.setdefault(why, []).append(probe.name)
+        return not_made(why)

@@ -41,6 +41,7 @@ _MOVED = 4.0  # in units of the tolerance: an expected value that moves so far m
 _STUCK = 0.25  # in the same units: an actual value that moves less has stayed as it was
 _STUCK_SHARE = 0.1  # of the values that should have moved
 _OFF = 0.1  # of the way that a value should have moved
+_PIECE_VALUES = 2**19  # judged at a time, since that takes several temporaries in float64
 _OUTER_RANKS = 4  # of many, so many at each end have a turn alone, after one of all together
 
 T = TypeVar("T")
@@ -263,8 +264,12 @@ def _is_stuck(before: torch.Tensor, after: torch.Tensor, expected: Slices, usual
     if not before.shape == after.shape == expected.shape or not before.numel():
         return False
     due = stuck = 0
-    for chunk in chunks(expected, after, before):
-        wanted, got, old = chunk.values
+    pieces = (
+        piece
+        for chunk in chunks(expected, after, before)
+        for piece in zip(*(values.reshape(-1).split(_PIECE_VALUES) for values in chunk.values), strict=True)
+    )
+    for wanted, got, old in pieces:
         tolerance = as_floats(old).abs() * usual.rtol + usual.atol
         distance = abs_errors(wanted, old)
         must_move = distance.isfinite() & (distance > _MOVED * tolerance + 2 * usual.error_max)
