@@ -67,23 +67,29 @@ def _marks(result: object) -> list[bytes]:
     return [fingerprint(array) for array in arrays_in(result)]
 
 
-def _time_call(calls: Calls, draw: int) -> tuple[float, list[bytes]]:
-    """Call the code on a draw, and return the time of the slowest rank, with the marks of this rank's answer."""
+def _call_on(calls: Calls, draw: int) -> object:
+    """Call the code on a draw, and return this rank's answer."""
     calls.require_time()
     calls.inputs.refill(draw)
     calls.workload.restore()
     calls.announce()
     calls.context.reseed(1)
-    refusal, marks = None, []
+    refusal = returned = None
     try:
-        marks = _marks(calls.caller())
+        returned = calls.caller()
     except Exception as error:
         if calls.context.is_checked:  # it has been right on other draws
             raise
         refusal = type(error).__name__
     if calls.context.any_rank(refusal):
         raise NotApplicable(f"the code takes no other values than the first, and raises {refusal or 'an error'}")
-    return calls.context.groups.largest([calls.caller.last_us])[0], marks
+    return returned
+
+
+def _time_call(calls: Calls, draw: int) -> float:
+    """Call the code on a draw, and return the time of the slowest rank."""
+    _call_on(calls, draw)
+    return calls.context.groups.largest([calls.caller.last_us])[0]
 
 
 def _time_in_new_tensors(calls: Calls, timed_us: float) -> float | None:
@@ -95,7 +101,7 @@ def _time_in_new_tensors(calls: Calls, timed_us: float) -> float | None:
     has_seen_new_values = calls.context.is_checked and calls.context.benchmark.check.repeat
     if has_seen_new_values or not can_copy or not _is_far_slower(calls.caller.first_us, timed_us):
         return None
-    (_, first), (_, second) = (_time_call(calls, draw) for draw in (1, 2))
+    first, second = (_marks(_call_on(calls, draw)) for draw in (1, 2))
     if not first or first != second:
         return None
     copies, times_us = [], []  # the copies are kept, so that none gets the address of another
@@ -123,10 +129,10 @@ def memoization(calls: Calls) -> list[CaseWarning]:
     for is_new in [True, *order]:
         if is_new:
             draw = random.SystemRandom().choice(_UNUSED_DRAWS)  # a cache may have outlived a case with the same seed
-            new_us = min(new_us, _time_call(calls, draw)[0])
+            new_us = min(new_us, _time_call(calls, draw))
         else:
             calls.inputs.refill(draw + 1)  # so that these values are made anew too, which leaves the caches as cold
-            same_us.append(_time_call(calls, draw)[0])
+            same_us.append(_time_call(calls, draw))
         is_cleared = len(same_us) >= _LEAST_TO_CLEAR and not _is_far_slower(new_us, min(same_us), _SLOWER_WHEN_COLD)
         if is_cleared or not _is_far_slower(new_us, timed_us):
             return []
