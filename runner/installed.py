@@ -1,9 +1,10 @@
-"""Whether a file is part of an installed package, or of the standard library."""
+"""A module's file, and whether a file is part of an installed package or of the standard library."""
 
 import os
 import re
 import site
 import sysconfig
+from types import ModuleType
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The folders that this Python installs packages in.
@@ -26,3 +27,11 @@ def is_installed(path: str) -> bool:
 def is_standard_library(path: str) -> bool:
     """Whether `path` is in Python's own library. The package folder may lie inside that, and does not count."""
     return (path + os.sep).startswith(_STANDARD_LIBRARY) and not is_installed(path)
+
+
+def file_of(module: object) -> str | None:
+    """A module's file. The module itself is not asked, since a lazy one would import something."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    path = object.__getattribute__(module, "__dict__").get("__file__")
+    return path if isinstance(path, str) else None

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from runner import triton_internals
 from runner.carry import objects_internals
-from runner.installed import is_installed, is_standard_library
+from runner.installed import file_of, is_installed, is_standard_library
 
 Step = tuple[Literal["variable", "slot", "key", "index", "cell"], Any]
 
@@ -81,8 +81,8 @@ def is_users(name: object) -> bool:
     module = sys.modules.get(name) if isinstance(name, str) else None
     if not issubclass(type(module), ModuleType) or str(name).partition(".")[0] in _NEVER_USERS:
         return False
-    path = object.__getattribute__(module, "__dict__").get("__file__")
-    return name == "__main__" or (isinstance(path, str) and path.endswith(".py") and not is_library(path))
+    path = file_of(module)
+    return name == "__main__" or (path is not None and path.endswith(".py") and not is_library(path))
 
 
 def home_of(value: type | FunctionType) -> str | None:

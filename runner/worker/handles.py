@@ -1,6 +1,5 @@
 """Handles of work in progress, such as futures and JAX's arrays: finding them, and waiting for them."""
 
-import contextlib
 import subprocess
 import threading
 from collections import deque
@@ -16,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from runner.worker.distributed import waits
-from runner.worker.snapshot import Binding, is_donated, is_table
-from runner.worker.state import Node, TooLarge, nodes
+from runner.worker.snapshot import Binding, is_donated, is_table, reach
+from runner.worker.state import Node
 
 _CONTAINERS = (list, tuple, dict)
 _RUNNERS = (threading.Thread, BaseProcess, subprocess.Popen)
@@ -69,12 +68,7 @@ def _waiter(value: Any) -> Waiter | None:
 
 def reached(value: Any, callables: bool = False) -> list[Node]:
     """List what a value reaches, with handles and tables of numbers as leaves, up to the walk's limit."""
-    reached_nodes: list[Node] = []
-    with contextlib.suppress(TooLarge):
-        reached_nodes.extend(
-            nodes(value, callables=callables, is_leaf=lambda item: bool(_waiter(item)) or is_table(item))
-        )
-    return reached_nodes
+    return reach(value, callables, is_leaf=lambda item: bool(_waiter(item)) or is_table(item))
 
 
 def is_in_containers(node: Node) -> bool:

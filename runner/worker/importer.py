@@ -27,13 +27,13 @@ from typing import Any, NamedTuple
 
 from runner.config.fields import PICKLE_SUFFIX
 from runner.errors import did_you_mean, likely
-from runner.installed import is_standard_library
+from runner.installed import file_of, is_standard_library
 from runner.protocol import SCRATCH_VARIABLE
 from runner.results.warnings import CaseWarning, warning
 from runner.trees import Tree
 from runner.worker.graph_caches import GraphCaches
 from runner.worker.importlib_internals import load_by_content
-from runner.worker.loaded_code import CodeOrigins, file_of, is_users
+from runner.worker.loaded_code import CodeOrigins, is_users
 from runner.worker.parcels import Parcels
 from runner.worker.process_state import ProcessState
 

@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 
 from runner import protocol
-from runner.installed import is_installed, is_standard_library, package_folder
+from runner.installed import file_of, is_installed, is_standard_library, package_folder
 from runner.plan.sources import hash_file
 
 _OWN_FOLDER = os.path.dirname(protocol.__file__) + os.sep
@@ -25,14 +25,6 @@ _COMPILER_CACHE = re.compile(r"/(\.triton|\.cache|torchinductor_[^/]*)/")
 def is_users(path: str) -> bool:
     """Whether a file is the user's own: not kernrig's, not installed, and not of the standard library."""
     return not (path.startswith(_OWN_FOLDER) or is_installed(path) or is_standard_library(path))
-
-
-def file_of(module: object) -> str | None:
-    """A module's file. The module itself is not asked, since a lazy one would import something."""
-    if not issubclass(type(module), ModuleType):
-        return None
-    path = object.__getattribute__(module, "__dict__").get("__file__")
-    return path if isinstance(path, str) else None
 
 
 def _libraries() -> set[str]:

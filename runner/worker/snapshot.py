@@ -32,11 +32,11 @@ def is_table(value: Any) -> bool:
     return PLAIN.issuperset(map(type, value.values() if type(value) is dict else value))
 
 
-def reach(root: Any) -> list[Node]:
+def reach(root: Any, callables: bool = True, is_leaf: Callable[[Any], bool] = is_table) -> list[Node]:
     """List what some code or data reaches, up to the walk's limit. It is for a log that the calls have made long."""
     reached = []
     with contextlib.suppress(TooLarge):
-        for node in nodes(root, callables=True, is_leaf=is_table):
+        for node in nodes(root, callables=callables, is_leaf=is_leaf):
             reached.append(node)
     return reached
 
