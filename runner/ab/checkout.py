@@ -19,7 +19,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from runner.ab.git import Repository, digest_of, export, lay_over, plain_environment, uncommitted
+from runner.ab.export import export
+from runner.ab.git import Repository, digest_of, lay_over, plain_environment, uncommitted
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
 from runner.config.job import Job, variants_of
