@@ -46,9 +46,11 @@ def _export(store: Path, working: Path, commit: str, target: Path, notice: Calla
     settings = (word for setting in _WHOLE_TREE for word in ("-c", setting))
     index = {"GIT_INDEX_FILE": str(own / "index")}
     git(target, *source, *settings, "read-tree", "-u", "--reset", commit, env=index, is_long=True)
-    (own / "HEAD").write_text(f"{commit}\n")
-    tags = git(target, *source, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-    (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")  # builds take versions from them
+    # Builds take their versions from the tags.
+    tags = git(target, *source, "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
+    updates = "".join(f"{line}\n" for line in (f"update HEAD {commit}", *tags.split("\n")) if line)
+    git(target, "-c", "core.logAllRefUpdates=false", "update-ref", "--no-deref", "--stdin", feed=updates)
+    git(target, "pack-refs", "--all")
     for path, name, wanted in _submodules(target, commit):
         inner = _git_folder(working / path) if (working / path / ".git").exists() else store / "modules" / name
         if not inner.is_dir():
