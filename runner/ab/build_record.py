@@ -58,6 +58,10 @@ def _listing(folder: str) -> str:
         return _ABSENT
 
 
+def _is_bytecode(path: str) -> bool:
+    return path.endswith(".pyc") and os.path.dirname(path).endswith(f"/{_BYTECODE}")
+
+
 def _is_of_the_machine(path: str) -> bool:
     return f"{path}/".startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
 
@@ -108,7 +112,9 @@ class Record:
     @classmethod
     def of(cls, home: Path, settings: dict[str, str], trace: Trace | None, start_ns: int) -> "Record":
         """Record a build that began at `start_ns` and has just ended."""
-        record = cls(str(home), settings, dict(_walk(home)), trace.gap if trace else "was not traced")
+        # Workers write their own bytecode over that of a build, which is no change to it.
+        left = {path: version for path, version in _walk(home) if not _is_bytecode(path)}
+        record = cls(str(home), settings, left, trace.gap if trace else "was not traced")
         if trace and not record.gap:
             record._add_inputs(trace, start_ns)
         return record
@@ -133,11 +139,11 @@ class Record:
             real = os.path.realpath(path)
             if f"{real}/".startswith(inside) or _is_of_the_machine(real) or _BYTECODE in real.split("/"):
                 continue
-            if any(first_uses.get(str(above)) is Use.ABSENT for above in Path(real).parents):
-                continue  # the folder that it is in stands for it
             self.inputs[path] = _state(path)
             if os.path.normpath(path).startswith(inside):  # through a link, which the build may have made
                 continue
+            if any(first_uses.get(str(above)) is Use.ABSENT and not above.exists() for above in Path(real).parents):
+                continue  # it came and went with its folder
             if use is None or first_uses.setdefault(real, use) is not use:
                 continue
             if use is Use.ABSENT and os.path.exists(path):

@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from runner.ab.build_record import Record, digest, remove, settings_of
-from runner.ab.git import plain_environment
+from runner.ab.git import GitError, git, plain_environment
 from runner.ab.strace import can_trace, read_trace, traced
 from runner.errors import ConfigError
 from runner.launch.runtime import under_keeper
@@ -67,6 +67,15 @@ def _run(command: Sequence[str], folder: Path, environment: Mapping[str, str], l
             process.terminate()
             raise
     return process.returncode
+
+
+def _copy_checkout(source: Path, target: Path) -> Path:
+    """Copy a checkout with its mtimes. git would take the copied files for edited ones, so it is shown them."""
+    shutil.copytree(source, target, symlinks=True)
+    for store in target.rglob(".git"):
+        with contextlib.suppress(GitError):
+            git(store.parent, "--git-dir=.git", "update-index", "-q", "--refresh", is_long=True)
+    return target
 
 
 def _forget_unused(folder: Path) -> None:
@@ -152,7 +161,7 @@ class Builds:
             with writing(entry):
                 entry.mkdir(_OWNER_ONLY, exist_ok=True)
                 home = Path(tempfile.mkdtemp(prefix="tree-", dir=entry))
-                folder = shutil.copytree(source, home / source.name, symlinks=True)
+                folder = _copy_checkout(source, home / source.name)
             is_traced = may_trace and self._has_strace(output)
             shell = ["/bin/sh", "-c", self._command]
             settings, start_ns = settings_of(self._environment), time.time_ns()

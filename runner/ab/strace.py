@@ -113,6 +113,7 @@ class _Reader:
         self.has_ended = False
         self._start = folder
         self._sweeps: set[tuple[str, str]] = set()  # nvcc lists the temporary folder, only to remove its own files
+        self._links: dict[str, str] = {}  # those that the command made, which may be gone by its end
         self._first: str | None = None
         self._folders: dict[str, list[str]] = {}  # threads share the list, as they share the folder
         self._early: defaultdict[str, list[str]] = defaultdict(list)  # events that came before their fork's result
@@ -182,8 +183,11 @@ class _Reader:
             return
         if call.name.startswith("symlink"):  # the first is only the link's text
             paths = paths[-1:]
+            if not call.error and (text := re.match(_TEXT, call.arguments)):
+                self._links[os.path.normpath(paths[0])] = os.path.join(os.path.dirname(paths[0]), _unescaped(text[1]))
         for number, path in enumerate(paths, 1):
             self.trace.add(path, _use_of(call, number == len(paths)))
+            self._add_behind_links(path)
         if call.error:
             if "O_CREAT" in flags or call.name.startswith(("mkdir", "rename", "link", "symlink")):
                 self.trace.add(os.path.dirname(paths[-1]), None)
@@ -193,6 +197,13 @@ class _Reader:
             folder[0] = os.path.realpath(paths[0])
         elif call.name.startswith("execve"):
             self._run(paths[0], folder[0])
+
+    def _add_behind_links(self, path: str) -> None:
+        above = whole = os.path.normpath(path)
+        while self._links and above.strip("/"):
+            if above in self._links:
+                self.trace.add(self._links[above] + whole.removeprefix(above), None)
+            above = os.path.dirname(above)
 
     def _run(self, program: str, folder: str) -> None:
         """Add a program, and the interpreter of a script, which Linux opens without a call."""
