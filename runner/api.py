@@ -130,6 +130,7 @@ def ab(
     max_rounds: int | None = None,
     ignore: Collection[str] = (),
     build: str | None = None,
+    exact: bool = False,
     listener: Listener = _SILENT,
 ) -> Finished:
     """Measure both sides in turn until each case is decided. The answer is in `verdicts`."""
@@ -141,7 +142,7 @@ def ab(
 
     command_line = a.recorded() if a.command_line else ["kernrig", "ab", a.as_word(), b.as_word()]
     rules = Rules(threshold, max_rounds, ignore)
-    return driver.ab(sweeps, (a.revision, b.revision), rules, build, command_line, listener)
+    return driver.ab(sweeps, (a.revision, b.revision), rules, build, exact, command_line, listener)
 
 
 def bisect(

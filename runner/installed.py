@@ -1,4 +1,4 @@
-"""A module's file, and whether a file is part of an installed package or of the standard library."""
+"""A module's file, and whether a file is part of an installed package, of the standard library or of the system."""
 
 import os
 import re
@@ -12,6 +12,7 @@ OWN_FOLDERS = {*site.getsitepackages(), site.getusersitepackages(), *map(sysconf
 # Any folder with the very name of one is that of another environment, such as the one of `runtime.python`.
 _NAMES = sorted({re.escape(os.path.basename(folder)) for folder in OWN_FOLDERS})
 _PACKAGE_FOLDER = re.compile(f"(?:.*/)?(?:{'|'.join(_NAMES)})(?=/|$)")
+_SYSTEM_FOLDER = re.compile(r"(/usr)?/(lib\w*|s?bin)/|/usr/local/(cuda|nvidia)[^/]*/|/nix/store/")
 
 
 def package_folder(path: str) -> str | None:
@@ -27,6 +28,12 @@ def is_installed(path: str) -> bool:
 def is_standard_library(path: str) -> bool:
     """Whether `path` is in Python's own library. The package folder may lie inside that, and does not count."""
     return (path + os.sep).startswith(_STANDARD_LIBRARY) and not is_installed(path)
+
+
+def is_system_file(path: str) -> bool:
+    """Whether `path` lies where the operating system or the CUDA toolkit keeps its libraries and programs."""
+    toolkits = (os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH"))
+    return bool(_SYSTEM_FOLDER.match(path)) or any(path.startswith(f"{folder}/") for folder in toolkits if folder)
 
 
 def file_of(module: object) -> str | None:

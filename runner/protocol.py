@@ -281,6 +281,9 @@ class LoadedCode(Record):
     files: dict[str, str] = {}  # the user's: path -> SHA-256 of what was run
     new: list[str] = []  # those of them that were written while it lived, perhaps by the code itself
     packages: dict[str, str] = {}  # the installed ones, with their versions
+    # The next two are told only by a full pass.
+    modules: dict[str, str] = {}  # installed or not: path -> the end of that path which the module's name gives
+    libraries: list[str] = []  # the files that it has mapped as code
 
 
 class Measured(Record):

@@ -1,58 +1,43 @@
-"""A repository's working tree, and the checkout of a revision that stands in for it."""
+"""A repository's working tree, and the checkout that stands in for it."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.installed import OWN_FOLDERS, package_folder
-
-# These list the files that a checkout has for one command only.
-BORROWED = ".git/kernrig-borrowed"  # from the working tree
-RENAMED = ".git/kernrig-renamed"  # its own, under the names that they were given later
+_ENDS_OF_A_NAME = ("", "/", os.pathsep, " ")
 
 
-def moved(path: str, source: str, target: str) -> str | None:
-    """Return the place under `target` that `path` has under `source`, or None if it is not under `source`."""
-    for spelling in (os.path.abspath(path), os.path.realpath(path)):
-        if Path(spelling).is_relative_to(source):
-            return str(Path(target, Path(spelling).relative_to(source)))
-    return None
+def name_under(path: str | Path, folder: str | Path) -> str | None:
+    """The name that `path` has in `folder`, or None if it lies elsewhere. Links are not followed."""
+    return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else None
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Where a side of `ab` takes the files of a repository from."""
+    """Where a side takes the files of a repository from."""
 
     root: str
-    checkout: str  # the root itself, for the working tree
+    checkout: str
     import_roots: tuple[str, ...] = ()  # the folders under the root that hold its packages
 
     def in_checkout(self, path: str) -> str | None:
-        """Map a path of the working tree into the checkout. None for any other path, and for installed packages."""
-        if self._is_in_environment(path) or moved(path, self.checkout, self.checkout):
-            return None
-        return moved(path, self.root, self.checkout)
+        """Map a path of the working tree into the checkout.
 
-    def _is_in_environment(self, path: str) -> bool:
-        """Whether a path is installed inside the working tree. Packages that the revision has too are its own code."""
-        packages = package_folder(os.path.abspath(path))
-        if not packages or not (counterpart := moved(packages, self.root, self.checkout)):
-            return False
-        return packages in OWN_FOLDERS or not os.path.isdir(counterpart)
+        Any other path gives None, and so does one that the checkout only links to, such as a Python environment.
+        """
+        for spelling in (os.path.abspath(path), os.path.realpath(path)):
+            if name_under(spelling, self.checkout):
+                break
+            if name := name_under(spelling, self.root):
+                place = str(Path(self.checkout, name))
+                return None if os.path.realpath(place) == os.path.realpath(path) else place
+        return None
 
-    def in_working_tree(self, path: str) -> str | None:
-        """Map a path of the checkout into the working tree. None for any other path."""
-        return None if self.root == self.checkout else moved(path, self.checkout, self.root)
-
-    def is_borrowed(self, path: str) -> bool:
-        """Whether a file is the working tree's, where it lies or as a copy in the checkout."""
-        listed = Path(self.checkout, BORROWED)
-        return bool(self.in_checkout(path)) or (listed.is_file() and path in listed.read_text().split("\0"))
-
-    def owns(self, path: str) -> bool:
-        """Whether a file is the revision's own."""
-        return bool(moved(path, self.checkout, self.checkout)) and not self.is_borrowed(path)
-
-    def name_of(self, path: str) -> str:
-        """The path relative to the repository, where it lies in that."""
-        return moved(path, self.checkout, "") or moved(path, self.root, "") or path
+    def relocated(self, text: str) -> str:
+        """Map the paths in a text, such as a compiler's option or the value of a variable."""
+        relocated, *rests = text.split(self.root)
+        for rest in rests:
+            path = self.root + rest.partition(os.pathsep)[0]
+            is_mapped = rest[:1] in _ENDS_OF_A_NAME and (rest[:1] != "/" or self.in_checkout(path))
+            relocated += (self.checkout if is_mapped else self.root) + rest
+        return relocated

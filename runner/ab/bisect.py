@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 from runner.ab.checkout import Checkouts
 from runner.ab.comparison import Comparison, Rules, check_comparable
@@ -38,7 +37,7 @@ def bisect(
     if served := serve_unless_first([job.config], sends_jobs="revisions"):
         return served
 
-    checkouts = Checkouts(repository, build, Path(job.config.output_dir), listener.notice)
+    checkouts = Checkouts(repository, build, listener.notice)
     with (
         Session.for_jobs([job], command_line, listener) as session,
         session.run_callbacks(sweep.hooks, job),

@@ -1,96 +1,36 @@
-"""The check that each side of a comparison ran its own code. `same` must not come from measuring one version twice."""
+"""The guard of a comparison: each side must account for the files that it used, or the case fails.
 
-import filecmp
+What the workers loaded and opened is held against the files in which the sides differ.
+"""
+
+import ast
+import contextlib
 import os
 import re
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
-from runner.config.job import Job
+from runner.ab.opened_files import OpenedFiles
+from runner.ab.provenance import Provenance
+from runner.ab.side import Directory, Side
+from runner.ab.used_files import LoadedSources, UsedFiles, search_path, sort_files
+from runner.ab.working_tree import is_apart, is_binary, is_same_file
 from runner.config.paths import path_in, texts_of
-from runner.config.stored import dump_benchmark
-from runner.installed import is_installed
+from runner.installed import is_system_file
 from runner.plan.case import Case
-from runner.plan.sources import files_of, hash_file
-from runner.protocol import LoadedCode
-from runner.results.definitions import by_name, definition
-from runner.trees import Tree
+from runner.trees import name_under
 from runner.units import abridged
 
 IDENTICAL = "both sides run the same code with the same settings"
-SAME_MODULES = "both sides load the same code, so only data or child processes can differ"
-
-_COMPILED = (".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
-_CODE = (".py", ".so", *_COMPILED)
-_QUOTED_NAME = re.compile(r"""[\w.-]*\.\w+(?=["'])""")
-_QUOTED_PATH = re.compile(r"""(?<=["'])/[^"'\\]+""")
-_GENERATED_FOLDERS = ("__pycache__", "node_modules")
-_FOLDERS_WITHOUT_PACKAGES = ("test", "tests", "docs", "examples", "benchmarks")
-_WALK_S = 5.0
-
-_Folders = tuple[Path, Path]  # the copies of one project that sides A and B come from
-
-
-@dataclass(frozen=True)
-class LoadedSources:
-    """The code that one side loaded for a case."""
-
-    case: Case
-    seed: int
-    files: Mapping[str, str]  # each one's hash, by its path
-    packages: Mapping[str, str]  # each one's version, by its name
-
-    @classmethod
-    def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode]) -> "LoadedSources":
-        """Put together what the case compiles and what its ranks have reported."""
-        files = {str(path): hash_file(path) for path in files_of(case.benchmark) if path.suffix != ".py"}
-        packages: dict[str, str] = {}
-        for report in reports:
-            files |= report.files
-            packages |= report.packages
-        return cls(case, seed, files, packages)
-
-    def is_same_as(self, other: "LoadedSources") -> bool:
-        """Whether both sides ran the same code with the same settings."""
-        return self._identity() == other._identity()
-
-    def quoted_names(self) -> frozenset[str]:
-        """The names of files that its Python code has in quotes, and so may read, build or run by itself."""
-        names: set[str] = set()
-        for path in self.files:
-            if path.endswith(".py"):
-                with suppress(OSError):
-                    names.update(_QUOTED_NAME.findall(Path(path).read_text(errors="replace")))
-        return frozenset(names - set(map(os.path.basename, self.files)))
-
-    def given_paths(self) -> set[str]:
-        """The absolute paths among its axes and arguments."""
-        keys = dump_benchmark(self.case.benchmark, with_variants=False)
-        given = [self.case.values, *(keys.get(name) for name in ("args", "kwargs", "init", "let"))]
-        return set(_QUOTED_PATH.findall(repr(given)))
-
-    def _identity(self) -> tuple[object, ...]:
-        case = self.case
-        dumped = dump_benchmark(case.benchmark, with_variants=False)
-        keys = definition(dumped, ("axes", "points", "env", "check", "work", "metrics"))
-        # The search path chooses the code, and what it chose is known unless that counts as installed.
-        env = dict(case.env)
-        if not any(map(is_installed, _search_path(case))):
-            env.pop("PYTHONPATH", None)
-        values = {name: value for name, value in case.values.items() if name not in (*case.env, "env.PYTHONPATH")}
-        return keys, values, env, case.slots, self.seed, by_name(self.files), self.packages
-
-
-BothSides = tuple[LoadedSources, LoadedSources]
+_OWN_PACKAGES = "Name the folder of its package in env.PYTHONPATH"
 
 
 @dataclass
 class CodeCheck:
-    """What the check found for one case."""
+    """What the guard says of one case."""
 
     problem: str | None = None  # why its sides cannot be compared
     remarks: list[str] = field(default_factory=list)
@@ -98,74 +38,285 @@ class CodeCheck:
     why_new: str | None = None  # why side A may have run no code of its own
 
 
-def check_folders(cases: Sequence[BothSides]) -> list[CodeCheck]:
-    """Check each case of two sides that lie in folders of their own, or in the same one."""
-    differing_files = cache(_differing_files)
-    checks = [CodeCheck() for _ in cases]
-    unloaded: list[list[str]] = [[] for _ in cases]
-    for index, (old, new) in enumerate(cases):
-        folders = _folders_of_sides(old.case, new.case)
-        if folders and (problem := _loaded_other_sides_file(folders, (old, new))):
-            checks[index].problem = f"{problem}. Put the side's folder in env.PYTHONPATH, or beside the YAML"
-        elif old.is_same_as(new):
-            quoted = new.quoted_names()
-            unloaded[index] = differing_files(folders, quoted) if folders else []
-            checks[index].is_identical = not _may_be_read(unloaded[index], quoted)
-    if all(check.is_identical for check in checks):
-        cure = "If an installed copy was used, set env.PYTHONPATH for each side"
-        for check, names in zip(checks, unloaded, strict=True):
-            if names:
-                difference = f"Their folders differ in {abridged(names, 3)}, which neither loaded"
-                check.problem = f"{IDENTICAL}. {difference}. {cure}"
-    return checks
+class Guard(contextlib.AbstractContextManager["Guard"]):
+    """The guard of two sides. In a bisection, side B must not be lent more than side A."""
+
+    def __init__(self, sides: Sequence[Side], is_bisecting: bool = False) -> None:
+        self._sides = sides
+        self._is_bisecting = is_bisecting
+        self._shared = [Path(path).resolve() for side in sides for path in side.job.config.shared]
+        self._watch: OpenedFiles | None = None
+        self._audits: dict[tuple[Path, Path], _Audit] = {}
+
+    def __exit__(self, *_: object) -> None:
+        if self._watch:
+            self._watch.__exit__()
+
+    def recording(self, cases: Sequence[Case | None]) -> contextlib.AbstractContextManager[set[str]]:
+        """Note the files that are opened while one side of this case is measured."""
+        old, new = cases
+        has_audit = old and new and self._audit(old, new)
+        return self._watch.recording() if has_audit and self._watch else contextlib.nullcontext(set())
+
+    def in_checkouts(self, paths: set[str]) -> set[str]:
+        """Pick the paths that lie in the checkouts, where only a side can have opened them."""
+        folders = [side.directory.path for side in self._sides if side.directory]
+        return {path for path in paths if any(name_under(path, folder) for folder in folders)}
+
+    def check(self, sources: Sequence[LoadedSources]) -> CodeCheck:
+        old, new = sources
+        audit = self._audit(old.case, new.case)
+        check = audit.check(sources, self._is_bisecting) if audit else CodeCheck(is_identical=True)
+        check.is_identical &= not check.problem and old.identity() == new.identity()
+        return check
+
+    def why_not_new(self, old: Case, new: Case) -> str | None:
+        """Say why a case whose code side A lacks cannot pass as a new one, if that is so."""
+        audit = self._audit(old, new)
+        return audit.why_not_new(old) if audit else None
+
+    def _audit(self, old: Case, new: Case) -> "_Audit | None":
+        """The audit of the directories that a case's sides come from, if they are two."""
+        given = [side.directory for side in self._sides if side.directory]
+        paths = (given[0].path, given[1].path) if given else _folders_of_sides(old, new)
+        if paths is None:
+            return None
+        if paths not in self._audits:
+            watch = self._watch = self._watch or OpenedFiles()
+            for directory in given:
+                watch.watch(directory.path, lambda _: True)
+            if tree := given and given[0].working_tree:
+                watch.watch(tree.root, lambda path: not (tree.is_apart(path) or path in self._shared))
+            for folder in {*os.get_exec_path(), *search_path(old, "PATH"), *search_path(new, "PATH")}:
+                if os.path.isabs(folder) and not is_system_file(folder + os.sep):
+                    watch.watch(Path(folder).resolve(), lambda _: False)
+            self._audits[paths] = _Audit(self._sides, given or _folders_in_common(paths, watch), self._shared)
+        return self._audits[paths]
 
 
-def check_revisions(cases: Sequence[BothSides], jobs: Sequence[Job], is_bisecting: bool) -> list[CodeCheck]:
-    """Check each case of two revisions. Identical sides pass, since revisions may differ in what a case never uses."""
-    old_tree, new_tree = (job.tree for job in jobs)
-    assert old_tree and new_tree
-    trees = old_tree, new_tree
-    checkouts = Path(old_tree.checkout), Path(new_tree.checkout)
-    changed_configs = _changed_configs(jobs[0], old_tree, checkouts)
-    changed_code = _differing_files(checkouts, ()) if cases else []
-    dropped_files = cache(_dropped_files)
+class _Audit:
+    """Two directories, and the accounting for what their sides used."""
 
-    checks = []
-    for sides in cases:
-        check = CodeCheck()
-        borrowed: list[set[str]] = []
-        for name, tree, sources in zip("AB", trees, sides, strict=True):
-            if problem := _used_working_trees_file(tree, sources):
-                check.problem = f"side {name} {problem}"
-            names = {tree.name_of(path) for path in sources.files if tree.is_borrowed(path)}
-            if names:
-                check.remarks.append(f"side {name} lacks {abridged(sorted(names), 5)}, so the working tree's is used")
-            borrowed.append(names)
-        # A file that was lent to side A alone may be a renamed one, which git knows only while half of it is left.
-        lent_to_old = frozenset(borrowed[0] - borrowed[1])
-        check.why_new = _why_new(sides, trees, dropped_files(checkouts, lent_to_old) if lent_to_old else [])
-        if changed_configs:
-            configs = abridged(changed_configs, 3)
-            check.remarks.append(f"the revisions differ in {configs}, but both use the working tree's")
-        # A commit of a branch that began before the code existed would seem as slow as the working tree.
-        if is_bisecting and (lent_to_new := borrowed[1] - borrowed[0]):
-            check.problem = f"it lacks {abridged(sorted(lent_to_new), 3)}"
-        if not check.problem and (unused := _never_loaded(changed_code, sides, old_tree.root)):
-            difference = f"the revisions differ in {abridged(unused, 3)}"
-            cure = "Build each revision with --build, or name the folder of its package in env.PYTHONPATH"
-            check.problem = f"{difference}, but both sides ran one build or installed copy. {cure}"
-        # Workers report no file from a folder of packages, even where the revisions have their own.
-        is_vendored = any(
-            is_installed(folder) and old_tree.in_checkout(folder) for folder in _search_path(sides[0].case)
+    def __init__(self, sides: Sequence[Side], directories: Sequence[Directory], shared: Sequence[Path]) -> None:
+        self._sides = sides
+        self._directories = directories
+        self._old, self._new = directories
+        self._shared = shared
+        self._tree = self._new.working_tree
+        self._configs = sides[0].configs | sides[1].configs
+        self._names = self._old.names | self._new.names
+
+    @cached_property
+    def _differing(self) -> set[str]:
+        """The files that the sides do not both have with the same contents."""
+        both = self._old.names & self._new.names
+        same = {name for name in both if is_same_file(self._old.path / name, self._new.path / name)}
+        return self._names - same
+
+    @cached_property
+    def _provenance(self) -> Provenance:
+        homes = [self._old.path, self._new.path, *([self._tree.root] if self._tree else [])]
+        return Provenance(self._new.path, self._new.names, homes)
+
+    def check(self, sources: Sequence[LoadedSources], is_bisecting: bool) -> CodeCheck:
+        old, new = used = [
+            sort_files(sources[0], self._old, self._new),
+            sort_files(sources[1], self._new, self._old),
+        ]
+        check = CodeCheck(remarks=list(self._remarks(sources[0].case, used)))
+        check.is_identical = old.names == new.names and all(
+            is_same_file((self._old.path / name).resolve(), (self._new.path / name).resolve()) for name in old.names
         )
-        check.is_identical = not check.problem and not is_vendored and sides[0].is_same_as(sides[1])
-        checks.append(check)
-    return checks
+        check.problem = next(self._problems(sources, used), None)
+        if is_bisecting and new.lent - old.lent:  # a branch that began before the code would seem as slow as today
+            check.problem = f"it lacks {_listed(new.lent - old.lent)}"
+        if not check.problem and (lent := old.lent - new.lent):
+            has_no_code = not any((self._old.path / name).stat().st_size for name in old.own & old.code)
+            if has_no_code or self._dropped(old.own):
+                check.why_new = "side A has none of its code" if has_no_code else f"side A lacks {_listed(lent)}"
+                if why := self.why_not_new(sources[0].case, old.own):
+                    check.problem = f"side A lacks {_listed(lent)}, {why}"
+        return check
+
+    def _remarks(self, case: Case, used: Sequence[UsedFiles]) -> Iterator[str]:
+        for letter, side, files in zip("AB", self._sides, used, strict=True):
+            if side.remark:
+                yield side.remark
+            if case.bench in side.redefined:
+                yield f"side {letter} uses its own definition of {case.bench}"
+            if files.lent:
+                yield f"side {letter} lacks {_listed(files.lent, 5)}, so the working tree's is used"
+        if not any(case.bench in side.redefined for side in self._sides):
+            both = self._configs & self._old.names & self._new.names
+            if changed := {name for name in both if not is_same_file(self._old.path / name, self._new.path / name)}:
+                yield f"the revisions differ in {_listed(changed)}, but both use the working tree's"
+        if untracked := used[0].untracked | used[1].untracked:
+            yield f"the sides share the working tree's {_listed(untracked)}"
+
+    def _problems(self, sources: Sequence[LoadedSources], used: Sequence[UsedFiles]) -> Iterator[str]:
+        """Yield each thing that the sides cannot account for, with its cure."""
+        for letter, own, loaded, files in zip("AB", self._directories, sources, used, strict=True):
+            for path, name in files.strays.items():
+                if self._tree:
+                    cure = "Find the file from `__file__` or from the working folder"
+                    yield f"side {letter} used the working tree's {name}, and not its own. {cure}"
+                elif name not in files.own:
+                    cure = "Put the side's folder in env.PYTHONPATH, or beside the YAML"
+                    yield f"side {letter} loaded {path}, and not its own {own.path / name}. {cure}"
+            if added := {name for name in files.untracked & self._names if not self._is_declared(name)}:
+                cure = "`git add` it if it is part of the change, or else let git ignore it"
+                yield f"side {letter} used {_listed(added)}, which only the other side has. {cure}"
+            for package, copy in self._copied_packages(loaded, files).items():
+                if changed := {name for name in self._differing - files.own if name_under(name, package)}:
+                    copied = f"side {letter} ran the copy in {copy}"
+                    yield f"the sides differ in {_listed(changed)}, but {copied}. {_OWN_PACKAGES}"
+        if (products := self._products(sources, used)) and (feeding := self._may_feed(used)):
+            build = "Let --build make it in each checkout" if self._tree else "Build it anew in each side's folder"
+            yield (
+                f"the sides share {_listed(products)}, which may be made from {_listed(feeding)}, in which they "
+                f"differ. {build}, or list it under `shared` if it does not depend on them"
+            )
+
+    def _copied_packages(self, sources: LoadedSources, used: UsedFiles) -> dict[str, str]:
+        """Map each package or module of the project that was imported from elsewhere to that place."""
+        copies = {}
+        for path, tail in sources.modules.items():
+            if path in used.outside and not self._is_declared(path):
+                top = tail.partition("/")[0]
+                for folder in self._folders_with(tail):
+                    copies[folder + top] = path.removesuffix(tail) + top
+        return copies
+
+    def _folders_with(self, tail: str) -> Iterator[str]:
+        """Yield the folders, with their slash, from which a module at `tail` would be one of the project's files."""
+        for name in self._by_last_part[os.path.basename(tail)]:
+            folder = name.removesuffix(tail)
+            if f"/{name}".endswith(f"/{tail}") and f"{folder}__init__.py" not in self._names:
+                yield folder
+
+    @cached_property
+    def _by_last_part(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self._names:
+            index[os.path.basename(name)].append(name)
+        return index
+
+    def _products(self, sources: Sequence[LoadedSources], used: Sequence[UsedFiles]) -> set[str]:
+        """The files that the sides used, that a build may have made, and that were not made for each side."""
+        old, new = used
+        untracked = old.untracked | new.untracked
+        products = untracked & (old.code | new.code)
+        if not self._new.build_log:  # what a build has not made, and is only read, is data
+            products |= self._made_data(untracked - products, used)
+        if self._defines(sources[0].case):
+            products |= old.lent - new.lent
+        for name in old.own & new.own & old.code:
+            if is_binary(self._new.path / name) and not self._is_up_to_date(name):
+                products.add(name)
+        copies = self._copied_packages(sources[1], new).values()
+        for path in old.outside & new.outside:
+            tail = sources[1].modules.get(path)
+            if tail and next(self._folders_with(tail), None) is not None:
+                continue  # a copy of one of the project's files, which is no product
+            if any(name_under(path, copy) for copy in copies) or self._may_be_projects(path):
+                products.add(path)
+        return {path for path in products if not (self._is_declared(path) or _is_version_stamp(path))}
+
+    def _may_be_projects(self, path: str) -> bool:
+        if path.endswith(".py"):
+            return self._provenance.is_installed_project(path)
+        return not self._provenance.is_foreign(path)
+
+    def _is_up_to_date(self, name: str) -> bool:
+        """Whether a binary among the sides' own files is each side's: they differ in it, or made it last."""
+        if not is_same_file(self._old.path / name, self._new.path / name):
+            return True
+        return all(
+            name not in own.names or _times(own.path, [name])[0] > max(_times(own.path, self._differing), default=0)
+            for own in self._directories
+        )
+
+    def _made_data(self, names: set[str], used: Sequence[UsedFiles]) -> set[str]:
+        """Pick the untracked data that may be generated: it is newer than a difference, or another file names it."""
+        if not (names and self._tree):
+            return set()
+        edits = _times(self._tree.root, self._differing - self._configs)
+        newer = {name for name in names if edits and max(_times(self._tree.root, [name]), default=0) >= min(edits)}
+        return newer | self._named_elsewhere(names - newer, used)
+
+    def _may_feed(self, used: Sequence[UsedFiles]) -> set[str]:
+        """The differences that a build may depend on: all but those which only the case itself reads."""
+        differing = self._differing - self._configs
+        seen = {
+            name
+            for name in differing
+            if all(name in files.own for own, files in zip(self._directories, used, strict=True) if name in own.names)
+        }
+        return (differing - seen) or self._named_elsewhere(seen, used)
+
+    def _named_elsewhere(self, names: Collection[str], used: Sequence[UsedFiles]) -> set[str]:
+        """Pick the files whose stems stand in a file that the case did not use, such as a Makefile, or in its name."""
+        patterns = {name: re.compile(rb"\b%b\b" % re.escape(os.fsencode(_stem(name)))) for name in names}
+        named: set[str] = set()
+        for own, files in zip(self._directories, used, strict=True):
+            for other in own.names - files.own - self._configs if patterns else ():
+                if os.path.basename(other) != ".gitignore" and (own.path / other).is_file():
+                    text = os.fsencode(f"{os.path.basename(other)}\n") + (own.path / other).read_bytes()
+                    named |= {name for name in patterns.keys() - named if patterns[name].search(text)}
+        return named
+
+    def _is_declared(self, path: str) -> bool:
+        """Whether the user has listed a file under `shared`. A name stands for that file in each of its places."""
+        places = [self._tree.root] if self._tree else [self._old.path, self._new.path]
+        return any((place / path).resolve().is_relative_to(shared) for place in places for shared in self._shared)
+
+    def _defines(self, case: Case) -> bool:
+        """Whether side A's own YAML has a case's benchmark."""
+        label = case.values["variant"]
+        return (case.bench, None if label is None else str(label)) in (self._sides[0].defined or ())
+
+    def why_not_new(self, case: Case, used: Collection[str] = ()) -> str | None:
+        if self._defines(case):
+            return "though its own YAML has the case"
+        if self._sides[0].defined is None and (dropped := self._dropped(used)):
+            return f"and its code may be in {_listed(dropped)}. Commit the YAML with each revision"
+        return None
+
+    def _dropped(self, used: Collection[str]) -> set[str]:
+        """The files and the functions that side A has and side B lacks, where renamed code would have been."""
+        dropped = self._old.names - self._new.names - set(used)
+        for name in self._differing & self._old.names & self._new.names:
+            if name.endswith(".py"):
+                gone = _definitions(self._old.path / name) - _definitions(self._new.path / name)
+                dropped |= {f"{name}:{function}" for function in gone}
+        return dropped
 
 
-def _search_path(case: Case) -> list[str]:
-    entries = (case.env.get("PYTHONPATH") or "").split(os.pathsep)
-    return [str(Path(entry).absolute()) for entry in entries if entry]
+def _listed(names: Collection[str], most: int = 3) -> str:
+    return abridged(sorted(names), most)
+
+
+def _stem(name: str) -> str:
+    path = Path(name)
+    return path.parent.name if path.name == "__init__.py" else path.stem
+
+
+def _is_version_stamp(path: str) -> bool:
+    """Whether a file is the one that packaging tools write a version into. It differs for every commit."""
+    return Path(path).stem.strip("_") == "version"
+
+
+def _times(folder: Path, names: Collection[str]) -> list[int]:
+    """When those of these files that exist were written."""
+    return [(folder / name).stat().st_mtime_ns for name in names if (folder / name).exists()]
+
+
+def _definitions(file: Path) -> set[str]:
+    """The names of the functions and classes in a Python file."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+        return {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    return set()
 
 
 def _folders_of(case: Case) -> Iterator[Path]:
@@ -175,124 +326,29 @@ def _folders_of(case: Case) -> Iterator[Path]:
     for _, target, text in texts_of(case.benchmark):
         if (path := path_in(text, target)) and os.path.isfile(path):
             yield Path(path).parent
-    yield from map(Path, _search_path(case))
+    yield from map(Path, search_path(case))
 
 
-def _folders_of_sides(old: Case, new: Case) -> _Folders | None:
+def _folders_of_sides(old: Case, new: Case) -> tuple[Path, Path] | None:
     """Find the two copies of a project that the sides come from: old and new, for old/bench and new/bench."""
-    for left, right in zip(_folders_of(old), _folders_of(new), strict=False):
-        if left.resolve() != right.resolve():
+    for left, right in zip(map(Path.resolve, _folders_of(old)), map(Path.resolve, _folders_of(new)), strict=False):
+        if left != right:
             while left.name == right.name:
                 left, right = left.parent, right.parent
             return left, right
     return None
 
 
-def _differs(folders: _Folders, name: str) -> bool:
-    """Whether both folders have this file, with other contents."""
-    try:
-        return not filecmp.cmp(folders[0] / name, folders[1] / name, shallow=False)
-    except OSError:
-        return False
+def _folders_in_common(tops: tuple[Path, Path], watch: OpenedFiles) -> list[Directory]:
+    """Watch what two folders of the user's both have, and describe that. Without git, the rest is no project's."""
+    names: set[str] = set()
 
+    def has_twin(top: Path, other: Path) -> Callable[[Path], bool]:
+        return lambda path: (other / path.relative_to(top)).is_dir() and not is_apart(path)
 
-def _walk(top: Path, enters: Callable[[str], bool]) -> Iterator[str]:
-    """Yield the project's own files under `top`, relative to it, for a limited time."""
-    deadline_s = time.monotonic() + _WALK_S
-    for folder, inner, names in os.walk(top):
-        place = os.path.relpath(folder, top)
-        own = [name for name in inner if not (name.startswith(".") or name in _GENERATED_FOLDERS or is_installed(name))]
-        inner[:] = sorted(name for name in own if enters(os.path.join(place, name)))
-        for name in sorted(names):
-            yield os.path.normpath(os.path.join(place, name))
-        if time.monotonic() > deadline_s:
-            return
-
-
-def _differing_files(folders: _Folders, quoted: Collection[str]) -> list[str]:
-    """List the files that differ between the folders, if they are code or have one of the `quoted` names."""
-    paths = _walk(folders[0], lambda folder: (folders[1] / folder).is_dir())
-    relevant = (path for path in paths if path.endswith(_CODE) or os.path.basename(path) in quoted)
-    return [path for path in relevant if _differs(folders, path)]
-
-
-def _dropped_files(folders: _Folders, like: Collection[str]) -> list[str]:
-    """List the files that only the first folder has, if they have the suffix of one of `like`."""
-    suffixes = tuple({Path(name).suffix for name in like} - {""})
-    paths = _walk(folders[0], lambda _: True)
-    return [path for path in paths if path.endswith(suffixes) and not (folders[1] / path).exists()]
-
-
-def _may_be_read(differing: Sequence[str], quoted: Collection[str]) -> bool:
-    """Whether code that quotes these names may read one of the `differing` files by itself."""
-    builds = any(name.endswith(_COMPILED) for name in quoted)  # and so reads headers that it does not name
-    return any(os.path.basename(path) in quoted or (builds and path.endswith(_COMPILED)) for path in differing)
-
-
-def _loaded_other_sides_file(folders: _Folders, sides: BothSides) -> str | None:
-    """Describe a side that has run the other's version of a file in place of its own, if one has."""
-    for side, own, other, sources in zip("AB", folders, reversed(folders), sides, strict=True):
-        for path in map(Path, sources.files):
-            # One folder may lie inside the other, as a worktree does.
-            if not path.is_relative_to(other) or (path.is_relative_to(own) and own.is_relative_to(other)):
-                continue
-            name = str(path.relative_to(other))
-            if str(own / name) in sources.files or not _differs(folders, name):
-                continue
-            if path not in files_of(sources.case.benchmark):  # it may ask for that very file, as for a reference
-                return f"side {side} loaded {path}, and not its own {own / name}"
-    return None
-
-
-def _used_working_trees_file(tree: Tree, sources: LoadedSources) -> str | None:
-    """Describe how a revision has used the working tree's version of a file that it has too, if it has."""
-    for path, digest in sources.files.items():
-        own = tree.in_checkout(os.path.realpath(path))  # a link in the checkout may lead back
-        if own and os.path.isfile(own) and hash_file(own) != digest:
-            return f"loaded the working tree's {path}, and not its own. Find the file from `__file__`"
-    for path in filter(os.path.isfile, sources.given_paths()):
-        own = tree.in_checkout(path)
-        if own and os.path.isfile(own) and hash_file(own) != hash_file(path):
-            return f"is given the working tree's {path}, and not its own. Give a path relative to the working folder"
-    return None
-
-
-def _never_loaded(differing: Sequence[str], sides: BothSides, root: str) -> list[str]:
-    """List the `differing` files that should have had a bearing on the case, and had none.
-
-    They are those of a package that was imported from elsewhere, and the sources of a library that both sides share.
-    """
-    installed = {name.lower().replace("-", "_") for side in sides for name in side.packages}
-    shared = [Path(path) for path in sides[0].files.keys() & sides[1].files.keys()]
-    installed |= {path.parent.name for path in shared if path.name == "__init__.py" and not path.is_relative_to(root)}
-    shares_library = any(path.suffix == ".so" for path in shared)
-
-    def has_installed_copy(path: str) -> bool:
-        parts = Path(path).parts
-        if not path.endswith(".py") or parts[0] in _FOLDERS_WITHOUT_PACKAGES:
-            return False
-        return any(folder in installed for folder in parts[:-1][:2])
-
-    return [path for path in differing if has_installed_copy(path) or (shares_library and path.endswith(_COMPILED))]
-
-
-def _why_new(sides: BothSides, trees: tuple[Tree, Tree], dropped: Sequence[str]) -> str | None:
-    """Say why `same` would tell nothing of side A's code, if that is so. The code may be in one of `dropped`."""
-    old_files, new_files = map(_own_files, trees, sides)
-    if new_files and not old_files:
-        return "side A has none of its code"
-    loaded = set(map(trees[0].name_of, old_files))
-    unused = [name for name in dropped if name not in loaded]
-    return f"side A's code may be in {abridged(unused, 3)}, which it did not load" if unused else None
-
-
-def _own_files(tree: Tree, sources: LoadedSources) -> list[str]:
-    """The loaded files that are the revision's own, and are not empty."""
-    return [path for path in sources.files if tree.owns(path) and os.path.isfile(path) and os.path.getsize(path)]
-
-
-def _changed_configs(job: Job, tree: Tree, checkouts: _Folders) -> list[str]:
-    """List the job's YAML files and tables that differ between the revisions."""
-    paths = [*(file.path for _, file in job.origins.files), *job.point_files]
-    names = {tree.name_of(str(path)) for path in paths if Path(path).is_relative_to(tree.root)}
-    return sorted(name for name in names if _differs(checkouts, name))
+    for top, other in (tops, tops[::-1]):
+        for folder in watch.watch(top, has_twin(top, other)):
+            if folder.name != "__pycache__":
+                files = (str(path.relative_to(top)) for path in folder.iterdir() if not is_apart(path))
+                names |= {name for name in files if (top / name).is_file() and (other / name).is_file()}
+    return [Directory(top, names) for top in tops]

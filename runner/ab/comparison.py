@@ -10,11 +10,12 @@ import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from runner.ab.checkout import Side
-from runner.ab.code_check import IDENTICAL, SAME_MODULES, LoadedSources, check_folders, check_revisions
+from runner.ab.code_check import IDENTICAL, CodeCheck, Guard
 from runner.ab.compare import device_label
 from runner.ab.decision import CasePair
 from runner.ab.matching import axes_that_name_the_side, match
+from runner.ab.side import Side
+from runner.ab.used_files import LoadedSources
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
 from runner.config.job import Job, variants_of
@@ -44,7 +45,8 @@ _SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
 _SHARED_BATCH_RATIO = 8  # sides whose times are further apart than this keep their own batches
 _MEMORY_HEADROOM = 4  # taking turns needs the memory of both sides, and of their checks
 _NOTICE_EVERY_ROUNDS = 24
-_NOT_CHECKED_OUT = "A checkout lacks what git ignores: make that with --build, or give its whole path"
+_NOT_CHECKED_OUT = "If a build makes that file, give --build"
+_SECOND_LOOKS = 2
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,10 @@ class Comparison:
         self._sides = sides
         self._jobs = [side.job for side in sides]
         self._rules = rules
-        self._is_bisecting = only is not None
+        self._guard = Guard(sides, is_bisecting=only is not None)
         self._random = random.Random(self._jobs[0].config.seed)
         self._schedulers: list[Scheduler] = []
-        self._sources: dict[CasePair, tuple[LoadedSources, LoadedSources]] = {}
+        self._checks: list[CodeCheck] = []
         self._plans = plan_jobs(session.fleet, self._jobs, session.listener)
         self._pairs = self._match_cases()
         if only:
@@ -114,15 +116,16 @@ class Comparison:
         """Try out each case, check whose code it ran, and measure rounds until it is decided."""
         with contextlib.ExitStack() as stack:
             for side, writer, cases in zip(self._sides, writers, self._plans, strict=True):
-                if side.build_log:
-                    append_log(writer.path / "logs" / "build.log", side.build_log.read_text(encoding="utf-8"))
+                if log := side.directory and side.directory.build_log:
+                    append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
                 scheduler = Scheduler(self._session, side.job, writer, cases)
                 stack.enter_context(self._session.job_callbacks(side.job, writer))
                 stack.enter_context(scheduler.running())
                 self._schedulers.append(scheduler)
-            for pair in self._pairs:
-                self._try_out(pair)
-            self._check_code()
+            with self._guard:
+                for pair in self._pairs:
+                    self._try_out(pair)
+            self._tell_of_code()
             self._measure_rounds()
         return self._verdicts()
 
@@ -149,20 +152,23 @@ class Comparison:
 
     def _try_out(self, pair: CasePair) -> None:
         """Measure each side once, to find the batch. These results are stored only if they decide the case."""
-        tried = {}
+        tried, opened = {}, {}
         for side, case in zip(SIDES, pair.cases, strict=True):
             if case:
-                tried[side] = self._measure_alone(side, self._attempt(side, case, 0)._replace(is_try_out=True))
+                tried[side], opened[side] = self._try_side(pair, side, case)
         passed = [measured for _, measured in tried.values() if measured.result.status == "ok"]
         if len(passed) == len(SIDES):
             self._prepare_rounds(pair, passed)
+            self._check_code(pair, passed, [opened[side] for side in SIDES])
             if not pair.is_decided:
                 return
 
         is_revision = self._jobs[0].tree is not None
         if is_revision and passed and 0 in tried and _lacks_timed_function(tried[0]):
             attempt, measured = tried[0]
-            tried[0] = attempt, measured._replace(result=measured.result.model_copy(update={"status": "skipped"}))
+            why = self._guard.why_not_new(*pair.both)
+            update = {"reason": f"{measured.result.reason}, {why}"} if why else {"status": "skipped"}
+            tried[0] = attempt, measured._replace(result=measured.result.model_copy(update=update))
         self._listener.expect(len(tried))
         results = {side: self._store(side, completed) for side, completed in tried.items()}
         if pair.is_decided:
@@ -171,8 +177,13 @@ class Comparison:
         if is_revision and pair.verdict and any(measured.missing.file for _, measured in tried.values()):
             pair.verdict = replace(pair.verdict, reason=f"{pair.verdict.reason}. {_NOT_CHECKED_OUT}")
 
+    def _try_side(self, pair: CasePair, side: int, case: Case) -> tuple[Completed, set[str]]:
+        """Measure one side once, and note the files that are opened meanwhile."""
+        with self._guard.recording(pair.cases) as opened:
+            return self._measure_alone(side, self._attempt(side, case, 0)._replace(is_try_out=True)), opened
+
     def _prepare_rounds(self, pair: CasePair, firsts: Sequence[MeasuredCase]) -> None:
-        """Settle from the try-outs how the rounds are measured, and note their warnings and their code."""
+        """Settle from the try-outs how the rounds are measured, and note their warnings."""
         results = [first.result for first in firsts]
         times_us = [result.metrics["time_us"] for result in results]
         pair.batches = [result.method["batch"] for result in results]
@@ -182,10 +193,6 @@ class Comparison:
         memory_bytes = self._session.fleet.survey(pair.both[0].benchmark)[0].memory_bytes
         pair.takes_turns = all(_can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
 
-        old, new = (
-            LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded) for side in SIDES
-        )
-        self._sources[pair] = old, new
         pair.warnings = [
             [raised for raised in warnings_of(result) if consequence_of(raised.code) in WITHOUT_CREDIT]
             for result in results
@@ -193,25 +200,33 @@ class Comparison:
         if why := why_clocks_differ(results):
             pair.fail(why)
 
-    def _check_code(self) -> None:
-        """Fail each case whose sides did not load their own code, and remark on those that loaded the same."""
-        pairs = self._undecided()
-        sources = [self._sources[pair] for pair in pairs]
-        if self._jobs[0].tree:
-            checks, sameness = check_revisions(sources, self._jobs, self._is_bisecting), SAME_MODULES
-        else:
-            checks, sameness = check_folders(sources), IDENTICAL
-        for remark in dict.fromkeys(remark for check in checks for remark in check.remarks):
+    def _check_code(self, pair: CasePair, firsts: Sequence[MeasuredCase], opened: list[set[str]]) -> None:
+        """Fail a case whose sides cannot account for the files that they used."""
+        sources = [
+            LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded) for side in SIDES
+        ]
+
+        def check(opened: Sequence[set[str]]) -> CodeCheck:
+            return self._guard.check([replace(sources[side], opened=opened[side]) for side in SIDES])
+
+        private = [self._guard.in_checkouts(paths) for paths in opened]
+        outcome = check(opened)
+        for _ in range(_SECOND_LOOKS):  # an editor or another command may have opened a file just then
+            if outcome.problem and not check(private).problem:
+                again = [self._try_side(pair, side, pair.both[side])[1] for side in SIDES]
+                opened = [private[side] | (opened[side] & again[side]) for side in SIDES]
+                outcome = check(opened)
+        self._checks.append(outcome)
+        pair.why_new = outcome.why_new
+        pair.remarks += [*outcome.remarks, *([IDENTICAL] if outcome.is_identical else [])]
+        if outcome.problem:
+            pair.fail(outcome.problem)
+
+    def _tell_of_code(self) -> None:
+        for remark in dict.fromkeys(remark for check in self._checks for remark in check.remarks):
             self._listener.notice(f"note: {remark}")
-        if identical := sum(check.is_identical for check in checks):
-            self._listener.notice(f"note: in {identical} of {counted(len(pairs), 'case')} {sameness}")
-        for pair, check in zip(pairs, checks, strict=True):
-            pair.why_new = check.why_new
-            pair.remarks += check.remarks
-            if check.is_identical:
-                pair.remarks.append(sameness)
-            if check.problem:
-                pair.fail(check.problem)
+        if identical := sum(check.is_identical for check in self._checks):
+            self._listener.notice(f"note: in {identical} of {counted(len(self._checks), 'case')} {IDENTICAL}")
 
     def _measure_rounds(self) -> None:
         least, most = _round_limits(self._jobs, self._rules)

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
-from runner.ab.checkout import WORKING_TREE, Checkouts, Side
+from runner.ab.checkout import WORKING_TREE, Checkouts
 from runner.ab.comparison import Comparison, Rules, check_comparable, with_short_rounds
 from runner.ab.git import Repository
+from runner.ab.side import Side
 from runner.config.hydra_compat import Hooks
 from runner.config.job import Job
 from runner.config.sweep import Jobs
@@ -26,12 +27,14 @@ def ab(
     revisions: Sequence[str | None],
     rules: Rules,
     build: str | None,
+    is_exact: bool,
     command_line: Sequence[str],
     listener: Listener,
 ) -> Finished:
     """Compose both sides, check out their revisions, compare them, and publish the verdicts.
 
-    A side without a revision is the working tree. `build` is the shell command that builds each checkout.
+    A side without a revision is the working tree. `build` is the shell command that builds each checkout. With
+    `is_exact`, the working tree is compared with the very revision that is named, and not with their merge base.
     """
     jobs = [compose_side(sweep) for sweep in sweeps]
     check_comparable(jobs, rules)
@@ -40,7 +43,12 @@ def ab(
     repository = _repository_of(jobs) if any(revisions) else None
     if build and not repository:
         raise ConfigError("--build is for revisions, and neither side is one. Name one as git:REV")
+    if is_exact and not repository:
+        raise ConfigError("--exact is for revisions, and neither side is one. Name one as git:REV")
     commits = [repository.commit(revision) if repository and revision else WORKING_TREE for revision in revisions]
+    remark = None
+    if repository and revisions[0]:
+        commits[0], remark = _base(repository, revisions[0], commits, is_exact)
     if served := serve_unless_first([job.config for job in jobs], sends_jobs="revisions" if repository else None):
         return served
 
@@ -49,10 +57,11 @@ def ab(
         stack.enter_context(session.run_callbacks(hooks, jobs[0]))
         sides = [Side(job) for job in jobs]
         if repository:
-            checkouts = Checkouts(repository, build, Path(jobs[0].config.output_dir), listener.notice)
+            checkouts = Checkouts(repository, build, listener.notice)
             sides = [
                 stack.enter_context(checkouts.side(job, commit)) for job, commit in zip(jobs, commits, strict=True)
             ]
+            sides[0] = replace(sides[0], remark=remark)
         comparison = Comparison(session, sides, rules)
         writers = session.create_folder(comparison.jobs_to_store(), is_sweep=True, is_paired=True)
 
@@ -71,6 +80,24 @@ def compose_side(sweep: Jobs) -> Job:
     if sweep.multirun:
         raise ConfigError("a side of a comparison cannot be a sweep. Put the values on an axis")
     return with_short_rounds(sweep.expand()[0])
+
+
+def _base(repository: Repository, revision: str, commits: Sequence[str], is_exact: bool) -> tuple[str, str | None]:
+    """Choose side A's commit, and remark on it if the sides' histories have diverged.
+
+    What the target branch has gained since must not count for a change, or against it.
+    """
+    old, new = commits
+    head = repository.commit("HEAD") if new == WORKING_TREE else new
+    base = repository.merge_base(old, head)
+    if base == old or (base == head and new != WORKING_TREE):
+        return old, None
+    if is_exact or new != WORKING_TREE:
+        return old, f"the sides have diverged, so what only {revision} has counts too"
+    if base is None:
+        cure = " It is a shallow clone. Mend that with: git fetch --unshallow" if repository.is_shallow() else ""
+        raise ConfigError(f"{revision} and HEAD have no merge base. --exact would take {revision} itself.{cure}")
+    return base, f"{revision} has moved on, so side A is the merge base {base[:12]}"
 
 
 def _shared_hooks(sweeps: Sequence[Jobs]) -> Hooks | None:

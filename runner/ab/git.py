@@ -1,8 +1,6 @@
 """Git: asking the user's repository, which is never changed."""
 
-import hashlib
 import os
-import shutil
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import ConfigError
-from runner.installed import is_installed
 from runner.launch.runtime import under_keeper
-from runner.plan.sources import hash_file
 
 # A hook of git's has these set for the repository that runs it.
 _OF_ONE_REPOSITORY = (
@@ -120,6 +116,13 @@ class Repository:
     def parents(self, commit: str) -> list[str]:
         return git(self.root, "rev-parse", f"{commit}^@").split()
 
+    def merge_base(self, one: str, other: str) -> str | None:
+        """The latest commit that both have, if the repository holds one."""
+        try:
+            return git(self.root, "merge-base", one, other)
+        except GitError:
+            return None
+
     def is_ancestor(self, older: str, newer: str) -> bool:
         return not git(self.root, "rev-list", "-1", older, f"^{newer}")
 
@@ -135,37 +138,3 @@ class Repository:
         except GitError:
             return None
         return {commit: number for number, commit in enumerate(listed.split())}
-
-
-def uncommitted(root: Path, left_out: Path) -> list[Path]:
-    """The files in which the working tree differs from its commit, without those that git ignores."""
-    listed = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-    paths: list[Path] = []
-    for entry in filter(None, listed.split("\0")):
-        status, name = entry[:2], entry[3:]
-        path = root / name
-        is_environment = status == "??" and is_installed(name)
-        if (path / ".git").exists():  # a submodule, which may be at another commit too
-            paths += [path / inner for inner in git(path, "ls-files", "-z").split("\0") if inner]
-            paths += uncommitted(path, left_out)
-        elif not (is_environment or path.is_relative_to(left_out) or "__pycache__" in path.parts):
-            paths.append(path)
-    return paths
-
-
-def digest_of(paths: list[Path]) -> str:
-    """A short hash of the names and contents of files."""
-    return hashlib.sha256(os.fsencode(repr([(str(path), hash_file(path)) for path in paths]))).hexdigest()[:12]
-
-
-def lay_over(root: Path, paths: list[Path], target: Path) -> None:
-    """Make `paths` under `target` as they are under `root`: copied for the owner alone, or deleted."""
-    for path in paths:
-        copy = target / path.relative_to(root)
-        if not copy.is_dir() or copy.is_symlink():
-            copy.unlink(missing_ok=True)
-        if path.is_file() or path.is_symlink():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy, follow_symlinks=False)
-            if not copy.is_symlink():
-                copy.chmod(copy.stat().st_mode & 0o700)

@@ -68,6 +68,7 @@ def main(arguments: list[str]) -> "Finished":
     parser = Parser("ab", "A B [FILE] [NAME=VALUE...] [--threshold 3%%] [--build CMD] [-o FILE] [--json]", _DESCRIPTION)
     add_verdict_flags(parser)
     add_comparison_flags(parser)
+    parser.add_argument("--exact", action="store_true", help="compare `.` with REV itself, not with their merge base")
     options = parser.read(arguments)
     if len(options.words) < 2:
         parser.error("give two sides, A and B")
@@ -83,6 +84,7 @@ def main(arguments: list[str]) -> "Finished":
         max_rounds=max_rounds_in(options),
         ignore=options.ignore,
         build=options.build,
+        exact=options.exact,
         listener=Terminal(verdicts_as_json=options.json),
     )
     if finished.path:

@@ -21,6 +21,7 @@ from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
 from runner.config.points import with_rows
+from runner.config.request import Request
 from runner.config.scalars import KeyPath, like, plain
 from runner.config.schema import Config
 from runner.config.settings import Interpreter
@@ -58,6 +59,7 @@ class Job:
     overrides: tuple[str, ...] = ()  # this job's own, with secrets redacted
     tree: Tree | None = None  # where its code comes from, as a side of a comparison of revisions
     point_files: tuple[Path, ...] = ()  # the config holds their rows, and not their names
+    request: Request | None = field(default=None, repr=False)  # that composes this job alone. It may hold secrets.
 
 
 class Resolved(NamedTuple):
@@ -92,7 +94,8 @@ def resolve(origins: Origins) -> Resolved:
     folder = origins.folder(("output_dir",)) if origins.is_set(("output_dir",)) else Path.cwd()
     output_dir = os.path.normpath(folder / expand_home(root.output_dir))
     runtime = Interpreter.model_validate(data.get("runtime") or {})
-    config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime})
+    shared = [os.path.normpath(origins.folder(("shared",)) / expand_home(path)) for path in root.shared]
+    config = root.model_copy(update={"bench": benches, "output_dir": output_dir, "runtime": runtime, "shared": shared})
     notices = [*left_out, *resolver.losses, *resolver.unselected_rows(), *resolver.outranked_arguments(benches)]
     refuse(cancelled_sweeps(resolver.origins.variants))
     idle = resolver.unreached_arguments()

@@ -84,6 +84,11 @@ class Config(Settings):
         default=None, description="The metric that each job returns to an optimising sweeper, such as Optuna."
     )
     output_dir: Text = Field(default="outputs", description="The folder that runs are stored in.")
+    shared: Annotated[list[Text], Listed] = Field(
+        default=[],
+        description="Files and folders that depend on no revision, such as a data set or a vendor's library. Both "
+        "sides of `ab` may use the one copy.",
+    )
     tags: dict[str, Text] = Field(
         default={}, description="Maps a name to text that labels the run. `tag:NAME=VALUE` finds the run again."
     )

@@ -49,6 +49,7 @@ class Jobs:
                 raise ConfigError("a request has a file or data, not both")
             file = Path.cwd() / "runner.bench"  # it is never read, but paths are relative to it
         self.composer = Composer(file, folders, request.data)
+        self._request = Request(file, config_dirs=folders, data=request.data)
         typed = [replace(split_word(word), position=index) for index, word in enumerate(request.overrides)]
         typed = [self.composer.classify(override, typed) for override in typed]
         self._given = _without_repeats(typed, request.multirun)
@@ -221,6 +222,7 @@ class Jobs:
             home=self.composer.file.parent if self.composer.file else Path.cwd(),
             overrides=tuple(redact_argument(override.as_word) for override in overrides),
             point_files=tuple(point_files(origins.config.value["bench"], ("bench",), origins)),
+            request=replace(self._request, overrides=[override.as_word for override in overrides]),
         )
         return _Made(job, resolved.unused_axes)
 

@@ -18,7 +18,7 @@ from runner.config.job import variants_of
 from runner.config.paths import path_in, texts_of
 from runner.config.schema import Config
 from runner.plan.kind import kind_of
-from runner.protocol import KernelSource, Source
+from runner.protocol import SCRATCH_VARIABLE, KernelSource, Source
 
 UNREADABLE = "missing"  # stored in place of a file's hash
 CACHE_KEPT_S = 30 * 24 * 3600  # how long an unused entry stays under `cache_root`
@@ -108,6 +108,14 @@ def cache_root() -> Path:
     return Path(os.environ.get("KERNRIG_CACHE") or Path(cache_home, "kernrig"))
 
 
+def is_cached_by_content(path: str) -> bool:
+    """Whether a file lies in a cache that is keyed by the sources: kernrig's, Triton's or Inductor's."""
+    named = map(os.environ.get, ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", SCRATCH_VARIABLE))
+    if any(Path(path).is_relative_to(os.path.realpath(folder)) for folder in (cache_root(), *named) if folder):
+        return True
+    return any(part == ".triton" or part.startswith("torchinductor_") for part in Path(path).parts)
+
+
 def hash_file(path: str | Path) -> str:
     """Return the SHA-256 of a file, or UNREADABLE if it cannot be read."""
     try:
@@ -117,7 +125,7 @@ def hash_file(path: str | Path) -> str:
         return UNREADABLE
 
 
-def _module_files(folder: Path, dotted: str) -> Iterator[Path]:
+def module_files(folder: Path, dotted: str) -> Iterator[Path]:
     """Yield the files under `folder` that importing this name runs."""
     parts = [part for part in dotted.split(".") if part]
     for length in range(1, len(parts) + 1):
@@ -125,7 +133,7 @@ def _module_files(folder: Path, dotted: str) -> Iterator[Path]:
         yield from (path for path in (base.with_suffix(".py"), base / "__init__.py") if path.is_file())
 
 
-def _imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
+def imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
     """Yield the files under `folders` that a Python file imports."""
     try:
         tree = ast.parse(path.read_bytes())
@@ -138,7 +146,7 @@ def _imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
             searched = path.parents[level - 1 : level] if level else folders
             for folder in searched:
                 for alias in node.names:
-                    yield from _module_files(folder, f"{module}.{alias.name}")
+                    yield from module_files(folder, f"{module}.{alias.name}")
 
 
 def _named_files(benchmark: Benchmark) -> list[Path]:
@@ -149,14 +157,14 @@ def _named_files(benchmark: Benchmark) -> list[Path]:
     for _, target, text in texts_of(benchmark):
         path = path_in(text, target)
         if path is None and benchmark.folder:
-            files += _module_files(Path(benchmark.folder), text.rpartition(":")[0] or text)
+            files += module_files(Path(benchmark.folder), text.rpartition(":")[0] or text)
         elif path and path.endswith(".py"):
             files.append(Path(path))
             folders.append(Path(path).parent)
         elif path and target is not PathTo.FOLDER:
             others.append(Path(path))
     for file in files:  # which grows
-        files += [imported for imported in dict.fromkeys(_imported_by(file, folders)) if imported not in files]
+        files += [imported for imported in dict.fromkeys(imported_by(file, folders)) if imported not in files]
     return files + others
 
 

@@ -190,6 +190,11 @@ def _holds_run(path: Path) -> bool:
         return False
 
 
+def is_named_as_a_run(path: Path) -> bool:
+    """Whether a path is that of a run or a sweep under the name that kernrig gave it, or `latest`."""
+    return bool(_ID.fullmatch(path.name)) or (path.name == LATEST and _holds_run(path))
+
+
 def stored_id(folder: Path) -> str | None:
     """The id of a run or sweep, whatever its folder is called by now."""
     if _ID.fullmatch(folder.name):

@@ -203,7 +203,7 @@ def _with_loaded_code(measurement: Measurement, task: Task, context: Context[Any
     if borrowed := sorted(code.origins.borrowed()):
         raise BadValue(f"the code imports {borrowed[0]}, which is not installed for {sys.executable}. Install it there")
     measurement = measurement.model_copy(update={"warnings": [*code.warnings(), *measurement.warnings]})
-    return Measured(measurement=measurement, loaded=code.origins.report(with_packages=not task.brief))
+    return Measured(measurement=measurement, loaded=code.origins.report(is_full=not task.brief))
 
 
 def _observe(task: Task, workload: Workload, context: Context[Any], measurement: Measurement | None) -> Observation:

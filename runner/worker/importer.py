@@ -15,7 +15,6 @@ import itertools
 import os
 import pkgutil
 import re
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -91,25 +90,22 @@ def _spec_at(name: str, place: str) -> ModuleSpec | None:
     return spec
 
 
-def _is_git_ignored(path: str) -> bool:
-    done = subprocess.run(["git", "check-ignore", "--quiet", path], cwd=os.path.dirname(path), capture_output=True)
-    return done.returncode == 0
-
-
 def _checked_out(tree: Tree | None, paths: Iterable[str]) -> list[str]:
     """Map the paths that lie in the working tree into the checkout, and keep the others."""
     return [(tree and tree.in_checkout(path)) or path for path in paths]
 
 
-def _is_only_in_working_tree(tree: Tree, spec: ModuleSpec) -> bool:
-    """Whether a revision's own code asks for a module that only the working tree has, as for an optional backend.
-
-    What git ignores is lent even so, since a build has made it.
-    """
-    if not (spec.origin and spec.has_location and tree.in_checkout(spec.origin)):
-        return False
-    asking = _importing_globals().get("__file__")
-    return isinstance(asking, str) and tree.owns(asking) and not _is_git_ignored(spec.origin)
+def _in_checkout(tree: Tree, name: str, spec: ModuleSpec) -> ModuleSpec:
+    """Replace a module of the working tree with the checkout's. An editable install's finder leads to the former."""
+    if spec.origin is None:
+        spec.submodule_search_locations = _checked_out(tree, spec.submodule_search_locations or ())
+    elif spec.has_location and (place := tree.in_checkout(spec.origin)):
+        place = os.path.dirname(place) if _is_package(spec) else place
+        own = _spec_at(name, place) if os.path.exists(place) else PathFinder.find_spec(name, [os.path.dirname(place)])
+        if own is None:  # or the next finder would lead to the working tree
+            raise ModuleNotFoundError(f"No module named '{name}' in this revision", name=name)
+        return own
+    return spec
 
 
 class _ScopeFinder(importlib.abc.MetaPathFinder):
@@ -127,17 +123,23 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         self._installed = [entry for entry in sys.path if entry not in self._standard]
 
     def take_from(self, tree: Tree) -> None:
-        """Import from a revision's checkout from now on. Relative paths and child processes lead into it too."""
+        """Move into a checkout: the working folder, the variables and the search path, which children inherit."""
         if tree == self.tree:
             return
         self.tree = tree
         if folder := tree.in_checkout(os.getcwd()):
             os.makedirs(folder, exist_ok=True)
             os.chdir(folder)
-        given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        given = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+        for name, value in os.environ.items():
+            if not name.startswith("KERNRIG_") and tree.root in value:
+                os.environ[name] = tree.relocated(value)
         editable = filter(tree.in_checkout, self._installed)
         folders = _checked_out(tree, (*given, *tree.import_roots, *editable))
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
+        # torch keeps these by name alone, so the sides would overwrite each other's.
+        os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(tree.checkout, ".torch_extensions")
+        sys.path[:] = self.active.path = _checked_out(tree, sys.path)
 
     def _hides_a_library(self, folder: str) -> bool:
         return any(os.path.isfile(f"{folder}/{name}.py") for name in self.libraries)
@@ -145,10 +147,7 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
     def scope_for(self, first: tuple[str, ...], last: tuple[str, ...]) -> ImportScope:
         """The scope that has these folders, which is made on first use."""
         if tree := self.tree:
-            own = _checked_out(tree, (*first, *tree.import_roots))
-            first = tuple(dict.fromkeys(own))
-            # The working tree comes last, and so serves only what the revision lacks.
-            last = tuple(dict.fromkeys([*last, *filter(None, map(tree.in_working_tree, own))]))
+            first = tuple(dict.fromkeys(_checked_out(tree, (*first, *tree.import_roots))))
         if (first, last) not in self._scopes:
             # Children get this path and no finder, so a torch.py must not come first on it.
             late = [folder for folder in first if self._hides_a_library(folder)]
@@ -212,39 +211,16 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         merged.submodule_search_locations = list(dict.fromkeys(places))
         return merged
 
-    def _of_revision(
-        self, tree: Tree, name: str, path: Sequence[str] | None, spec: ModuleSpec | None
-    ) -> ModuleSpec | None:
-        """Replace a module of the working tree with the revision's, however it was found, as by an editable install."""
-        if spec is None:
-            folders = list(filter(None, map(tree.in_working_tree, path or ())))
-            return PathFinder.find_spec(name, folders) if folders else None
-        if spec.origin is None:
-            spec.submodule_search_locations = _checked_out(tree, spec.submodule_search_locations or ())
-            return spec
-        place = tree.in_checkout(spec.origin) if spec.has_location else None
-        if not place:
-            return spec
-        if _is_package(spec):
-            place = os.path.dirname(place)
-        if os.path.isfile(place) or os.path.isfile(os.path.join(place, "__init__.py")):
-            return _spec_at(name, place)
-        return PathFinder.find_spec(name, [os.path.dirname(place)]) or spec
-
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         top = _top_level(name)
         if top in sys.stdlib_module_names or (path is not None and not self._is_users.get(top)):
             return None
         self._asked.add(name)
         spec = _spec_at(name, self.aliases[name]) if name in self.aliases else self._choose(name, path)
-        if self.tree:
-            spec = self._of_revision(self.tree, name, path, spec)
-            if spec and _is_only_in_working_tree(self.tree, spec):
-                if path is None:  # or the next finder would lead to the working tree
-                    raise ModuleNotFoundError(f"No module named '{name}' in this revision", name=name)
-                return None
         if spec is None:
             return None
+        if self.tree:
+            spec = _in_checkout(self.tree, name, spec)
         if spec.origin is None and spec.submodule_search_locations is not None:
             # As a list, or Python would work it out anew from sys.path.
             spec.submodule_search_locations = list(spec.submodule_search_locations)

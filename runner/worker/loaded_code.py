@@ -13,13 +13,12 @@ from pathlib import Path
 from types import CodeType
 
 from runner import protocol
-from runner.installed import file_of, is_installed, is_standard_library, package_folder
-from runner.plan.sources import hash_file
+from runner.installed import file_of, is_installed, is_standard_library, is_system_file, package_folder
+from runner.plan.sources import hash_file, is_cached_by_content
 
 _OWN_FOLDER = os.path.dirname(protocol.__file__) + os.sep
-_MAPPED = re.compile(r" r-xp [^/\n]*(/.*\.so)$", re.M)
+_MAPPED = re.compile(r" r.x. [^/\n]*(/.*)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
-_COMPILER_CACHE = re.compile(r"/(\.triton|\.cache|torchinductor_[^/]*)/")
 
 
 def is_users(path: str) -> bool:
@@ -28,28 +27,27 @@ def is_users(path: str) -> bool:
 
 
 def _libraries() -> set[str]:
-    """The user's shared libraries in this process, whether an import, ctypes or torch has loaded them."""
+    """The files that this process has mapped as code, whether an import, ctypes or torch has loaded them."""
     size = _MAPPED_SIZE.search(Path("/proc/self/status").read_bytes())
     return _libraries_at(size[1] if size else object())  # with no size, a key that is never in the cache
 
 
 @lru_cache(maxsize=1)
 def _libraries_at(mapped_size: object) -> set[str]:
-    """List the user's shared libraries.
+    """List the mapped files. That takes a millisecond, so it is cached until the amount of mapped code changes."""
+    return set(filter(os.path.isfile, _MAPPED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))))
 
-    That takes a millisecond, so it is cached until the amount of mapped code changes.
-    """
-    excluded = (
-        "/usr/",
-        "/lib",
-        sys.prefix + "/",
-        sys.base_prefix + "/",
-        os.environ.get(protocol.SCRATCH_VARIABLE, "/lib"),
-    )
-    paths = set(_MAPPED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes())))
-    return {
-        path for path in paths if is_users(path) and not path.startswith(excluded) and not _COMPILER_CACHE.search(path)
-    }
+
+def _is_users_library(path: str) -> bool:
+    """Whether a library is part of what a run measures, and not of the environment or of a cache."""
+    elsewhere = (sys.prefix + "/", sys.base_prefix + "/lib/", os.path.expanduser("~/.cache/"))
+    return is_users(path) and not (is_system_file(path) or is_cached_by_content(path) or path.startswith(elsewhere))
+
+
+def _tail(name: str, path: str) -> str:
+    """The end of a module's path that its name accounts for, such as lib/core.py for lib.core."""
+    depth = name.count(".") + 1 + os.path.basename(path).startswith("__init__.")
+    return "/".join(path.split("/")[-depth:])
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -112,22 +110,26 @@ class CodeOrigins:
         except OSError:
             return True
 
-    def report(self, with_packages: bool) -> protocol.LoadedCode:
-        packages = {}
+    def report(self, is_full: bool) -> protocol.LoadedCode:
+        packages, modules = {}, {}
         imported = set(sys.modules) - self._seen
         for name in imported | (self._named & sys.modules.keys()):
             parent = name.rpartition(".")[0]
             path = file_of(sys.modules.get(name))
             if path is None or name in sys.stdlib_module_names or path.startswith(_OWN_FOLDER):
                 continue
+            modules[path] = _tail(name, path)
             if not is_users(path) and not file_of(sys.modules.get(parent)):  # a package's top, or a namespace's part
                 packages[name] = path
-        mapped = _libraries()
-        for path in mapped - self._libraries:
-            self._files[path] = hash_file(path)
-        self._libraries = mapped
+        libraries = sorted(_libraries() - self._libraries)
+        self._libraries = _libraries()
+        self._files |= {path: hash_file(path) for path in filter(_is_users_library, libraries)}
         files, self._files = self._files, {}
         self._seen |= imported
         self._named.clear()
         new = [path for path in files if self._is_new(path)]
-        return protocol.LoadedCode(files=files, new=new, packages=_versions(packages) if with_packages else {})
+        if not is_full:
+            return protocol.LoadedCode(files=files, new=new)
+        libraries += filter(os.path.isfile, map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))))
+        versions = _versions(packages)
+        return protocol.LoadedCode(files=files, new=new, packages=versions, modules=modules, libraries=libraries)

@@ -57,7 +57,7 @@ def test_one_copy_without_metadata_on_both_sides_fails(measure, kernrig, monkeyp
     root = slow_down(kernrig, monkeypatch, "python")
     shutil.copytree(root / "python", kernrig.folder / folder)
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", f"env.PYTHONPATH={kernrig.folder / folder}", code=1).verdicts
-    assert verdict.verdict == "failed" and "python/subject/core.py, but both sides ran one" in verdict.reason
+    assert verdict.verdict == "failed" and "python/subject/core.py, but side A ran the copy" in verdict.reason
 
 
 def test_a_link_from_the_checkout_into_the_working_tree_fails(measure, kernrig, monkeypatch):
@@ -66,4 +66,4 @@ def test_a_link_from_the_checkout_into_the_working_tree_fails(measure, kernrig, 
     git(root, "add", "subject")
     git(root, "commit", "--message=Link")
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
-    assert verdict.verdict == "failed" and "side A loaded the working tree's" in verdict.reason
+    assert verdict.verdict == "failed" and "side A used the working tree's" in verdict.reason

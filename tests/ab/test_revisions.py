@@ -89,7 +89,7 @@ def test_a_revision_gets_no_optional_module_that_was_added_later(measure, kernri
     commit({**files, "b.yaml": "kind: python\ncall: lib:work", ".gitignore": "outputs\nmade.py", "made.py": ""})
     commit({f"{module.replace('.', '/')}.py": LIB.format(0.004, "")})
     (verdict,) = measure("ab", "git:HEAD~1", "git:HEAD", "b.yaml", code=1).verdicts
-    assert verdict.verdict == "slower" and "side A lacks made.py" in verdict.reason
+    assert verdict.verdict == "slower" and "share the working tree's made.py" in verdict.reason
 
 
 READER = """
@@ -106,10 +106,6 @@ def test_relative_paths_variables_and_children_lead_to_each_sides_own_files(meas
     commit({"v.txt": "2", "src/lib.py": "v = 2"})
     finished = measure("ab", "git:HEAD~1 v=111", ". v=222", "b.yaml", "--max-rounds=1")
     assert [(result.status, result.checked) for result in finished.results] == [("ok", True)] * 2
-    commit({".gitignore": "outputs\nv.txt"})
-    git(kernrig.folder, "rm", "--cached", "v.txt")
-    commit({})
-    assert "lacks what git ignores" in measure("ab", "git:HEAD", ".", "b.yaml", "v=222", code=1).verdicts[0].reason
 
 
 def test_a_case_whose_code_the_old_side_lacks_is_new(measure, commit):
@@ -126,7 +122,7 @@ KEPT = "".join(f"SETTING_{number} = {number}\n" for number in range(20))
     ("old", "new", "kept", "verdict"),
     [
         ("lib/old.py", "lib/new.py", KEPT, "slower"),
-        ("lib/old.py", "lib/new.py", "", "new"),
+        ("lib/old.py", "lib/new.py", "", "failed"),
         ("lib/new.py", "src/lib/new.py", KEPT, "slower"),
         ("lib/new.py", "src/lib/new.py", "", "slower"),
     ],
@@ -158,7 +154,7 @@ def test_a_changed_file_of_points_is_remarked_on(measure, commit, points):
 
 
 def test_a_whole_path_to_data_that_has_changed_fails(measure, commit):
-    config = "kind: python\ncall: os.path.getsize\naxes: {table: '${hydra:runtime.cwd}/v.txt'}\nargs: [table]"
+    config = "kind: python\ncall: numpy.loadtxt\naxes: {table: '${hydra:runtime.cwd}/v.txt'}\nargs: [table]"
     commit({"v.txt": "1", "b.yaml": config})
     commit({"v.txt": "22"})
     (verdict,) = measure("ab", "git:HEAD~1", ".", "b.yaml", code=1).verdicts

@@ -1,0 +1,78 @@
+"""Where code outside a project's directory comes from: a package manager, or perhaps the project itself."""
+
+import importlib.metadata
+import json
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+from runner.installed import is_standard_library, is_system_file
+from runner.plan.sources import is_cached_by_content
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _project_names(folder: Path, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if os.path.basename(name) == "pyproject.toml":
+            with suppress(OSError, ValueError, KeyError):
+                yield _normal(tomllib.loads((folder / name).read_text(encoding="utf-8"))["project"]["name"])
+
+
+class Provenance:
+    """The origins of installed files, for a project whose files have `names` in `folder` and that lives at `homes`."""
+
+    def __init__(self, folder: Path, names: Iterable[str], homes: Iterable[Path]) -> None:
+        self._projects = set(_project_names(folder, names))
+        self._homes = list(homes)
+        self._records = cache(self._read_records)
+        self._conda_records = cache(self._read_conda_records)
+
+    def is_foreign(self, path: str) -> bool:
+        """Whether a library or a program is known to be no product of the project's."""
+        if is_system_file(path) or is_standard_library(path) or is_cached_by_content(path):
+            return True
+        if (distribution := self._owner(path)) is not None:
+            return not self._is_projects(distribution)
+        if os.path.basename(path).startswith(("python", "libpython")) and path.startswith(sys.base_prefix):
+            return True
+        return any(json.dumps(os.path.relpath(path, up)) in self._conda_records(up) for up in Path(path).parents)
+
+    def is_installed_project(self, path: str) -> bool:
+        """Whether a file was installed from the project."""
+        return (distribution := self._owner(path)) is not None and self._is_projects(distribution)
+
+    def _is_projects(self, distribution: importlib.metadata.Distribution) -> bool:
+        url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
+        is_from_here = url.scheme == "file" and any(map(Path(unquote(url.path)).resolve().is_relative_to, self._homes))
+        return is_from_here or _normal(distribution.name or "") in self._projects
+
+    def _owner(self, path: str) -> importlib.metadata.Distribution | None:
+        """The distribution whose record lists a file."""
+        for up in Path(path).parents:
+            for folder, record, distribution in self._records(up):
+                if f"\n{os.path.relpath(path, folder)}," in record:
+                    return distribution
+        return None
+
+    @staticmethod
+    def _read_records(place: Path) -> list[tuple[Path, str, importlib.metadata.Distribution]]:
+        """The distributions in a folder of packages, or in the environment at `place`."""
+        folders = [place, *place.glob("lib/python*/*-packages")]
+        return [
+            (folder, "\n" + (distribution.read_text("RECORD") or ""), distribution)
+            for folder in folders
+            for distribution in importlib.metadata.distributions(path=[str(folder)])
+        ]
+
+    @staticmethod
+    def _read_conda_records(prefix: Path) -> str:
+        return "".join(path.read_text(encoding="utf-8") for path in prefix.glob("conda-meta/*.json"))
