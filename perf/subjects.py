@@ -1,6 +1,8 @@
 """The code that the scripts here measure."""
 
+import itertools
 import os
+import random
 import signal
 import time
 
@@ -11,6 +13,20 @@ import torch.distributed as dist
 def products(a, repeats):
     for _ in range(repeats):
         torch.matmul(a, a)
+
+
+def uneven(a, repeats, dear, order):
+    """A step whose every 500th call, or a random one in five, does more work. With `dear` at 1 that adds a quarter."""
+    numbers, draw = itertools.count(1), random.Random()
+
+    def step():
+        if order == "periodic":
+            extra = 125 * repeats * (next(numbers) % 500 == 0)
+        else:
+            extra = 5 * repeats // 4 * (draw.random() < 0.2)
+        products(a, repeats + round(dear * extra))
+
+    return step
 
 
 def spin():

@@ -80,6 +80,7 @@ METRICS = {
     "first_call_us": _TIME._replace(can_be_shadowed=True),
     "time_min_us": _TIME,
     "time_mean_us": _TIME,
+    "time_own_us": _TIME._replace(can_be_shadowed=True),
     "time_p95_us": _TIME,
     "host_time_us": _TIME,
     "resolution_us": _TIME,

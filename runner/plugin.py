@@ -29,11 +29,12 @@ __all__ = [  # noqa: RUF022
     # For both halves
     "Metrics", "Method", "CaseWarning", "BadValue", "Unfit", "Skip", "NeedsData",
     # For the worker's half only
-    "Workload", "Context", "Timed", "Inputs", "Tensors", "Bound", "Device", "ProcessGroups",
+    "Workload", "Call", "Context", "Timed", "Inputs", "Tensors", "Bound", "Device", "ProcessGroups",
 ]  # fmt: skip
 
 _WORKER_MODULES = {
     "Bound": "runner.worker.inputs.modules",
+    "Call": "runner.worker.description",
     "Context": "runner.worker.context",
     "Device": "runner.worker.device",
     "Inputs": "runner.worker.inputs.tensors",
@@ -45,6 +46,7 @@ _WORKER_MODULES = {
 
 if TYPE_CHECKING:
     from runner.worker.context import Context
+    from runner.worker.description import Call
     from runner.worker.device import Device, Timed
     from runner.worker.distributed import ProcessGroups
     from runner.worker.inputs.bits import Tensors

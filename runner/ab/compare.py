@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.ab.inputs import allow_for_inputs, expected_in_compare, names_inputs
 from runner.ab.matching import match
 from runner.errors import ConfigError, suggest
 from runner.results.credit import why_clocks_differ
@@ -12,7 +13,8 @@ from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, gather_points
 from runner.results.verdicts import Verdict
-from runner.stats.verdict import FALSE_ALARM_BUDGET, allow_for_ticks, allow_for_warnings, fails, verdict_of
+from runner.stats.totals import TOTALS_SHARE, allow_for_totals, mean_metric
+from runner.stats.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, allow_for_warnings, fails, verdict_of
 from runner.stats.welch import unpaired_estimate
 
 _METHOD_KEYS = ("timer", "cache", "batch", "threads", "backend", "gate", "fallback", "tf32", "restored")
@@ -50,13 +52,17 @@ def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: C
     timed_pairs = sum(bool(_timed(before) and _timed(after)) for before, after in pairs)
     alpha = FALSE_ALARM_BUDGET / max(1, timed_pairs)
     several_hosts = any(len({result.host for run in side for result in run.results}) > 1 for side in (old, new))
+    run_of = {id(result): run for run in (*old, *new) for result in run.results}
     verdicts: list[Verdict | None] = []
     for before, after in pairs:
         point = after or before
         assert point is not None
         device = device_label(point.result, several_hosts)
         if before and after and _timed(before) and _timed(after) and not after.result.failed:
-            verdicts.append(_verdict_from_times(before, after, device, alpha, threshold))
+            verdict = _verdict_from_times(before, after, device, alpha, threshold)
+            firsts = [(run_of[id(side.rounds[0])], side.rounds[0]) for side in (before, after)]
+            expected = expected_in_compare(firsts[0], firsts[1], ignored)
+            verdicts.append(allow_for_inputs(verdict, _timed(before), _timed(after), expected))
         else:
             old_result = before.result if before else None
             new_result = after.result if after else None
@@ -107,7 +113,7 @@ def _match_points(old: Sequence[Run], new: Sequence[Run], ignored: Collection[st
     before = gather_points(result for run in old for result in run.results)
     after = gather_points(result for run in new for result in run.results)
     axes = {name for point in (*before, *after) for name in point.result.axes}
-    for name in set(ignored) - axes:
+    for name in {word for word in ignored if not names_inputs(word)} - axes:
         raise ConfigError(f"--ignore {name}: neither run has that axis. {suggest(name, axes)}")
     return match(before, after, lambda point: point.result, ignored)
 
@@ -123,10 +129,22 @@ def _verdict_from_times(before: Point, after: Point, device: str, alpha: float, 
     old, new = _timed(before), _timed(after)
     if why := why_clocks_differ([*old, *new]):
         return Verdict(after.result.case, device, "failed", reason=why)
-    estimate = allow_for_ticks(unpaired_estimate(old, new, alpha), old, new)
+    estimate = allow_for_ticks(unpaired_estimate(old, new, (1 - TOTALS_SHARE) * alpha), old, new)
     times_us = before.metrics["time_us"], after.metrics["time_us"]
     verdict = verdict_of(after.result.case, device, estimate, threshold, times_us, min(len(old), len(new)))
-    return allow_for_warnings(verdict, old, new)
+
+    metric = mean_metric([*old, *new])
+    of_means = allow_for_ticks(unpaired_estimate(old, new, TOTALS_SHARE * alpha, metric), old, new)
+    if not all(_mean_is_its_own(result, metric) for result in (*old, *new)):
+        of_means = Estimate(of_means.centre)  # the machine may have been busier in one run, so it proves nothing
+    return allow_for_warnings(allow_for_totals(verdict, of_means, old, new, threshold), old, new)
+
+
+def _mean_is_its_own(result: Result, metric: str) -> bool:
+    """Whether a result's mean has no wait for a core in it."""
+    if result.method.get("timer", "host") != "host":
+        return len(result.ranks) < 2
+    return metric == "time_own_us" and "threaded" not in result.method
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Collection[str]) -> list[str]:

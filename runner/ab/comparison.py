@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from runner.ab.code_check import IDENTICAL, CodeCheck, Guard
 from runner.ab.compare import device_label
 from runner.ab.decision import CasePair
+from runner.ab.inputs import expected_in_ab
 from runner.ab.matching import axes_that_name_the_side, match
 from runner.ab.side import Side
 from runner.ab.used_files import LoadedSources
@@ -55,7 +56,7 @@ class Rules:
 
     threshold: float = DEFAULT_THRESHOLD
     max_rounds: int | None = None
-    ignored: Collection[str] = ()  # axes that cases are matched without
+    ignored: Collection[str] = ()  # axes that cases are matched without, and inputs that may differ
 
 
 def with_short_rounds(job: Job) -> Job:
@@ -191,6 +192,7 @@ class Comparison:
         if max(times_us) <= _SHARED_BATCH_RATIO * min(times_us) and not any(pair.periods):
             pair.batches = [max(pair.batches) for _ in SIDES]
         memory_bytes = self._session.fleet.survey(pair.both[0].benchmark)[0].memory_bytes
+        pair.expected = expected_in_ab(pair.both, self._jobs, self._rules.ignored)
         pair.takes_turns = all(_can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
 
         pair.warnings = [

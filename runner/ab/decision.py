@@ -4,12 +4,14 @@ import statistics
 from dataclasses import dataclass, field, replace
 
 from runner.ab.compare import verdict_without_times
+from runner.ab.inputs import Expected, allow_for_inputs
 from runner.plan.case import Case
 from runner.results.credit import why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
 from runner.results.warnings import CaseWarning
 from runner.stats.sequential import Sequential
+from runner.stats.totals import allow_for_totals, mean_metric
 from runner.stats.verdict import SAME_MARGIN, allow_for_ticks, allow_for_warnings, judge, verdict_of, with_remarks
 
 
@@ -25,6 +27,7 @@ class CasePair:
     results: tuple[list[Result], list[Result]] = field(default_factory=lambda: ([], []))
     warnings: list[list[CaseWarning]] = field(default_factory=lambda: [[], []])  # of each side's full check
     remarks: list[str] = field(default_factory=list)
+    expected: Expected = field(default_factory=Expected)  # how the sides' inputs may differ
     why_new: str | None = None  # why side A may have run no code of its own
     verdict: Verdict | None = None
     is_decided: bool = False
@@ -62,12 +65,19 @@ class CasePair:
         as_read = test.estimate(old_us, new_us)
         estimate = allow_for_ticks(as_read, *self.results)
         verdict = verdict_of(name, self.device, estimate, threshold, medians_us, len(old_us))
+        only_ticks_are_in_doubt = verdict.verdict == "inconclusive" and judge(as_read, threshold) != "inconclusive"
+
+        metric = mean_metric([*self.results[0], *self.results[1]])
+        old_means_us, new_means_us = ([result.metrics[metric] for result in side] for side in self.results)
+        of_means = allow_for_ticks(test.of_totals.estimate(old_means_us, new_means_us), *self.results)
+        verdict = allow_for_totals(verdict, of_means, *self.results, threshold)
         self.is_decided = verdict.verdict != "inconclusive"
 
-        only_ticks_are_in_doubt = not self.is_decided and judge(as_read, threshold) != "inconclusive"
-        if only_ticks_are_in_doubt and estimate.high - as_read.high > SAME_MARGIN:
+        if not self.is_decided and only_ticks_are_in_doubt and estimate.high - as_read.high > SAME_MARGIN:
             self.is_decided = True  # more rounds would read the same ticks
             verdict = replace(verdict, reason="the clock is too coarse for it. Set measure.batch=100")
         if self.why_new and verdict.verdict == "same":
             verdict = Verdict(name, self.device, "new", reason=self.why_new)
-        self.verdict = with_remarks(allow_for_warnings(verdict, *self.results), self.remarks)
+        verdict = allow_for_inputs(allow_for_warnings(verdict, *self.results), *self.results, self.expected)
+        self.is_decided |= verdict.verdict == "failed"
+        self.verdict = with_remarks(verdict, self.remarks)

@@ -36,7 +36,7 @@ def add_verdict_flags(parser: Parser) -> None:
         type=lambda text: text.split(","),
         default=[],
         metavar="AXIS",
-        help="match cases without this axis",
+        help="match cases without this axis; `inputs` or inputs.NAME lets inputs differ",
     )
     parser.add_argument(
         "--json", action="store_true", help="print {cases: [{case, device, verdict, ratio, low, high}]}"

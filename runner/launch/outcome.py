@@ -32,12 +32,13 @@ from runner.results.credit import (
 )
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
-from runner.results.records import Method, Metrics, RankResult, Result, Trace
+from runner.results.records import Input, InputDescription, Method, Metrics, RankResult, Result, Trace, short_digest
 from runner.results.requirements import own_metrics, why_missed
 from runner.results.traces import merge_traces
 from runner.results.warnings import CaseWarning, warning, warnings_of
 from runner.results.writer import append_log, write_atomically, writing
 from runner.stats.summary import DevicePeaks, Waiting, summarise, summarise_groups, summarise_ops
+from runner.units import abridged
 from runner.warning_codes import Consequence, consequence_of
 
 
@@ -242,6 +243,25 @@ def _rank_results(case: Case, measurements: Sequence[Measurement], times_us: Map
     return ranks
 
 
+def _inputs_of_ranks(measurements: Sequence[Measurement]) -> InputDescription | None:
+    """Put the ranks' descriptions of their inputs together, with one entry for each name."""
+    described = [measurement.inputs for measurement in measurements if measurement.inputs]
+    if len(described) < 2:
+        return next(iter(described), None)
+    values = {}
+    for name in dict.fromkeys(name for description in described for name in description.values):
+        entries = [description.values[name] for description in described if name in description.values]
+        forms, digests = [entry.form for entry in entries], [entry.digest for entry in entries]
+        values[name] = Input(
+            form=forms[0] if len(set(forms)) == 1 else f"by rank {abridged(forms, 4)} (#{short_digest(repr(forms))})",
+            digest=short_digest(repr(digests)) if any(digests) else None,
+            size_bytes=sum(entry.size_bytes for entry in entries),
+            is_given=entries[0].is_given,
+            is_written=any(entry.is_written for entry in entries),
+        )
+    return InputDescription(values=values, is_whole=all(description.is_whole for description in described))
+
+
 def _as_measured(
     case: Case, round_number: int, profile: Profile, outcome: Outcome, files: CaseFiles
 ) -> tuple[Result, Samples | None, Fault | None]:
@@ -262,6 +282,7 @@ def _as_measured(
         fields["method"] = {**summary.method, "cupti": outcome.cupti or bool(summary.method.get("cupti"))}
         fields["checks"] = merge_checks(measurement.checks for measurement in outcome.measurements)
         fields["checked"] = is_checked(fields["checks"])
+        fields["inputs"] = _inputs_of_ranks(outcome.measurements)
 
         fields["metrics"] = dict(summary.metrics)
         warnings = [*summary.warnings, *warnings]

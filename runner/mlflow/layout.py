@@ -54,6 +54,7 @@ _ADDED_LATER: dict[str, Any] = {
     "baseline_case": True,
     "error_type": True,
     "groups": True,
+    "inputs": True,
     "trace": {"collectives"},
     "ranks": {"__all__": {"numa_node"}},
 }

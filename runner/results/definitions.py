@@ -15,15 +15,15 @@ _KEYS_WITHOUT_PATHS = ("code", "runtime.", "env.", "axes.", "points.")
 _IGNORED_KEYS = ("folder", "description", "require", "accept", "where", "x", "timeout")
 
 
-def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = ()) -> dict[str, str]:
+def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = (), with_folders: bool = False) -> dict[str, str]:
     """Flatten a dumped benchmark into the keys that say what it does.
 
-    A file is known by its name alone, since two checkouts lie in different folders.
+    Unless `with_folders` is set, a file is known by its name alone, since two checkouts lie in different folders.
     """
     left_out = {*_IGNORED_KEYS, *ignored}
     flat = flatten({key: value for key, value in dumped.items() if key not in left_out})
     return {
-        key: value if key.startswith(_KEYS_WITHOUT_PATHS) else _FOLDERS.sub("", value)
+        key: value if with_folders or key.startswith(_KEYS_WITHOUT_PATHS) else _FOLDERS.sub("", value)
         for key, value in flat.items()
         if value not in ("null", "auto")  # which is how a run from before a key was added has it
     }

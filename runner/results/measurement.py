@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from runner.results.records import AS_WRITTEN, Method, Metrics, Record, SafeKey, TracedCalls
+from runner.results.records import AS_WRITTEN, InputDescription, Method, Metrics, Record, SafeKey, TracedCalls
 from runner.results.warnings import CaseWarning
 
 
@@ -21,6 +21,7 @@ class Measurement(Record):
     peak_bytes_per_s: float | None = None
     metrics: Metrics = {}  # stored as they are: memory_bytes, host_time_us, registers, sm_clock_mhz and so on
     method: Annotated[Method, *AS_WRITTEN] = {}
+    inputs: InputDescription | None = None
     warnings: list[CaseWarning] = []
 
 

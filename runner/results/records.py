@@ -1,5 +1,6 @@
 """The records that a run folder stores, in format 1. Readers ignore fields that they do not know."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -164,6 +165,28 @@ class Trace(Record):
     collectives: list[TracedCalls] = []  # of rank 0, in the user's own code
 
 
+class Input(Record):
+    """One value that a timed call gets. worker/description.py makes it, and ab/inputs.py compares it."""
+
+    form: str  # as in float32[1000, 8], or int
+    digest: str | None = None  # of its values, if they count
+    size_bytes: int = 0  # of an array or a long container
+    is_given: bool = False  # as an argument; otherwise the code or an object holds it
+    is_written: bool = False  # by the calls
+
+
+class InputDescription(Record):
+    """All that a timed call gets, by name."""
+
+    values: dict[str, Input] = {}
+    is_whole: bool = True
+
+
+def short_digest(data: str | bytes) -> str:
+    """A digest that shows a change, and is too short to confirm a guess at a secret."""
+    return hashlib.sha256(data.encode(errors="replace") if isinstance(data, str) else data).hexdigest()[:4]
+
+
 class Result(Record):
     """One line of results.jsonl."""
 
@@ -191,6 +214,7 @@ class Result(Record):
     accepted: list[str] = []  # those of the codes that the benchmark's `accept` names, which have no consequence
     metrics: Metrics = {}
     method: Annotated[Method, *AS_WRITTEN] = {}
+    inputs: InputDescription | None = None  # none in older results, or in imported ones
     trace: Trace | None = None
     ranks: list[RankResult] = []
     groups: list[GroupResult] = []

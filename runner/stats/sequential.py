@@ -5,10 +5,11 @@ The sign test decides early, and is not held up by an outlier. Wilcoxon's gets m
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
+from runner.stats.totals import TOTALS_SHARE
 from runner.stats.verdict import FALSE_ALARM_BUDGET, Estimate
 
 DEFAULT_MAX_ROUNDS = 192
@@ -66,8 +67,12 @@ class Sequential:
     Over all its looks at all the cases, the chance that an interval misses the true ratio is within the budget.
     """
 
-    def __init__(self, cases: int, max_rounds: int = DEFAULT_MAX_ROUNDS, least_rounds: int = 1) -> None:
-        alpha = FALSE_ALARM_BUDGET / max(1, cases)
+    def __init__(
+        self, cases: int, max_rounds: int = DEFAULT_MAX_ROUNDS, least_rounds: int = 1, share: float = 1 - TOTALS_SHARE
+    ) -> None:
+        """Plan the looks. `share` is this test's part of the budget, by default that of the medians."""
+        alpha = share * FALSE_ALARM_BUDGET / max(1, cases)
+        self._plan = cases, max_rounds, least_rounds
         self.max_rounds = max_rounds
         enough_if_all_agree = math.ceil(1 - math.log2(alpha * _SIGNS_SHARE * _FIRST_SHARE))
         self.first = min(max(least_rounds, enough_if_all_agree), max_rounds)
@@ -78,6 +83,11 @@ class Sequential:
             looks.add(self.first)
         ranks_share = 1 - _SIGNS_SHARE if self._signs else 1
         self._ranks = dict.fromkeys(looks, alpha * ranks_share / len(looks))
+
+    @cached_property
+    def of_totals(self) -> "Sequential":
+        """The test of the rounds' means, which has the rest of the budget."""
+        return Sequential(*self._plan, share=TOTALS_SHARE)
 
     def looks_at(self, pairs: int) -> bool:
         """Whether either test looks after this many pairs."""

@@ -22,22 +22,22 @@ class _Variance(NamedTuple):
     degrees: float = math.inf  # of freedom
 
 
-def unpaired_estimate(old: Sequence[Result], new: Sequence[Result], alpha: float) -> Estimate:
-    """Estimate the log ratio from the logarithms of the rounds' medians."""
+def unpaired_estimate(old: Sequence[Result], new: Sequence[Result], alpha: float, metric: str = "time_us") -> Estimate:
+    """Estimate the log ratio from the logarithms of the rounds' medians, or of another of their times."""
     from scipy.special import stdtrit
 
-    parts = [_variance_of_mean(old), _variance_of_mean(new)]
+    parts = [_variance_of_mean(old, metric), _variance_of_mean(new, metric)]
     parts += [_Variance(_BETWEEN_RUNS[_device_sort(rounds)] ** 2) for rounds in (old, new)]
     variance = sum(part.value for part in parts)
     degrees = variance**2 / max(sum(part.value**2 / part.degrees for part in parts), variance**2 / _MOST_DEGREES)
-    centre = statistics.fmean(_log_times(new)) - statistics.fmean(_log_times(old))
+    centre = statistics.fmean(_log_times(new, metric)) - statistics.fmean(_log_times(old, metric))
     half_width = float(stdtrit(degrees, 1 - alpha / 2)) * math.sqrt(variance)
     return Estimate(centre, centre - half_width, centre + half_width)
 
 
-def _variance_of_mean(rounds: Sequence[Result]) -> _Variance:
+def _variance_of_mean(rounds: Sequence[Result], metric: str) -> _Variance:
     """The variance of the mean log time: measured if there are enough rounds, and otherwise assumed."""
-    logs = _log_times(rounds)
+    logs = _log_times(rounds, metric)
     if len(logs) >= _ENOUGH_ROUNDS:
         return _Variance(statistics.variance(logs) / len(logs), len(logs) - 1)
     noise = max(result.metrics.get("noise_pct", 0) for result in rounds) / 100
@@ -45,8 +45,8 @@ def _variance_of_mean(rounds: Sequence[Result]) -> _Variance:
     return _Variance(spread**2 / len(logs))
 
 
-def _log_times(rounds: Sequence[Result]) -> list[float]:
-    return [math.log(result.metrics["time_us"]) for result in rounds]
+def _log_times(rounds: Sequence[Result], metric: str) -> list[float]:
+    return [math.log(result.metrics[metric]) for result in rounds]
 
 
 def _device_sort(rounds: Sequence[Result]) -> str:

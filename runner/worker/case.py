@@ -27,6 +27,7 @@ from runner.worker.caller import Caller
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
 from runner.worker.context import Context
+from runner.worker.description import Describer
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
@@ -133,6 +134,7 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
     is_probed = context.is_checked or workload.uses_torch  # Python code may have a cache, with a check or without
     checker = Checker(workload, inputs, caller) if inputs and is_probed else None
     marks = inputs.marks() if inputs else {}
+    describer = Describer(workload.described_call, inputs)
     checked = _first_calls(workload, context, caller, checker)
 
     measurement = Measurement()
@@ -146,6 +148,8 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
         timing = CaseTiming(workload, timed, context, task, checker.spare_bytes if checker else 0)
         measurement = timing.run(marks)
         workload.timed = timing.timed
+        put_back = [*getattr(context.benchmark, "reset", ()), *restored, *measurement.method.get("restored", [])]
+        measurement = measurement.model_copy(update={"inputs": describer.finish(put_back)})
 
     # These are read now, since the check puts back what the calls have changed.
     warnings = workload.warnings()

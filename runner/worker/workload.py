@@ -12,6 +12,7 @@ from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning
 from runner.worker.case_state import CaseState
 from runner.worker.context import Context
+from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.inputs.bits import Tensors
 from runner.worker.inputs.modules import Bound, make_module
@@ -45,6 +46,7 @@ class Workload:
             raise TypeError("a workload with `inputs` is checked by kernrig, so its own `check` would never be called")
         self.timed = timed
         self.inputs = inputs
+        self.described_call = Call.of(timed.call)  # what it gets is held against the other side of a comparison
         self.state = CaseState()  # what the call reaches beside `inputs`
         if work is None:
             work = inputs.work() if inputs else {}

@@ -18,6 +18,7 @@ from runner.results.warnings import CaseWarning, size_warnings
 from runner.worker.caller import call_once
 from runner.worker.check.tolerances import collective_average_rtol
 from runner.worker.context import Context
+from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.distributed import ProcessGroups
 from runner.worker.workload import Workload, build_workload
@@ -85,6 +86,7 @@ class CollectiveWorkload(Workload):
             late_call = partial(_straggle, self.timed.call, benchmark.straggler.delay_s, self.delays_us)
             self.timed = replace(self.timed, call=late_call)
 
+        self.described_call = self._companion.described_call if self._companion else Call()
         self.checks_itself = benchmark.check is None or benchmark.check.enabled
         self.default_batch = _BACK_TO_BACK if self._runs_back_to_back() else 1
         self.events_per_call = OPS[plan.op].events_per_call if self.takes_part else 0

@@ -22,6 +22,7 @@ from runner.results.warnings import CaseWarning, warning
 from runner.tensor_maps import L2_PROMOTIONS, MAP_BYTES, PADDINGS, SWIZZLES, TensorMap
 from runner.worker.compile import builder
 from runner.worker.context import Context
+from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.inputs.views import tensors_in
@@ -207,6 +208,9 @@ class CudaWorkload(Workload):
 
         timed = Timed(call, reset=_resetter(inputs, self._variables), uncapturable=_why_no_graph(benchmark, arguments))
         super().__init__(timed, inputs)
+        self.described_call = Call(
+            args=[part.value for part in every_part(chain(*arguments, *self._variables.parts.values()))]
+        )
         self.method["compiler"] = signature.compiler
 
     def _kernel_call(self, kernel: Kernel, arguments: list[list[Part]], scope: Scope) -> Callable[[], None]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import ctypes
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from runner.worker.state import members_of, walk
 _LATER_SEEDING = 2000  # of the global generators, for draws after the first
 _SEED_STEP = 1009  # between the `seed` that the function gets for one draw and for the next
 _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+_M_PERTURB = -6  # glibc's malloc fills new memory with the complement of this setting
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _PLAIN = (bool, int, float, complex, str, type(None))
 
@@ -47,6 +49,17 @@ class _PoisonEmpty(TorchFunctionMode):
             poison(result)
             self.memories.add(memory_of(result))
         return result
+
+
+@contextlib.contextmanager
+def _zeroed_allocations() -> Iterator[None]:
+    """Have np.empty give zeros, since the heap's leftovers would look like inputs that differ between two sides."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(_M_PERTURB, 0xFF)
+    try:
+        yield
+    finally:
+        mallopt(_M_PERTURB, 0)
 
 
 def _library_of(value: Any) -> str | None:
@@ -148,7 +161,7 @@ class MadeInputs(Inputs):
         with user_code().load_temporarily(key.call, context.benchmark.folder) as function:
             given = declared(function, offered, "inputs")
             context.reseed(_LATER_SEEDING + draw if draw else 0)
-            with _PoisonEmpty() as mode:
+            with _zeroed_allocations(), _PoisonEmpty() as mode:
                 value = function(**given)
         lasting = cache(lambda: {id(node.value) for node in reach(function)})  # its globals may be large
         self.is_told_dtype = "dtype" in given

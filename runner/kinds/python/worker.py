@@ -19,6 +19,7 @@ from runner.worker import torch_internals
 from runner.worker.caller import NEVER_RUNS
 from runner.worker.case_state import CaseState
 from runner.worker.context import Context
+from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.importer import user_code
 from runner.worker.inputs.bits import Tensors, native
@@ -295,6 +296,7 @@ class PythonWorkload(Workload):
         args, kwargs = ([], {}) if self.has_setup else inputs.arguments()
 
         state = _take_state(inputs, function, (args, kwargs))
+        described = Call(function, args, kwargs, is_set_up=self.has_setup or is_module)
 
         if (is_module or autograd) and not context.is_reference:
             # For the whole case, or each timed call would pay for it.
@@ -309,7 +311,7 @@ class PythonWorkload(Workload):
         resets = [reset for reset in (state.resetter(), inputs.restorer(tensors)) if reset]
         timed = Timed(call, reset=in_sequence(*resets) if resets else None, several_ranks=context.groups.size > 1)
         super().__init__(timed, inputs)
-        self.state = state
+        self.state, self.described_call = state, described
         self._passes: _Passes | None = None
         if autograd in ("backward", "full"):
             self._add_backward(times_forward=autograd == "full")

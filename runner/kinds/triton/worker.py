@@ -15,6 +15,7 @@ from runner.kinds.triton.kind import TritonBenchmark, check_descriptor
 from runner.results.records import Metrics
 from runner.tensor_maps import TensorMap, replace_maps
 from runner.worker.context import Context
+from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.inputs.bits import native
 from runner.worker.inputs.tensors import Inputs
@@ -113,6 +114,7 @@ class TritonWorkload(Workload):
         self._launcher = _Launcher(kernel, _grid(benchmark.launch.grid, inputs.scope), args, kwargs)
 
         super().__init__(Timed(self._launcher.launch, reset=inputs.restorer(benchmark.reset)), inputs)
+        self.described_call = Call(args=args)
         self.autotunes = triton_internals.is_autotuned(kernel)
         if triton_internals.is_interpreted(kernel):
             self.method["interpreter"] = True

@@ -4,9 +4,11 @@ import contextlib
 import gc
 import os
 import resource
+import statistics
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import repeat
 from pathlib import Path
@@ -136,7 +138,11 @@ class HostTimer:
         pass
 
     def report(self, samples: int) -> TimerReport:
-        return self._report()
+        report = self._report()
+        if self._account is None or self._timed.several_ranks:
+            return report
+        own_us = statistics.fmean(sample.own_us for sample in self._samples[-samples:])
+        return replace(report, metrics={**report.metrics, "time_own_us": own_us})
 
     def close(self) -> None:
         if self._account:

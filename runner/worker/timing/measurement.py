@@ -60,6 +60,8 @@ class CaseTiming:
         self._settings = settings = context.benchmark.measure
         if task.is_try_out and isinstance(settings.warmup, float):  # a short one would hide a long period
             self._settings = settings.model_copy(update={"warmup": max(settings.warmup, Measure().warmup)})
+        self._is_try_out = task.is_try_out  # the rounds after it are too short to come to a rare call
+        self._may_look_further = isinstance(settings.warmup, float) and self._settings.warmup >= Measure().warmup
         self._turns = task.turns
         self._full_budget_s = task.full_budget_s
         self._timer_name: str = context.benchmark.measure.timer
@@ -93,17 +95,14 @@ class CaseTiming:
         """Find out from a timer's samples whether only some calls have a cost, unless that is known."""
         if self._period or not self._seeks_period:
             return False
-        self._period = PeriodFinder(timer, self._context.groups).find(self._search_s())
+        finder = PeriodFinder(timer, self._context.groups)
+        if self._may_look_further and self._context.any_rank(self._is_try_out or self._workload.state.counts_calls()):
+            finder.look_further(self._search_s())
+        self._period = finder.find(self._search_s())
         return self._period is not None
 
     def _search_s(self) -> float:
         return _SEARCH_SHARE * (self._context.deadline_s - time.monotonic())
-
-    def _prolong_warm_up(self, timer: Timer | None) -> None:
-        """Give code that counts its calls the time to come to a slow one, unless `measure.warmup` is set."""
-        is_open = self._seeks_period and not self._period and self._settings.warmup == Measure().warmup
-        if is_open and self._context.any_rank(self._workload.state.counts_calls()):
-            PeriodFinder(timer, self._context.groups).warm_up(self._search_s())
 
     def _avoid_graph_of_uneven_calls(self) -> None:
         """Warm up with direct calls where a graph is asked for, since a replay cannot show that the calls differ."""
@@ -112,7 +111,6 @@ class CaseTiming:
             return
         if self._seeks_period and self._workload.uses_torch:
             with self._open_timer(self.timed, "event") as timer:
-                self._prolong_warm_up(timer)
                 Sampler(timer, context.groups).run(self._settings.model_copy(update={"samples": MIN_SAMPLES}), 1)
                 self._find_period(timer)
             self._settings = self._settings.model_copy(update={"warmup": 1})
@@ -123,7 +121,6 @@ class CaseTiming:
         """Take one set of samples, with the timer's report on them."""
         workload, device = self._workload, self._context.device
         with self._open_timer(self.timed) as timer:
-            self._prolong_warm_up(timer)
             sampled = self._run_sampler(timer)
             times_us = _without_delays(sampled.times_us, sampled.batch, workload.delays_us)
             while self._context.any_rank(timer and timer.needs_trial(len(times_us))):

@@ -43,9 +43,9 @@ _SAMPLE_S = 0.1
 _MIN_CALLS = 32
 _CALLS_TO_FOLLOW_UP = 128
 _MAX_CALLS = 2**18
-_PATIENCE_S = 1.0  # after this, only what has been seen is followed up
+_PATIENCE_S = 1.0  # after this, only what has been seen is followed up, or what the samples make likely
 _LIMIT_S = 30.0
-_WARM_UP_S = 2.0
+_HORIZON_CALLS, _HORIZON_S = 1100, 2.0
 _PAUSED_SHARE = 1 / 3  # of the calls
 _LONGEST_PAUSE = 3.0  # in calls
 
@@ -210,14 +210,14 @@ class PeriodFinder:
             if self._timer:
                 self._timer.sample(1)
 
-    def warm_up(self, left_s: float) -> None:
-        """Make enough calls for a period of a hundred to show in the timer's samples, unless they take too long."""
-        end_s = self._clock() + min(left_s, _WARM_UP_S)
-        for _ in range(_CALLS_TO_FOLLOW_UP):
+    def look_further(self, left_s: float) -> None:
+        """Go on sampling until a period of a thousand calls would have shown, unless that takes too long."""
+        end_s, samples = self._clock() + min(left_s, _HORIZON_S), self._series()
+        for _ in range(len(samples.own_us), math.ceil(_HORIZON_CALLS / samples.batch)):
             if self._groups.largest([self._clock() - end_s])[0] > 0:
                 return
             if self._timer:
-                self._timer.sample(1)
+                self._timer.sample(samples.batch)
 
     def find(self, left_s: float = math.inf) -> Period | None:
         """The period, or None where all calls cost alike. It makes calls only on a suspicion, for `left_s` at most."""
@@ -226,18 +226,22 @@ class PeriodFinder:
             return None
         if _find_bursts(samples).number:
             wanted = max(_CALLS_TO_FOLLOW_UP, 2 * len(samples.own_us) * samples.batch)
-            return self._watch(samples, _CALLS_TO_FOLLOW_UP, wanted, left_s)
+            return self._watch(samples, _CALLS_TO_FOLLOW_UP, wanted, left_s, is_likely=True)
         if lag := _find_lag(samples.own_us, _DOUBT_TO_SUSPECT) or (samples.batch > 1 and _beat_lag(samples.own_us)):
             return self._watch(samples, (_MIN_REPEATS + 1) * lag, (_MIN_REPEATS + 1) * lag * samples.batch, left_s)
         return None
 
-    def _watch(self, samples: _Series, least: int, wanted: int, left_s: float) -> Period | None:
+    def _watch(
+        self, samples: _Series, least: int, wanted: int, left_s: float, is_likely: bool = False
+    ) -> Period | None:
         """Make single calls until they show a period or none.
 
         Where they show nothing, `least` are made, and up to `wanted` if they are quick.
         """
         began_s, call_s = self._clock(), float(np.median(samples.own_us)) / 1e6
         limit_s = -self._groups.largest([-min(left_s, _LIMIT_S)])[0]
+        # Slow calls that stood out from the machine's noise get the time to come again, with the pauses.
+        patience_s = max(_PATIENCE_S, 1.5 * wanted * call_s) if is_likely else _PATIENCE_S
         made, count = 0, min(_MIN_CALLS, int(limit_s / call_s / 2))
         if count < MIN_SAMPLES:
             return None
@@ -247,7 +251,7 @@ class PeriodFinder:
             calls = self._series(made, samples.others_waited_us)
             (elapsed_s,) = self._groups.largest([self._clock() - began_s])
             count = min(made // 2, _MAX_CALLS - made, int((limit_s - elapsed_s) * made / elapsed_s))
-            is_last, is_late = count < 1, elapsed_s > _PATIENCE_S
+            is_last, is_late = count < 1, elapsed_s > patience_s
             lag = _find_lag(calls.own_us, _DOUBT_TO_CONFIRM)
             bursts = _find_bursts(_without_period(calls, lag) if lag else calls)
             if lag:  # quick calls go on, since a longer period may hold this one

@@ -47,12 +47,14 @@ class Machine:
         return timer
 
 
-def sample(machine, timer, left_s=100, **keys):
+def sample(machine, timer, left_s=100, looks_further=False, **keys):
     """Sample as a case does. Gives the time, and the period if one was found."""
     groups, keys = ProcessGroups(), Measure.model_validate({"warmup": "20ms", "budget": "50ms", **keys})
     sampler = Sampler(timer, groups, lambda: machine.now_us / 1e6)
     sampled = sampler.run(keys, keys.batch)
     finder = PeriodFinder(timer, groups, lambda: machine.now_us / 1e6, lambda pause_s: machine.spin(1e6 * pause_s))
+    if looks_further:
+        finder.look_further(left_s)
     if period := finder.find(left_s):
         sampled = sampler.run(keys, sampled.batch, period=period.calls)
     return statistics.median(sampled.times_us), period
@@ -128,12 +130,14 @@ def test_slow_calls_in_no_order_count_only_where_the_machine_cannot_have_caused_
     assert (time_us(True), time_us(False)) == (approx(900, rel=0.2), approx(300))
 
 
-def test_a_longer_warm_up_comes_to_every_hundredth_call_of_ten_milliseconds():
-    machine = Machine()
-    timer = machine.timer(every(100, 10_000, 1_000_000, phase=1))
-    PeriodFinder(timer, ProcessGroups(), lambda: machine.now_us / 1e6).warm_up(left_s=60)
-    assert machine.now_us < 3.1e6
-    assert sample(machine, timer)[0] == approx(20_000, rel=0.02)
+@pytest.mark.parametrize(("period", "call_us"), [(100, 10_000), (1000, 1500), (1000, 500), (1000, 120), (600, 60)])
+def test_looking_further_comes_to_a_long_period(period, call_us):
+    def time_us(looks_further):
+        machine = Machine()
+        timer = machine.timer(every(period, call_us, period * call_us, phase=1))
+        return sample(machine, timer, looks_further=looks_further, budget="5ms")[0]
+
+    assert (time_us(False), time_us(True)) == (approx(call_us, rel=0.02), approx(2 * call_us, rel=0.02))
 
 
 def test_the_search_keeps_within_the_time_that_is_left():
