@@ -32,6 +32,7 @@ from runner.worker.state import PLAIN, Node, is_array, nodes
 
 _MOST_ENTRIES = 300
 _MOST_NODES = 50_000  # of one argument, or of the callable
+_LONGEST_PATH = 400  # a linked list would go on and on
 _LONG = 64  # a longer container is one entry, and a longer text has its length told
 _FILE_BYTES = 2**20  # that are read of a file
 _SAMPLED_VALUES = 4096
@@ -54,8 +55,13 @@ class Call:
         return cls(call.func, call.args, call.keywords) if type(call) is partial else cls(call)
 
 
+def _lists_weights(value: Any) -> bool:
+    """Whether a value is an optimizer's list, whose length follows from how the code arranges its weights."""
+    return type(value) is list and bool(value) and all(isinstance(item, torch.nn.Parameter) for item in value)
+
+
 def _is_long(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) and len(value) > _LONG
+    return isinstance(value, _CONTAINERS) and len(value) > _LONG and not _lists_weights(value)
 
 
 def _array_bytes(array: Any) -> bytes | None:
@@ -64,7 +70,8 @@ def _array_bytes(array: Any) -> bytes | None:
         if isinstance(array, np.ndarray):
             if array.dtype.hasobject or isinstance(array, np.memmap):
                 return _items_digest(array.flat[:: array.size // _SAMPLED_VALUES | 1].tolist()).encode()
-            return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).to_bytes(4)
+            compact = array[(*(slice(0, None if stride else 1) for stride in array.strides), ...)]
+            return zlib.crc32(np.ascontiguousarray(compact).reshape(-1).view(np.uint8).data).to_bytes(4)
         if not isinstance(array, torch.Tensor) and hasattr(array, "iloc"):  # pandas
             return _array_bytes(np.asarray(array))
         tensor = to_tensor(array)
@@ -125,9 +132,10 @@ def _leaf_input(value: Any, is_given: bool = False) -> Input | None:
 
 
 def _items_digest(container: Collection[Any]) -> str:
-    """Sum up a container by evenly spaced items. A set's order differs between processes, so it has none here."""
+    """Sum up a container by evenly spaced items. A set has no order to sample by, so only a small one counts."""
     if isinstance(container, set | frozenset):
-        return short_digest(repr(sorted(redact_text(repr(item)) for item in container if type(item) in PLAIN)))
+        members = container if len(container) <= _SAMPLED_VALUES else ()
+        return short_digest(repr(sorted(redact_text(repr(item)) for item in members if type(item) in PLAIN)))
     step = len(container) // _SAMPLED_VALUES + 1
     items = list(itertools.islice(container.values() if isinstance(container, dict) else container, 0, None, step))
     leaves = (node.value for node in itertools.islice(nodes(items), 4 * _SAMPLED_VALUES) if node.members is None)
@@ -141,7 +149,7 @@ def _is_leaf(value: Any) -> bool:
 def _input_of(value: Any, is_given: bool) -> Input | None:
     if not isinstance(value, (*_CONTAINERS, torch.nn.ModuleList)):
         return _leaf_input(value, is_given)
-    if isinstance(value, dict) and not _is_long(value):  # its items tell all
+    if (isinstance(value, dict) and not _is_long(value)) or _lists_weights(value):  # its items tell all
         return None
     noun = "dict" if isinstance(value, dict) else "set" if isinstance(value, set | frozenset) else "sequence"
     digest = _items_digest(value) if _is_leaf(value) and isinstance(value, _CONTAINERS) else None
@@ -194,12 +202,16 @@ class Describer:
         self._add("", call.code, is_argument=False, has_plain_inputs=call.is_set_up)
 
     def _nodes(self, root: Any) -> Iterator[Node]:
-        walk = nodes(root, callables=True, is_leaf=_is_leaf)
-        yield from itertools.islice(walk, _MOST_NODES)
-        self._is_whole &= next(walk, None) is None
+        for number, node in enumerate(nodes(root, callables=True, is_leaf=_is_leaf)):
+            if number == _MOST_NODES or len(node.path) > _LONGEST_PATH:
+                self._is_whole = False
+                return
+            yield node
 
     def _add(self, root: str, value: Any, is_argument: bool, has_plain_inputs: bool) -> None:
-        for node in self._nodes(value) if is_argument or value is not None else ():
+        for node in self._nodes(value):
+            if node.value is None and not is_argument:
+                continue  # a place for something that the code may come to hold
             line = node.lineage()
             is_given = is_argument and all(isinstance(step.parent and step.parent.value, _CONTAINERS) for step in line)
             is_bulk = is_array(node.value) or _is_long(node.value)

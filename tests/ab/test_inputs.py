@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +67,14 @@ ALIKE = {
     ),
     "scratch": sets_up("x = np.ones(9); return lambda: x", "x, s = np.ones(9), np.empty(99); return lambda: (x, s)"),
     "leftovers": holds("x = torch.full([99], 1.0)", "x = torch.full([99], 2.0)", "x.fill_(3)"),
+    "trained": (
+        "setup",
+        *(
+            f"def make():\n net = nn.ModuleDict(dict({layers}))\n sgd = torch.optim.SGD(net.parameters())\n"
+            " return lambda: (net, sgd)"
+            for layers in ("q=nn.Linear(4, 4), k=nn.Linear(4, 4)", "qk=nn.Linear(4, 8)")
+        ),
+    ),
     "constant": ("call", *(f"BLOCK = {n}\ndef make(unroll={n}): f(BLOCK)" for n in (64, 128))),
     "fused": (
         "module",
@@ -145,6 +154,13 @@ def test_no_value_is_stored():
     text = stored.inputs.model_dump_json()
     assert [word for word in ("hunter2", "ann", "31337", "bob", "carol") if word in text] == []
     assert stored.inputs.values["api_key"].digest is None
+
+
+def test_a_long_chain_is_described_in_part():
+    chain = None
+    for number in range(100_000):
+        chain = SimpleNamespace(number=number, rest=chain)
+    assert "too many to compare" in judged(described(chain), described(chain)).reason
 
 
 def nested(draw, changed, leaves, depth=3):
