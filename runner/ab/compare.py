@@ -13,7 +13,7 @@ from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, gather_points
 from runner.results.verdicts import Verdict
-from runner.stats.totals import TOTALS_SHARE, allow_for_totals, mean_metric
+from runner.stats.totals import TOTALS_SHARE, allow_for_totals, judged_metric, mean_metric
 from runner.stats.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, allow_for_warnings, fails, verdict_of
 from runner.stats.welch import unpaired_estimate
 
@@ -129,8 +129,9 @@ def _verdict_from_times(before: Point, after: Point, device: str, alpha: float, 
     old, new = _timed(before), _timed(after)
     if why := why_clocks_differ([*old, *new]):
         return Verdict(after.result.case, device, "failed", reason=why)
-    estimate = allow_for_ticks(unpaired_estimate(old, new, (1 - TOTALS_SHARE) * alpha), old, new)
-    times_us = before.metrics["time_us"], after.metrics["time_us"]
+    judged = judged_metric([*old, *new])
+    estimate = allow_for_ticks(unpaired_estimate(old, new, (1 - TOTALS_SHARE) * alpha, judged), old, new)
+    times_us = before.metrics[judged], after.metrics[judged]
     verdict = verdict_of(after.result.case, device, estimate, threshold, times_us, min(len(old), len(new)))
 
     metric = mean_metric([*old, *new])

@@ -11,7 +11,7 @@ from runner.results.records import Result
 from runner.results.verdicts import Verdict
 from runner.results.warnings import CaseWarning
 from runner.stats.sequential import Sequential
-from runner.stats.totals import allow_for_totals, mean_metric
+from runner.stats.totals import allow_for_totals, judged_metric, mean_metric
 from runner.stats.verdict import SAME_MARGIN, allow_for_ticks, allow_for_warnings, judge, verdict_of, with_remarks
 
 
@@ -52,14 +52,18 @@ class CasePair:
         else:
             self.verdict = verdict_without_times(old, new, self.device)
 
+    def _times_us(self, metric: str) -> tuple[list[float], list[float]]:
+        old, new = ([result.metrics[metric] for result in side] for side in self.results)
+        return old, new
+
     def decide_from_rounds(self, test: Sequential, threshold: float) -> None:
         """Give the verdict of the rounds so far. The case stays undecided while more rounds could settle it."""
         if why := why_clocks_differ([*self.results[0], *self.results[1]]):
             self.fail(why)
             return
         name = self.both[1].name
-        old_us = [result.metrics["time_us"] for result in self.results[0]]
-        new_us = [result.metrics["time_us"] for result in self.results[1]]
+        rounds = [*self.results[0], *self.results[1]]
+        old_us, new_us = self._times_us(judged_metric(rounds))
         medians_us = (statistics.median(old_us), statistics.median(new_us))
 
         as_read = test.estimate(old_us, new_us)
@@ -67,9 +71,7 @@ class CasePair:
         verdict = verdict_of(name, self.device, estimate, threshold, medians_us, len(old_us))
         only_ticks_are_in_doubt = verdict.verdict == "inconclusive" and judge(as_read, threshold) != "inconclusive"
 
-        metric = mean_metric([*self.results[0], *self.results[1]])
-        old_means_us, new_means_us = ([result.metrics[metric] for result in side] for side in self.results)
-        of_means = allow_for_ticks(test.of_totals.estimate(old_means_us, new_means_us), *self.results)
+        of_means = allow_for_ticks(test.of_totals.estimate(*self._times_us(mean_metric(rounds))), *self.results)
         verdict = allow_for_totals(verdict, of_means, *self.results, threshold)
         self.is_decided = verdict.verdict != "inconclusive"
 

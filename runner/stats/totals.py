@@ -24,6 +24,17 @@ def mean_metric(rounds: Sequence[Result]) -> str:
     return next((name for name in names if all(result.metrics.get(name, 0) > 0 for result in rounds)), "time_us")
 
 
+def judged_metric(rounds: Sequence[Result]) -> str:
+    """Name the time that a verdict is on: the median, unless a side's calls are known to be uneven.
+
+    That side's samples hold its dear calls, and the other's median may not. Long samples hold more waits too.
+    """
+    if not any("period" in result.method for result in rounds):
+        return "time_us"
+    # Threads may wait for each other's core, and that is a cost of the code.
+    return "time_mean_us" if any("threaded" in result.method for result in rounds) else mean_metric(rounds)
+
+
 def _pooled(rounds: Sequence[Result], metric: str) -> tuple[float, float]:
     """The mean over all rounds, and the standard error of its logarithm as far as that is due to uneven calls."""
     ordered = sorted(rounds, key=lambda result: result.metrics[metric])

@@ -56,3 +56,13 @@ def test_compare_blames_the_code_only_for_a_mean_without_waits(tmp_path, metric,
         return [make_run(tmp_path, [result(time_us=100, metrics={metric: mean_us + n}, round=n) for n in range(5)])]
 
     assert [compare(run(100), run(mean_us), 0.03, ())[0].verdict for mean_us in (100, 150)] == ["same", verdict]
+
+
+def test_a_period_that_only_one_side_has_found_is_no_change(tmp_path):
+    def run(time_us, method):
+        rounds = [
+            result(time_us=time_us, metrics={"time_own_us": 150 + n / 9}, method=method, round=n) for n in range(5)
+        ]
+        return [make_run(tmp_path, rounds)]
+
+    assert compare(run(100, {}), run(150, {"period": 40}), 0.03, ())[0].verdict == "same"
