@@ -1,7 +1,7 @@
 """The JSON messages between a supervisor and its workers, and the records that they carry.
 
-A worker is sent Probe or Compile, or else Join, Connect and a Task for each case. It answers a Task with Measured and
-then Done, and anything with Failed.
+A worker is sent Probe, Compile or Discover, or else Join, Connect and a Task for each case. It answers a Task with
+Measured and then Done, and anything with Failed.
 """
 
 import re
@@ -165,6 +165,36 @@ class Compiled(Record):
     signature: Signature
 
 
+class Discover(Record):
+    """List the cases that a benchmark's code has. Answered by Discovery."""
+
+    type: Literal["discover"] = "discover"
+    benchmark: dict[str, Any]
+    seed: int
+    tree: Tree | None = None
+
+
+class DiscoveredCase(Record):
+    """One case that a kind has found in the user's code, or a part of that code which could not be collected."""
+
+    test: str = ""  # with `parameters`, it must be the same in every process and checkout
+    parameters: dict[str, AxisValue] = {}
+    plain: tuple[str, ...] = ()  # the parameters that can take a value from the config
+    overrides: dict[str, AxisValue] = {}  # those that do, which planning decides
+    location: str = ""  # for the kind to find it again
+    timeout_s: float | None = None  # that the code asks for
+    skip: str | None = None
+    error: str | None = None
+
+
+class Discovery(Record):
+    """The cases that a benchmark's code has, and what the user should know of the rest."""
+
+    type: Literal["discovery"] = "discovery"
+    cases: list[DiscoveredCase]
+    notices: list[str] = []
+
+
 class CaseName(Record):
     """A case, as one host tells another which of its own is meant."""
 
@@ -238,6 +268,7 @@ class Pass(Record):
     full_budget_s: float | None = None  # where `ab` has cut measure.budget short: what it would have been
     brief: bool = False  # an earlier process has made the slower parts of this case's check
     hosts: tuple[int, ...] = ()  # the number of each rank's host
+    discovered: DiscoveredCase | None = None
 
 
 class Task(Pass):
@@ -327,6 +358,8 @@ Message = Annotated[
     | Probe
     | Compile
     | Compiled
+    | Discover
+    | Discovery
     | Join
     | Connect
     | Ready

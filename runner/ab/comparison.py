@@ -134,12 +134,15 @@ class Comparison:
         old_cases, new_cases = self._plans
         # Two files of one benchmark each are two versions of it, whatever they are called.
         by_name = any(len(job.config.bench) > 1 for job in self._jobs)
-        differing = axes_that_name_the_side(old_cases, new_cases)
+        # Two tests of a suite are not two versions of one, and nor is a test whose parameter has changed.
+        discovered = {name for case in (*old_cases, *new_cases) for name in case.own_axes}
+        differing = [name for name in axes_that_name_the_side(old_cases, new_cases) if name not in discovered]
         matches = match(old_cases, new_cases, lambda case: case, {*self._rules.ignored, *differing}, by_name)
         if differing:
             names = ", ".join(differing)
             self._listener.notice(f"note: the sides differ in {names}, so cases are matched without that")
-        if not any(old and new for old, new in matches):
+        is_suite = any(case.discovered for case in (*old_cases, *new_cases))
+        if not any(old and new for old, new in matches) and not (is_suite and self._jobs[0].tree):
             firsts = " and ".join(cases[0].name if cases else "nothing" for cases in self._plans)
             raise ConfigError(f"the sides have no case in common: they begin with {firsts}. See --ignore")
         several_hosts = any(len({case.host for case in cases}) > 1 for cases in self._plans)

@@ -81,11 +81,12 @@ class Benchmark(Settings):
     metric_names: ClassVar[tuple[str, ...]] = ()  # of the kind's own metrics, for `require` and `objective`
     default_x: ClassVar[str | None] = None
     fallback_x: ClassVar[str | None] = None  # for a case that does not use the x axis
+    discovers: ClassVar[bool] = False  # its cases and axes are found in its code, by the kind's `discoverer`
 
     kind: Annotated[str, PlainValidator(parse_kind, json_schema_input_type=str)] | None = Field(
         default=None,
-        description="What is measured: `python`, `cuda`, `triton`, `collective`, or a kind that a package adds. "
-        "Every benchmark needs one.",
+        description="What is measured: `python`, `cuda`, `triton`, `collective`, `pytest`, `asv`, or a kind that a "
+        "package adds. Every benchmark needs one.",
     )
     description: Text = Field(
         default="", description="One line about the benchmark, for `kernrig list`, the report and MLflow."

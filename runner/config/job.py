@@ -232,7 +232,9 @@ class _Resolver:
         else:
             if benchmark.kind:
                 problems += find_problems(benchmark)
-            if not problems:
+            if benchmark.discovers:  # planning checks the names, once it has the axes
+                self._offered_axes.update(self._root_axes.keys() - {"variant"})
+            elif not problems:
                 problems += metric_problems(benchmark, self._labels)
                 problems += requirement_problems(benchmark, self._labels)
             self._offered_axes.update(axis for axis in benchmark.axis_names if problems or benchmark.uses_axis(axis))

@@ -13,6 +13,8 @@ BUILT_IN_KINDS = {
     "cuda": "runner.kinds.cuda.kind:CudaKind",
     "triton": "runner.kinds.triton.kind:TritonKind",
     "collective": "runner.kinds.collective.kind:CollectiveKind",
+    "pytest": "runner.kinds.suites.kind:PytestKind",
+    "asv": "runner.kinds.suites.kind:AsvKind",
 }
 
 

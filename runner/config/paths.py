@@ -96,7 +96,7 @@ def anchor_paths(data: Data, keys: Mapping[KeyPath, PathTo], folder_of: Callable
     """Make paths absolute, each against the file that holds it. `folder` is by default that of the code's key."""
     data = change_paths(data, keys, lambda key, path: os.path.normpath(folder_of(key) / os.path.expanduser(path)))
     code_keys = [key for target in (PathTo.FUNCTION, PathTo.FILE) for key in keys if keys[key] is target]
-    for key in (*code_keys, ("code",)):
+    for key in (*code_keys, ("source",), ("code",)):
         if len(key) == 1 and data.get(str(key[0])):
             return {"folder": str(folder_of(key)), **data}
     return data

@@ -198,7 +198,8 @@ def _name_problems(benchmark: Benchmark) -> Problems:
                 yield ("points", index, name), str(error)
 
 
-def _expression_problems(benchmark: Benchmark) -> Problems:
+def expression_problems(benchmark: Benchmark) -> Problems:
+    """The names in a benchmark's expressions, and in its `x`, that it does not have."""
     axes = benchmark.axis_names
     for key, expression, known in benchmark.expressions([*axes, *benchmark.let, *MACHINE_NAMES, "variant"]):
         try:
@@ -250,8 +251,9 @@ def find_problems(benchmark: Benchmark) -> Problems:
     except BadValue as error:
         yield error.key, str(error)
         return
-    for rule in (_file_problems, _name_problems, _expression_problems, _setting_problems):
-        yield from rule(benchmark)
+    for rule in (_file_problems, _name_problems, expression_problems, _setting_problems):
+        if not (benchmark.discovers and rule is expression_problems):  # planning checks those, once it has the axes
+            yield from rule(benchmark)
 
 
 def find_losses(benchmark: Benchmark) -> Problems:

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from runner.config.benchmark import Benchmark
 from runner.config.job import Job, variants_of
@@ -16,7 +16,18 @@ from runner.launch.orders import Orders
 from runner.launch.runtime import Runtime
 from runner.plan.case import Case
 from runner.plan.placement import place_names, pool_for
-from runner.protocol import CaseName, Compile, Compiled, Machine, Message, Probe, Signature, Source
+from runner.protocol import (
+    CaseName,
+    Compile,
+    Compiled,
+    DiscoveredCase,
+    Discovery,
+    Machine,
+    Message,
+    Probe,
+    Signature,
+    Source,
+)
 from runner.redaction import redact
 from runner.trees import Tree
 
@@ -146,6 +157,19 @@ class Fleet:
     def surveys(self) -> list[list[Machine]]:
         """The machines as each runtime so far has seen them."""
         return list(self._machines.values())
+
+    def discover(self, job: Job, benchmark: Benchmark) -> Discovery:
+        """Have a worker on the first host list a benchmark's cases. If it fails, that is the one case."""
+        self.survey(benchmark)  # which waits for the fork server, under its own deadline
+        env = {name: value[0] if isinstance(value, tuple) else value for name, value in benchmark.env.items()}
+        group = Group(self.hosts[:1], Startup(env=env, python=benchmark.runtime.python), Discard())
+        try:
+            order = Orders(job.config, benchmark, job.tree).discover()
+            if fault := group.ask([order], benchmark.timeout.init_s, "timeout.init"):
+                return Discovery(cases=[DiscoveredCase(error=fault.reason)])
+        finally:
+            group.close(kill=True)
+        return cast(Discovery, group.replies[0][-1])
 
     def build(self, sources: Sequence[Source], runtime: Runtime, on_built: Callable[[Source, Signature], None]) -> None:
         """Build on the first host, one source to a core."""

@@ -13,7 +13,7 @@ from runner.config.stored import dump_benchmark
 from runner.launch.host import Startup
 from runner.launch.soak import in_window
 from runner.plan.case import Values
-from runner.protocol import CaseName, Join, Pass, Place, Task
+from runner.protocol import CaseName, Discover, Join, Pass, Place, Task
 from runner.trees import Tree
 
 
@@ -61,6 +61,10 @@ class Orders:
             store=f"{store}/group-{place.group}",
             **self.benchmark.timeout.model_dump(),
         )
+
+    def discover(self) -> Discover:
+        """Make the message that has a worker list the benchmark's cases."""
+        return Discover(benchmark=self._dumped_benchmark, seed=self.config.seed, tree=self.tree)
 
     def task(self, name: CaseName | None, values: Values, work: Pass) -> Task:
         """Make the message that has a rank run one pass of a case."""

@@ -203,7 +203,7 @@ class WorkerPool:
         group, orders = self._group, self._orders_of(case)
         assert group is not None
         group.sink = files
-        work = Pass(case=case.name, hosts=host_numbers(case.slots), **how)
+        work = Pass(case=case.name, hosts=host_numbers(case.slots), discovered=case.discovered, **how)
         order = orders.task(self._fleet.name_of(case, orders), case.values, work).model_copy(update={"turns": turns})
         fault = group.ask([order] * len(case.slots), case.benchmark.timeout.case_s, "timeout.case")
         replies = [reply for replies in group.replies for reply in replies]

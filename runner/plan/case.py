@@ -7,6 +7,7 @@ from typing import Any
 from runner.config.benchmark import Benchmark
 from runner.plan.placement import Slot, UnitPair, place_names
 from runner.plan.shapes import derive_names
+from runner.protocol import DiscoveredCase
 from runner.results.records import case_name
 from runner.results.warnings import CaseWarning
 from runner.units import AxisValue
@@ -35,6 +36,8 @@ class Case:
     device_name: str | None = None
     baseline_case: str | None = None  # the name of the first variant's case that its speed-up is over
     pair: UnitPair | None = None
+    discovered: DiscoveredCase | None = None  # what it is in the user's code
+    own_axes: frozenset[str] = frozenset()  # whose values that code chose, and not the config
 
     @property
     def host(self) -> str:

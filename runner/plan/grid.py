@@ -43,7 +43,7 @@ def _env_cells(name: str, values: tuple[str | None, ...]) -> list[Cell]:
     return cells
 
 
-def _without_secrets(row: GridRow, index: int) -> GridRow:
+def without_secrets(row: GridRow, index: int) -> GridRow:
     """Replace each label that holds a secret, since labels go into the names of cases and of their files."""
     return {
         name: (value, label if redact_text(label) == label else f"{REDACTED}{index}")
@@ -59,7 +59,7 @@ def env_of(benchmark: Benchmark, row: GridRow) -> dict[str, str | None]:
     }
 
 
-def _is_step(cell: Cell) -> bool:
+def is_step(cell: Cell) -> bool:
     """Whether a value can be a step of a curve."""
     return type(cell[0]) is int and 0 <= cell[0] <= _MAX_STEP
 
@@ -115,7 +115,7 @@ def _dimensions(benchmark: Benchmark, device_type: str, all_devices: int) -> lis
     for index, rows in enumerate(dimensions):
         if dependent and "world_size" in rows[0]:
             dimensions[index] = list(_cross_with_dependent(rows, dependent, benchmark, device_type))
-    dimensions = [[_without_secrets(row, index) for index, row in enumerate(rows)] for rows in dimensions]
+    dimensions = [[without_secrets(row, index) for index, row in enumerate(rows)] for rows in dimensions]
     for name, values in benchmark.env_axes.items():
         dimensions.append([{name: cell} for cell in _env_cells(name, values)])
     return dimensions
@@ -125,7 +125,7 @@ def _choose_x(benchmark: Benchmark, names: list[str], dimensions: list[list[Grid
     """Choose the axis that curves run along."""
     candidates: set[str] = set()
     for rows in dimensions:
-        candidates.update(name for name in rows[0] if all(_is_step(row[name]) for row in rows))
+        candidates.update(name for name in rows[0] if all(is_step(row[name]) for row in rows))
     if benchmark.x is not None and benchmark.x not in candidates:
         raise BadValue(f"curves run along whole numbers from 0 up, and the axis '{benchmark.x}' has others", ("x",))
     return benchmark.x or next((name for name in (benchmark.default_x, *names) if name in candidates), None)

@@ -53,6 +53,8 @@ class Kind(Generic[Spec]):
 
     spec: type[Spec]  # the benchmark's keys, and their validation
     builder: str  # module:name of what makes a Workload from a Context. Only workers import it.
+    calls_back = False  # the builder also takes a `Measure`, and calls it while the user's code has all set up
+    discoverer: str  # module:name of what makes a Discovery from a Context, for a spec that `discovers`
     runs_user_code = True  # which may change its process for good, so other benchmarks do not share that
     always_needs_gpu = False
 

@@ -1,5 +1,6 @@
 """The planner, which turns a job into its cases. It alone decides what is skipped."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,21 +9,24 @@ from typing import Any, NamedTuple
 
 from runner.config.benchmark import PLACE_NAMES, Benchmark
 from runner.config.job import Job, variants_of
+from runner.config.settings import Timeout
 from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError
-from runner.expressions import Scope
+from runner.expressions import CONSTANTS, Scope, names_in
 from runner.plan.case import Case, Values
+from runner.plan.discovered import DiscoveredRow, Discoveries, discovered_rows
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
 from runner.plan.kind import Examination, Site, kind_of
 from runner.plan.placement import Pool, Slot, UnitPair, host_numbers, pairs_of, place_names, pool_for
 from runner.plan.shapes import derive_names
-from runner.protocol import Machine, Signature, Source
+from runner.protocol import Discovery, Machine, Signature, Source
 from runner.redaction import REDACTED
 from runner.results.records import case_name
 
 DEFAULT_CAPABILITY = 90  # what kernels are compiled for where there is no GPU
 _FIRST_CASES = 50
 _MOST_CASES_TO_PLAN_EARLY = 20_000
+_START_AND_SAMPLES_S = 10.0  # added to the timeout that discovered code asks for, which is for its own calls
 
 # Both are handed in, because a worker has to be asked. The machines can depend on a benchmark's `env`.
 Survey = Callable[[Benchmark], Sequence[Machine]]
@@ -87,6 +91,20 @@ class _Planner:
             except BadValue as error:
                 raise BadValue(f"{error} (in {case_name(self.bench, labels)})", error.key) from None
 
+    def discovered_cases(self, row: DiscoveredRow) -> Iterator[Case]:
+        """Yield the cases of a discovered row, with the deadline that its code asks for unless the user has set one."""
+        benchmark, asked_s = self.benchmark, row.case.timeout_s
+        if asked_s and benchmark.timeout.case_s == Timeout().case_s:
+            timeout = benchmark.timeout.model_copy(update={"case_s": asked_s + _START_AND_SAMPLES_S})
+            benchmark = benchmark.model_copy(update={"timeout": timeout})
+        planner = self
+        if row.case.error:  # nothing may leave it out
+            planner = copy.copy(self)
+            benchmark = planner.benchmark = benchmark.model_copy(update={"where": None, "let": {}})
+        for case in planner.cases(row.grid):
+            skip = None if row.case.error else case.skip or row.case.skip
+            yield replace(case, benchmark=benchmark, discovered=row.case, own_axes=row.own_axes, skip=skip)
+
     def _placement(self, slots: tuple[Slot, ...], skip: str | None, pair: UnitPair | None = None) -> _Placement:
         pool, first = self.pool, slots[0]
         gpu = pool.gpus.get(first)
@@ -131,12 +149,15 @@ class _Planner:
                 yield placement, values, names
 
     def _is_wanted(self, placement: _Placement, names: dict[str, Any]) -> bool:
-        """Whether `where` holds."""
+        """Whether `where` holds. A discovered case is not held to one that needs a parameter which it lacks."""
         if self.benchmark.where is None:
             return True
+        names = place_names(placement.slots, placement.device_name) | names
         try:
-            return Scope(place_names(placement.slots, placement.device_name) | names).holds(self.benchmark.where)
+            return Scope(names).holds(self.benchmark.where)
         except BadValue as error:
+            if self.benchmark.discovers and names_in(self.benchmark.where) - names.keys() - CONSTANTS.keys():
+                return True
             raise BadValue(str(error), ("where",)) from None
 
     def inspect_sources(self, grid: Grid) -> None:
@@ -278,14 +299,24 @@ def _with_baselines(cases: list[Case]) -> list[Case]:
 
 
 def _plan_variant(
-    job: Job, bench: str, variant: str | None, machines: Sequence[Machine], inspect: Inspect, environ: Mapping[str, str]
+    job: Job,
+    bench: str,
+    variant: str | None,
+    machines: Sequence[Machine],
+    inspect: Inspect,
+    environ: Mapping[str, str],
+    discovery: Discovery | None = None,
 ) -> Iterator[Case]:
     """Yield a variant's cases, and give any mistake its place in the config."""
     benchmark = variants_of(job.config.bench[bench])[variant]
     try:
-        pool = pool_for(benchmark, machines, environ)
+        # Other hosts take only cases that their own configs have, so discovered ones stay on the first.
+        pool = pool_for(benchmark, machines[:1] if benchmark.discovers else machines, environ)
         planner = _Planner(job, bench, variant, pool, inspect)
-        yield from planner.cases(build_grid(benchmark, pool.device_type, pool.size))
+        if not benchmark.discovers:
+            yield from planner.cases(build_grid(benchmark, pool.device_type, pool.size))
+        for row in discovered_rows(job, benchmark, discovery) if discovery else ():
+            yield from planner.discovered_cases(row)
     except BadValue as error:
         raise ConfigError(job.origins.explain_in(bench, variant, error.key, str(error))) from None
 
@@ -306,13 +337,16 @@ def sources_of(job: Job, survey: Survey) -> Iterator[tuple[Benchmark, Source]]:
             yield from ((benchmark, source) for source in sources)
 
 
-def plan_job(job: Job, survey: Survey, inspect: Inspect, environ: Mapping[str, str]) -> list[Case]:
+def plan_job(
+    job: Job, survey: Survey, inspect: Inspect, environ: Mapping[str, str], discoveries: Discoveries | None = None
+) -> list[Case]:
     """List all cases of a job in the order of their measurement, the skipped ones too."""
     plan: list[Case] = []
     for bench, declared in job.config.bench.items():
         cases: dict[tuple[str, str, str], Case] = {}
         for variant, benchmark in variants_of(declared).items():
-            planned = _plan_variant(job, bench, variant, survey(benchmark), inspect, environ)
+            discovery = discoveries.get((bench, variant)) if discoveries else None
+            planned = _plan_variant(job, bench, variant, survey(benchmark), inspect, environ, discovery)
             # An axis that means nothing to an op would otherwise repeat its cases.
             for case in sorted(planned, key=lambda case: (case.slots[0].machine, len(case.device), case.device)):
                 cases.setdefault((case.name, case.host, case.device), case)

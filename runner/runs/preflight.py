@@ -8,13 +8,15 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from runner.config.job import Job
+from runner.config.job import Job, variants_of
+from runner.config.validate import refuse
 from runner.errors import ConfigError
 from runner.launch.fleet import Fleet
 from runner.launch.multinode.handshake import version_disagreement
 from runner.launch.profilers import require_tool
 from runner.launch.runtime import Runtime
 from runner.plan.case import Case
+from runner.plan.discovered import Discoveries, discovery_problems
 from runner.plan.kind import kind_of
 from runner.plan.planner import plan_first_cases, plan_job, sources_of
 from runner.protocol import Signature, Source
@@ -40,13 +42,21 @@ def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: boo
         fleet.share(job)
     signatures = _compile_sources(fleet, jobs, listener)
     usable = {source: signature for source, signature in signatures.items() if not signature.missing}
+    discoveries = _discover_cases(fleet, jobs, listener)
     with _without_garbage_collection():
-        plans = [plan_job(job, fleet.survey, usable.get, os.environ) for job in jobs]
+        plans = [
+            plan_job(job, fleet.survey, usable.get, os.environ, of_job)
+            for job, of_job in zip(jobs, discoveries, strict=True)
+        ]
+    refuse(discovery_problems(jobs, discoveries))
     cases = [case for plan in plans for case in plan]
 
     for machines in fleet.surveys:
         if problem := version_disagreement(machines):
             raise ConfigError(problem)
+    uncollected = [(case.name, case.discovered.error) for case in cases if case.discovered and case.discovered.error]
+    if not to_run or (len(uncollected) == len(cases) and not jobs[0].tree):  # a revision only fails
+        refuse(f"{name} cannot be collected: {error}" for name, error in uncollected)
     if not cases:
         raise ConfigError("`where` leaves no case to measure")
     gpu_problems = [machine.gpu_problem for machines in fleet.surveys for machine in machines if machine.gpu_problem]
@@ -127,6 +137,23 @@ def _compile_sources(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> d
     return signatures
 
 
+def _discover_cases(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> list[Discoveries]:
+    """Have workers list the cases of each job's benchmarks that have them in their code."""
+    discoveries: list[Discoveries] = [
+        {
+            (bench, variant): fleet.discover(job, benchmark)
+            for bench, declared in job.config.bench.items()
+            for variant, benchmark in variants_of(declared).items()
+            if benchmark.discovers
+        }
+        for job in jobs
+    ]
+    notices = [(bench, text) for of_job in discoveries for (bench, _), own in of_job.items() for text in own.notices]
+    for bench, text in dict.fromkeys(notices):
+        listener.notice(f"note: {bench}: {text}")
+    return discoveries
+
+
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Pause the collector. Cases hold no cycles, and it would walk all of them again and again."""
@@ -143,7 +170,9 @@ def _notices_of_plan(job: Job, cases: Sequence[Case], is_alone: bool) -> list[st
     notices = []
     if is_alone:
         empty = job.config.bench.keys() - {case.bench for case in cases}
-        notices += [f"`where` leaves {name} no case" for name in sorted(empty)]
+        suites = {name for name in empty if job.config.bench[name].discovers}
+        notices += [f"no test of {name} is selected" for name in sorted(suites)]
+        notices += [f"`where` leaves {name} no case" for name in sorted(empty - suites)]
     notices += [f"{case.bench}: {note.text}" for case in cases for note in case.notes]
     if any(case.benchmark.counters and not case.on_gpu for case in cases):
         notices.append("counters need a GPU, so they are left out on the CPU")

@@ -147,6 +147,9 @@ class Scheduler:
         case = attempt.case
         if case.skip:
             return self._skipped(attempt, case.skip)
+        if case.discovered and (error := case.discovered.error):
+            reason = f"it cannot be collected: {error}"
+            return MeasuredCase(new_result(case, attempt.round, self._config.profile, status="error", reason=reason))
         baseline = self._baselines.latest(case.baseline_case, case.host, case.device)
         measured = pool.measure(
             case,

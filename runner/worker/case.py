@@ -15,9 +15,9 @@ from runner.config.benchmark import Benchmark, TensorBenchmark, parse_benchmark
 from runner.config.schema import Profile
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, Skip, Unfit
-from runner.plan.kind import runs_user_code
+from runner.plan.kind import kind_of, runs_user_code
 from runner.plan.shapes import derive_names
-from runner.protocol import SCRATCH_VARIABLE, Done, Measured, Task
+from runner.protocol import SCRATCH_VARIABLE, Discover, Discovery, Done, Measured, Task
 from runner.results.checks import FAILED, FIRST_CALL, PASSED
 from runner.results.measurement import Measurement, Observation
 from runner.results.records import Method
@@ -33,7 +33,7 @@ from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.timing.measurement import CaseTiming
-from runner.worker.workload import Workload, build_workload, in_sequence
+from runner.worker.workload import Workload, build_workload, in_sequence, load_half
 
 
 def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Measured | Done]:
@@ -44,18 +44,52 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
     context = _make_context(task, device, groups)
     _prepare_process(task, context)
     with _skip_if_unfit(context.benchmark), context.exits:
-        workload = build_workload(context)
-        measurement = _measure(task, workload, context)
-        if measurement is not None:
-            yield _with_loaded_code(measurement, task, context)
-        observation = _observe(task, workload, context, measurement)
-        del workload  # what only it keeps alive is not state that the case has left behind
+        if kind_of(context.benchmark).calls_back:
+            measurement, observation = _measure_when_called(task, context)
+            if measurement is not None:
+                yield _with_loaded_code(measurement, task, context)
+        else:
+            workload = build_workload(context)
+            measurement = _measure(task, workload, context)
+            if measurement is not None:
+                yield _with_loaded_code(measurement, task, context)
+            observation = _observe(task, workload, context, measurement)
+            del workload  # what only it keeps alive is not state that the case has left behind
     yield Done(observation=observation, left_state=_has_left_state(context.benchmark))
+
+
+def _measure_when_called(task: Task, context: Context[Any]) -> tuple[Measurement | None, Observation]:
+    """Run a builder that calls back. Nothing is handed over until it ends, since it may yet fail the case."""
+    outcomes: list[tuple[Measurement | None, Observation]] = []
+
+    def measure(workload: Workload) -> list[float]:
+        measurement = _measure(task, workload, context)
+        outcomes.append((measurement, _observe(task, workload, context, measurement)))
+        return measurement.times_us if measurement else []
+
+    method = load_half(context.benchmark, kind_of(context.benchmark).builder)(context, measure) or {}
+    if len(outcomes) != 1:
+        raise BadValue(f"a case must time one call to its end, and this one timed {len(outcomes) or 'none'}")
+    measurement, observation = outcomes[0]
+    if measurement is not None:
+        measurement = Measurement.model_validate(dict(measurement) | {"method": {**method, **measurement.method}})
+    return measurement, observation
+
+
+def discover_cases(request: Discover, device: Device, groups: ProcessGroups) -> Discovery:
+    """List the cases that a benchmark's code has, with the discoverer that its kind names."""
+    context = Context(parse_benchmark(request.benchmark), {}, request.seed, device, groups)
+    user_code().take_from(request.tree)
+    with context.exits:
+        discovery: Discovery = load_half(context.benchmark, kind_of(context.benchmark).discoverer)(context)
+    return discovery
 
 
 def _make_context(task: Task, device: Device, groups: ProcessGroups) -> Context[Any]:
     benchmark = parse_benchmark(task.benchmark)
-    values = {name: parse_dtype(value) if is_dtype_axis(name) else value for name, value in task.values.items()}
+    values = dict(task.values)
+    if not task.discovered:  # whose dtypes may be any library's
+        values |= {name: parse_dtype(value) for name, value in values.items() if is_dtype_axis(name)}
     if isinstance(benchmark, TensorBenchmark) and "world_size" in values:
         values.setdefault("rank", groups.rank)
     return Context(
@@ -68,6 +102,7 @@ def _make_context(task: Task, device: Device, groups: ProcessGroups) -> Context[
         brief=task.brief,
         deadline_s=time.monotonic() + benchmark.timeout.case_s,
         hosts=task.hosts,
+        discovered=task.discovered,
     )
 
 
@@ -241,4 +276,4 @@ def _observe(task: Task, workload: Workload, context: Context[Any], measurement:
 def _has_left_state(benchmark: Benchmark) -> bool:
     """Whether the user's code has changed the process. That is watched only where `measure.isolate` leaves it open."""
     is_watched = runs_user_code(benchmark) and benchmark.measure.isolate is None
-    return is_watched and user_code().state.has_changed()
+    return is_watched and (benchmark.discovers or user_code().state.has_changed())  # a test runner always has

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from runner.plan.kind import Spec
+from runner.protocol import SCRATCH_VARIABLE, DiscoveredCase
 from runner.results.warnings import CaseWarning
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
@@ -33,6 +34,7 @@ class Context(Generic[Spec]):
     brief: bool = False  # an earlier process has made the slower parts of the check
     deadline_s: float = math.inf  # on the monotonic clock
     hosts: tuple[int, ...] = ()  # the number of each rank's host
+    discovered: DiscoveredCase | None = None  # what the case is in the user's code, if its kind found it there
     is_reference: bool = False  # this is the variant that the case is checked against
     exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the case is over
     warnings: list[CaseWarning] = field(default_factory=list)  # about how its module and its inputs were made
@@ -40,6 +42,11 @@ class Context(Generic[Spec]):
     @property
     def is_checked(self) -> bool:
         return self.benchmark.is_checked(self.names)
+
+    @property
+    def scratch(self) -> str | None:
+        """A folder for temporary folders, which is removed even if the worker is killed."""
+        return os.environ.get(SCRATCH_VARIABLE)
 
     def reseed(self, number: int = 0) -> None:
         """Start the global generators anew, for code that draws values itself. Each `number` gives other values."""
@@ -61,6 +68,10 @@ class Context(Generic[Spec]):
         function = user_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
         self.reseed()  # again, since a module draws at its import only in the first case of a process
         return function
+
+    def begin_imports(self) -> None:
+        """Let imports find and record the user's code, for a kind that has a library import it."""
+        self.load("builtins")
 
     def any_rank(self, condition: object) -> bool:
         """Whether the condition holds on any rank. Every rank must call this."""

@@ -21,7 +21,7 @@ from runner.errors import KernrigError, Skip
 from runner.framing import READ_BYTES, FrameBuffer
 from runner.installed import is_installed
 from runner.redaction import redact_text, remember
-from runner.worker.case import run_case
+from runner.worker.case import discover_cases, run_case
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.probe import probe
@@ -160,6 +160,8 @@ class Rank:
                 for index, signature in build_all(request.sources, request.at_once):
                     self._send(protocol.Compiled(index=index, signature=signature))
                 self._send(protocol.Done())
+            case protocol.Discover():
+                self._send(discover_cases(request, self._device, self._groups))
             case protocol.Join():
                 self._join(request)
                 self._send(protocol.Ready())

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from runner.config.benchmark import Benchmark
 from runner.config.kinds import load_failure
+from runner.errors import BadValue
 from runner.plan.kind import kind_of
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning
@@ -111,14 +113,23 @@ class Workload:
         return []
 
 
+Measure = Callable[[Workload], list[float]]  # measures a workload, and gives its samples in microseconds
+
+
+def load_half(benchmark: Benchmark, place: str) -> Any:
+    """Import a function of the worker's half of a benchmark's kind."""
+    try:
+        return pkgutil.resolve_name(place)
+    except ImportError as error:
+        raise load_failure(str(benchmark.kind), place, error) from error
+
+
 def build_workload(context: Context[Any]) -> Workload:
     """Make the workload of a case, with the builder that its kind names."""
-    place = kind_of(context.benchmark).builder
-    try:
-        builder = pkgutil.resolve_name(place)
-    except ImportError as error:
-        raise load_failure(context.benchmark.kind, place, error) from error
-    workload: Workload = builder(context)
+    kind = kind_of(context.benchmark)
+    if kind.calls_back:
+        raise BadValue(f"a {context.benchmark.kind} benchmark cannot run as a part of another")
+    workload: Workload = load_half(context.benchmark, kind.builder)(context)
     return workload
 
 

@@ -1,0 +1,1 @@
+"""The `pytest` and `asv` kinds, which run the benchmarks that a project already has."""
