@@ -38,7 +38,7 @@ def format_speedup(ratio: float) -> str:
     return f"{format_figure(ratio)}x"
 
 
-def _format_memory(size_bytes: float) -> str:
+def format_memory(size_bytes: float) -> str:
     return f"{size_bytes:g} B" if size_bytes < 1024 else _scaled(size_bytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
@@ -51,7 +51,7 @@ def _format_skew(skew_us: float) -> str:
 
 
 _TIME = Metric("µs", "lower", format_time)
-_BYTES = Metric("B", "lower", _format_memory)
+_BYTES = Metric("B", "lower", format_memory)
 
 # In the order of a table's columns.
 METRICS = {
@@ -76,6 +76,7 @@ METRICS = {
     "windows": Metric("", column="windows", show="{:,.0f}".format, can_be_shadowed=True),
     "skew_us": Metric("µs", "lower", _format_skew, "skew"),
     "memory_bytes": _BYTES._replace(column="memory"),
+    "host_memory_bytes": _BYTES._replace(can_be_shadowed=True),
     "speedup": Metric("", "higher", format_speedup, can_be_shadowed=True),
     "first_call_us": _TIME._replace(can_be_shadowed=True),
     "time_min_us": _TIME,

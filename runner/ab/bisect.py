@@ -2,24 +2,31 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
+from typing import NamedTuple
 
 from runner.ab.checkout import Checkouts
+from runner.ab.commit_search import CommitSearch, Finding
 from runner.ab.comparison import Comparison, Rules, check_comparable
 from runner.ab.driver import compose_side
 from runner.ab.git import Repository
-from runner.config.job import Job
+from runner.ab.requirements import without_requirements
+from runner.config.benchmark import Benchmark
+from runner.config.job import Job, variants_of, with_benchmarks
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.report.verdicts import describe
-from runner.results.verdicts import Verdict, worst_first
-from runner.results.writer import write_atomically
+from runner.results.verdicts import Verdict, place_of, worst_first
+from runner.results.writer import RunWriter, write_atomically
 from runner.runs.finished import Bisection, Finished, Listener
 from runner.runs.hosts import serve_unless_first
-from runner.runs.preflight import check_jobs
+from runner.runs.preflight import check_jobs, check_memory_gate
 from runner.runs.session import Session
 
 BISECTION_FILE = "bisection.json"
+# Where BAD times out, the search waits so many times as long as GOOD's case took, and at least so long.
+_PATIENCE, _LEAST_PATIENCE_S = 10, 10.0
 
 
 def bisect(
@@ -29,6 +36,9 @@ def bisect(
     job = compose_side(sweep)
     check_comparable([job], rules)
     check_jobs([job])
+    check_memory_gate([job], listener)
+    if any(variant.require for benchmark in job.config.bench.values() for variant in variants_of(benchmark).values()):
+        listener.notice("note: `require` is left out, since a slow commit that missed it would get no verdict")
     repository = Repository.holding(job.home)
     good, bad = map(repository.commit, ends)
     if good == bad or not repository.is_ancestor(good, bad):
@@ -52,6 +62,33 @@ def bisect(
         return session.publish(bisection=bisection)
 
 
+class _Step(NamedTuple):
+    """What one comparison has shown."""
+
+    verdicts: list[Verdict]
+    timeouts: dict[tuple[str, str], float]  # see `_timeouts`
+
+    def has_timed_out(self, verdict: Verdict) -> bool:
+        return (verdict.case, verdict.device) in self.timeouts
+
+
+def _timeouts(writers: Sequence[RunWriter]) -> dict[tuple[str, str], float]:
+    """Map each case and device at which only the new side timed out to the seconds that the old side's case took."""
+    old, new = (writer.snapshot().results for writer in writers)
+    timeouts: dict[tuple[str, str], float] = {}
+    for result in new:
+        if result.status == "timeout":
+            rounds = [before for before in old if before.key[:3] == result.key[:3]]
+            if rounds and all(before.status == "ok" for before in rounds):
+                timeouts |= dict.fromkeys(place_of(result), max(before.elapsed_s for before in rounds))
+    return timeouts
+
+
+def _with_deadline(benchmark: Benchmark, deadline_s: float) -> Benchmark:
+    timeout = benchmark.timeout.model_copy(update={"case_s": min(benchmark.timeout.case_s, deadline_s)})
+    return benchmark.model_copy(update={"timeout": timeout})
+
+
 class _Search:
     """The comparisons of one bisection. Each is a step, and is stored as two jobs of the sweep."""
 
@@ -62,10 +99,17 @@ class _Search:
         self._repository = checkouts.repository
         self._rules = rules
         self._steps = 0
+        self._latest: dict[tuple[str, str], Verdict] = {}  # on the case that is followed, by the two commits
+        self._is_cut_short = False  # a commit has been called slow for missing a shortened deadline
 
     def run(self, good: str, bad: str) -> Bisection:
-        """Compare the ends on all cases, and follow the case that is most surely slower."""
-        verdicts = worst_first(self._compare(good, bad))
+        """Compare the ends, and follow the first case that times out, or else the one that is most surely slower."""
+        step = self._compare(good, bad)
+        verdicts = worst_first(step.verdicts)
+        if followed := next(filter(step.has_timed_out, verdicts), None):
+            self._session.listener.notice(f"{followed.case} times out at BAD, which counts as slower")
+            patience_s = max(_LEAST_PATIENCE_S, _PATIENCE * step.timeouts[followed.case, followed.device])
+            return self._follow(followed, good, bad, patience_s)
         slower = [verdict for verdict in verdicts if verdict.verdict == "slower"]
         if not slower:
             worst = verdicts[0] if verdicts else Verdict("", "", "missing", reason="every case was skipped")
@@ -76,59 +120,58 @@ class _Search:
         self._session.listener.notice(f"{followed.case} is slower: {describe(followed)}{others}")
         return self._follow(followed, good, bad)
 
-    def _follow(self, case: Verdict, first_good: str, bad: str) -> Bisection:
-        """Halve the range until one commit is left, and confirm that one against its parent."""
-        repository = self._repository
-        good = [first_good]
-        passed_over = set[str]()
-        while untried := [commit for commit in repository.between(good, bad) if commit not in (bad, *passed_over)]:
-            commit = untried[0]
-            verdict = self._judge(first_good, commit, case)
-            if verdict.verdict == "slower":
-                bad = commit
-            elif verdict.verdict in ("same", "faster"):
-                good.append(commit)
-            else:
-                passed_over.add(commit)
-        if len(repository.between(good, bad)) > 1:
-            return self._among(good, bad, case, "the others in this range do not build, fail, or gave no verdict")
+    def _follow(self, case: Verdict, good: str, bad: str, patience_s: float | None = None) -> Bisection:
+        """Search for the commit that made a case slower. Only the confirmation waits for longer than `patience_s`."""
+        confirm = partial(self._is_slower, case)
+        finding = CommitSearch(self._repository, partial(confirm, deadline_s=patience_s), confirm).find(good, bad)
+        if finding.doubt and self._is_cut_short:  # that commit may only have had more to compile
+            self._session.listener.notice("searching again, with the whole of timeout.case for each commit")
+            finding = CommitSearch(self._repository, confirm, confirm).find(good, bad)
+        return self._answer(case, finding)
 
-        # A new comparison, since the search has chosen this commit for having looked slow.
-        verdict = self._judge(repository.parents(bad)[0], bad, case)
-        if verdict.verdict != "slower":
-            reason = (
-                f"the search led to {bad[:12]}, but against its parent that is `{verdict.verdict}`. "
-                "The slowdown may have come in several small steps"
-            )
-            return self._among([first_good], bad, case, reason)
-        reason = f"{repository.subject(bad)} is slower than its parent"
-        return Bisection(bad, case.case, verdict.ratio, verdict.low, verdict.high, [bad], reason)
+    def _answer(self, case: Verdict, finding: Finding) -> Bisection:
+        if finding.parent is None:
+            return Bisection(None, case.case, case.ratio, case.low, case.high, finding.commits, str(finding.doubt))
+        (commit,) = finding.commits
+        verdict = self._latest[finding.parent, commit]
+        how = "is slower than its parent" if verdict.ratio else "times out, and its parent does not"
+        reason = f"{self._repository.subject(commit)} {how}"
+        if len(self._repository.parents(commit)) > 1:
+            reason += ". It is a merge, and what it merged had not got slower"
+        return Bisection(commit, case.case, verdict.ratio, verdict.low, verdict.high, [commit], reason)
 
-    def _among(self, good: Sequence[str], bad: str, case: Verdict, reason: str) -> Bisection:
-        """The answer that names a range of commits, and no single one."""
-        order = self._repository.order_of([bad]) or {}
-        commits = sorted(self._repository.between(good, bad), key=order.__getitem__)
-        return Bisection(None, case.case, case.ratio, case.low, case.high, commits, reason)
-
-    def _judge(self, old: str, new: str, case: Verdict) -> Verdict:
-        """Compare two commits on one case, and tell the user the verdict."""
+    def _is_slower(self, case: Verdict, old: str, new: str, deadline_s: float | None = None) -> bool | None:
+        """Compare two commits on one case, and tell the user the verdict. None if that says neither."""
         try:
-            verdicts = self._compare(old, new, only=case)
+            step = self._compare(old, new, case, deadline_s)
         except ConfigError as error:  # it does not build, or does not compile
-            verdicts = [Verdict(case.case, case.device, "failed", reason=str(error).partition("\n")[0])]
-        verdict = verdicts[0] if verdicts else Verdict(case.case, case.device, "missing", reason="it was skipped")
+            step = _Step([Verdict(case.case, case.device, "failed", reason=str(error).partition("\n")[0])], {})
+        verdict = next(iter(step.verdicts), Verdict(case.case, case.device, "missing", reason="it was skipped"))
+        if step.has_timed_out(verdict):
+            verdict = replace(verdict, verdict="slower")
+            self._is_cut_short |= deadline_s is not None and deadline_s < self._longest_deadline_s()
+        self._latest[old, new] = verdict
         subject = self._repository.subject(new)
         self._session.listener.notice(f"{subject}: {verdict.verdict}, against {old[:7]}: {describe(verdict)}")
-        return verdict
+        return {"slower": True, "same": False, "faster": False}.get(verdict.verdict)
 
-    def _compare(self, old: str, new: str, only: Verdict | None = None) -> list[Verdict]:
+    def _longest_deadline_s(self) -> float:
+        benchmarks = self._job.config.bench.values()
+        return max(variant.timeout.case_s for benchmark in benchmarks for variant in variants_of(benchmark).values())
+
+    def _compare(self, old: str, new: str, only: Verdict | None = None, deadline_s: float | None = None) -> _Step:
+        """Compare two commits, until a case times out at the new one."""
         session = self._session
         with self._checkouts.side(self._job, old) as old_side, self._checkouts.side(self._job, new) as new_side:
-            comparison = Comparison(session, [old_side, new_side], self._rules, only)
+            sides = [replace(side, job=without_requirements(side.job)) for side in (old_side, new_side)]
+            if deadline_s:
+                hurried = with_benchmarks(sides[1].job, partial(_with_deadline, deadline_s=deadline_s))
+                sides[1] = replace(sides[1], job=hurried)
+            comparison = Comparison(session, sides, self._rules, only)
             jobs = comparison.jobs_to_store(step=self._steps)
             writers = [session.create_run(number, job) for number, job in enumerate(jobs, len(jobs) * self._steps)]
             self._steps += 1
-            verdicts = comparison.run(writers)
+            verdicts = comparison.run(writers, is_over=partial(_timeouts, writers))
         for writer in writers:
             session.publisher.complete(writer.snapshot())
-        return verdicts
+        return _Step(verdicts, _timeouts(writers))

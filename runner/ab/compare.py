@@ -13,6 +13,7 @@ from runner.results.folder import Run
 from runner.results.records import Result
 from runner.results.series import Point, gather_points
 from runner.results.verdicts import Verdict
+from runner.stats.memory import with_memory
 from runner.stats.totals import TOTALS_SHARE, allow_for_totals, judged_metric, mean_metric
 from runner.stats.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, allow_for_warnings, fails, verdict_of
 from runner.stats.welch import unpaired_estimate
@@ -40,13 +41,15 @@ def compare_runs(
     """Compare two runs or sweeps. Without `fail_on`, that of the new one counts."""
     if fail_on is None:
         fail_on = [gate for run in new for gate in run.info.config.get("fail_on", ())]
-    verdicts = compare(old, new, threshold, ignored)
+    verdicts = compare(old, new, threshold, ignored, gates_memory="memory" in fail_on)
     skipped = "skipped" in fail_on and any(result.status == "skipped" for run in new for result in run.results)
     failed = skipped or fails(verdicts, strict="inconclusive" in fail_on)
     return Comparison(verdicts, differences(old, new, ignored), skipped, int(failed), [*old, *new], list(fail_on))
 
 
-def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: Collection[str]) -> list[Verdict]:
+def compare(
+    old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: Collection[str], gates_memory: bool = False
+) -> list[Verdict]:
     """Give the verdict on each case. The budget for false alarms is shared by those that both sides have timed."""
     pairs = _match_points(old, new, ignored)
     timed_pairs = sum(bool(_timed(before) and _timed(after)) for before, after in pairs)
@@ -62,7 +65,8 @@ def compare(old: Sequence[Run], new: Sequence[Run], threshold: float, ignored: C
             verdict = _verdict_from_times(before, after, device, alpha, threshold)
             firsts = [(run_of[id(side.rounds[0])], side.rounds[0]) for side in (before, after)]
             expected = expected_in_compare(firsts[0], firsts[1], ignored)
-            verdicts.append(allow_for_inputs(verdict, _timed(before), _timed(after), expected))
+            verdict = allow_for_inputs(verdict, _timed(before), _timed(after), expected)
+            verdicts.append(with_memory(verdict, _timed(before), _timed(after), gates_memory))
         else:
             old_result = before.result if before else None
             new_result = after.result if after else None

@@ -7,7 +7,7 @@ import contextlib
 import os
 import random
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from runner.ab.code_check import IDENTICAL, CodeCheck, Guard
@@ -34,6 +34,7 @@ from runner.results.writer import RunWriter, append_log
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
+from runner.stats.memory import seems_grown, with_memory
 from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
 from runner.stats.verdict import DEFAULT_THRESHOLD, fails
 from runner.units import Scalar, counted
@@ -45,6 +46,7 @@ SIDES = (0, 1)  # A and B
 _SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
 _SHARED_BATCH_RATIO = 8  # sides whose times are further apart than this keep their own batches
 _MEMORY_HEADROOM = 4  # taking turns needs the memory of both sides, and of their checks
+_MEMORY_READINGS = 5  # of each side, before a growth counts. Equal sides fall so far apart by chance once in 252
 _NOTICE_EVERY_ROUNDS = 24
 _NOT_CHECKED_OUT = "If a build makes that file, give --build"
 _SECOND_LOOKS = 2
@@ -104,6 +106,8 @@ class Comparison:
         self._random = random.Random(self._jobs[0].config.seed)
         self._schedulers: list[Scheduler] = []
         self._checks: list[CodeCheck] = []
+        self._try_outs: dict[CasePair, tuple[list[Result], list[Result]]] = {}  # only these measure all memory
+        self._gates_memory = any("memory" in job.config.fail_on for job in self._jobs)
         self._plans = plan_jobs(session.fleet, self._jobs, session.listener)
         self._pairs = self._match_cases()
         if only:
@@ -113,8 +117,11 @@ class Comparison:
         """The sides as jobs of a sweep, in which `side` and `swept` tell them apart."""
         return [replace(job, swept={**swept, "side": name}) for job, name in zip(self._jobs, "AB", strict=True)]
 
-    def run(self, writers: Sequence[RunWriter]) -> list[Verdict]:
-        """Try out each case, check whose code it ran, and measure rounds until it is decided."""
+    def run(self, writers: Sequence[RunWriter], is_over: Callable[[], object] = lambda: False) -> list[Verdict]:
+        """Try out each case, check whose code it ran, and measure rounds until it is decided.
+
+        `is_over` is asked after each try-out, and can end the comparison there.
+        """
         with contextlib.ExitStack() as stack:
             for side, writer, cases in zip(self._sides, writers, self._plans, strict=True):
                 if log := side.directory and side.directory.build_log:
@@ -126,7 +133,10 @@ class Comparison:
             with self._guard:
                 for pair in self._pairs:
                     self._try_out(pair)
+                    if is_over():
+                        return self._verdicts()
             self._tell_of_code()
+            self._confirm_memory()
             self._measure_rounds()
         return self._verdicts()
 
@@ -149,7 +159,11 @@ class Comparison:
         return [CasePair((old, new), device_label(new or old, several_hosts)) for old, new in matches]
 
     def _verdicts(self) -> list[Verdict]:
-        return [pair.verdict for pair in self._pairs if pair.verdict]
+        return [
+            with_memory(pair.verdict, *self._try_outs.get(pair, ([], [])), self._gates_memory)
+            for pair in self._pairs
+            if pair.verdict
+        ]
 
     def _undecided(self) -> list[CasePair]:
         return [pair for pair in self._pairs if not pair.is_decided]
@@ -189,6 +203,7 @@ class Comparison:
     def _prepare_rounds(self, pair: CasePair, firsts: Sequence[MeasuredCase]) -> None:
         """Settle from the try-outs how the rounds are measured, and note their warnings."""
         results = [first.result for first in firsts]
+        self._try_outs[pair] = [results[0]], [results[1]]
         times_us = [result.metrics["time_us"] for result in results]
         pair.batches = [result.method["batch"] for result in results]
         pair.periods = [result.method.get("period") for result in results]
@@ -232,6 +247,19 @@ class Comparison:
             self._listener.notice(f"note: {remark}")
         if identical := sum(check.is_identical for check in self._checks):
             self._listener.notice(f"note: in {identical} of {counted(len(self._checks), 'case')} {IDENTICAL}")
+
+    def _confirm_memory(self) -> None:
+        """Try out again each case that fail_on=memory would fail, since a peak may differ between processes."""
+        for pair in self._undecided() if self._gates_memory else ():
+            try_outs = self._try_outs[pair]
+            while not pair.is_decided and len(try_outs[0]) < _MEMORY_READINGS and seems_grown(*try_outs):
+                attempts = [self._attempt(side, pair.both[side], 0)._replace(is_try_out=True) for side in SIDES]
+                tried = [self._measure_alone(side, attempts[side]) for side in SIDES]
+                for side in SIDES:
+                    try_outs[side].append(tried[side][1].result)
+                if any(measured.result.status != "ok" for _, measured in tried):
+                    self._listener.expect(len(SIDES))
+                    pair.decide_without_times(*(self._store(side, tried[side]) for side in SIDES))
 
     def _measure_rounds(self) -> None:
         least, most = _round_limits(self._jobs, self._rules)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from runner.ab.checkout import WORKING_TREE, Checkouts
 from runner.ab.comparison import Comparison, Rules, check_comparable, with_short_rounds
 from runner.ab.git import Repository
+from runner.ab.requirements import without_unmeasured_speedups
 from runner.ab.side import Side
 from runner.config.hydra_compat import Hooks
 from runner.config.job import Job
@@ -79,7 +80,7 @@ def compose_side(sweep: Jobs) -> Job:
     """Compose the one job of a side."""
     if sweep.multirun:
         raise ConfigError("a side of a comparison cannot be a sweep. Put the values on an axis")
-    return with_short_rounds(sweep.expand()[0])
+    return with_short_rounds(without_unmeasured_speedups(sweep.expand()[0]))
 
 
 def _base(repository: Repository, revision: str, commits: Sequence[str], is_exact: bool) -> tuple[str, str | None]:

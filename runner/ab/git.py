@@ -126,11 +126,6 @@ class Repository:
     def is_ancestor(self, older: str, newer: str) -> bool:
         return not git(self.root, "rev-list", "-1", older, f"^{newer}")
 
-    def between(self, good: Iterable[str], bad: str) -> list[str]:
-        """The commits that `bad` has and no good one has. Those that halve them best come first."""
-        listed = git(self.root, "rev-list", "--bisect-all", bad, *(f"^{commit}" for commit in good))
-        return [line.split()[0] for line in listed.splitlines()]
-
     def order_of(self, commits: Iterable[str]) -> dict[str, int] | None:
         """Number these commits and their ancestors, each higher than its parents. None if one is unknown."""
         try:

@@ -29,7 +29,7 @@ applies to both.
   kernrig ab env.NCCL_ALGO=Ring env.NCCL_ALGO=Tree bench=all_reduce
 
 Exits 1 if a case is slower, failed or missing; with fail_on=inconclusive, also
-if one is undecided."""
+if one is undecided, and with fail_on=memory, if its peak memory grew."""
 
 
 def _side(word: str) -> list[str]:

@@ -11,7 +11,9 @@ _DESCRIPTION = """\
 Verdicts from two stored runs or sweeps, each a folder, an id, `latest`, or
 tag:NAME=VALUE for the latest with that tag. Exits 1 if a case is slower, failed
 or missing, or if none is in common; with fail_on=inconclusive, also if one is
-undecided. `kernrig ab` is the stronger test."""
+undecided, and with fail_on=memory, if its peak memory grew. `kernrig ab` is the
+stronger test."""
+_GATES = ("skipped", "inconclusive", "memory")
 
 
 def _threshold(text: str) -> float:
@@ -61,7 +63,7 @@ def main(arguments: list[str]) -> int:
         parser.error("give two runs, OLD and NEW")
     given = []
     for word in gates:
-        given += [pick(gate, ("skipped", "inconclusive")) for gate in as_list(read_value(split_word(word)).value)]
+        given += [pick(gate, _GATES) for gate in as_list(read_value(split_word(word)).value)]
     old, new = words
     fail_on = given if gates else None
     comparison = api.compare(

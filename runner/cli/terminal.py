@@ -41,7 +41,7 @@ def _show_bisection(bisection: Bisection, in_json: bool) -> None:
         print(json.dumps(asdict(bisection), indent=2))
     elif bisection.commit:
         print(f"The first slow commit is {bisection.commit}\n  {printable(bisection.reason)}")
-        print(f"  {printable(str(bisection.case))}: {format_ratio(bisection.ratio or 1)}")
+        print(f"  {printable(str(bisection.case))}: {format_ratio(bisection.ratio) if bisection.ratio else 'timeout'}")
     else:
         print(f"No commit is named: {printable(bisection.reason)}.")
         if bisection.range:

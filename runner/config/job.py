@@ -76,6 +76,17 @@ def variants_of(benchmark: Benchmark) -> dict[str | None, Benchmark]:
     return dict(benchmark.variants.items()) if benchmark.variants else {None: benchmark}
 
 
+def with_benchmarks(job: Job, change: Callable[[Benchmark], Benchmark]) -> Job:
+    """Apply a change to each benchmark of a job, and to each variant."""
+
+    def changed(benchmark: Benchmark) -> Benchmark:
+        variants = {label: change(variant) for label, variant in benchmark.variants.items()}
+        return change(benchmark).model_copy(update={"variants": variants})
+
+    benchmarks = {name: changed(benchmark) for name, benchmark in job.config.bench.items()}
+    return replace(job, config=job.config.model_copy(update={"bench": benchmarks}))
+
+
 def resolve(origins: Origins) -> Resolved:
     """Validate the merged and interpolated data in `origins.config`, and make each benchmark and variant whole."""
     for layer in (origins.config, *dict(origins.config.items("bench")).values()):

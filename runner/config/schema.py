@@ -75,10 +75,10 @@ class Config(Settings):
         "`mode: nsys`.",
     )
     fail_fast: Flag = Field(default=False, description="Whether to stop at the first case that fails.")
-    fail_on: Annotated[list[Annotated[str, choice("skipped", "inconclusive", "suspect")]], Listed] = Field(
+    fail_on: Annotated[list[Annotated[str, choice("skipped", "inconclusive", "memory", "suspect")]], Listed] = Field(
         default=[],
-        description="What else gives exit code 1: a `skipped` case, an `inconclusive` comparison, or a `suspect` "
-        "host or device.",
+        description="What else gives exit code 1: a `skipped` case, an `inconclusive` comparison, more peak "
+        "`memory` in a comparison, or a `suspect` host or device.",
     )
     objective: Text | None = Field(
         default=None, description="The metric that each job returns to an optimising sweeper, such as Optuna."

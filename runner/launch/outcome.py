@@ -33,7 +33,7 @@ from runner.results.credit import (
 from runner.results.folder import Samples
 from runner.results.measurement import Measurement, Observation, TraceCount
 from runner.results.records import Input, InputDescription, Method, Metrics, RankResult, Result, Trace, short_digest
-from runner.results.requirements import own_metrics, why_missed
+from runner.results.requirements import own_metrics, why_missed, with_figures
 from runner.results.traces import merge_traces
 from runner.results.warnings import CaseWarning, warning, warnings_of
 from runner.results.writer import append_log, write_atomically, writing
@@ -101,6 +101,7 @@ class Outcome:
     cupti: bool = False  # it was attached, for counters or a trace
     loaded: list[LoadedCode] = field(default_factory=list)
     left_state: bool = False
+    is_brief: bool = False  # an earlier measurement has taken the slower figures, and held them to their requirements
 
     @property
     def wrong(self) -> list[int]:
@@ -314,6 +315,8 @@ def build_result(
         else:
             result = _with_derived_metrics(case, result, baseline)
             required = [] if profile.active else _requirements(case)
+            if outcome.is_brief:
+                required = with_figures(required, case.names(), result.metrics)
             if required and (unmet := why_missed(required, case.names(), result)):
                 fields |= {"status": "missed", "reason": unmet}
     if fault:

@@ -295,6 +295,7 @@ class WorkerPool:
             )
         began = self._began
         outcome.warnings += known_warnings
+        outcome.is_brief = batch is not None
         outcome.cupti = has_counters or traces_with_cupti
         if has_counters:
             self._finish_counters(case, key, files, outcome, were_in_pass="counters" in passes)

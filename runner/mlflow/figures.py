@@ -59,6 +59,7 @@ class Figures:
             values["speedup"] = self.speedups[point.step]
         if verdict := self.verdicts.get(point.step):
             ratios = {"ab.ratio": verdict.ratio, "ab.ratio_low": verdict.low, "ab.ratio_high": verdict.high}
+            ratios["ab.memory_ratio"] = verdict.memory_ratio
             values |= {name: value for name, value in ratios.items() if value}
         return values
 

@@ -84,12 +84,14 @@ def _add_test_case(suite: Element, name: str, seconds: float, outcome: str | Non
 def _add_verdicts(suite: Element, verdicts: Sequence[Verdict], fail_on: Sequence[str]) -> None:
     ordered = worst_first(verdicts)
     for verdict, name in zip(ordered, names_of(ordered), strict=True):
-        outcome = None
+        outcome, status = None, str(verdict.verdict)
         if verdict.verdict in (*FAILING, *fail_on):
             outcome = "failure"
+        elif verdict.memory_failure:
+            outcome, status = "failure", "memory"
         elif verdict.verdict == "inconclusive":
             outcome = "skipped"
-        _add_test_case(suite, name, 0, outcome, verdict.verdict, describe(verdict))
+        _add_test_case(suite, name, 0, outcome, status, describe(verdict))
 
 
 def _add_cases(suite: Element, runs: list[Run], fail_on: Sequence[str]) -> None:

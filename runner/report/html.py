@@ -21,7 +21,7 @@ from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
 from runner.report.winners import find_winners
 from runner.results.folder import RUN_FILE, Run
 from runner.results.records import Result, flatten
-from runner.results.verdicts import FAILING, Verdict, worst_first
+from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
@@ -184,7 +184,7 @@ def _verdicts(verdicts: list[Verdict]) -> dict[str, Any]:
     return {
         "counts": count_verdicts(verdicts),
         "columns": verdict_columns(ordered),
-        "failed_rows": {index for index, verdict in enumerate(ordered) if verdict.verdict in FAILING},
+        "failed_rows": {index for index, verdict in enumerate(ordered) if verdict.fails},
         "charts": ratio_charts(ordered),
     }
 

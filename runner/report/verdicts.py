@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from runner.metrics import format_memory
 from runner.report.tables import Column
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
@@ -32,6 +33,13 @@ def _interval(verdict: Verdict) -> str:
     return f"{format_ratio(verdict.low)} to {format_ratio(verdict.high)}" if verdict.low and verdict.high else ""
 
 
+def _memory(verdict: Verdict) -> str:
+    if verdict.memory_ratio is None or verdict.old_bytes is None or verdict.new_bytes is None:
+        return ""
+    sizes = f"{format_memory(verdict.old_bytes)} -> {format_memory(verdict.new_bytes)}"
+    return f"{format_ratio(verdict.memory_ratio)} ({sizes})"
+
+
 def _remarks(verdict: Verdict) -> str:
     """Why a verdict is inconclusive, if it is, and then its own reason."""
     remarks = []
@@ -43,13 +51,14 @@ def _remarks(verdict: Verdict) -> str:
 
 
 def describe(verdict: Verdict) -> str:
-    """A verdict's times, ratio, interval, rounds and remarks, in one line."""
+    """A verdict's times, ratio, interval, rounds, memory and remarks, in one line."""
     if verdict.ratio is None or verdict.old_us is None or verdict.new_us is None:
         return verdict.reason or ""
     text = f"{format_time(verdict.old_us)} -> {format_time(verdict.new_us)}, {format_ratio(verdict.ratio)}"
     if interval := _interval(verdict):
         text += f" ({interval})"
-    return "; ".join(filter(None, [f"{text}, {counted(verdict.rounds, 'round')}", _remarks(verdict)]))
+    memory = f"memory {_memory(verdict)}" if _memory(verdict) else ""
+    return "; ".join(filter(None, [f"{text}, {counted(verdict.rounds, 'round')}", memory, _remarks(verdict)]))
 
 
 def count_verdicts(verdicts: Sequence[Verdict]) -> str:
@@ -58,7 +67,8 @@ def count_verdicts(verdicts: Sequence[Verdict]) -> str:
     counts = [f"{count} {word}" for word, count in by_word.items()]
     if all(verdict.ratio is None for verdict in verdicts):
         counts.append("no case was measured on both sides")
-    return ", ".join(counts)
+    n_failed = sum(verdict.memory_failure is not None for verdict in verdicts)
+    return ", ".join(counts) + (f"; fail_on=memory fails {counted(n_failed, 'case')}" if n_failed else "")
 
 
 def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
@@ -71,6 +81,7 @@ def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
         Column("ratio", [format_ratio(verdict.ratio) if verdict.ratio else "" for verdict in verdicts]),
         Column("interval", [_interval(verdict) for verdict in verdicts]),
         Column("rounds", [str(verdict.rounds or "") for verdict in verdicts]),
+        Column("memory", [_memory(verdict) for verdict in verdicts]),
         Column("remarks", [printable(_remarks(verdict)[:300]) for verdict in verdicts], numeric=False),
     ]
     return [column for column in columns if any(column.cells)]

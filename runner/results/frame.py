@@ -31,6 +31,8 @@ def _run_cells(run: Run, result: Result) -> Cells:
             "ratio": verdict.ratio,
             "ratio_low": verdict.low,
             "ratio_high": verdict.high,
+            "memory_ratio": verdict.memory_ratio,
+            "memory_failure": verdict.memory_failure,
         }
     return cells
 

@@ -20,6 +20,12 @@ def may_apply(requirement: Requirement, names: Mapping[str, Any]) -> bool:
         return True
 
 
+def with_figures(requirements: Sequence[Requirement], names: Mapping[str, Any], metrics: Metrics) -> list[Requirement]:
+    """The requirements that use only figures which have been measured."""
+    known = {*_with_metrics(names, metrics), *CONSTANTS}
+    return [requirement for requirement in requirements if names_in([requirement.that, requirement.where]) <= known]
+
+
 def _with_metrics(names: Mapping[str, Any], metrics: Metrics) -> dict[str, Any]:
     """The names that an expression can read. A metric with a dot becomes a member of a group."""
     known: dict[str, Any] = dict(names)

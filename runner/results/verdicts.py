@@ -27,9 +27,18 @@ class Verdict:
     new_us: float | None = None
     rounds: int = 0
     reason: str | None = None
+    memory_ratio: float | None = None  # the new peak over the old
+    old_bytes: int | None = None
+    new_bytes: int | None = None
+    memory_failure: Literal["grew", "unknown"] | None = None  # why fail_on=memory fails the case, if it does
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reason", redact(self.reason))
+
+    @property
+    def fails(self) -> bool:
+        """Whether it fails the command, without fail_on=inconclusive."""
+        return self.verdict in FAILING or self.memory_failure is not None
 
 
 class StoredVerdicts(Record):
@@ -45,8 +54,11 @@ def as_json(verdicts: Sequence[Verdict], differences: list[str] | None = None) -
 
 
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Sort verdicts by their word, and those of one word by falling ratio."""
-    return sorted(verdicts, key=lambda verdict: (get_args(VerdictName).index(verdict.verdict), -(verdict.ratio or 0)))
+    """Sort verdicts with those that fail first, then by their word, and those of one word by falling ratio."""
+    words = get_args(VerdictName)
+    return sorted(
+        verdicts, key=lambda verdict: (not verdict.fails, words.index(verdict.verdict), -(verdict.ratio or 0))
+    )
 
 
 def place_of(result: Result) -> tuple[tuple[str, str], ...]:

@@ -21,7 +21,7 @@ class Bisection:
 
     commit: str | None  # the first slow one
     case: str | None
-    ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD
+    ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD; None for a timeout
     low: float | None
     high: float | None
     range: list[str]  # the commits that it may be, the oldest first

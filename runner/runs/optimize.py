@@ -17,7 +17,7 @@ from runner.results.series import gather_points
 from runner.results.writer import RunWriter
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
-from runner.runs.preflight import check_jobs, describe_job, plan_jobs
+from runner.runs.preflight import check_jobs, check_memory_gate, describe_job, plan_jobs
 from runner.runs.scheduler import Scheduler, attempts_for
 from runner.runs.session import Session
 from runner.runs.submit import Submission, check_launcher, show_notices
@@ -40,6 +40,7 @@ def optimize(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> Fi
     if sweep.remote:
         check_launcher(sweep)
     check_jobs([base], needs_tools=not sweep.remote)
+    check_memory_gate([base], listener)
     if (metric := base.config.objective) is None:
         raise ConfigError("an optimising sweeper needs a figure from each job. Name one, such as objective=time_us")
     maximises = _maximises(sweep)

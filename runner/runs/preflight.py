@@ -36,6 +36,17 @@ def check_jobs(jobs: Sequence[Job], needs_tools: bool = True) -> None:
             require_tool(job.config.profile)
 
 
+def check_memory_gate(jobs: Sequence[Job], listener: Listener) -> None:
+    """Refuse the argument fail_on=memory in a command that compares no memory. A file also serves other commands."""
+    problem = "only `ab` and `compare` compare memory, so fail_on=memory"
+    gates = [job.origins.config.get("fail_on") for job in jobs if "memory" in job.config.fail_on]
+    arguments = [origin.argument for gate in gates if gate for origin in gate.history if origin.argument]
+    if any("memory" in str(argument.value) for argument in arguments):
+        raise ConfigError(f"{problem} could never fail here. For a fixed limit, use `require`")
+    if gates:
+        listener.notice(f"note: {problem} cannot fail this command")
+
+
 def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: bool = True) -> list[list[Case]]:
     """Plan each job's cases. Whatever is wrong with any of them is raised here, before the first is measured."""
     for job in jobs:

@@ -12,7 +12,7 @@ from runner.plan.case import Case
 from runner.redaction import redact_variables
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import open_hosts, serve_unless_first
-from runner.runs.preflight import check_jobs, describe_job, plan_jobs
+from runner.runs.preflight import check_jobs, check_memory_gate, describe_job, plan_jobs
 from runner.runs.scheduler import Scheduler, attempts_for
 from runner.runs.session import Session
 
@@ -24,6 +24,7 @@ def run_sweep(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> F
     """
     jobs = sweep.expand()
     check_jobs(jobs)
+    check_memory_gate(jobs, listener)
     if served := serve_unless_first([job.config for job in jobs]):
         return served
 

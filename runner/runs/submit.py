@@ -26,7 +26,7 @@ from runner.launch.multinode.detect import detect_launch
 from runner.results.folder import open_run
 from runner.results.writer import append_log
 from runner.runs.finished import Finished, Listener, is_over, shown
-from runner.runs.preflight import check_jobs
+from runner.runs.preflight import check_jobs, check_memory_gate
 from runner.runs.resume import finish_runs, stored_job
 from runner.runs.session import Session
 from runner.runs.submitit_internals import submit
@@ -44,6 +44,7 @@ def submit_sweep(sweep: Jobs, command_line: Sequence[str], listener: Listener) -
     jobs = sweep.expand()
     check_launcher(sweep)
     check_jobs(jobs, needs_tools=False)
+    check_memory_gate(jobs, listener)
     with (
         Session.for_jobs(jobs, command_line, listener, is_remote=True) as session,
         session.run_callbacks(sweep.hooks, jobs[0]),

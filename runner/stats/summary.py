@@ -170,6 +170,8 @@ def summarise(
     metrics |= own_rates(first.work | extras, time_us)
     metrics |= _rates(first, time_us, peaks)
     metrics |= first.metrics
+    for name in first.metrics.keys() & {"memory_bytes", "host_memory_bytes"}:  # any rank may be the one to run out
+        metrics[name] = max(measurements[rank].metrics.get(name, 0) for rank in times)
     method = first.method.copy()
     if peaks.tflops and "flops_pct" in metrics:
         method["peak_tflops"] = peaks.tflops

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from runner.results.credit import WITHOUT_CREDIT, has_credit, how_to_accept, warnings_with
 from runner.results.records import Result
-from runner.results.verdicts import FAILING, Verdict, VerdictName
+from runner.results.verdicts import Verdict, VerdictName
 from runner.warning_codes import Consequence
 
 FALSE_ALARM_BUDGET = 0.01
@@ -80,8 +80,7 @@ def fails(verdicts: list[Verdict], strict: bool) -> bool:
 
     Having compared nothing fails too: no gate passes for want of evidence.
     """
-    failing = (*FAILING, "inconclusive") if strict else FAILING
-    if any(verdict.verdict in failing for verdict in verdicts):
+    if any(verdict.fails or (strict and verdict.verdict == "inconclusive") for verdict in verdicts):
         return True
     return all(verdict.ratio is None for verdict in verdicts)
 

@@ -1,8 +1,10 @@
 """The state of a case beside its declared tensors: all else that its callable and its arguments can reach."""
 
+import array
 import inspect
 import itertools
 import operator
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
@@ -25,6 +27,8 @@ from runner.worker.snapshot import (
     rewind,
 )
 from runner.worker.state import MAX_VALUES, PLAIN, Node, TooLarge, is_array
+
+_SIZED = PLAIN | {bytearray, array.array, set, frozenset}
 
 
 def is_flag(part: Part) -> bool:
@@ -202,6 +206,12 @@ class CaseState:
     def memories(self, device: str) -> list[tuple[Callable[[], object], int]]:
         """List the memory that the state holds on a device now, each block once: a weak reference, and its bytes."""
         return _memories(self.start, reach(self._roots), device)
+
+    def plain_bytes(self) -> int:
+        """Count the memory of the state's other values, such as bytes and text, each with the pointer to it."""
+        nodes = reach(self._roots)
+        leaves = {id(node.value): node.value for node in nodes if type(node.value) in _SIZED}
+        return 8 * len(nodes) + sum(map(sys.getsizeof, leaves.values()))
 
     def bytes_beside(self, call: Callable[[], object], declared: dict[str, torch.Tensor], device: str) -> int:
         """Count the memory on a device that another call holds, but for what is ours or among its `declared`."""

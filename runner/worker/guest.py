@@ -16,8 +16,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 _LENT = {
-    "annotated_types", "backports", "backports.zstd", "cloudpickle", "elftools", "ijson", "nvtx", "psutil", "pydantic",
-    "pydantic_core", "pynvml", "ruamel", "safetensors", "threadpoolctl", "typing_inspection", "xopen",
+    "annotated_types", "backports", "backports.zstd", "cloudpickle", "elftools", "ijson", "memray", "nvtx", "psutil",
+    "pydantic", "pydantic_core", "pynvml", "ruamel", "safetensors", "threadpoolctl", "typing_inspection", "xopen",
 }  # fmt: skip
 _NEVER_LENT = ("torch", "numpy")
 

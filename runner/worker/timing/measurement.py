@@ -16,22 +16,21 @@ import torch
 from runner.config.settings import Measure
 from runner.errors import BadValue
 from runner.metrics import RATES
+from runner.plan.kind import runs_user_code
 from runner.protocol import Task
 from runner.results.measurement import Measurement
-from runner.results.records import Method, Metrics
+from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.context import Context
 from runner.worker.device import Timed, Timer
-from runner.worker.inputs.tensors import Inputs
 from runner.worker.timing.drift import Drift
 from runner.worker.timing.interleave import Interleaver
+from runner.worker.timing.memory import CaseMemory
 from runner.worker.timing.periods import Period, PeriodFinder
 from runner.worker.timing.sampler import MIN_SAMPLES, Sampled, Sampler
-from runner.worker.torch_internals import allocated_bytes
-from runner.worker.workload import Workload, in_sequence
+from runner.worker.workload import Workload
 
 _SEARCH_SHARE = 0.2  # of the time to the deadline, which the search for a period may take
-_CALLS_TO_SPARE = 10  # the time that must be left before the deadline for a call that measures memory
 
 
 def _without_delays(times_us: list[float], batch: int, delays_us: list[float]) -> list[float]:
@@ -63,6 +62,8 @@ class CaseTiming:
         self._is_try_out = task.is_try_out  # the rounds after it are too short to come to a rare call
         self._may_look_further = isinstance(settings.warmup, float) and self._settings.warmup >= Measure().warmup
         self._turns = task.turns
+        # It takes longer than many a case, so a run spares it where none of the user's code can allocate there.
+        self._measures_host_memory = task.is_try_out or runs_user_code(context.benchmark)
         self._full_budget_s = task.full_budget_s
         self._timer_name: str = context.benchmark.measure.timer
         self._method = Method()
@@ -185,37 +186,16 @@ class CaseTiming:
         if drift.restored:
             self._method["restored"] = drift.restored
 
-    def _memory_on_cpu(self, inputs: Inputs, time_us: float) -> Metrics:
-        """Measure the memory of a case on the CPU, in a call of its own.
-
-        As on a GPU, it is the tensors and the state, and the most that one call allocates beside them.
-        """
-        context = self._context
-        is_torch_on_cpu = self._workload.uses_torch and inputs.arrays == "torch" and context.device.name == "cpu"
-        has_time = time.monotonic() + _CALLS_TO_SPARE * time_us / 1e6 < context.deadline_s
-        if not (is_torch_on_cpu and has_time) or context.brief or context.groups.size > 1:
-            return {}
-        state, call = self._workload.state, in_sequence(self.timed.reset, self.timed.call)
-        self._workload.restore()
-        if state.was_rewound:
-            call()  # or what only a first call makes would count twice
-        if self.timed.reset:
-            self.timed.reset()
-        held = state.memories("cpu")
-
-        def replaces_state() -> bool:
-            return any(block() is None for block, _ in held)
-
-        # Where a call replaces some state, such as gradients, torch sees that freed only in the second.
-        allocated = allocated_bytes(in_sequence(call, lambda: call() if replaces_state() else None))
-        if allocated is None or state.unwatched:
-            return {}
-        peak_bytes, final_bytes = allocated
-        if replaces_state():
-            held = state.memories("cpu")
-            peak_bytes += sum(tensor.grad.nbytes for tensor in inputs.tensors.values() if tensor.grad is not None)
-            peak_bytes -= final_bytes
-        return {"memory_bytes": inputs.bytes_on_device() + sum(size for _, size in held) + peak_bytes}
+    def _with_memory(self, measurement: Measurement) -> Measurement:
+        """Add the figures of memory that take calls of their own."""
+        time_us, period = max(measurement.times_us, default=0.0), self._period.calls if self._period else None
+        memory = CaseMemory(self._workload, self.timed, self._context, time_us, period)
+        metrics = {**measurement.metrics, **memory.of_torch()}
+        if self._measures_host_memory:
+            of_host, method = memory.of_host()
+            metrics |= of_host
+            self._method |= method
+        return measurement.model_copy(update={"metrics": metrics})
 
     def run(self, marks: dict[str, bytes]) -> Measurement:
         """Measure the case, a second time if the first shows that it must be timed in another way.
@@ -241,8 +221,9 @@ class CaseTiming:
             self._warnings += drift.warnings
             if restores_more:
                 measurement = self._measure()
-            metrics = {**measurement.metrics, **self._memory_on_cpu(inputs, max(measurement.times_us))}
-            measurement = measurement.model_copy(update={"metrics": metrics, "arithmetic": inputs.arithmetic()})
+            measurement = measurement.model_copy(update={"arithmetic": inputs.arithmetic()})
+        if not self._context.brief:
+            measurement = self._with_memory(measurement)
         method = {**measurement.method, **self._method}
         warnings = [*self._warnings, *measurement.warnings]
         extras = {name: self._measure_extra(timed) for name, timed in self._workload.extras.items()}

@@ -1,0 +1,159 @@
+"""The memory of a case on the host, measured in calls of its own after the samples."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runner.results.records import Method, Metrics
+from runner.worker.context import Context
+from runner.worker.device import Timed
+from runner.worker.torch_internals import allocated_bytes
+from runner.worker.workload import Workload
+
+try:
+    import memray
+except ImportError:  # another environment's Python may lack it
+    memray = None  # type: ignore[assignment]
+
+_CALLS_TO_SPARE = 10  # the time that must be left before the deadline for torch's figure
+_TRACKED_CALLS_TO_SPARE = 25  # and for the host's, since tracking makes plain Python several times as slow
+_COUNTED_CALLS, _COUNTED_S = 100, 0.1  # how far code that counts its calls is followed
+_RESIDENT_SLACK_BYTES = 8 * 2**20
+
+_Tracker = Callable[[Callable[[], object]], tuple[int, int] | None]
+
+
+def _tracked_bytes(work: Callable[[], object]) -> tuple[int, int]:
+    """Run `work`, and give the most that all allocators held at once, and what they held at the end, of new memory."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        if gc.isenabled():  # when it runs depends on all that came before
+            gc.disable()
+            stack.callback(gc.enable)
+        path = os.path.join(folder, "allocations")
+        destination = memray.FileDestination(path, compress_on_exit=False)
+        totals = memray.FileFormat.AGGREGATED_ALLOCATIONS
+        with memray.Tracker(destination=destination, trace_python_allocators=True, file_format=totals):
+            work()
+        with memray.FileReader(path) as reader:
+            peak_bytes = reader.metadata.peak_memory
+            final_bytes = sum(record.size for record in reader.get_leaked_allocation_records())
+    return peak_bytes, final_bytes
+
+
+def _peak_resident_bytes() -> int:
+    return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+
+
+def _resident_growth_bytes(work: Callable[[], object]) -> int:
+    """Run `work`, and give the most that the resident set grew by. That is 0 where the system does not tell."""
+    before = None
+    with contextlib.suppress(OSError, AttributeError, IndexError):
+        ctypes.CDLL(None).malloc_trim(0)  # or the work would find pages that an earlier call has left
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _peak_resident_bytes()
+    work()
+    return 0 if before is None else _peak_resident_bytes() - before
+
+
+class CaseMemory:
+    """The memory of one case on this rank: what it holds, and the most that a call allocates beside that.
+
+    `time_us` is the time of its slowest sample, and `period` the calls over which an uneven cost evens out.
+    """
+
+    def __init__(
+        self, workload: Workload, timed: Timed, context: Context[Any], time_us: float, period: int | None
+    ) -> None:
+        self._workload = workload
+        self._timed = timed
+        self._context = context
+        self._call_s = time_us / 1e6
+        self._period = period or 1
+        self._is_on_cpu = context.device.name == "cpu"
+
+    def of_torch(self) -> Metrics:
+        """Measure `memory_bytes` on the CPU. As on a GPU, it has only what torch allocates."""
+        workload, inputs = self._workload, self._workload.inputs
+        is_torch = inputs and workload.uses_torch and inputs.arrays == "torch"
+        if not (is_torch and self._is_on_cpu and self._has_time(_CALLS_TO_SPARE)) or self._context.groups.size > 1:
+            return {}
+        sizes = self._held_and_allocated(allocated_bytes)
+        return {} if sizes is None or workload.state.unwatched else {"memory_bytes": sum(sizes)}
+
+    def of_host(self) -> tuple[Metrics, Method]:
+        """Measure `host_memory_bytes`, or say why that cannot be done. Every rank must call this."""
+        context, state = self._context, self._workload.state
+        obstacles = {
+            "memray is not installed for the workers' Python": memray is None,
+            "the case's state is too large to follow": state.unwatched,
+            "too little of timeout.case was left": not self._has_time(_TRACKED_CALLS_TO_SPARE * self._period),
+        }
+        for why, applies in obstacles.items():
+            if context.any_rank(applies):
+                return {}, {"no_host_memory": why}
+        sizes = self._held_and_allocated(_tracked_bytes)
+        assert sizes is not None
+        held_bytes, call_bytes = sizes[0] + state.plain_bytes(), sizes[1]
+
+        # memray misses an allocator that is called through a pointer, as by ctypes. The resident set is coarse, so it
+        # counts only for what neither fragmentation nor huge pages can explain.
+        resident_bytes = _resident_growth_bytes(self._call)
+        if (n_calls := self._calls_that_may_differ()) > 1:
+            peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
+            call_bytes = max(call_bytes, peak_bytes - final_bytes)  # what stays would depend on `n_calls`
+        call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
+        return {"host_memory_bytes": held_bytes + call_bytes}, {}
+
+    def _has_time(self, n_calls: int) -> bool:
+        return time.monotonic() + n_calls * self._call_s < self._context.deadline_s
+
+    def _call(self, n_calls: int = 1) -> None:
+        timed = self._timed
+        for _ in range(n_calls if self._workload.takes_part else 0):
+            if timed.reset:
+                timed.reset()
+            timed.call()
+            if timed.drain:
+                timed.drain()
+            self._context.device.synchronize()
+
+    def _calls_that_may_differ(self) -> int:
+        """How many calls in a row it takes to meet one that only comes now and then. All ranks agree on it."""
+        counts, call_s = self._context.groups.largest([float(self._workload.state.counts_calls()), self._call_s])
+        return max(self._period, int(min(_COUNTED_CALLS, _COUNTED_S / call_s)) if counts else 1)
+
+    def _held_and_allocated(self, track: _Tracker) -> tuple[int, int] | None:
+        """The bytes of the tensors and the state on the host, and the most that `track` sees a call add to them."""
+        workload, any_rank = self._workload, self._context.any_rank
+        inputs, state = workload.inputs if self._is_on_cpu else None, workload.state
+        workload.restore()
+        if any_rank(state.was_rewound):
+            self._call()  # or what only a first call makes would count twice
+        if self._timed.reset and workload.takes_part:
+            self._timed.reset()
+        held = state.memories("cpu")
+
+        def replaces_state() -> bool:
+            return any(block() is None for block, _ in held)
+
+        def work() -> None:
+            self._call()
+            # Where a call replaces some state, such as gradients, a tracker sees that freed only in the second.
+            if any_rank(replaces_state()):
+                self._call()
+
+        if (allocated := track(work)) is None:
+            return None
+        peak_bytes, final_bytes = allocated
+        if replaces_state():
+            held = state.memories("cpu")
+            tensors = inputs.tensors.values() if inputs else ()
+            peak_bytes += sum(tensor.grad.nbytes for tensor in tensors if tensor.grad is not None) - final_bytes
+        return (inputs.bytes_on_device() if inputs else 0) + sum(size for _, size in held), peak_bytes
