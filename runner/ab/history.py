@@ -1,14 +1,17 @@
 """The `history` command: which stored runs are followed, and in what order."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runner.ab.git import Repository
+from runner.ab.git import Repository, git
 from runner.errors import ConfigError
+from runner.redaction import redact_text
 from runner.results.folder import Run, has_tags, is_paired, list_folders, open_runs
-from runner.stats.history import Trend, find_trends
+from runner.stats.ancestry import Ancestry
+from runner.stats.history import Lineage, Trend, find_trends
 
 
 def _stored(output_dir: Path, tags: Sequence[str], notice: Callable[[str], None]) -> list[Run]:
@@ -26,16 +29,42 @@ def _stored(output_dir: Path, tags: Sequence[str], notice: Callable[[str], None]
     return sorted(runs, key=lambda run: run.info.started)
 
 
-def _by_commit(runs: list[Run], output_dir: Path) -> list[Run] | None:
-    """Sort the runs by commit. None unless the repository here, or the one round the runs, has the commit of each."""
-    commits = [run.info.environment.get("git_commit", "") for run in runs]
-    if not all(re.fullmatch("[0-9a-f]{40,64}", commit) for commit in commits):
-        return None
+def _ancestry(root: Path, commits: set[str]) -> Ancestry:
+    """Ask a repository for those of the commits that it has, with their subjects and ancestors."""
+    walk = ("rev-list", "--date-order", "--reverse", "--parents", "--ignore-missing", "--stdin")
+    graph = git(root, *walk, feed="".join(f"{commit}\n" for commit in commits))
+    parents = {commit: others for commit, *others in map(str.split, graph.splitlines())}
+    subjects = {}
+    if known := commits & parents.keys():
+        log = ("log", "--no-walk", "--no-show-signature", "--encoding=UTF-8", "-z", "--format=%H %s", "--stdin")
+        listed = os.fsencode(git(root, *log, feed="\n".join(known) + "\n")).decode(errors="replace")
+        for entry in filter(None, listed.split("\0")):
+            commit, _, subject = entry.partition(" ")
+            subjects[commit] = redact_text(subject)
+    return Ancestry(subjects, parents)
+
+
+def _lineage(runs: list[Run], by: str | None, output_dir: Path, notice: Callable[[str], None]) -> Lineage:
+    """Place the runs with the repository here or the one round them, whichever has more of their commits."""
+    recorded = [run.info.environment.get("git_commit", "") for run in runs]
+    commits = {commit for commit in recorded if re.fullmatch("[0-9a-f]{40,64}", commit)}
+    ancestry, root, is_cut = Ancestry({}, {}), None, False
     for folder in (Path.cwd(), output_dir):
         with contextlib.suppress(ConfigError):
-            if (order := Repository.holding(folder).order_of(set(commits))) and order.keys() >= set(commits):
-                return sorted(runs, key=lambda run: order[run.info.environment["git_commit"]])
-    return None
+            if len(ancestry.order) < len(commits):
+                repository = Repository.holding(folder)
+                if len((known := _ancestry(repository.root, commits)).order) > len(ancestry.order):
+                    ancestry, root = known, str(repository.root)
+                    is_cut = ancestry.count_roots() > 1 and repository.is_shallow()
+    unplaced = sum(commit not in ancestry.order for commit in recorded)
+    if by == "commit" and (unplaced or is_cut):
+        raise ConfigError(
+            "not every run has a commit whose history this repository knows. Fetch them, or use --by time"
+        )
+    orders_runs = by != "time" and not is_cut and (not unplaced or len(ancestry.order) > 1)
+    if by is None and not orders_runs and len(commits) > 1:
+        notice("note: the runs are in the order of time, since this repository lacks the history of their commits")
+    return Lineage(ancestry, root, orders_runs)
 
 
 def history_of(
@@ -46,17 +75,12 @@ def history_of(
     if not runs:
         with_tags = f" and the tags {', '.join(tags)}" if tags else ""
         raise ConfigError(f"{output_dir} holds no run with results{with_tags}")
-    ordered = None if by == "time" else _by_commit(runs, output_dir)
-    if ordered is None and by == "commit":
-        raise ConfigError("not every run has a commit that this repository knows. Fetch them, or use --by time")
-    commits = {run.info.environment.get("git_commit") for run in runs} - {None}
-    if ordered is None and by is None and len(commits) > 1:
-        notice("note: the runs are in the order of time, since not every one has a commit that this repository knows")
+    lineage = _lineage(runs, by, output_dir, notice)
+    if lineage.orders_runs:
+        runs.sort(key=lambda run: lineage.ancestry.order.get(run.info.environment.get("git_commit", ""), -1))
     # Brackets stand for themselves, since the names of cases have them.
     glob = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
-    trends = find_trends(
-        ordered or runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold
-    )
+    trends = find_trends(runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold, lineage)
     if not trends:
         raise ConfigError(f"no case with a time matches '{pattern}'. One of the cases is {runs[-1].results[0].case}")
     return trends

@@ -15,9 +15,9 @@ Follow each case over the stored runs, and name the runs where its time changed.
 def main(arguments: list[str]) -> int:
     parser = Parser("history", "[CASE_GLOB] [--tag NAME=VALUE] [--by commit|time] [--json] [-o FILE]", _DESCRIPTION)
     parser.add_argument("--tag", metavar="NAME=VALUE", action="append", default=[], help="only the runs with this tag")
-    parser.add_argument("--by", choices=("commit", "time"), help="the order; by commit where every run has one")
+    parser.add_argument("--by", choices=("commit", "time"), help="the order; by commit where the repository has them")
     add_threshold_flag(parser)
-    parser.add_argument("--json", action="store_true", help="print {changes: [{case, device, run, commit, ratio}]}")
+    parser.add_argument("--json", action="store_true", help="print {changes, possible_changes, lines}")
     add_output_flag(parser, "also write it there, as .html, .json or .txt")
     options = parser.read(arguments)
     from runner import api

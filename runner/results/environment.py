@@ -50,17 +50,19 @@ def _untrusted_status(folder: Path) -> list[str]:
 
 def git_state(folder: Path) -> Environment:
     """The commit that `folder` is at and whether tracked files differ from it, or why that is not known."""
+    top = next((parent for parent in (folder, *folder.parents) if os.path.lexists(parent / ".git")), None)
     try:
         try:
             lines = _git(folder, *_GIT_STATUS)
         except subprocess.CalledProcessError:
             lines = _untrusted_status(folder)
     except (OSError, subprocess.SubprocessError) as error:
-        if not any(os.path.lexists(parent / ".git") for parent in (folder, *folder.parents)):
+        if not top:
             return {}
         stderr = os.fsdecode(getattr(error, "stderr", None) or b"").strip()
         return {"git_problem": stderr.partition("\n")[0] or str(error)}
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
     if commit == "(initial)":
         return {}
-    return {"git_commit": commit, "git_dirty": any(not line.startswith("#") for line in lines)}
+    is_dirty = any(not line.startswith("#") for line in lines)
+    return {"git_commit": commit, "git_dirty": is_dirty, "git_folder": str(top or folder)}

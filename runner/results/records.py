@@ -114,6 +114,8 @@ class Environment(TypedDict, total=False):
     variables: dict[str, str]
     git_commit: str
     git_dirty: bool
+    git_folder: str  # the top of the working tree or the checkout
+    git_checkout_of: str  # for a run of git:REV, the top of the working tree
     git_problem: str  # why there is no commit, though the folder is in a repository
 
 

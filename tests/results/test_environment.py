@@ -28,9 +28,9 @@ def test_another_users_checkout_gives_its_commit_and_runs_none_of_its_programs(c
     for setting in ("core.fsmonitor", "filter.spy.clean"):
         git(checkout, "config", setting, f"touch {checkout}/ran; cat")
     subprocess.run(["chown", "-R", "12345", checkout], check=True)
-    assert git_state(checkout / "sub") == {"git_commit": commit, "git_dirty": False}
+    assert git_state(checkout / "sub") == {"git_commit": commit, "git_dirty": False, "git_folder": str(checkout)}
     (checkout / "sub/b.yaml").write_text("{kind: python, call: time.tome}")
-    assert git_state(checkout / "sub") == {"git_commit": commit, "git_dirty": True}
+    assert git_state(checkout / "sub") == {"git_commit": commit, "git_dirty": True, "git_folder": str(checkout)}
     assert not (checkout / "ran").exists()
 
 

@@ -13,7 +13,7 @@ import runner
 from runner import api
 from runner.errors import ConfigError
 from runner.results.verdicts import Verdict, as_json
-from runner.stats.changepoints import find_stretches
+from runner.stats.changepoints import fit_steps
 from tests.folders import make_run, make_sweep, result
 from tests.support.repositories import git
 
@@ -23,7 +23,7 @@ def series(generator, step):
     times, at = np.exp(generator.normal(0, 0.03, 50)), int(generator.integers(5, 46))
     times *= np.where(generator.random(50) < 0.05, generator.uniform(1.15, 2, 50), 1)
     times[at:] *= step
-    return [each.start for each in find_stretches(times, 0.03)[1:]], at
+    return [step.start for step in fit_steps(times, 0.03).changes], at
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ def test_steady_series_rarely_change_and_steps_are_placed():
 
 @pytest.mark.parametrize("times", [[5], [5, 9], [5] * 9, [5, 5, 5, 5, 9], [100] * 9 + [101] * 9])
 def test_too_few_runs_or_too_small_a_step_is_no_change(times):
-    assert len(find_stretches(times, 0.03)) == 1
+    assert not fit_steps(times, 0.03).changes
 
 
 def stored(folder, time_us, shape=1, model="Card", commit=None, **tags):
