@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.config.request import Request
 from runner.config.schema import Mlflow
+from runner.errors import ConfigError
 from runner.results.folder import LATEST, Run, find_folder, open_runs
 from runner.runs.finished import Finished, Listener
 from runner.stats.verdict import DEFAULT_THRESHOLD
@@ -62,11 +63,22 @@ def _open(run: Place, output_dir: Place) -> list[Run]:
     return open_runs(find_folder(os.fspath(run), Path(output_dir)))
 
 
-def run(request: Request, listener: Listener = _SILENT) -> Finished:
-    """Measure a run, a sweep or an optimising sweeper's trials, and store them."""
+def run(
+    request: Request, listener: Listener = _SILENT, *, steps: int | None = None, build: str | None = None
+) -> Finished:
+    """Measure a run, a sweep or an optimising sweeper's trials, and store them.
+
+    `steps` and `build` are for a request that has a `revision`.
+    """
     from runner.config.sweep import Jobs
 
     sweep = Jobs(request)
+    if request.revision:
+        from runner.ab.revisions import measure_revisions
+
+        return measure_revisions(sweep, request.revision, steps, build, request.recorded(), listener)
+    if steps is not None or build:
+        raise ConfigError("--steps and --build are for revisions. Name one as git:REV, or a range as git:A..B")
     if sweep.adaptive:
         from runner.runs.optimize import optimize
 
@@ -92,6 +104,8 @@ def plan(request: Request, listener: Listener = _SILENT) -> Plan:
     """Validate a request, compile its sources and list its cases. Nothing is measured or stored."""
     from runner.config.sweep import Jobs
 
+    if request.revision:
+        raise ConfigError("a plan is of the working tree, so its request cannot have a revision")
     sweep = Jobs(request)
     jobs = [sweep.trial(None)] if sweep.adaptive else sweep.expand()
     from runner.runs.run import list_cases

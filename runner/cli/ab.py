@@ -6,7 +6,7 @@ import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from runner.cli.args import Parser, add_config_flags, is_override, read_outputs, read_request, write_outputs
+from runner.cli.args import REVISION, Parser, add_config_flags, is_override, read_outputs, read_request, write_outputs
 from runner.cli.compare import add_verdict_flags
 from runner.config.request import Request
 from runner.errors import ConfigError
@@ -15,7 +15,6 @@ from runner.units import parse_count
 if TYPE_CHECKING:
     from runner.runs.finished import Finished
 
-REVISION = "git:"
 _DESCRIPTION = """\
 Is B slower than A? Both are measured in turn, in fresh processes and in random
 order, until each case is decided. A and B are each one shell word that holds a

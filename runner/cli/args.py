@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from runner.report.formats import Compared
     from runner.results.folder import Run
 
+REVISION = "git:"
 Outputs = list[tuple[Path | None, str]]  # each file with its format; None is stdout
 
 # The subcommands: the module of each, and its line in the help. Only the one that is used is imported, which keeps
@@ -140,6 +141,8 @@ def _find_file(word: str) -> Path:
         raise ConfigError(f"{word[:60]!r} is not a file") from None
     from runner.config.folders import BUILT_IN
 
+    if word.startswith(REVISION):
+        raise ConfigError(f"{word} cannot stand here. A revision is for a run, or for a side of `ab`")
     if path.is_dir():
         raise ConfigError(f"{word} is a folder. Name a YAML file, or use --config-dir")
     if path.suffix:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from runner.cli.ab import REVISION, add_comparison_flags, max_rounds_in
-from runner.cli.args import Parser, read_request
+from runner.cli.ab import add_comparison_flags, max_rounds_in
+from runner.cli.args import REVISION, Parser, read_request
 from runner.cli.compare import add_threshold_flag
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from runner.redaction import redact_text
 
 _FLAGS_WITH_VALUES = (
     "--config-dir", "-cd", "--config-name", "-cn", "--threshold", "--max-rounds", "--ignore", "--format", "--output",
-    "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by",
+    "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by", "--steps",
 )  # fmt: skip
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

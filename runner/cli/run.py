@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from runner.cli.args import COMMANDS, Parser, add_config_flags, read_request
+from runner.cli.args import COMMANDS, REVISION, Parser, add_config_flags, read_request
+from runner.errors import ConfigError
 from runner.version import __version__
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ results under outputs/, and log them to MLflow.
   kernrig bench=all_reduce world_size=[2,4] size=1KiB..64MiB
   kernrig axpy.yaml block=[128,256] device=all        your file, on every GPU
   kernrig -m bench=all_reduce env.NCCL_ALGO=Ring,Tree a job for each value
+  kernrig git:v1.0..main axpy.yaml --steps 10         ten commits, for `history`
   kernrig ab old/axpy.yaml new/axpy.yaml              is the new one slower?"""
 _EPILOG = """\
 overrides:
@@ -40,9 +43,14 @@ _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 def _parser() -> Parser:
     commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
-        "", "[COMMAND] [FILE] [NAME=VALUE...] [-m] [--profile]", _DESCRIPTION, _EPILOG.format(commands=commands)
+        "",
+        "[COMMAND] [git:REV] [FILE] [NAME=VALUE...] [-m] [--profile]",
+        _DESCRIPTION,
+        _EPILOG.format(commands=commands),
     )
     add_config_flags(parser)
+    parser.add_argument("--steps", type=int, metavar="N", help="with git:A..B: the commits to measure, ends included")
+    parser.add_argument("--build", metavar="CMD", help="with git:REV: a shell command to run in each checkout")
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
     parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this key")
     parser.add_argument(
@@ -83,4 +91,9 @@ def main(arguments: list[str]) -> "Finished | int":
     from runner import api
     from runner.cli.terminal import Terminal
 
-    return api.run(read_request(options.words, options, arguments), Terminal())
+    revisions = [word.removeprefix(REVISION) for word in options.words if word.startswith(REVISION)]
+    if len(revisions) > 1 or "" in revisions:
+        raise ConfigError("name one revision, as in git:main, or one range, as in git:v1.0..main")
+    request = read_request([word for word in options.words if not word.startswith(REVISION)], options, arguments)
+    request = replace(request, revision=next(iter(revisions), None))
+    return api.run(request, Terminal(), steps=options.steps, build=options.build)

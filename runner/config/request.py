@@ -19,7 +19,7 @@ class Request:
     config_dirs: Sequence[Path] = ()
     command_line: Sequence[str] = ()  # the words that it was read from, if it was
     data: Mapping[str, Any] | None = None  # in place of a file: what one would hold
-    revision: str | None = None  # for a side of `ab`: the git revision that its code is taken from
+    revision: str | None = None  # the git revision that its code is taken from; for a run it may be a range, A..B
 
     def _words(self) -> list[str]:
         words = [f"git:{self.revision}"] if self.revision else []

@@ -40,6 +40,8 @@ def resume(folder: Path, retry: bool, given: Mlflow, secrets: Mapping[str, Any],
         raise ConfigError("the sides of `ab` must be measured in one sitting. Run it again")
     if not (runs := open_runs(folder)):
         raise ConfigError(f"{folder} holds no jobs")
+    if any("git_checkout_of" in run.info.environment for run in runs):
+        raise ConfigError("a run of git:REV cannot be resumed, since its checkout is gone. Measure that revision again")
     _refuse_several_values(runs)
     jobs = [stored_job(run, secrets) for run in runs]
     enabled = given.enabled if "enabled" in given.model_fields_set else jobs[0].config.mlflow.enabled

@@ -1,0 +1,134 @@
+"""`kernrig git:REV` and `git:A..B`: measure commits, each as an ordinary run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from runner.ab.checkout import Checkouts
+from runner.ab.git import Repository, git
+from runner.config.job import Job
+from runner.config.sweep import Jobs
+from runner.errors import ConfigError
+from runner.launch.outcome import new_result
+from runner.results.records import Environment
+from runner.results.writer import RunWriter, append_log
+from runner.runs.finished import Finished, Listener
+from runner.runs.hosts import serve_unless_first
+from runner.runs.preflight import check_jobs, plan_jobs
+from runner.runs.scheduler import Scheduler, attempts_for
+from runner.runs.session import Session
+from runner.units import counted
+
+_RANGE = ".."
+
+
+def measure_revisions(
+    sweep: Jobs, revision: str, steps: int | None, build: str | None, command_line: Sequence[str], listener: Listener
+) -> Finished:
+    """Measure a revision as a run, or `steps` commits of a range as the jobs of a sweep, oldest first."""
+    if sweep.multirun:
+        raise ConfigError(f"git:{revision} cannot be a sweep. Put the values on an axis, as in n=[1,2]")
+    (job,) = sweep.expand()
+    check_jobs([job])
+    repository = Repository.holding(job.home)
+    commits = _commits_of(repository, revision, steps, listener)
+    if served := serve_unless_first([job.config], sends_jobs="revisions"):
+        return served
+
+    checkouts = Checkouts(repository, build, Path(job.config.output_dir), listener.notice)
+    with Session.for_jobs([job], command_line, listener) as session, session.run_callbacks(sweep.hooks, job):
+        steps_taken = _Steps(session, job, checkouts, is_range=_RANGE in revision)
+        for number, commit in enumerate(commits):
+            listener.notice(f"commit {number + 1} of {len(commits)}: {repository.subject(commit)}")
+            if not steps_taken.measure(number, commit):
+                break
+        return session.publish()
+
+
+def _commits_of(repository: Repository, revision: str, steps: int | None, listener: Listener) -> list[str]:
+    """The commit that a revision names, or `steps` of a range's, evenly spread and with both ends."""
+    if _RANGE not in revision:
+        if steps is not None:
+            raise ConfigError(f"--steps is for a range, as in git:v1.0..{revision}")
+        return [repository.commit(revision)]
+    if "..." in revision:
+        raise ConfigError(f"a range has two dots: git:{revision.replace('...', _RANGE)}")
+    ends = [end or "HEAD" for end in revision.split(_RANGE, 1)]
+    first, last = map(repository.commit, ends)
+    if first == last or not repository.is_ancestor(first, last):
+        cure = " It is a shallow clone; mend that with: git fetch --unshallow" if repository.is_shallow() else ""
+        raise ConfigError(f"{ends[0]} does not come before {ends[1]} in its history.{cure}")
+    # If the first lies on a merged branch, the first parents from before that merge do not have it.
+    descendants = set(git(repository.root, "rev-list", "--ancestry-path", last, f"^{first}").split())
+    along = git(repository.root, "rev-list", "--first-parent", "--reverse", last, f"^{first}").split()
+    commits = [first, *(commit for commit in along if commit in descendants)]
+    if steps is None or steps < 2:
+        raise ConfigError(
+            f"git:{revision} has {len(commits):,} commits along first parents. "
+            "Say how many to measure with --steps N, which counts both ends and so is at least 2"
+        )
+    if steps > len(commits):
+        listener.notice(f"note: git:{revision} has only {counted(len(commits), 'commit')} along first parents")
+    steps = min(steps, len(commits))
+    return [commits[round(step * (len(commits) - 1) / (steps - 1))] for step in range(steps)]
+
+
+class _Steps:
+    """The runs of one command. Only one commit is checked out at a time."""
+
+    def __init__(self, session: Session, job: Job, checkouts: Checkouts, is_range: bool) -> None:
+        self._session = session
+        self._job = job
+        self._checkouts = checkouts
+        self._is_range = is_range
+
+    def measure(self, number: int, commit: str) -> bool:
+        """Measure and store one commit, and return whether to go on."""
+        session = self._session
+        with contextlib.ExitStack() as stack:
+            try:
+                side = stack.enter_context(self._checkouts.side(self._job, commit))
+                (cases,) = plan_jobs(session.fleet, [side.job], session.listener)
+            except ConfigError as error:  # it does not build, or does not compile
+                if not self._is_range:
+                    raise
+                self._store_failure(number, commit, str(error))
+                return not self._job.config.fail_fast
+            attempts = attempts_for(cases, side.job.config.rounds)
+            with self._run_of(number, commit, side.job) as writer:
+                if side.build_log:
+                    append_log(writer.path / "logs" / "build.log", side.build_log.read_text(encoding="utf-8"))
+                session.listener.expect(len(attempts))
+                scheduler = Scheduler(session, side.job, writer, cases)
+                scheduler.run(attempts)
+            return not scheduler.stopped
+
+    def _store_failure(self, number: int, commit: str, reason: str) -> None:
+        """Store a commit that cannot be planned as a run in which each of the working tree's cases is an error."""
+        session, job = self._session, self._job
+        session.listener.notice(f"warning: {commit[:12]} cannot be measured: {reason.splitlines()[0]}")
+        cases = []
+        with contextlib.suppress(ConfigError):  # the working tree may not compile either
+            (cases,) = plan_jobs(session.fleet, [job], Listener())
+        with self._run_of(number, commit, job) as writer:
+            append_log(writer.path / "logs" / "build.log", f"{reason}\n")
+            for case in cases:
+                writer.append(new_result(case, 0, job.config.profile, status="error", reason=reason))
+            writer.update(status="failed")
+            session.publisher.complete(writer.snapshot())
+
+    @contextlib.contextmanager
+    def _run_of(self, number: int, commit: str, job: Job) -> Iterator[RunWriter]:
+        """Create a commit's run. It is of that commit, whatever a build has done to the checkout."""
+        session = self._session
+        if self._is_range:
+            job = replace(job, swept={"revision": commit[:12]})
+        if number:
+            writer = session.create_run(number, job)
+        else:
+            (writer,) = session.create_folder([job], is_sweep=self._is_range)
+        facts = Environment(git_commit=commit, git_dirty=False, git_checkout_of=str(self._checkouts.repository.root))
+        writer.update(environment=writer.info.environment | facts)
+        with session.measuring(is_resumable=False), session.job_callbacks(job, writer):
+            yield writer
