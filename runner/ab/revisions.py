@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from runner.ab.checkout import Checkouts
 from runner.ab.git import Repository, git
@@ -15,10 +14,10 @@ from runner.results.records import Environment
 from runner.results.writer import RunWriter, append_log
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
-from runner.runs.preflight import check_jobs, plan_jobs
+from runner.runs.preflight import check_jobs, check_memory_gate, plan_jobs
 from runner.runs.scheduler import Scheduler, attempts_for
 from runner.runs.session import Session
-from runner.units import counted
+from runner.units import abridged, counted
 
 _RANGE = ".."
 
@@ -31,12 +30,13 @@ def measure_revisions(
         raise ConfigError(f"git:{revision} cannot be a sweep. Put the values on an axis, as in n=[1,2]")
     (job,) = sweep.expand()
     check_jobs([job])
+    check_memory_gate([job], listener)
     repository = Repository.holding(job.home)
     commits = _commits_of(repository, revision, steps, listener)
     if served := serve_unless_first([job.config], sends_jobs="revisions"):
         return served
 
-    checkouts = Checkouts(repository, build, Path(job.config.output_dir), listener.notice)
+    checkouts = Checkouts(repository, build, listener.notice)
     with Session.for_jobs([job], command_line, listener) as session, session.run_callbacks(sweep.hooks, job):
         steps_taken = _Steps(session, job, checkouts, is_range=_RANGE in revision)
         for number, commit in enumerate(commits):
@@ -95,10 +95,13 @@ class _Steps:
                     raise
                 self._store_failure(number, commit, str(error))
                 return not self._job.config.fail_fast
+            if side.directory and side.directory.lent:
+                lent = abridged(sorted(side.directory.lent), 5)
+                session.listener.notice(f"note: {commit[:12]} lacks {lent}, so the working tree's is used")
             attempts = attempts_for(cases, side.job.config.rounds)
             with self._run_of(number, commit, side.job) as writer:
-                if side.build_log:
-                    append_log(writer.path / "logs" / "build.log", side.build_log.read_text(encoding="utf-8"))
+                if log := side.directory and side.directory.build_log:
+                    append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
                 session.listener.expect(len(attempts))
                 scheduler = Scheduler(session, side.job, writer, cases)
                 scheduler.run(attempts)

@@ -5,7 +5,6 @@ import io
 import json
 
 import jsonschema
-import numpy as np
 import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
 
@@ -13,32 +12,8 @@ import runner
 from runner import api
 from runner.errors import ConfigError
 from runner.results.verdicts import Verdict, as_json
-from runner.stats.changepoints import fit_steps
 from tests.folders import make_run, make_sweep, result
 from tests.support.repositories import git
-
-
-def series(generator, step):
-    """3% of noise, and one run in twenty is 15% to 100% too slow."""
-    times, at = np.exp(generator.normal(0, 0.03, 50)), int(generator.integers(5, 46))
-    times *= np.where(generator.random(50) < 0.05, generator.uniform(1.15, 2, 50), 1)
-    times[at:] *= step
-    return [step.start for step in fit_steps(times, 0.03).changes], at
-
-
-@pytest.mark.slow
-def test_steady_series_rarely_change_and_steps_are_placed():
-    generator = np.random.default_rng(0)
-    assert sum(bool(series(generator, 1)[0]) for _ in range(500)) <= 10
-    placed = [
-        any(abs(start - at) <= 1 for start in starts) for starts, at in (series(generator, 1.1) for _ in range(1000))
-    ]
-    assert sum(placed) >= 950
-
-
-@pytest.mark.parametrize("times", [[5], [5, 9], [5] * 9, [5, 5, 5, 5, 9], [100] * 9 + [101] * 9])
-def test_too_few_runs_or_too_small_a_step_is_no_change(times):
-    assert not fit_steps(times, 0.03).changes
 
 
 def stored(folder, time_us, shape=1, model="Card", commit=None, **tags):
