@@ -159,3 +159,22 @@ def test_a_command_that_compares_no_memory_does_not_ignore_the_gate(measure, ker
             measure(*command, file, "fail_on=memory")
     measure(file)
     assert "fail_on=memory cannot fail this command" in capsys.readouterr().err
+
+
+def test_many_instant_cases_say_why_they_lack_the_figure(measure, kernrig):
+    file = kernrig.write("b.yaml", "kind: python\ncall: time:time\naxes: {n: '1..60:+1'}")
+    results = measure(file, "measure.batch=1").results
+    spared = [result for result in results if "host_memory_bytes" not in result.metrics]
+    assert (
+        results[0] not in spared
+        and spared
+        and all("too briefly" in result.method["no_host_memory"] for result in spared)
+    )
+
+
+def test_the_figure_is_that_of_the_largest_rank(measure, kernrig):
+    kernrig.write(
+        "m.py", "import torch.distributed as dist\ndef work(): bytes(dist.get_rank() * 2**25), dist.barrier()"
+    )
+    (result,) = measure(kernrig.write("b.yaml", "kind: python\ncall: m.py:work\naxes: {world_size: 2}")).results
+    assert result.metrics["host_memory_bytes"] / MIB == pytest.approx(32, abs=0.9)

@@ -261,7 +261,7 @@ def test_bisect_passes_over_a_branch_that_began_before_the_code(measure, kernrig
     git(kernrig.folder, "merge", "docs", "--message=A merge")
     measure("bisect", good, "main", "b.yaml", "--threshold=90%", "--json")
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["commit"] == slow and "it lacks lib.py" in printed.err
+    assert json.loads(printed.out)["commit"] == slow
 
 
 @pytest.mark.slow

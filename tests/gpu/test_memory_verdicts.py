@@ -20,6 +20,7 @@ def test_growth_in_either_memory_fails(kernrig, new, grown_mib):
     kernrig.write("m.py", CODE)
     variants = {name: {"call": f"m.py:{name}"} for name in ("plain", new)}
     benchmark = {"kind": "python", "device": "cuda", "tensors": {"x": {"shape": [1024]}}, "variants": variants}
+    benchmark["args"] = ["x"]
     words = [kernrig.write("b.yaml", json.dumps(benchmark)), "measure.samples=3", "mlflow.enabled=false", "--json"]
     done = kernrig(
         "ab", "variant=plain", f"variant={new}", *words, "--max-rounds=1", "fail_on=memory", code=grown_mib > 0

@@ -186,13 +186,13 @@ class CaseTiming:
         if drift.restored:
             self._method["restored"] = drift.restored
 
-    def _with_memory(self, measurement: Measurement) -> Measurement:
+    def _with_memory(self, measurement: Measurement, timing_s: float) -> Measurement:
         """Add the figures of memory that take calls of their own."""
         time_us, period = max(measurement.times_us, default=0.0), self._period.calls if self._period else None
         memory = CaseMemory(self._workload, self.timed, self._context, time_us, period)
         metrics = {**measurement.metrics, **memory.of_torch()}
         if self._measures_host_memory:
-            of_host, method = memory.of_host()
+            of_host, method = memory.of_host(timing_s)
             metrics |= of_host
             self._method |= method
         return measurement.model_copy(update={"metrics": metrics})
@@ -202,7 +202,7 @@ class CaseTiming:
 
         `marks` are the inputs' fingerprints before any call.
         """
-        inputs = self._workload.inputs
+        inputs, began_s = self._workload.inputs, time.monotonic()
         drift = Drift(self._workload, inputs, self.timed) if inputs else None
         if drift:
             drift.restore_growth()
@@ -223,7 +223,7 @@ class CaseTiming:
                 measurement = self._measure()
             measurement = measurement.model_copy(update={"arithmetic": inputs.arithmetic()})
         if not self._context.brief:
-            measurement = self._with_memory(measurement)
+            measurement = self._with_memory(measurement, time.monotonic() - began_s)
         method = {**measurement.method, **self._method}
         warnings = [*self._warnings, *measurement.warnings]
         extras = {name: self._measure_extra(timed) for name, timed in self._workload.extras.items()}

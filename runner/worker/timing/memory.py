@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import re
 import tempfile
@@ -26,6 +27,9 @@ _CALLS_TO_SPARE = 10  # the time that must be left before the deadline for torch
 _TRACKED_CALLS_TO_SPARE = 25  # and for the host's, since tracking makes plain Python several times as slow
 _COUNTED_CALLS, _COUNTED_S = 100, 0.1  # how far code that counts its calls is followed
 _RESIDENT_SLACK_BYTES = 8 * 2**20
+# Memray takes tens of milliseconds to start, which a sweep of thousands of instant cases should not pay for each.
+_INSTANT_S, _INSTANT_CASES = 0.02, 16
+_instant_cases = itertools.count()  # that this worker has had
 
 _Tracker = Callable[[Callable[[], object]], tuple[int, int] | None]
 
@@ -87,10 +91,12 @@ class CaseMemory:
         sizes = self._held_and_allocated(allocated_bytes)
         return {} if sizes is None or workload.state.unwatched else {"memory_bytes": sum(sizes)}
 
-    def of_host(self) -> tuple[Metrics, Method]:
-        """Measure `host_memory_bytes`, or say why that cannot be done. Every rank must call this."""
+    def of_host(self, timing_s: float) -> tuple[Metrics, Method]:
+        """Measure `host_memory_bytes` after a timing that took so long, or say why not. Every rank must call this."""
         context, state = self._context, self._workload.state
+        is_spared = timing_s < _INSTANT_S and next(_instant_cases) >= _INSTANT_CASES
         obstacles = {
+            "the case is one of many that were timed too briefly for it. Set measure.warmup=50ms": is_spared,
             "memray is not installed for the workers' Python": memray is None,
             "the case's state is too large to follow": state.unwatched,
             "too little of timeout.case was left": not self._has_time(_TRACKED_CALLS_TO_SPARE * self._period),
@@ -104,8 +110,9 @@ class CaseMemory:
 
         # memray misses an allocator that is called through a pointer, as by ctypes. The resident set is coarse, so it
         # counts only for what neither fragmentation nor huge pages can explain.
+        began_s = time.monotonic()
         resident_bytes = _resident_growth_bytes(self._call)
-        if (n_calls := self._calls_that_may_differ()) > 1:
+        if (n_calls := self._calls_that_may_differ(time.monotonic() - began_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
             call_bytes = max(call_bytes, peak_bytes - final_bytes)  # what stays would depend on `n_calls`
         call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
@@ -124,9 +131,10 @@ class CaseMemory:
                 timed.drain()
             self._context.device.synchronize()
 
-    def _calls_that_may_differ(self) -> int:
+    def _calls_that_may_differ(self, with_reset_s: float) -> int:
         """How many calls in a row it takes to meet one that only comes now and then. All ranks agree on it."""
-        counts, call_s = self._context.groups.largest([float(self._workload.state.counts_calls()), self._call_s])
+        call_s = with_reset_s if self._timed.reset else self._call_s
+        counts, call_s = self._context.groups.largest([float(self._workload.state.counts_calls()), call_s])
         return max(self._period, int(min(_COUNTED_CALLS, _COUNTED_S / call_s)) if counts else 1)
 
     def _held_and_allocated(self, track: _Tracker) -> tuple[int, int] | None:
