@@ -32,7 +32,7 @@ def kernrig(times: np.ndarray) -> list[int]:
 
 
 def libraries() -> Iterator[tuple[str, Detector]]:
-    """Each library with the setting that came nearest to 2% of false changes among 8 to 20 runs."""
+    """Each library with the best of the settings that were tried for 8 to 20 runs."""
     import ruptures
     from asv.step_detect import detect_steps
     from otava.analysis import compute_change_points

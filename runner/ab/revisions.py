@@ -10,6 +10,7 @@ from runner.config.job import Job
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.launch.outcome import new_result
+from runner.results.folder import open_runs
 from runner.results.records import Environment
 from runner.results.writer import RunWriter, append_log
 from runner.runs.finished import Finished, Listener
@@ -38,12 +39,12 @@ def measure_revisions(
 
     checkouts = Checkouts(repository, build, listener.notice)
     with Session.for_jobs([job], command_line, listener) as session, session.run_callbacks(sweep.hooks, job):
-        steps_taken = _Steps(session, job, checkouts, is_range=_RANGE in revision)
+        runs = _Runs(session, job, checkouts, is_range=_RANGE in revision)
         for number, commit in enumerate(commits):
             listener.notice(f"commit {number + 1} of {len(commits)}: {repository.subject(commit)}")
-            if not steps_taken.measure(number, commit):
+            if not runs.measure(number, commit):
                 break
-        return session.publish()
+        return session.publish(failed=any(run.info.status == "failed" for run in open_runs(session.folder)))
 
 
 def _commits_of(repository: Repository, revision: str, steps: int | None, listener: Listener) -> list[str]:
@@ -74,7 +75,7 @@ def _commits_of(repository: Repository, revision: str, steps: int | None, listen
     return [commits[round(step * (len(commits) - 1) / (steps - 1))] for step in range(steps)]
 
 
-class _Steps:
+class _Runs:
     """The runs of one command. Only one commit is checked out at a time."""
 
     def __init__(self, session: Session, job: Job, checkouts: Checkouts, is_range: bool) -> None:

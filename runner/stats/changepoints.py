@@ -19,6 +19,7 @@ _OUTLIER_REACH = 0.75  # in logarithms; few are slower than this
 _STRAY = 0.003  # the density of a time that is anywhere else
 _NOISES = np.geomspace(0.002, 0.4, 19)
 _USUAL_NOISE = 0.1  # more than this is believed reluctantly, or it would explain every step
+_RESTLESS, _RESTLESS_NOISE = 0.07, 0.04  # a share of runs has this noise, since a new level may be less quiet
 _SPACING = 0.7  # of the levels that are tried, in units of the noise
 
 _SURE = 0.6  # the chance from which a step is a change
@@ -48,6 +49,10 @@ class Fit(NamedTuple):
     detectable: float | None  # the smallest change in its middle that would be seen, as a share; None for too few runs
 
 
+def _normal(distances: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
+    return np.exp(-np.minimum(np.square(distances / noise), 100) / 2) / (noise * math.sqrt(2 * math.pi))
+
+
 class _Model:
     """All pairs of a size of noise and a level that the log times could have, in one array ordered by noise."""
 
@@ -65,7 +70,7 @@ class _Model:
         self._widths = noise * _SPACING
         self._hazard = _STEPS / len(logs)
         distances = logs[:, None] - self._levels
-        normal = np.exp(-np.minimum(np.square(distances / noise), 100) / 2) / (noise * math.sqrt(2 * math.pi))
+        normal = (1 - _RESTLESS) * _normal(distances, noise) + _RESTLESS * _normal(distances, _RESTLESS_NOISE)
         slow = (distances > 0) / (1 + np.square(np.square(distances / _OUTLIER_REACH))) / (1.11 * _OUTLIER_REACH)
         self._densities = (1 - _OUTLIERS) * normal + _OUTLIERS * slow + _STRAY
 

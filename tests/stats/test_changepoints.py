@@ -68,3 +68,9 @@ def test_each_step_of_a_long_series_is_found_once():
 def test_an_outlier_beside_a_step_leaves_its_place_open():
     (step,) = fit_steps([100, 108, 93, 102, 97, 165, 205, 190, 214, 198], 0.03).changes
     assert step.earliest <= 5 and step.latest >= 6
+
+
+def test_a_new_level_may_be_far_noisier_than_the_old():
+    generator = np.random.default_rng(3)
+    for _ in range(20):
+        assert starts(np.exp([*generator.normal(0, 0.002, 100), *generator.normal(0.7, 0.03, 7)]))
