@@ -40,10 +40,7 @@ def bisect(
     if any(variant.require for benchmark in job.config.bench.values() for variant in variants_of(benchmark).values()):
         listener.notice("note: `require` is left out, since a slow commit that missed it would get no verdict")
     repository = Repository.holding(job.home)
-    good, bad = map(repository.commit, ends)
-    if good == bad or not repository.is_ancestor(good, bad):
-        cure = " It is a shallow clone; mend that with: git fetch --unshallow" if repository.is_shallow() else ""
-        raise ConfigError(f"{ends[0]} does not come before {ends[1]} in its history.{cure}")
+    good, bad = repository.ends_of_range(*ends)
     if served := serve_unless_first([job.config], sends_jobs="revisions"):
         return served
 

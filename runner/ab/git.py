@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,10 +126,10 @@ class Repository:
     def is_ancestor(self, older: str, newer: str) -> bool:
         return not git(self.root, "rev-list", "-1", older, f"^{newer}")
 
-    def order_of(self, commits: Iterable[str]) -> dict[str, int] | None:
-        """Number these commits and their ancestors, each higher than its parents. None if one is unknown."""
-        try:
-            listed = git(self.root, "rev-list", "--date-order", "--reverse", "--stdin", feed="\n".join(commits) + "\n")
-        except GitError:
-            return None
-        return {commit: number for number, commit in enumerate(listed.split())}
+    def ends_of_range(self, older: str, newer: str) -> tuple[str, str]:
+        """The full hashes of two revisions, of which the first must come before the second."""
+        first, last = self.commit(older), self.commit(newer)
+        if first == last or not self.is_ancestor(first, last):
+            cure = " It is a shallow clone; mend that with: git fetch --unshallow" if self.is_shallow() else ""
+            raise ConfigError(f"{older} does not come before {newer} in its history.{cure}")
+        return first, last

@@ -56,10 +56,7 @@ def _commits_of(repository: Repository, revision: str, steps: int | None, listen
     if "..." in revision:
         raise ConfigError(f"a range has two dots: git:{revision.replace('...', _RANGE)}")
     ends = [end or "HEAD" for end in revision.split(_RANGE, 1)]
-    first, last = map(repository.commit, ends)
-    if first == last or not repository.is_ancestor(first, last):
-        cure = " It is a shallow clone; mend that with: git fetch --unshallow" if repository.is_shallow() else ""
-        raise ConfigError(f"{ends[0]} does not come before {ends[1]} in its history.{cure}")
+    first, last = repository.ends_of_range(*ends)
     # If the first lies on a merged branch, the first parents from before that merge do not have it.
     descendants = set(git(repository.root, "rev-list", "--ancestry-path", last, f"^{first}").split())
     along = git(repository.root, "rev-list", "--first-parent", "--reverse", last, f"^{first}").split()

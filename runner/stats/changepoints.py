@@ -50,7 +50,8 @@ class Fit(NamedTuple):
 
 
 def _normal(distances: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
-    return np.exp(-np.minimum(np.square(distances / noise), 100) / 2) / (noise * math.sqrt(2 * math.pi))
+    density: np.ndarray = np.exp(-np.minimum(np.square(distances / noise), 100) / 2) / (noise * math.sqrt(2 * math.pi))
+    return density
 
 
 class _Model:
