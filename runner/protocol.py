@@ -261,6 +261,7 @@ class Pass(Record):
 
     case: str
     passes: tuple[Literal["time", "counters", "trace"], ...] = ("time",)
+    round: int = Field(default=0, ge=0)
     window: int | None = None  # its number in a soak
     batch: int | None = Field(default=None, gt=0)  # `ab` gives both sides the same
     period: int | None = Field(default=None, gt=0)  # what the measurement that chose the batch found

@@ -69,6 +69,8 @@ def with_short_rounds(job: Job) -> Job:
         for key, (field, value) in _SHORT_ROUND.items():
             if not job.origins.is_set_in(name, variant, ("measure", key)):
                 unset[field] = value
+        if "budget_s" in unset and not job.origins.is_set_in(name, variant, ("measure", "precision")):
+            unset["precision"] = 0.0  # ten samples may settle the median, but are too few for the mean
         return benchmark.model_copy(update={"measure": benchmark.measure.model_copy(update=unset)})
 
     benchmarks = {}

@@ -291,7 +291,7 @@ class WorkerPool:
             outcome = self._soak(case, key, files, round_number)
         else:
             outcome = self._run_pass(
-                case, key, files, passes=tuple(passes), batch=batch, brief=batch is not None, **how
+                case, key, files, passes=tuple(passes), batch=batch, brief=batch is not None, round=round_number, **how
             )
         began = self._began
         outcome.warnings += known_warnings

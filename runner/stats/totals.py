@@ -35,13 +35,18 @@ def judged_metric(rounds: Sequence[Result]) -> str:
     return "time_mean_us" if any("threaded" in result.method for result in rounds) else mean_metric(rounds)
 
 
+def _relative_spread(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / statistics.fmean(values) if len(values) > 1 else 0.0
+
+
 def _pooled(rounds: Sequence[Result], metric: str) -> tuple[float, float]:
     """The mean over all rounds, and the standard error of its logarithm as far as that is due to uneven calls."""
     ordered = sorted(rounds, key=lambda result: result.metrics[metric])
     kept = ordered[: len(ordered) - len(ordered) // _ROUNDS_FOR_A_STALL]
+    means_us = [result.metrics[metric] for result in kept]
     unevenness = [result.metrics[metric] / result.metrics["time_us"] for result in kept]
-    spread = statistics.stdev(unevenness) / statistics.fmean(unevenness) if len(kept) > 1 else 0.0
-    return statistics.fmean(result.metrics[metric] for result in kept), spread / math.sqrt(len(kept))
+    spread = min(map(_relative_spread, (means_us, unevenness)))  # the median of long samples is the noisier figure
+    return statistics.fmean(means_us), spread / math.sqrt(len(kept))
 
 
 def allow_for_totals(

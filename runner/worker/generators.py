@@ -1,4 +1,4 @@
-"""The random generators that code holds itself. The global ones are seeded anew for each checked call instead."""
+"""The random generators that code draws from. Its own are put back, and the global ones are seeded anew."""
 
 import random
 from typing import Any
@@ -17,6 +17,13 @@ def is_own_generator(value: Any) -> bool:
         return False
     global_ones = (getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
     return not any(value is other for other in (torch.default_generator, *torch.cuda.default_generators, *global_ones))
+
+
+def branch_global_ones(number: int) -> None:
+    """Send the host's global generators down another path for each number. Those that agreed before still do."""
+    random.seed(random.getrandbits(32) + number)
+    np.random.seed((np.random.randint(2**31) + number) % 2**32)
+    torch.default_generator.manual_seed(int(torch.randint(2**31, (), device="cpu")) + number)
 
 
 def state_of(generator: Any) -> Any:

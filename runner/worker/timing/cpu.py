@@ -141,7 +141,9 @@ class HostTimer:
         report = self._report()
         if self._account is None or self._timed.several_ranks:
             return report
-        own_us = statistics.fmean(sample.own_us for sample in self._samples[-samples:])
+        # A steady median ends the sampling early, so the later part of the warm-up may hold most of the dear calls.
+        alike = [sample for sample in self._samples if sample.batch == self._samples[-1].batch]
+        own_us = statistics.fmean(sample.own_us for sample in alike[-max(samples, len(alike) // 2) :])
         return replace(report, metrics={**report.metrics, "time_own_us": own_us})
 
     def close(self) -> None:

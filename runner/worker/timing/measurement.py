@@ -23,6 +23,7 @@ from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.context import Context
 from runner.worker.device import Timed, Timer
+from runner.worker.generators import branch_global_ones
 from runner.worker.timing.drift import Drift
 from runner.worker.timing.interleave import Interleaver
 from runner.worker.timing.memory import CaseMemory
@@ -61,6 +62,7 @@ class CaseTiming:
             self._settings = settings.model_copy(update={"warmup": max(settings.warmup, Measure().warmup)})
         self._is_try_out = task.is_try_out  # the rounds after it are too short to come to a rare call
         self._may_look_further = isinstance(settings.warmup, float) and self._settings.warmup >= Measure().warmup
+        self._round = task.round
         self._turns = task.turns
         # It takes longer than many a case, so a run spares it where none of the user's code can allocate there.
         self._measures_host_memory = task.is_try_out or runs_user_code(context.benchmark)
@@ -207,6 +209,8 @@ class CaseTiming:
         if drift:
             drift.restore_growth()
             self._follow(drift)
+        if self._round:  # or a cost that comes at random would come in the same calls of every round, or in none
+            branch_global_ones(self._round)
         self._workload.before_timing()
         self._avoid_graph_of_uneven_calls()
         measurement = self._measure()
