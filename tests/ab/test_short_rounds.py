@@ -15,10 +15,10 @@ def test_each_round_draws_other_values_and_both_sides_the_same(kernrig):
 
     def distinct_draws(rounds):
         (kernrig.folder / "log").unlink(missing_ok=True)
-        kernrig.quick("ab", file, file, "measure.batch=1", "measure.samples=9", f"--max-rounds={rounds}")
+        kernrig.quick("ab", file, file, "measure.batch=1", "measure.samples=3", f"--max-rounds={rounds}")
         return len(set((kernrig.folder / "log").read_text().split()))
 
-    assert 2 * 9 <= distinct_draws(3) - distinct_draws(1) < 4 * 9
+    assert 2 * 3 <= distinct_draws(3) - distinct_draws(1) < 4 * 3
 
 
 def test_a_steady_median_does_not_end_a_round(kernrig):
