@@ -316,6 +316,9 @@ class LoadedCode(Record):
     # The next two are told only by a full pass.
     modules: dict[str, str] = {}  # installed or not: path -> the end of that path which the module's name gives
     libraries: list[str] = []  # the files that it has mapped as code
+    # And these only by a try-out.
+    opened: list[str] = []  # by its Python code
+    programs: list[str] = []  # that the commands of its child processes name
 
 
 class Measured(Record):

@@ -19,6 +19,7 @@ from runner.ab.working_tree import WorkingTree, files_under
 from runner.config.job import Job
 from runner.launch.runtime import scratch_folder
 from runner.results.writer import writing
+from runner.units import abridged
 
 WORKING_TREE = "."
 
@@ -65,6 +66,8 @@ class Checkouts:
                 edits = self._working_tree.lay_over(path) if revision == WORKING_TREE else ""
                 names = {str(file.relative_to(path)) for file in files_under(path)}
                 _date_alike(path, names - (self._working_tree.untracked if revision == WORKING_TREE else set()))
+            if revision == WORKING_TREE and (untracked := sorted(self._working_tree.untracked)):
+                self._notice(f"note: {abridged(untracked, 3)}: not tracked and not ignored, so part of the side `.`")
             directory = Directory(path, names, self._working_tree)
             if self._builds:
                 tags = git(path, "for-each-ref", "refs/tags")  # builds take their versions from them

@@ -1,25 +1,19 @@
-"""The guard of a comparison: each side must account for the files that it used, or the case fails.
-
-What the workers loaded and opened is held against the files in which the sides differ.
-"""
+"""The audit of a comparison: what each side used, held against the files in which the sides differ."""
 
 import ast
 import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from runner.ab.opened_files import OpenedFiles
 from runner.ab.provenance import Provenance
 from runner.ab.side import Directory, Side
-from runner.ab.used_files import LoadedSources, UsedFiles, search_path, sort_files
-from runner.ab.working_tree import is_apart, is_binary, is_same_file
-from runner.config.paths import path_in, texts_of
-from runner.installed import is_system_file
+from runner.ab.used_files import LoadedSources, UsedFiles, sort_files
+from runner.ab.working_tree import is_binary, is_same_file
 from runner.plan.case import Case
 from runner.trees import name_under
 from runner.units import abridged
@@ -38,63 +32,7 @@ class CodeCheck:
     why_new: str | None = None  # why side A may have run no code of its own
 
 
-class Guard(contextlib.AbstractContextManager["Guard"]):
-    """The guard of two sides. In a bisection, side B must not be lent more than side A."""
-
-    def __init__(self, sides: Sequence[Side], is_bisecting: bool = False) -> None:
-        self._sides = sides
-        self._is_bisecting = is_bisecting
-        self._shared = [Path(path).resolve() for side in sides for path in side.job.config.shared]
-        self._watch: OpenedFiles | None = None
-        self._audits: dict[tuple[Path, Path], _Audit] = {}
-
-    def __exit__(self, *_: object) -> None:
-        if self._watch:
-            self._watch.__exit__()
-
-    def recording(self, cases: Sequence[Case | None]) -> contextlib.AbstractContextManager[set[str]]:
-        """Note the files that are opened while one side of this case is measured."""
-        old, new = cases
-        has_audit = old and new and self._audit(old, new)
-        return self._watch.recording() if has_audit and self._watch else contextlib.nullcontext(set())
-
-    def in_checkouts(self, paths: set[str]) -> set[str]:
-        """Pick the paths that lie in the checkouts, where only a side can have opened them."""
-        folders = [side.directory.path for side in self._sides if side.directory]
-        return {path for path in paths if any(name_under(path, folder) for folder in folders)}
-
-    def check(self, sources: Sequence[LoadedSources]) -> CodeCheck:
-        old, new = sources
-        audit = self._audit(old.case, new.case)
-        check = audit.check(sources, self._is_bisecting) if audit else CodeCheck(is_identical=True)
-        check.is_identical &= not check.problem and old.identity() == new.identity()
-        return check
-
-    def why_not_new(self, old: Case, new: Case) -> str | None:
-        """Say why a case whose code side A lacks cannot pass as a new one, if that is so."""
-        audit = self._audit(old, new)
-        return audit.why_not_new(old) if audit else None
-
-    def _audit(self, old: Case, new: Case) -> "_Audit | None":
-        """The audit of the directories that a case's sides come from, if they are two."""
-        given = [side.directory for side in self._sides if side.directory]
-        paths = (given[0].path, given[1].path) if given else _folders_of_sides(old, new)
-        if paths is None:
-            return None
-        if paths not in self._audits:
-            watch = self._watch = self._watch or OpenedFiles()
-            for directory in given:
-                watch.watch(directory.path, lambda _: True)
-            if tree := given and given[0].working_tree:
-                watch.watch(tree.root, lambda path: not (tree.is_apart(path) or path in self._shared))
-            for folder in {*os.get_exec_path(), *search_path(old, "PATH"), *search_path(new, "PATH")}:
-                if os.path.isabs(folder) and not is_system_file(folder + os.sep):
-                    watch.watch(Path(folder).resolve(), lambda _: False)
-            self._audits[paths] = _Audit(self._sides, given or _folders_in_common(paths, watch), self._shared)
-        return self._audits[paths]
-
-
-class _Audit:
+class Audit:
     """Two directories, and the accounting for what their sides used."""
 
     def __init__(self, sides: Sequence[Side], directories: Sequence[Directory], shared: Sequence[Path]) -> None:
@@ -317,38 +255,3 @@ def _definitions(file: Path) -> set[str]:
         nodes = ast.walk(ast.parse(file.read_bytes()))
         return {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     return set()
-
-
-def _folders_of(case: Case) -> Iterator[Path]:
-    """The folders that a case takes code from: the YAML's, those of the files that it names, and its search path."""
-    if case.benchmark.folder:
-        yield Path(case.benchmark.folder)
-    for _, target, text in texts_of(case.benchmark):
-        if (path := path_in(text, target)) and os.path.isfile(path):
-            yield Path(path).parent
-    yield from map(Path, search_path(case))
-
-
-def _folders_of_sides(old: Case, new: Case) -> tuple[Path, Path] | None:
-    """Find the two copies of a project that the sides come from: old and new, for old/bench and new/bench."""
-    for left, right in zip(map(Path.resolve, _folders_of(old)), map(Path.resolve, _folders_of(new)), strict=False):
-        if left != right:
-            while left.name == right.name:
-                left, right = left.parent, right.parent
-            return left, right
-    return None
-
-
-def _folders_in_common(tops: tuple[Path, Path], watch: OpenedFiles) -> list[Directory]:
-    """Watch what two folders of the user's both have, and describe that. Without git, the rest is no project's."""
-    names: set[str] = set()
-
-    def has_twin(top: Path, other: Path) -> Callable[[Path], bool]:
-        return lambda path: (other / path.relative_to(top)).is_dir() and not is_apart(path)
-
-    for top, other in (tops, tops[::-1]):
-        for folder in watch.watch(top, has_twin(top, other)):
-            if folder.name != "__pycache__":
-                files = (str(path.relative_to(top)) for path in folder.iterdir() if not is_apart(path))
-                names |= {name for name in files if (top / name).is_file() and (other / name).is_file()}
-    return [Directory(top, names) for top in tops]

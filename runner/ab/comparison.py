@@ -10,9 +10,10 @@ import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from runner.ab.code_check import IDENTICAL, CodeCheck, Guard
+from runner.ab.code_check import IDENTICAL, CodeCheck
 from runner.ab.compare import device_label
 from runner.ab.decision import CasePair
+from runner.ab.guard import Guard
 from runner.ab.inputs import expected_in_ab
 from runner.ab.matching import axes_that_name_the_side, match
 from runner.ab.side import Side

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.ab.side import Directory
-from runner.ab.working_tree import is_binary, is_same_file
+from runner.ab.working_tree import is_binary, is_same_file, is_script
 from runner.config.stored import dump_benchmark
 from runner.installed import is_installed
 from runner.plan.case import Case
@@ -27,7 +27,9 @@ class LoadedSources:
     packages: Mapping[str, str]  # each one's version, by its name
     modules: Mapping[str, str]  # every module's path, with the part of it that its name gives
     libraries: frozenset[str]
-    opened: Collection[str] = ()
+    programs: frozenset[str]
+    own_opened: frozenset[str]  # by the workers' word
+    opened: Collection[str] = ()  # by any process, in the folders that were watched
 
     @classmethod
     def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode]) -> "LoadedSources":
@@ -40,13 +42,15 @@ class LoadedSources:
             packages |= report.packages
             modules |= {os.path.realpath(path): tail for path, tail in report.modules.items()}
         libraries = frozenset(path for report in reports for path in report.libraries)
-        return cls(case, seed, files, packages, modules, libraries)
+        opened = frozenset(path for report in reports for path in report.opened)
+        programs = frozenset(path for report in reports for path in report.programs)
+        return cls(case, seed, files, packages, modules, libraries, programs, opened)
 
     def code(self) -> set[str]:
-        """The real paths of the files that it imported, linked or compiled."""
+        """The real paths of the files that it imported, linked, compiled or started."""
         compiled = map(str, kind_of(self.case.benchmark).files(self.case.benchmark))
         imported = (path for path in self.files if path.endswith(".py"))
-        return set(map(os.path.realpath, (*imported, *compiled, *self.modules, *self.libraries)))
+        return set(map(os.path.realpath, (*imported, *compiled, *self.modules, *self.libraries, *self.programs)))
 
     def identity(self) -> tuple[object, ...]:
         """What is equal for two sides that ran the same code with the same settings."""
@@ -90,9 +94,9 @@ def sort_files(sources: LoadedSources, own: Directory, other: Directory) -> Used
     code = sources.code()
     # A config may name a file in the other side's folder, as its reference.
     asked_for = set() if working_tree else set(map(os.path.realpath, files_of(sources.case.benchmark)))
-    for path in sorted({*code, *sources.opened, *map(os.path.realpath, sources.files)}):
+    for path in sorted({*code, *sources.own_opened, *sources.opened, *map(os.path.realpath, sources.files)}):
         place = next(filter(Path(path).is_relative_to, places), None)  # the innermost, as one may hold another
-        is_code = path in code or is_binary(path) or (os.path.isfile(path) and os.access(path, os.X_OK))
+        is_code = path in code or is_binary(path) or is_script(path)
         if place is None or (working_tree and place == working_tree.root and working_tree.is_apart(Path(path))):
             used.outside.update([path] if is_code else [])
             continue

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from runner.ab.git import git
@@ -24,11 +25,19 @@ _SPARSE = "S"  # git's tag for a file that a sparse checkout leaves out
 
 def is_binary(path: str | Path) -> bool:
     """Whether a file is a compiled program, library or object."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(4) == b"\x7fELF"
-    except OSError:
-        return False
+    return _starts_with(path, b"\x7fELF")
+
+
+def is_script(path: str | Path) -> bool:
+    return _starts_with(path, b"#!")
+
+
+def _starts_with(path: str | Path, magic: bytes) -> bool:
+    with suppress(OSError):
+        if os.path.isfile(path):  # a pipe would block
+            with open(path, "rb") as file:
+                return file.read(len(magic)) == magic
+    return False
 
 
 def is_apart(path: Path) -> bool:

@@ -114,6 +114,8 @@ def _prepare_process(task: Task, context: Context[Any]) -> None:
     if runs_user_code(benchmark):
         context.reseed()
         user_code().take_from(task.tree)
+        if task.is_try_out:
+            user_code().origins.follow_files()
         user_code().state.begin()
 
 

@@ -5,18 +5,24 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import shlex
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from runner import protocol
 from runner.installed import file_of, is_installed, is_standard_library, is_system_file, package_folder
 from runner.plan.sources import hash_file, is_cached_by_content
 
 _OWN_FOLDER = os.path.dirname(protocol.__file__) + os.sep
+# Python's audit events, each with the place of its command line among the arguments.
+_STARTING_EVENTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "os.system": 0}
 _MAPPED = re.compile(r" r.x. [^/\n]*(/.*)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
 
@@ -48,6 +54,15 @@ def _tail(name: str, path: str) -> str:
     """The end of a module's path that its name accounts for, such as lib/core.py for lib.core."""
     depth = name.count(".") + 1 + os.path.basename(path).startswith("__init__.")
     return "/".join(path.split("/")[-depth:])
+
+
+def _programs_in(command: Any) -> Iterator[str]:
+    """Yield the programs that a command line names. Any of its words may be a line for a shell."""
+    for word in map(os.fsdecode, command if isinstance(command, list | tuple) else [command]):
+        parts = [word]
+        with suppress(ValueError):
+            parts += shlex.split(word)
+        yield from filter(None, map(shutil.which, parts))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -86,7 +101,20 @@ class CodeOrigins:
         self._libraries = _libraries()
         self._began_ns = time.time_ns()
         self._files: dict[str, str] = {}
+        self._opened: set[str] = set()
+        self._commands: list[Any] = []
         self._named: set[str] = set()  # perhaps of packages that were imported before the user's code asked
+
+    def follow_files(self) -> None:
+        """Note from now on which files are opened and which programs are started. That cannot be turned off."""
+
+        def note(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "open" and isinstance(arguments[0], str | bytes | Path):
+                self._opened.add(os.fsdecode(arguments[0]))
+            elif event in _STARTING_EVENTS:
+                self._commands.append(arguments[_STARTING_EVENTS[event]])
+
+        sys.addaudithook(note)
 
     def note_file(self, path: str, source: bytes, code: CodeType) -> None:
         self._files[path] = hashlib.sha256(source).hexdigest()
@@ -131,5 +159,12 @@ class CodeOrigins:
         if not is_full:
             return protocol.LoadedCode(files=files, new=new)
         libraries += filter(os.path.isfile, map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))))
-        versions = _versions(packages)
-        return protocol.LoadedCode(files=files, new=new, packages=versions, modules=modules, libraries=libraries)
+        return protocol.LoadedCode(
+            files=files,
+            new=new,
+            packages=_versions(packages),
+            modules=modules,
+            opened=[os.path.realpath(path) for path in list(self._opened) if not path.endswith(".pyc")],
+            programs=[os.path.realpath(program) for command in self._commands for program in _programs_in(command)],
+            libraries=libraries,
+        )

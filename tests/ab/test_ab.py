@@ -127,7 +127,7 @@ def checkouts(kernrig):
 
 @pytest.mark.parametrize(
     ("installed", "reason"),
-    [("site-packages", "src/lib/__init__.py, which neither loaded"), ("old/src", "side B loaded")],
+    [("site-packages", "src/lib/__init__.py, but side A ran the copy"), ("old/src", "side B loaded")],
 )
 def test_sides_that_never_load_the_code_in_which_they_differ_fail(measure, kernrig, checkouts, installed, reason):
     kernrig.write("site-packages/lib/__init__.py", "def f(): pass")
