@@ -13,7 +13,7 @@ from pathlib import Path
 from runner.ab.provenance import Provenance
 from runner.ab.side import Directory, Side
 from runner.ab.used_files import LoadedSources, UsedFiles, sort_files
-from runner.ab.working_tree import is_binary, is_same_file
+from runner.ab.working_tree import files_under, is_binary, is_same_file
 from runner.plan.case import Case
 from runner.trees import name_under
 from runner.units import abridged
@@ -151,12 +151,14 @@ class Audit:
         for name in old.own & new.own & old.code:
             if is_binary(self._new.path / name) and not self._is_up_to_date(name):
                 products.add(name)
-        copies = self._copied_packages(sources[1], new).values()
+        for package, copy in self._copied_packages(sources[1], new).items():
+            if os.path.isdir(copy) and not self._provenance.is_of_another_project(copy):
+                files = files_under(Path(copy))  # whoever uses them, and however
+                products |= {str(path) for path in files if f"{package}/{name_under(path, copy)}" not in self._names}
         for path in old.outside & new.outside:
             tail = sources[1].modules.get(path)
-            if tail and next(self._folders_with(tail), None) is not None:
-                continue  # a copy of one of the project's files, which is no product
-            if any(name_under(path, copy) for copy in copies) or self._may_be_projects(path):
+            is_projects_file = tail and next(self._folders_with(tail), None) is not None
+            if not is_projects_file and self._may_be_projects(path):
                 products.add(path)
         return {path for path in products if not (self._is_declared(path) or _is_version_stamp(path))}
 

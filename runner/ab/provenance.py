@@ -50,6 +50,11 @@ class Provenance:
         """Whether a file was installed from the project."""
         return (distribution := self._owner(path)) is not None and self._is_projects(distribution)
 
+    def is_of_another_project(self, package: str) -> bool:
+        """Whether an installed package is known to have no more than its name in common with the project's."""
+        distribution = self._owner(os.path.join(package, "__init__.py"))
+        return bool(self._projects) and distribution is not None and not self._is_projects(distribution)
+
     def _is_projects(self, distribution: importlib.metadata.Distribution) -> bool:
         url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
         is_from_here = url.scheme == "file" and any(map(Path(unquote(url.path)).resolve().is_relative_to, self._homes))
