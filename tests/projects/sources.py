@@ -93,8 +93,8 @@ class Sources:
         has_shares = (True, parts.settings, parts.child_script, parts.submodule, parts.data)
         self.shares = sum(map(bool, has_shares)) + 2 * bool(parts.native) + 2 * bool(parts.generated)
         self.extra = 2 * self.shares
-        starts_program = parts.native == "child" or parts.system == "program"
-        self.unit_ns = (6_000_000 if starts_program else 300_000) // (ROWS * self.shares)
+        call_ns = 6_000_000 if parts.native == "child" else 300_000  # starting a program must be a small part
+        self.unit_ns = call_ns // (ROWS * self.shares)
         self.submodules: list[str] = []
         self.products: list[str] = []
         self.files: dict[str, str] = {}
@@ -211,7 +211,7 @@ class Sources:
         if self.parts.system == "library":
             self._stage("system", 'LIBM = ctypes.CDLL("libm.so.6")', "LIBM.fegetround()")
         else:
-            self._stage("system", "", 'subprocess.run(["true"], check=True)')
+            self._stage("system", 'KERNEL = subprocess.check_output(["uname", "-r"])', "return KERNEL")
 
     def _or_fallback(self, load: str, fall_back: str) -> str:
         """Code that loads a product, and that does without it if the project has a fallback."""
