@@ -9,7 +9,7 @@ from tests.projects.project import Project
 from tests.projects.proof import work_ratio
 from tests.projects.trials import Trial, run_batch
 
-SEEDS = (4, 20, 21)
+SEEDS = (5, 20, 21, 31)
 needs_compiler = pytest.mark.skipif(not (shutil.which("cc") and shutil.which("make")), reason="needs cc and make")
 
 
