@@ -64,9 +64,13 @@ def _read(axis: str, spec: Any, present: Sequence[AxisValue]) -> list[Value]:
         raise BadValue(str(error), ("axes", axis)) from None
 
 
+def _last_part(test: str) -> str:
+    return re.split(r"::|\.", test)[-1]
+
+
 def _is_meant(axis: str, asked: Value, value: AxisValue) -> bool:
     if axis == TEST:
-        return any(fnmatchcase(name, asked.label) for name in (str(value), re.split(r"::|\.", str(value))[-1]))
+        return any(fnmatchcase(name, asked.label) for name in (str(value), _last_part(str(value))))
     if is_dtype_axis(axis):
         with suppress(BadValue):
             return parse_dtype(asked.value) == parse_dtype(value)
@@ -155,7 +159,8 @@ def _idle_values(axis: str, spec: Any, taken: Sequence[AxisValue], offered: Sequ
     """Say which of the values that are asked of an axis no case has. A range only bounds them."""
     for asked in () if any(map(is_range, as_list(spec))) else _read(axis, spec, offered):
         if not any(_is_meant(axis, asked, value) for value in taken):
-            yield f"no test has {axis}={asked.label}. {suggest(asked.label, map(as_text, offered))}"
+            labels = [_last_part(str(value)) if axis == TEST else as_text(value) for value in offered]
+            yield f"no test has {axis}={asked.label}. {suggest(asked.label, labels, '`kernrig plan` lists the cases.')}"
 
 
 def discovery_problems(jobs: Sequence[Job], discoveries: Sequence[Discoveries]) -> Iterator[str]:
@@ -196,7 +201,6 @@ def discovery_problems(jobs: Sequence[Job], discoveries: Sequence[Discoveries]) 
                     yield job.origins.explain(("axes", axis), problem)
         whole = benchmark.model_copy(update={"axes": dict.fromkeys(offered, 0)})
         labels = list(job.config.bench[bench].variants)
-        for key, problem in (*expression_problems(whole), *metric_problems(whole, labels)):
-            yield job.origins.explain_in(bench, variant, key, problem)
-        for key, problem in requirement_problems(whole, labels):
+        rules = (expression_problems(whole), metric_problems(whole, labels), requirement_problems(whole, labels))
+        for key, problem in itertools.chain(*rules):
             yield job.origins.explain_in(bench, variant, key, problem)

@@ -24,5 +24,6 @@ class Add:
 def test_a_suite_is_timed_by_the_gpus_events(kernrig, kind, module):
     pytest.importorskip(module)
     kernrig.write("test_add.py", SUITE)
+    kernrig.write("pytest.ini", "[pytest]\nfilterwarnings = error")  # which kernrig's timers then run under too
     (result,) = kernrig.quick(kernrig.write("b.yaml", f"kind: {kind}\nsource: test_add.py"))
     assert (result["status"], result["device"], result["method"]["timer"]) == ("ok", "cuda:0", "event")
