@@ -31,6 +31,10 @@ from runner.plugin import (
 )
 
 
+def _is_asvs(finder: object) -> bool:
+    return type(finder).__module__.startswith("asv_runner.")
+
+
 class _Suite:
     """An asv suite, whose top folder is imported as a package of that name."""
 
@@ -106,8 +110,11 @@ class _Suite:
         for inner in (parts[:-1], parts[:-2]):
             if self.root.is_dir() and inner and self.root.joinpath(*inner).with_suffix(".py").is_file():
                 self.import_module(".".join([self.root.name, *inner]))
-                with contextlib.suppress(ValueError):  # it has a name of its own choosing
-                    return get_benchmark_from_name(str(self.root), name)
+                try:
+                    with contextlib.suppress(ValueError):  # it has a name of its own choosing
+                        return get_benchmark_from_name(str(self.root), name)
+                finally:  # the finder that it adds is needless now, and breaks callers that pass it no `target`
+                    sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_asvs(finder)]
         list(self.failures(self.module))
         for benchmark in disc_benchmarks(self.module, ignore_import_errors=True):
             if benchmark.name == name:

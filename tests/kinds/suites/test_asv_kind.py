@@ -5,8 +5,7 @@ import pytest
 from tests.conftest import Kernrig
 
 SUITE = """
-import os, time
-from asv_runner.benchmarks.mark import SkipNotImplemented, skip_benchmark, skip_for_params
+import time
 from ..common import note
 
 def setup(*_):
@@ -30,7 +29,7 @@ class UsedUp:
         note("t")
 """
 OTHERS = """
-import os, time
+import os, sys
 from asv_runner.benchmarks.mark import SkipNotImplemented, skip_benchmark, skip_for_params
 
 class Cached:
@@ -42,6 +41,7 @@ class Cached:
 
     def time_read(self, cache, thing):
         assert cache == {"k": 1} and os.path.exists("made")
+        assert not any(finder.find_spec('no_such_module', None) for finder in sys.meta_path)
 
 class Absent:
     def setup(self):
