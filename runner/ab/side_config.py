@@ -165,7 +165,12 @@ def _lend(config: Config, directory: Directory, tree: Tree, old_names: Mapping[s
         directory.copies.pop(name, None)
         return True
 
+    def has(path: str) -> bool:
+        return any(Path(tree.root, name).is_relative_to(path) for name in directory.names)
+
     for benchmark in _benchmarks_of(config, tree):
+        if benchmark.discovers and all(has(path) for key, _, path in texts_of(benchmark) if key != ("folder",)):
+            continue  # it has a suite of its own, and what that lacks is new
         roots = [Path(folder) for folder in (benchmark.folder, *tree.import_roots) if folder]
 
         def is_importable(path: Path, roots: list[Path] = roots) -> bool:

@@ -138,7 +138,8 @@ def _items_digest(container: Collection[Any]) -> str:
         return short_digest(repr(sorted(redact_text(repr(item)) for item in members if type(item) in PLAIN)))
     step = len(container) // _SAMPLED_VALUES + 1
     items = list(itertools.islice(container.values() if isinstance(container, dict) else container, 0, None, step))
-    leaves = (node.value for node in itertools.islice(nodes(items), 4 * _SAMPLED_VALUES) if node.members is None)
+    ends = (node for node in itertools.islice(nodes(items), 4 * _SAMPLED_VALUES) if node.members is None)
+    leaves = (node.value for node in ends if is_array(node.value) or not _is_setting(node.lineage()))
     return short_digest(repr([(leaf.form, leaf.digest) for leaf in map(_leaf_input, leaves) if leaf]))
 
 
