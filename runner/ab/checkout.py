@@ -41,6 +41,11 @@ class Checkouts:
             old_names = {} if revision == WORKING_TREE else self.repository.renamed_since(revision)
             yield side_in(directory, job, old_names)
 
+    def in_place(self, job: Job) -> Side:
+        """The working tree where it lies, to hold a revision against. Its untracked products were made for it."""
+        tree = self._working_tree
+        return Side(job, Directory(tree.root, tree.names - tree.untracked, tree))
+
     @contextlib.contextmanager
     def _shared(self, revision: str) -> Iterator[Directory]:
         """Make a checkout, or use the one of that revision that is open already."""

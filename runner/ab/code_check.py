@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -57,10 +57,10 @@ class Audit:
         return Provenance(self._new.path, self._new.names, homes)
 
     def check(self, sources: Sequence[LoadedSources], is_bisecting: bool) -> CodeCheck:
-        old, new = used = [
-            sort_files(sources[0], self._old, self._new),
-            sort_files(sources[1], self._new, self._old),
-        ]
+        """Audit both sides, or side A alone against a working tree that is taken to use the same files."""
+        old = sort_files(sources[0], self._old, self._new)
+        new = sort_files(sources[1], self._new, self._old) if sources[1:] else replace(old, lent=set())
+        sources, used = (sources[0], sources[-1]), (old, new)
         check = CodeCheck(remarks=list(self._remarks(sources[0].case, used)))
         check.is_identical = old.names == new.names and all(
             is_same_file((self._old.path / name).resolve(), (self._new.path / name).resolve()) for name in old.names

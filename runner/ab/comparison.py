@@ -50,7 +50,6 @@ _MEMORY_HEADROOM = 4  # taking turns needs the memory of both sides, and of thei
 _MEMORY_READINGS = 5  # of each side, before a growth counts. Equal sides fall so far apart by chance once in 252
 _NOTICE_EVERY_ROUNDS = 24
 _NOT_CHECKED_OUT = "If a build makes that file, give --build"
-_SECOND_LOOKS = 2
 
 
 @dataclass(frozen=True)
@@ -226,19 +225,10 @@ class Comparison:
     def _check_code(self, pair: CasePair, firsts: Sequence[MeasuredCase], opened: list[set[str]]) -> None:
         """Fail a case whose sides cannot account for the files that they used."""
         sources = [
-            LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded) for side in SIDES
+            LoadedSources.of(pair.both[side], self._jobs[side].config.seed, firsts[side].loaded, opened[side])
+            for side in SIDES
         ]
-
-        def check(opened: Sequence[set[str]]) -> CodeCheck:
-            return self._guard.check([replace(sources[side], opened=opened[side]) for side in SIDES])
-
-        private = [self._guard.in_checkouts(paths) for paths in opened]
-        outcome = check(opened)
-        for _ in range(_SECOND_LOOKS):  # an editor or another command may have opened a file just then
-            if outcome.problem and not check(private).problem:
-                again = [self._try_side(pair, side, pair.both[side])[1] for side in SIDES]
-                opened = [private[side] | (opened[side] & again[side]) for side in SIDES]
-                outcome = check(opened)
+        outcome = self._guard.check(sources, lambda side: self._try_side(pair, side, pair.both[side])[1])
         self._checks.append(outcome)
         pair.why_new = outcome.why_new
         pair.remarks += [*outcome.remarks, *([IDENTICAL] if outcome.is_identical else [])]

@@ -16,6 +16,8 @@ from runner.installed import OWN_FOLDERS, is_system_file
 from runner.plan.case import Case
 from runner.trees import name_under
 
+_SECOND_LOOKS = 2
+
 
 class Guard(contextlib.AbstractContextManager["Guard"]):
     """The watch on two sides' files, and their audits. In a bisection, side B must not be lent more than side A."""
@@ -39,13 +41,28 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
         has_audit = old and new and self._audit(old, new)
         return self._watch.recording() if has_audit and self._watch else contextlib.nullcontext(set())
 
-    def in_checkouts(self, paths: set[str]) -> set[str]:
-        """Pick the paths that lie in the checkouts, where only a side can have opened them."""
-        folders = [side.directory.path for side in self._sides if side.directory]
-        return {path for path in paths if any(name_under(path, folder) for folder in folders)}
+    def check(self, sources: Sequence[LoadedSources], again: Callable[[int], set[str]]) -> CodeCheck:
+        """Audit what the sides used for a case, or side A alone. `again` measures a side, and says what it opened.
 
-    def check(self, sources: Sequence[LoadedSources]) -> CodeCheck:
-        old, new = sources = [self._with_children(side) for side in sources]
+        An editor or another command may open a file at any time. So a problem that rests on such a file must repeat.
+        """
+        outcome = self._check(sources)
+        private = [replace(side, opened=set(filter(self._is_in_checkout, side.opened))) for side in sources]
+        for _ in range(_SECOND_LOOKS):
+            if outcome.problem and not self._check(private).problem:
+                sources = [
+                    replace(side, opened=private[number].opened | (side.opened & again(number)))
+                    for number, side in enumerate(sources)
+                ]
+                outcome = self._check(sources)
+        return outcome
+
+    def _is_in_checkout(self, path: str) -> bool:
+        return any(name_under(path, side.job.tree.checkout) for side in self._sides if side.job.tree)
+
+    def _check(self, sources: Sequence[LoadedSources]) -> CodeCheck:
+        sources = [self._with_children(side) for side in sources]
+        old, new = sources[0], sources[-1]
         audit = self._audit(old.case, new.case)
         check = audit.check(sources, self._is_bisecting) if audit else CodeCheck(is_identical=True)
         check.is_identical &= not check.problem and old.identity() == new.identity()
@@ -59,7 +76,7 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
     def _with_children(self, sources: LoadedSources) -> LoadedSources:
         """Count what was opened in the environment as used by a side's child processes, if it has started any."""
         if not sources.programs:
-            return replace(sources, opened=[path for path in sources.opened if Path(path).parent in self._project])
+            return replace(sources, opened={path for path in sources.opened if Path(path).parent in self._project})
         files = [path for path in sources.opened if path.endswith(".py") or is_binary(path)]
         opened = {path: tail for folder in self._search_path for path in files if (tail := name_under(path, folder))}
         return replace(sources, modules={**opened, **sources.modules})
@@ -72,8 +89,8 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
             return None
         if paths not in self._audits:
             watch = self._watch = self._watch or OpenedFiles()
-            for directory in directories:
-                self._project.update(watch.watch(directory.path, lambda _: True))
+            for checkout in (side.job.tree.checkout for side in self._sides if side.job.tree):
+                self._project.update(watch.watch(Path(checkout), lambda _: True))
             if tree := directories and directories[0].working_tree:
                 self._project.update(
                     watch.watch(tree.root, lambda path: not (tree.is_apart(path) or path in self._shared))

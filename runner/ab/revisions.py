@@ -6,17 +6,21 @@ from dataclasses import replace
 
 from runner.ab.checkout import Checkouts
 from runner.ab.git import Repository, git
+from runner.ab.guard import Guard
+from runner.ab.used_files import LoadedSources
 from runner.config.job import Job
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.launch.outcome import new_result
+from runner.launch.worker_pool import MeasuredCase
+from runner.plan.case import Case
 from runner.results.folder import open_runs
 from runner.results.records import Environment
 from runner.results.writer import RunWriter, append_log
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs, check_memory_gate, plan_jobs
-from runner.runs.scheduler import Scheduler, attempts_for
+from runner.runs.scheduler import Attempt, Scheduler, attempts_for
 from runner.runs.session import Session
 from runner.units import abridged, counted
 
@@ -72,6 +76,20 @@ def _commits_of(repository: Repository, revision: str, steps: int | None, listen
     return [commits[round(step * (len(commits) - 1) / (steps - 1))] for step in range(steps)]
 
 
+def _why_not_its_own(case: Case, scheduler: Scheduler, guard: Guard) -> str | None:
+    """Try a case out, and say why its time would not be that of the commit, if that is so."""
+
+    def try_out() -> tuple[MeasuredCase, set[str]]:
+        with guard.recording((case, case)) as opened, scheduler.new_pool() as pool:
+            return scheduler.measure(pool, Attempt(case, 0, is_try_out=True)), opened
+
+    measured, opened = try_out()
+    sources = LoadedSources.of(case, scheduler.job.config.seed, measured.loaded, opened)
+    check = guard.check([sources], lambda _: try_out()[1])
+    problem = check.problem or check.why_new
+    return problem and f"with this commit as side A and the working tree as side B: {problem}"
+
+
 class _Runs:
     """The runs of one command. Only one commit is checked out at a time."""
 
@@ -96,14 +114,22 @@ class _Runs:
             if side.directory and side.directory.lent:
                 lent = abridged(sorted(side.directory.lent), 5)
                 session.listener.notice(f"note: {commit[:12]} lacks {lent}, so the working tree's is used")
-            attempts = attempts_for(cases, side.job.config.rounds)
             with self._run_of(number, commit, side.job) as writer:
                 if log := side.directory and side.directory.build_log:
                     append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
-                session.listener.expect(len(attempts))
                 scheduler = Scheduler(session, side.job, writer, cases)
+                with Guard([side, self._checkouts.in_place(self._job)]) as guard:
+                    problems = [None if case.skip else _why_not_its_own(case, scheduler, guard) for case in cases]
+                for case, problem in zip(cases, problems, strict=True):
+                    if problem:
+                        result = new_result(case, 0, side.job.config.profile, status="error", reason=problem)
+                        session.listener.expect(1)
+                        session.listener.measured(writer.append(result), is_one_of_many=True)
+                sound = [case for case, problem in zip(cases, problems, strict=True) if not problem]
+                attempts = attempts_for(sound, side.job.config.rounds)
+                session.listener.expect(len(attempts))
                 scheduler.run(attempts)
-            return not scheduler.stopped
+            return not (scheduler.stopped or (any(problems) and self._job.config.fail_fast))
 
     def _store_failure(self, number: int, commit: str, reason: str) -> None:
         """Store a commit that cannot be planned as a run in which each of the working tree's cases is an error."""

@@ -1,7 +1,7 @@
 """What a side of a comparison used for a case, sorted by whose it is."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,10 +29,10 @@ class LoadedSources:
     libraries: frozenset[str]
     programs: frozenset[str]
     own_opened: frozenset[str]  # by the workers' word
-    opened: Collection[str] = ()  # by any process, in the folders that were watched
+    opened: set[str]  # by any process, in the folders that were watched
 
     @classmethod
-    def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode]) -> "LoadedSources":
+    def of(cls, case: Case, seed: int, reports: Sequence[LoadedCode], watched: set[str]) -> "LoadedSources":
         """Put together what the case compiles and what its ranks have reported."""
         files = {str(path): hash_file(path) for path in files_of(case.benchmark) if path.suffix != ".py"}
         packages: dict[str, str] = {}
@@ -44,7 +44,7 @@ class LoadedSources:
         libraries = frozenset(path for report in reports for path in report.libraries)
         opened = frozenset(path for report in reports for path in report.opened)
         programs = frozenset(path for report in reports for path in report.programs)
-        return cls(case, seed, files, packages, modules, libraries, programs, opened)
+        return cls(case, seed, files, packages, modules, libraries, programs, opened, watched)
 
     def code(self) -> set[str]:
         """The real paths of the files that it imported, linked, compiled or started."""

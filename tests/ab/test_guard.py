@@ -236,3 +236,12 @@ def test_a_copied_folder_must_be_built_again(measure, kernrig):
     assert "libwork.so, which may be made from cost.anything" in measure(*words, code=1).verdicts[0].reason
     subprocess.run(build, cwd=kernrig.folder / "new", check=True)
     measure(*words)
+
+
+def test_a_revision_is_not_measured_with_a_product_of_the_working_tree(measure, commit, write):
+    commit({"kernel.py": "from made import run", ".gitignore": "made.py", "recipe": "run = int"})
+    commit({"recipe": "run = float"})
+    write({"made.py": "run = float"})
+    old, new = measure("git:HEAD~1..HEAD", "b.yaml", "--steps=2", code=1).results
+    assert (old.status, new.status) == ("error", "ok") and "made.py, which may be made from recipe" in old.reason
+    assert [result.status for result in measure("git:HEAD~1", "b.yaml", "--build=cp recipe made.py").results] == ["ok"]
