@@ -75,11 +75,13 @@ class Checkouts:
                 self._notice(f"note: {abridged(untracked, 3)}: not tracked and not ignored, so part of the side `.`")
             directory = Directory(path, names, self._working_tree)
             if self._builds:
-                tags = git(path, "for-each-ref", "refs/tags")  # builds take their versions from them
+                # Builds take their versions from tags, also from those of submodules.
+                tags = [git(store.parent, "for-each-ref", "refs/tags") for store in sorted(path.glob("**/.git"))]
                 key = hashlib.sha256(os.fsencode(f"{root}\0{commit}\0{edits}\0{tags}")).hexdigest()
                 label = "the working tree" if edits else self.repository.subject(commit)
                 build = stack.enter_context(self._builds.built(path, key, label))
                 directory.path, directory.build_log = build.folder, build.log
+                directory.is_reused = build.is_reused
             with writing(directory.path):
                 directory.copies = self._working_tree.surround(directory.path)
             yield directory

@@ -80,6 +80,8 @@ class Audit:
         for letter, side, files in zip("AB", self._sides, used, strict=True):
             if side.remark:
                 yield side.remark
+            if side.directory and side.directory.is_reused:
+                yield f"side {letter} reuses a cached build"
             if case.bench in side.redefined:
                 yield f"side {letter} uses its own definition of {case.bench}"
             if files.lent:

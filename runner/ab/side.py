@@ -19,6 +19,7 @@ class Directory:
     copies: dict[str, int] = field(default_factory=dict)  # of the working tree's untracked files, with their times
     lent: set[str] = field(default_factory=set)  # what the config needs and the revision lacks
     build_log: Path | None = None
+    is_reused: bool = False  # the build is one from the cache
 
 
 @dataclass(frozen=True)
