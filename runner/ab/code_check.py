@@ -146,8 +146,7 @@ class Audit:
         old, new = used
         untracked = old.untracked | new.untracked
         products = untracked & (old.code | new.code)
-        if not self._new.build_log:  # what a build has not made, and is only read, is data
-            products |= self._made_data(untracked - products, used)
+        products |= self._made_data(untracked - products, used)
         if self._defines(sources[0].case):
             products |= old.lent - new.lent
         for name in old.own & new.own & old.code:
@@ -160,14 +159,9 @@ class Audit:
         for path in old.outside & new.outside:
             tail = sources[1].modules.get(path)
             is_projects_file = tail and next(self._folders_with(tail), None) is not None
-            if not is_projects_file and self._may_be_projects(path):
+            if not is_projects_file and not self._provenance.is_foreign(path):
                 products.add(path)
         return {path for path in products if not (self._is_declared(path) or _is_version_stamp(path))}
-
-    def _may_be_projects(self, path: str) -> bool:
-        if path.endswith(".py"):
-            return self._provenance.is_installed_project(path)
-        return not self._provenance.is_foreign(path)
 
     def _is_up_to_date(self, name: str) -> bool:
         """Whether a binary among the sides' own files is each side's: they differ in it, or made it last."""
@@ -182,7 +176,8 @@ class Audit:
         """Pick the untracked data that may be generated: it is newer than a difference, or another file names it."""
         if not (names and self._tree):
             return set()
-        edits = _times(self._tree.root, self._differing - self._configs)
+        # What --build has left unmade is taken for data, such as a download, unless there is a recipe for it.
+        edits = [] if self._old.build_log else _times(self._tree.root, self._differing - self._configs)
         newer = {name for name in names if edits and max(_times(self._tree.root, [name]), default=0) >= min(edits)}
         return newer | self._named_elsewhere(names - newer, used)
 

@@ -12,8 +12,10 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from runner.installed import is_standard_library, is_system_file
+from runner.installed import is_installed, is_standard_library, is_system_file
 from runner.plan.sources import is_cached_by_content
+
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 def _normal(name: str) -> str:
@@ -37,18 +39,19 @@ class Provenance:
         self._conda_records = cache(self._read_conda_records)
 
     def is_foreign(self, path: str) -> bool:
-        """Whether a library or a program is known to be no product of the project's."""
+        """Whether a module, a library or a program is known to be no product of the project's."""
         if is_system_file(path) or is_standard_library(path) or is_cached_by_content(path):
             return True
         if (distribution := self._owner(path)) is not None:
             return not self._is_projects(distribution)
+        if path.endswith(".py"):  # installed by hand, or a source of another project's
+            folders = (folder for folder in Path(path).parents if folder != Path.home())
+            return is_installed(path) or any(
+                (up / name).exists() for up in folders for name in (".git", *PROJECT_FILES)
+            )
         if os.path.basename(path).startswith(("python", "libpython")) and path.startswith(sys.base_prefix):
             return True
         return any(json.dumps(os.path.relpath(path, up)) in self._conda_records(up) for up in Path(path).parents)
-
-    def is_installed_project(self, path: str) -> bool:
-        """Whether a file was installed from the project."""
-        return (distribution := self._owner(path)) is not None and self._is_projects(distribution)
 
     def is_of_another_project(self, package: str) -> bool:
         """Whether an installed package is known to have no more than its name in common with the project's."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner.ab.provenance import PROJECT_FILES
 from runner.ab.side import Directory, Side, VariantName
 from runner.ab.working_tree import files_under
 from runner.config.benchmark import Benchmark, spec_of
@@ -27,7 +28,6 @@ from runner.trees import Tree, name_under
 
 Data = dict[str, Any]
 
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD")  # a worker maps all other variables itself
 _METHOD_KEYS = {*Settings.model_fields, "require", "description"} - {"env"}
 _GRID_KEYS = ("axes", "points", "where", "x")
@@ -62,7 +62,7 @@ def _import_roots(root: Path, home: Path) -> tuple[str, ...]:
     """List the folders that hold packages in a flat or a src layout, for the YAML's project and for the top."""
     above = [folder for folder in (home, *home.parents) if folder.is_relative_to(root)]
     projects = [
-        folder for folder in above if folder == root or any((folder / name).is_file() for name in _PROJECT_FILES)
+        folder for folder in above if folder == root or any((folder / name).is_file() for name in PROJECT_FILES)
     ]
     return tuple(str(folder) for project in projects for folder in (project / "src", project))
 

@@ -92,13 +92,13 @@ def sort_files(sources: LoadedSources, own: Directory, other: Directory) -> Used
     working_tree = own.working_tree
     places = sorted({own.path, other.path, *([working_tree.root] if working_tree else [])}, reverse=True)
     code = sources.code()
-    # A config may name a file in the other side's folder, as its reference.
+    # Sides in two folders may share a harness, or name a file of the other's as their reference.
     asked_for = set() if working_tree else set(map(os.path.realpath, files_of(sources.case.benchmark)))
     for path in sorted({*code, *sources.own_opened, *sources.opened, *map(os.path.realpath, sources.files)}):
         place = next(filter(Path(path).is_relative_to, places), None)  # the innermost, as one may hold another
-        is_code = path in code or is_binary(path) or is_script(path)
+        is_code = path in code or path.endswith(".py") or is_binary(path) or is_script(path)
         if place is None or (working_tree and place == working_tree.root and working_tree.is_apart(Path(path))):
-            used.outside.update([path] if is_code else [])
+            used.outside.update([path] if is_code and os.path.isfile(path) and path not in asked_for else [])
             continue
         name = str(name_under(path, place))
         mine = own.path / name

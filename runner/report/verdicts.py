@@ -66,7 +66,7 @@ def count_verdicts(verdicts: Sequence[Verdict]) -> str:
     by_word = Counter(verdict.verdict for verdict in worst_first(verdicts))
     counts = [f"{count} {word}" for word, count in by_word.items()]
     if all(verdict.ratio is None for verdict in verdicts):
-        counts.append("no case was measured on both sides")
+        counts.append("no case could be compared")
     n_failed = sum(verdict.memory_failure is not None for verdict in verdicts)
     return ", ".join(counts) + (f"; fail_on=memory fails {counted(n_failed, 'case')}" if n_failed else "")
 

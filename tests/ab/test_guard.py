@@ -130,7 +130,7 @@ def test_ignored_data_is_shared_unless_it_may_be_generated(project, commit, writ
     write({"recipe": "changed"})
     assert "share the working tree's data/rows.txt" in gate()[0].reason
     write({"recipe": "seq 3 > data/rows.txt"})
-    assert "data/rows.txt, which may be made from recipe" in refusal()
+    assert "data/rows.txt, which may be made from recipe" in refusal("--build", "true")
     write({"recipe": "changed"})
     write({"data/rows.txt": "3"})
     assert "data/rows.txt, which may be made from recipe" in refusal()
@@ -245,3 +245,12 @@ def test_a_revision_is_not_measured_with_a_product_of_the_working_tree(measure, 
     old, new = measure("git:HEAD~1..HEAD", "b.yaml", "--steps=2", code=1).results
     assert (old.status, new.status) == ("error", "ok") and "made.py, which may be made from recipe" in old.reason
     assert [result.status for result in measure("git:HEAD~1", "b.yaml", "--build=cp recipe made.py").results] == ["ok"]
+
+
+def test_python_outside_the_repository_is_shared_unless_it_is_another_projects(commit, write, gate, refusal, project):
+    code = f"import runpy\nrun = runpy.run_path('{project.parent}/cache/made.py')['run']"
+    commit({"kernel.py": code, "template": "", "../cache/made.py": "run = int"})
+    write({"template": "changed"})
+    assert "cache/made.py, which may be made from template" in refusal()
+    write({"../cache/pyproject.toml": ""})
+    gate()
