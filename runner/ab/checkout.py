@@ -19,6 +19,7 @@ from runner.ab.working_tree import WorkingTree, files_under
 from runner.config.job import Job
 from runner.launch.runtime import scratch_folder
 from runner.results.writer import writing
+from runner.trees import name_under
 from runner.units import abridged
 
 WORKING_TREE = "."
@@ -38,8 +39,7 @@ class Checkouts:
     def side(self, job: Job, revision: str) -> Iterator[Side]:
         """Check out a revision, and give `job` its code. `revision` is a commit's full hash, or the working tree."""
         with self._shared(revision) as directory:
-            old_names = {} if revision == WORKING_TREE else self.repository.renamed_since(revision)
-            yield side_in(directory, job, old_names)
+            yield side_in(directory, job)
 
     def in_place(self, job: Job) -> Side:
         """The working tree where it lies, to hold a revision against. Its untracked products were made for it."""
@@ -70,6 +70,7 @@ class Checkouts:
                 export(root, commit, path, self._notice)
                 edits = self._working_tree.lay_over(path) if revision == WORKING_TREE else ""
                 names = {str(file.relative_to(path)) for file in files_under(path)}
+                _keep_links_inside(path, names, root)
                 _date_alike(path, names - (self._working_tree.untracked if revision == WORKING_TREE else set()))
             if revision == WORKING_TREE and (untracked := sorted(self._working_tree.untracked)):
                 self._notice(f"note: {abridged(untracked, 3)}: not tracked and not ignored, so part of the side `.`")
@@ -85,6 +86,14 @@ class Checkouts:
             with writing(directory.path):
                 directory.copies = self._working_tree.surround(directory.path)
             yield directory
+
+
+def _keep_links_inside(folder: Path, names: set[str], root: Path) -> None:
+    """Turn each link into the working tree into one to the same place in the checkout."""
+    for link in filter(Path.is_symlink, (folder / name for name in names)):
+        if link.readlink().is_absolute() and (target := name_under(os.path.realpath(link), root)):
+            link.unlink()
+            link.symlink_to(os.path.relpath(folder / target, link.parent))
 
 
 def _date_alike(folder: Path, names: set[str]) -> None:

@@ -104,12 +104,6 @@ class Repository:
             raise ConfigError(f"{self.root} has no revision '{revision}'. {self._how_to_get(revision)}")
         return commit
 
-    def renamed_since(self, commit: str) -> dict[str, str]:
-        """Map the name of each renamed file in the working tree to the name that it had in `commit`."""
-        words = git(self.root, "diff-index", "-z", "--name-status", "--find-renames", "--diff-filter=R", commit, "--")
-        fields = words.split("\0")
-        return dict(zip(fields[2::3], fields[1::3], strict=True))
-
     def subject(self, commit: str) -> str:
         return git(self.root, "log", "-1", "--no-show-signature", "--format=%h %s", commit)
 

@@ -47,7 +47,7 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
         An editor or another command may open a file at any time. So a problem that rests on such a file must repeat.
         """
         outcome = self._check(sources)
-        private = [replace(side, opened=set(filter(self._is_in_checkout, side.opened))) for side in sources]
+        private = [replace(side, opened={path for path in side.opened if self._is_its(side, path)}) for side in sources]
         for _ in range(_SECOND_LOOKS):
             if outcome.problem and not self._check(private).problem:
                 sources = [
@@ -57,7 +57,10 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
                 outcome = self._check(sources)
         return outcome
 
-    def _is_in_checkout(self, path: str) -> bool:
+    def _is_its(self, sources: LoadedSources, path: str) -> bool:
+        """Whether a file counts as a side's if it was opened only once. A child may have kept what it made of it."""
+        if sources.programs and Path(path).parent in self._project:
+            return True
         return any(name_under(path, side.job.tree.checkout) for side in self._sides if side.job.tree)
 
     def _check(self, sources: Sequence[LoadedSources]) -> CodeCheck:

@@ -77,5 +77,7 @@ class OpenedFiles(contextlib.AbstractContextManager["OpenedFiles"]):
         finally:
             is_over.set()
             reader.join()
+        for folder in {Path(path).parent for path in opened}:  # the next process will open only the bytecode
+            self.watch(folder / "__pycache__", lambda _: False)
         if is_incomplete.is_set():
             raise ConfigError("too many files were opened at once. Raise the sysctl fs.inotify.max_queued_events")

@@ -1,5 +1,6 @@
 """A job as a revision runs it: with the revision's own definitions of code, and with paths into its checkout."""
 
+import difflib
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ from runner.trees import Tree, name_under
 
 Data = dict[str, Any]
 
+_RENAMED_LIKENESS = 0.5
 _READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD")  # a worker maps all other variables itself
 _METHOD_KEYS = {*Settings.model_fields, "require", "description"} - {"env"}
 _GRID_KEYS = ("axes", "points", "where", "x")
@@ -36,26 +38,48 @@ _WORKLOAD_KEYS = {*_GRID_KEYS, *("let", "metrics", "check", "tensors", "args", "
 _WORKLOAD_KEYS |= {"reset", "on_invalid", "folder", "variants"}
 
 
-def side_in(directory: Directory, job: Job, old_names: Mapping[str, str]) -> Side:
-    """Make the side that runs `job` in a checkout. `old_names` maps today's names of files to the revision's."""
+def side_in(directory: Directory, job: Job) -> Side:
+    """Make the side that runs `job` in a checkout."""
     assert directory.working_tree
     root = directory.working_tree.root
     tree = Tree(str(root), str(directory.path), _import_roots(root, job.home))
     data = _relocated(job.config, tree)
     defined, redefined = None, []
-    if own := _own_job(job, directory, tree, old_names):
+    if own := _own_job(job, directory, tree):
         definitions = _variants_in(_relocated(own.config, tree))
         defined = frozenset(definitions)
         redefined = _take_definitions(data, definitions)
     config = Config.model_validate(data)
     with writing(directory.path):
-        _lend(config, directory, tree, old_names)
+        _lend(config, directory, tree)
 
     paths = [*(file.path for _, file in job.origins.files), *job.point_files]
     configs = {name for path in paths if (name := name_under(path, root))}
-    configs |= {old_names[name] for name in configs if name in old_names}
+    configs |= {old for name in configs if (old := _name_in(directory, name))}
     job = replace(job, config=config, home=directory.path, tree=tree)
     return Side(job, directory, defined, frozenset(configs), tuple(redefined))
+
+
+def _name_in(directory: Directory, name: str) -> str | None:
+    """The name that a file of the working tree has in a revision, if the revision has it.
+
+    A file counts as renamed if one that has since gone shares half of its lines. git would miss an untracked one.
+    """
+    tree = directory.working_tree
+    if name in directory.names or not tree:
+        return name
+
+    def lines(path: Path) -> list[bytes]:
+        return path.read_bytes().splitlines() if path.is_file() else []
+
+    matcher = difflib.SequenceMatcher(b=lines(tree.root / name))
+    likeness = {}
+    for old in sorted(directory.names - tree.names):
+        if Path(old).suffix == Path(name).suffix:
+            matcher.set_seq1(lines(directory.path / old))
+            likeness[old] = matcher.quick_ratio(), Path(old).name == Path(name).name
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return best if best and likeness[best][0] >= _RENAMED_LIKENESS else None
 
 
 def _import_roots(root: Path, home: Path) -> tuple[str, ...]:
@@ -81,11 +105,11 @@ def _relocated(config: Config, tree: Tree) -> Data:
     return data
 
 
-def _own_job(job: Job, directory: Directory, tree: Tree, old_names: Mapping[str, str]) -> Job | None:
+def _own_job(job: Job, directory: Directory, tree: Tree) -> Job | None:
     """Compose the revision's own YAML, with those of the command's overrides that it takes."""
     request = job.request
     name = name_under(request.file, tree.root) if request and request.file else None
-    if not request or not name or (name := old_names.get(name, name)) not in directory.names:
+    if not request or not name or not (name := _name_in(directory, name)):
         return None
     folders = [Path(tree.in_checkout(str(folder)) or folder) for folder in request.config_dirs]
     own = replace(request, file=directory.path / name, config_dirs=list(filter(Path.is_dir, folders)))
@@ -141,7 +165,7 @@ def _take_definitions(data: Data, definitions: Mapping[VariantName, Data]) -> li
     return taken
 
 
-def _lend(config: Config, directory: Directory, tree: Tree, old_names: Mapping[str, str]) -> None:
+def _lend(config: Config, directory: Directory, tree: Tree) -> None:
     """Give a checkout the files that the config names and the revision lacks, and what those files need in turn.
 
     The revision's own code gets nothing that was added later, so an import inside `try` fails as it did then.
@@ -156,8 +180,8 @@ def _lend(config: Config, directory: Directory, tree: Tree, old_names: Mapping[s
         if name not in directory.copies and os.path.lexists(copy):  # the build has made it
             return False
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if old_names.get(name) in directory.names:
-            shutil.copy(directory.path / old_names[name], copy)
+        if old := _name_in(directory, name):
+            shutil.copy(directory.path / old, copy)
             directory.names.add(name)
         else:
             shutil.copy(path, copy)

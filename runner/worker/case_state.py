@@ -1,6 +1,7 @@
 """The state of a case beside its declared tensors: all else that its callable and its arguments can reach."""
 
 import array
+import gc
 import inspect
 import itertools
 import operator
@@ -208,10 +209,18 @@ class CaseState:
         return _memories(self.start, reach(self._roots), device)
 
     def plain_bytes(self) -> int:
-        """Count the memory of the state's other values, such as bytes and text, each with the pointer to it."""
+        """Count the memory of the state's other values, such as bytes and text, each with the pointer to it.
+
+        What `functools.lru_cache` keeps counts too. It cannot be restored, so it is no part of the state.
+        """
         nodes = reach(self._roots)
-        leaves = {id(node.value): node.value for node in nodes if type(node.value) in _SIZED}
-        return 8 * len(nodes) + sum(map(sys.getsizeof, leaves.values()))
+        known = {id(node.value) for node in nodes}
+        caches = [node.value for node in nodes if hasattr(type(node.value), "cache_info")]
+        kept = reach([value for value in gc.get_referents(*caches) if not callable(value)], callables=False)
+        kept = [node for node in kept if id(node.value) not in known] if caches else []
+        leaves = {id(node.value): node.value for node in (*nodes, *kept) if type(node.value) in _SIZED}
+        array_bytes = sum(size_bytes for _, size_bytes in _memories(self.start, kept, "cpu"))
+        return 8 * (len(nodes) + len(kept)) + sum(map(sys.getsizeof, leaves.values())) + array_bytes
 
     def bytes_beside(self, call: Callable[[], object], declared: dict[str, torch.Tensor], device: str) -> int:
         """Count the memory on a device that another call holds, but for what is ours or among its `declared`."""

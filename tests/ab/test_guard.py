@@ -164,7 +164,7 @@ def test_no_setting_leaves_an_edit_out(project, commit, write, gate, hidden_by):
 @pytest.mark.parametrize("place", ["working tree", "installed"])
 def test_a_child_process_cannot_run_another_version(project, commit, write, refusal, place):
     folder = project / "python" if place == "working tree" else project.parent / "site-packages"
-    child = f"import sys; sys.path.insert(0, {str(folder)!r}); import lib"
+    child = f"import sys; sys.dont_write_bytecode = False; sys.path.insert(0, {str(folder)!r}); import lib"
     code = f"import subprocess\ndef run(): subprocess.run([{sys.executable!r}, '-S', '-c', {child!r}], check=True)"
     commit({"kernel.py": code, "python/lib/__init__.py": "", "../site-packages/lib/__init__.py": ""})
     write({"python/lib/__init__.py": "ROWS = 3"})
@@ -254,3 +254,11 @@ def test_python_outside_the_repository_is_shared_unless_it_is_another_projects(c
     assert "cache/made.py, which may be made from template" in refusal()
     write({"../cache/pyproject.toml": ""})
     gate()
+
+
+def test_an_unstaged_rename_is_followed_where_only_the_working_tree_has_the_yaml(project, commit, write, gate):
+    code = "import math\nimport os\n\ndef run():\n    return %d"
+    commit({"b.yaml": CONFIG + RETURNS, "old.py": code % 1, ".gitignore": "b.yaml"})
+    (project / "old.py").unlink()
+    write({"kernel.py": code % 2})
+    assert gate(sides=("git:main v=1", ". v=2"))[0].ratio

@@ -60,10 +60,10 @@ def test_one_copy_without_metadata_on_both_sides_fails(measure, kernrig, monkeyp
     assert verdict.verdict == "failed" and "python/subject/core.py, but side A ran the copy" in verdict.reason
 
 
-def test_a_link_from_the_checkout_into_the_working_tree_fails(measure, kernrig, monkeypatch):
+def test_a_link_from_the_checkout_into_the_working_tree_is_redirected(measure, kernrig, monkeypatch):
     root = slow_down(kernrig, monkeypatch, "real")
     (root / "subject").symlink_to(root / "real/subject")
     git(root, "add", "subject")
     git(root, "commit", "--message=Link")
     (verdict,) = measure("ab", "git:HEAD", ".", "b.yaml", code=1).verdicts
-    assert verdict.verdict == "failed" and "side A used the working tree's" in verdict.reason
+    assert verdict.verdict == "slower"
