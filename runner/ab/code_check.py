@@ -30,6 +30,7 @@ class CodeCheck:
     remarks: list[str] = field(default_factory=list)
     is_identical: bool = False
     why_new: str | None = None  # why side A may have run no code of its own
+    may_be_caches: set[str] = field(default_factory=set)  # untracked files that the sides' own code may have written
 
 
 class Audit:
@@ -65,12 +66,15 @@ class Audit:
         check.is_identical = old.names == new.names and all(
             is_same_file((self._old.path / name).resolve(), (self._new.path / name).resolve()) for name in old.names
         )
+        untracked = {name for name in old.untracked | new.untracked if not self._is_declared(name)}
+        if untracked and self._differing - self._configs:
+            check.may_be_caches = {name for name in untracked if not _is_version_stamp(name)}
         check.problem = next(self._problems(sources, used), None)
         if is_bisecting and new.lent - old.lent:  # a branch that began before the code would seem as slow as today
             check.problem = f"it lacks {_listed(new.lent - old.lent)}"
         if not check.problem and (lent := old.lent - new.lent):
             has_no_code = not any((self._old.path / name).stat().st_size for name in old.own & old.code)
-            if has_no_code or self._dropped(old.own):
+            if has_no_code or self._gone or self._dropped(old.own):
                 check.why_new = "side A has none of its code" if has_no_code else f"side A lacks {_listed(lent)}"
                 if why := self.why_not_new(sources[0].case, old.own):
                     check.problem = f"side A lacks {_listed(lent)}, {why}"
@@ -90,6 +94,8 @@ class Audit:
             both = self._configs & self._old.names & self._new.names
             if changed := {name for name in both if not is_same_file(self._old.path / name, self._new.path / name)}:
                 yield f"the revisions differ in {_listed(changed)}, but both use the working tree's"
+        if self._gone:
+            yield f"only side A's YAML has {_listed(self._gone)}, which is not measured"
         if untracked := used[0].untracked | used[1].untracked:
             yield f"the sides share the working tree's {_listed(untracked)}"
 
@@ -212,9 +218,18 @@ class Audit:
         label = case.values["variant"]
         return (case.bench, None if label is None else str(label)) in (self._sides[0].defined or ())
 
+    @cached_property
+    def _gone(self) -> set[str]:
+        """The benchmarks and variants that only side A's YAML has."""
+        old, new = (side.defined for side in self._sides)
+        gone = old - new if old and new else ()
+        return {f"{name}[variant={label}]" if label else name for name, label in gone}
+
     def why_not_new(self, case: Case, used: Collection[str] = ()) -> str | None:
         if self._defines(case):
             return "though its own YAML has the case"
+        if self._gone:
+            return f"and its own YAML has {_listed(self._gone)}, which may be this case under its old name"
         if self._sides[0].defined is None and (dropped := self._dropped(used)):
             return f"and its code may be in {_listed(dropped)}. Commit the YAML with each revision"
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,12 @@ from runner.ab.code_check import Audit, CodeCheck
 from runner.ab.opened_files import OpenedFiles
 from runner.ab.side import Directory, Side
 from runner.ab.used_files import LoadedSources, search_path
-from runner.ab.working_tree import is_apart, is_binary
+from runner.ab.working_tree import is_apart, is_binary, is_same_file
 from runner.config.paths import path_in, texts_of
 from runner.installed import OWN_FOLDERS, is_system_file
 from runner.plan.case import Case
 from runner.trees import name_under
+from runner.units import abridged
 
 _SECOND_LOOKS = 2
 
@@ -55,7 +57,30 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
                     for number, side in enumerate(sources)
                 ]
                 outcome = self._check(sources)
+        for number in range(len(sources)):
+            if not outcome.problem and (stale := self._stale_caches(number, outcome.may_be_caches, again)):
+                outcome.problem = (
+                    f"side {'AB'[number]} makes {abridged(stale, 3)} itself, and not as the working tree has it. "
+                    "Delete that cache, or list it under `shared`"
+                )
         return outcome
+
+    def _stale_caches(self, number: int, names: set[str], again: Callable[[int], set[str]]) -> list[str]:
+        """Run a side without some of the working tree's files, and list those that it then writes in another way."""
+        directory = self._sides[number].directory
+        if not directory or not (copies := sorted(names & directory.copies.keys())):
+            return []
+        with tempfile.TemporaryDirectory(dir=directory.path.parent) as folder:
+            aside = {
+                name: (directory.path / name).rename(Path(folder, str(index))) for index, name in enumerate(copies)
+            }
+            try:
+                again(number)
+                made = [name for name in copies if (directory.path / name).is_file()]
+                return [name for name in made if not is_same_file(directory.path / name, aside[name])]
+            finally:
+                for name, copy in aside.items():
+                    copy.replace(directory.path / name)
 
     def _is_its(self, sources: LoadedSources, path: str) -> bool:
         """Whether a file counts as a side's if it was opened only once. A child may have kept what it made of it."""

@@ -4,6 +4,7 @@ What the call is given must agree in full. What its code holds must agree where 
 may otherwise be added to or rearranged, since that is a change of the code.
 """
 
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -206,6 +207,6 @@ def allow_for_inputs(
         doubt = f"{problem}. One round cannot tell whether that is by chance. Measure with rounds=2 or more"
         return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [doubt, *remarks])
     names = {difference.name for difference in differences}
-    word = f"{ALL_INPUTS}.{min(names)}" if len(names) == 1 and min(names).isidentifier() else ALL_INPUTS
+    word = shlex.quote(f"{ALL_INPUTS}.{min(names)}") if len(names) == 1 else ALL_INPUTS
     cure = f"Change the inputs apart from the code, or pass --ignore {word} if the times are still comparable"
     return Verdict(verdict.case, verdict.device, "failed", reason=f"{problem}. {cure}")

@@ -44,11 +44,10 @@ def side_in(directory: Directory, job: Job) -> Side:
     root = directory.working_tree.root
     tree = Tree(str(root), str(directory.path), _import_roots(root, job.home))
     data = _relocated(job.config, tree)
-    defined, redefined = None, []
-    if own := _own_job(job, directory, tree):
-        definitions = _variants_in(_relocated(own.config, tree))
-        defined = frozenset(definitions)
-        redefined = _take_definitions(data, definitions)
+    own, bare = _own_jobs(job, directory, tree)
+    redefined = _take_definitions(data, _variants_in(_relocated(own.config, tree))) if own else []
+    whole = bare or own  # overrides may select some benchmarks
+    defined = frozenset(_variants_in(dump_config(whole.config))) if whole else None
     config = Config.model_validate(data)
     with writing(directory.path):
         _lend(config, directory, tree)
@@ -69,8 +68,8 @@ def _name_in(directory: Directory, name: str) -> str | None:
     if name in directory.names or not tree:
         return name
 
-    def lines(path: Path) -> list[bytes]:
-        return path.read_bytes().splitlines() if path.is_file() else []
+    def lines(path: Path) -> list[str]:
+        return path.read_text(encoding="latin-1").splitlines() if path.is_file() else []
 
     matcher = difflib.SequenceMatcher(b=lines(tree.root / name))
     likeness = {}
@@ -105,12 +104,12 @@ def _relocated(config: Config, tree: Tree) -> Data:
     return data
 
 
-def _own_job(job: Job, directory: Directory, tree: Tree) -> Job | None:
-    """Compose the revision's own YAML, with those of the command's overrides that it takes."""
+def _own_jobs(job: Job, directory: Directory, tree: Tree) -> tuple[Job | None, Job | None]:
+    """Compose the revision's own YAML, with those of the command's overrides that it takes, and with none."""
     request = job.request
     name = name_under(request.file, tree.root) if request and request.file else None
     if not request or not name or not (name := _name_in(directory, name)):
-        return None
+        return None, None
     folders = [Path(tree.in_checkout(str(folder)) or folder) for folder in request.config_dirs]
     own = replace(request, file=directory.path / name, config_dirs=list(filter(Path.is_dir, folders)))
 
@@ -120,11 +119,11 @@ def _own_job(job: Job, directory: Directory, tree: Tree) -> Job | None:
         return None
 
     if whole := composed(list(request.overrides)):
-        return whole
+        return whole, composed([])
     taken: list[str] = []
     for override in request.overrides:  # one may name a benchmark or an axis that was added later
         taken += [override] if composed([*taken, override]) else []
-    return composed(taken)
+    return composed(taken), composed([])
 
 
 def _variants_in(data: Data) -> dict[VariantName, Data]:
@@ -182,7 +181,7 @@ def _lend(config: Config, directory: Directory, tree: Tree) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         if old := _name_in(directory, name):
             shutil.copy(directory.path / old, copy)
-            directory.names.add(name)
+            directory.names ^= {old, name}
         else:
             shutil.copy(path, copy)
             directory.lent.add(name)

@@ -67,6 +67,7 @@ class Method(TypedDict, total=False):
     compiler: str | None
     interpreter: bool
     threaded: bool  # on the CPU, threads beside the calling one were at work during the samples
+    kept_bytes: int  # by which one call makes the state grow, if that is over 1 KiB
     no_host_memory: str  # why host_memory_bytes could not be measured
     in_turns: bool  # with the other side of `ab`
     compile: str  # this and the next two are of torch.compile

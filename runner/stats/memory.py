@@ -9,6 +9,7 @@ from runner.results.verdicts import Verdict
 from runner.stats.verdict import with_remarks
 
 _GROWTH, _GROWTH_BYTES = 0.10, 2**20  # a failure takes both
+_LEAKING_CALLS = 100  # what a call keeps is judged as the growth over so many
 _FLOOR_BYTES = 2**16  # below this a figure is mostly the interpreter's own, and it may be 0
 _TORCHS, _HOSTS = "memory_bytes", "host_memory_bytes"
 
@@ -69,6 +70,10 @@ def _why_unknown(old: Sequence[Result], new: Sequence[Result]) -> str | None:
     return None
 
 
+def _kept_bytes(results: Sequence[Result]) -> list[int]:
+    return [result.method.get("kept_bytes", 0) for result in results if _HOSTS in result.metrics] or [0]
+
+
 def seems_grown(old: Sequence[Result], new: Sequence[Result]) -> bool:
     """Whether the peak memory of these measurements is larger on the new side, by enough to fail."""
     readings = _telling_readings(old, new)
@@ -86,6 +91,12 @@ def with_memory(verdict: Verdict, old: Sequence[Result], new: Sequence[Result], 
         old_bytes, new_bytes = readings.medians
         ratio = max(new_bytes, _FLOOR_BYTES) / max(old_bytes, _FLOOR_BYTES)
         verdict = replace(verdict, memory_ratio=ratio, old_bytes=old_bytes, new_bytes=new_bytes)
+    kept = [statistics.median(_kept_bytes(side)) for side in (old, new)]
+    if _readings(old, new, [_HOSTS]) and _is_growth(*(_LEAKING_CALLS * size for size in kept)):
+        leak = f"side B keeps {kept[1]:,.0f} bytes more after each call, and side A {kept[0]:,.0f}"
+        if is_gated:
+            return with_remarks(replace(verdict, memory_failure="grew"), [f"fail_on=memory: {leak}"])
+        verdict = with_remarks(verdict, [leak])
     if not is_gated:
         return with_remarks(verdict, [f"peak memory is not fully known: {why}"] if why and readings else [])
     if readings and readings.has_grown:

@@ -108,6 +108,24 @@ def _in_checkout(tree: Tree, name: str, spec: ModuleSpec) -> ModuleSpec:
     return spec
 
 
+def _linked_modules(name: str, top: Path) -> str | None:
+    """Link a file or a package into a folder under this name, so that a child can import it, and return that folder."""
+    if not (scratch := os.environ.get(SCRATCH_VARIABLE)):
+        return None
+    links = Path(scratch, "modules")
+    links.mkdir(exist_ok=True)
+    with contextlib.suppress(OSError):
+        (links / (f"{name}.py" if top.is_file() else name)).symlink_to(top)
+    return str(links)
+
+
+def _show_to_children(name: str, top: Path) -> None:
+    """Put a module of the checkout on PYTHONPATH. A child's finders would lead to the working tree."""
+    folder = str(top.parent) if top.name.partition(".")[0] == name else _linked_modules(name, top)
+    folders = dict.fromkeys([*os.environ.get("PYTHONPATH", "").split(os.pathsep), folder])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
 class _ScopeFinder(importlib.abc.MetaPathFinder):
     """The import hook that keeps the scopes, and resolves each import in the active one."""
 
@@ -220,7 +238,9 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         if spec is None:
             return None
         if self.tree:
-            spec = _in_checkout(self.tree, name, spec)
+            elsewhere, spec = spec, _in_checkout(self.tree, name, spec)
+            if path is None and spec is not elsewhere and spec.origin:
+                _show_to_children(name, Path(spec.origin).parent if _is_package(spec) else Path(spec.origin))
         if spec.origin is None and spec.submodule_search_locations is not None:
             # As a list, or Python would work it out anew from sys.path.
             spec.submodule_search_locations = list(spec.submodule_search_locations)
@@ -310,13 +330,8 @@ class UserCode:
         """Make up a name under which a file or folder can be imported, since its own is taken."""
         name = re.sub(r"\W", "_", f"_kernrig_{top.stem}_{hashlib.sha256(bytes(top)).hexdigest()[:8]}")
         self._finder.aliases[name] = str(top)
-        if scratch := os.environ.get(SCRATCH_VARIABLE):  # so that a spawned child can import it too
-            links = Path(scratch, "modules")
-            links.mkdir(exist_ok=True)
-            link = links / (f"{name}.py" if top.is_file() else name)
-            with contextlib.suppress(OSError):
-                link.symlink_to(top)
-            sys.path.append(str(links))
+        if links := _linked_modules(name, top):
+            sys.path.append(links)
         return name
 
     def _scope_of(self, reference: str, folder: str | None) -> ImportScope:

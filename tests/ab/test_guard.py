@@ -262,3 +262,19 @@ def test_an_unstaged_rename_is_followed_where_only_the_working_tree_has_the_yaml
     (project / "old.py").unlink()
     write({"kernel.py": code % 2})
     assert gate(sides=("git:main v=1", ". v=2"))[0].ratio
+
+
+def test_an_ignored_cache_must_be_what_each_side_would_write(commit, write, gate, refusal):
+    code = "from pathlib import Path\nif not (p := Path('kept')).exists(): p.write_text('%s')\nrun = p.read_text"
+    commit({"kernel.py": code % "old", ".gitignore": "kept", "kept": "old"})
+    write({"kernel.py": code % "old" + " # a comment"})
+    gate()
+    write({"kernel.py": code % "new"})
+    assert "side B makes kept itself" in refusal()
+
+
+def test_a_benchmark_that_is_renamed_with_its_function_is_not_new(commit, write, gate):
+    commit({"b.yaml": TWO % ("old", ""), "kernel.py": "run = old = int"})
+    write({"b.yaml": (TWO % ("new", "")).replace("two", "three"), "kernel.py": "run = new = int"})
+    verdict = gate(code=1)[1]
+    assert verdict.verdict == "failed" and "its own YAML has two" in verdict.reason

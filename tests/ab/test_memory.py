@@ -186,3 +186,12 @@ def test_what_an_lru_cache_keeps_is_counted(measure, kernrig, size):
     kernrig.write("m.py", f"import functools, numpy\n{cached}\ndef work(): table()")
     (result,) = measure(kernrig.write("b.yaml", "kind: python\ncall: m.py:work"), "measure.warmup=30ms").results
     assert 64 * MIB <= result.metrics["host_memory_bytes"] < 66 * MIB
+
+
+def test_a_call_that_keeps_what_it_allocates_fails_the_gate(measure, kernrig):
+    kernrig.write("m.py", "seen = []\ndef work(keeps): seen.extend([bytearray(50_000)][:keeps])")
+    file = kernrig.write("b.yaml", "kind: python\ncall: m.py:work\naxes: {keeps: 0}\nargs: [keeps]")
+    words = (file, "fail_on=memory", "--max-rounds=1", "measure.samples=2", "measure.warmup=2", "measure.batch=1")
+    (verdict,) = measure("ab", "keeps=0", "keeps=1", *words, code=1).verdicts
+    assert verdict.memory_failure == "grew" and "side B keeps 50," in verdict.reason
+    assert measure("ab", "keeps=1 seed=1", "keeps=1 seed=2", *words).verdicts[0].memory_failure is None

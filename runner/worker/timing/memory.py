@@ -110,13 +110,20 @@ class CaseMemory:
 
         # memray misses an allocator that is called through a pointer, as by ctypes. The resident set is coarse, so it
         # counts only for what neither fragmentation nor huge pages can explain.
-        began_s = time.monotonic()
+        if self._timed.reset and self._workload.takes_part:
+            self._timed.reset()
+        state_bytes, began_s = self._state_bytes(), time.monotonic()
         resident_bytes = _resident_growth_bytes(self._call)
-        if (n_calls := self._calls_that_may_differ(time.monotonic() - began_s)) > 1:
+        call_s, kept_bytes = time.monotonic() - began_s, self._state_bytes() - state_bytes
+        if (n_calls := self._calls_that_may_differ(call_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
             call_bytes = max(call_bytes, peak_bytes - final_bytes)  # what stays would depend on `n_calls`
         call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
-        return {"host_memory_bytes": held_bytes + call_bytes}, {}
+        return {"host_memory_bytes": held_bytes + call_bytes}, {"kept_bytes": kept_bytes} if kept_bytes > 1024 else {}
+
+    def _state_bytes(self) -> int:
+        state = self._workload.state
+        return state.plain_bytes() + sum(size for _, size in state.memories(self._context.device.name))
 
     def _has_time(self, n_calls: int) -> bool:
         return time.monotonic() + n_calls * self._call_s < self._context.deadline_s
