@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import threadpoolctl
-
 from runner.errors import BadValue
 from runner.worker.case_state import CaseState
 from runner.worker.context import Context
@@ -14,6 +12,7 @@ from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.snapshot import Part
+from runner.worker.timing.cpu import limit_blas_threads
 from runner.worker.workload import Workload, in_sequence
 
 
@@ -61,7 +60,7 @@ class CallWorkload(Workload):
     def __init__(self, context: Context[Any], call: Call, set_up_again: Callable[[], Call] | None = None) -> None:
         benchmark = context.benchmark
         if benchmark.threads:
-            threadpoolctl.threadpool_limits(benchmark.threads)
+            limit_blas_threads(benchmark.threads)
         if set_up_again and (batch := benchmark.measure.batch or 1) > 1:
             raise BadValue(f"it has a set-up before each call, so measure.batch must be 1, not {batch}")
 

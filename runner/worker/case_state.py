@@ -23,6 +23,7 @@ from runner.worker.snapshot import (
     Snapshot,
     Values,
     buffers_of,
+    is_table,
     mark_of,
     reach,
     rewind,
@@ -208,17 +209,26 @@ class CaseState:
         """List the memory that the state holds on a device now, each block once: a weak reference, and its bytes."""
         return _memories(self.start, reach(self._roots), device)
 
-    def plain_bytes(self) -> int:
+    def table_lengths(self) -> dict[int, int]:
+        """The length of each long container of plain values, by its id."""
+        return {id(node.value): len(node.value) for node in reach(self._roots) if is_table(node.value)}
+
+    def plain_bytes(self, logs: Collection[int] = ()) -> int:
         """Count the memory of the state's other values, such as bytes and text, each with the pointer to it.
 
-        What `functools.lru_cache` keeps counts too. It cannot be restored, so it is no part of the state.
+        What `functools.lru_cache` keeps counts too. It cannot be restored, so it is no part of the state. `logs` are
+        the ids of containers that grow with every call, and are left out, since their size tells only of the timing.
         """
         nodes = reach(self._roots)
         known = {id(node.value) for node in nodes}
         caches = [node.value for node in nodes if hasattr(type(node.value), "cache_info")]
         kept = reach([value for value in gc.get_referents(*caches) if not callable(value)], callables=False)
         kept = [node for node in kept if id(node.value) not in known] if caches else []
-        leaves = {id(node.value): node.value for node in (*nodes, *kept) if type(node.value) in _SIZED}
+        tables = [node.value for node in (*nodes, *kept) if is_table(node.value) and id(node.value) not in logs]
+        items = itertools.chain.from_iterable(gc.get_referents(table) for table in tables)
+        values = itertools.chain((node.value for node in (*nodes, *kept)), items)
+        leaves = {id(value): value for value in values if type(value) in _SIZED}
+        leaves |= {id(table): table for table in tables}
         array_bytes = sum(size_bytes for _, size_bytes in _memories(self.start, kept, "cpu"))
         return 8 * (len(nodes) + len(kept)) + sum(map(sys.getsizeof, leaves.values())) + array_bytes
 

@@ -180,10 +180,17 @@ def test_the_figure_is_that_of_the_largest_rank(measure, kernrig):
     assert result.metrics["host_memory_bytes"] / MIB == pytest.approx(32, abs=0.9)
 
 
-@pytest.mark.parametrize("size", ["None", "8"])
-def test_what_an_lru_cache_keeps_is_counted(measure, kernrig, size):
-    cached = f"@functools.lru_cache({size})\ndef table(): return numpy.ones(2**22), bytes(2**25)"
-    kernrig.write("m.py", f"import functools, numpy\n{cached}\ndef work(): table()")
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "@functools.cache\ndef table(): return numpy.ones(2**22), bytes(2**25)",
+        "@functools.lru_cache(8)\ndef table(): return numpy.ones(2**22), bytes(2**25)",
+        "table = {key: bytes(2**16) for key in range(1024)}.keys",
+        "table = [[0.0] * 2**13 for _ in range(1024)].copy",
+    ],
+)
+def test_what_a_cache_or_a_long_container_keeps_is_counted(measure, kernrig, holding):
+    kernrig.write("m.py", f"import functools, numpy\n{holding}\ndef work(): table()")
     (result,) = measure(kernrig.write("b.yaml", "kind: python\ncall: m.py:work"), "measure.warmup=30ms").results
     assert 64 * MIB <= result.metrics["host_memory_bytes"] < 66 * MIB
 

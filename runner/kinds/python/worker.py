@@ -36,6 +36,7 @@ from runner.worker.inputs.modules import (
 )
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
 from runner.worker.inputs.views import hand_over
+from runner.worker.timing.cpu import limit_blas_threads
 from runner.worker.workload import Workload, in_sequence
 
 _NO_GRAPH = "a graph would replay a backward pass whose forward pass is gone"
@@ -252,13 +253,6 @@ def _load_code(context: Context[PythonBenchmark]) -> Any:
     return context.load(benchmark.setup or benchmark.module or benchmark.call or "")
 
 
-def _limit_blas_threads() -> None:
-    """Make `threads` hold for NumPy's BLAS too."""
-    import threadpoolctl
-
-    threadpoolctl.threadpool_limits(torch.get_num_threads())
-
-
 class PythonWorkload(Workload):
     """A call of a function or a module, which may be compiled, and may be followed by its backward pass."""
 
@@ -272,7 +266,7 @@ class PythonWorkload(Workload):
         self.has_setup = bool(benchmark.setup)
         self.takes_any_dtype = not self.has_setup
         if benchmark.arrays == "numpy":
-            _limit_blas_threads()
+            limit_blas_threads(torch.get_num_threads())
 
         self._code = _load_code(context)
         is_callers = (benchmark.module or benchmark.call or "").rpartition(":")[0].endswith(PICKLE_SUFFIX)

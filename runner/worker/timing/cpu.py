@@ -25,6 +25,7 @@ from runner.worker.process_state import has_living_children
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
 _CROWDED_SHARE = 0.4  # of the wall time: threads that waited longer for a core did not have the machine to themselves
+_SETTLING_LOOKS = 50
 _HOUSEKEEPING_SHARE = 0.2  # of the timed thread's time: other threads that take less have no part in the work
 
 
@@ -179,6 +180,22 @@ class ThreadUse:
         """Whether the other threads together took less than `share` of this thread's time."""
         own_s = time.thread_time() - self._own_s
         return time.process_time() - self._all_s - own_s < share * own_s
+
+
+def limit_blas_threads(threads: int) -> None:
+    """Make `threads` hold for NumPy's BLAS too.
+
+    After a fork that starts OpenBLAS's threads anew. They spin for a while, and would pass for the code's own.
+    """
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(threads)
+    for _ in range(_SETTLING_LOOKS):
+        with contextlib.suppress(OSError):  # a thread has ended meanwhile
+            states = [path.read_bytes().rpartition(b") ")[2][:1] for path in Path("/proc/self/task").glob("*/stat")]
+            if states.count(b"R") <= 1:
+                return
+        time.sleep(0.01)
 
 
 class CpuDevice:

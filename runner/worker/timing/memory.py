@@ -106,7 +106,7 @@ class CaseMemory:
                 return {}, {"no_host_memory": why}
         sizes = self._held_and_allocated(_tracked_bytes)
         assert sizes is not None
-        held_bytes, call_bytes = sizes[0] + state.plain_bytes(), sizes[1]
+        (held_bytes, call_bytes), lengths = sizes, state.table_lengths()
 
         # memray misses an allocator that is called through a pointer, as by ctypes. The resident set is coarse, so it
         # counts only for what neither fragmentation nor huge pages can explain.
@@ -118,6 +118,9 @@ class CaseMemory:
         if (n_calls := self._calls_that_may_differ(call_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
             call_bytes = max(call_bytes, peak_bytes - final_bytes)  # what stays would depend on `n_calls`
+        held_bytes += state.plain_bytes(
+            {key for key, size in state.table_lengths().items() if size != lengths.get(key)}
+        )
         call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
         return {"host_memory_bytes": held_bytes + call_bytes}, {"kept_bytes": kept_bytes} if kept_bytes > 1024 else {}
 

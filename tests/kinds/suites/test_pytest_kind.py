@@ -243,3 +243,10 @@ def test_a_missing_extra_is_told_with_its_cure(kernrig, kind, module):
     kernrig.write("test_a.py", "")
     file = kernrig.write("b.yaml", f"kind: {kind}\nsource: test_a.py\nenv: {{PYTHONPATH: {kernrig.folder}/site}}")
     assert f"pip install {module.replace('_', '-')}" in " ".join(kernrig(file, code=2).stderr.split())
+
+
+def test_threads_that_kernrig_wakes_are_not_the_codes(measure, kernrig):
+    kernrig.write("test_one.py", "def test_sum(benchmark): benchmark(sum, range(1000))")
+    file = kernrig.write("b.yaml", "kind: pytest\nsource: test_one.py\nthreads: 1")
+    (result,) = measure(file, "measure.budget=20ms", "measure.warmup=1").results
+    assert "threaded" not in result.method
