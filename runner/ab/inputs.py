@@ -63,7 +63,8 @@ def expected_in_ab(cases: Sequence[Case], jobs: Sequence[Job], ignored: Collecti
         for case, seed in zip(cases, seeds, strict=True)
     )
     has_other_seed = not are_revisions and seeds[0] != seeds[1]  # a length may be drawn too
-    everything = cases[0].axes != cases[1].axes or bool(keys - _CODE_KEYS) or has_other_seed
+    has_other_axes = cases[0].axes != cases[1].axes and not (are_revisions and jobs[0].overrides == jobs[1].overrides)
+    everything = has_other_axes or bool(keys - _CODE_KEYS) or has_other_seed
     return Expected(everything, bool(keys), _why_values_differ(*sources), ignored)
 
 

@@ -49,6 +49,8 @@ class Provenance:
             return is_installed(path) or any(
                 (up / name).exists() for up in folders for name in (".git", *PROJECT_FILES)
             )
+        if Path(path).with_name("libcuda.so.1").exists():  # NVIDIA's driver, wherever a container has mounted it
+            return True
         if os.path.basename(path).startswith(("python", "libpython")) and path.startswith(sys.base_prefix):
             return True
         return any(json.dumps(os.path.relpath(path, up)) in self._conda_records(up) for up in Path(path).parents)

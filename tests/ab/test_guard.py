@@ -278,3 +278,10 @@ def test_a_benchmark_that_is_renamed_with_its_function_is_not_new(commit, write,
     write({"b.yaml": (TWO % ("new", "")).replace("two", "three"), "kernel.py": "run = new = int"})
     verdict = gate(code=1)[1]
     assert verdict.verdict == "failed" and "its own YAML has two" in verdict.reason
+
+
+def test_an_axis_that_the_change_renames_excuses_no_other_inputs(commit, write, refusal):
+    config = "kind: python\ncall: kernel.py:{0}\naxes: {{{1}: {2}}}\ntensors: {{x: {{shape: [{1}]}}}}\nargs: [x]"
+    commit({"b.yaml": config.format("old", "rows", 8), "kernel.py": "old = len"})
+    write({"b.yaml": config.format("new", "n", 4), "kernel.py": "new = len"})
+    assert "different inputs" in refusal()
