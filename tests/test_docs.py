@@ -130,7 +130,7 @@ def test_the_python_examples_run(measure, capsys, monkeypatch):
     def quick(request):
         return replace(request, overrides=[*request.overrides, *QUICK])
 
-    monkeypatch.setattr(api, "run", lambda request, *listener: run(quick(request), *listener))
+    monkeypatch.setattr(api, "run", lambda request, *listener, **options: run(quick(request), *listener, **options))
     monkeypatch.setattr(api, "ab", lambda a, b, **options: ab(quick(a), quick(b), **options))
     for code in blocks(RECIPES, "python") + blocks(ROOT / "docs/python.md", "python"):
         exec(code, {})

@@ -124,7 +124,11 @@ class Builds:
             with writing(entry):
                 entry.touch()
                 log.touch(0o600)
-            yield Build(Path(record.home, source.name), log, is_reused)
+            try:
+                yield Build(Path(record.home, source.name), log, is_reused)
+            finally:
+                with contextlib.suppress(OSError):  # the next user tries again
+                    record.restore()  # so that no copy of an ignored file, such as .env, stays in the cache
 
     def _why_not(self, record: Record) -> str | None:
         """Make a cached build as it was left, and say why it cannot be used, if it cannot."""

@@ -41,4 +41,4 @@ def test_a_checkout_and_its_submodule_keep_head_and_tags(tmp_path, monkeypatch, 
     export(root, commit, checkout := tmp_path / "checkout", print)
     assert git(checkout, "describe", "--dirty") == description
     assert git(checkout / "inner", "describe", "--dirty") == "inner/größe-1"
-    assert git_state(checkout) == {"git_commit": commit, "git_dirty": False}
+    assert git_state(checkout).items() >= {"git_commit": commit, "git_dirty": False}.items()

@@ -15,6 +15,6 @@ def test_each_library_is_reported_once_it_is_loaded(tmp_path):
     for name in ("first.so", "second.so"):
         path = str(tmp_path / name)
         subprocess.run(["g++", "-shared", "-fPIC", "-xc++", "-", "-o", path], input=b"void f() {}", check=True)
-        assert origins.report(with_packages=False).files == {}
+        assert origins.report(is_full=False).files == {}
         ctypes.CDLL(path)
-        assert list(origins.report(with_packages=False).files) == [path]
+        assert list(origins.report(is_full=False).files) == [path]

@@ -86,6 +86,7 @@ class _Session:
         self._skipped: dict[str, str] = {}
 
     def _run_pytest(self, *arguments: str) -> int:
+        os.environ.pop("PYTEST_XDIST_WORKER", None)  # of a pytest that has started kernrig. It disables benchmarks.
         with tempfile.TemporaryDirectory(dir=self._context.scratch) as folder:
             own = [*_ARGUMENTS, "-o", f"cache_dir={folder}/cache", f"--basetemp={folder}/tmp"]
             own.append(f"--benchmark-storage={folder}/storage")
