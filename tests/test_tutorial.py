@@ -15,6 +15,7 @@ TIME = r"[\d.]+ [nµm]?s\b"
 def outline(output):
     """The words of an output without its figures, which differ from one machine to the next."""
     output = re.sub(r"(?m)^ *(-[- ]*|Results: .*)$| Results: .*", "", output)
+    output = re.sub(r"(?m)^faster .*(\n +\S.*)+", lambda verdict: " ".join(verdict[0].split()), output)  # it is folded
     output = re.sub(r"(?m);\s+(warns\s+of|side\s+[AB]:).*", "", output)  # on a busy machine
     output = re.sub(rf"{TIME}|[\d.]+ [KM]iB|[\d.]+[%x×]|\d+ rounds", "#", output)
     lines = [" ".join(line.split()) for line in output.splitlines()]

@@ -192,7 +192,8 @@ def test_a_soak_and_ab_span_processes_and_revisions_need_the_key(network):
     (host, _) = net.hosts
     give_files([host], STEPS)
     git(host.folder, "init")
-    git(host.folder, "add", "subjects.py", "work.yaml")
+    (host.folder / ".gitignore").write_text(".hosts\n.nsswitch")  # which are mounted in the place of the system's
+    git(host.folder, "add", "subjects.py", "work.yaml", ".gitignore")
     git(host.folder, "commit", "--message=A change")
     torchrun = [BIN / "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "-m", "runner"]
     arguments = ["ab", "git:HEAD", ".", "work.yaml", "number=1", "--max-rounds=1", *QUICK]
