@@ -51,8 +51,8 @@ def test_the_device_is_idle_when_the_checked_call_begins(kernrig, journal):
 def test_a_variable_under_reset_is_filled_before_each_call_and_outside_the_events(kernrig, journal):
     kernrig.quick(kernrig.write("twice.yaml", TWICE + "reset: [offset]"), "bench.twice.check=false")
     order = [entry["name"] for entry in journal.events("work") if entry["name"] in ("memcpy", "scale")]
-    last = max(index for index, name in enumerate(order) if name == "scale")
-    assert order[last - 5 : last + 1] == ["memcpy", "scale"] * 3
+    before_calls = [order[index - 1] for index, name in enumerate(order) if name == "scale"]
+    assert before_calls[-5:] == ["memcpy"] * 5  # three samples, and the calls that measure memory
     assert journal.timed()[-1] == [("scale", "default"), ("shift", "default")]
 
 

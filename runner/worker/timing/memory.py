@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -110,11 +111,10 @@ class CaseMemory:
 
         # memray misses an allocator that is called through a pointer, as by ctypes. The resident set is coarse, so it
         # counts only for what neither fragmentation nor huge pages can explain.
-        if self._timed.reset and self._workload.takes_part:
-            self._timed.reset()
+        reset_s = timeit.timeit(self._reset, number=1)
         state_bytes, began_s = self._state_bytes(), time.monotonic()
-        resident_bytes = _resident_growth_bytes(self._call)
-        call_s, kept_bytes = time.monotonic() - began_s, self._state_bytes() - state_bytes
+        resident_bytes = _resident_growth_bytes(self._call_as_it_stands)
+        call_s, kept_bytes = reset_s + time.monotonic() - began_s, self._state_bytes() - state_bytes
         if (n_calls := self._calls_that_may_differ(call_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
             call_bytes = max(call_bytes, peak_bytes - final_bytes)  # what stays would depend on `n_calls`
@@ -131,15 +131,21 @@ class CaseMemory:
     def _has_time(self, n_calls: int) -> bool:
         return time.monotonic() + n_calls * self._call_s < self._context.deadline_s
 
-    def _call(self, n_calls: int = 1) -> None:
-        timed = self._timed
-        for _ in range(n_calls if self._workload.takes_part else 0):
-            if timed.reset:
-                timed.reset()
-            timed.call()
-            if timed.drain:
-                timed.drain()
+    def _reset(self) -> None:
+        if self._timed.reset and self._workload.takes_part:
+            self._timed.reset()
+
+    def _call_as_it_stands(self) -> None:
+        if self._workload.takes_part:
+            self._timed.call()
+            if self._timed.drain:
+                self._timed.drain()
             self._context.device.synchronize()
+
+    def _call(self, n_calls: int = 1) -> None:
+        for _ in range(n_calls):
+            self._reset()
+            self._call_as_it_stands()
 
     def _calls_that_may_differ(self, with_reset_s: float) -> int:
         """How many calls in a row it takes to meet one that only comes now and then. All ranks agree on it."""
@@ -154,8 +160,7 @@ class CaseMemory:
         workload.restore()
         if any_rank(state.was_rewound):
             self._call()  # or what only a first call makes would count twice
-        if self._timed.reset and workload.takes_part:
-            self._timed.reset()
+        self._reset()
         held = state.memories("cpu")
 
         def replaces_state() -> bool:
