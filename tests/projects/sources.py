@@ -301,7 +301,10 @@ class Sources:
             load = f"{self._import(name)}\nrun = {name}.run"
         else:
             load = f"sys.path += map(str, {places})\nfrom {name} import run"
-        head = self._or_fallback(load, "run = lambda rows: clock.spin(rows * {units})")
+        work = "clock.spin(rows * {units})"
+        if parts.native == "child":  # on a busy machine the start of a program takes longer than its work
+            work = f'[{work}, *(subprocess.run(["true"]) for _ in range(3))]'
+        head = self._or_fallback(load, f"run = lambda rows: {work}")
         self._stage("native", head, "run(rows)", "fallback")
 
     def _entry(self) -> None:
