@@ -4,12 +4,12 @@ It has the side's own files, what --build makes of them, and then the working tr
 """
 
 import contextlib
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from runner.ab.build_record import digest
 from runner.ab.builds import Builds
 from runner.ab.export import export
 from runner.ab.git import Repository, git
@@ -78,7 +78,7 @@ class Checkouts:
             if self._builds:
                 # Builds take their versions from tags, also from those of submodules.
                 tags = [git(store.parent, "for-each-ref", "refs/tags") for store in sorted(path.glob("**/.git"))]
-                key = hashlib.sha256(os.fsencode(f"{root}\0{commit}\0{edits}\0{tags}")).hexdigest()
+                key = digest(root, commit, edits, tags)
                 label = "the working tree" if edits else self.repository.subject(commit)
                 build = stack.enter_context(self._builds.built(path, key, label))
                 directory.path, directory.build_log = build.folder, build.log
