@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
+from runner.worker.cpython_internals import is_in_runtime
 from runner.worker.process_state import foreign_threads
 
 _BUSY_NS = 200_000  # of a core, more than a pool takes to tidy up after a job, or a logger to write a line
@@ -55,11 +56,27 @@ def _cpu_ns(thread: threading.Thread) -> int:
     return 0
 
 
+def _task_file(thread: threading.Thread, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/{name}", "rb", 0) as file:
+        return file.read(1024)
+    return b""
+
+
+def _is_asleep(thread: threading.Thread) -> bool:
+    """Whether a thread waits for something other than a core or the GIL."""
+    if not _task_file(thread, "stat").rpartition(b") ")[2].startswith(b"S"):
+        return False
+    # A thread that has been handed work stands where it rested until it gets the GIL, however long that takes.
+    match _task_file(thread, "syscall").split():
+        case [b"running"]:
+            return False
+        case [_, address, *_]:
+            return not is_in_runtime(int(address, 16))
+    return True
+
+
 def _look(thread: threading.Thread) -> _Look:
-    is_asleep = False
-    # Reading the file lets go of the GIL, so a thread that was only waiting for that is seen to be awake.
-    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/stat", "rb", 0) as file:
-        is_asleep = file.read(1024).rpartition(b") ")[2].startswith(b"S")
+    is_asleep = _is_asleep(thread)
     frame = innermost = sys._current_frames().get(thread.ident or 0)
     while frame and not (frame.f_code.co_name == "run" and frame.f_code.co_filename.endswith(_EXECUTOR)):
         frame = frame.f_back
@@ -117,7 +134,7 @@ class ThreadWatch:
             looks = {thread: _look(thread) for thread in watched or foreign_threads() if thread not in given_up}
             waited_s, unsettled = time.monotonic() - began_s, []
             for thread, look in looks.items():
-                is_still = look.is_asleep and look == last.get(thread)  # it was not just waiting for the GIL
+                is_still = look.is_asleep and look == last.get(thread)  # since the parts of a look are not read at once
                 yield _Sighting(thread, look, is_still)
                 if is_still and is_at_rest(thread, look):
                     continue

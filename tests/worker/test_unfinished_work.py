@@ -1,11 +1,14 @@
 """Work that a call has only queued, or has left to a thread, is waited for. Other threads are left alone."""
 
+import ctypes
 import dataclasses
 import io
 import itertools
 import logging
 import math
+import os
 import queue
+import sys
 import threading
 import time
 from collections import OrderedDict, deque
@@ -19,6 +22,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.worker import threads as thread_watch
 from runner.worker.caller import Caller
 from runner.worker.device import Timed
 from runner.worker.handles import finish
@@ -241,6 +245,35 @@ def test_work_that_is_left_to_a_thread_is_waited_for(way, work, serve):
             assert done == asked
     if (way, work) != ("thread", compute):  # which keeps the GIL, and so ends before start() returns
         assert codes(caller) == ["waited_for_thread"]
+
+
+def open_with_the_gil(path, *_):
+    libc, buffer = ctypes.PyDLL(None), ctypes.create_string_buffer(1024)
+    descriptor = libc.open(os.fsencode(path), os.O_RDONLY)
+    libc.read(descriptor, buffer, len(buffer) - 1)
+    libc.close(descriptor)
+    return io.BytesIO(buffer.value)
+
+
+@pytest.mark.parametrize("way", ["pool", "queue", "semaphore"])
+def test_a_thread_that_has_work_and_has_yet_to_get_the_gil_is_waited_for(way, serve, monkeypatch, request):
+    asked, done, jobs, tickets = [], [], queue.SimpleQueue(), threading.Semaphore(0)
+    serve(lambda: jobs.get() and compute(done), wake=partial(jobs.put, False))
+    serve(lambda: tickets.acquire() and compute(done), wake=tickets.release)
+    with ThreadPoolExecutor(1) as pool:
+        hand_over = {
+            "pool": lambda: pool.submit(compute, done) and None,
+            "queue": lambda: jobs.put(True),
+            "semaphore": tickets.release,
+        }[way]
+        # On a busy machine the thread can miss the GIL each time that a look lets go of it. Here it always does.
+        monkeypatch.setattr(thread_watch, "open", open_with_the_gil, raising=False)
+        request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+        sys.setswitchinterval(10)
+        _, timed = watched(lambda: (asked.append(True), hand_over(), compute([]))[1])
+        for _ in range(5):
+            timed()
+            assert done == asked
 
 
 @pytest.mark.parametrize("neighbour", ["idle", "sleeper", "poller", "spinner", "logger", "awaited pool"])
