@@ -19,6 +19,7 @@ from typing import Any
 from runner import protocol
 from runner.installed import file_of, is_installed, is_standard_library, is_system_file, package_folder
 from runner.plan.sources import hash_file, is_cached_by_content
+from runner.worker import audit_hook
 
 _OWN_FOLDER = os.path.dirname(protocol.__file__) + os.sep
 # Python's audit events, each with the place of its command line among the arguments.
@@ -114,7 +115,7 @@ class CodeOrigins:
             elif event in _STARTING_EVENTS:
                 self._commands.append(arguments[_STARTING_EVENTS[event]])
 
-        sys.addaudithook(note)
+        audit_hook.listen(note)
 
     def note_file(self, path: str, source: bytes, code: CodeType) -> None:
         self._files[path] = hashlib.sha256(source).hexdigest()

@@ -202,3 +202,43 @@ def test_a_call_that_keeps_what_it_allocates_fails_the_gate(measure, kernrig):
     (verdict,) = measure("ab", "keeps=0", "keeps=1", *words, code=1).verdicts
     assert verdict.memory_failure == "grew" and "side B keeps 50," in verdict.reason
     assert measure("ab", "keeps=1 seed=1", "keeps=1 seed=2", *words).verdicts[0].memory_failure is None
+
+
+GARBAGE = """
+    def work(ring):
+        first = last = [bytearray(100_000)]
+        for _ in range(ring - 1):
+            last.append(last := [])
+        if ring:
+            last.append(first)
+"""
+
+
+def test_what_a_call_leaves_in_a_cycle_counts_as_kept(measure, kernrig):
+    kernrig.write("m.py", GARBAGE)
+    file = kernrig.write("b.yaml", "kind: python\ncall: m.py:work\naxes: {n: [0, 1, 10]}\nargs: [n]")
+    kept = [result.method.get("kept_bytes", 0) for result in measure(file, "measure.warmup=30ms").results]
+    assert kept == pytest.approx([0, 100_000, 100_000], rel=0.03)
+    words = (file, "fail_on=memory", "--max-rounds=1")
+    (verdict,) = measure("ab", "n=0", "n=1", *words, code=1).verdicts
+    assert verdict.memory_failure == "grew" and "reference cycles" in verdict.reason
+    assert measure("ab", "n=1 seed=1", "n=1 seed=2", *words).verdicts[0].memory_failure is None
+
+
+VISITOR = """
+    #include <pthread.h>
+    #include <unistd.h>
+    int PyGILState_Ensure(void);
+    void PyGILState_Release(int);
+    static void *visit(void *unused) { for (;;) PyGILState_Release(PyGILState_Ensure()), usleep(3000); }
+    void start(void) { pthread_t thread; for (int i = 0; i < 3; i++) pthread_create(&thread, 0, visit, 0); }
+"""
+
+
+def test_a_librarys_thread_may_enter_python_while_memory_is_measured(measure, kernrig):
+    """As gloo's does, to free a tensor. Python gives it a thread state, and deletes that when it leaves."""
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "visitor.so", kernrig.write("visitor.c", VISITOR)], check=True)
+    kernrig.write("m.py", "import ctypes\nctypes.CDLL('./visitor.so').start()\ndef work(): bytes(2**25)")
+    file = kernrig.write("b.yaml", "kind: python\ncall: m.py:work")
+    (verdict,) = measure("ab", "seed=1", "seed=2", file, "--max-rounds=1").verdicts
+    assert verdict.new_bytes / MIB == pytest.approx(32, abs=0.9)

@@ -9,11 +9,12 @@ import re
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from runner.results.records import Method, Metrics
+from runner.worker import audit_hook
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.torch_internals import allocated_bytes
@@ -35,16 +36,27 @@ _instant_cases = itertools.count()  # that this worker has had
 _Tracker = Callable[[Callable[[], object]], tuple[int, int] | None]
 
 
-def _tracked_bytes(work: Callable[[], object]) -> tuple[int, int]:
-    """Run `work`, and give the most that all allocators held at once, and what they held at the end, of new memory."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        if gc.isenabled():  # when it runs depends on all that came before
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Hold off Python's collector, since when it runs depends on all that came before."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
             gc.disable()
             stack.callback(gc.enable)
+        gc.collect(0)
+        yield
+
+
+def _tracked_bytes(work: Callable[[], object]) -> tuple[int, int]:
+    """Run `work`, and give the most that all allocators held at once, and what they held at the end, of new memory."""
+    with tempfile.TemporaryDirectory() as folder, _without_collector():
         path = os.path.join(folder, "allocations")
         destination = memray.FileDestination(path, compress_on_exit=False)
         totals = memray.FileFormat.AGGREGATED_ALLOCATIONS
-        with memray.Tracker(destination=destination, trace_python_allocators=True, file_format=totals):
+        tracker = memray.Tracker(destination=destination, trace_python_allocators=True, file_format=totals)
+        # Memray goes through the threads' states, with an audit event for each. If one of those let go of the GIL, a
+        # thread such as gloo's could leave Python and free its state under Memray.
+        with audit_hook.paused(), tracker:
             work()
         with memray.FileReader(path) as reader:
             peak_bytes = reader.metadata.peak_memory
@@ -82,6 +94,7 @@ class CaseMemory:
         self._call_s = time_us / 1e6
         self._period = period or 1
         self._is_on_cpu = context.device.name == "cpu"
+        self._leaves_cycles = False
 
     def of_torch(self) -> Metrics:
         """Measure `memory_bytes` on the CPU. As on a GPU, it has only what torch allocates."""
@@ -113,7 +126,7 @@ class CaseMemory:
         # counts only for what neither fragmentation nor huge pages can explain.
         reset_s = timeit.timeit(self._reset, number=1)
         state_bytes, began_s = self._state_bytes(), time.monotonic()
-        resident_bytes = _resident_growth_bytes(self._call_as_it_stands)
+        resident_bytes = _resident_growth_bytes(self._call_and_collect)
         call_s, kept_bytes = reset_s + time.monotonic() - began_s, self._state_bytes() - state_bytes
         if (n_calls := self._calls_that_may_differ(call_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
@@ -122,7 +135,22 @@ class CaseMemory:
             {key for key, size in state.table_lengths().items() if size != lengths.get(key)}
         )
         call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
+        if context.any_rank(self._leaves_cycles):
+            kept_bytes += self._bytes_in_cycles()
         return {"host_memory_bytes": held_bytes + call_bytes}, {"kept_bytes": kept_bytes} if kept_bytes > 1024 else {}
+
+    def _call_and_collect(self) -> None:
+        with _without_collector():
+            self._call_as_it_stands()
+            self._leaves_cycles = gc.collect(0) > 0
+
+    def _bytes_in_cycles(self) -> int:
+        """What a call leaves that only the collector frees. Hundreds of calls can pile it up before that runs."""
+        self._reset()
+        _, left_bytes = _tracked_bytes(self._call_as_it_stands)
+        self._reset()
+        _, live_bytes = _tracked_bytes(self._call_and_collect)
+        return max(0, left_bytes - live_bytes)
 
     def _state_bytes(self) -> int:
         state = self._workload.state
