@@ -13,10 +13,11 @@ from runner.ab.build_record import digest
 from runner.ab.builds import Builds
 from runner.ab.export import export
 from runner.ab.git import Repository, git
+from runner.ab.provenance import installed_from
 from runner.ab.side import Directory, Side
 from runner.ab.side_config import side_in
 from runner.ab.working_tree import WorkingTree, files_under
-from runner.config.job import Job
+from runner.config.job import Job, variants_of
 from runner.launch.runtime import scratch_folder
 from runner.results.writer import writing
 from runner.trees import name_under
@@ -34,12 +35,27 @@ class Checkouts:
         self._notice = notice
         self._working_tree = WorkingTree(repository.root)
         self._open: dict[str, Directory] = {}
+        self._installed: set[str] = set()
 
     @contextlib.contextmanager
     def side(self, job: Job, revision: str) -> Iterator[Side]:
         """Check out a revision, and give `job` its code. `revision` is a commit's full hash, or the working tree."""
         with self._shared(revision) as directory:
+            if self._builds:
+                self._tell_of_installs(directory, job)
             yield side_in(directory, job)
+
+    def _tell_of_installs(self, directory: Directory, job: Job) -> None:
+        """Warn once of each package that a build has installed, which outlasts the command."""
+        variants = (variant for bench in job.config.bench.values() for variant in variants_of(bench).values())
+        pythons = {python for variant in variants if (python := variant.runtime.python)}
+        for name in sorted(installed_from(directory.path, pythons) - self._installed):
+            self._installed.add(name)
+            self._notice(
+                f"warning: --build has installed {name} from a checkout, so install your own again afterwards. "
+                "A side does not import what is installed. Name the folder of its package in env.PYTHONPATH, "
+                "unless that is the project's top or src"
+            )
 
     def in_place(self, job: Job) -> Side:
         """The working tree where it lies, to hold a revision against. Its untracked products were made for it."""

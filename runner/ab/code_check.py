@@ -66,6 +66,10 @@ class Audit:
         check.is_identical = old.names == new.names and all(
             is_same_file((self._old.path / name).resolve(), (self._new.path / name).resolve()) for name in old.names
         )
+        if check.is_identical and (unused := self._differing - self._configs):
+            advice = ". If the case should run what is built from that, give --build"
+            check.remarks.append(f"the case used nothing that the sides differ in: {_listed(unused)}")
+            check.remarks[-1] += advice if self._tree and not self._new.build_log else ""
         untracked = {name for name in old.untracked | new.untracked if not self._is_declared(name)}
         if untracked and self._differing - self._configs:
             check.may_be_caches = {name for name in untracked if not _is_version_stamp(name)}

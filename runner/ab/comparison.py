@@ -31,7 +31,7 @@ from runner.results.credit import WITHOUT_CREDIT, why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
 from runner.results.warnings import warnings_of
-from runner.results.writer import RunWriter, append_log
+from runner.results.writer import RunWriter
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
@@ -126,8 +126,7 @@ class Comparison:
         """
         with contextlib.ExitStack() as stack:
             for side, writer, cases in zip(self._sides, writers, self._plans, strict=True):
-                if log := side.directory and side.directory.build_log:
-                    append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
+                side.store_build_log(writer)
                 scheduler = Scheduler(self._session, side.job, writer, cases)
                 stack.enter_context(self._session.job_callbacks(side.job, writer))
                 stack.enter_context(scheduler.running())

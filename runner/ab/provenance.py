@@ -29,6 +29,23 @@ def _project_names(folder: Path, names: Iterable[str]) -> Iterator[str]:
                 yield _normal(tomllib.loads((folder / name).read_text(encoding="utf-8"))["project"]["name"])
 
 
+def _is_from(distribution: importlib.metadata.Distribution, folders: Iterable[Path]) -> bool:
+    url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
+    return url.scheme == "file" and any(map(Path(unquote(url.path)).resolve().is_relative_to, folders))
+
+
+def _package_folders(place: Path) -> list[Path]:
+    """The folders that may hold distributions, if `place` is such a folder or an environment."""
+    return [place, *place.glob("lib/python*/*-packages")]
+
+
+def installed_from(folder: Path, pythons: Iterable[str]) -> set[str]:
+    """Name the distributions that were installed from `folder`, for this Python or for one of `pythons`."""
+    others = (place for python in pythons for up in Path(python).parents for place in _package_folders(up))
+    distributions = importlib.metadata.distributions(path=[*sys.path, *map(str, others)])
+    return {distribution.name for distribution in distributions if _is_from(distribution, [folder])}
+
+
 class Provenance:
     """The origins of installed files, for a project whose files have `names` in `folder` and that lives at `homes`."""
 
@@ -61,9 +78,7 @@ class Provenance:
         return bool(self._projects) and distribution is not None and not self._is_projects(distribution)
 
     def _is_projects(self, distribution: importlib.metadata.Distribution) -> bool:
-        url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
-        is_from_here = url.scheme == "file" and any(map(Path(unquote(url.path)).resolve().is_relative_to, self._homes))
-        return is_from_here or _normal(distribution.name or "") in self._projects
+        return _is_from(distribution, self._homes) or _normal(distribution.name or "") in self._projects
 
     def _owner(self, path: str) -> importlib.metadata.Distribution | None:
         """The distribution whose record lists a file."""
@@ -76,10 +91,9 @@ class Provenance:
     @staticmethod
     def _read_records(place: Path) -> list[tuple[Path, str, importlib.metadata.Distribution]]:
         """The distributions in a folder of packages, or in the environment at `place`."""
-        folders = [place, *place.glob("lib/python*/*-packages")]
         return [
             (folder, "\n" + (distribution.read_text("RECORD") or ""), distribution)
-            for folder in folders
+            for folder in _package_folders(place)
             for distribution in importlib.metadata.distributions(path=[str(folder)])
         ]
 

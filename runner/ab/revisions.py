@@ -115,8 +115,7 @@ class _Runs:
                 lent = abridged(sorted(side.directory.lent), 5)
                 session.listener.notice(f"note: {commit[:12]} lacks {lent}, so the working tree's is used")
             with self._run_of(number, commit, side.job) as writer:
-                if log := side.directory and side.directory.build_log:
-                    append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))
+                side.store_build_log(writer)
                 scheduler = Scheduler(session, side.job, writer, cases)
                 with Guard([side, self._checkouts.in_place(self._job)]) as guard:
                     problems = [None if case.skip else _why_not_its_own(case, scheduler, guard) for case in cases]

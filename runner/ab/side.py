@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runner.ab.working_tree import WorkingTree
 from runner.config.job import Job
+from runner.results.writer import RunWriter, append_log
 
 VariantName = tuple[str, str | None]  # a benchmark's name, and the label of its variant
 
@@ -32,3 +33,7 @@ class Side:
     configs: frozenset[str] = frozenset()  # the names of the YAML files and tables
     redefined: tuple[str, ...] = ()  # the benchmarks that it takes from its own YAML
     remark: str | None = None  # for each verdict
+
+    def store_build_log(self, writer: RunWriter) -> None:
+        if log := self.directory and self.directory.build_log:
+            append_log(writer.path / "logs" / "build.log", log.read_text(encoding="utf-8"))

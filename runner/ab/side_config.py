@@ -178,6 +178,10 @@ def _lend(config: Config, directory: Directory, tree: Tree) -> None:
             return False
         if name not in directory.copies and os.path.lexists(copy):  # the build has made it
             return False
+        if path.name == "__init__.py" and f"{Path(name).parent}.py" in directory.names:  # it would hide that module
+            return False
+        if in_the_way := next((folder for folder in map(str, Path(name).parents) if folder in directory.names), None):
+            raise ConfigError(f"a revision lacks {name}, and cannot be lent it, since its {in_the_way} is no folder")
         copy.parent.mkdir(parents=True, exist_ok=True)
         if old := _name_in(directory, name):
             shutil.copy(directory.path / old, copy)

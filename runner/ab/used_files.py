@@ -48,7 +48,9 @@ class LoadedSources:
 
     def code(self) -> set[str]:
         """The real paths of the files that it imported, linked, compiled or started."""
-        compiled = map(str, kind_of(self.case.benchmark).files(self.case.benchmark))
+        compiled = (
+            str(path) for path in kind_of(self.case.benchmark).files(self.case.benchmark) if path.suffix != ".py"
+        )
         imported = (path for path in self.files if path.endswith(".py"))
         return set(map(os.path.realpath, (*imported, *compiled, *self.modules, *self.libraries, *self.programs)))
 

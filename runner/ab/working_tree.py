@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runner.ab.build_record import remove
 from runner.ab.git import git
 from runner.installed import is_installed
 from runner.mlflow.address import ARTIFACTS_FOLDER, DATABASE_FILE
@@ -82,13 +83,6 @@ def _size(top: Path) -> tuple[int, int]:
         if files > _COPIED_FILES:
             break
     return files, size
-
-
-def _remove(path: Path) -> None:
-    if _is_folder(path):
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -179,7 +173,7 @@ class WorkingTree:
             path, copy = self.root / name, checkout / name
             is_program = os.access(path, os.X_OK)
             if not is_same_file(path, copy) or is_program != os.access(copy, os.X_OK):
-                _remove(copy)
+                remove(copy)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy, follow_symlinks=False)
                 edits.append((name, (is_program, os.readlink(copy) if copy.is_symlink() else hash_file(copy))))

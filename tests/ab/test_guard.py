@@ -4,10 +4,13 @@ One round is enough for that. tests/ab/test_generated_projects.py looks at whole
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
+import venv
 
 import pytest
 
@@ -285,3 +288,45 @@ def test_an_axis_that_the_change_renames_excuses_no_other_inputs(commit, write, 
     commit({"b.yaml": config.format("old", "rows", 8), "kernel.py": "old = len"})
     write({"b.yaml": config.format("new", "n", 4), "kernel.py": "new = len"})
     assert "different inputs" in refusal()
+
+
+@pytest.mark.parametrize("kept", ["", "".join(f"N_{n} = {n}\n" for n in range(20))], ids=["rewritten", "renamed"])
+@pytest.mark.parametrize("call", ["core:run", "core/ops.py:run", "kernel.py:run"])
+def test_a_lent_package_never_stands_in_for_the_revisions_module(project, commit, write, gate, call, kept):
+    commit({"core.py": f"{kept}def run(): return 1", ".gitignore": "b.yaml\noutputs"})
+    (project / "core.py").unlink()
+    package = {"core/__init__.py": f"{kept}from core.ops import run", "core/ops.py": "def run(): return 2"}
+    write({**package, "kernel.py": "from core import run", "b.yaml": CONFIG.replace("kernel.py:run", call)})
+    assert gate(code=1)[0].verdict == "failed"  # side A would get the untracked package
+    git(project, "add", "--all")
+    if call == "core/ops.py:run":
+        (verdict,) = gate(code=1)
+        assert verdict.verdict == "failed" and "side A lacks" in verdict.reason
+    else:
+        write({"b.yaml": CONFIG.replace("kernel.py:run", call) + RETURNS})
+        assert gate(sides=("git:main v=1", ". v=2"))[0].ratio
+
+
+def test_a_file_is_not_lent_into_a_folder_that_is_a_file_in_the_revision(project, commit, write, gate):
+    commit({"bench": "#!/bin/sh", ".gitignore": "b.yaml\noutputs"})
+    (project / "bench").unlink()
+    write({"bench/kernel.py": "run = int", "b.yaml": CONFIG.replace("kernel.py", "bench/kernel.py")})
+    with pytest.raises(ConfigError, match=r"lacks bench/kernel\.py.* its bench is no folder"):
+        gate()
+
+
+def test_a_build_that_installs_its_checkout_is_told_of_with_the_cure(kernrig, commit, write, gate, capsys):
+    environment = kernrig.folder / "environment"
+    venv.create(environment)
+    (site,) = environment.glob("lib/*/site-packages")
+    (site / "rest.pth").write_text(sysconfig.get_path("purelib"))
+    setup = "import setuptools\nsetuptools.setup(name='own', packages=['own'], package_dir={'': 'python'})"
+    commit({"b.yaml": CONFIG.replace("kernel.py", "own") + RETURNS, "setup.py": setup, ".gitignore": "outputs"})
+    commit({"python/own/__init__.py": "def run(): return 1"})
+    write({"python/own/__init__.py": "def run(): return 2"})
+    python = environment / "bin/python"
+    build = f"{shlex.quote(str(python))} -m pip install --no-index --no-build-isolation --editable ."
+    words = (f"runtime.python={python}", "--build", build)
+    assert gate(*words, "env.PYTHONPATH=python", sides=("git:main v=1", ". v=2"))[0].ratio
+    told = " ".join(capsys.readouterr().err.split())
+    assert told.count("--build has installed own") == 1 and "env.PYTHONPATH" in told

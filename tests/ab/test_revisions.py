@@ -77,7 +77,7 @@ def test_a_change_to_other_code_passes(measure, kernrig, commit):
     commit({"lib.py": LIB.format(0, ""), "other.py": "a = 1", "b.yaml": "kind: python\ncall: lib:work"})
     commit({"other.py": "a = 2"})
     (verdict,) = measure("ab", "git:HEAD~1", "git:HEAD", "b.yaml", "--max-rounds=1").verdicts
-    assert "the same code" in verdict.reason
+    assert "the same code" in verdict.reason and "used nothing that the sides differ in: other.py" in verdict.reason
 
 
 OPTIONAL = "try:\n    from {} import work\nexcept ImportError:\n    from base import work"
