@@ -3,15 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from runner.ab.git import Repository, git
+from runner.ab.inputs import changed_forms
 from runner.errors import ConfigError
 from runner.redaction import redact_text
 from runner.results.folder import Run, has_tags, is_paired, list_folders, open_runs
 from runner.stats.ancestry import Ancestry
-from runner.stats.history import Lineage, Trend, find_trends
+from runner.stats.history import Lineage, Shift, Trend, find_trends
 
 
 def _stored(output_dir: Path, tags: Sequence[str], notice: Callable[[str], None]) -> list[Run]:
@@ -67,6 +69,14 @@ def _lineage(runs: list[Run], by: str | None, output_dir: Path, notice: Callable
     return Lineage(ancestry, root, orders_runs)
 
 
+def _changed_inputs(shift: Shift, runs: Mapping[str, Run]) -> str | None:
+    old, new = (
+        [result for result in runs[run].results if (result.case, result.device) == (shift.case, shift.device)]
+        for run in (shift.previous_run, shift.run)
+    )
+    return changed_forms(old, new)
+
+
 def history_of(
     pattern: str, tags: Sequence[str], by: str | None, threshold: float, output_dir: Path, notice: Callable[[str], None]
 ) -> list[Trend]:
@@ -83,4 +93,9 @@ def history_of(
     trends = find_trends(runs, lambda result: any(map(glob.fullmatch, (result.case, result.bench))), threshold, lineage)
     if not trends:
         raise ConfigError(f"no case with a time matches '{pattern}'. One of the cases is {runs[-1].results[0].case}")
-    return trends
+    by_id = {run.id: run for run in runs}
+
+    def with_inputs(shifts: list[Shift]) -> list[Shift]:
+        return [replace(shift, inputs=_changed_inputs(shift, by_id)) for shift in shifts]
+
+    return [replace(trend, shifts=with_inputs(trend.shifts), possible=with_inputs(trend.possible)) for trend in trends]

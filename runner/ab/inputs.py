@@ -167,6 +167,8 @@ def _unchecked(old: _Side, new: _Side, expected: Expected) -> Iterator[str]:
     """Say what could not be compared."""
     if unsteady := sorted(old.unsteady | new.unsteady):
         yield f"not compared, as it differs from round to round: {abridged(unsteady, _SHOWN)}"
+    if opaque := [f"{name} ({entry.form})" for name, entry in new.inputs.items() if entry.is_opaque]:
+        yield f"not compared, as its contents cannot be read: {abridged(opaque, _SHOWN)}"
     for label, data in (("A", old.data_beyond(new)), ("B", new.data_beyond(old))):
         if data and not expected.held:
             yield f"only {label} holds {abridged(list(data), _SHOWN)}"
@@ -176,6 +178,13 @@ def _unchecked(old: _Side, new: _Side, expected: Expected) -> Iterator[str]:
 
 def _listed(differences: Sequence[_Difference]) -> str:
     return abridged([difference.text for difference in differences], _SHOWN)
+
+
+def changed_forms(old_rounds: Sequence[Result], new_rounds: Sequence[Result]) -> str | None:
+    """Name the inputs of a case that differ between two runs in shape, type or length."""
+    old, new = _Side(old_rounds), _Side(new_rounds)
+    differences = [*_given_differences(old, new), *_held_differences(old, new)] if old.n_rounds and new.n_rounds else []
+    return _listed([difference for difference in differences if not difference.is_of_values]) or None
 
 
 def allow_for_inputs(

@@ -84,6 +84,8 @@ def _describe_shift(shift: Shift, trend: Trend) -> str:
     bounds = {"early": shift.earliest_run, "late": shift.latest_run}
     if others := [f"as {word} as {_place(sightings[run])}" for word, run in bounds.items() if run != shift.run]:
         text += f"; it may have come {' or '.join(others)}"
+    if shift.inputs:
+        text += f"; its inputs changed too, from A before to B after: {shift.inputs}"
     return text + (f"; warns of {', '.join(shift.warnings)}" if shift.warnings else "")
 
 

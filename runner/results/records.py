@@ -67,7 +67,7 @@ class Method(TypedDict, total=False):
     compiler: str | None
     interpreter: bool
     threaded: bool  # on the CPU, threads beside the calling one were at work during the samples
-    kept_bytes: int  # by which one call makes the state grow, if that is over 1 KiB
+    kept_bytes: int  # that one call adds to the state or leaves in reference cycles, if that is over 1 KiB
     no_host_memory: str  # why host_memory_bytes could not be measured
     in_turns: bool  # with the other side of `ab`
     compile: str  # this and the next two are of torch.compile
@@ -169,6 +169,9 @@ class Trace(Record):
     collectives: list[TracedCalls] = []  # of rank 0, in the user's own code
 
 
+UNCOLLECTED = "it cannot be collected"  # begins the reason of a result that stands for a broken file of a suite
+
+
 class Input(Record):
     """One value that a timed call gets. worker/description.py makes it, and ab/inputs.py compares it."""
 
@@ -177,6 +180,7 @@ class Input(Record):
     size_bytes: int = 0  # of an array or a long container
     is_given: bool = False  # as an argument; otherwise the code or an object holds it
     is_written: bool = False  # by the calls
+    is_opaque: bool = False  # an argument that does not tell what it holds, such as a generator
 
 
 class InputDescription(Record):

@@ -19,7 +19,7 @@ from runner.launch.worker_pool import MeasuredCase, SourceTracker, WorkerPool
 from runner.plan.case import Case
 from runner.plan.placement import UnitPair
 from runner.protocol import Turns
-from runner.results.records import Result
+from runner.results.records import UNCOLLECTED, Result
 from runner.results.series import Baselines, gather_series
 from runner.results.suspects import find_suspects, pair_tables, table_name
 from runner.results.warnings import CaseWarning
@@ -148,7 +148,7 @@ class Scheduler:
         if case.skip:
             return self._skipped(attempt, case.skip)
         if case.discovered and (error := case.discovered.error):
-            reason = f"it cannot be collected: {error}"
+            reason = f"{UNCOLLECTED}: {error}"
             return MeasuredCase(new_result(case, attempt.round, self._config.profile, status="error", reason=reason))
         baseline = self._baselines.latest(case.baseline_case, case.host, case.device)
         measured = pool.measure(
@@ -185,7 +185,13 @@ class Scheduler:
         if self._open_series or self.stopped:  # series that were cut short, or begun by an earlier command
             self._session.publisher.complete(self.writer.snapshot())
         if self.stopped:
-            self._session.listener.notice("note: fail_fast stopped the run; `kernrig resume` measures the rest")
+            self._session.listener.notice(
+                f"note: fail_fast stopped the run{self._cure('`kernrig resume` measures the rest')}"
+            )
+
+    def _cure(self, by_resuming: str) -> str:
+        """The end of a message that says how to go on. A checkout is gone by then, so its run cannot."""
+        return "" if self.job.tree else f"; {by_resuming}"
 
     def _run_rounds(self, attempts: Sequence[Attempt]) -> None:
         """In each round, run the cases that have a device to themselves, then the rest, then the waves of pairs."""
@@ -250,7 +256,8 @@ class Scheduler:
         if self._timeouts_in_a_row[case.series] >= GIVE_UP_AFTER:
             if attempt.earlier:  # a skip must not hide the failure before it
                 return None
-            reason = f"given up after {GIVE_UP_AFTER} timeouts or crashes in a row; `kernrig resume --failed` runs it"
+            cure = self._cure("`kernrig resume --failed` runs it")
+            reason = f"given up after {GIVE_UP_AFTER} timeouts or crashes in a row{cure}"
             return self._skipped(attempt, reason, given_up=True)
         measured = self.measure(pool, attempt)
         if measured.result.status in ("timeout", "crashed"):

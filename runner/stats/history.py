@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from runner.results.credit import clocks_of, codes_with, has_credit
 from runner.results.definitions import definition
 from runner.results.folder import Run
-from runner.results.records import Result
+from runner.results.records import UNCOLLECTED, Result
 from runner.results.series import gather_points
 from runner.stats.ancestry import Ancestry
 from runner.stats.changepoints import Step, fit_steps
@@ -57,6 +57,7 @@ class Shift:
     blames: Literal["commit", "range"] | None  # `commit` alone, or the commits since `previous_commit`
     earliest_run: str  # this and the next bound the runs that could be the first after it
     latest_run: str
+    inputs: str | None = None  # how those of `previous_run`, as A, differ from those of `run`, as B
 
 
 @dataclass(frozen=True)
@@ -275,14 +276,17 @@ class _Follower:
 
 
 def find_trends(
-    runs: Iterable[Run], is_wanted: Callable[[Result], bool], threshold: float, lineage: Lineage | None = None
+    runs: Sequence[Run], is_wanted: Callable[[Result], bool], threshold: float, lineage: Lineage | None = None
 ) -> list[Trend]:
     """Find the trends of the wanted cases over `runs`, which are in order."""
     lineage = lineage or Lineage()
     cases: dict[tuple[str, str], list[tuple[_Line, Sighting]]] = defaultdict(list)
+    latest_runs = {result.bench: run.id for run in runs for result in run.results}
     for run in runs:
         for result, line, sighting in _sightings(run, is_wanted, lineage):
-            cases[result.case, result.device].append((line, sighting))
+            # A suite's broken file stands for its cases only until a later run, which no selection keeps from it.
+            if not (result.reason or "").startswith(UNCOLLECTED) or run.id == latest_runs[result.bench]:
+                cases[result.case, result.device].append((line, sighting))
     trends = []
     for (case, device), seen in cases.items():
         earlier: _Line | None = None

@@ -5,18 +5,20 @@ It is stored, so it has no value in it: only names from the code, shapes, dtypes
 
 import contextlib
 import enum
+import io
 import itertools
 import math
 import numbers
 import os
+import pickle
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,7 @@ class Call:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_set_up: bool = True  # the code was made for the case, so the plain values that it holds are inputs too
+    constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, which the code finds by itself
 
     @classmethod
     def of(cls, call: Any) -> "Call":
@@ -99,7 +102,7 @@ def _array_input(array: Any, is_given: bool) -> Input:
     return Input(form=form, size_bytes=size_bytes, digest=None if summary is None else short_digest(summary))
 
 
-def _text_input(text: str) -> Input:
+def _text_input(text: str, is_given: bool = False) -> Input:
     """Describe a text. A path leads into each side's own checkout, so what counts is the file that it names."""
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(text):
@@ -108,6 +111,9 @@ def _text_input(text: str) -> Input:
             with open(text, "rb") as file:
                 size_bytes = os.fstat(file.fileno()).st_size
                 return Input(form=f"file of {size_bytes} bytes", digest=short_digest(file.read(_FILE_BYTES)))
+        if is_given and os.path.isabs(text) and not any(name.endswith(".py") for name in os.listdir(text)):
+            sizes = sorted(entry.stat().st_size if entry.is_file() else -1 for entry in os.scandir(text))
+            return Input(form="folder", digest=short_digest(repr(sizes)))
     if os.path.isabs(text) and "\n" not in text:
         return Input(form="str")
     return Input(form=f"str of {len(text)}" if len(text) > _LONG else "str", digest=short_digest(redact_text(text)))
@@ -120,7 +126,7 @@ def _leaf_input(value: Any, is_given: bool = False) -> Input | None:
     if isinstance(value, enum.Enum):
         return Input(form="enum", digest=short_digest(str(value.name)))
     if isinstance(value, str | PurePath):
-        return _text_input(str(value))
+        return _text_input(str(value), is_given)
     if isinstance(value, bytes | bytearray):
         form = f"bytes of {len(value)}" if len(value) > _LONG else "bytes"
         return Input(form=form, digest=short_digest(bytes(value)))
@@ -155,6 +161,38 @@ def _input_of(value: Any, is_given: bool) -> Input | None:
     noun = "dict" if isinstance(value, dict) else "set" if isinstance(value, set | frozenset) else "sequence"
     digest = _items_digest(value) if _is_leaf(value) and isinstance(value, _CONTAINERS) else None
     return Input(form=f"{noun} of {len(value)}", size_bytes=8 * len(value) if _is_long(value) else 0, digest=digest)
+
+
+class _StateReader(pickle.Pickler):
+    """Describes the first values in an object's pickled state, and counts the rest. The pickle is thrown away."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.leaves: list[str] = []
+        self.count = 0
+
+    def persistent_id(self, value: Any) -> int | None:
+        self.count += 1
+        if self.count > _MOST_NODES:
+            return 0
+        if self.count <= _SAMPLED_VALUES and (leaf := _leaf_input(value)):
+            self.leaves.append(f"{leaf.form} {leaf.digest}")
+        return 0 if type(value) in PLAIN or is_array(value) or callable(value) else None
+
+
+def _opaque_input(value: Any, is_given: bool) -> Input | None:
+    """Describe an object that the walk cannot enter, such as a stream or an XML element, by what it tells of itself."""
+    if callable(value) or isinstance(value, ModuleType):
+        return None
+    form = type(value).__name__
+    with contextlib.suppress(Exception):  # an object may refuse in any way
+        if isinstance(value, io.IOBase) and isinstance(name := getattr(value, "name", None), str):
+            return _text_input(name)
+        form += f" of {len(value)}" if isinstance(value, Sized) else ""
+        reader = _StateReader()
+        reader.dump(value)
+        return Input(form=form, digest=short_digest(repr([reader.count, sorted(reader.leaves)])))
+    return Input(form=form, is_opaque=True) if is_given else None
 
 
 def _name_of(root: str, line: Sequence[Node]) -> str:
@@ -201,6 +239,8 @@ class Describer:
         for name, value in (given or declared).items():
             self._add(name, value, is_argument=True, has_plain_inputs=True)
         self._add("", call.code, is_argument=False, has_plain_inputs=call.is_set_up)
+        for name, value in call.constants.items():
+            self._add(name, value, is_argument=False, has_plain_inputs=True)
 
     def _nodes(self, root: Any) -> Iterator[Node]:
         for number, node in enumerate(nodes(root, callables=True, is_leaf=_is_leaf)):
@@ -220,7 +260,10 @@ class Describer:
                 continue
             if not is_bulk and (not has_plain_inputs or _is_setting(line)):
                 continue
-            if (entry := _input_of(node.value, is_given)) is None:
+            entry = _input_of(node.value, is_given)
+            if entry is None and node.members is None:
+                entry = _opaque_input(node.value, is_given)
+            if entry is None:
                 continue
             name = _name_of(root, line)
             while name in self._entries:

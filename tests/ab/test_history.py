@@ -266,3 +266,31 @@ def test_what_makes_no_sense_is_refused(kernrig, project, words, message):
     with pytest.raises(ConfigError, match=message):
         runner.run(*words.split(), file, "mlflow.enabled=false", f"output_dir={kernrig.folder / 'outputs'}")
     assert not list(kernrig.folder.glob("outputs/*/run.json"))
+
+
+def test_a_change_that_came_with_other_inputs_says_so(project):
+    for time_us, rows in [(100, 8)] * 4 + [(400, 32)] * 4 + [(1600, 32)] * 4:
+        inputs = {"values": {"x": {"form": f"float32[{rows}]", "is_given": True}}}
+        measured = result(time_us=time_us, method={"timer": "host"}, inputs=inputs)
+        make_run(project.folder / "outputs", [measured], environment={"git_commit": project.commit()})
+    data, shown = project.history()
+    assert [change["inputs"] for change in data["changes"]] == ["x is float32[8] in A and float32[32] in B", None]
+    assert shown.count("its inputs changed too") == 1
+
+
+def test_a_suites_broken_file_is_a_line_only_until_it_is_mended(kernrig, project, measure):
+    file = kernrig.write("b.yaml", "kind: asv\nsource: suite.py")
+    sound = "def time_it(): pass"
+    start, *_ = (commit_files(kernrig, project, {"suite.py": text}) for text in (sound, "def broken(", sound))
+    measure(f"git:{start}..HEAD~", file, "--steps", "2", code=1)
+    assert "the latest run failed" in project.history()[1]
+    measure("git:HEAD", file)
+    data, shown = project.history()
+    assert len(data["lines"]) == 1 and "failed" not in shown
+
+
+def test_a_revision_that_fails_fast_is_not_told_to_resume(kernrig, project, measure, capsys):
+    commit_files(kernrig, project, {"k.py": "def work(): 1 / 0"})
+    measure("git:HEAD", kernrig.write("b.yaml", BENCH % kernrig.folder), "fail_fast=true", code=1)
+    told = capsys.readouterr().err
+    assert "fail_fast stopped the run" in told and "resume" not in told

@@ -15,7 +15,8 @@ from tests.conftest import QUICK, Kernrig
 from tests.folders import result
 from tests.support.repositories import git
 
-HEAD = "import os, tempfile, numpy as np, torch\nfrom torch import nn\ndef f(*args, **kwargs): pass\n"
+HEAD = "import io, itertools, os, tempfile, numpy as np, torch, xml.etree.ElementTree as xml\n"
+HEAD += "from torch import nn\ndef f(*args, **kwargs): pass\n"
 NET = "class make(nn.Module):\n def __init__(s): super().__init__(); {}\n def forward(s): pass"
 SORTS = "def f(x): x.sort()\ndef make(): return ({},)"
 
@@ -46,6 +47,14 @@ DIFFERENT = {
     "sparse": (*gives("(torch.eye(4).to_sparse(),)", "(torch.ones(4, 4).to_sparse(),)"), "other values"),
     "sorted": (*gives("np.random.rand(99)", "np.arange(99.0)", SORTS), "other values"),
     "file": (*gives(*2 * ["(os.path.join(os.path.dirname(__file__), 'data.txt'),)"]), "file of 3 bytes in A"),
+    "open_file": (
+        *gives(*2 * ["(open(os.path.join(os.path.dirname(__file__), 'data.txt')),)"]),
+        "file of 3 bytes in A",
+    ),
+    "folder": (*gives(*2 * ["(os.path.join(os.path.dirname(__file__), 'data'),)"]), "(folder) has other values"),
+    "stream": (*gives("(io.StringIO('a' * 999),)", "(io.StringIO('a' * 99),)"), "(StringIO) has other values"),
+    "element": (*gives(*(f"(xml.XML('<a><b>' + '<c/>' * {n} + '</b></a>'),)" for n in (5000, 4000))), "other values"),
+    "held_stream": (*holds("x = io.BytesIO(bytes(99))", "x = io.BytesIO(bytes(9))"), "x (BytesIO)"),
     "closure": (*holds("x = torch.randn(10)", "x = torch.randn(5)"), "x is float32[10] in A"),
     "closure_number": (*holds("x = 10", "x = 5"), "x (int)"),
     "closure_values": (*holds("x = np.ones(9)", "x = np.zeros(9)"), "x (float64[9])"),
@@ -60,6 +69,8 @@ ALIKE = {
     "unseeded": gives(*2 * ["(np.random.default_rng().random(9), os.getpid(), id(f), os.urandom(8))"]),
     "paths": gives(*2 * ["(tempfile.mktemp(), __file__, os.path.dirname(__file__))"]),
     "empty": gives(*(f"(np.full(999, {n}).size, np.empty(999), torch.empty(99))" for n in (1.0, 2.0))),
+    "cycle": holds(*(f"torch.empty({n}); x = itertools.cycle([torch.ones(3), {{'p', 'q', 'r'}}])" for n in (1, 99))),
+    "generator": gives(*2 * ["((n for n in range(9)),)"]),
     "scratch_argument": gives(
         "(torch.ones(4),)",
         "(torch.zeros(9), torch.ones(4))",
@@ -95,7 +106,8 @@ def verdicts(tmp_path_factory):
             kernrig.write(f"{folder}/m_{name}.py", HEAD + sources[side])
             callee = {"call": f"m_{name}.py:f"} if key == "inputs" else {}
             benchmarks[name] = {"kind": "python", key: f"m_{name}.py:make", **callee}
-        kernrig.write(f"{folder}/data.txt", "abc"[side:])
+        for name in ("data.txt", "data/rows.txt"):
+            kernrig.write(f"{folder}/{name}", "abc"[side:])
         kernrig.quick(kernrig.write(f"{folder}/b.yaml", json.dumps({"bench": benchmarks})), "rounds=2", "threads=1")
         runs.append(kernrig.latest)
     return {case["case"]: case for case in json.loads(kernrig("compare", *runs, "--json", code=1).stdout)["cases"]}
@@ -110,6 +122,10 @@ def test_a_difference_is_named_and_never_passes(verdicts, name):
 @pytest.mark.parametrize("name", ALIKE)
 def test_a_change_of_the_code_or_of_chance_is_no_difference(verdicts, name):
     assert verdicts[name]["ratio"] and "different inputs" not in (verdicts[name]["reason"] or "")
+
+
+def test_an_argument_that_cannot_be_read_is_named(verdicts):
+    assert "cannot be read: arg0 (generator)" in verdicts["generator"]["reason"]
 
 
 def test_ab_fails_what_nobody_asked_for(kernrig):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import pickle
 import pkgutil
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.kinds.suites import asv_internals
+from runner.kinds.suites.constants import constants_of
 from runner.kinds.suites.kind import AsvBenchmark
 from runner.kinds.suites.parameters import Labels, describe_error, index_of, is_plain, require_extra, told_apart
 from runner.plugin import (
@@ -165,7 +167,8 @@ def run(context: Context[AsvBenchmark], measure: Measure) -> None:
             cache = pickle.loads(pickle.dumps(suite.benchmark(wanted.test).do_setup_cache()))
             benchmark.set_cache(cache)
             values = values if cache is None else [cache, *values]
-        call = Call(benchmark.func, values)
+        file = inspect.getfile(inspect.unwrap(benchmark.func))
+        call = Call(benchmark.func, values, constants=constants_of(benchmark.func, file))
 
         def set_up_again() -> Call:
             benchmark.do_teardown()

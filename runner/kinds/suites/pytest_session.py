@@ -7,13 +7,14 @@ import os
 import tempfile
 import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
+from runner.kinds.suites.constants import constants_of
 from runner.kinds.suites.kind import PytestBenchmark
 from runner.kinds.suites.parameters import Labels, describe_error, index_of, is_plain, told_apart
 from runner.plugin import (
@@ -227,6 +228,7 @@ class _Fixture(BenchmarkFixture):
 
     context: Context[PytestBenchmark]
     measure: Measure
+    test_file: str
 
     def __call__(self, function_to_benchmark: Callable[..., object], *args: object, **kwargs: object) -> object:
         return self.pedantic(function_to_benchmark, args, kwargs)
@@ -246,7 +248,8 @@ class _Fixture(BenchmarkFixture):
 
         def measured() -> object:
             calls = _Rounds(target, (args, kwargs or {}), setup, teardown)
-            workload = CallWorkload(self.context, calls.set_up(), calls.again if setup or teardown else None)
+            first = replace(calls.set_up(), constants=constants_of(target, self.test_file))
+            workload = CallWorkload(self.context, first, calls.again if setup or teardown else None)
             times_us.extend(self.measure(workload))
             result = workload.result()
             calls.tear_down()
@@ -280,12 +283,13 @@ class TestRun(_Session):
         self._context.reseed()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, object, object]:
         value = yield
         if type(value) is BenchmarkFixture:
             value.__class__ = _Fixture  # in place, since pytest has already kept it for whoever asks
             assert isinstance(value, _Fixture)
             value.context, value.measure, self._fixture = self._context, self._measure, value
+            value.test_file = str(request.path)
         return value
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
