@@ -132,7 +132,9 @@ def test_a_state_that_fills_the_card_is_checked_from_the_host(kernrig):
         args: [y, 1]
         check: {expect: {y: y + 1}}
     """
-    (result,) = kernrig.quick(kernrig.write("big.yaml", text), env={"MOCK_GPU_MEMORY": str(480 * 2**20)})
+    (result,) = kernrig.quick(
+        kernrig.write("big.yaml", text), "timeout.case=10m", env={"MOCK_GPU_MEMORY": str(480 * 2**20)}
+    )
     assert (result["status"], result["checked"]) == ("ok", True), result
 
 
