@@ -166,6 +166,7 @@ def bisect(
     *,
     threshold: float = DEFAULT_THRESHOLD,
     max_rounds: int | None = None,
+    ignore: Collection[str] = (),
     build: str | None = None,
     listener: Listener = _SILENT,
 ) -> Finished:
@@ -179,7 +180,7 @@ def bisect(
     command_line = request.recorded()
     if not request.command_line:
         command_line = ["kernrig", "bisect", good, bad, *command_line[1:]]
-    return bisect.bisect(sweep, (good, bad), Rules(threshold, max_rounds), build, command_line, listener)
+    return bisect.bisect(sweep, (good, bad), Rules(threshold, max_rounds, ignore), build, command_line, listener)
 
 
 def history(

@@ -135,6 +135,8 @@ class _Search:
         reason = f"{self._repository.subject(commit)} {how}"
         if len(self._repository.parents(commit)) > 1:
             reason += ". It is a merge, and what it merged had not got slower"
+        if verdict.ratio and verdict.reason:  # such as that it also changed the inputs
+            reason += f". Against that parent: {verdict.reason}"
         return Bisection(commit, case.case, verdict.ratio, verdict.low, verdict.high, [commit], reason)
 
     def _is_slower(self, case: Verdict, old: str, new: str, deadline_s: float | None = None) -> bool | None:

@@ -12,6 +12,7 @@ from runner.ab.inputs import changed_forms
 from runner.errors import ConfigError
 from runner.redaction import redact_text
 from runner.results.folder import Run, has_tags, is_paired, list_folders, open_runs
+from runner.results.records import Result
 from runner.stats.ancestry import Ancestry
 from runner.stats.history import Lineage, Shift, Trend, find_trends
 
@@ -69,12 +70,20 @@ def _lineage(runs: list[Run], by: str | None, output_dir: Path, notice: Callable
     return Lineage(ancestry, root, orders_runs)
 
 
-def _changed_inputs(shift: Shift, runs: Mapping[str, Run]) -> str | None:
-    old, new = (
-        [result for result in runs[run].results if (result.case, result.device) == (shift.case, shift.device)]
-        for run in (shift.previous_run, shift.run)
-    )
-    return changed_forms(old, new)
+def _with_inputs(trend: Trend, runs: Mapping[str, Run]) -> Trend:
+    """Note where a line's inputs have changed, which can make a step or hide one."""
+
+    def rounds(run: str) -> list[Result]:
+        return [result for result in runs[run].results if (result.case, result.device) == (trend.case, trend.device)]
+
+    def noted(shifts: list[Shift]) -> list[Shift]:
+        return [replace(shift, inputs=changed_forms(rounds(shift.previous_run), rounds(shift.run))) for shift in shifts]
+
+    if trend.shifts or trend.doubt:
+        return replace(trend, shifts=noted(trend.shifts), possible=noted(trend.possible))
+    first, latest = (trend.ancestors or trend.sightings)[0], trend.sightings[-1]
+    inputs = changed_forms(rounds(first.run), rounds(latest.run))
+    return replace(trend, doubt="inputs", inputs=inputs) if inputs else trend
 
 
 def history_of(
@@ -94,8 +103,4 @@ def history_of(
     if not trends:
         raise ConfigError(f"no case with a time matches '{pattern}'. One of the cases is {runs[-1].results[0].case}")
     by_id = {run.id: run for run in runs}
-
-    def with_inputs(shifts: list[Shift]) -> list[Shift]:
-        return [replace(shift, inputs=_changed_inputs(shift, by_id)) for shift in shifts]
-
-    return [replace(trend, shifts=with_inputs(trend.shifts), possible=with_inputs(trend.possible)) for trend in trends]
+    return [_with_inputs(trend, by_id) for trend in trends]

@@ -4,6 +4,7 @@ What the call is given must agree in full. What its code holds must agree where 
 may otherwise be added to or rearranged, since that is a change of the code.
 """
 
+import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -180,6 +181,13 @@ def _listed(differences: Sequence[_Difference]) -> str:
     return abridged([difference.text for difference in differences], _SHOWN)
 
 
+def _covering_word(names: Sequence[str]) -> str:
+    """The narrowest word after --ignore that covers all these inputs."""
+    path = f"{ALL_INPUTS}.{names[0]}"
+    words = (path[: end.start()] for end in re.finditer(r"[.\[]|$", path))
+    return max((word for word in words if all(map(Expected(ignored=[word]).ignores, names))), key=len)
+
+
 def changed_forms(old_rounds: Sequence[Result], new_rounds: Sequence[Result]) -> str | None:
     """Name the inputs of a case that differ between two runs in shape, type or length."""
     old, new = _Side(old_rounds), _Side(new_rounds)
@@ -216,7 +224,6 @@ def allow_for_inputs(
     if max(old.n_rounds, new.n_rounds) == 1 and all(difference.is_of_values for difference in differences):
         doubt = f"{problem}. One round cannot tell whether that is by chance. Measure with rounds=2 or more"
         return with_remarks(replace(verdict, verdict="inconclusive", detectable=None), [doubt, *remarks])
-    names = {difference.name for difference in differences}
-    word = shlex.quote(f"{ALL_INPUTS}.{min(names)}") if len(names) == 1 else ALL_INPUTS
+    word = shlex.quote(_covering_word([difference.name for difference in differences]))
     cure = f"Change the inputs apart from the code, or pass --ignore {word} if the times are still comparable"
     return Verdict(verdict.case, verdict.device, "failed", reason=f"{problem}. {cure}")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from runner.cli.ab import add_comparison_flags, max_rounds_in
 from runner.cli.args import REVISION, Parser, read_request
-from runner.cli.compare import add_threshold_flag
+from runner.cli.compare import add_ignore_flag, add_threshold_flag
 
 if TYPE_CHECKING:
     from runner.runs.finished import Finished
@@ -22,6 +22,7 @@ def main(arguments: list[str]) -> "Finished":
     parser = Parser("bisect", "GOOD BAD [FILE] [NAME=VALUE...] [--build CMD] [--json]", _DESCRIPTION)
     add_threshold_flag(parser)
     add_comparison_flags(parser)
+    add_ignore_flag(parser)
     parser.add_argument("--json", action="store_true", help="print {commit, case, ratio, low, high, range, reason}")
     options = parser.read(arguments)
     if len(options.words) < 2:
@@ -36,6 +37,7 @@ def main(arguments: list[str]) -> "Finished":
         read_request(options.words[2:], options, ["bisect", *arguments]),
         threshold=options.threshold,
         max_rounds=max_rounds_in(options),
+        ignore=options.ignore,
         build=options.build,
         listener=Terminal(verdicts_as_json=options.json),
     )

@@ -23,6 +23,17 @@ def _threshold(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def add_ignore_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--ignore",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="AXIS",
+        help="match cases without this axis; `inputs` or inputs.NAME lets inputs differ",
+    )
+
+
 def add_threshold_flag(parser: Parser) -> None:
     parser.add_argument(
         "--threshold", type=_threshold, default=DEFAULT_THRESHOLD, metavar="3%", help="the smallest change that counts"
@@ -32,14 +43,7 @@ def add_threshold_flag(parser: Parser) -> None:
 def add_verdict_flags(parser: Parser) -> None:
     add_threshold_flag(parser)
     add_output_flag(parser, "also write the verdicts there, as .md, .xml (JUnit), .html, .csv, .json or .txt")
-    parser.add_argument(
-        "--ignore",
-        action="extend",
-        type=lambda text: text.split(","),
-        default=[],
-        metavar="AXIS",
-        help="match cases without this axis; `inputs` or inputs.NAME lets inputs differ",
-    )
+    add_ignore_flag(parser)
     parser.add_argument(
         "--json", action="store_true", help="print {cases: [{case, device, verdict, ratio, low, high}]}"
     )

@@ -95,6 +95,8 @@ def _doubts(trend: Trend) -> Iterator[str]:
         yield "too few runs to tell a change from an outlier"
     elif trend.doubt == "noisy":
         yield f"the runs are too noisy to show a change below about {trend.detectable:.0%}. More runs or rounds help"
+    elif trend.doubt == "inputs":
+        yield f"the time held, but the inputs changed, from A at first to B at last: {trend.inputs}"
     for shift in trend.possible:
         yield f"it may be {_describe_shift(shift, trend)}. Outliers could look the same, so it needs more runs"
 
@@ -150,6 +152,7 @@ def _line_as_json(trend: Trend) -> dict[str, Any]:
         "runs": len(trend.sightings),
         "latest_run": latest and latest.run,
         "latest_us": latest and latest.time_us,
+        "inputs": trend.inputs,
         "cannot_tell": trend.doubt,
         "detectable": trend.detectable,
         "dirty_runs": [sighting.run for sighting in trend.sightings if sighting.dirty],

@@ -67,7 +67,7 @@ class Method(TypedDict, total=False):
     compiler: str | None
     interpreter: bool
     threaded: bool  # on the CPU, threads beside the calling one were at work during the samples
-    kept_bytes: int  # that one call adds to the state or leaves in reference cycles, if that is over 1 KiB
+    kept_bytes: int  # that each call takes and does not give back, if that is over 1 KiB
     no_host_memory: str  # why host_memory_bytes could not be measured
     in_turns: bool  # with the other side of `ab`
     compile: str  # this and the next two are of torch.compile

@@ -22,7 +22,7 @@ _SHARED_RUNS = 50  # of its ancestors, that a branch is fitted with
 _LEAST_OWN_RUNS = 3  # that a branch needs to be called steady
 _MARGIN = 0.05  # a line that would show a change of this size is called steady, as `same` is
 
-Doubt = Literal["unconfirmed", "few_runs", "noisy"]
+Doubt = Literal["unconfirmed", "few_runs", "noisy", "inputs"]
 _Definition = tuple[tuple[str, str], ...]
 
 
@@ -77,6 +77,7 @@ class Trend:
     failures: list[Sighting]  # the latest runs, if they failed
     ancestors: list[Sighting]  # of a branch: the runs of another line that it is compared with
     is_apart: bool  # its runs have no commit that the repository has, and other runs do
+    inputs: str | None = None  # how those of its first run differ from those of its latest, if that is the doubt
 
 
 class _Line(NamedTuple):

@@ -94,7 +94,6 @@ def with_memory(verdict: Verdict, old: Sequence[Result], new: Sequence[Result], 
     kept = [statistics.median(_kept_bytes(side)) for side in (old, new)]
     if _readings(old, new, [_HOSTS]) and _is_growth(*(_LEAKING_CALLS * size for size in kept)):
         leak = f"side B keeps {kept[1]:,.0f} bytes more after each call, and side A {kept[0]:,.0f}"
-        leak += ", in its state or in reference cycles"
         if is_gated:
             return with_remarks(replace(verdict, memory_failure="grew"), [f"fail_on=memory: {leak}"])
         verdict = with_remarks(verdict, [leak])

@@ -1,6 +1,6 @@
 """The state of a case beside its declared tensors: all else that its callable and its arguments can reach."""
 
-import array
+import contextlib
 import gc
 import inspect
 import itertools
@@ -29,8 +29,6 @@ from runner.worker.snapshot import (
     rewind,
 )
 from runner.worker.state import MAX_VALUES, PLAIN, Node, TooLarge, is_array
-
-_SIZED = PLAIN | {bytearray, array.array, set, frozenset}
 
 
 def is_flag(part: Part) -> bool:
@@ -214,7 +212,7 @@ class CaseState:
         return {id(node.value): len(node.value) for node in reach(self._roots) if is_table(node.value)}
 
     def plain_bytes(self, logs: Collection[int] = ()) -> int:
-        """Count the memory of the state's other values, such as bytes and text, each with the pointer to it.
+        """Count the memory of the state's other values, such as text or a DataFrame, each with the pointer to it.
 
         What `functools.lru_cache` keeps counts too. It cannot be restored, so it is no part of the state. `logs` are
         the ids of containers that grow with every call, and are left out, since their size tells only of the timing.
@@ -226,11 +224,11 @@ class CaseState:
         kept = [node for node in kept if id(node.value) not in known] if caches else []
         tables = [node.value for node in (*nodes, *kept) if is_table(node.value) and id(node.value) not in logs]
         items = itertools.chain.from_iterable(gc.get_referents(table) for table in tables)
-        values = itertools.chain((node.value for node in (*nodes, *kept)), items)
-        leaves = {id(value): value for value in values if type(value) in _SIZED}
-        leaves |= {id(table): table for table in tables}
+        ends = (node.value for node in (*nodes, *kept) if node.members is None and not is_table(node.value))
+        values = itertools.chain((value for value in ends if not buffers_of(value)), tables, items)
+        leaves = {id(value): value for value in values}
         array_bytes = sum(size_bytes for _, size_bytes in _memories(self.start, kept, "cpu"))
-        return 8 * (len(nodes) + len(kept)) + sum(map(sys.getsizeof, leaves.values())) + array_bytes
+        return 8 * (len(nodes) + len(kept)) + sum(map(_own_bytes, leaves.values())) + array_bytes
 
     def bytes_beside(self, call: Callable[[], object], declared: dict[str, torch.Tensor], device: str) -> int:
         """Count the memory on a device that another call holds, but for what is ours or among its `declared`."""
@@ -249,6 +247,13 @@ class CaseState:
 def shapes_in(value: Any) -> list[tuple[int, ...]]:
     """List the shapes of the arrays that a value reaches. Single numbers, as in a log of losses, are left out."""
     return [tuple(node.value.shape) for node in reach(value) if is_array(node.value) and len(node.value.shape)]
+
+
+def _own_bytes(value: Any) -> int:
+    """The memory that a value says it takes."""
+    with contextlib.suppress(Exception):  # another library's object may refuse in any way
+        return sys.getsizeof(value)
+    return 0
 
 
 def _memories(snapshot: Snapshot, among: list[Node], device: str) -> list[tuple[Callable[[], object], int]]:

@@ -195,6 +195,14 @@ def _opaque_input(value: Any, is_given: bool) -> Input | None:
     return Input(form=form, is_opaque=True) if is_given else None
 
 
+def _length_input(value: Any) -> Input | None:
+    """Describe a library's own container by its length, since how it stores its items is up to the code."""
+    with contextlib.suppress(Exception):  # it has no length, or refuses in any way
+        if not isinstance(value, (*_CONTAINERS, type, torch.nn.Module)):
+            return Input(form=f"collection of {len(value)}")
+    return None
+
+
 def _name_of(root: str, line: Sequence[Node]) -> str:
     """Spell the path to a value. A dict's key may be data, so it is spelled only as the name of an array."""
     steps = []
@@ -261,8 +269,8 @@ class Describer:
             if not is_bulk and (not has_plain_inputs or _is_setting(line)):
                 continue
             entry = _input_of(node.value, is_given)
-            if entry is None and node.members is None:
-                entry = _opaque_input(node.value, is_given)
+            if entry is None:
+                entry = _opaque_input(node.value, is_given) if node.members is None else _length_input(node.value)
             if entry is None:
                 continue
             name = _name_of(root, line)

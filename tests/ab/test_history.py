@@ -268,14 +268,24 @@ def test_what_makes_no_sense_is_refused(kernrig, project, words, message):
     assert not list(kernrig.folder.glob("outputs/*/run.json"))
 
 
-def test_a_change_that_came_with_other_inputs_says_so(project):
-    for time_us, rows in [(100, 8)] * 4 + [(400, 32)] * 4 + [(1600, 32)] * 4:
+def store_with_rows(project, runs):
+    for time_us, rows in runs:
         inputs = {"values": {"x": {"form": f"float32[{rows}]", "is_given": True}}}
         measured = result(time_us=time_us, method={"timer": "host"}, inputs=inputs)
         make_run(project.folder / "outputs", [measured], environment={"git_commit": project.commit()})
-    data, shown = project.history()
+    return project.history()
+
+
+def test_a_change_that_came_with_other_inputs_says_so(project):
+    data, shown = store_with_rows(project, [(100, 8)] * 4 + [(400, 32)] * 4 + [(1600, 32)] * 4)
     assert [change["inputs"] for change in data["changes"]] == ["x is float32[8] in A and float32[32] in B", None]
     assert shown.count("its inputs changed too") == 1
+
+
+def test_equal_times_for_fewer_rows_are_not_steady(project):
+    assert store_with_rows(project, [(100, 8)] * 8)[0]["lines"][0]["cannot_tell"] is None
+    data, shown = store_with_rows(project, [(100, 2)])
+    assert data["lines"][0]["cannot_tell"] == "inputs" and "float32[2] in B" in shown and "steady" not in shown.lower()
 
 
 def test_a_suites_broken_file_is_a_line_only_until_it_is_mended(kernrig, project, measure):

@@ -19,6 +19,8 @@ HEAD = "import io, itertools, os, tempfile, numpy as np, torch, xml.etree.Elemen
 HEAD += "from torch import nn\ndef f(*args, **kwargs): pass\n"
 NET = "class make(nn.Module):\n def __init__(s): super().__init__(); {}\n def forward(s): pass"
 SORTS = "def f(x): x.sort()\ndef make(): return ({},)"
+CHUNKS = "class C:\n def __len__(s): return sum(map(len, s._parts))\n"
+CHUNKS += "def make(): c = C(); c._parts = [[0] * 100 for _ in range({})]; return (c,)"
 
 
 def gives(old, new, text="def make(): return {}"):
@@ -55,6 +57,7 @@ DIFFERENT = {
     "stream": (*gives("(io.StringIO('a' * 999),)", "(io.StringIO('a' * 99),)"), "(StringIO) has other values"),
     "element": (*gives(*(f"(xml.XML('<a><b>' + '<c/>' * {n} + '</b></a>'),)" for n in (5000, 4000))), "other values"),
     "held_stream": (*holds("x = io.BytesIO(bytes(99))", "x = io.BytesIO(bytes(9))"), "x (BytesIO)"),
+    "chunks": (*gives(10, 5, CHUNKS), "arg0 is collection of 1000 in A and collection of 500 in B"),
     "closure": (*holds("x = torch.randn(10)", "x = torch.randn(5)"), "x is float32[10] in A"),
     "closure_number": (*holds("x = 10", "x = 5"), "x (int)"),
     "closure_values": (*holds("x = np.ones(9)", "x = np.zeros(9)"), "x (float64[9])"),
@@ -126,6 +129,15 @@ def test_a_change_of_the_code_or_of_chance_is_no_difference(verdicts, name):
 
 def test_an_argument_that_cannot_be_read_is_named(verdicts):
     assert "cannot be read: arg0 (generator)" in verdicts["generator"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("names", "word"),
+    [(["a._b[0]", "a._b[1].c"], "inputs.a._b"), (["a.bc", "a.bd"], "inputs.a"), (["a", "ab"], "inputs")],
+)
+def test_the_cure_ignores_no_more_than_it_must(names, word):
+    old, new = ([result(time_us=1, inputs={"values": {key: {"form": form} for key in names}})] for form in "xy")
+    assert f"--ignore {word} if" in allow_for_inputs(Verdict("b", "cpu", "same"), old, new, Expected()).reason
 
 
 def test_ab_fails_what_nobody_asked_for(kernrig):

@@ -186,6 +186,8 @@ def test_the_figure_is_that_of_the_largest_rank(measure, kernrig):
         "@functools.cache\ndef table(): return numpy.ones(2**22), bytes(2**25)",
         "@functools.lru_cache(8)\ndef table(): return numpy.ones(2**22), bytes(2**25)",
         "table = {key: bytes(2**16) for key in range(1024)}.keys",
+        "import pandas\ntable = pandas.DataFrame({'a': numpy.ones(2**23)}).__len__",
+        "import io\ntable = io.BytesIO()\ntable.write(bytes(2**26))\ntable = table.tell",
         "table = [[0.0] * 2**13 for _ in range(1024)].copy",
     ],
 )
@@ -221,8 +223,21 @@ def test_what_a_call_leaves_in_a_cycle_counts_as_kept(measure, kernrig):
     assert kept == pytest.approx([0, 100_000, 100_000], rel=0.03)
     words = (file, "fail_on=memory", "--max-rounds=1")
     (verdict,) = measure("ab", "n=0", "n=1", *words, code=1).verdicts
-    assert verdict.memory_failure == "grew" and "reference cycles" in verdict.reason
+    assert verdict.memory_failure == "grew" and "side B keeps 100," in verdict.reason
     assert measure("ab", "n=1 seed=1", "n=1 seed=2", *words).verdicts[0].memory_failure is None
+
+
+def test_a_leak_outside_the_state_counts_as_kept_and_a_full_ring_does_not(measure, kernrig):
+    code = """
+        import collections, ctypes
+        ring = collections.deque([b""] * 2, maxlen=2)
+        def leaks(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytes(50_000)))
+        def rotates(): ring.append(bytes(50_000))
+    """
+    kernrig.write("m.py", code)
+    file = kernrig.write("b.yaml", "kind: python\nvariants: {a: {call: 'm.py:leaks'}, b: {call: 'm.py:rotates'}}")
+    kept = [result.method.get("kept_bytes", 0) for result in measure(file, "measure.warmup=5").results]
+    assert kept == pytest.approx([50_000, 0], rel=0.03)
 
 
 VISITOR = """

@@ -349,3 +349,15 @@ def test_the_manuals_recipes_for_ci(kernrig, commit):
         subprocess.run(["sh", "-e", "-c", script], cwd=kernrig.folder, env=env, check=True)
     assert "1 faster" in (kernrig.folder / "comment.md").read_text()
     assert "over 2 runs" in (kernrig.folder / "history.html").read_text()
+
+
+@pytest.mark.slow
+def test_bisection_says_that_a_commit_changed_the_inputs_and_can_ignore_them(measure, commit):
+    code = "import time\ndef make(): return ({},)\ndef work(n): time.sleep({})"
+    config = "kind: python\ncall: lib:work\ninputs: lib:make\nthreads: 1"
+    steps = [(1, 0.002), (2, 0.002), (2, 0.02)]
+    good, _, bad = (commit({"lib.py": code.format(*step), "b.yaml": config}) for step in steps)
+    words = ("bisect", good, bad, "b.yaml", "--threshold=90%")
+    assert measure(*words, "--ignore", "inputs.arg0").bisection.commit == bad
+    worse = commit({"lib.py": code.format(3, 0.1)})
+    assert "different inputs: arg0" in measure("bisect", bad, worse, *words[3:]).bisection.reason

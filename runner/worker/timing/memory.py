@@ -29,9 +29,12 @@ _CALLS_TO_SPARE = 10  # the time that must be left before the deadline for torch
 _TRACKED_CALLS_TO_SPARE = 25  # and for the host's, since tracking makes plain Python several times as slow
 _COUNTED_CALLS, _COUNTED_S = 100, 0.1  # how far code that counts its calls is followed
 _RESIDENT_SLACK_BYTES = 8 * 2**20
+_NOISE_BYTES = 1024
+_LEAKING_CALLS = 3  # in a row, since another thread may be late to free what one of them took
 # Memray takes tens of milliseconds to start, which a sweep of thousands of instant cases should not pay for each.
 _INSTANT_S, _INSTANT_CASES = 0.02, 16
 _instant_cases = itertools.count()  # that this worker has had
+_LIBC = ctypes.CDLL(None)
 
 _Tracker = Callable[[Callable[[], object]], tuple[int, int] | None]
 
@@ -43,7 +46,6 @@ def _without_collector() -> Iterator[None]:
         if gc.isenabled():
             gc.disable()
             stack.callback(gc.enable)
-        gc.collect(0)
         yield
 
 
@@ -64,6 +66,34 @@ def _tracked_bytes(work: Callable[[], object]) -> tuple[int, int]:
     return peak_bytes, final_bytes
 
 
+class _MallocInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in [
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        ]
+    )
+
+
+def _malloc_bytes() -> int:
+    """The bytes that malloc has given out and not got back. That is 0 where the C library does not tell."""
+    with contextlib.suppress(AttributeError):
+        info = ctypes.CFUNCTYPE(_MallocInfo)(("mallinfo2", _LIBC))()
+        return int(info.uordblks + info.hblkhd)
+    return 0
+
+
 def _peak_resident_bytes() -> int:
     return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
 
@@ -72,7 +102,7 @@ def _resident_growth_bytes(work: Callable[[], object]) -> int:
     """Run `work`, and give the most that the resident set grew by. That is 0 where the system does not tell."""
     before = None
     with contextlib.suppress(OSError, AttributeError, IndexError):
-        ctypes.CDLL(None).malloc_trim(0)  # or the work would find pages that an earlier call has left
+        _LIBC.malloc_trim(0)  # or the work would find pages that an earlier call has left
         Path("/proc/self/clear_refs").write_text("5")
         before = _peak_resident_bytes()
     work()
@@ -94,7 +124,6 @@ class CaseMemory:
         self._call_s = time_us / 1e6
         self._period = period or 1
         self._is_on_cpu = context.device.name == "cpu"
-        self._leaves_cycles = False
 
     def of_torch(self) -> Metrics:
         """Measure `memory_bytes` on the CPU. As on a GPU, it has only what torch allocates."""
@@ -112,7 +141,7 @@ class CaseMemory:
         obstacles = {
             "the case is one of many that were timed too briefly for it. Set measure.warmup=50ms": is_spared,
             "memray is not installed for the workers' Python": memray is None,
-            "the case's state is too large to follow": state.unwatched,
+            "the case's state is too large to follow. Gate a smaller case": state.unwatched,
             "too little of timeout.case was left": not self._has_time(_TRACKED_CALLS_TO_SPARE * self._period),
         }
         for why, applies in obstacles.items():
@@ -126,7 +155,7 @@ class CaseMemory:
         # counts only for what neither fragmentation nor huge pages can explain.
         reset_s = timeit.timeit(self._reset, number=1)
         state_bytes, began_s = self._state_bytes(), time.monotonic()
-        resident_bytes = _resident_growth_bytes(self._call_and_collect)
+        resident_bytes = _resident_growth_bytes(self._call_as_it_stands)
         call_s, kept_bytes = reset_s + time.monotonic() - began_s, self._state_bytes() - state_bytes
         if (n_calls := self._calls_that_may_differ(call_s)) > 1:
             peak_bytes, final_bytes = _tracked_bytes(lambda: self._call(n_calls))
@@ -135,22 +164,25 @@ class CaseMemory:
             {key for key, size in state.table_lengths().items() if size != lengths.get(key)}
         )
         call_bytes += max(0, resident_bytes - 2 * call_bytes - _RESIDENT_SLACK_BYTES)
-        if context.any_rank(self._leaves_cycles):
-            kept_bytes += self._bytes_in_cycles()
-        return {"host_memory_bytes": held_bytes + call_bytes}, {"kept_bytes": kept_bytes} if kept_bytes > 1024 else {}
+        kept_bytes = max(kept_bytes, self._leaked_bytes())
+        return {"host_memory_bytes": held_bytes + call_bytes}, {
+            "kept_bytes": kept_bytes
+        } if kept_bytes > _NOISE_BYTES else {}
 
-    def _call_and_collect(self) -> None:
+    def _leaked_bytes(self) -> int:
+        """What every call takes from malloc and does not give back, wherever it leaves that.
+
+        A buffer in a reference cycle counts too. Hundreds of calls can pile those up before the collector runs.
+        """
+        growths: list[int] = []
         with _without_collector():
-            self._call_as_it_stands()
-            self._leaves_cycles = gc.collect(0) > 0
-
-    def _bytes_in_cycles(self) -> int:
-        """What a call leaves that only the collector frees. Hundreds of calls can pile it up before that runs."""
-        self._reset()
-        _, left_bytes = _tracked_bytes(self._call_as_it_stands)
-        self._reset()
-        _, live_bytes = _tracked_bytes(self._call_and_collect)
-        return max(0, left_bytes - live_bytes)
+            while len(growths) < _LEAKING_CALLS:
+                before = _malloc_bytes()
+                self._call()
+                growths.append(_malloc_bytes() - before)
+                if not self._context.any_rank(min(growths) > _NOISE_BYTES):
+                    break
+        return min(growths)
 
     def _state_bytes(self) -> int:
         state = self._workload.state
