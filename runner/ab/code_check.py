@@ -19,6 +19,7 @@ from runner.trees import name_under
 from runner.units import abridged
 
 IDENTICAL = "both sides run the same code with the same settings"
+_MAY_NEED_BUILD = ". If the case should run what is built from that, give --build"
 _OWN_PACKAGES = "Name the folder of its package in env.PYTHONPATH"
 
 
@@ -67,9 +68,8 @@ class Audit:
             is_same_file((self._old.path / name).resolve(), (self._new.path / name).resolve()) for name in old.names
         )
         if check.is_identical and (unused := self._differing - self._configs):
-            advice = ". If the case should run what is built from that, give --build"
-            check.remarks.append(f"the case used nothing that the sides differ in: {_listed(unused)}")
-            check.remarks[-1] += advice if self._tree and not self._new.build_log else ""
+            advice = _MAY_NEED_BUILD if self._tree and not self._new.build_log else ""
+            check.remarks.append(f"the case used nothing that the sides differ in: {_listed(unused)}{advice}")
         untracked = {name for name in old.untracked | new.untracked if not self._is_declared(name)}
         if untracked and self._differing - self._configs:
             check.may_be_caches = {name for name in untracked if not _is_version_stamp(name)}

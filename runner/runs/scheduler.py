@@ -185,9 +185,8 @@ class Scheduler:
         if self._open_series or self.stopped:  # series that were cut short, or begun by an earlier command
             self._session.publisher.complete(self.writer.snapshot())
         if self.stopped:
-            self._session.listener.notice(
-                f"note: fail_fast stopped the run{self._cure('`kernrig resume` measures the rest')}"
-            )
+            cure = self._cure("`kernrig resume` measures the rest")
+            self._session.listener.notice(f"note: fail_fast stopped the run{cure}")
 
     def _cure(self, by_resuming: str) -> str:
         """The end of a message that says how to go on. A checkout is gone by then, so its run cannot."""

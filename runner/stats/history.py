@@ -285,7 +285,7 @@ def find_trends(
     latest_runs = {result.bench: run.id for run in runs for result in run.results}
     for run in runs:
         for result, line, sighting in _sightings(run, is_wanted, lineage):
-            # A suite's broken file stands for its cases only until a later run, which no selection keeps from it.
+            # A suite's broken file is in every run until it is mended, so only the latest run can tell of it.
             if not (result.reason or "").startswith(UNCOLLECTED) or run.id == latest_runs[result.bench]:
                 cases[result.case, result.device].append((line, sighting))
     trends = []

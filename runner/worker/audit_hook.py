@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _IDLE = staticmethod(slice)  # it takes any two arguments, and runs no Python code
-
-
 _Hook: Any = type("_Hook", (), {"__call__": _IDLE})
 
 
