@@ -291,6 +291,7 @@ class Comparison:
             return
         for side in SIDES:
             pair.results[side].append(results[side])
+        pair.takes_turns &= not any("threaded" in result.method for result in results)  # a try-out can miss them
 
     def _random_order(self) -> list[int]:
         return self._random.sample(SIDES, len(SIDES))

@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,6 +24,7 @@ OWN_THREAD = "kernrig-heartbeat"
 _DEPTH = 4  # to which nested values are followed
 _MAX_ITEMS = 256  # that are looked at in a long container
 _OFTEN_PATCHED = (builtins, np, torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
+_THREAD_CLOCK = 6  # Linux's low bits of the clock of a thread's CPU time
 _PLAIN = (int, float, complex, str, bytes, type(None))
 
 
@@ -33,6 +35,13 @@ def foreign_threads() -> list[threading.Thread]:
     """
     current = threading.current_thread()
     return [thread for thread in threading.enumerate() if thread is not current and thread.name != OWN_THREAD]
+
+
+def thread_cpu_ns(native_id: int) -> int:
+    """The CPU time of one of this process's threads, or 0 if it has ended."""
+    with contextlib.suppress(OSError):
+        return time.clock_gettime_ns(~native_id << 3 | _THREAD_CLOCK)
+    return 0
 
 
 def has_living_children() -> bool:

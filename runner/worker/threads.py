@@ -13,7 +13,7 @@ from types import FrameType
 from typing import NamedTuple, TypeVar
 
 from runner.worker.cpython_internals import is_in_runtime
-from runner.worker.process_state import foreign_threads
+from runner.worker.process_state import foreign_threads, thread_cpu_ns
 
 _BUSY_NS = 200_000  # of a core, more than a pool takes to tidy up after a job, or a logger to write a line
 # How long a thread is waited for
@@ -26,7 +26,6 @@ _IDLE_S = 0.05  # for which threads are watched while no call is made
 _EXECUTOR = "futures/thread.py"
 # A thread whose innermost frame is in one of these waits for work.
 _WAITING = ("threading.py", "queue.py", "selectors.py", _EXECUTOR, "multiprocessing/connection.py")
-_THREAD_CLOCK = 6  # Linux's low bits of the clock of a thread's CPU time
 
 
 class _Look(NamedTuple):
@@ -51,9 +50,7 @@ _Question = Callable[[threading.Thread, _Look], _Answer]
 
 
 def _cpu_ns(thread: threading.Thread) -> int:
-    with contextlib.suppress(OSError):  # it has ended
-        return time.clock_gettime_ns(~(thread.native_id or 0) << 3 | _THREAD_CLOCK)
-    return 0
+    return thread_cpu_ns(thread.native_id or 0)
 
 
 def _task_file(thread: threading.Thread, name: str) -> bytes:

@@ -65,7 +65,8 @@ def test_sides_that_cannot_live_together_are_measured_one_after_the_other(measur
 )
 def test_code_on_several_threads_takes_no_turns(measure, kernrig, old, new, in_turns):
     config = "kind: python\ncall: torch.exp\ntensors: {x: {shape: [1048576]}}\nargs: [x]"
-    finished = measure("ab", f"threads={old}", f"threads={new}", kernrig.write("b.yaml", config), "--max-rounds=2")
+    words = (kernrig.write("b.yaml", config), "--max-rounds=2", "measure.samples=40")  # a thread may miss a few
+    finished = measure("ab", f"threads={old}", f"threads={new}", *words)
     assert [(each.status, "in_turns" in each.method) for each in finished.results] == [("ok", in_turns)] * 4
 
 
@@ -176,3 +177,18 @@ def test_threads_that_wait_for_a_core_are_no_baseline(measure, kernrig, old, cod
     (found,) = finished.verdicts
     assert found.verdict == verdict and ("side A: its threads waited" in str(found.reason)) == (verdict != "faster")
     assert all(code in result.warning_codes for result in finished.results if result.axes["blocks"])
+
+
+def test_sides_stop_taking_turns_once_a_round_shows_threads(measure, kernrig):
+    text = """
+        import os, torch
+
+        def prepare():
+            is_tried_out = os.path.exists(mark := __file__ + os.environ["SIDE"])
+            open(mark, "w").close()
+            return torch.ones(2**20).exp if is_tried_out else int
+    """
+    kernrig.write("late.py", text)
+    file = kernrig.write("b.yaml", "kind: python\nsetup: late:prepare\nthreads: 2\nmeasure: {batch: 1}")
+    finished = measure("ab", "env.SIDE=a", "env.SIDE=b", file, "measure.samples=40", "--max-rounds=2")
+    assert ["in_turns" in result.method for result in finished.results if result.round] == [False] * 2

@@ -21,7 +21,7 @@ from runner.results.warnings import warning
 from runner.stats.samples import Clock
 from runner.units import parse_count
 from runner.worker.device import History, OwnTime, Timed, Timer, TimerReport
-from runner.worker.process_state import has_living_children
+from runner.worker.process_state import has_living_children, thread_cpu_ns
 
 _FLUSH_BYTES = (32 * 2**20, 512 * 2**20)  # at least and at most
 _CROWDED_SHARE = 0.4  # of the wall time: threads that waited longer for a core did not have the machine to themselves
@@ -170,16 +170,23 @@ def _run_queue_wait_s(without: int | None = None) -> float:
     return total_ns / 1e9
 
 
+def _process_time_s() -> float:
+    """The CPU time of all threads. Linux counts a running one only at each tick, unless its own clock is read."""
+    for thread in os.listdir("/proc/self/task"):
+        thread_cpu_ns(int(thread))
+    return time.process_time()
+
+
 class ThreadUse:
     """The CPU time that this thread and the other threads of the process have had since this object was made."""
 
     def __init__(self) -> None:
-        self._all_s, self._own_s = time.process_time(), time.thread_time()
+        self._all_s, self._own_s = _process_time_s(), time.thread_time()
 
     def others_took_under(self, share: float) -> bool:
         """Whether the other threads together took less than `share` of this thread's time."""
-        own_s = time.thread_time() - self._own_s
-        return time.process_time() - self._all_s - own_s < share * own_s
+        all_s, own_s = _process_time_s() - self._all_s, time.thread_time() - self._own_s
+        return all_s - own_s < share * own_s
 
 
 def limit_blas_threads(threads: int) -> None:
