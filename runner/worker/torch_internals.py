@@ -132,3 +132,26 @@ def allocated_bytes(work: Callable[[], object]) -> tuple[int, int] | None:
     changes.sort(key=lambda event: event.start_us())
     held = list(accumulate((event.cpu_memory_usage() for event in changes), initial=0))
     return max(held), held[-1]
+
+
+class HostEvent(NamedTuple):
+    """An op or a call of Python that torch.profiler has recorded. `op` is the profiler's event, with the inputs."""
+
+    name: str
+    thread: int
+    start_ns: int
+    duration_ns: int
+    op: Any | None
+
+
+def host_events(session: Any) -> list[HostEvent]:
+    """The ops and Python calls of a finished session. They come from its tree, since torch 2.11 lists only the ops."""
+    ops = {event.correlation_id(): event for event in session.kineto_results.events()}
+    events, waiting = [], session.kineto_results.experimental_event_tree()
+    while waiting:
+        node = waiting.pop()
+        waiting += node.children
+        op = ops[node.correlation_id] if node.tag.name == "TorchOp" else None
+        if node.tag.name in ("PyCall", "PyCCall") or (op and not op.is_user_annotation()):
+            events.append(HostEvent(node.name, node.start_tid, node.start_time_ns, node.duration_time_ns, op))
+    return events

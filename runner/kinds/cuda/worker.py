@@ -47,7 +47,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
     tensor = tensor_map.tensor
     dtype = _MAP_DTYPES.get(tensor.dtype, f"UINT{8 * tensor.itemsize}")
     status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"],
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"),
         tensor.dim(),
         address,
         [driver.cuuint64_t(size) for size in reversed(tensor.shape)],

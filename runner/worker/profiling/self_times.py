@@ -24,6 +24,7 @@ from runner.results.traced_calls import dtype_in_trace
 from runner.worker.device import Timed
 from runner.worker.timing.cpu import run_queue_wait_s
 from runner.worker.timing.gpu import make_calls
+from runner.worker.torch_internals import HostEvent, host_events
 
 _COMPREHENSION = re.compile(r"\.<locals>(\.<(listcomp|setcomp|dictcomp|genexpr)>)+$")
 _TRACED_FRAME = re.compile(r"(.*)\((\d+)\): (.*)")  # file, line and name
@@ -282,14 +283,14 @@ def nested(intervals: Iterable[tuple[Any, int, int]]) -> list[_Span]:
     return spans
 
 
-def _place_within(outer: Place, event: Any, functions: Functions) -> tuple[Place, bool]:
+def _place_within(outer: Place, event: HostEvent, functions: Functions) -> tuple[Place, bool]:
     """The place of an event that lies within another, and whether it counts as a call of that place."""
-    name = event.name().removeprefix("autograd::engine::evaluate_function: ")
-    if not event.is_python_function():
+    name = event.name.removeprefix("autograd::engine::evaluate_function: ")
+    if event.op is not None:
         if (outer.kind, outer.name) == ("op", name):  # one overload calls another
             return outer, False
         outer_op = (outer.outer_op or outer.name) if outer.kind == "op" else None
-        return Place("op", name, outer.function, outer.caller, outer_op, **tensors_of(event)), True
+        return Place("op", name, outer.function, outer.caller, outer_op, **tensors_of(event.op)), True
     if frame := functions.named(name):
         function, is_whole = frame
         return Place("function", None, function, function if function.is_users else outer.caller), is_whole
@@ -311,13 +312,12 @@ def profile_torch(runs: Iterable[Run], functions: Functions) -> list[Tally]:
     empty_runs = [_EMPTY_RUN] * 2
     with profile(use_kineto=True, record_shapes=True, with_stack=True) as session:
         waits_us = list(map(_wait_for_cores_us, (*empty_runs, *runs)))
-    events = session.kineto_results.events()
-    marks = {event for event in events if event.name().endswith(f"): {_recorded_run.__name__}")}
-    threads = {mark.device_resource_id() for mark in marks}
-    own = [event for event in events if event.device_resource_id() in threads and not event.is_user_annotation()]
+    events = host_events(session)
+    marks = {event for event in events if event.name.endswith(f"): {_recorded_run.__name__}")}
+    threads = {mark.thread for mark in marks}
     within_runs: list[list[_Span]] = []
     end_ns = 0
-    for span in nested((event, event.start_ns(), event.duration_ns()) for event in own):
+    for span in nested((event, event.start_ns, event.duration_ns) for event in events if event.thread in threads):
         if span.event in marks:
             within_runs.append([])
             end_ns = span.end_ns
