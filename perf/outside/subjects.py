@@ -103,7 +103,7 @@ def _widened(value: Any) -> Any:
 def _backward_inputs(result: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return the outputs that have a gradient, and a fixed gradient for each."""
     outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-    return outputs, [torch.tensor(np.cos(np.arange(x.numel())).reshape(x.shape), dtype=x.dtype) for x in outputs]
+    return outputs, [x.new_tensor(np.cos(np.arange(x.numel())).reshape(x.shape)) for x in outputs]
 
 
 def _gradients(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -318,7 +318,7 @@ class Optimizers(Family):
 
         def setup(x: torch.Tensor) -> Callable[[], torch.Tensor]:
             _seed(case.seed)
-            model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)).to(x.dtype)
+            model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)).to(x)
             optimizer = _infos("optimizers")[name].optim_cls(model.parameters(), **copy.deepcopy(settings))
 
             def step() -> torch.Tensor:

@@ -136,8 +136,8 @@ class SimulatedGpu:
         return self
 
     @contextmanager
-    def closed(self):
-        gate = self.queue(GATE_TIMEOUT_S * 1e6, self.launch_us)
+    def closed(self, timeout_s=GATE_TIMEOUT_S):
+        gate = self.queue(timeout_s * 1e6, self.launch_us)
         self.gates.append(gate)
         try:
             yield

@@ -1,6 +1,7 @@
 """Hardware counters for one call. A failure here is a warning, since the timing has been handed over already."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,11 @@ from runner.results.records import Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.device import Timed
 from runner.worker.profiling import cupti
-from runner.worker.timing.gpu import make_calls
+from runner.worker.timing.gpu import NoGate, make_calls
 
+# A pass that patches the machine code waits for the GPU at each launch, and so sits the gate out. It reads no time.
+_GATE_TIMEOUT_S = 0.1
+_EFFICIENCIES = (COUNTERS["load_efficiency"], COUNTERS["store_efficiency"])  # 0 where CUPTI has seen no access
 _PERMISSION = (
     "reading them needs permission. Run as root or with CAP_SYS_ADMIN (docker: --cap-add SYS_ADMIN), or load the "
     "nvidia module with NVreg_RestrictProfilingToAdminUsers=0"
@@ -46,13 +50,18 @@ def _read(metrics: list[str], timed: Timed, device: Any, cold: bool) -> tuple[st
             device.flush_l2()
         device.synchronize()
 
+    hold: cupti.Hold
+    try:
+        hold = partial(device.gate().closed, _GATE_TIMEOUT_S)
+    except NoGate:  # which the timing has warned of
+        hold = nullcontext
     prepare()
     library = cupti.Cupti(cupti.load_library())
     with library.profiling(int(device.name.partition(":")[2])) as chip, library.plan(chip, metrics) as plan:
         if not plan.metrics:
             return chip, {}
         work = partial(make_calls, timed, 1)
-        return chip, library.measure(plan, cupti.current_context(), prepare, work, device.synchronize)
+        return chip, library.measure(plan, cupti.current_context(), prepare, work, hold, device.synchronize)
 
 
 def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True) -> tuple[Metrics, list[CaseWarning]]:
@@ -73,7 +82,7 @@ def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True
     for name, metric in metrics.items():
         if metric not in values:
             warnings.append(warning("unknown_counter", chip=chip, name=metric, lower_chip=chip.lower()))
-        elif math.isfinite(values[metric]):
+        elif math.isfinite(values[metric]) and (values[metric] or metric not in _EFFICIENCIES):
             counters[name] = values[metric]
         else:
             warnings.append(warning("empty_counter", name=name))

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from ctypes import c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 INVALID_PARAMETER, INVALID_METRIC_NAME = 1, 17
 RANGE_PROFILER, USER_RANGE, USER_REPLAY = 0, 2, 3
 MAX_PASSES = 200
+
+Hold = Callable[[], AbstractContextManager[None]]  # keeps the GPU from starting until the block is left
 
 _HOST = {"pHostObject": c_void_p}
 _RANGE = {"pRangeProfilerObject": c_void_p}
@@ -204,10 +206,14 @@ class Cupti:
         )  # fmt: skip
         return data
 
-    def _run_pass(self, profiler: dict[str, int], work: Callable[[], None]) -> bool:
-        """Run `work` in a range, and tell whether that was the last pass."""
+    def _run_pass(self, profiler: dict[str, int], work: Callable[[], None], hold: Hold) -> bool:
+        """Run `work` in a range, and tell whether that was the last pass.
+
+        The range is queued whole before the GPU starts on it. Otherwise it would span the host's time for the launches,
+        over 100 µs, and every rate would read low. Starting and stopping wait for the GPU, so they lie outside.
+        """
         self.call("RangeProfiler_Start", **profiler)
-        with ExitStack() as on_failure:
+        with ExitStack() as on_failure, hold():
             on_failure.callback(self._clean_up, "RangeProfiler_Stop", **profiler)
             self.call("RangeProfiler_PushRange", **profiler, pRangeName=b"kernrig")
             work()
@@ -221,6 +227,7 @@ class Cupti:
         context: int,
         prepare: Callable[[], None],
         work: Callable[[], None],
+        hold: Hold,
         wait: Callable[[], None],
     ) -> dict[str, float]:
         """Replay `work` until every counter has had its pass, and give the values by metric."""
@@ -230,7 +237,7 @@ class Cupti:
             data = self._configure(profiler, plan, names)
             for _ in range(limit := max(MAX_PASSES, 2 * plan.passes)):
                 prepare()
-                finished = self._run_pass(profiler, work)
+                finished = self._run_pass(profiler, work, hold)
                 wait()
                 if finished:
                     break

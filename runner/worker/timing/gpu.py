@@ -40,8 +40,8 @@ class Event(Protocol):
 class Gate(Protocol):
     """The launch gate, which keeps the GPU from starting until the host has queued a whole batch."""
 
-    def closed(self) -> AbstractContextManager[None]:
-        """Hold work on any stream until the block is left, however it is left, or for GATE_TIMEOUT_S at most."""
+    def closed(self, timeout_s: float = GATE_TIMEOUT_S) -> AbstractContextManager[None]:
+        """Hold work on any stream until the block is left, however it is left, or until the timeout."""
 
 
 class Activity(NamedTuple):

@@ -66,16 +66,16 @@ class SpinGate:
         self._stream().record(self._passed)
         return int(self._driver.cuCtxWaitEvent(self._context, ctypes.c_void_p(self._passed.ptr)))
 
-    def launch(self) -> None:
+    def launch(self, timeout_s: float = GATE_TIMEOUT_S) -> None:
         """Launch the gate's kernel. Outside `closed` the gate is open, so the kernel ends at once."""
-        arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(GATE_TIMEOUT_S * 1e9))
+        arguments = (np.uint64(self._pinned.data_ptr()), np.int64(self._ticket), np.int64(timeout_s * 1e9))
         self._kernel((1,), (1,), arguments, stream=self._stream())
 
     @contextmanager
-    def closed(self) -> Iterator[None]:
+    def closed(self, timeout_s: float = GATE_TIMEOUT_S) -> Iterator[None]:
         self._ticket += 1
         try:
-            self.launch()
+            self.launch(timeout_s)
             if self._holds_all and (status := self._hold_all()):
                 raise TimerError(f"the launch gate failed with CUDA error {status}. Set measure.timer=host")
             yield

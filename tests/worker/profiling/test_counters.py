@@ -118,6 +118,24 @@ def test_each_pass_starts_alike_and_values_come_back_under_the_names_asked_for(g
     assert gpu.log[-2:] == ["Disable", "ProfilerDeInitialize"]
 
 
+def test_an_efficiency_of_zero_is_no_value_since_a_graphs_kernels_read_that(gpu):
+    gpu.cupti.values = {COUNTERS["load_efficiency"]: 0.0, COUNTERS["l1_hit_rate"]: 0.0}
+    values, (warning,) = collect(("load_efficiency", "l1_hit_rate"), gpu.timed, gpu)
+    assert (values, warning.code) == ({"l1_hit_rate": 0.0}, "empty_counter:load_efficiency")
+
+
+def test_the_gate_is_closed_from_before_a_range_until_after_it(gpu):
+    is_held, answer = {}, gpu.cupti.answer
+
+    def watching(name, struct):
+        is_held[name] = bool(gpu.gates) and gpu.gates[-1].opened_us is None
+        return answer(name, struct)
+
+    gpu.cupti.answer = watching
+    collect(("dram_throughput",), gpu.timed, gpu)
+    assert {name for name in is_held if is_held[name]} == {"PushRange", "PopRange"}
+
+
 def test_a_warm_timing_gets_warm_counters(gpu):
     collect(("l2_hit_rate",), gpu.timed, gpu, cold=False)
     assert "kernel" in gpu.log and "flush" not in gpu.log
