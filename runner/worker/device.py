@@ -93,6 +93,9 @@ class Device(Protocol):
     def begin_case(self, timer: str) -> None:
         """Free what the last case held, start counting memory anew, and choose the stream that suits `timer`."""
 
+    def set_workspaces_aside(self, backward: bool) -> None:
+        """Keep the libraries' workspaces that only the check will need out of the code's memory."""
+
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
         """Make a Timer for some code.
 

@@ -40,3 +40,4 @@ def test_tiles_that_do_not_compile_or_fit_are_skipped_and_kinds_check_each_other
 def test_a_copy_from_pinned_memory(kernrig):
     (result,) = kernrig.quick("bench=host_to_device", "size=1MiB")
     assert (result["status"], result["checked"]) == ("ok", True) and result["metrics"]["memory_bytes"] == 2**20
+    assert "bandwidth_gb_s" in result["metrics"] and "bandwidth_pct" not in result["metrics"]

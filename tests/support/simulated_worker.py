@@ -38,6 +38,9 @@ class SimulatedDevice(SimulatedGpu):
     def begin_case(self, timer):
         pass
 
+    def set_workspaces_aside(self, backward):
+        pass
+
     def timer(self, *settings):
         note("timer")
         return GpuTimer(self, *settings, facts={"fine_clock": True})

@@ -180,6 +180,7 @@ class Calls:
         for name in inputs.outputs:
             poison(inputs.tensors[name])  # again, since `setup` may have run the code already
         trial = trials.run(0)
+        context.device.set_workspaces_aside(backward=bool(inputs.upstream))
         result = self.fp8.check(trial)
 
         if context.any_rank(result.wrong and result.compared and not result.within_tf32):

@@ -221,6 +221,9 @@ class CpuDevice:
     def begin_case(self, timer: str) -> None:
         pass
 
+    def set_workspaces_aside(self, backward: bool) -> None:
+        pass
+
     def timer(self, timed: Timed, timer: str, cache: str, batch: int | None) -> Timer:
         method: Method = {"timer": "host", "cache": "cold" if cache == "cold" else "warm"}
         warnings = []

@@ -242,6 +242,21 @@ class CudaDevice:
     def activities(self, work: Callable[[], None]) -> Records:
         return self.recorder.record(work)
 
+    def set_workspaces_aside(self, backward: bool) -> None:
+        """Have cuBLAS take those of its workspaces that the code's first call did not need, and count them as foreign.
+
+        Each has 32 MiB on an H100, and one that a reference took would pass for the code's. Freeing it later is no
+        cure, since the code's graphs and handles may point into its own.
+        """
+        before = torch.cuda.memory_allocated(self._index)
+        with torch.inference_mode(False), torch.enable_grad():
+            factor = torch.ones(8, 8, device=self.name, requires_grad=backward)
+            product = torch.nn.functional.linear(factor @ factor, factor, factor[0])  # with a bias, it is cuBLASLt's
+            if backward:  # on a thread that has workspaces of its own
+                torch.autograd.grad(product.sum(), factor)
+        del factor, product
+        self._foreign_bytes += torch.cuda.memory_allocated(self._index) - before
+
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)
         if self._cupy:

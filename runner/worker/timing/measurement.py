@@ -153,11 +153,16 @@ class CaseTiming:
             idle_us=sampled.idle_us,
             throttled=report.throttled,
             work=workload.work,
-            peak_bytes_per_s=device.peak_bytes_per_s,
+            peak_bytes_per_s=None if self._has_host_tensor else device.peak_bytes_per_s,  # the bus sets that limit
             metrics=metrics,
             method={**report.method, **sampling},
             warnings=warnings,
         )
+
+    @property
+    def _has_host_tensor(self) -> bool:
+        inputs = self._workload.inputs
+        return inputs is not None and any(tensor.is_cpu for tensor in inputs.tensors.values())
 
     def _measure_extra(self, timed: Timed) -> list[float]:
         with self._open_timer(timed) as timer:
@@ -217,8 +222,7 @@ class CaseTiming:
         if self._fall_back_to_host_timer(measurement) | self._follow_workload():
             measurement = self._measure()
         if inputs and drift:
-            is_on_host = any(tensor.is_cpu for tensor in inputs.tensors.values())
-            if is_on_host and measurement.method.get("numa_local") is False:
+            if self._has_host_tensor and measurement.method.get("numa_local") is False:
                 self._warnings.append(warning("far_memory", node=measurement.method["numa_node"]))
             restores_more = drift.restore_what_matters(self.timed, marks)
             self._follow(drift)
