@@ -136,6 +136,7 @@ _REMARK = {
     "state_restored": "the calls change {names}, and {why}, so it was restored before each",
     "unfilled_constant": "nothing fills the __constant__ variable {name}, so it holds zeros. "
     "Give it a value under `globals`",
+    "script_left_out": "these lines of {name} were left out, since the kernel does not need them: {lines}{error}",
     "unused_macro": "the macro {name} is nowhere in the source or its headers",
     "may_sync_grid": "the kernel fails if it comes to its grid.sync(), unless `launch` has `cooperative: true`",
     "no_dynamic_shared": "the kernel uses an `extern __shared__` array, but launch.shared gives it no bytes",

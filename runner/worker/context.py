@@ -5,6 +5,7 @@ import math
 import os
 import random
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -62,11 +63,11 @@ class Context(Generic[Spec]):
                 with contextlib.suppress(AttributeError):
                     cupy.random.reset_states()
 
-    def load(self, reference: str) -> Any:
-        """Import the function that a key of the benchmark names."""
+    def load(self, reference: str, only: Sequence[str] = ()) -> Any:
+        """Import the function that a key of the benchmark names. `only` is as in `UserCode.load`."""
         if not self.is_reference:
             user_code().parcels.begin_case(self.benchmark, self.exits)
-        function = user_code().load(reference, self.benchmark.folder, is_first=not self.is_reference)
+        function = user_code().load(reference, self.benchmark.folder, is_first=not self.is_reference, only=only)
         self.reseed()  # again, since a module draws at its import only in the first case of a process
         return function
 

@@ -35,6 +35,7 @@ from runner.worker.importlib_internals import load_by_content
 from runner.worker.loaded_code import CodeOrigins, is_users
 from runner.worker.parcels import Parcels
 from runner.worker.process_state import ProcessState
+from runner.worker.scripts import ScriptLoader
 
 _IMPORTED_LATE = ("triton", "cupy")  # libraries of kernrig's that are not yet in sys.modules
 
@@ -133,6 +134,7 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         self.active = ImportScope((), path=list(sys.path))
         self.tree: Tree | None = None
         self.aliases: dict[str, str] = {}  # names for files and folders whose own name is taken
+        self.loaders: dict[str, ScriptLoader] = {}  # by the module's name, in place of Python's own
         self.libraries = {*map(_top_level, sys.modules), *_IMPORTED_LATE} - sys.stdlib_module_names - {"__main__"}
         self._scopes: dict[object, ImportScope] = {}
         self._is_users: dict[str, bool] = {}  # for each top-level name that was imported here
@@ -250,6 +252,7 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         for scope in self._scopes.values():
             if spec.origin and file_of(scope.parked.get(name)) == spec.origin and target is None:
                 return ModuleSpec(name, _SharedLoader(scope.parked[name]), origin=spec.origin)
+        spec.loader = self.loaders.pop(name, spec.loader)
         return spec
 
     def users_modules(self) -> Iterator[ModuleType]:
@@ -305,6 +308,7 @@ class UserCode:
         self._modules: dict[Path, Any] = {}
         self._resolved: set[str] = set()
         self._shadowed: dict[int, list[CaseWarning]] = {}
+        self._left_out: list[CaseWarning] = []
 
     def take_from(self, tree: Tree | None) -> None:
         """Import from a revision's checkout from now on, if there is one."""
@@ -358,7 +362,7 @@ class UserCode:
                 path = os.path.dirname(str(spec.origin))
                 warnings.append(warning("shadowed", name=name, path=path, used=os.path.dirname(used)))
 
-    def _resolve(self, reference: str) -> Any:
+    def _resolve(self, reference: str, only: Sequence[str]) -> Any:
         """Import what a reference names, in the active scope."""
         self._note_shadowed(self._finder.active)
         path, _, name = reference.rpartition(":")
@@ -372,6 +376,8 @@ class UserCode:
             top, inner, *_ = _layout_of(file)
             own = top.name if top.is_dir() else top.stem
             module = ".".join([own if self._is_free(own, top) else self._alias(top), *inner])
+            if only and module not in sys.modules:
+                self._finder.loaders[module] = ScriptLoader(module, path, only, self._left_out)
             self._modules[file] = importlib.import_module(module)
         loaded = self._modules[file]
         first = name.partition(".")[0]
@@ -379,14 +385,14 @@ class UserCode:
             raise AttributeError(f"{file.name} has no '{first}'. {did_you_mean(meant)}")
         return reduce(getattr, name.split("."), loaded)
 
-    def load(self, reference: str, folder: str | None, is_first: bool = True) -> Any:
+    def load(self, reference: str, folder: str | None, is_first: bool = True, only: Sequence[str] = ()) -> Any:
         """Load `file.py:name`, `package.module:name` or a dotted name, and leave its scope active.
 
         What lies in `folder` wins over what is installed. `is_first` says that none of the user's code has run in this
-        case yet.
+        case yet. With `only`, a file may be a script, of which a kernel and further names are wanted.
         """
         self._finder.enter(self._scope_of(reference, folder))
-        function = self._resolve(reference)
+        function = self._resolve(reference, only)
         if is_first:
             self.state.begin()  # what an import does, it does for every case alike
         elif reference not in self._resolved:
@@ -416,7 +422,7 @@ class UserCode:
 
     def warnings(self) -> list[CaseWarning]:
         shadowed = itertools.chain.from_iterable(self._shadowed.values())
-        return [*shadowed, *self.parcels.warnings, *self._graph_caches.warnings()]
+        return [*shadowed, *self._left_out, *self.parcels.warnings, *self._graph_caches.warnings()]
 
 
 @cache

@@ -103,7 +103,11 @@ class _Launcher:
 
 
 def _load_kernel(context: Context[TritonBenchmark]) -> Any:
-    kernel = context.load(str(context.benchmark.call))
+    benchmark = context.benchmark
+    check, file = benchmark.check, str(benchmark.call).rpartition(":")[0]
+    for_check = [check.reference, check.compare, (check.against or {}).get("call")] if check else []
+    places = (str(reference).rpartition(":") for reference in (benchmark.call, *for_check))
+    kernel = context.load(str(benchmark.call), [name.partition(".")[0] for path, _, name in places if path == file])
     if not triton_internals.is_kernel(kernel):
         cure = "For a function that launches one, use kind: python"
         raise BadValue(f"{context.benchmark.call} is no @triton.jit kernel. {cure}")

@@ -1,0 +1,203 @@
+"""A kernel that is loaded from a script has the values that the script gives it, or is refused."""
+
+import contextlib
+import itertools
+import os
+import sys
+import textwrap
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.errors import BadValue
+from runner.worker.scripts import ScriptLoader
+
+pytest.importorskip("triton")
+
+# A launch of this kernel notes what its body would see.
+HEAD = """
+import os, random, sys
+import triton
+import notes
+
+class Kernel(triton.runtime.KernelInterface):
+    def __init__(self, fn):
+        self.fn, self.warps = fn, 4
+    def run(self, *args, **kwargs):
+        notes.note((self.fn(), self.warps))
+
+random.seed(0)
+SCALE, TABLE, size = 1, [1], 8
+"""
+KERNEL = "def body(): return SCALE, len(TABLE), os.environ.get('SCRIPT_MODE')\nk = Kernel(body)"
+LINES = [
+    "SCALE = 2",
+    "SCALE = size",
+    "SCALE = random.random()",
+    "size = 16",
+    "TABLE.append(2)",
+    "alias = TABLE\nalias.append(3)",
+    "os.environ['SCRIPT_MODE'] = 'a'",
+    "k.warps = 8",
+    "def scale():\n    global SCALE\n    SCALE = 5\nscale()",
+    "globals()['SCALE'] = 6",
+    "random.random()",
+]
+LAUNCHES = [
+    "k[1]()",
+    "if __name__ == '__main__':\n    k[1]()",
+    "for size in (1, 2):\n    k[size]()",
+    "def main():\n    k[1]()\nmain()",
+    "def main():\n    TABLE.append(4)\n    k[1]()\nmain()",
+    "def main():\n    k.warps = 2\n    k[1]()\nmain()",
+    "def main():\n    global SCALE\n    SCALE = 7\n    k[1]()\nmain()",
+    "def main():\n    os.environ.update(SCRIPT_MODE='b')\n    k[1]()\nmain()",
+    "def main(kernel):\n    kernel.warps = 1\n    kernel[1]()\nmain(k)",
+    "rows = TABLE\ndef main():\n    rows.append(5)\n    k[1]()\nmain()",
+    "if __name__ == '__main__':\n    SCALE = 9\n    k[1]()",
+]
+NUMBERS = itertools.count()
+
+
+@contextlib.contextmanager
+def noted():
+    seen = []
+    sys.modules["notes"] = types.SimpleNamespace(note=seen.append)
+    try:
+        yield seen
+    finally:
+        del sys.modules["notes"]
+        os.environ.pop("SCRIPT_MODE", None)
+
+
+def load(folder, text, wanted=("k",)):
+    path = folder / f"script{next(NUMBERS)}.py"
+    path.write_text(text)
+    module, warnings = types.ModuleType(path.stem), []
+    ScriptLoader(path.stem, str(path), wanted, warnings).exec_module(module)
+    return module, [warning.text.partition(": ")[2] for warning in warnings]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from(LINES), max_size=3),
+    st.sampled_from(LAUNCHES),
+    st.lists(st.sampled_from([*LINES, "raise SystemExit", "1 / 0"]), max_size=2),
+)
+def test_the_kernel_sees_what_the_scripts_launch_saw_or_is_refused(tmp_path_factory, before, launch, after):
+    text = "\n".join([HEAD, KERNEL, *before, launch, *after])
+    with noted() as authors, contextlib.suppress(SystemExit, ZeroDivisionError):
+        exec(text, {"__name__": "__main__"})
+    with noted() as ours:
+        try:
+            module, _ = load(tmp_path_factory.getbasetemp(), text)
+        except BadValue:
+            assert after or launch not in LAUNCHES[:4]
+            return
+        module.k[1]()
+    assert ours[-1] == authors[-1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "left_out"),
+    [
+        ("def wrapper():\n    k[1]()\nsize = 4", []),
+        ("k[1]()", ["1"]),
+        ("def wrapper():\n    k[size]()\n    return 1\nout = wrapper()\nprint(out)\nsize = 2\nk[1]()", ["4-5, 7"]),
+        ("import no_such_plots\nno_such_plots.show()", ["1-2. Line 1 raised ModuleNotFoundError"]),
+        ("sys.exit('done')", ["1. Line 1 raised SystemExit"]),
+    ],
+)
+def test_the_scripts_own_run_is_left_out_and_named(tmp_path, ending, left_out):
+    start = f"{HEAD}{KERNEL}\n"
+    with noted() as seen:
+        _, warnings = load(tmp_path, start + ending)
+    assert not seen
+    offset = start.count("\n")
+    spelled = ["".join(str(int(part) + offset) if part.isdigit() else part for part in text) for text in left_out]
+    assert [warning.partition(":")[0] for warning in warnings] == spelled
+
+
+@pytest.mark.parametrize(
+    ("middle", "error"),
+    [
+        ("assert SCALE == 2", AssertionError),
+        ("sys.exit()", SystemExit),
+        ("SCALE = no_such_query()", NameError),
+        ("os.environ['SCRIPT_MODE'] = no_such_query()", NameError),
+        ("from no_such_settings import *", ImportError),
+        ("device = no_such_query()\nTABLE.append(device)", BadValue),
+    ],
+)
+def test_a_line_that_bears_on_the_kernel_may_not_fail(tmp_path, middle, error):
+    with noted(), pytest.raises(error):
+        load(tmp_path, f"{HEAD}{middle}\n{KERNEL}")
+
+
+def test_the_file_keeps_its_docstring_and_its_future_imports(tmp_path):
+    module, warnings = load(tmp_path, '"""Own."""\nfrom __future__ import annotations\n"other"\ndef k(x: Later): pass')
+    assert (module.__doc__, module.k.__annotations__, warnings) == ("Own.", {"x": "Later"}, [])
+
+
+TUTORIAL = """
+    import torch, triton, triton.language as tl
+    import settings
+    from settings import offset
+
+    DEVICE = torch.empty(1, device="no_such_gpu").device
+
+    @triton.jit
+    def scale(x, y, N: tl.constexpr):
+        at = tl.arange(0, N)
+        tl.store(y + at, tl.load(x + at) * FACTOR + offset())
+
+    def launch(x):
+        y = torch.empty_like(x)
+        scale[(1,)](x, y, len(x))
+        return y
+
+    FACTOR = tl.constexpr(3)
+    settings.choose(2)
+    print(launch(torch.rand(8, device=DEVICE)))
+
+    def reference(x, y):
+        return 3 * x + 2
+
+    raise SystemExit("the script ran to its end")
+"""
+SETTINGS = """
+    import triton, triton.language as tl
+    OFFSET = tl.constexpr(0)
+
+    def choose(value):
+        global OFFSET
+        OFFSET = tl.constexpr(value)
+
+    @triton.jit
+    def offset():
+        return OFFSET
+"""
+
+
+def test_a_tutorials_kernel_is_checked_against_a_reference_in_the_same_file(kernrig):
+    kernrig.write("01-scale.py", TUTORIAL)
+    kernrig.write("settings.py", textwrap.dedent(SETTINGS))
+    kernrig.write(
+        "b.yaml",
+        """
+        kind: triton
+        call: 01-scale.py:scale
+        env: {TRITON_INTERPRET: 1}
+        axes: {n: [8, 16]}
+        tensors: {x: {shape: [n]}, y: {shape: [n], fill: output}}
+        args: [x, y]
+        kwargs: {N: n}
+        launch: {grid: 1}
+        check: {reference: 01-scale.py:reference}
+        """,
+    )
+    for result in kernrig.quick("b.yaml"):
+        assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
+        assert any("01-scale.py were left out" in text and ": 5, 19, 24." in text for text in result["warnings"])
