@@ -28,6 +28,7 @@ from runner.worker.state import PLAIN, nodes
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DECLARATIONS = (*_FUNCTIONS, ast.Import, ast.ImportFrom)
 _LAUNCHING = ("warmup", "best_config", "do_bench", "do_bench_cudagraph")  # beside kernel[grid](...)
+_CHANGING_METHODS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "reverse")
 _UNTRACEABLE = {"globals", "vars", "exec", "eval", "setattr"}
 _IMMUTABLE_TYPES = ("constexpr", "dtype", "device")  # of Triton and torch
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
@@ -56,9 +57,10 @@ def _names_among(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _changed_in_place(node: ast.AST) -> set[str]:
-    """The name at the root of what a node assigns to, as in `a.b[0] = 1`, or of the environment that it updates."""
+    """The name at the root of what a node changes, as in `a.b[0] = 1`, `a.append(1)` or `os.environ.update()`."""
     is_store = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
     sets_variable = isinstance(node, ast.Attribute) and _last_name(node.value) == "environ" and node.attr != "get"
+    is_store |= isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return _names_among([node]) if is_store or sets_variable else set()
@@ -108,7 +110,10 @@ def _is_immutable(value: object) -> bool:
     """Whether only an assignment to one of its attributes could change a value."""
     if isinstance(value, tuple | frozenset):
         return all(map(_is_immutable, value))
-    is_plain = isinstance(value, numbers.Number | str | bytes | range | type | ModuleType | None)
+    is_plain = isinstance(value, numbers.Number | str | bytes | range | ModuleType | None)
+    if isinstance(value, type):  # a method may change a class of the user's
+        path = file_of(sys.modules.get(value.__module__))
+        return value.__module__ in sys.modules and not (path and is_users(path))
     return is_plain or inspect.isroutine(value) or type(value).__name__ in _IMMUTABLE_TYPES
 
 
@@ -195,6 +200,7 @@ class _Script:
         reads_variables = bool({"os", "environ"} & self._kernel_sources)
         variables = {name: text for name, text in os.environ.items() if reads_variables or name.startswith("TRITON_")}
         data = [value for value in values if not triton_internals.is_kernel(value)]
+        data += [part for value in data if isinstance(value, type) for part in vars(value).values()]
         parts = [node.value for value in data for node in nodes(value)]
         return variables, [repr(part) if type(part) in PLAIN else id(part) for part in parts]
 

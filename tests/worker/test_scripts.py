@@ -30,13 +30,20 @@ class Kernel(triton.runtime.KernelInterface):
 
 random.seed(0)
 SCALE, TABLE, size = 1, [1], 8
+
+class Settings:
+    depth = 1
+    @classmethod
+    def deepen(cls):
+        cls.depth += 1
 """
-KERNEL = "def body(): return SCALE, len(TABLE), os.environ.get('SCRIPT_MODE')\nk = Kernel(body)"
+KERNEL = "def body(): return SCALE, Settings.depth, len(TABLE), os.environ.get('SCRIPT_MODE')\nk = Kernel(body)"
 LINES = [
     "SCALE = 2",
     "SCALE = size",
     "SCALE = random.random()",
     "size = 16",
+    "Settings.deepen()",
     "TABLE.append(2)",
     "alias = TABLE\nalias.append(3)",
     "os.environ['SCRIPT_MODE'] = 'a'",
@@ -55,6 +62,8 @@ LAUNCHES = [
     "def main():\n    global SCALE\n    SCALE = 7\n    k[1]()\nmain()",
     "def main():\n    os.environ.update(SCRIPT_MODE='b')\n    k[1]()\nmain()",
     "def main(kernel):\n    kernel.warps = 1\n    kernel[1]()\nmain(k)",
+    "def main():\n    Settings.deepen()\n    k[1]()\nmain()",
+    "if __name__ == '__main__':\n    TABLE.append(6)\n    k[1]()",
     "rows = TABLE\ndef main():\n    rows.append(5)\n    k[1]()\nmain()",
     "if __name__ == '__main__':\n    SCALE = 9\n    k[1]()",
 ]
@@ -200,4 +209,4 @@ def test_a_tutorials_kernel_is_checked_against_a_reference_in_the_same_file(kern
     )
     for result in kernrig.quick("b.yaml"):
         assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
-        assert any("01-scale.py were left out" in text and ": 5, 19, 24." in text for text in result["warnings"])
+        assert any("without these lines of 01-scale.py: 5, 19, 24." in text for text in result["warnings"])
