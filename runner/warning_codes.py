@@ -52,7 +52,7 @@ _NO_CREDIT = {
     "numbers than the reference. Set train: false, or torch._inductor.config.fallback_random = True in your file",
     "cannot_fail": "not checked, since the check could not fail: {why}. Use other inputs, or expect more",
     "follows_no_input": "not checked: the answer follows none of the inputs once `setup` is over, so the work may be "
-    "done there and not in the timed call. Let the function that it returns read an input",
+    "done there and not in the timed call. Let the timed function read an input",
     "relies_on_reset": "not checked: the answer is wrong when a call starts from what the one before left in {names}. "
     "That was restored before each call, outside the time. Unless it is a fault, set reset: [{names}]",
     "fp8_tolerance": "not checked: the answer is within the error of an FP8 accumulator, but so could a fault be, and "
@@ -120,6 +120,7 @@ _CAVEAT = {
 
 _REMARK = {
     "no_speedup": "no speed-up, since {why}",
+    "checked_through": "{name} is checked only through {keys}, so a fault that does not show there would pass",
     "no_metric": "the metric {name} has no value: {why}. Mend its expression",
     "rounded_size": "the size was rounded down to {size:,} bytes, which is what was measured. Use a size that divides "
     "into whole elements, and into 16 bytes a rank where each has a chunk",
@@ -136,7 +137,7 @@ _REMARK = {
     "state_restored": "the calls change {names}, and {why}, so it was restored before each",
     "unfilled_constant": "nothing fills the __constant__ variable {name}, so it holds zeros. "
     "Give it a value under `globals`",
-    "script_left_out": "these lines of {name} were left out, since the kernel does not need them: {lines}{error}",
+    "script_left_out": "the kernel was loaded without these lines of {name}: {lines}{error}",
     "unused_macro": "the macro {name} is nowhere in the source or its headers",
     "may_sync_grid": "the kernel fails if it comes to its grid.sync(), unless `launch` has `cooperative: true`",
     "no_dynamic_shared": "the kernel uses an `extern __shared__` array, but launch.shared gives it no bytes",

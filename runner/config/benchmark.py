@@ -3,6 +3,7 @@
 Once resolved, each benchmark and variant is whole, with its own settings.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -29,6 +30,7 @@ from runner.config.kinds import BUILT_IN_KINDS, load_kind, parse_kind
 from runner.config.scalars import KeyPath
 from runner.config.settings import Model, Settings
 from runner.errors import BadValue, suggest
+from runner.expressions import names_in
 
 PLACE_NAMES = ("device_name", "hosts")  # that `where` and `require` see, unless the benchmark has its own
 Problems = Iterator[tuple[KeyPath, str]]
@@ -219,6 +221,14 @@ class Benchmark(Settings):
         yield from ((("env", name), name) for name in self.env_axes)
         yield from ((("let", name), name) for name in self.let)
 
+    def constant_names(self) -> list[str]:
+        """The names in its expressions that it leaves to its code, such as the macros of a CUDA source."""
+        return []
+
+    def names_in_code(self, names: list[str]) -> list[str]:
+        """Pick the names that its code has a word for. Any other is a mistake, with no need to build."""
+        return names
+
     def expressions(self, scalars: list[str]) -> Uses:
         """Each expression with its key, and the names that it may use. `scalars` are the names of the case."""
         yield ("where",), self.where, [*scalars, *PLACE_NAMES]
@@ -342,6 +352,10 @@ class TensorBenchmark(Benchmark):
         """The names in its keys that only a worker can tell from mistakes."""
         return set()
 
+    def given_apart(self) -> list[Any]:
+        """The expressions that reach the code otherwise than as arguments. A reference may ask for their tensors."""
+        return []
+
     def takes_gradients(self) -> bool:
         """Whether gradients may be compared beyond those of the tensors with `requires_grad`."""
         return False
@@ -358,6 +372,8 @@ class TensorBenchmark(Benchmark):
         yield from ((("work", name), value, everything) for name, value in self.work)
         for name, value in self.check.expect.items() if self.check else ():
             yield ("check", "expect", name), value, everything
+        for key in self.check.derived_keys if self.check else ():
+            yield ("check", "expect", key), key, [*everything, *(["result"] if self.has_result else [])]
         for path, value in self.check.written_tolerances().items() if self.check else ():
             yield ("check", *path), value, everything
         for index, (name, tensor) in enumerate(self.tensors.items()):
@@ -384,13 +400,21 @@ class TensorBenchmark(Benchmark):
             return
         yield from ((("check", *key), problem) for key, problem in self.check.conflicts())
         targets = [*self.tensors, *self.open_names(), *(["result"] if self.has_result else [])]
+        read = set(self.check.expect)
         for name in self.check.expect:
-            if name not in targets:
-                yield ("check", "expect", name), f"'{name}' is not a tensor. {suggest(name, targets)}"
+            try:
+                read |= (names := {name} if name.isidentifier() else names_in(name))
+            except BadValue as error:
+                raise BadValue(str(error), ("check", "expect", name)) from None
+            if names.isdisjoint(targets):
+                what = "is not a tensor" if name.isidentifier() else "uses no tensor"
+                yield ("check", "expect", name), f"'{name}' {what}. {suggest(min(names, default=name), targets)}"
+            elif re.search(r"\.grad\b", name):
+                yield ("check", "expect", name), "a gradient follows from `result`, or from a `reference`"
         targets += [f"{name}.grad" for name, tensor in self.tensors.items() if tensor.requires_grad]
         for name in self.check.ignore:
             is_state = covers("state", name) and not self.check.expect
-            if name in self.check.expect:
+            if name in read:
                 yield ("check", "ignore"), f"'{name}' is under `expect` too"
             elif (name.endswith(".grad") and self.takes_gradients()) or is_state:
                 continue

@@ -35,8 +35,8 @@ class Check(Model):
     )
     expect: dict[str, Expression] = Field(
         default={},
-        description="Maps a tensor's name, or `result`, to its right value. That is an expression over the inputs "
-        "as they were before the call.",
+        description="Maps a tensor's name, `result`, or an expression over those such as `y.sum()`, to its right "
+        "value. That is an expression over the inputs as they were before the call.",
     )
     reference: Function | None = Field(
         default=None,
@@ -83,6 +83,11 @@ class Check(Model):
         default=True,
         description="`false` checks only the first call, for code that keeps a state between calls on purpose.",
     )
+
+    @property
+    def derived_keys(self) -> list[str]:
+        """The keys of `expect` that are expressions over the outputs, and not their names."""
+        return [key for key in self.expect if not key.isidentifier()]
 
     def written_tolerances(self) -> dict[KeyPath, float | str]:
         """Each rtol and atol that is set, by its key under `check`."""

@@ -118,6 +118,7 @@ class Checker:
                 self.checked.warnings.append(warning("checked_in_part", probes=", ".join(names), why=why))
         if not self._context.is_checked:
             return
+        self.checked.warnings += coverage.indirect_outputs(self._calls)
         if held := sorted(name for name in self._calls.inputs.held if not name.startswith(WEIGHTS_PREFIX)):
             self.checked.method["held"] = held
         if not self._context.benchmark.check.repeat:

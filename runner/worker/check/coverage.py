@@ -16,7 +16,7 @@ from runner.worker.state import is_array, walk
 
 
 def _is_unjudged(calls: Calls, name: str) -> bool:
-    return name not in calls.first.compared and not calls.trials.judge.is_ignored(name)
+    return name not in (*calls.first.compared, *calls.first.derived) and not calls.trials.judge.is_ignored(name)
 
 
 def _result_parts(calls: Calls) -> dict[str, object]:
@@ -39,7 +39,7 @@ def _is_given(calls: Calls, name: str) -> bool:
 def outputs(calls: Calls) -> list[CaseWarning]:
     """Warn of each output, changed input and part of the result that nothing is compared with."""
     inputs, parts = calls.inputs, _result_parts(calls)
-    judged = arrays_in([part for name, part in parts.items() if name in calls.first.compared])
+    judged = arrays_in([part for name, part in parts.items() if name in (*calls.first.compared, *calls.first.derived)])
     warnings = []
     for name, tensor in inputs.tensors.items():
         is_output = name in inputs.outputs
@@ -53,12 +53,22 @@ def outputs(calls: Calls) -> list[CaseWarning]:
             warnings.append(warning("unchecked_output", name=name))
 
     unjudged = {name: part for name, part in parts.items() if _is_unjudged(calls, name)}
-    if parts.keys() & calls.first.compared.keys():
+    if parts.keys() & {*calls.first.compared, *calls.first.derived}:
         opaque = [name for name, part in unjudged.items() if is_opaque(part)]
         warnings += [warning("opaque_result", name=name, type=type(parts[name]).__name__) for name in opaque]
     elif any(not shares_memory([array], inputs.reachable().values()) for array in arrays_in(unjudged)):
         warnings.append(warning("unchecked_output", name=RESULT))
     return warnings
+
+
+def indirect_outputs(calls: Calls) -> list[CaseWarning]:
+    """Remark on each output that is compared only through expressions over it."""
+    first = calls.first
+    return [
+        warning("checked_through", name=name, keys=" and ".join(keys))
+        for name, keys in first.derived.items()
+        if name not in first.compared and (name in calls.changed or name not in calls.inputs.tensors)
+    ]
 
 
 def _right_views(calls: Calls) -> set[str]:

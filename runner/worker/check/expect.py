@@ -14,6 +14,7 @@ import torch
 from runner.config.check import Check
 from runner.errors import BadValue
 from runner.expressions import names_in, parse
+from runner.worker.check.derived import DerivedOutput
 from runner.worker.check.outputs import (
     RESULT,
     Change,
@@ -282,12 +283,17 @@ class ExpectOracle:
         self._inputs = inputs
         self._trial = trial
         self._expectations: dict[str, _Expectation] = {}
+        self._derived = {key: DerivedOutput(key, inputs, trial) for key in check.derived_keys}
 
     def pairs(self, change: Change | None = None) -> Iterator[Pair]:
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             return change(widen(tensor)) if change else widen(tensor)
 
         for name, expression in self._check.expect.items():
+            if derived := self._derived.get(name):
+                pair = Pair(name, derived.checked_value, self._expected(name, expression, widened), broadcasts=True)
+                yield from (part._replace(derived=derived.derivation(part.name)) for part in flatten_pair(pair))
+                continue
             actual = self._inputs.tensors.get(name, self._trial.result)
             if name in self._inputs.tensors or not isinstance(expression, list):
                 yield from self._pairs_of(name, actual, expression, widened)
@@ -301,12 +307,17 @@ class ExpectOracle:
             yield from gradient_pairs(self._inputs, self._gradients(self._inputs.upstream, widened))
 
     def is_constant(self, name: str) -> bool:
-        return name in self._inputs.tensors and not self._inputs.reads(self._check.expect[name])
+        return (name in self._inputs.tensors or name in self._derived) and not self._inputs.reads(
+            self._check.expect[name]
+        )
 
-    def _pairs_of(self, name: str, actual: Any, expression: Any, change: Change) -> Iterator[Pair]:
+    def _expected(self, name: str, expression: Any, change: Change) -> Any:
         if name not in self._expectations:
             self._expectations[name] = _Expectation(expression, self._inputs, self._trial.before)
-        expected = self._expectations[name].value(change)
+        return self._expectations[name].value(change)
+
+    def _pairs_of(self, name: str, actual: Any, expression: Any, change: Change) -> Iterator[Pair]:
+        expected = self._expected(name, expression, change)
         is_declared = name in self._inputs.tensors  # and so its shape is not the code's choice
         broadcasts = is_declared or isinstance(expected, int | float | complex)
         yield from flatten_pair(Pair(name, actual, expected, broadcasts, not is_declared), self._check.ignore)

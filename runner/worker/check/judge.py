@@ -45,6 +45,7 @@ class CheckResult:
     wrong: str | None = None  # what is wrong with the answer
     within_tf32: bool = False  # it is wrong, but would be right for TF32
     compared: dict[str, Closeness] = field(default_factory=dict)  # by the output's name
+    derived: dict[str, list[str]] = field(default_factory=dict)  # the keys of `expect` through which each is compared
     can_fail: bool = False  # a wrong answer would have been noticed
     why_cannot_fail: str = ""
     unproved: str = ""  # why an output that passed may be wrong all the same, whatever the others prove
@@ -243,11 +244,11 @@ class Judge:
         if not self._function:
             return
         judged = [output for output in outputs if not output.tolerance]
-        parts = [output for output in judged if covers(RESULT, output.pair.name)]
+        parts = [output for output in judged if covers(RESULT, output.pair.name) and not output.pair.derived]
         questions: list[tuple[str, Any, Any, list[_Output]]] = [
             (output.pair.name, output.actual, criteria.whole(output.expected).to(output.actual.device), [output])
             for output in judged
-            if not covers(RESULT, output.pair.name)
+            if output.pair.derived or not covers(RESULT, output.pair.name)
         ]
         if parts and isinstance(oracle, ReferenceOracle):
             questions.insert(0, (RESULT, *oracle.whole_result(), parts))
@@ -344,11 +345,26 @@ class Judge:
         result.unproved = result.unproved or output.unproved
         if name in trial.before and not closeness.error_max and same_bits(output.actual, trial.before[name]):
             result.why_cannot_fail = f"{name} is expected to stay as it was"
+        elif self._passes_unchanged(output):
+            result.why_cannot_fail = f"code that does nothing would pass for {name}"
+            return
         elif closeness.zeros_pass and not oracle.is_constant(name):
             is_empty = not output.actual.numel()
             result.why_cannot_fail = f"{name} is empty" if is_empty else f"zeros would pass for {name}"
         else:
             result.can_fail = True
+        for source in sorted(output.pair.derived.sources) if output.pair.derived else ():
+            result.derived.setdefault(source, []).append(name)
+
+    def _passes_unchanged(self, output: _Output) -> bool:
+        """Whether an expression over the outputs was as it should be before the call, too."""
+        name, derived = output.pair.name, output.pair.derived
+        if derived is None or not is_numeric(derived.unchanged):
+            return False
+        unchanged = as_dense(derived.unchanged)
+        if unchanged.shape != output.actual.shape or not output.tolerance:
+            return same_bits(unchanged, output.actual)
+        return not compare(name, unchanged, output.expected, output.tolerance, {}).problem
 
     def _evidence(self, trial: Trial, outputs: list[_Output], problem: str) -> Evidence | None:
         """Examine the output that has a problem. Of several that `check.compare` refuses together, take the worst."""
@@ -387,6 +403,8 @@ class Judge:
 
     def _possible_starts(self, trial: Trial, name: str, shape: torch.Size) -> Tensors:
         """Return the inputs, as they were before the call, of which an output might be a small update."""
+        if name in self._check.derived_keys:
+            return {}
         candidates = {name: trial.before[name]} if name in trial.before else trial.before
         return {
             input_name: tensor

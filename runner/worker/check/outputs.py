@@ -38,6 +38,14 @@ class Trial:
     guessed: Collection[str] = ()  # the outputs for which `before` has only their first value, though they had others
 
 
+class Derivation(NamedTuple):
+    """What a key of `expect` such as `y.sum()` is worked out from."""
+
+    sources: frozenset[str]  # the names of tensors, and of the parts of the result
+    dtypes: tuple[torch.dtype, ...]  # theirs, since the value is no more exact than they are
+    unchanged: Any  # its value if the call had done nothing, or None where it would have none
+
+
 class Pair(NamedTuple):
     """One output of a call, with its expected value."""
 
@@ -47,6 +55,7 @@ class Pair(NamedTuple):
     broadcasts: bool = False  # one expected number may stand for all the values
     is_returned: bool = False  # so the code chose its shape and its dtype, and not the config
     names_dtype: bool = True  # false if the expected value comes from inputs in a narrower dtype than the code's
+    derived: Derivation | None = None  # where the output is an expression over others
 
 
 class Mismatch(Exception):

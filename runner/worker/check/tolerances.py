@@ -160,6 +160,8 @@ class TolerancePolicy:
         return Tolerance(precision, rtol, None, True, rounding, slack, truncation, lowered)
 
     def _dtype(self, pair: Pair, actual: torch.Tensor) -> torch.dtype:
+        if pair.derived and is_inexact(actual.dtype):
+            return _coarsest([actual.dtype, *pair.derived.dtypes]) or actual.dtype
         if isinstance(pair.actual, float):  # from .item(), so no more exact than the tensors that it came from
             return _coarsest(tensor.dtype for tensor in self._inputs.tensors.values()) or actual.dtype
         return actual.dtype

@@ -1,14 +1,16 @@
 """The checked calls of a case: each is made on tensors of which there are copies, and then judged."""
 
+import contextlib
 import time
 from collections.abc import Callable, Collection
 
 import torch
 
 from runner.worker.caller import Caller
+from runner.worker.check.derived import DerivedOutput
 from runner.worker.check.evidence import Evidence
 from runner.worker.check.judge import CheckResult, Judge
-from runner.worker.check.outputs import RESULT, Trial, as_dense, parts_of
+from runner.worker.check.outputs import RESULT, Mismatch, Trial, as_dense, parts_of
 from runner.worker.inputs.bits import Tensors, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import Inputs
@@ -133,6 +135,9 @@ class Trials:
         """Return the outputs with these names, as they are after this call."""
         values = {**parts_of(RESULT, trial.result), **self.inputs.reachable()}
         values |= {f"{name}.grad": tensor.grad for name, tensor in self.inputs.tensors.items()}
+        for key in self.context.benchmark.check.derived_keys:
+            with contextlib.suppress(Mismatch):  # so it is not the answer that was right
+                values |= parts_of(key, DerivedOutput(key, self.inputs, trial).checked_value)
         if RESULT in values and f"{RESULT} 0" in names:  # `expect` has a list of one
             values[f"{RESULT} 0"] = values[RESULT]
         return {name: as_dense(values[name]) for name in names if values.get(name) is not None}

@@ -1,0 +1,114 @@
+"""A key of `check.expect` that is an expression over the outputs, such as `y.sum()`.
+
+It is evaluated in float64 or int64 on the host, where a wrong output that serves as an index cannot harm the device.
+"""
+
+import contextlib
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from runner.errors import BadValue
+from runner.expressions import names_in
+from runner.units import counted
+from runner.worker.check.outputs import (
+    RESULT,
+    Derivation,
+    Mismatch,
+    Trial,
+    as_dense,
+    copy_of,
+    is_numeric,
+    parts_of,
+    widen,
+)
+from runner.worker.inputs.bits import Tensors, bits_of, poison, same_bits
+from runner.worker.inputs.memory import NoRoom, has_room
+from runner.worker.inputs.tensors import Inputs
+
+_COPIES_BYTES = 3 * 8  # for each value: itself, and the steps of the expression
+_STAND_INS = (0, 2**40, -(2**40))  # for values that were not written. An expression that reads them moves with one.
+
+
+def _on_host(value: Any) -> Any:
+    """Widen each tensor in a value that nests as `copy_of` leaves it."""
+    if isinstance(value, list):
+        return list(map(_on_host, value))
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    return widen(as_dense(value).cpu()) if isinstance(value, torch.Tensor) else value
+
+
+def _unwritten(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Mark the values of an output that still hold poison. A short integer may have those bits by right."""
+    if tensor.itemsize < (2 if tensor.is_floating_point() else 4) or tensor.is_complex():
+        return None
+    one = torch.empty(1, dtype=tensor.dtype, device="cpu")
+    poison(one)
+    marks = bits_of(tensor).cpu() == bits_of(one)[0]
+    return marks if marks.any() else None
+
+
+def _are_same(left: dict[str, Any], right: dict[str, Any]) -> bool:
+    numbers = [name for name in left if is_numeric(left[name])]
+    return left.keys() == right.keys() and all(
+        same_bits(as_dense(left[name]), as_dense(right[name])) for name in numbers
+    )
+
+
+class DerivedOutput:
+    """One key, over the tensors and the result as one call has left them."""
+
+    def __init__(self, key: str, inputs: Inputs, trial: Trial) -> None:
+        self._key, self._inputs, self._trial = key, inputs, trial
+        self._tensors = {name: inputs.tensors[name] for name in sorted(inputs.reads(key))}
+        self._reads_result = RESULT in names_in(key) and RESULT not in inputs.tensors
+
+    def _evaluate(self, tensors: Tensors) -> Any:
+        size_bytes = _COPIES_BYTES * sum(tensor.numel() for tensor in tensors.values())
+        if not has_room("cpu", size_bytes, self._inputs.context.groups.size):
+            raise NoRoom(f"working out {self._key} takes about {size_bytes / 2**30:,.1f} GiB")
+        scope = self._inputs.plain_scope(_on_host(tensors))
+        if self._reads_result:
+            scope = scope.with_defaults({RESULT: _on_host(copy_of(self._trial.result))})
+        return scope.evaluate(self._key)
+
+    def _parts_if_any(self, tensors: Tensors) -> dict[str, Any]:
+        with contextlib.suppress(BadValue):
+            return parts_of(self._key, self._evaluate(tensors))
+        return {}
+
+    def _require_written(self) -> None:
+        """Raise Mismatch if it reads a value that the code has not written. Not every expression would show that."""
+        for name in self._tensors.keys() & set(self._inputs.outputs):
+            if (marks := _unwritten(self._tensors[name])) is None:
+                continue
+            wide = _on_host(self._tensors[name])
+            first, *others = (
+                self._parts_if_any({**self._tensors, name: wide.masked_fill(marks, number)}) for number in _STAND_INS
+            )
+            if not all(_are_same(first, other) for other in others):
+                count = counted(int(marks.sum()), "value")
+                raise Mismatch(f"the code has not written {count} of {name}, and {self._key} depends on that")
+
+    @cached_property
+    def checked_value(self) -> Any:
+        """The key's value. Raises Mismatch where the outputs give it none."""
+        self._require_written()
+        try:
+            return self._evaluate(self._tensors)
+        except BadValue as error:
+            if isinstance(error.__cause__, IndexError):
+                raise Mismatch(str(error)) from None
+            raise
+
+    @cached_property
+    def _unchanged(self) -> dict[str, Any]:
+        before = self._trial.before
+        return {} if self._reads_result else self._parts_if_any({name: before[name] for name in self._tensors})
+
+    def derivation(self, part: str) -> Derivation:
+        sources = {**self._tensors, **(parts_of(RESULT, self._trial.result) if self._reads_result else {})}
+        dtypes = tuple(as_dense(source).dtype for source in sources.values() if is_numeric(source))
+        return Derivation(frozenset(sources), dtypes, self._unchanged.get(part))

@@ -1,0 +1,117 @@
+"""A key of `expect` that is an expression over the outputs."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.errors import ConfigError
+from tests.planning import plan
+from tests.support.checking import check_of, inputs_of
+
+SUM = {"y.sum()": "x.sum()"}
+
+
+def check(code, expect, n=4096, dtype="float32", out=None, seed=0, **keys):
+    tensors = {
+        "x": {"shape": [n], "dtype": dtype},
+        "y": {"shape": [8], "dtype": dtype, "fill": "output", **(out or {})},
+    }
+    inputs = inputs_of(tensors, {"expect": expect, **keys}, seed)
+    return check_of(inputs, partial(code, *inputs.tensors.values()))
+
+
+def codes(checked):
+    return [warning.code for warning in checked.warnings]
+
+
+def partial_sums(x, y):
+    y.copy_(x.view(8, -1).sum(1))
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.sampled_from(["float64", "float32", "float16", "bfloat16", "int32"]), st.integers(3, 14), st.integers(0, 99))
+def test_right_partial_sums_are_checked_with_a_remark(dtype, power, seed):
+    checked = check(partial_sums, SUM, 2**power, dtype, seed=seed)
+    assert checked.holds, (checked.wrong, checked.warnings)
+    assert codes(checked) == ["checked_through:y"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x, y: None,
+        lambda x, y: y.zero_(),
+        lambda x, y: partial_sums(2 * x, y),
+        lambda x, y: partial_sums(torch.cat([x[:-1], 0 * x[:1]]), y),
+        lambda x, y: y[:7].copy_(x.view(8, -1).sum(1)[:7]),
+        lambda x, y, kept={}: y.copy_(kept.setdefault(id(x), (x, x.view(8, -1).sum(1)))[1]),
+    ],
+    ids=["nothing", "zeros", "scaled", "last", "unwritten", "stale"],
+)
+def test_wrong_partial_sums_are_wrong(code, dtype):
+    assert check(code, SUM, dtype=dtype).wrong
+
+
+@pytest.mark.parametrize(("dtype", "key"), [("int32", "y.min()"), ("float32", "y.nan_to_num(1e9).min()")])
+def test_an_unwritten_value_is_found_where_the_key_would_hide_it(dtype, key):
+    checked = check(lambda x, y: y[:7].fill_(x.min()), {key: "x.min()"}, dtype=dtype)
+    assert checked.wrong == f"the code has not written 1 value of y, and {key} depends on that"
+
+
+def test_a_part_that_the_key_leaves_out_may_stay_unwritten():
+    checked = check(lambda x, y: y[:4].copy_(x[:4]), {"y[:4]": "x[:4]"})
+    assert checked.holds and "only through y[:4]" in checked.warnings[0].text
+
+
+def test_an_output_that_is_no_valid_index_is_wrong():
+    def best(x, y, offset=0):
+        y.copy_(x.topk(8).indices + offset)
+
+    expect, out = {"x[y]": "x.topk(8).values"}, {"dtype": "int64"}
+    checked = check(best, expect, out=out)
+    assert checked.holds and codes(checked) == ["checked_through:y"]
+    assert "out of bounds" in check(partial(best, offset=5000), expect, out=out).wrong
+
+
+def test_a_key_that_held_before_the_call_proves_nothing():
+    def sort(x, y):
+        x.copy_(x.sort().values)
+
+    same_values = {"x.sort().values": "x.sort().values"}
+    idle = check(lambda x, y: None, same_values, ignore=["y"])
+    assert not idle.holds and "code that does nothing would pass" in idle.warnings[-1].text
+    assert "changes_input:x" in codes(check(sort, same_values, ignore=["y"]))
+    both = {**same_values, "(x.diff() >= 0).all()": True}
+    assert check(sort, both, ignore=["y"]).holds and check(lambda x, y: None, both, ignore=["y"]).wrong
+
+
+def test_an_output_that_no_key_reads_is_unchecked():
+    assert "unchecked_output:y" in codes(check(lambda x, y: x.view(8, -1).sum(1), {"result.sum()": "x.sum()"}))
+
+
+def test_a_key_may_read_the_result():
+    expect = {"result[0].sum()": "x.sum()"}
+    checked = check(lambda x, y: [x.view(8, -1).sum(1).numpy()], expect, ignore=["y"])
+    assert checked.holds and codes(checked) == ["checked_through:result 0"]
+    assert check(lambda x, y: [x[:8]], expect, ignore=["y"]).wrong
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("expect: {z.sum(): 1}", "uses no tensor"),
+        ("expect: {y.sum() + m: 1}", "unknown name 'm'"),
+        ("expect: {'y.sum(': 1}", "unclosed bracket"),
+        ("expect: {y.grad: 1}", "a gradient follows"),
+        ("expect: {y + 1: 1}, ignore: [y]", "under `expect` too"),
+    ],
+)
+def test_a_key_that_cannot_be_right_is_refused(tmp_path, keys, words):
+    file = tmp_path / "b.yaml"
+    file.write_text(f"{{kind: python, call: torch.sum, tensors: {{y: {{shape: [2]}}}}, args: [y], check: {{{keys}}}}}")
+    with pytest.raises(ConfigError, match=words):
+        plan(file)
