@@ -101,6 +101,7 @@ def _why_never(benchmark: Benchmark, words: Mapping[str, Collection[str]], name:
 
 def _unknown_names(benchmark: Benchmark, expressions: list[Any], own_names: Collection[str]) -> Iterator[str]:
     known = [*METRICS, *benchmark.metric_names, *own_names, *MACHINE_NAMES, "variant"]
+    known += benchmark.names_in_code(benchmark.constant_names())
     for name in sorted(names_in(expressions) - {*known, *FAMILIES, *CONSTANTS}):
         yield f"'{name}' is no metric and no name of the case. {suggest(name, known, EVERY_METRIC)}"
     counters = [*COUNTERS, *benchmark.counters]

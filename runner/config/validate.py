@@ -201,7 +201,8 @@ def _name_problems(benchmark: Benchmark) -> Problems:
 def expression_problems(benchmark: Benchmark) -> Problems:
     """The names in a benchmark's expressions, and in its `x`, that it does not have."""
     axes = benchmark.axis_names
-    for key, expression, known in benchmark.expressions([*axes, *benchmark.let, *MACHINE_NAMES, "variant"]):
+    scalars = [*axes, *benchmark.let, *MACHINE_NAMES, "variant", *benchmark.names_in_code(benchmark.constant_names())]
+    for key, expression, known in benchmark.expressions(scalars):
         try:
             check_names(expression, known)
         except BadValue as error:

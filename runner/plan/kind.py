@@ -1,6 +1,6 @@
 """What planning and the supervisor ask of a kind of benchmark. docs/kinds.md shows how to write one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from runner.stats.summary import Waiting
 
 Spec = TypeVar("Spec", bound=Benchmark)
 TensorSpec = TypeVar("TensorSpec", bound=TensorBenchmark)
+Inspect = Callable[[Source], Signature | None]  # builds a source, or gives None where that cannot be done
 
 
 class Needs(NamedTuple):
@@ -36,6 +37,7 @@ class Site(NamedTuple):
     backend: str | None
     signature: Signature | None  # of what was compiled for it
     hosts: tuple[int, ...] = ()  # the number of each rank's host
+    setup: Signature | None = None  # of its `setup_source`
 
 
 class Examination(NamedTuple):
@@ -82,6 +84,16 @@ class Kind(Generic[Spec]):
     def source(self, benchmark: Spec, names: Mapping[str, Any], capability: int) -> Source:
         """Return what is compiled for a case, on a GPU of this compute capability."""
         raise NotImplementedError("a kind that is compiled must say what from")
+
+    def setup_source(self, benchmark: Spec, names: Mapping[str, Any], capability: int) -> Source | None:
+        """Return what is compiled for the signature of a function that prepares the case, if there is one."""
+        return None
+
+    def constants(
+        self, benchmark: Spec, names: Mapping[str, Any], capability: int, inspect: Inspect
+    ) -> dict[str, int] | None:
+        """Give the values of a spec's `constant_names`, or None if `inspect` cannot tell. Raises BadValue."""
+        return {}
 
     def files(self, benchmark: Spec) -> list[Path]:
         """List the files of code that the benchmark's keys do not name themselves, such as headers."""

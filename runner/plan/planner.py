@@ -11,14 +11,14 @@ from runner.config.benchmark import PLACE_NAMES, Benchmark
 from runner.config.job import Job, variants_of
 from runner.config.settings import Timeout
 from runner.config.validate import count_cases
-from runner.errors import BadValue, ConfigError
+from runner.errors import BadValue, ConfigError, Unfit
 from runner.expressions import CONSTANTS, Scope, names_in
 from runner.plan.case import Case, Values
 from runner.plan.discovered import DiscoveredRow, Discoveries, discovered_rows
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
-from runner.plan.kind import Examination, Site, kind_of
+from runner.plan.kind import Examination, Inspect, Site, kind_of
 from runner.plan.placement import Pool, Slot, UnitPair, host_numbers, pairs_of, place_names, pool_for
-from runner.plan.shapes import derive_names
+from runner.plan.shapes import derive_names, lacks_constants
 from runner.protocol import Discovery, Machine, Signature, Source
 from runner.redaction import REDACTED
 from runner.results.records import case_name
@@ -28,9 +28,8 @@ _FIRST_CASES = 50
 _MOST_CASES_TO_PLAN_EARLY = 20_000
 _START_AND_SAMPLES_S = 10.0  # added to the timeout that discovered code asks for, which is for its own calls
 
-# Both are handed in, because a worker has to be asked. The machines can depend on a benchmark's `env`.
+# Like `Inspect` it is handed in, because a worker has to be asked. The machines can depend on a benchmark's `env`.
 Survey = Callable[[Benchmark], Sequence[Machine]]
-Inspect = Callable[[Source], Signature | None]
 
 
 class _Placement(NamedTuple):
@@ -65,7 +64,9 @@ class _Planner:
         }
         self._is_compiled = self.kind.is_compiled(self.benchmark)
         self._compiled_in = sorted(self.kind.compiled_names(self.benchmark))
-        self._signatures: dict[tuple[object, ...], Signature | None] = {}
+        self._signatures: dict[tuple[object, ...], tuple[Signature | None, Signature | None]] = {}
+        self._constant_names = self.benchmark.constant_names()
+        self._constants: dict[tuple[object, ...], dict[str, int] | str] = {}
         self._placements: dict[int, list[_Placement]] = {}
 
     def _shown(self, names: list[str], row: GridRow) -> GridRow:
@@ -131,7 +132,7 @@ class _Planner:
 
     def _placed(self, row: GridRow) -> Iterator[tuple[_Placement, Values, dict[str, Any]]]:
         """Yield each placement of a row that `where` allows, with its values and all its names."""
-        benchmark, pool = self.benchmark, self.pool
+        pool = self.pool
         ranks: Any = row["world_size"][0] if "world_size" in row else 1
         if ranks not in self._placements:
             self._placements[ranks] = list(self._placements_of(ranks))
@@ -141,12 +142,35 @@ class _Planner:
             values.update(variant=self.variant, device_type=pool.device_type, sm_count=placement.sm_count)
             if placement.pair:
                 values["world_size"] = len(slots)
-            try:
-                names = derive_names(benchmark, values)
-            except BadValue as error:
-                raise BadValue(str(error), ("let",)) from None
+            names = self._names(values)
+            if self._constant_names and self._is_wanted(placement, names):  # the code need not build for any other
+                constants = self._constants_of(names, placement.capability)
+                if isinstance(constants, dict):
+                    values.update(constants)
+                    names = self._names(values)
             if self._is_wanted(placement, names):
                 yield placement, values, names
+
+    def _names(self, values: Values) -> dict[str, Any]:
+        try:
+            return derive_names(self.benchmark, values)
+        except BadValue as error:
+            raise BadValue(str(error), ("let",)) from None
+
+    def _build_key(self, names: dict[str, Any], capability: int) -> tuple[object, ...]:
+        return (capability, *map(repr, map(names.get, self._compiled_in)))
+
+    def _constants_of(self, names: dict[str, Any], capability: int) -> dict[str, int] | str:
+        """Give the values that a case takes from its code, or the reason to skip it for want of them."""
+        if (key := self._build_key(names, capability)) not in self._constants:
+            unknown = f"only a compiler can tell {', '.join(self._constant_names)}"
+            try:
+                self._constants[key] = self.kind.constants(self.benchmark, names, capability, self.inspect) or unknown
+            except Unfit as error:
+                if getattr(self.benchmark, "on_invalid", None) != "skip":
+                    raise
+                self._constants[key] = str(error)
+        return self._constants[key]
 
     def _is_wanted(self, placement: _Placement, names: dict[str, Any]) -> bool:
         """Whether `where` holds. A discovered case is not held to one that needs a parameter which it lacks."""
@@ -158,6 +182,8 @@ class _Planner:
         except BadValue as error:
             if self.benchmark.discovers and names_in(self.benchmark.where) - names.keys() - CONSTANTS.keys():
                 return True
+            if lacks_constants(self.benchmark, self.benchmark.where, names):
+                return True
             raise BadValue(str(error), ("where",)) from None
 
     def inspect_sources(self, grid: Grid) -> None:
@@ -165,7 +191,9 @@ class _Planner:
         same_for_all = not self._compiled_in and self.benchmark.where is None and "world_size" not in grid.names
         for row in itertools.islice(grid.rows(), 1 if same_for_all else None):
             for placement, _, names in self._placed(row):
-                self._signature(names, placement.capability)
+                needed = [*self._compiled_in, self.benchmark.where]
+                if not (self._constant_names and lacks_constants(self.benchmark, needed, names)):
+                    self._signature(names, placement.capability)
 
     def _cases_of(self, row: GridRow, shown: GridRow, labels: dict[str, str], x: str | None) -> Iterator[Case]:
         """Yield the cases of one row: one for each placement."""
@@ -209,8 +237,11 @@ class _Planner:
         Raise BadValue for what is wrong on any machine.
         """
         on_gpu, capability = placement.on_gpu, placement.capability
-        signature = self._signature(names, capability) if self._is_compiled else None
-        site = Site(on_gpu, capability, backend, signature, placement.hosts)
+        if self._constant_names and self._constant_names[0] not in names:
+            reason = str(self._constants_of(names, capability))
+            return Examination(skip=reason), reason
+        signature, setup = self._signature(names, capability) if self._is_compiled else (None, None)
+        site = Site(on_gpu, capability, backend, signature, placement.hosts, setup)
         examination = self.kind.examine(self.benchmark, names, site)
         skip = examination.skip
         if backend == "nccl":
@@ -230,11 +261,12 @@ class _Planner:
             skip = self._too_large(examination.needed_bytes, placement.slots)
         return examination, skip
 
-    def _signature(self, names: dict[str, Any], capability: int) -> Signature | None:
-        """Inspect a case's source, once for all cases that share the build."""
-        key = (capability, *map(repr, map(names.get, self._compiled_in)))
-        if key not in self._signatures:
-            self._signatures[key] = self.inspect(self.kind.source(self.benchmark, names, capability))
+    def _signature(self, names: dict[str, Any], capability: int) -> tuple[Signature | None, Signature | None]:
+        """Inspect a case's source and that of its setup, once for all cases that share the build."""
+        if (key := self._build_key(names, capability)) not in self._signatures:
+            signature = self.inspect(self.kind.source(self.benchmark, names, capability))
+            setup = self.kind.setup_source(self.benchmark, names, capability)
+            self._signatures[key] = signature, self.inspect(setup) if setup else None
         return self._signatures[key]
 
     def _too_large(self, needed: int, slots: tuple[Slot, ...]) -> str:
@@ -326,20 +358,26 @@ def _plan_variant(
         raise ConfigError(job.origins.explain_in(bench, variant, error.key, str(error))) from None
 
 
-def sources_of(job: Job, survey: Survey) -> Iterator[tuple[Benchmark, Source]]:
-    """Yield what has to be built before the job can be planned.
+def sources_of(job: Job, survey: Survey, known: Inspect) -> Iterator[tuple[Benchmark, Source]]:
+    """Yield what has to be built before the job can be planned. Once that is `known`, its constants may ask for more.
 
     Mistakes are passed over, since planning reports them with their case.
     """
+    sources: list[Source] = []
+
+    def note(source: Source) -> Signature | None:
+        sources.append(source)
+        return known(source)
+
     for bench, declared in job.config.bench.items():
         for variant, benchmark in variants_of(declared).items():
-            sources: list[Source] = []
             if kind_of(benchmark).is_compiled(benchmark):
                 with suppress(BadValue):
                     pool = pool_for(benchmark, survey(benchmark), {})
                     grid = build_grid(benchmark, pool.device_type, pool.size)
-                    _Planner(job, bench, variant, pool, sources.append).inspect_sources(grid)
+                    _Planner(job, bench, variant, pool, note).inspect_sources(grid)
             yield from ((benchmark, source) for source in sources)
+            sources.clear()
 
 
 def plan_job(

@@ -12,7 +12,7 @@ from runner.config.fields import as_list
 from runner.config.scalars import KeyPath
 from runner.dtypes import Dtype, parse_dtype
 from runner.errors import BadValue, shorten
-from runner.expressions import UNKNOWN, NeedsData, Scope, whole_number
+from runner.expressions import UNKNOWN, NeedsData, Scope, names_in, whole_number
 from runner.plan.datafiles import Form, form_in
 from runner.results.records import Metrics
 from runner.units import as_lists, counted
@@ -197,13 +197,26 @@ def _listed(arguments: tuple[Any, ...]) -> list[Any]:
     return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments)
 
 
+def lacks_constants(benchmark: Benchmark, expression: Any, names: Mapping[str, Any]) -> bool:
+    """Whether an expression needs a constant of the code that is not among `names`, or a `let` name made from one."""
+    constants = benchmark.constant_names()
+    return bool(constants) and not (names_in(expression) - names.keys()).isdisjoint([*constants, *benchmark.let])
+
+
 def derive_names(benchmark: Benchmark, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the `let` names to `values`. Resolving has put them in an order that works."""
+    """Add the `let` names to `values`, but those that need a constant of the code which `values` has yet to get.
+
+    Resolving has put them in an order that works.
+    """
     names = {name: as_lists(value) for name, value in values.items()}
     if benchmark.let:
         scope = Scope(names)
         for name, expression in benchmark.let.items():
-            names[name] = scope.evaluate(expression)
+            try:
+                names[name] = scope.evaluate(expression)
+            except BadValue:
+                if not lacks_constants(benchmark, expression, names):
+                    raise
     return names
 
 

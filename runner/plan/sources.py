@@ -25,6 +25,10 @@ CACHE_KEPT_S = 30 * 24 * 3600  # how long an unused entry stays under `cache_roo
 _NAMED_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
 _COMPUTED_INCLUDE = re.compile(rb'#[ \t]*include\b[ \t]*[^"< \t\r\n]')
 
+# Macros among a KernelSource's `defines` that ask kernrig for more than the entry:
+CONSTANTS_MACRO = "kernrig_constants"  # the names whose values are wanted in its place
+SETUP_MACRO = "kernrig_setup_function"  # a host function that is built into one library with it
+
 
 class Scanned(NamedTuple):
     """The hash of a C++ text, and the names that it includes."""
@@ -94,6 +98,12 @@ def include_folders(source: Source) -> list[str]:
     source_folders = [os.path.dirname(path) for path in source.files] or [source.folder or ""]
     named = [option[2:] for option in source.options if option.startswith("-I")]
     return list(dict.fromkeys(filter(None, [*source_folders, *named])))
+
+
+def split_entry(written: str) -> tuple[str, str | None]:
+    """Split an entry into its name and, if it is written as `name(float*, int)`, its parameters."""
+    match = re.fullmatch(r"([^(<]*(?:<.*?>)?)\s*\((.*)\)", written.strip(), re.DOTALL)
+    return (match[1].strip(), match[2]) if match else (written, None)
 
 
 def own_files(source: Source) -> list[str]:

@@ -3,7 +3,8 @@
 import itertools
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 from runner.collector import collector_paused
@@ -55,7 +56,7 @@ def plan_jobs(fleet: Fleet, jobs: Sequence[Job], listener: Listener, to_run: boo
     for job in jobs:
         fleet.share(job)
     signatures = _compile_sources(fleet, jobs, listener)
-    usable = {source: signature for source, signature in signatures.items() if not signature.missing}
+    usable = _usable(signatures)
     discoveries = _discover_cases(fleet, jobs, listener)
     with collector_paused():  # cases hold no cycles, and it would walk all of them again and again
         plans = [
@@ -132,13 +133,28 @@ def describe_environment(fleet: Fleet, job: Job) -> Environment:
 
 def _compile_sources(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> dict[Source, Signature]:
     """Compile each source once in each runtime that needs it. An error in any runtime is the source's."""
-    wanted: dict[Runtime, dict[Source, None]] = {}
-    for job in jobs:
-        for benchmark, source in sources_of(job, fleet.survey):
-            wanted.setdefault(Runtime.of(benchmark), {})[source] = None
     signatures: dict[Source, Signature] = {}
-    if not wanted:
-        return signatures
+    benchmarks = (
+        variant for job in jobs for whole in job.config.bench.values() for variant in variants_of(whole).values()
+    )
+    # What is built can depend on the source's constants, which a first round of builds gives.
+    for _ in range(2 if any(benchmark.constant_names() for benchmark in benchmarks) else 1):
+        wanted: dict[Runtime, dict[Source, None]] = {}
+        for job in jobs:
+            for benchmark, source in sources_of(job, fleet.survey, _usable(signatures).get):
+                if source not in signatures:
+                    wanted.setdefault(Runtime.of(benchmark), {})[source] = None
+        if wanted:
+            signatures |= _build(fleet, wanted, listener)
+    return signatures
+
+
+def _usable(signatures: dict[Source, Signature]) -> dict[Source, Signature]:
+    return {source: signature for source, signature in signatures.items() if not signature.missing}
+
+
+def _build(fleet: Fleet, wanted: dict[Runtime, dict[Source, None]], listener: Listener) -> dict[Source, Signature]:
+    signatures: dict[Source, Signature] = {}
     total = sum(map(len, wanted.values()))
     counter = itertools.count(1)
 
@@ -147,10 +163,20 @@ def _compile_sources(fleet: Fleet, jobs: Sequence[Job], listener: Listener) -> d
             signatures[source] = signature
         listener.built(next(counter), total, source.entry)
 
-    listener.built(0, total, None)
-    for runtime, sources in wanted.items():
-        fleet.build(list(sources), runtime, keep)
+    with _building(listener, total):
+        for runtime, sources in wanted.items():
+            fleet.build(list(sources), runtime, keep)
     return signatures
+
+
+@contextmanager
+def _building(listener: Listener, total: int) -> Iterator[None]:
+    """Tell the listener when builds begin, and when they are over, even if they do not all end."""
+    listener.built(0, total, None)
+    try:
+        yield
+    finally:
+        listener.idle()
 
 
 def _precompile(fleet: Fleet, jobs: Sequence[Job], plans: Sequence[Sequence[Case]], listener: Listener) -> list[str]:
@@ -161,6 +187,8 @@ def _precompile(fleet: Fleet, jobs: Sequence[Job], plans: Sequence[Sequence[Case
         for case in plan
         if kind_of(case.benchmark).precompiler and case.on_gpu
     ]
+    if not wanted:
+        return []
     notices = []
     if len(wanted) > _MOST_PRECOMPILED:
         notices.append(f"only the first {_MOST_PRECOMPILED:,} of {len(wanted):,} cases were compiled for the plan")
@@ -170,12 +198,13 @@ def _precompile(fleet: Fleet, jobs: Sequence[Job], plans: Sequence[Sequence[Case
         alike.setdefault((number, id(case.benchmark), *case.env.items()), (jobs[number], []))[1].append(case)
     failed: dict[tuple[str, str], list[str]] = {}
     counter = itertools.count(1)
-    for job, cases in alike.values():
-        for case, reply in zip(cases, fleet.precompile(job, cases), strict=True):
-            case.kernels = tuple(reply.kernels)
-            listener.built(next(counter), len(wanted), case.name)
-            if reply.error:
-                failed.setdefault((case.bench, reply.error), []).append(case.name)
+    with _building(listener, len(wanted)):
+        for job, cases in alike.values():
+            for case, reply in zip(cases, fleet.precompile(job, cases), strict=True):
+                case.kernels = tuple(reply.kernels)
+                listener.built(next(counter), len(wanted), case.name)
+                if reply.error:
+                    failed.setdefault((case.bench, reply.error), []).append(case.name)
     return notices + [f"could not compile {abridged(names, 3)}: {error}" for (_, error), names in failed.items()]
 
 

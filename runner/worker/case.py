@@ -16,7 +16,6 @@ from runner.config.schema import Profile
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, Skip, Unfit
 from runner.plan.kind import kind_of, runs_user_code
-from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Discover, Discovery, Done, Measured, Precompile, Task
 from runner.results.checks import FAILED, FIRST_CALL, PASSED
 from runner.results.kernels import kernel_metrics, remarks_on
@@ -34,7 +33,7 @@ from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
 from runner.worker.inputs.memory import is_out_of_memory
 from runner.worker.timing.measurement import CaseTiming
-from runner.worker.workload import Workload, build_workload, in_sequence, load_half
+from runner.worker.workload import Workload, build_workload, case_names, in_sequence, load_half
 
 
 def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Measured | Done]:
@@ -104,7 +103,7 @@ def _make_context(task: Task, device: Device, groups: ProcessGroups) -> Context[
     profile = Profile.model_validate(task.profile)
     return Context(
         benchmark,
-        derive_names(benchmark, values),
+        case_names(benchmark, values, device),
         task.seed,
         device,
         groups,

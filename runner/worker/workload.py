@@ -1,7 +1,7 @@
 """What a kind of benchmark supplies for one case. Deadlines, checks, sampling and profiling are the same for all."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from runner.config.benchmark import Benchmark
 from runner.config.kinds import load_failure
 from runner.errors import BadValue
 from runner.plan.kind import kind_of
+from runner.plan.shapes import derive_names
 from runner.results.records import Method, Metrics, WrongValues
 from runner.results.warnings import CaseWarning
 from runner.worker.case_state import CaseState
@@ -133,6 +134,17 @@ def load_half(benchmark: Benchmark, place: str) -> Any:
         return pkgutil.resolve_name(place)
     except ImportError as error:
         raise load_failure(str(benchmark.kind), place, error) from error
+
+
+def case_names(benchmark: Benchmark, values: Mapping[str, Any], device: Any) -> dict[str, Any]:
+    """Give a case's names. A variant that is only a reference has no plan, so its code's constants are looked up."""
+    names = derive_names(benchmark, values)
+    if set(benchmark.constant_names()) <= values.keys():
+        return names
+    from runner.worker.compile.builder import signature_of
+
+    constants = kind_of(benchmark).constants(benchmark, names, device.capability, signature_of)
+    return derive_names(benchmark, {**values, **(constants or {})})
 
 
 def build_workload(context: Context[Any]) -> Workload:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from runner.dtypes import DTYPES, parse_dtype
 from runner.errors import BadValue, Unfit, shorten, suggest
 from runner.expressions import NeedsData, Scope
-from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark, split_entry
+from runner.kinds.cuda.spec import HANDLE_NAMES, CudaBenchmark
+from runner.plan.sources import split_entry
 from runner.protocol import CType, Signature
 from runner.tensor_maps import MAP_BYTES, MAP_TYPES, TensorMap, offset_bytes
 
@@ -260,7 +261,8 @@ def _evaluate_parts(
 
 
 def _declaration(benchmark: CudaBenchmark, signature: Signature) -> str:
-    return f"{split_entry(benchmark)[0]}({', '.join(parameter.spelling for parameter in signature.parameters)})"
+    name, _ = split_entry(benchmark.entry or "")
+    return f"{name}({', '.join(parameter.spelling for parameter in signature.parameters)})"
 
 
 def argument_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> list[list[Part]]:

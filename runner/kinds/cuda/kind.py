@@ -11,11 +11,11 @@ from runner.errors import BadValue, Unfit, shorten
 from runner.expressions import NeedsData, Scope, names_in
 from runner.kinds.compiled import check_built, with_headers
 from runner.kinds.cuda.arguments import Part, argument_parts, every_part, variable_parts
-from runner.kinds.cuda.spec import CudaBenchmark, kernel_source
+from runner.kinds.cuda.spec import CudaBenchmark, constants_source, kernel_source, setup_source
 from runner.kinds.launch import Dims, Launch, dimensions
 from runner.occupancy import ARCHITECTURES, WARP_THREADS, warps_by_registers
-from runner.plan.kind import Needs, TensorKind
-from runner.plan.shapes import TensorInfo
+from runner.plan.kind import Examination, Inspect, Needs, Site, TensorKind
+from runner.plan.shapes import TensorInfo, describe_tensors
 from runner.protocol import KernelSource, Limits, Signature
 from runner.results.kernels import launched
 from runner.results.records import CompiledKernel
@@ -152,6 +152,17 @@ def check_kernel(
     return kernels, tuple(notes)
 
 
+def setup_parts(benchmark: CudaBenchmark, scope: Scope, signature: Signature) -> list[list[Part]]:
+    """Lay out the arguments of `setup`. Raise BadValue under that key for a call that cannot be right."""
+    try:
+        check_built(signature, "entry")
+        parts = argument_parts(benchmark.as_setup, scope, signature)
+        _check_maps(chain(*parts), signature, "args")
+    except BadValue as error:
+        raise type(error)(str(error), ("setup", *error.key) if "args" in error.key else ("setup",)) from None
+    return parts
+
+
 class CudaKind(TensorKind[CudaBenchmark]):
     spec = CudaBenchmark
     builder = "runner.kinds.cuda.worker:CudaWorkload"
@@ -168,6 +179,28 @@ class CudaKind(TensorKind[CudaBenchmark]):
 
     def source(self, benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
         return kernel_source(benchmark, names, capability)
+
+    def setup_source(self, benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource | None:
+        return setup_source(benchmark, names, capability) if benchmark.setup else None
+
+    def constants(
+        self, benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int, inspect: Inspect
+    ) -> dict[str, int] | None:
+        if (signature := inspect(constants_source(benchmark, names, capability))) is None:
+            return None
+        check_built(signature, "source" if benchmark.source else "code")
+        return signature.parameters[0].enumerators
+
+    def examine(self, benchmark: CudaBenchmark, names: dict[str, Any], site: Site) -> Examination:
+        """Examine `setup` first, since a mistake in its name also fails the entry's build."""
+        if site.setup:
+            try:
+                setup_parts(benchmark, Scope({**names, **describe_tensors(benchmark, names)}), site.setup)
+            except Unfit as error:
+                if benchmark.on_invalid != "skip":
+                    raise
+                return Examination(skip=str(error))
+        return super().examine(benchmark, names, site)
 
     def files(self, benchmark: CudaBenchmark) -> list[Path]:
         return with_headers(benchmark, tuple(dict.fromkeys(benchmark.source_paths)), benchmark.code or "")

@@ -5,6 +5,7 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ _SHARED_WITHOUT_ASKING = 48 * 1024  # bytes; a kernel must opt in to more
 _PORTABLE_CLUSTER_BLOCKS = 8
 
 
-class HostFunction:
-    """A compiled host function.
+class Library:
+    """Compiled host code: a host function or a kernel, with any `setup`.
 
-    Each loads a copy of the library of its own, so a static workspace is never one that was sized for another case.
+    Each is a copy of its own, so a static workspace is never one that was sized for another case.
     """
 
     def __init__(self, name: str, build: Build) -> None:
-        self._name, self._signature = name, build.signature
+        self._signature = build.signature
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "host.so")
             path.write_bytes(build.binary)
@@ -36,7 +37,7 @@ class HostFunction:
                 self._library = ctypes.CDLL(str(path))
             except OSError as error:
                 raise KernrigError(f"{name} does not load: {str(error).removeprefix(f'{path}: ')}") from None
-        self._library.kernrig_call.restype = self._library.kernrig_error_text.restype = ctypes.c_char_p
+        self._library.kernrig_error_text.restype = ctypes.c_char_p
 
     def _error_text(self, status: int) -> str:
         return str(self._library.kernrig_error_text(status).decode())
@@ -54,9 +55,10 @@ class HostFunction:
             raise KernrigError(f"cuBLAS gives no handle: its status is {status}")
         return handle.value or 0
 
-    def caller(self, values: Sequence[np.ndarray]) -> Callable[[], None]:
-        """Make the function that calls it with these packed arguments, and raises if it reports an error."""
-        run, returns = self._library.kernrig_call, self._signature.returns
+    def caller(self, export: str, name: str, returns: str, values: Sequence[np.ndarray]) -> Callable[[], None]:
+        """Make the function that calls a host function with these packed arguments, and raises for its errors."""
+        run = self._library[export]
+        run.restype = ctypes.c_char_p
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         returned = ctypes.c_longlong()
         reference = ctypes.byref(returned)
@@ -64,10 +66,33 @@ class HostFunction:
 
         def call(_owners: object = values) -> None:  # the default keeps alive what `addresses` points to
             if problem := run(addresses, reference):
-                raise KernrigError(f"in {self._name}, {problem.decode(errors='replace')}")
+                raise KernrigError(f"in {name}, {problem.decode(errors='replace')}")
             if returned.value and gives_status:
                 status = self._error_text(returned.value) if returns in _CUDA_STATUS else f"{returns} {returned.value}"
-                raise KernrigError(f"{self._name} returned an error: {status}")
+                raise KernrigError(f"{name} returned an error: {status}")
+
+        return call
+
+    def configure(self, launch: Geometry, properties: Any) -> None:
+        """Opt in to the shared memory and the cluster that a launch of the kernel needs."""
+        has_large_cluster = math.prod(launch.cluster or ()) > _PORTABLE_CLUSTER_BLOCKS
+        if status := self._library.kernrig_configure(self._kernel(), launch.shared_bytes, has_large_cluster):
+            raise Unfit(f"{properties.name} refuses launch.shared or launch.cluster: {self._error_text(status)}")
+
+    def _kernel(self) -> ctypes.c_void_p:
+        self._library.kernrig_kernel.restype = ctypes.c_void_p
+        return ctypes.c_void_p(self._library.kernrig_kernel())
+
+    def launcher(self, launch: Geometry, values: Sequence[np.ndarray], stream: int) -> Callable[[], None]:
+        """Make the function that launches the kernel with these packed arguments."""
+        sizes = (ctypes.c_uint * 9)(*launch.grid, *launch.block, *launch.cluster or ())
+        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        shared, on = ctypes.c_size_t(launch.shared_bytes), ctypes.c_void_p(stream)
+        run = partial(self._library.kernrig_launch, self._kernel(), sizes, shared, launch.cooperative, on, addresses)
+
+        def call(_owners: object = values) -> None:
+            if status := run():
+                raise KernrigError(f"the launch failed: {self._error_text(status)}")
 
         return call
 

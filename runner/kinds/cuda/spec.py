@@ -2,20 +2,32 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from runner.config.benchmark import Problems, Uses
-from runner.config.fields import Expression, Listed, Text, choice
+from runner.config.benchmark import PLACE_NAMES, Problems, Uses
+from runner.config.fields import Expression, Listed, Text, choice, shorthand
+from runner.config.settings import Model
+from runner.config.validate import MACHINE_NAMES
 from runner.dtypes import Dtype
 from runner.errors import BadValue, shorten, suggest
-from runner.expressions import Scope
-from runner.kinds.compiled import CompiledBenchmark, compiler_options
+from runner.expressions import CONSTANTS, Scope, names_in
+from runner.kinds.compiled import CompiledBenchmark, compiler_options, with_headers
 from runner.kinds.launch import Launch
+from runner.metrics import FAMILIES, METRICS
+from runner.plan.sources import CONSTANTS_MACRO, SETUP_MACRO, split_entry
 from runner.protocol import KernelSource, asks_for_rdc
 
 HANDLE_NAMES = ("stream", "cublas_handle")  # for a host function's arguments, unless the user has such a name
+
+
+class Setup(Model):
+    entry: Text = Field(description="The C++ name of the host function. `setup: NAME` is short for `entry: NAME`.")
+    args: Annotated[list[Expression], Listed] = Field(
+        default=[], description="Its arguments, which are written like the benchmark's own."
+    )
 
 
 class CudaBenchmark(CompiledBenchmark):
@@ -26,6 +38,9 @@ class CudaBenchmark(CompiledBenchmark):
     entry: Text | None = Field(
         default=None,
         description="The C++ name of what is timed. With `launch` it is a kernel, and without it a host function.",
+    )
+    setup: Annotated[Setup | None, shorthand("entry", Setup | str | None)] = Field(
+        default=None, description="A host function that is called once before `entry`, outside the timing."
     )
     compiler: Annotated[str, choice("auto", "nvrtc", "nvcc")] = Field(
         default="auto",
@@ -45,6 +60,48 @@ class CudaBenchmark(CompiledBenchmark):
         default=None, description="How the kernel is launched. Leave it out for a host function."
     )
 
+    @classmethod
+    def not_inherited(cls, variant: Mapping[str, Any], changes_kind: bool) -> set[str]:
+        """The keys that a variant does not take from its benchmark. Another kind's `setup` is no host function."""
+        return super().not_inherited(variant, changes_kind) | ({"setup"} if changes_kind else set())
+
+    @property
+    def as_setup(self) -> "CudaBenchmark":
+        """The benchmark that would time its `setup`, whose signature and arguments are then found like any other's."""
+        assert self.setup is not None
+        keys = {"entry": self.setup.entry, "args": self.setup.args, "template": [], "globals": {}}
+        return self.model_copy(update={**keys, "setup": None, "launch": None})
+
+    def given_apart(self) -> list[Any]:
+        return [*self.globals.values(), *(self.setup.args if self.setup else ())]
+
+    def constant_names(self) -> list[str]:
+        of_results = [*self.metrics.values(), *([rule.that, rule.where] for rule in self.require)]
+        used: set[str] = set()
+        for _, expression, known in [*self.expressions([]), ((), of_results, [*METRICS, *FAMILIES, *self.metrics])]:
+            with suppress(BadValue):  # which validation tells of
+                used |= names_in(expression) - {*known}
+        own = {name for _, name in self.declarations()}
+        return sorted(used - own - {*CONSTANTS, *MACHINE_NAMES, *PLACE_NAMES, *HANDLE_NAMES, "variant"})
+
+    def names_in_code(self, names: list[str]) -> list[str]:
+        texts = [self.code or "", *self.defines, *(option.removeprefix("-D") for option in self.options)]
+        with suppress(BadValue, OSError):  # which validation tells of
+            files = with_headers(self, self.source_paths, self.code or "") if names else []
+            texts += [path.read_text(errors="replace") for path in files]
+        words = set(re.findall(r"\w+", " ".join(texts)))
+        return [name for name in names if name in words]
+
+    def _defines_from_constants(self) -> Problems:
+        """A problem for each macro whose value would come from a build that needs it."""
+        from_source = set(self.names_in_code(self.constant_names())) if self.defines else set()
+        for _ in self.let if from_source else ():
+            from_source |= {name for name, value in self.let.items() if names_in(value) & from_source}
+        for macro, value in self.defines.items():
+            for name in sorted(from_source and names_in(value) & from_source):
+                cure = f"To hand it to the compiler as text, write \"'{name}'\""
+                yield ("defines", macro), f"'{name}' is known only once the source is built with its `defines`. {cure}"
+
     def expressions(self, scalars: list[str]) -> Uses:
         everything = [*scalars, *self.tensors]
         yield from super().expressions(scalars)
@@ -52,6 +109,8 @@ class CudaBenchmark(CompiledBenchmark):
         yield ("defines",), self.defines, scalars
         yield from ((("globals", name), value, everything) for name, value in self.globals.items())
         yield from ((("launch", name), value, everything) for name, value in self.launch or ())
+        for index, value in enumerate(self.setup.args if self.setup else ()):
+            yield ("setup", "args", index), value, [*everything, *HANDLE_NAMES]
 
     def why_no_reset(self, name: str) -> str | None:
         if not self.globals:
@@ -66,6 +125,9 @@ class CudaBenchmark(CompiledBenchmark):
             yield ("launch",), "`block` is required"
         if self.compiler == "nvrtc" and self.launch is None:
             yield ("compiler",), "NVRTC compiles no host function. Add `launch` for a kernel, or set compiler: nvcc"
+        if self.compiler == "nvrtc" and self.setup:
+            yield ("setup",), "NVRTC compiles no host function. Set compiler: nvcc"
+        yield from self._defines_from_constants()
         if self.compiler == "nvrtc" and self.libraries:
             yield ("libraries",), "NVRTC links no libraries. Set compiler: nvcc"
         if self.compiler == "nvrtc" and asks_for_rdc(self.options):
@@ -106,12 +168,6 @@ def _spell(scope: Scope, expression: Any, key: tuple[str | int, ...]) -> str:
     return str(value)
 
 
-def split_entry(benchmark: CudaBenchmark) -> tuple[str, str | None]:
-    """Split `entry` into its name and, if it is written as `name(float*, int)`, its parameters."""
-    written = re.fullmatch(r"([^(<]*(?:<.*?>)?)\s*\((.*)\)", (benchmark.entry or "").strip(), re.DOTALL)
-    return (written[1].strip(), written[2]) if written else (benchmark.entry or "", None)
-
-
 def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
     """Describe what is compiled for a case, on a GPU of this compute capability."""
     scope = Scope(names)
@@ -123,7 +179,9 @@ def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability
     options, from_options = _split_off_macros(compiler_options(benchmark))
     for twice in dict(from_options).keys() & dict(defines).keys():
         raise BadValue(f"{twice} is set both under `defines` and by -D in `options`", key=("defines", twice))
-    name, parameters = split_entry(benchmark)
+    if benchmark.setup:
+        defines.append((SETUP_MACRO, benchmark.setup.entry))
+    name, parameters = split_entry(benchmark.entry or "")
     return KernelSource(
         files=benchmark.source_paths,
         code=benchmark.code or "",
@@ -139,3 +197,17 @@ def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability
         variables=tuple(benchmark.globals),
         capability=capability,
     )
+
+
+def setup_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
+    """Describe the build that gives the signature of `setup`. No overload is guessed, since the entry's could not."""
+    return kernel_source(benchmark.as_setup, names, capability).model_copy(update={"arity": -1})
+
+
+def constants_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
+    """Describe the build that gives the constants. It has the case's compiler, macros and flags."""
+    compiler = "nvcc" if benchmark.setup else benchmark.compiler
+    keys: dict[str, Any] = {"template": [], "globals": {}, "args": [], "setup": None, "compiler": compiler}
+    source = kernel_source(benchmark.model_copy(update=keys), names, capability)
+    asked = (CONSTANTS_MACRO, " ".join(benchmark.constant_names()))
+    return source.model_copy(update={"defines": (*source.defines, asked)})

@@ -13,9 +13,9 @@ import torch
 from runner.errors import BadValue, Unfit
 from runner.expressions import Scope
 from runner.kinds.cuda.arguments import GpuArray, Handle, Part, argument_parts, every_part, handles_in, variable_parts
-from runner.kinds.cuda.kind import check_kernel, geometry
-from runner.kinds.cuda.launchers import HostFunction, Kernel
-from runner.kinds.cuda.spec import CudaBenchmark, kernel_source
+from runner.kinds.cuda.kind import check_kernel, geometry, setup_parts
+from runner.kinds.cuda.launchers import Kernel, Library
+from runner.kinds.cuda.spec import CudaBenchmark, kernel_source, setup_source
 from runner.protocol import Signature
 from runner.results.warnings import CaseWarning, warning
 from runner.tensor_maps import L2_PROMOTIONS, MAP_BYTES, PADDINGS, SWIZZLES, TensorMap
@@ -24,6 +24,7 @@ from runner.worker.context import Context
 from runner.worker.description import Call
 from runner.worker.device import Timed
 from runner.worker.device_code import DeviceCode
+from runner.worker.importer import user_code
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.inputs.views import tensors_in
 from runner.worker.workload import Workload, in_sequence
@@ -143,7 +144,7 @@ def _why_no_graph(benchmark: CudaBenchmark, arguments: list[list[Part]]) -> str 
 class _Variables:
     """The variables under `globals`, with the values that they are to have."""
 
-    def __init__(self, code: Kernel | HostFunction, signature: Signature, inputs: Inputs) -> None:
+    def __init__(self, code: Kernel | Library, signature: Signature, inputs: Inputs) -> None:
         self._device: Any = inputs.context.device
         self.parts = variable_parts(inputs.context.benchmark, inputs.scope, signature)
         self._packer = _Packer(self._device, {})
@@ -190,49 +191,83 @@ class CudaWorkload(Workload):
         kernels, self._notes = check_kernel(benchmark, inputs.plain_scope(), signature)
         arguments = argument_parts(benchmark, inputs.scope, signature)
 
-        code: Kernel | HostFunction
+        self._packers: list[_Packer] = []  # which own the tables that the arguments point to
+        code = Library(str(benchmark.entry), build) if benchmark.setup or not benchmark.launch else Kernel(build)
         if benchmark.launch:
-            code = Kernel(build)
             call = self._kernel_call(code, arguments, inputs.scope)
         else:
-            code = HostFunction(str(benchmark.entry), build)
-            call = self._host_call(code, arguments)
+            assert isinstance(code, Library)
+            call = self._host_call(code, "kernrig_call", benchmark, signature, arguments)
         self._variables = _Variables(code, signature, inputs)
         self._variables.fill()
         self._restored: list[str] = []  # before each call, though `reset` does not name them
+        self._setup_arguments: list[list[Part]] = []
+        self.has_setup = False
+        if benchmark.setup:
+            assert isinstance(code, Library)
+            self._set_up(code, inputs)
 
         # The scope keeps alive what the code reaches only by its address, such as the value of the argument 2 * x.
-        parts = every_part(chain(*arguments, *self._variables.parts.values()))
+        parts = list(every_part(chain(*arguments, *self._variables.parts.values(), *self._setup_arguments)))
         addressed = [part.value for part in parts if part.ctype.pointer or isinstance(part.value, TensorMap)]
         inputs.hold_all_but(tensors_in(addressed))
 
         timed = Timed(call, reset=_resetter(inputs, self._variables), uncapturable=_why_no_graph(benchmark, arguments))
         super().__init__(timed, inputs)
-        self.described_call = Call(
-            args=[part.value for part in every_part(chain(*arguments, *self._variables.parts.values()))]
-        )
+        self.described_call = Call(args=[part.value for part in parts])
         self.method["compiler"] = signature.compiler
         self.device_code = DeviceCode(kernels, build.ptx, build.cubins)
 
-    def _kernel_call(self, kernel: Kernel, arguments: list[list[Part]], scope: Scope) -> Callable[[], None]:
+    def _set_up(self, library: Library, inputs: Inputs) -> None:
+        """Call `setup`. Every call then begins with what it has written to the tensors."""
+        context, benchmark = inputs.context, self._benchmark
+        signature = builder.signature_of(setup_source(benchmark, context.names, self._device.capability))
+        self._setup_arguments = setup_parts(benchmark, inputs.scope, signature)
+        self._setup = self._host_call(library, "kernrig_setup", benchmark.as_setup, signature, self._setup_arguments)
+        read = inputs.reads(benchmark.as_setup.args)
+        self.has_setup = bool(read)  # so the check allows for copies that it has kept
+        # It may have sized its buffers by indices, and other ones could then write beyond those.
+        indices = {name for name in read if inputs.infos[name].fill in ("randint", "randperm")}
+        inputs.held |= indices if set(inputs.renewable()) - indices else set()
+        user_code().state.note_changed(Library)  # nothing frees what it allocates, so the next case gets a new process
+        marks = inputs.marks()
+        self._call_setup()
+        inputs.adopt(inputs.sources_of(inputs.changed_since(marks)))
+        if changed := self._variables.changed():
+            raise BadValue(f"`setup` changes {changed[0]}, which `globals` fills too. Leave it to one of them")
+
+    def _call_setup(self) -> None:
+        self._device.synchronize()  # it may work on any stream
+        self._setup()
+        self._device.synchronize()
+
+    def set_up_again(self) -> Callable[[], object]:
+        if self.has_setup:
+            self._call_setup()
+        return self.timed.call
+
+    def _kernel_call(self, kernel: Kernel | Library, arguments: list[list[Part]], scope: Scope) -> Callable[[], None]:
         assert self._benchmark.launch is not None
         stream = self._device.stream_handle
-        values = self._pack(arguments, {"stream": stream})
+        values = self._pack(self._signature, arguments, _Packer(self._device, {"stream": stream}))
         launch = geometry(self._benchmark.launch, scope)
         kernel.configure(launch, self._device.properties)
         return kernel.launcher(launch, values, stream)
 
-    def _host_call(self, function: HostFunction, arguments: list[list[Part]]) -> Callable[[], None]:
+    def _host_call(
+        self, library: Library, export: str, benchmark: CudaBenchmark, signature: Signature, arguments: list[list[Part]]
+    ) -> Callable[[], None]:
         handles = {"stream": self._device.stream_handle}
         if "cublas_handle" in handles_in(arguments):
-            handles["cublas_handle"] = function.cublas_handle(self._device.stream_handle)
-        return function.caller(self._pack(arguments, handles))
+            handles["cublas_handle"] = library.cublas_handle(self._device.stream_handle)
+        values = self._pack(signature, arguments, _Packer(self._device, handles, on_host=True))
+        return library.caller(export, str(benchmark.entry), signature.returns, values)
 
-    def _pack(self, arguments: list[list[Part]], handles: Mapping[str, int]) -> list[np.ndarray]:
-        """Give the bytes of each argument. The packer is kept, since it owns the tables that they point to."""
-        self._packer = _Packer(self._device, handles, on_host=self._benchmark.launch is None)
-        typed = zip(self._signature.parameters, arguments, strict=True)
-        return [self._packer.pack(ctype.size_bytes, parts) for ctype, parts in typed]
+    def _pack(self, signature: Signature, arguments: list[list[Part]], packer: _Packer) -> list[np.ndarray]:
+        """Give the bytes of each argument."""
+        self._packers.append(packer)
+        typed = zip(signature.parameters, arguments, strict=True)
+        return [packer.pack(ctype.size_bytes, parts) for ctype, parts in typed]
 
     def restore(self) -> None:
         self._variables.fill()

@@ -18,7 +18,6 @@ from runner.config.benchmark import Benchmark
 from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
-from runner.plan.shapes import derive_names
 from runner.units import as_lists
 from runner.worker.check.isolation import Isolation, Stepper, perturb
 from runner.worker.check.outputs import (
@@ -47,7 +46,7 @@ from runner.worker.inputs.views import (
     tensors_in,
 )
 from runner.worker.snapshot import Snapshot
-from runner.worker.workload import Workload, build_workload
+from runner.worker.workload import Workload, build_workload, case_names
 
 _MOST_COPIED_BYTES = 2**28  # a larger parameter is not copied, since no forward pass writes to one
 
@@ -63,7 +62,8 @@ class Answer(NamedTuple):
 def _variant_names(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
     """Give each axis of a variant the case's value where the variant has that too, and else the variant's first."""
     names, keys = context.names, variant.active_keys
-    values = {name: names[name] for name in names if name not in context.benchmark.let}
+    derived = {*context.benchmark.let, *context.benchmark.constant_names()}
+    values = {name: names[name] for name in names if name not in derived}
     for name, spec in variant.axes.items():
         choices = [as_lists(cell.value) for cell in axis_values(name, spec, names["device_type"], keys)]
         if name not in values or (values[name] not in choices and len(choices) == 1 and name != "world_size"):
@@ -82,7 +82,7 @@ def _variant_names(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
         values["compile"] = "eager"
     if "autograd" in keys and values.get("autograd") != "none":
         values["autograd"] = "forward"
-    return derive_names(variant, {**values, "variant": context.benchmark.check.variant})
+    return case_names(variant, {**values, "variant": context.benchmark.check.variant}, context.device)
 
 
 def _takes_arguments(function: Any, inputs: Inputs) -> bool:
@@ -95,6 +95,18 @@ def _takes_arguments(function: Any, inputs: Inputs) -> bool:
     except ValueError:  # it has no signature
         pass
     return True
+
+
+def _asked_tensors(function: Any, inputs: Inputs) -> list[str]:
+    """Name the parameters after the arguments that ask for a tensor which the code gets otherwise, as by `globals`."""
+    if not (offered := inputs.reads(inputs.context.benchmark.given_apart())):
+        return []
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+        taken = signature.bind_partial(*inputs.context.benchmark.args).arguments
+    except (TypeError, ValueError):  # it has no signature, or the call will say what does not fit
+        return []
+    return [name for name in signature.parameters if name in offered and name not in taken]
 
 
 def _has_made_inputs(inputs: Inputs) -> bool:
@@ -310,7 +322,8 @@ class Reference:
             self._weights_for = lambda other: weights_of(workload.make_module(other, maker))
             self._tensors |= weights_of(module)
         if not workload.has_setup or any(inputs.arguments(inputs.plain_scope())):
-            return partial(bind, function, inputs)
+            asked = _asked_tensors(function, inputs)
+            return lambda tensors: bind(function, inputs, tensors, {name: tensors[name] for name in asked})
 
         def bind_by_name(tensors: Tensors) -> Bound:
             """Give it the names that it declares, as `setup` gets them where there are no `args`."""

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.errors import suggest
+from runner.plan.sources import SETUP_MACRO
 from runner.protocol import CType, KernelSource, Signature
 from runner.results.records import CompiledKernel
 from runner.worker.compile import nvcc, nvrtc
+from runner.worker.compile.constants import asked_constants, constants_signature
 from runner.worker.compile.diagnostics import macro_replaced, not_a_kernel, only_the_entry_fails
 from runner.worker.compile.ptx import Ptx, plain_name
 from runner.worker.compile.ptxas import read_kernels
 from runner.worker.compile.signature import disambiguations, function_types, layouts
 from runner.worker.compile.toolkit import Build, CompileError, CompilerOutput, Rejected, find_nvcc
-from runner.worker.compile.translation_unit import SIGNATURE_KERNEL, own_code, own_macros
+from runner.worker.compile.translation_unit import SIGNATURE_KERNEL, is_library, own_code, own_macros, setup_of
 
 _COMPILERS: dict[str, Callable[[KernelSource, Path, bool], CompilerOutput]] = {
     "nvrtc": nvrtc.compile_source,
@@ -30,7 +32,7 @@ def compilers_for(source: KernelSource) -> list[str]:
     """The compilers that may build a source, in the order in which they are tried."""
     if source.compiler != "auto":
         return [source.compiler]
-    return ["nvcc"] if source.host or source.is_relocatable else ["nvrtc", "nvcc"]
+    return ["nvcc"] if is_library(source) or source.is_relocatable else ["nvrtc", "nvcc"]
 
 
 def _references(path: Path) -> dict[object, set[object]]:
@@ -80,11 +82,15 @@ def _reach_of(root: str, objects: Sequence[Path]) -> _Reach:
     return _Reach(names, {plain_name(node) for table in tables for node in table if isinstance(node, str)} - names)
 
 
+def _fills_variables(reached: set[str]) -> bool:
+    return any(name.startswith(_FILL_FUNCTIONS) for name in reached)
+
+
 def _unfilled_constants(source: KernelSource, output: CompilerOutput, ptx: Ptx, reached: set[str]) -> tuple[str, ...]:
     """The __constant__ variables that the entry would read as zeros, since nothing gives them a value."""
     kernels = [output.symbol] if output.symbol else list(ptx.functions)
     if source.host and ptx.zero_constants(ptx.code_of(kernels)):
-        if any(name.startswith(_FILL_FUNCTIONS) for name in reached):
+        if _fills_variables(reached):
             return ()
         kernels = [name for name in kernels if plain_name(name) in reached]
     return tuple(name for name in ptx.zero_constants(ptx.code_of(kernels)) if name not in source.variables)
@@ -104,7 +110,7 @@ def _unused_macros(compiler: str, source: KernelSource) -> tuple[str, ...]:
     toolkit = nvrtc.toolkit_folders() if compiler == "nvrtc" else find_nvcc().headers
     texts = [own_code(source), source.entry, *source.options, *(value for _, value in source.defines)]
     words = set(re.findall(r"\w+", " ".join(texts))) if source.defines else set()
-    return tuple(name for name in own_macros(source, toolkit) if name not in words)
+    return tuple(name for name in own_macros(source, toolkit) if name not in words and name != SETUP_MACRO)
 
 
 def _check_names(source: KernelSource, output: CompilerOutput, ptx: Ptx) -> None:
@@ -137,6 +143,8 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
                 with suppress(Rejected):
                     return build_with(compiler, meant, folder)
         raise
+    if asked_constants(source):
+        return Build(b"", None, constants_signature(source, output.ptx)), output
     ptx = Ptx(output.ptx)
     _check_names(source, output, ptx)
     returns, *parameters = function_types(next(name for name in ptx.functions if SIGNATURE_KERNEL in name))
@@ -149,7 +157,9 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
             named if named.size_bytes else layout.model_copy(update={"spelling": named.spelling})
             for named, layout in zip(parameters, laid_out, strict=False)
         ]
-    reach = _reach_of("kernrig_call", sorted(folder.glob("unit*.o")) if source.host else [])
+    objects = sorted(folder.glob("unit*.o")) if is_library(source) else []
+    reach = _reach_of("kernrig_call", objects if source.host else [])
+    setup_fills = _fills_variables(_reach_of("kernrig_setup", objects).reached) if setup_of(source) else False
     signature = Signature(
         compiler=compiler,
         capability=source.capability,
@@ -159,7 +169,7 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
             name: (ptx.variables[name].symbol, ctype) for name, ctype in zip(source.variables, variables, strict=True)
         },
         has_state=bool(ptx.variables),
-        unfilled=_unfilled_constants(source, output, ptx, reach.reached),
+        unfilled=() if setup_fills else _unfilled_constants(source, output, ptx, reach.reached),
         unused_macros=_unused_macros(compiler, source),
         kernels=_kernels(source, output, ptx, reach.unreached),
         limits=ptx.limits(output.symbol) if output.symbol else None,

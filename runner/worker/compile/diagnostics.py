@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from runner.protocol import KernelSource
+from runner.worker.compile.constants import CONSTANT_LINES
 from runner.worker.compile.signature import demangle, overloads
 from runner.worker.compile.toolkit import CompileError, NoCompiler, Rejected
 from runner.worker.compile.translation_unit import ENTRY_LINES, GLOBALS_LINES, REPLACED, own_code
@@ -121,6 +122,13 @@ def _diagnose(source: KernelSource, log: str) -> _Diagnosis:
     if macro := re.search(rf'failed\W+(?:with "|){REPLACED} (\w+)', log):
         return _Diagnosis(macro_replaced(macro[1]))
     errors = _errors_in(log)
+    # An error in one of kernrig's templates names the line that it was for further down.
+    constants = [re.search(rf"{CONSTANT_LINES}(\w+)", error) for error in errors]
+    if errors and constants[0]:
+        return _Diagnosis(
+            f"unknown name '{constants[0][1]}'. It is no axis, tensor or `let` name, and no integer macro or constexpr "
+            f"outside the source's functions ({_cause_of(errors[0])}). Text needs quotes of its own"
+        )
     in_users_code = [
         error for error in errors if not _IN_OUR_LINES.match(error) and not error.startswith(GLOBALS_LINES)
     ]

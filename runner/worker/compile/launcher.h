@@ -99,6 +99,32 @@ const char* kernrig_run(R (*)(P...), Call call, void** values, long long* return
   return kernrig_failure(how);
 }
 
+// Launches a kernel of this library, which shares its variables with `setup`. `sizes` has the grid, the block and the
+// cluster, which is 0 if there is none.
+KERNRIG_EXPORT int kernrig_launch(const void* kernel, const unsigned* sizes, size_t shared, int cooperative,
+                                  cudaStream_t stream, void** values) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  if (sizes[6]) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {sizes[6], sizes[7], sizes[8]};
+  }
+  const cudaLaunchConfig_t config = {
+      dim3(sizes[0], sizes[1], sizes[2]), dim3(sizes[3], sizes[4], sizes[5]), shared, stream, attributes, count};
+  return cudaLaunchKernelExC(&config, kernel, values);
+}
+
+// Opts in to a kernel's dynamic shared memory, and to a cluster of more blocks than every GPU has.
+KERNRIG_EXPORT int kernrig_configure(const void* kernel, int shared, int has_large_cluster) {
+  const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
+  if (error || !has_large_cluster) return error;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+}
+
 KERNRIG_EXPORT const char* kernrig_error_text(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }
 
 #ifdef KERNRIG_CUBLAS

@@ -7,8 +7,9 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from runner.plan.sources import include_folders, scan_text
+from runner.plan.sources import SETUP_MACRO, include_folders, scan_text
 from runner.protocol import KernelSource
+from runner.worker.compile.constants import asked_constants, constant_lines
 from runner.worker.compile.flags import (
     LIBRARY_OPTION,
     cuda_library_folders,
@@ -35,8 +36,10 @@ from runner.worker.compile.translation_unit import (
     GLOBALS_LINES,
     LAUNCHER_HEADER,
     entry_address,
+    is_library,
     own_code,
     prepare_options,
+    setup_of,
     signature_kernel,
     types_kernel,
     unit_text,
@@ -66,30 +69,42 @@ def _torch_folders(source: KernelSource) -> list[str]:
     return [*include_paths(), sysconfig.get_path("include")]
 
 
+def _caller(source: KernelSource, name: str) -> str:
+    """A struct that calls a host function by name. So the compiler refuses a kernel, which would run with no launch."""
+    passed = "static_cast<kernrig_A&&>(kernrig_a)..."
+    call = f"decltype(auto) operator()(kernrig_A&&... kernrig_a) const {{ return {source.entry}({passed}); }}"
+    return f"struct {name} {{ template <class... kernrig_A> {call} }};"
+
+
+def _export(source: KernelSource, name: str, caller: str) -> str:
+    """The function by which Python calls a host function."""
+    run = f"kernrig_run({entry_address(source, caller)}, {caller}(), kernrig_v, kernrig_r)"
+    return f"KERNRIG_EXPORT const char* {name}(void** kernrig_v, long long* kernrig_r) {{ return {run}; }}"
+
+
 def _ending(source: KernelSource, for_types: bool) -> str:
     """The lines after the user's code, which instantiate the entry and export what Python calls."""
-    lines = []
-    if source.host:
-        # Called by name, so that the compiler refuses a kernel, which would otherwise run with no launch.
-        passed = "static_cast<kernrig_A&&>(kernrig_a)..."
-        call = f"decltype(auto) operator()(kernrig_A&&... kernrig_a) const {{ return {source.entry}({passed}); }}"
-        lines.append(f"struct kernrig_caller {{ template <class... kernrig_A> {call} }};")
+    if asked_constants(source):
+        return constant_lines(source)
+    lines = [_caller(source, "kernrig_caller")] if source.host else []
     lines.append(f"void* kernrig_keep = (void*)&{signature_kernel(source)};")
     if for_types:
-        lines.append(types_kernel(source))
-    elif source.host:
-        lines += [
-            "KERNRIG_EXPORT const char* kernrig_call(void** kernrig_v, long long* kernrig_r) {",
-            f"  return kernrig_run({entry_address(source)}, kernrig_caller(), kernrig_v, kernrig_r); }}",
-            f'#line 1 "{GLOBALS_LINES}"',
-        ]
+        return "\n".join([*lines, types_kernel(source)])
+    if source.host:
+        lines.append(_export(source, "kernrig_call", "kernrig_caller"))
+    else:  # the PTX shows the kernel's mangled name as this variable's value
+        lines.append(f'extern "C" {{ __device__ void* {_ENTRY_VARIABLE} = (void*){entry_address(source)}; }}')
+    if setup := setup_of(source):
+        lines += [_caller(setup, "kernrig_setup_caller"), _export(setup, "kernrig_setup", "kernrig_setup_caller")]
+        if not source.host:
+            lines.append(f"KERNRIG_EXPORT const void* kernrig_kernel() {{ return (void*){entry_address(source)}; }}")
+    if is_library(source):
+        lines.append(f'#line 1 "{GLOBALS_LINES}"')
         lines += [
             f"KERNRIG_EXPORT int kernrig_address_{index}(void** kernrig_p) "
             f"{{ return cudaGetSymbolAddress(kernrig_p, {name}); }}"
             for index, name in enumerate(source.variables)
         ]
-    else:  # the PTX shows the kernel's mangled name as this variable's value
-        lines.append(f'extern "C" {{ __device__ void* {_ENTRY_VARIABLE} = (void*){entry_address(source)}; }}')
     return "\n".join(lines)
 
 
@@ -170,9 +185,10 @@ def _write_units(source: KernelSource, nvcc: Nvcc, folder: Path, for_types: bool
     """Write each translation unit to a .cu file in `folder`."""
     first, *others = _split_into_units(source)
     texts = [unit_text(first, _ending(source, for_types), nvcc.headers)]
-    if not for_types:
+    if not (for_types or asked_constants(source)):
+        defines = tuple(macro for macro in source.defines if macro[0] != SETUP_MACRO)
         for index, unit in enumerate(others):  # each file may have a main() of its own, and none is run
-            text = unit_text(unit.model_copy(update={"host": False}), "", nvcc.headers)
+            text = unit_text(unit.model_copy(update={"host": False, "defines": defines}), "", nvcc.headers)
             texts.append(f"#define main(...) kernrig_main_{index}(__VA_ARGS__)\n".encode() + text)
     paths = [folder / f"unit{index}.cu" for index in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
@@ -201,7 +217,9 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     archives: list[str] = []
     if for_types:
         flags = ["-cubin"] if has_option(options, "-G", "--device-debug") else ["-cubin", "-G"]
-    elif source.host:
+    elif asked_constants(source):
+        flags = ["-cubin"]
+    elif is_library(source):
         flags, archives = _shared_library_flags(source, options, nvcc, folder)
     else:
         flags, archives = _cubin_flags(source, options, nvcc)
@@ -234,5 +252,5 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     searched = [*include_folders(source), *include_path_folders(), *nvcc.headers, *torch_folders]
     binary = result.read_bytes()
     kept = sorted(folder.glob("*dlink*.cubin" if source.is_relocatable else "*.cubin"))
-    cubins = [path.read_bytes() for path in kept] if source.host else [binary]
+    cubins = [path.read_bytes() for path in kept] if is_library(source) else [binary]
     return CompilerOutput(binary, ptx, log, symbol and symbol[1], list(dict.fromkeys(read)), searched, cubins)

@@ -11,6 +11,7 @@ from typing import Any
 
 from runner.plan.sources import include_folders, included_files, own_files, scan, scan_text
 from runner.protocol import KernelSource
+from runner.worker.compile.constants import asked_constants, constant_lines
 from runner.worker.compile.flags import has_option, target_of
 from runner.worker.compile.toolkit import CompileError, CompilerOutput, NoCompiler, Rejected, headers_for, install_cure
 from runner.worker.compile.translation_unit import (
@@ -96,7 +97,10 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     toolkit = toolkit_folders()
     from cuda.bindings import nvrtc
 
-    text = unit_text(source, types_kernel(source) if for_types else "", toolkit)
+    names, ending = [entry_address(source), signature_kernel(source)], types_kernel(source) if for_types else ""
+    if asked_constants(source):
+        names, ending = [], constant_lines(source)
+    text = unit_text(source, ending, toolkit)
     options = prepare_options(source, toolkit, folder)
     flags = [flag.encode() for flag in (*options, *_defaults(options, source.capability))]
     if for_types and not has_option(options, "-G", "--device-debug"):
@@ -105,13 +109,13 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     if status:
         raise CompileError(f"NVRTC cannot take the source: {status.name}")
     try:
-        for name in (entry_address(source), signature_kernel(source)):
+        for name in names:
             nvrtc.nvrtcAddNameExpression(program, name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).replace(b"\0", b"")
         if status:
             raise Rejected(log.decode(errors="replace") or status.name)
-        symbol = nvrtc.nvrtcGetLoweredName(program, entry_address(source).encode())[1].decode()
+        symbol = nvrtc.nvrtcGetLoweredName(program, names[0].encode())[1].decode() if names else None
         cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
     finally:

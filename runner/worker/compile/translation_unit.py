@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from runner.plan.sources import include_folders, locate, own_files, scan_text
+from runner.plan.sources import SETUP_MACRO, include_folders, locate, own_files, scan_text, split_entry
 from runner.protocol import KernelSource, Source
 
 # The compiler's messages about these lines carry these names in place of a file's.
@@ -56,11 +56,24 @@ constexpr __host__ __device__ bool kernrig_same(const char* kernrig_a, const cha
 """
 
 
-def entry_address(source: KernelSource) -> str:
+def setup_of(source: KernelSource) -> KernelSource | None:
+    """The same source with its `setup` as the entry, if it has one."""
+    if (written := dict(source.defines).get(SETUP_MACRO)) is None:
+        return None
+    entry, parameters = split_entry(written)
+    return source.model_copy(update={"entry": entry, "parameters": parameters, "host": True})
+
+
+def is_library(source: KernelSource) -> bool:
+    """Whether host code of a source is called, so that it is built into a shared library and not a cubin."""
+    return source.host or setup_of(source) is not None
+
+
+def entry_address(source: KernelSource, caller: str = "kernrig_caller") -> str:
     """The C++ expression for the entry's address, with a cast where one of several overloads is meant."""
     if source.parameters is None:
         return f"&{source.entry}"
-    returns = f"kernrig_returned<kernrig_caller, void({source.parameters})>::type" if source.host else "void"
+    returns = f"kernrig_returned<{caller}, void({source.parameters})>::type" if source.host else "void"
     return f"static_cast<{returns} (*)({source.parameters})>(&{source.entry})"
 
 
@@ -173,7 +186,7 @@ def unit_text(source: KernelSource, ending: str, toolkit: Sequence[str]) -> byte
     from_config = " ".join((source.entry, *source.options, *(value for _, value in source.defines)))
     lines = [f"#include <{header}>" for ctype, header in _TYPE_HEADERS.items() if ctype in from_config]
     lines.append(_TEMPLATES)
-    if source.host:
+    if is_library(source):
         lines.append(f'#include "{LAUNCHER_HEADER}"')
     lines += [*own_macros(source, toolkit).values(), f"#define {_MACROS_ON}"]
     prologue = "".join(f"{line}\n" for line in lines)

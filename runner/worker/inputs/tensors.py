@@ -226,7 +226,11 @@ class Inputs:
         """Evaluate a Python function's positional and keyword arguments. It gets the tensor of each tensor map."""
         scope = scope or self.scope
         keywords = {name: native(value) for name, value in scope.evaluate(self._keywords).items()}
-        values = replace_maps(native(scope.evaluate(self.context.benchmark.args)), lambda made: made.tensor)
+        handles = self.context.benchmark.argument_names  # such as a stream, for which it gets None
+        given = (scope.with_defaults(dict.fromkeys(handles)) if handles else scope).evaluate(
+            self.context.benchmark.args
+        )
+        values = replace_maps(native(given), lambda made: made.tensor)
         return hand_over(values, self.arrays), hand_over(keywords, self.arrays)
 
     def work(self) -> Metrics:
