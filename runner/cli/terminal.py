@@ -1,6 +1,7 @@
 """A command's progress and its ending, as the command line shows them."""
 
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from runner.units import abridged, counted, format_time
 
 _REDRAW_S = 0.05
 _NAMED_FAILURES = 3
+_BUILD_LINE_S = 15.0  # between the lines that show a build to be alive, where there is no bar
 
 
 def notice(text: str) -> None:
@@ -127,6 +129,30 @@ class _Bar:
         self._bar = None
 
 
+class _BuildClock:
+    """Shows that builds are alive while none ends. Its thread is gone before anything is measured."""
+
+    def __init__(self, bar: _Bar, total: int) -> None:
+        self.done, self.text = 0, "building"
+        self._bar, self._total = bar, total
+        self._began_s = time.monotonic()
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._tick, daemon=True)
+        self._thread.start()
+
+    def _tick(self) -> None:
+        is_terminal = sys.stderr.isatty()
+        while not self._is_over.wait(1.0 if is_terminal else _BUILD_LINE_S):
+            if is_terminal:
+                self._bar.draw(self.done, self._total, self.text, force=True)
+            else:
+                notice(f"building: {self.done} of {self._total} done after {time.monotonic() - self._began_s:.0f} s")
+
+    def stop(self) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+
 class Terminal(Listener):
     """The listener of the command line.
 
@@ -136,6 +162,7 @@ class Terminal(Listener):
     def __init__(self, verdicts_as_json: bool = False) -> None:
         self._verdicts_as_json = verdicts_as_json
         self._bar = _Bar()
+        self._clock: _BuildClock | None = None
         self._total = self._done = 0
         self._hosts: set[str] = set()
 
@@ -143,9 +170,12 @@ class Terminal(Listener):
         notice(text)
 
     def built(self, count: int, total: int, entry: str | None) -> None:
-        self._bar.draw(count, total, f"built {entry}" if entry else "building", force=True)
+        text = f"built {entry}" if entry else "building"
+        self._bar.draw(count, total, text, force=True)
+        self._clock = self._clock or _BuildClock(self._bar, total)
+        self._clock.done, self._clock.text = count, text
         if count == total:
-            self._bar.close()
+            self.idle()
 
     def expect(self, count: int) -> None:
         self._total += count
@@ -160,6 +190,9 @@ class Terminal(Listener):
             notice(f"[{self._done}/{self._total}] {_describe(result, len(self._hosts) > 1)}")
 
     def idle(self) -> None:
+        if self._clock:
+            self._clock.stop()
+        self._clock = None
         self._bar.close()
 
     def stopped(self, folder: Path, cause: BaseException, resumable: bool) -> None:
