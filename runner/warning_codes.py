@@ -163,6 +163,8 @@ _REMARK = {
     "unknown_counter": "{chip} has no counter {name}. A raw name needs its suffix, such as .sum or .pct; "
     "`ncu --query-metrics-mode all --chip {lower_chip}` lists them",
     "empty_counter": "counter {name} has no value, as when the code does nothing that it counts. Leave it out",
+    "diluted_counter": "counter {name} is left out, since it would include the time in which the GPU waited for the "
+    "host. Read it with profile=ncu",
     "no_breakdown": "no breakdown, since {why}. The timing stands",
     "ops_in_functions": "a call makes too many Python calls for torch.profiler, so the breakdown has each op's time in "
     "the function that calls it. Explain a smaller case to see the ops",

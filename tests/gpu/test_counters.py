@@ -38,7 +38,14 @@ def test_profile_ncu_keeps_a_report_whose_counters_match_ours(kernrig, counted, 
     assert [row["Kernel Name"] for row in rows] == ["strided_copy"] * 2
     theirs = [{name: float(row[metric]) for name, metric in COUNTERS.items()} for row in rows]
     record_property("ncu", theirs)
-    assert counted == [approx(each, abs=10) for each in theirs]
+    assert counted == [approx(each, abs=5) for each in theirs]
+
+
+def test_a_rate_of_the_sms_is_right_or_left_out(kernrig, record_property):
+    rate = "sm__warps_active.avg.pct_of_peak_sustained_elapsed"
+    (result,) = kernrig.quick("bench=strided_copy", "stride=4", "n=2**23", f"counters=[{rate}]")
+    record_property("warps_active_pct", value := result["metrics"].get(f"counters.{rate}"))
+    assert value > 60 if value is not None else f"diluted_counter:{rate}" in result["warning_codes"]
 
 
 @needs_ncu

@@ -1,7 +1,9 @@
 """Hardware counters for one call. A failure here is a warning, since the timing has been handed over already."""
 
 import math
-from contextlib import nullcontext
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,9 @@ from runner.worker.device import Timed
 from runner.worker.profiling import cupti
 from runner.worker.timing.gpu import NoGate, make_calls
 
-# A pass that patches the machine code waits for the GPU at each launch, and so sits the gate out. It reads no time.
+_OVER_TIME = re.compile(r"elapsed|per_second|__time_")  # the metrics that the GPU's idling in a range would change
+_DURATION = "gpu__time_duration.sum"
+_LONG_RANGE_NS = 4e6  # without the gate, an H100 idled for 0.1 to 0.2 ms, which is under 5% of this
 _GATE_TIMEOUT_S = 0.1
 _EFFICIENCIES = (COUNTERS["load_efficiency"], COUNTERS["store_efficiency"])  # 0 where CUPTI has seen no access
 _PERMISSION = (
@@ -40,28 +44,60 @@ _CURES = {
 }
 
 
-def _read(metrics: list[str], timed: Timed, device: Any, cold: bool) -> tuple[str, dict[str, float]]:
-    """Replay one call under CUPTI. Gives the chip's name, and the values of those metrics that it has."""
+class _Replays:
+    """The calls that one case makes for its counters."""
 
-    def prepare() -> None:
-        if timed.reset:
-            timed.reset()
-        if cold:
-            device.flush_l2()
-        device.synchronize()
+    def __init__(self, timed: Timed, device: Any, cold: bool) -> None:
+        self._timed, self._device, self._cold = timed, device, cold
+        self._were_held = True
+        self.chip = ""
+        self.diluted: list[str] = []  # the rates that would read low
 
-    hold: cupti.Hold
-    try:
-        hold = partial(device.gate().closed, _GATE_TIMEOUT_S)
-    except NoGate:  # which the timing has warned of
-        hold = nullcontext
-    prepare()
-    library = cupti.Cupti(cupti.load_library())
-    with library.profiling(int(device.name.partition(":")[2])) as chip, library.plan(chip, metrics) as plan:
-        if not plan.metrics:
-            return chip, {}
-        work = partial(make_calls, timed, 1)
-        return chip, library.measure(plan, cupti.current_context(), prepare, work, hold, device.synchronize)
+    def _prepare(self) -> None:
+        if self._timed.reset:
+            self._timed.reset()
+        if self._cold:
+            self._device.flush_l2()
+        self._device.synchronize()
+
+    @contextmanager
+    def _behind_gate(self) -> Iterator[None]:
+        """Keep the GPU from starting, and note whether that held. CUPTI waits for the GPU in a pass of SM counters."""
+        start = self._device.event()
+        try:
+            closed = self._device.gate().closed(_GATE_TIMEOUT_S)
+        except NoGate:
+            closed = nullcontext()
+        with closed:
+            start.record()
+            yield
+            self._were_held &= not (isinstance(closed, nullcontext) or start.query())
+
+    def _read(self, library: cupti.Cupti, metrics: list[str], hold: cupti.Hold) -> dict[str, float]:
+        with library.plan(self.chip, metrics) as plan:
+            if not plan.metrics:
+                return {}
+            work = partial(make_calls, self._timed, 1)
+            return library.measure(plan, cupti.current_context(), self._prepare, work, hold, self._device.synchronize)
+
+    def read(self, metrics: list[str]) -> dict[str, float]:
+        """Give the values of those metrics that the chip has.
+
+        Each rate has passes of its own, so that no other counter keeps the gate from holding for it.
+        """
+        self._prepare()
+        library = cupti.Cupti(cupti.load_library())
+        rates = list(filter(_OVER_TIME.search, metrics))
+        with library.profiling(int(self._device.name.partition(":")[2])) as self.chip:
+            values = self._read(library, [metric for metric in metrics if metric not in rates], nullcontext)
+            for rate in rates:
+                self._were_held = True
+                own = self._read(library, list(dict.fromkeys([rate, _DURATION])), self._behind_gate)
+                if rate in own:
+                    values[rate] = own[rate]
+                    if not (self._were_held or own.get(_DURATION, 0) > _LONG_RANGE_NS):
+                        self.diluted.append(rate)
+        return values
 
 
 def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True) -> tuple[Metrics, list[CaseWarning]]:
@@ -73,15 +109,18 @@ def collect(names: tuple[str, ...], timed: Timed, device: Any, cold: bool = True
         why = "ranks cannot replay their calls in step. Use trace=true or profile=nsys"
         return {}, [warning("no_counters", why=why)]
     metrics = {name: COUNTERS.get(name, name) for name in names}
+    replays = _Replays(timed, device, cold)
     try:
-        chip, values = _read(list(dict.fromkeys(metrics.values())), timed, device, cold)
+        values = replays.read(list(dict.fromkeys(metrics.values())))
     except cupti.CuptiError as error:
         return {}, [warning("no_counters", why=f"{_CURES[error.code]} ({error})" if error.code in _CURES else error)]
     counters: Metrics = {}
     warnings = []
     for name, metric in metrics.items():
         if metric not in values:
-            warnings.append(warning("unknown_counter", chip=chip, name=metric, lower_chip=chip.lower()))
+            warnings.append(warning("unknown_counter", chip=replays.chip, name=metric, lower_chip=replays.chip.lower()))
+        elif metric in replays.diluted:
+            warnings.append(warning("diluted_counter", name=name))
         elif math.isfinite(values[metric]) and (values[metric] or metric not in _EFFICIENCIES):
             counters[name] = values[metric]
         else:

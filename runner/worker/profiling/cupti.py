@@ -209,8 +209,7 @@ class Cupti:
     def _run_pass(self, profiler: dict[str, int], work: Callable[[], None], hold: Hold) -> bool:
         """Run `work` in a range, and tell whether that was the last pass.
 
-        The range is queued whole before the GPU starts on it. Otherwise it would span the host's time for the launches,
-        over 100 µs, and every rate would read low. Starting and stopping wait for the GPU, so they lie outside.
+        `hold` is round the range alone, since starting and stopping wait for the GPU.
         """
         self.call("RangeProfiler_Start", **profiler)
         with ExitStack() as on_failure, hold():

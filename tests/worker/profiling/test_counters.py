@@ -136,6 +136,25 @@ def test_the_gate_is_closed_from_before_a_range_until_after_it(gpu):
     assert {name for name in is_held if is_held[name]} == {"PushRange", "PopRange"}
 
 
+@pytest.mark.parametrize(
+    ("push_waits", "duration_ns", "is_kept"), [(False, 1e5, True), (True, 1e5, False), (True, 1e7, True)]
+)
+def test_a_rate_is_left_out_if_the_gpu_idled_for_much_of_its_range(gpu, push_waits, duration_ns, is_kept):
+    answer = gpu.cupti.answer
+
+    def waiting(name, struct):
+        if push_waits and name == "PushRange":
+            gpu.synchronize()
+        return answer(name, struct)
+
+    gpu.cupti.answer = waiting
+    gpu.cupti.values = {COUNTERS["dram_throughput"]: 68.0, COUNTERS["l1_hit_rate"]: 5.0}
+    gpu.cupti.values["gpu__time_duration.sum"] = duration_ns
+    values, warnings = collect(("dram_throughput", "l1_hit_rate"), gpu.timed, gpu)
+    assert values == {"l1_hit_rate": 5.0} | ({"dram_throughput": 68.0} if is_kept else {})
+    assert [warning.code for warning in warnings] == ([] if is_kept else ["diluted_counter:dram_throughput"])
+
+
 def test_a_warm_timing_gets_warm_counters(gpu):
     collect(("l2_hit_rate",), gpu.timed, gpu, cold=False)
     assert "kernel" in gpu.log and "flush" not in gpu.log
