@@ -23,6 +23,7 @@ Outputs = list[tuple[Path | None, str]]  # each file with its format; None is st
 # The subcommands: the module of each, and its line in the help. Only the one that is used is imported, which keeps
 # `--help` and config errors quick.
 COMMANDS = {
+    "init": ("init", "draft the YAML for a kernel, a function or a module"),
     "plan": ("plan", "validate and list the cases; measure nothing"),
     "list": ("list_", "the built-in benchmarks and suites"),
     "resume": ("resume", "finish a run that was cut short"),

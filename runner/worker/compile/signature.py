@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.dtypes import DTYPES
+from runner.plan.definitions import definitions, split_list
 from runner.protocol import CType, KernelSource
 from runner.tensor_maps import MAP_BYTES, MAP_TYPES
 from runner.worker.compile.toolkit import CompileError
@@ -31,7 +32,6 @@ _ALIAS_TAGS = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "D
 _RECORD_TAGS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
 _POINTER_BYTES = 8
 _WIDEST_LOAD_BYTES = 16
-_NO_DECLARATION = re.compile(r"^\s*$|\b(return|else|do|if|for|while|case)\b|[=(,.]\s*$|->\s*$")
 
 
 def demangle(symbol: str) -> str:
@@ -82,26 +82,11 @@ def _from_spelling(spelling: str) -> CType:
     )
 
 
-def _split_list(text: str) -> list[str]:
-    """Split C++ text at the commas that are in no brackets."""
-    items, depth = [""], 0
-    for character in text:
-        if character in "<([":
-            depth += 1
-        elif character in ">)]":
-            depth -= 1
-        if character == "," and depth == 0:
-            items.append("")
-        else:
-            items[-1] += character
-    return [item.strip() for item in items if item.strip()]
-
-
 def function_types(signature_symbol: str) -> list[CType]:
     """The entry's return type and then its parameters' types, from the mangled name of the signature kernel."""
     if not (listed := re.search(r"kernrig_pack<(.*)>\s*>\(\)$", demangle(signature_symbol))):
         raise CompileError(f"the entry's parameter types cannot be read from {signature_symbol}")
-    alignments, returns, *parameters = _split_list(listed[1])
+    alignments, returns, *parameters = split_list(listed[1])
     types = [_from_spelling(returns)]
     for spelling, alignment in zip(parameters, re.findall(r"\d+", alignments), strict=True):
         ctype = _from_spelling(spelling)
@@ -214,17 +199,11 @@ def layouts(cubin: bytes) -> list[CType]:
 def overloads(source: KernelSource) -> list[list[str]]:
     """The parameters of each function that the entry could mean, as the source spells them."""
     name, bracket, _ = source.entry.partition("<")
-    pattern = rf"\b{re.escape(name.rpartition('::')[2].strip())}\s*\(((?:[^()]|\([^()]*\))*)\)\s*(?:noexcept\s*)?\{{"
-    code = own_code(source)
-    parameter_lists = []
-    for match in re.finditer(pattern, code):
-        head = re.split(r"[;{}]|#.*\n", code[max(0, match.start() - 1000) : match.start()])[-1]
-        is_kernel = "__global__" in head
-        is_template = bool(re.search(r"\btemplate\b", head))
-        if not _NO_DECLARATION.search(head) and is_kernel != source.host and is_template == bool(bracket):
-            parameters = [" ".join(parameter.partition("=")[0].split()) for parameter in _split_list(match[1])]
-            parameter_lists.append([] if parameters == ["void"] else parameters)
-    return parameter_lists
+    return [
+        function.parameters
+        for function in definitions(own_code(source), name.rpartition("::")[2].strip())
+        if function.is_kernel != source.host and function.is_template == bool(bracket)
+    ]
 
 
 def disambiguations(source: KernelSource) -> list[KernelSource]:

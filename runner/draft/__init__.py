@@ -1,0 +1,1 @@
+"""Drafting a benchmark's YAML from the code that it is to measure, for `kernrig init`."""
