@@ -2,14 +2,15 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.draft.draft import Offer
+from runner.draft.draft import Offer, Use
 from runner.draft.launch_site import LaunchSite, parse
 from runner.dtypes import DTYPES
 from runner.plan.definitions import IN_PARENTHESES, Definition, definitions, head_before, split_list
+from runner.plan.sources import included_files
 from runner.textfiles import read_text
 
 _MAX_LENGTH = 2**26
@@ -17,9 +18,11 @@ _NO_CODE = re.compile(r"""//(?:[^\n\\]|\\.)*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:[^\n\\]|\\.)*", re.MULTILINE | re.DOTALL)
 _NOT_A_NAME = re.compile(r"__restrict(__)?|const|volatile|int|long|short|char|unsigned|float|double|bool")
 _CAST = re.compile(r"\((?:(?:unsigned|u?int\w*|long|size_t|float|double) ?)+\)|static_cast<[\w :]+>|std::")
-_WRITE = re.compile(r"(?<![=!<>])=(?!=)|<<=|>>=|\]\s*(\+\+|--)")
+_ASSIGNMENT = re.compile(r"(?<![=!<>])=(?!=)|\]\s*(\+\+|--)")
+_UPDATE = re.compile(r"[^=]*\](\.\w+)?\s*([-+*/|&^]=|\+\+|--)")
 _SUFFIX = re.compile(r"\b(\d[\d.]*(?:e-?\d+)?)[fuUlL]+\b")
-_THREADS = re.compile(r"block_?size|(n|num_?)?threads(_?per_?block)?", re.IGNORECASE)
+INTEGER = re.compile(r"\b(u?int\w*|unsigned|size_t|long|short|auto)\b")
+THREADS = re.compile(r"block_?(size|dim)|(n|num_?)?threads(_?per_?block)?", re.IGNORECASE)
 USUAL_THREADS = 256
 
 
@@ -29,21 +32,36 @@ class Function(NamedTuple):
     name: str  # with its namespaces
     definition: Definition
     body: str
+    given: Sequence[str] = ()  # the template arguments that the user has named
+
+    @property
+    def is_one_block(self) -> bool:
+        """Whether a kernel never asks which block it is. One that uses no index leaves that to what it calls."""
+        return bool(self.dimensions("threadIdx")) and not re.search(r"blockIdx|grid|cluster", self.body)
 
     @property
     def spelled(self) -> str:
         return f"{self.name}({', '.join(self.definition.parameters)})"
 
-    def only_reads(self, pointer: str) -> bool:
-        """Whether a pointer is used, and only ever for elements that are read on the right of an assignment."""
-        uses = list(re.finditer(rf"\b{re.escape(pointer)}\b(\s*\[)?", self.body))
-        for use in uses:
-            before = re.split(r"[;{}]", self.body[: use.start()])[-1]
+    def dimensions(self, index: str) -> int:
+        """How many dimensions of `threadIdx` or `blockIdx` the body uses."""
+        return 1 + max(map("xyz".index, re.findall(rf"\b{index}\.([xyz])", self.body)), default=-1)
+
+    def use_of(self, pointer: str) -> Use:
+        """What the body does with a pointer that is not to const. It is written, unless the text shows more."""
+        uses = set()
+        for use in re.finditer(rf"\b{re.escape(pointer)}\b(\s*\[)?", self.body):
+            before = re.split(r"[;{}]", self.body[: use.start()].replace("&&", ""))[-1]
             after = self.body[use.end() :].partition(";")[0]
-            may_be_written = re.search(r"&|(\+\+|--)\s*$", before.replace("&&", "")) or _WRITE.search(after)
-            if not use[1] or not _WRITE.search(before) or may_be_written:
-                return False
-        return bool(uses)
+            if re.search(r"\batomic\w+\s*\([\s&(]*$", before):
+                return "added to"
+            if not use[1] and not before.strip() and after.lstrip().startswith("+="):  # it only moves on
+                continue
+            if use[1] and _ASSIGNMENT.search(before) and "&" not in before and not _ASSIGNMENT.search(after):
+                uses.add("read")
+            else:
+                uses |= {"read", "written"} if use[1] and _UPDATE.match(after) else {"written"}
+        return "changed in place" if len(uses) == 2 else "read" if "read" in uses else "written"
 
     @property
     def template(self) -> list[str]:
@@ -80,59 +98,68 @@ def as_python(text: str) -> ast.expr | None:
     return parse(text.replace("::", "."))
 
 
+def _functions_in(code: str) -> Iterator[Function]:
+    defined = {definition.body_start: definition for definition in definitions(code)}
+    opened: list[int] = []
+    for brace in re.finditer(r"[{}]", code):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif opened and (definition := defined.get(opened.pop())):
+            scopes = [re.search(r"\b(?:namespace|extern)\b\s*([\w:]*)\s*$", head_before(code, at)) for at in opened]
+            is_member = definition.head.rstrip().endswith(":") or not all(scopes)
+            if definition.is_kernel or not (is_member or "__device__" in definition.head or definition.name == "main"):
+                name = "::".join([*(scope[1] for scope in scopes if scope and scope[1]), definition.name])
+                yield Function(name, definition, code[definition.body_start : brace.end()])
+
+
 class CudaFile:
-    """The text of a CUDA file, without comments, strings and directives."""
+    """The text of a CUDA file and of the headers beside it, without comments, strings and directives."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = _NO_CODE.sub(" ", read_text(path, _MAX_LENGTH))
-        self._macros = dict(re.findall(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(.+)", text))
-        self.code = _DIRECTIVE.sub("", text)
-        self.functions = list(self._functions())
+        files = included_files([str(path)], "", [str(path.parent)])
+        texts = [_NO_CODE.sub(" ", read_text(Path(file), _MAX_LENGTH)) for file in files]
+        directives = [line for text in reversed(texts) for line in _DIRECTIVE.findall(text)]
+        self._macros = dict(re.findall(r"(?m)^\s*#\s*define[ \t]+(\w+)[ \t]+(.+)", "\n".join(directives)))
+        self.has_kernel_macros = any("__global__" in line for line in directives)
+        own, *headers = (_DIRECTIVE.sub("", text) for text in texts)
+        self.code = "\n".join([own, *headers])
+        self._functions = list(_functions_in(own))
+        self._functions += [one for code in headers for one in _functions_in(code) if one.definition.is_kernel]
 
-    def _functions(self) -> Iterator[Function]:
-        defined = {definition.body_start: definition for definition in definitions(self.code)}
-        opened: list[int] = []
-        for brace in re.finditer(r"[{}]", self.code):
-            if brace[0] == "{":
-                opened.append(brace.start())
-            elif opened and (definition := defined.get(opened.pop())):
-                heads = (head_before(self.code, start) for start in opened)
-                scopes = [re.search(r"\b(?:namespace|extern)\b\s*([\w:]*)\s*$", head) for head in heads]
-                is_device = "__device__" in definition.head and not definition.is_kernel
-                is_member = definition.head.rstrip().endswith(":") or not all(scopes)
-                if not (is_device or is_member or definition.name == "main"):
-                    name = "::".join([*(scope[1] for scope in scopes if scope and scope[1]), definition.name])
-                    yield Function(name, definition, self.code[definition.body_start : brace.end()])
+    def overloads(self, function: Function) -> list[Function]:
+        return [other for other in self._functions if other.name == function.name]
 
-    def target_of(self, function: Function) -> str:
+    def _target_of(self, function: Function) -> str:
         """A function's name, with its parameters if it is overloaded."""
-        is_overloaded = len({other.spelled for other in self.functions if other.name == function.name}) > 1
-        return function.spelled if is_overloaded else function.name
+        return function.spelled if len({other.spelled for other in self.overloads(function)}) > 1 else function.name
+
+    def function(self, target: str) -> Function:
+        """The function that an offer names. Any other name is taken for a kernel that a macro defines."""
+        unseen = Function(target, Definition(target, "__global__", [], 0), "")
+        return next((function for function in self._functions if self._target_of(function) == target), unseen)
 
     def offers(self) -> list[Offer]:
-        kernels_first = sorted(self.functions, key=lambda function: not function.definition.is_kernel)
         offers = {
-            self.target_of(function): Offer(
-                self.target_of(function),
+            self._target_of(function): (
                 "kernel" if function.definition.is_kernel else "host function",
                 [name_in(parameter) or parameter for parameter in function.definition.parameters],
             )
-            for function in kernels_first
+            for function in sorted(self._functions, key=lambda function: not function.definition.is_kernel)
         }
-        return list(offers.values())
+        return [Offer(name, *offer) for name, offer in offers.items()]
 
-    def constant(self, name: str) -> ast.expr | None:
+    def _constant(self, name: str) -> ast.expr | None:
         """The value of a macro, or of a constant that is declared at the start of a line."""
         declared = re.search(rf"(?m)^(?:static +)?const(?:expr)? [\w ]*\b{re.escape(name)}\s*=([^;]+);", self.code)
         return as_python(self._macros.get(name) or (declared[1] if declared else ""))
 
     def launch_of(self, kernel: Function) -> Launch:
         """The file's first launch of a kernel. One that is not there has no arguments."""
-        name = kernel.definition.name
+        name = re.escape(kernel.definition.name)
         launch = re.search(rf"\b{name}\s*(?:<([^;]*?)>\s*)??<<<([^;]*?)>>>\s*\(({IN_PARENTHESES})\)", self.code)
         if not launch:
-            return Launch(LaunchSite(self.constant, divides_whole=True), [], [], [])
+            return Launch(LaunchSite(self._constant, divides_whole=True), [], [], [])
         starts = [other.body_start for other in definitions(self.code) if other.body_start < launch.start()]
         before = self.code[max(starts, default=0) : launch.start()]
 
@@ -140,7 +167,7 @@ class CudaFile:
             pattern = rf"\b{re.escape(variable)}\s*(?:=(?!=)([^;]+)|[({{]([^;]*)[)}}]\s*);"
             for value, sizes in reversed(re.findall(pattern, before)):
                 return as_python("".join(split_list(value)[:1]) or f"dim3({sizes})")
-            return self.constant(variable) or (ast.Constant(USUAL_THREADS) if _THREADS.fullmatch(variable) else None)
+            return self._constant(variable) or (ast.Constant(USUAL_THREADS) if THREADS.fullmatch(variable) else None)
 
         parts = ([as_python(item) for item in split_list(part or "")] for part in launch.groups())
         return Launch(LaunchSite(assigned, divides_whole=True), *parts)

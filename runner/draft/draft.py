@@ -4,10 +4,10 @@ import io
 import keyword
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ruamel.yaml import YAML
 
@@ -18,12 +18,17 @@ from runner.dtypes import is_dtype_axis
 from runner.expressions import CONSTANTS
 from runner.textfiles import printable
 
+Use = Literal["read", "written", "changed in place", "added to"]  # what the code does with a tensor
+
 GUESS = "guess"
+ITS_DEFAULT = "its default"
+TILE = re.compile(r"block|tile|chunk|^pad(ded)?_|(?-i:^B[A-Z]$)", re.IGNORECASE)
 STRIDE = re.compile(r"stride|pitch|^ld_?[a-z]?$", re.IGNORECASE)
 _ORDER = ("kind", "source", "entry", "call", "module", "init", "inputs", "arrays", "options", "libraries", "template",
           "axes", "let", "tensors", "args", "kwargs", "launch")  # fmt: skip
 _RESERVED = {*keyword.kwlist, *CONSTANTS, *MACHINE_NAMES, *ROOT_KEYS, "variant", "result", "rank", "world_size",
              "stream", "cublas_handle"}  # fmt: skip
+_FILLS = {"written": "output", "added to": "zeros"}
 _MATRICES = {"a": "mk", "b": "kn", "c": "mn"}
 # The numbers that are no sizes, each by a pattern for its name.
 _USUAL_NUMBERS: dict[str, int | float] = {
@@ -78,7 +83,7 @@ class Draft:
         self._folder = folder
         self.keys: dict[str, Line | dict[str, Line]] = {"kind": Line(kind)}
         self.sizes: list[str] = []
-        self.outputs: list[str] = []
+        self._outputs: list[str] = []
         self._taken = set(_RESERVED)
         self._tensors: dict[str, Line] = {}
         self._tails: dict[str, list[int]] = {}
@@ -95,7 +100,7 @@ class Draft:
 
     def _claim(self, name: str) -> str:
         """Give a parameter a name that means nothing else in a config."""
-        name = f"{name.replace('dtype', 'type')}" if is_dtype_axis(name) else name
+        name = name.replace("dtype", "type") if is_dtype_axis(name) else name
         while name in self._taken:
             name += "_"
         self._taken.add(name)
@@ -106,8 +111,8 @@ class Draft:
         self.section(key)[name := self._claim(name)] = Line(value, comment)
         return name
 
-    def dtype_axis(self, dtype: str = "float32") -> str:
-        self.section("axes").setdefault("dtype", Line(dtype, GUESS))
+    def dtype_axis(self, dtype: str = "float32", comment: str = GUESS) -> str:
+        self.section("axes").setdefault("dtype", Line(dtype, comment))
         return "dtype"
 
     def size(self, name: str, value: int | None = None, is_outermost: bool = False) -> str:
@@ -116,23 +121,24 @@ class Draft:
         self.sizes.insert(0 if is_outermost else len(self.sizes), name)
         return name
 
-    def integer(self, name: str) -> str:
+    def integer(self, name: str, size: int | None = None) -> str:
         """Add an integer parameter. It is a size, unless its name says otherwise."""
         if STRIDE.search(name):
             name = self.add("let", name, 1)
             self._strides[name] = next(reversed(self._tensors), None)
             return name
         usual = usual_number(name)
-        return self.add("let", name, usual) if isinstance(usual, int) else self.size(name)
+        return self.add("let", name, usual) if isinstance(usual, int) else self.size(name, size)
 
-    def tensor(self, name: str, guessed: str = "", tail: Sequence[int] = (), **keys: Any) -> str:
-        """Add a tensor. `guessed` is what else is a guess than its shape, which ends with `tail`."""
+    def tensor(self, name: str, use: Use, guesses: Sequence[str] = (), tail: Sequence[int] = (), **keys: Any) -> str:
+        """Add a tensor. Its shape, which is a guess beside `guesses`, is all the sizes and then `tail`."""
         name = self._claim(name)
+        keys["fill"] = keys.get("fill") or _FILLS.get(use)
         keys = {key: value for key, value in keys.items() if value is not None}
-        self._tensors[name] = Line(keys, f"{GUESS}: the shape{f', and {guessed}' if guessed else ''}")
+        self._tensors[name] = Line(keys, f"{GUESS}: {', '.join(['shape', *guesses])}")
         self._tails[name] = list(tail)
-        if keys.get("fill") == "output":
-            self.outputs.append(name)
+        if use != "read":
+            self._outputs.append(name)
         return name
 
     @property
@@ -152,8 +158,12 @@ class Draft:
         while len(self.sizes) < max(len(steps), steps.count(None) + 1):
             self.size("rows" if len(self.sizes) == 1 else "batch", is_outermost=True)
         sizes = self.sizes_called("mnk") if self.is_matmul else self.sizes
+        tiled = "".join(str(step)[-1].lower() for step in steps)
+        if self.is_matmul and sorted(tiled) == ["m", "n"]:  # as BM and BN are
+            sizes = self.sizes_called(tiled)
         if len(steps) == 1:
             sizes = [" * ".join(sizes[:2] if self.is_matmul and steps[0] else sizes if steps[0] else sizes[:-1])]
+        steps = [f"({step})" if " " in str(step) else step for step in steps]
         grid = [f"ceil({size} / {step})" if step else size for size, step in zip(sizes, steps, strict=False)]
         covered = "a block for each row" if None in steps else "enough blocks to cover the sizes"
         return Line(grid[0] if len(grid) == 1 else grid, f"{GUESS}: {covered}")
@@ -170,23 +180,28 @@ class Draft:
         return list(self.sizes)
 
     def _settle_strides(self) -> None:
-        """Give each stride to the tensor that its name begins with, as that tensor's next dimension."""
-        counts: Counter[str] = Counter()
+        """Give each stride to the tensor that its name begins with, or else to the one before it."""
+        by_tensor: dict[str, list[str]] = defaultdict(list)
         for stride, before in self._strides.items():
             rest = _stem(re.sub(r"(?i)stride|pitch|^ld", "", stride))
             named = [tensor for tensor in self._tensors if rest.startswith(_stem(tensor))]
-            tensor = max(named, key=len, default=before or next(iter(self._tensors), None))
-            if tensor:
-                inner = self._shape(tensor)[counts[tensor] + 1 :]
-                counts[tensor] += "row" not in rest
-                self.section("let")[stride] = Line(" * ".join(inner) or 1, f"{GUESS}: a stride of {tensor}")
+            if tensor := max(named, key=len, default=before or next(iter(self._tensors), None)):
+                by_tensor[tensor].append(stride)
+        for tensor, strides in by_tensor.items():
+            shape = self._shape(tensor)
+            for index, stride in enumerate(strides):
+                is_of_rows = len(strides) == 1 or "row" in stride.lower()
+                inner = shape[1:][-1:] if is_of_rows else shape[index + 1 :]
+                self.section("let")[stride] = Line(" * ".join(inner) or 1, f"{GUESS}: contiguous")
 
     def _settle(self) -> None:
         if not self.sizes and any("shape" not in line.value for line in self._tensors.values()):
             self.size("n")
-        axes = self.section("axes")
-        for name, value in self.values().items():
-            axes[name] = axes[name]._replace(value="2**20" if value == 2**20 else value)
+        values, unsettled = self.values(), self.section("axes")
+        axes = self.keys["axes"] = {  # the sizes first, since curves run along the first axis
+            name: unsettled[name]._replace(value="2**20" if values[name] == 2**20 else values[name])
+            for name in (*self.sizes, *unsettled)
+        }
         self._settle_strides()
         for name, (keys, comment) in self._tensors.items():
             keys = {"shape": [*self._shape(name), *self._tails[name]], **keys}
@@ -205,7 +220,7 @@ class Draft:
             elif content:
                 lines.append(f"{key}:")
                 lines += [_commented(f"  {_flow(name)}: {_flow(value)}", why) for name, (value, why) in content.items()]
-        expected = ", ".join(f"{name}: ..." for name in self.outputs)
+        expected = ", ".join(f"{name}: ..." for name in self._outputs)
         check = f"expect: {{{expected}}}" if expected else "reference: FILE.py:NAME"
         lines.append(f"# check: {{{check}}}  # fill this in, or a wrong answer is timed too")
         return "\n".join(lines) + "\n"

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from runner.errors import BadValue
@@ -76,7 +76,7 @@ class LaunchSite:
                 return inner(self._assigned(name))
             case ast.Subscript(ast.Name(), ast.Constant(str(name))):  # Triton's meta["BLOCK"]
                 return ast.Name(name)
-            case ast.Lambda(body=body):
+            case ast.Lambda(body=body) | ast.Call(ast.Attribute(attr="constexpr"), [body]):
                 return inner(body)
             case ast.Tuple(items) | ast.List(items) | ast.Call(ast.Name("dim3"), items) if items:
                 return ast.List(list(map(inner, items)))
@@ -91,15 +91,7 @@ class LaunchSite:
                 for spellings, function in _FUNCTIONS.items():
                     if re.fullmatch(spellings, called.lower()):
                         given = [inner(argument, is_whole and function != "ceil") for argument in arguments]
+                        if function == "cdiv" and len(given) == 2:  # YAML would want quotes round its comma
+                            function, given = "ceil", [ast.BinOp(given[0], ast.Div(), given[1])]
                         return ast.Call(ast.Name(function), given, [])
         raise _Unknown
-
-
-def whole_numbers(expression: Any, values: Mapping[str, Any]) -> list[int] | None:
-    """Evaluate a grid or a block, or give None if it is not one to three positive integers."""
-    try:
-        sizes = Scope(values).evaluate(expression)
-    except BadValue:
-        return None
-    sizes = sizes if isinstance(sizes, list) else [sizes]
-    return sizes if len(sizes) <= 3 and all(type(size) is int and size > 0 for size in sizes) else None

@@ -11,7 +11,7 @@ from runner.errors import ConfigError
 
 _MAKERS = {"init": "get_init_inputs", "inputs": "get_inputs"}  # KernelBench's
 _GIVEN_BY_KERNRIG = ("device", "rank", "seed")
-_SIZE = re.compile(
+SIZE = re.compile(
     r"[mn]|(n|num|d)_\w+|(\w+_)?(size|len|length|dim|features|channels|count|width|height|rows|cols|window|steps)"
 )
 _FLAG = re.compile(r"(is|has|use)_\w+|causal|training|inplace|keepdim")
@@ -123,12 +123,12 @@ def _sort_of(parameter: Parameter, unnamed: str) -> str:
     if name in ("dtype", "device"):
         return name
     if annotated := next((word for word in words if word in ("int", "float", "bool", "str")), None):
-        return annotated
+        return str(annotated)
     if (usual := usual_number(name)) is not None:
         return type(usual).__name__
     if _FLAG.fullmatch(name):
         return "bool"
-    return "int" if _SIZE.fullmatch(name) or name == "axis" or _small(name) else unnamed
+    return "int" if SIZE.fullmatch(name) or name == "axis" or _small(name) else unnamed
 
 
 def _small(name: str) -> int | None:
@@ -164,7 +164,7 @@ def add_call(draft: Draft, parameters: list[Parameter], shape: list[str | int] |
         if parameter.name not in values:
             shape = shape or [draft.add("axes", "size" if "n" in values else "n", _WIDTH)] * 2
             dtype = "int64" if INDICES.search(parameter.name) else None
-            tensor = draft.tensor(parameter.name, "the dtype", shape=list(shape), dtype=dtype)
+            tensor = draft.tensor(parameter.name, "read", ["dtype"], shape=list(shape), dtype=dtype)
             values[parameter.name] = [tensor] if _sort_of(parameter, "tensor") == "tensors" else tensor
     if args := [values[parameter.name] for parameter in required if not parameter.is_keyword_only]:
         draft.keys["args"] = Line(args)

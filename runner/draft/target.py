@@ -9,6 +9,7 @@ from runner.draft.draft import Offer
 from runner.draft.python import PythonFile, draft_python
 from runner.draft.triton import draft_triton
 from runner.errors import ConfigError, suggest
+from runner.plan.definitions import split_list
 from runner.runs.finished import Listener
 from runner.textfiles import expand_home
 
@@ -40,10 +41,10 @@ class Target:
 
     def _meant(self, name: str) -> str:
         """The one offer that a name means. It may leave out namespaces, and the parameters of an overload."""
-        names = [offer.name for offer in self.offers()]
-        meant = (
-            [name] if name in names else [one for one in names if f"::{one.partition('(')[0]}".endswith(f"::{name}")]
-        )
+        names = [offer.name for offer in self._file.offers()]
+        meant = [one for one in names if f"::{one.partition('(')[0]}".endswith(f"::{name}")]
+        if name in names or (not meant and isinstance(self._file, CudaFile) and self._file.has_kernel_macros):
+            return name
         if len(meant) > 1:
             raise ConfigError(f"{name} may mean {' or '.join(map(repr, meant))}. Name one of those")
         if not meant:
@@ -52,9 +53,11 @@ class Target:
 
     def draft(self, folder: Path, listener: Listener) -> str:
         """The YAML of a benchmark, for a file in `folder`."""
-        file, name = self._file, self._meant(str(self.name))
+        file, name = self._file, str(self.name)
         if isinstance(file, PythonFile):
+            name = self._meant(name)
             return (draft_triton if file.is_triton(name) else draft_python)(file, name, folder).text()
         from runner.draft.cuda import draft_cuda
 
-        return draft_cuda(file, name, folder, listener).text()
+        name, template = (parts[1], parts[2]) if (parts := re.fullmatch(r"(.+?)<(.*)>", name)) else (name, "")
+        return draft_cuda(file, self._meant(name), split_list(template), folder, listener).text()

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.cold
 # The arguments of each command, and a piece of what it then prints. The command with no name is a run.
 USES = {
     "": (["b.yaml", *QUICK], "1 ok"),
+    "init": (["f.py:f"], "kind: python"),
     "plan": (["b.yaml"], "1 case"),
     "list": ([], "bench=all_reduce"),
     "resume": ([], "1 ok"),
