@@ -134,6 +134,9 @@ class _Drafter:
         if source.options:
             options = [f"-I{draft.path(Path(option.removeprefix('-I')))}" for option in source.options]
             draft.keys["options"] = Line(options, f"{GUESS}: the nearest folder with a header that it needs")
+        initialisers = {*self._file.initialisers()} - {self._entry.name}
+        if len(initialisers) == 1 and (source.host or signature.unfilled):
+            draft.keys["setup"] = Line(initialisers.pop(), f"{GUESS}: it has to run first")
         self._add_template()
         draft.keys["args"] = Line(args := self._arguments())
         if source.libraries:

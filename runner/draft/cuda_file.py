@@ -139,6 +139,16 @@ class CudaFile:
         unseen = Function(target, Definition(target, "__global__", [], 0), "")
         return next((function for function in self._functions if self._target_of(function) == target), unseen)
 
+    def initialisers(self) -> list[str]:
+        """The host functions without parameters that are named as if they set the GPU's memory up, and that do."""
+        return [
+            function.name
+            for function in self._functions
+            if re.search(r"(?i)init|setup", function.definition.name)
+            and not (function.definition.parameters or function.definition.is_kernel or function.template)
+            and re.search(r"\bcuda(Malloc|MemcpyToSymbol)", function.body)
+        ]
+
     def offers(self) -> list[Offer]:
         offers = {
             self._target_of(function): (

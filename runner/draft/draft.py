@@ -24,7 +24,7 @@ GUESS = "guess"
 ITS_DEFAULT = "its default"
 TILE = re.compile(r"block|tile|chunk|^pad(ded)?_|(?-i:^B[A-Z]$)", re.IGNORECASE)
 STRIDE = re.compile(r"stride|pitch|^ld_?[a-z]?$", re.IGNORECASE)
-_ORDER = ("kind", "source", "entry", "call", "module", "init", "inputs", "arrays", "options", "libraries", "template",
+_ORDER = ("kind", "source", "entry", "setup", "call", "module", "init", "inputs", "arrays", "options", "libraries", "template",
           "axes", "let", "tensors", "args", "kwargs", "launch")  # fmt: skip
 _RESERVED = {*keyword.kwlist, *CONSTANTS, *MACHINE_NAMES, *ROOT_KEYS, "variant", "result", "rank", "world_size",
              "stream", "cublas_handle"}  # fmt: skip
@@ -87,6 +87,7 @@ class Draft:
         self._taken = set(_RESERVED)
         self._tensors: dict[str, Line] = {}
         self._tails: dict[str, list[int]] = {}
+        self._ranks: dict[str, int] = {}
         self._strides: dict[str, str | None] = {}  # each with the tensor that came before it
 
     def path(self, path: Path) -> str:
@@ -130,13 +131,15 @@ class Draft:
         usual = usual_number(name)
         return self.add("let", name, usual) if isinstance(usual, int) else self.size(name, size)
 
-    def tensor(self, name: str, use: Use, guesses: Sequence[str] = (), tail: Sequence[int] = (), **keys: Any) -> str:
-        """Add a tensor. Its shape, which is a guess beside `guesses`, is all the sizes and then `tail`."""
+    def tensor(
+        self, name: str, use: Use, guesses: Sequence[str] = (), tail: Sequence[int] = (), rank: int = 0, **keys: Any
+    ) -> str:
+        """Add a tensor. Its shape, a guess beside `guesses`, is all the sizes or `rank` of them, and then `tail`."""
         name = self._claim(name)
         keys["fill"] = keys.get("fill") or _FILLS.get(use)
         keys = {key: value for key, value in keys.items() if value is not None}
         self._tensors[name] = Line(keys, f"{GUESS}: {', '.join(['shape', *guesses])}")
-        self._tails[name] = list(tail)
+        self._tails[name], self._ranks[name] = list(tail), rank
         if use != "read":
             self._outputs.append(name)
         return name
@@ -174,10 +177,11 @@ class Draft:
         size = 2 ** (20 // count if count in (1, 2) else 24 // max(1, count))
         return {name: size if line.value is None else line.value for name, line in self.section("axes").items()}
 
-    def _shape(self, tensor: str) -> list[str]:
-        if self.is_matmul and not self._tails[tensor]:
-            return self.sizes_called(_MATRICES.get(_stem(tensor), "mn"))
-        return list(self.sizes)
+    def _shape(self, tensor: str) -> list[Any]:
+        is_matrix = self.is_matmul and not self._tails[tensor]
+        sizes = self.sizes_called(_MATRICES.get(_stem(tensor), "mn")) if is_matrix else self.sizes
+        rank = self._ranks[tensor] or len(sizes)
+        return ([1] * rank + [*sizes])[-rank:] if rank else []
 
     def _settle_strides(self) -> None:
         """Give each stride to the tensor that its name begins with, or else to the one before it."""
@@ -192,7 +196,7 @@ class Draft:
             for index, stride in enumerate(strides):
                 is_of_rows = len(strides) == 1 or "row" in stride.lower()
                 inner = shape[1:][-1:] if is_of_rows else shape[index + 1 :]
-                self.section("let")[stride] = Line(" * ".join(inner) or 1, f"{GUESS}: contiguous")
+                self.section("let")[stride] = Line(" * ".join(map(str, inner)) or 1, f"{GUESS}: contiguous")
 
     def _settle(self) -> None:
         if not self.sizes and any("shape" not in line.value for line in self._tensors.values()):

@@ -63,10 +63,12 @@ class PythonFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        source = path.read_bytes()
         try:
-            self.tree = ast.parse(path.read_bytes(), path)
+            self.tree = ast.parse(source, path)
         except (SyntaxError, ValueError, RecursionError) as error:
-            raise ConfigError(f"{path.name} cannot be read as Python in UTF-8: {error}") from None
+            cure = ". Save it as UTF-8" if b"\0" in source else ""
+            raise ConfigError(f"{path.name} is not valid Python: {error}{cure}") from None
         self.statements = list(_statements(self.tree.body))
         self.functions = {node.name: node for node in self.statements if isinstance(node, ast.FunctionDef)}
         self.classes = {node.name: node for node in self.statements if isinstance(node, ast.ClassDef)}

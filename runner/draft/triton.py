@@ -13,7 +13,7 @@ from runner.expressions import names_in
 
 _SETTINGS = {r"group_(size_)?m": 8, r"\w*stages|\w*unroll\w*": 2, r"split_?k": 1, r"num_sms?": "sm_count"}
 _FLAG = re.compile(r"(is|has|use|even|do|return|store)_", re.IGNORECASE)
-_BOX = [64, 64]
+_SIDE = 32  # of a tile that has several dimensions
 
 
 def _chosen_by_decorators(file: PythonFile, kernel: ast.FunctionDef) -> set[str]:
@@ -76,17 +76,22 @@ class _Drafter:
         return bool(is_used_so or is_named_so) and not STRIDE.search(parameter.name)
 
     def _tensor(self, name: str) -> str:
-        uses = self._body.uses[name]
+        uses, rank = self._body.uses[name], self._body.ranks.get(name, 0)
         use: Use = "read" if "store" not in uses else "changed in place" if "load" in uses else "written"
         floats = "float16" if self._body.has_dot else "float32"
-        dtype = "int32" if "indices" in uses or INDICES.search(name) else self.draft.dtype_axis(floats)
+        dtype = (
+            "int32"
+            if "indices" in uses or (INDICES.search(name) and use != "written")
+            else self.draft.dtype_axis(floats)
+        )
         name = self.draft.tensor(
             re.sub(r"(?i)(?<=\w)_ptrs?$", "", name),
             "added to" if "atomic" in uses else use,
-            ["dtype"] * (dtype == "int32") + ["box"] * ("descriptor" in uses),
+            ["dtype"] * (dtype == "int32") + ["box"] * bool(rank),
+            rank=rank,
             dtype=dtype,
         )
-        return f"tensor_map({name}, {_BOX})" if "descriptor" in uses else name
+        return f"tensor_map({name}, {([1] * rank + [_SIDE] * 2)[-rank:]})" if rank else name
 
     def _setting(self, parameter: Parameter) -> Line | None:
         """Guess a parameter that is neither a tensor, a tile nor a size. None if it may be one of the last two."""
@@ -118,7 +123,7 @@ class _Drafter:
         if (default := self._site.expression(parameter.default)) is not None:
             return Line(default, ITS_DEFAULT)
         if self._body.has_dot or (len(self._tiles) > 1 and name in steps) or len(self._tiles) > 2:
-            return Line(32, GUESS)
+            return Line(_SIDE, GUESS)
         if None in steps and name not in steps:
             return Line(f"next_pow2({self.draft.sizes[-1]})", f"{GUESS}: a whole row")
         return Line(1024, GUESS)
@@ -154,8 +159,6 @@ class _Drafter:
         for name in self._tiles:
             self._site.passes(self._passed.get(name), name)
         self._add_grid(steps)
-        if any("descriptor" in uses for uses in body.uses.values()):
-            draft.grid([1, 1])  # which sees to it that tensors have two dimensions, as the box has
 
         args: list[Any] = []
         for parameter in given:

@@ -36,8 +36,9 @@ class Body:
         self._assigned = list(assignments(function))
         self._nodes = [node for statement in function.body for node in ast.walk(statement)]
         self._calls = [node for node in self._nodes if isinstance(node, ast.Call)]
-        # Of a pointer: load, store, atomic, descriptor or indices. Of any other: index, arange, dtype or flag.
+        # Of a pointer: load, store, atomic or indices. Of any other: index, arange, dtype or flag.
         self.uses: dict[str, set[str]] = defaultdict(set)
+        self.ranks: dict[str, int] = {}  # of the parameters that are tensor descriptors
         self.names = {node.id for node in self._nodes if isinstance(node, ast.Name)}
         self.has_dot = any(last_name(call) == "dot" for call in self._calls)
         for call in self._calls:
@@ -47,6 +48,8 @@ class Body:
                 self.has_dot |= callee.has_dot
                 for parameter, argument in bind(call, callee._parameters).items():
                     self._note(argument, *callee.uses[parameter])
+                    if parameter in callee.ranks:
+                        self.ranks[ast.unparse(argument)] = callee.ranks[parameter]
             else:
                 self._note_call(call, called)
         for node in self._nodes:
@@ -67,7 +70,9 @@ class Body:
             for address in (arguments[0], *(keyword.value for keyword in call.keywords if keyword.arg == "mask")):
                 self._note_indices(address)
             if owner and self._roots(owner):
-                self._note(owner, use, *["descriptor"] * (ast.unparse(owner) in self._parameters))
+                self._note(owner, use)
+                if ast.unparse(owner) in self._parameters and isinstance(arguments[0], ast.List):
+                    self.ranks[ast.unparse(owner)] = len(arguments[0].elts)
             else:
                 self._note(arguments[0], use)
         elif called in _TAKE_INDICES:

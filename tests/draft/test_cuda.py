@@ -147,6 +147,14 @@ def test_a_host_function_gets_its_stream_and_libraries(kernrig):
 
 
 @pytest.mark.slow
+def test_the_function_that_allocates_for_a_launcher_is_its_setup(kernrig):
+    kernrig.write(
+        "k.cu", "static void* p;\nvoid initScan(void) { cudaMalloc(&p, 4); }\nvoid initLog() {}\nvoid scan() {}"
+    )
+    assert YAML(typ="safe").load(kernrig("init", "k.cu:scan").stdout)["setup"] == "initScan"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "said"),
     [

@@ -87,6 +87,11 @@ KERNELS = """
             total += tl.dot(a, tl.load(b_ptr + k[:, None] * stride_bk + n * stride_bn))
         tl.store(c_ptr + m * stride_cm + n * stride_cn, total)
 
+    @triton.jit
+    def tiles(source, target, rows, cols, TILE_M: tl.constexpr, TILE_N: tl.constexpr):
+        m, n = tl.program_id(0) * TILE_M, tl.program_id(1) * TILE_N
+        target.store([m, n], source.load([m, n]) + 1)
+
     def configs():
         return [triton.Config({"TILE": size}) for size in (64, 128)]
 
@@ -140,6 +145,7 @@ def test_a_file_without_torch_gets_its_own_arrays(kernrig):
     [
         ("gather", "dst: '2 * factor * src[where]'", ["total=3000"]),
         ("rows", "out: 'x - x.sum(1, keepdim=true)'", ["rows=5", "n_cols=100"]),
+        ("tiles", "target: source + 1", ["rows=40", "cols=96"]),
         ("product", "c: a @ b", ["M=32", "N=64", "K=96"]),
     ],
 )
@@ -165,7 +171,7 @@ def test_a_file_alone_is_listed_and_never_run(kernrig):
     assert dict(re.findall(r":(\w+) +(.*) \(", listed)) == {
         **dict.fromkeys(["Base", "Conv"], "module"),
         **dict.fromkeys(["attend", "lookup", "make", "configs", "launch"], "function"),
-        **dict.fromkeys(["put", "gather", "rows", "product", "tuned"], "Triton kernel"),
+        **dict.fromkeys(["put", "gather", "rows", "product", "tiles", "tuned"], "Triton kernel"),
     }
     assert "call: f.py:make" in kernrig("init", "f.py:make").stdout.replace("'", "")
     assert sorted(path.name for path in kernrig.folder.iterdir()) == ["f.py", "k.py"]
