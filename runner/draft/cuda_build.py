@@ -130,7 +130,7 @@ def _search(file: CudaFile, entry: Function, source: KernelSource, build: Callab
 
 
 def build_entry(file: CudaFile, entry: Function, listener: Listener) -> Built:
-    """Have a worker compile an entry, as `plan` would. The build stays in the cache for the first run."""
+    """Have a worker compile an entry, as `plan` would."""
     parameters = entry.definition.parameters
     rivals = {other.spelled for other in file.overloads(entry) if len(other.definition.parameters) == len(parameters)}
     with hosts.local_host() as local:

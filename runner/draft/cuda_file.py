@@ -174,6 +174,8 @@ class CudaFile:
         before = self.code[max(starts, default=0) : launch.start()]
 
         def assigned(variable: str) -> ast.expr | None:
+            if re.search(rf"\b{re.escape(variable)}\.[xyz]\s*=[^=]", before):  # a dim3 that is set part by part
+                return None
             pattern = rf"\b{re.escape(variable)}\s*(?:=(?!=)([^;]+)|[({{]([^;]*)[)}}]\s*);"
             for value, sizes in reversed(re.findall(pattern, before)):
                 return as_python("".join(split_list(value)[:1]) or f"dim3({sizes})")

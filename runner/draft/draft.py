@@ -24,8 +24,8 @@ GUESS = "guess"
 ITS_DEFAULT = "its default"
 TILE = re.compile(r"block|tile|chunk|^pad(ded)?_|(?-i:^B[A-Z]$)", re.IGNORECASE)
 STRIDE = re.compile(r"stride|pitch|^ld_?[a-z]?$", re.IGNORECASE)
-_ORDER = ("kind", "source", "entry", "setup", "call", "module", "init", "inputs", "arrays", "options", "libraries", "template",
-          "axes", "let", "tensors", "args", "kwargs", "launch")  # fmt: skip
+_ORDER = ("kind", "source", "entry", "setup", "call", "module", "init", "inputs", "arrays", "options", "libraries",
+          "template", "axes", "let", "tensors", "args", "kwargs", "launch")  # fmt: skip
 _RESERVED = {*keyword.kwlist, *CONSTANTS, *MACHINE_NAMES, *ROOT_KEYS, "variant", "result", "rank", "world_size",
              "stream", "cublas_handle"}  # fmt: skip
 _FILLS = {"written": "output", "added to": "zeros"}
@@ -167,7 +167,10 @@ class Draft:
         if len(steps) == 1:
             sizes = [" * ".join(sizes[:2] if self.is_matmul and steps[0] else sizes if steps[0] else sizes[:-1])]
         steps = [f"({step})" if " " in str(step) else step for step in steps]
-        grid = [f"ceil({size} / {step})" if step else size for size, step in zip(sizes, steps, strict=False)]
+        grid = [
+            f"ceil({size} / {step})" if step not in (None, 1) else size
+            for size, step in zip(sizes, steps, strict=False)
+        ]
         covered = "a block for each row" if None in steps else "enough blocks to cover the sizes"
         return Line(grid[0] if len(grid) == 1 else grid, f"{GUESS}: {covered}")
 

@@ -72,6 +72,11 @@ class PythonFile:
         self.statements = list(_statements(self.tree.body))
         self.functions = {node.name: node for node in self.statements if isinstance(node, ast.FunctionDef)}
         self.classes = {node.name: node for node in self.statements if isinstance(node, ast.ClassDef)}
+        for statement in self.statements:
+            match statement:  # f = triton.jit(f) is a decorator too
+                case ast.Assign([ast.Name(name)], ast.Call(decorator, [ast.Name(inner)])) if name == inner:
+                    if name in self.functions:
+                        self.functions[name].decorator_list.append(decorator)
 
     def lineage(self, name: str) -> list[ast.ClassDef]:
         """A class, and those of its bases that the file defines."""
@@ -93,10 +98,8 @@ class PythonFile:
 
     def is_triton(self, name: str) -> bool:
         decorators = self.functions[name].decorator_list if name in self.functions else []
-        return "triton" in self.imports() and any(
-            last_name(decorator) == "jit" and not re.match(r"(torch|jax|numba|cuda)\.", ast.unparse(decorator))
-            for decorator in decorators
-        )
+        spellings = r"(\w+\.)*(triton|gluon)\.jit\b" + r"|jit\b" * ("triton" in self.imports())
+        return any(re.match(spellings, ast.unparse(decorator)) for decorator in decorators)
 
     def imports(self) -> set[str]:
         modules = [node.module or "" for node in self.statements if isinstance(node, ast.ImportFrom)]

@@ -79,11 +79,8 @@ class _Drafter:
         uses, rank = self._body.uses[name], self._body.ranks.get(name, 0)
         use: Use = "read" if "store" not in uses else "changed in place" if "load" in uses else "written"
         floats = "float16" if self._body.has_dot else "float32"
-        dtype = (
-            "int32"
-            if "indices" in uses or (INDICES.search(name) and use != "written")
-            else self.draft.dtype_axis(floats)
-        )
+        has_indices = "indices" in uses or (INDICES.search(name) and use != "written")
+        dtype = "int32" if has_indices else self.draft.dtype_axis(floats)
         name = self.draft.tensor(
             re.sub(r"(?i)(?<=\w)_ptrs?$", "", name),
             "added to" if "atomic" in uses else use,

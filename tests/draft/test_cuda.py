@@ -90,6 +90,24 @@ def test_a_pointer_is_an_output_unless_the_body_plainly_reads_it(kernrig, body, 
     assert file.function("k").use_of("p") == use
 
 
+@pytest.mark.parametrize(
+    ("lines", "grid"),
+    [
+        ("int grid = (count + SIDE - 1) / SIDE;", "(n + 8 - 1) // 8"),
+        ("dim3 grid(CEIL_DIV(count, 2u * SIDE), 3, 1);", ["ceil(n / (2 * 8))", 3]),
+        ("int grid = 1; grid = (int)ceil(count / (float)SIDE);", "ceil(n / 8)"),
+        ("dim3 grid(count); grid.y = 2;", None),
+        ("int grid = ask_the_driver(count);", None),
+    ],
+)
+def test_a_launch_is_followed_only_through_plain_arithmetic(kernrig, lines, grid):
+    code = f"#define SIDE 8\n__global__ void k(int n) {{}}\nvoid f(int count) {{ {lines} k<<<grid, 32>>>(count); }}"
+    file = CudaFile(kernrig.write("k.cu", code))
+    launch = file.launch_of(file.function("k"))
+    launch.site.passes(launch.arguments[0], "n")
+    assert launch.site.expression(launch.configuration[0]) == grid
+
+
 def test_each_sort_of_parameter_gets_its_place(kernrig):
     kernrig.write("k.cu", TYPES)
     draft = drafted(kernrig, "k.cu:all")

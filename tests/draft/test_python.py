@@ -164,6 +164,21 @@ def test_a_tuned_kernel_is_launched_as_its_file_does(kernrig):
     assert "could not compile" not in kernrig("plan", "b.yaml").stderr
 
 
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("from compat import triton\n@triton.jit(debug=True)\ndef f(x): pass", "triton"),
+        ("from triton import jit\n@jit\ndef f(x): pass", "triton"),
+        ("import triton\ndef f(x): pass\nf = triton.jit(f)", "triton"),
+        ("from numba import jit\n@jit\ndef f(x): pass", "python"),
+        ("import triton, jax\n@jax.jit\ndef f(x): pass", "python"),
+    ],
+)
+def test_a_triton_kernel_is_known_by_its_decorator(kernrig, code, kind):
+    kernrig.write("f.py", code)
+    assert drafted(kernrig, "f.py:f")["kind"] == kind
+
+
 def test_a_file_alone_is_listed_and_never_run(kernrig):
     kernrig.write("f.py", CODE + "    raise SystemExit(open('ran', 'w'))")
     kernrig.write("k.py", KERNELS)
