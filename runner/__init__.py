@@ -21,9 +21,11 @@ def run(*arguments: "str | os.PathLike[str]") -> "Finished":
     """
     from runner.cli.main import find_command
     from runner.runs.finished import Finished
+    from runner.runs.warm import of_this_process
 
     command, rest = find_command([os.fspath(argument) for argument in arguments])
-    ending: Finished | int = command.main(rest)
+    with of_this_process().in_use():
+        ending: Finished | int = command.main(rest)
     return Finished(None, ending) if isinstance(ending, int) else ending
 
 
@@ -34,8 +36,10 @@ def bench(subject: Any = None, /, **keys: Any) -> "pandas.DataFrame":
     """
     from runner import api
     from runner.cli.terminal import Terminal
+    from runner.runs.warm import of_this_process
 
-    return api.load(api.bench(subject, listener=Terminal(), **keys))
+    with of_this_process().in_use():
+        return api.load(api.bench(subject, listener=Terminal(), **keys))
 
 
 def load(

@@ -45,6 +45,10 @@ class Skip(Exception):
     """Raise this from the code under test to skip its case. The text is the reason."""
 
 
+class NeedsFreshWorker(Skip):
+    """The case could notice what an earlier one has left in this worker, so it is to be sent to a new one."""
+
+
 class StorageError(KernrigError):
     """Results could not be written."""
 

@@ -3,8 +3,11 @@
 A frame is one line. That needs no blocking read, so an event loop, a `select` loop and a thread can all use it.
 """
 
+import os
 import re
+import weakref
 from collections.abc import Callable, Iterator
+from typing import IO
 
 from runner.redaction import redact_text
 
@@ -12,6 +15,23 @@ READ_BYTES = 1 << 16  # what a pipe holds
 MAX_OUTPUT_BYTES = 1 << 20  # of one rank in one case
 TAIL_BYTES = 16 << 10
 _FIRST_WORD = re.compile(rb"\S*\s")
+_own_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+
+
+def keep_from_forks(pipe: IO[bytes] | None) -> None:
+    """Keep a forked child from holding a pipe open, by whose end a helper knows that this process has ended."""
+    assert pipe is not None
+    _own_pipes.add(pipe)
+
+
+def _drop_own_pipes() -> None:
+    for pipe in _own_pipes:
+        if not pipe.closed:
+            with open(os.devnull, "r+b") as nothing:
+                os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_drop_own_pipes)
 
 
 def frame(message: bytes) -> bytes:

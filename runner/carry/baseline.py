@@ -20,6 +20,7 @@ from runner.carry import objects_internals, switches_internals
 from runner.carry.patches import find_patches, name_of, package_of
 from runner.carry.snapshot import Place, Snapshot, is_users, take_snapshot
 from runner.errors import BadValue
+from runner.framing import keep_from_forks
 
 _MARK = "KERNRIG_BASELINE"  # in the environment of the fresh process
 _TIMEOUT_S = 600
@@ -78,6 +79,7 @@ def imported_by(codes: Iterable[CodeType], modules: Iterable[str]) -> list[str]:
 
 def _answer(question: Question) -> Baseline:
     sys.path[:] = question.search_path
+    importlib.invalidate_caches()
     imports: list[str] = []
     waiting, before = list(question.imports), set(sys.modules)
     while True:
@@ -127,19 +129,27 @@ class FreshProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._answers: dict[Question, Baseline] = {}
 
-    def __enter__(self) -> Self:
+    def begin(self) -> None:
+        """Begin the questions of one call of `runner.bench`."""
+        self._answers.clear()
         if _MARK in os.environ:
             raise BadValue("runner.bench is called as a module is imported. Put the call in a function or a script")
+
+    def __enter__(self) -> Self:
+        self.begin()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if process := self._process:
             self._process = None
             with contextlib.suppress(OSError), process:
                 os.killpg(process.pid, signal.SIGKILL)  # with whatever an import has started
 
     def _ask(self, question: Question) -> Baseline:
-        if self._process is None:
+        if self._process is None or self._process.poll() is not None:
             start = "from runner.carry.baseline import _serve; _serve()"
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", start, *({"torch"} & sys.modules.keys())],
@@ -149,13 +159,14 @@ class FreshProcess:
                 env=self._environment | {_MARK: "1"},
                 start_new_session=True,
             )
+            keep_from_forks(self._process.stdin)
         assert self._process.stdin and self._process.stdout
         try:
             pickle.dump(question, self._process.stdin)
             self._process.stdin.flush()
             answer: Baseline | str = pickle.load(self._process.stdout)
         except (EOFError, OSError):
-            self.__exit__()
+            self.close()
             answer = f"it crashed, or took over {_TIMEOUT_S} s"
         if isinstance(answer, str):
             raise BadValue(f"a fresh process cannot import {', '.join(question.imports) or 'torch'}: {answer}")

@@ -3,7 +3,7 @@
 import argparse
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from runner.cli.args import COMMANDS, REVISION, Parser, add_config_flags, read_request
 from runner.errors import ConfigError
@@ -19,6 +19,7 @@ results under outputs/, and log them to MLflow.
   kernrig                                  the smoke suite, on this machine
   kernrig bench=all_reduce world_size=[2,4] size=1KiB..64MiB
   kernrig axpy.yaml block=[128,256] device=all        your file, on every GPU
+  kernrig axpy.yaml --watch                           again after each save
   kernrig -m bench=all_reduce env.NCCL_ALGO=Ring,Tree a job for each value
   kernrig git:v1.0..main axpy.yaml --steps 10         ten commits, for `history`
   kernrig ab old/axpy.yaml new/axpy.yaml              is the new one slower?"""
@@ -37,6 +38,7 @@ commands (each has its own --help):
 exit codes: 0 all is well; 1 a case failed, or nothing was measured; 2 bad
 arguments or config; 3 measured, but MLflow's copy is incomplete; 130 and 143
 interrupted."""
+_NOT_WATCHED = ("cfg", "package", "info", "shell_completion", "schema", "steps", "build", "profile")
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
@@ -44,11 +46,12 @@ def _parser() -> Parser:
     commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         "",
-        "[COMMAND] [git:REV] [FILE] [NAME=VALUE...] [-m] [--explain] [--profile]",
+        "[COMMAND] [git:REV] [FILE] [NAME=VALUE...] [-m] [--watch] [--explain] [--profile]",
         _DESCRIPTION,
         _EPILOG.format(commands=commands),
     )
     add_config_flags(parser)
+    parser.add_argument("--watch", action="store_true", help="measure again whenever a file of the run is saved")
     parser.add_argument("--steps", type=int, metavar="N", help="with git:A..B: the commits to measure, ends included")
     parser.add_argument("--build", metavar="CMD", help="with git:REV: a shell command to run in each checkout")
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
@@ -78,6 +81,16 @@ def _show(options: argparse.Namespace) -> None:
         print(inspection.config_text(Jobs(read_request(options.words, options)), options.cfg, options.package), end="")
 
 
+def _watch(options: argparse.Namespace, arguments: list[str]) -> NoReturn:
+    given = [f"--{name.replace('_', '-')}" for name in _NOT_WATCHED if getattr(options, name) not in (None, False)]
+    if given := given + [word for word in options.words if word.startswith(REVISION)]:
+        raise ConfigError(f"--watch measures the working tree again and again, so it cannot go with {given[0]}")
+    request = read_request(options.words, options, [word for word in arguments if word != "--watch"])
+    from runner.cli.watch import watch
+
+    watch(request)
+
+
 def main(arguments: list[str]) -> "Finished | int":
     # A bare --info must not take the override after it for its topic.
     spelled = [
@@ -85,6 +98,8 @@ def main(arguments: list[str]) -> "Finished | int":
         for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
     ]
     options = _parser().read(spelled)
+    if options.watch:
+        _watch(options, arguments)
     if options.cfg or options.info or options.shell_completion or options.schema:
         _show(options)
         return 0

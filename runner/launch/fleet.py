@@ -108,6 +108,7 @@ class Fleet:
 
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
+        self.local = local
         self._peers = peers
         self.store = peers.store if peers else None
         self._machines: dict[Runtime, list[Machine]] = {}

@@ -5,6 +5,7 @@ reached through the same classes.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any
 
 from runner.framing import READ_BYTES, CappedText, FrameBuffer, frame
 from runner.launch.runtime import worker_command
+from runner.launch.stamps import Stamps, file_time_ns
 
 _MAX_DRAINED_READS = 32  # a writer may never stop
 
@@ -162,47 +164,81 @@ class ForkServer:
     `on_exit(worker, code, output)` is called for each worker that ends. `output` is the server's own, if that has died.
     """
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        address: str,
-        env: dict[str, str],
-        python: str | None,
-        on_exit: Callable[[int, int, str], None],
-    ) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_exit: Callable[[int, int, str], None]) -> None:
         self.workers: set[int] = set()
         self.alive = True
+        self.is_ready = False  # its imports are over
+        self.harmless = 0  # the steps before the one that left it unfit, if one did
+        self.settled = threading.Event()  # it is ready, or has ended
+        self._loop = loop
         self._on_exit = on_exit
+        self._began_ns = file_time_ns()
+        self._stamps: Stamps | None = None
         self._tail: list[str] = []
         self._output = CappedText(self._tail.append, head_bytes=0)
+        self._requests = Writer(loop)
+        self._replies: Reader | None = None
+        self._child: Child | None = None
+        self._pid: int | None = None  # where another server has forked it
+
+    def start(self, address: str, env: dict[str, str], python: str | None) -> None:
+        """Start the process, as a child of this one."""
         requests, requests_end = os.pipe()
         replies, replies_end = os.pipe()
         command = worker_command("server", address, requests, replies_end, python=python)
-        self.child = Child(loop, command, self._output.feed, self._died, env=env, pass_fds=(requests, replies_end))
+        self._child = Child(
+            self._loop, command, self._output.feed, self.died, env=env, pass_fds=(requests, replies_end)
+        )
         os.close(requests)
         os.close(replies_end)
-        self._requests = Writer(loop)
-        self._requests.attach(requests_end)
-        self._replies = Reader(loop, replies, by_frame(self._reaped))
+        self.attach(requests_end, replies)
 
-    def _reaped(self, line: bytes) -> None:
-        worker, code = map(int, line.split())
-        self.workers.discard(worker)
-        self._on_exit(worker, code, "")
+    def attach(self, requests: int, replies: int, pid: int | None = None) -> None:
+        """Take the pipes of the process. `pid` is for one that another server has forked."""
+        self._pid = pid
+        self._requests.attach(requests)
+        self._replies = Reader(self._loop, replies, by_frame(self._on_reply))
 
-    def _died(self, code: int) -> None:
-        self._replies.drain()
+    def _on_reply(self, line: bytes) -> None:
+        reply = json.loads(line)
+        if "worker" in reply:
+            self.workers.discard(reply["worker"])
+            self._on_exit(reply["worker"], reply["code"], "")
+        elif "harmless" in reply:
+            self.harmless = reply["harmless"]
+        else:
+            self.is_ready = True
+            self._stamps = Stamps(self._began_ns, **reply)
+            self.settled.set()
+
+    def is_current(self) -> bool:
+        """Whether a new server would import the same code. One that is still at its imports is taken to."""
+        return self.alive and (self._stamps is None or self._stamps.hold())
+
+    def died(self, code: int) -> None:
+        if self._replies:
+            self._replies.drain()
+        self._pid = None
         self.end()
         self._output.flush()
         for worker in sorted(self.workers):
             self._on_exit(worker, code or 1, "".join(self._tail))
 
-    def fork(self, worker: int, env: dict[str, str]) -> None:
+    def fork(self, worker: int, env: dict[str, str], **more: object) -> None:
         self.workers.add(worker)
-        self._requests.write(frame(json.dumps({"number": worker, "env": env}).encode()))
+        self._requests.write(frame(json.dumps({"number": worker, "env": env, **more}).encode()))
 
     def end(self) -> None:
+        """End the process. Its workers end with it."""
         self.alive = False
-        self.child.end()
+        if self._child:
+            self._child.end()
+            if not self.is_ready:  # it has no workers to end, and may be stuck in an import
+                self._child.process.kill()
+        elif self._pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)  # the server that forked it ends what it leaves
         self._requests.close()
-        self._replies.close()
+        if self._replies:
+            self._replies.close()
+        self.settled.set()

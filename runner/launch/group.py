@@ -9,7 +9,7 @@ from typing import Protocol
 
 from runner.errors import ClusterError
 from runner.launch.blame import Fault, RankState, assign_blame, nccl_error
-from runner.launch.host import Exited, File, Host, Lost, Output, Startup, WorkerEvent
+from runner.launch.host import Cancelled, Exited, File, Host, Lost, Output, Startup, WorkerEvent
 from runner.protocol import Beat, Compiled, Failed, Measured, Message, Ping, Quit
 from runner.units import format_duration
 
@@ -71,6 +71,8 @@ class Group:
         match event:
             case Lost():
                 raise ClusterError(event.reason)
+            case Cancelled():
+                raise event
             case Output():
                 self.sink.log(rank, event.text)
                 if event.is_stack:

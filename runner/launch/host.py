@@ -14,10 +14,13 @@ import socket
 import struct
 import tempfile
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from runner import protocol
 from runner.config.profile_mode import RECORDS_ENVIRONMENTS
@@ -25,15 +28,21 @@ from runner.config.schema import Profile
 from runner.framing import CappedText
 from runner.launch import sanitizer
 from runner.launch.forkserver import Child, ForkServer, Reader, Writer, by_frame
+from runner.launch.preloads import Lesson, Steps, worth_a_server
 from runner.launch.profilers import REPORT_STEM, tool_command
 from runner.launch.runtime import LOOPBACK, Runtime, scratch_folder, worker_command, worker_environment
+from runner.plan.notes import read_notes
 from runner.protocol import CaseName, Message
 from runner.redaction import redact_json_file, redact_text_file, secret_names
 from runner.results.records import Record
 
 _MAX_IDLE_SERVERS = 3  # each holds an import of torch
+_MAX_PRELOADED_SERVERS = 3
+_EXIT_S = 60.0  # a killed process can take long to free a GPU's memory
 _LAST_WORDS_S = 10.0  # for compute-sanitizer to finish the report of a worker that was killed
 _NEEDED_TO_START = ("PATH", "_PRELOAD", protocol.SCRATCH_VARIABLE)  # these hold a secret's text only by chance
+
+T = TypeVar("T")
 
 
 class Startup(Record):
@@ -45,6 +54,7 @@ class Startup(Record):
     profile: dict[str, Any] | None = None  # in profile mode the worker is started by exec, under the tool if any
     on_gpu: bool = False
     spans_hosts: bool = False
+    functions: frozenset[str] = frozenset()  # of its code, if the packages that those import may be preloaded
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,11 @@ class Lost:
     reason: str
 
 
-WorkerEvent = Message | Output | File | Exited | Lost
+class Cancelled(KeyboardInterrupt):
+    """The run is no longer wanted. The event is raised by whoever waits for the worker, and unwinds as Ctrl-C does."""
+
+
+WorkerEvent = Message | Output | File | Exited | Lost | Cancelled
 Deliver = Callable[[WorkerEvent], None]
 
 
@@ -98,6 +112,7 @@ class Host(Protocol):
 class _Worker:
     """What the local host keeps of one worker."""
 
+    startup: Startup
     deliver: Deliver
     scratch: Path
     writer: Writer  # of messages to it
@@ -108,6 +123,7 @@ class _Worker:
     parent: Child | ForkServer | None = None
     is_private: bool = False  # of the files that it leaves
     is_sanitized: bool = False
+    is_preloaded: bool = False
 
 
 def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> None:
@@ -117,16 +133,28 @@ def _signal(pid: int | None, number: signal.Signals, group: bool = False) -> Non
             (os.killpg if group else os.kill)(pid, number)
 
 
+def _code_key(startup: Startup) -> object:
+    """What workers must have in common to learn each other's imports: the variables, and the files of their code."""
+    files = frozenset(function.rpartition(":")[0] or function for function in startup.functions)
+    return frozenset(startup.env.items()), startup.python, files
+
+
 class LocalHost:
     """This machine's workers. One thread starts them, carries their messages and output, and sees them end."""
 
     def __init__(self) -> None:
         self.interface: str | None = None  # towards the other hosts
+        self.loaded_files: frozenset[str] = frozenset()  # the user's, that workers which have ended had loaded
+        self._is_cancelled = False
         self._cleanup = contextlib.ExitStack()
         self.scratch = self._cleanup.enter_context(scratch_folder("kernrig-"))
         self._numbers = itertools.count()
         self._workers: dict[int, _Worker] = {}
         self._servers: dict[Runtime, ForkServer] = {}  # the least recently used first
+        self._lessons: dict[object, Lesson] = {}  # by `_code_key`
+        self._preloaded: dict[object, ForkServer] = {}  # by their variables and steps, the least recently used first
+        self._chosen: dict[object, ForkServer | None] = {}  # of those, for each `_code_key` and functions
+        self._forked_servers: dict[int, ForkServer] = {}  # by the number that each has as a worker of another
         self._address = f"kernrig-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self._address}")
@@ -146,6 +174,51 @@ class LocalHost:
         """Run an action on the host's thread."""
         with contextlib.suppress(RuntimeError):  # closed, and so all workers have ended
             self._loop.call_soon_threadsafe(action, *arguments)
+
+    def _call(self, action: Callable[[], T]) -> T:
+        """Run an action on the host's thread, and wait for its value."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._loop.call_soon_threadsafe(run)
+        return future.result()
+
+    def preload(self, startup: Startup, timeout_s: float) -> None:
+        """Have a server import what an earlier worker of this code has, as far as that is safe, and wait for it."""
+        choice, deadline = (_code_key(startup), startup.functions), time.monotonic() + timeout_s
+        lesson, chosen = self._lessons.get(choice[0]), self._chosen.get(choice)
+        if not lesson or (choice in self._chosen and (chosen is None or chosen.alive)):
+            return
+        steps = lesson.steps_for(startup.functions)
+        self._chosen[choice] = None
+        while steps and not self._is_cancelled:
+            server = self._call(partial(self._preloaded_server, startup, steps))
+            if not server.settled.wait(deadline - time.monotonic()):
+                self._call(server.end)
+            if server.is_ready:
+                self._chosen[choice] = server
+                return
+            steps = worth_a_server(steps[: server.harmless])
+
+    def cancel(self) -> None:
+        """End all waits for workers with `Cancelled`, until `refresh`. Any thread may call this."""
+        self._call_soon(self._cancel)
+
+    def reset(self) -> None:
+        """End the workers that a command has left, and wait until they have let go of their devices."""
+        self._call(self._end_workers)
+        deadline = time.monotonic() + _EXIT_S
+        while self._workers and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def refresh(self) -> bool:
+        """End the servers that have imported code which has changed since, and return whether all are still there."""
+        return self._call(self._refresh)
 
     def warm(self, runtime: Runtime) -> None:
         """Start the fork server for a runtime, so that it imports torch before a worker is needed."""
@@ -175,30 +248,78 @@ class LocalHost:
     def _server(self, runtime: Runtime) -> ForkServer:
         """Return the runtime's fork server, started if need be, and end those that have long been idle."""
         server = self._servers.pop(runtime, None)
-        idle = [key for key, other in self._servers.items() if not other.workers]
+        busy = {Runtime.with_env(worker.startup.env, worker.startup.python) for worker in self._workers.values()}
+        idle = [key for key in self._servers if key not in busy]
         for key in idle[:-_MAX_IDLE_SERVERS]:
             self._servers.pop(key).end()
         if server is None or not server.alive:
-            server = ForkServer(
-                self._loop,
-                self._address,
-                worker_environment(runtime.env, python=runtime.python),
-                runtime.python,
-                self._on_exit,
-            )
+            server = ForkServer(self._loop, self._on_exit)
+            server.start(self._address, worker_environment(runtime.env, python=runtime.python), runtime.python)
         self._servers[runtime] = server
         return server
 
+    def _preloaded_server(self, startup: Startup, steps: Steps) -> ForkServer:
+        """Return the server that makes these imports, forked if need be. One that they left unfit is not made again."""
+        key = frozenset(startup.env.items()), startup.python, steps
+        server = self._preloaded.pop(key, None)
+        idle = [key for key, other in self._preloaded.items() if other.is_ready and not other.workers]
+        for old in idle[:-_MAX_PRELOADED_SERVERS]:
+            self._preloaded.pop(old).end()
+        if server is None or (server.is_ready and not server.alive):
+            number = next(self._numbers)
+            server = self._forked_servers[number] = ForkServer(self._loop, self._on_exit)
+            env = worker_environment(startup.env, python=startup.python)
+            self._server(Runtime.with_env(startup.env, startup.python)).fork(number, env, steps=steps)
+        self._preloaded[key] = server
+        return server
+
+    def _cancel(self) -> None:
+        self._is_cancelled = True
+        for worker in self._workers.values():
+            worker.deliver(Cancelled())
+        self._end_preloading()
+
+    def _end_preloading(self) -> None:
+        for key in [key for key, server in self._preloaded.items() if not server.settled.is_set()]:
+            self._preloaded.pop(key).end()
+
+    def _end_workers(self) -> None:
+        self._end_preloading()
+        for number in list(self._workers):
+            self._kill(number)
+
+    def _refresh(self) -> bool:
+        self._is_cancelled = False
+        self._chosen.clear()
+        self.loaded_files = frozenset()
+        self._lessons = {key: lesson for key, lesson in self._lessons.items() if lesson.holds()}
+        if all(server.is_current() for server in (*self._servers.values(), *self._preloaded.values()) if server.alive):
+            return True
+        self._end_servers()
+        return False
+
+    def _end_servers(self) -> None:
+        for server in (*self._preloaded.values(), *self._servers.values()):
+            server.end()
+        self._servers, self._preloaded, self._lessons = {}, {}, {}
+
     def _start(self, number: int, startup: Startup, deliver: Deliver) -> None:
+        if self._is_cancelled:
+            deliver(Cancelled())
+            deliver(Exited(-signal.SIGKILL))
+            return
         output = CappedText(lambda text: deliver(Output(text)))
         stacks = CappedText(lambda text: deliver(Output(text, is_stack=True)))
-        worker = _Worker(deliver, self.scratch / str(number), Writer(self._loop), output, stacks)
+        worker = _Worker(startup, deliver, self.scratch / str(number), Writer(self._loop), output, stacks)
         self._workers[number] = worker
         worker.scratch.mkdir()
         env = worker_environment(startup.env, self.interface if startup.spans_hosts else LOOPBACK, startup.python)
         env[protocol.SCRATCH_VARIABLE] = str(worker.scratch)
         if startup.profile is None:
-            worker.parent = self._server(Runtime.with_env(startup.env, startup.python))
+            server = self._server(Runtime.with_env(startup.env, startup.python))
+            if (preloaded := self._chosen.get((_code_key(startup), startup.functions))) and preloaded.alive:
+                server, worker.is_preloaded = preloaded, True
+            worker.parent = server
             worker.parent.fork(number, env)
         else:
             self._start_profiled(number, startup, env)
@@ -234,8 +355,15 @@ class LocalHost:
         self._loop.remove_reader(channel)
         with channel:
             hello, descriptors, _, _ = socket.recv_fds(channel, 16, 2, socket.MSG_CMSG_CLOEXEC)
-            worker = self._workers.get(int(hello)) if len(descriptors) == 2 else None
-            if worker is None:  # it died in the meantime, or it will as this socket closes
+            number = int(hello) if len(descriptors) == 2 else -1
+            if server := self._forked_servers.get(number):  # whose pipes are those of its requests and its replies
+                server.attach(descriptors[0], descriptors[1], pid)
+                if not server.alive:
+                    server.end()
+                return
+            if (
+                worker := self._workers.get(number)
+            ) is None:  # it died in the meantime, or it will as this socket closes
                 for descriptor in descriptors:
                     os.close(descriptor)
                 return
@@ -293,13 +421,14 @@ class LocalHost:
         elif isinstance(worker.parent, Child):
             worker.parent.process.terminate()
         elif worker.pid is None:
-            has_forked = any(other.pid for other in self._workers.values() if other.parent is worker.parent)
-            if worker.parent and not has_forked:
-                worker.parent.child.process.kill()  # it has forked nothing, so it may be stuck in an import
+            if worker.parent and not worker.parent.is_ready and not self._is_cancelled:
+                worker.parent.end()  # it may be stuck in an import
             self._on_exit(number, -signal.SIGKILL)
 
     def _on_exit(self, number: int, code: int, server_output: str = "") -> None:
         """Deliver all that is left of a worker that has ended, and then its exit code."""
+        if server := self._forked_servers.pop(number, None):
+            server.died(code)
         if not (worker := self._workers.pop(number, None)):
             return
         _signal(worker.pid, signal.SIGKILL, group=True)  # what it left running, should its server have been killed
@@ -313,15 +442,26 @@ class LocalHost:
             worker.deliver(Output(server_output))
         if isinstance(worker.parent, Child):
             self._hand_over_files(worker)
+        self._learn_from(worker)
         shutil.rmtree(worker.scratch, ignore_errors=True)
         worker.deliver(Exited(code))
+
+    def _learn_from(self, worker: _Worker) -> None:
+        """Read the notes of a worker that has ended. Of two lessons on the same code, the longer is kept."""
+        files = read_notes(worker.scratch, "files")
+        self.loaded_files |= set(files)
+        if worker.is_preloaded or not worker.startup.functions:
+            return
+        key = _code_key(worker.startup)
+        for steps in read_notes(worker.scratch, "imports"):
+            if worth_a_server(steps) and (key not in self._lessons or len(steps) > len(self._lessons[key].steps)):
+                self._lessons[key] = Lesson(tuple(map(tuple, steps)), files, worker.startup.functions)
 
     def _shut_down(self) -> None:
         for number in list(self._workers):
             self._kill(number)
             self._on_exit(number, -signal.SIGKILL)
-        for server in self._servers.values():
-            server.end()
+        self._end_servers()
         self._loop.remove_reader(self._listener)
         self._listener.close()
         self._loop.stop()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from runner.config.benchmark import Benchmark
 from runner.errors import StorageError
+from runner.framing import keep_from_forks
 from runner.installed import is_installed
 from runner.redaction import remember
 from runner.version import __version__
@@ -128,8 +129,11 @@ def scratch_folder(prefix: str) -> Iterator[Path]:
         env={"PATH": os.environ.get("PATH", os.defpath)},
         start_new_session=True,  # so that it survives a signal to our whole group
     ) as remover:
+        keep_from_forks(remover.stdin)
+        owner = os.getpid()
         try:
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            remover.kill()  # a process that the user's script forked may hold the pipe open
+            if os.getpid() == owner:  # and not a child that the user's script has forked
+                shutil.rmtree(folder, ignore_errors=True)
+                remover.kill()

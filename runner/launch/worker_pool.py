@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 
 from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
+from runner.errors import NeedsFreshWorker
 from runner.launch.blame import Fault
 from runner.launch.fleet import Fleet
 from runner.launch.group import Group
 from runner.launch.orders import Orders
 from runner.launch.outcome import CaseFiles, Outcome, build_result
+from runner.launch.preloads import functions_of
 from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.launch.sanitizer import sanitizer_fault
 from runner.launch.soak import Soak
@@ -133,7 +135,10 @@ class WorkerPool:
         source_tracker: SourceTracker,
         sharing: int = 1,
         tree: Tree | None = None,
+        preloads: bool = False,
     ) -> None:
+        """`preloads` lets a server import the installed packages of the user's code, where that is safe."""
+        self._preloads = preloads and tree is None and not config.profile.active
         self._fleet = fleet
         self._config = config
         self._folder = folder
@@ -181,6 +186,11 @@ class WorkerPool:
         orders = self._orders_of(case)
         spans_hosts = len({slot.host for slot in case.slots}) > 1
         startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
+        benchmark = case.benchmark
+        if self._preloads and not (case.backend or benchmark.measure.isolate) and case.slots[0].machine == 0:
+            startup = startup.model_copy(update={"functions": functions_of(benchmark)})
+            self._fleet.local.preload(startup, timeout.case_s)
+            self._began = time.monotonic()
         hosts = [self._fleet.hosts[slot.machine] for slot in case.slots]
         group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)
         shared: dict[str, Any] = {
@@ -221,6 +231,8 @@ class WorkerPool:
         done = [reply for reply in replies if isinstance(reply, Done) and not fault]
         if fault:
             self._group = None
+            if (failure := group.states[0].failure) and failure.error_type == NeedsFreshWorker.__name__:
+                return self._run_pass(case, key, files, turns, **how)
         return Outcome(
             [reply.measurement for reply in measured] if len(measured) == len(case.slots) else [],
             [reply.observation for reply in done],

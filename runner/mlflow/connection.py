@@ -15,10 +15,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.errors import StorageError
-from runner.framing import READ_BYTES, FrameBuffer, frame
+from runner.framing import READ_BYTES, FrameBuffer, frame, keep_from_forks
 from runner.launch.runtime import scratch_folder
 from runner.mlflow.address import Address, quiet_environment
 from runner.mlflow.schema import Reply, StoreSpec
@@ -89,6 +90,7 @@ class Connection:
         if self._is_shortened:
             self._timeout_s = MEASURING_TIMEOUT_S
         self._experiment_id: str | None = None
+        self._n_openings = 1  # of the store, whose answers have not been read
         self._frames = FrameBuffer()
         self._unread: deque[bytes] = deque()
         self._scratch = contextlib.ExitStack()
@@ -109,12 +111,37 @@ class Connection:
             self._scratch.close()
             raise self._failure(f"cannot start a process: {error.strerror}") from None
         self._finalizer = weakref.finalize(self, _stop, self._process, self._scratch, 0)
+        keep_from_forks(self._process.stdin)
+        keep_from_forks(self._process.stdout)
         self._send(store_spec(address, self._timeout_s))
 
+    def reopen(self, address: Address) -> bool:
+        """Have the store opened again for another command, unless it is another one or its file has been replaced.
+
+        The experiment may have been deleted meanwhile.
+        """
+        if address != self._address or self._process.poll() is not None or self._has_lost_file():
+            return False
+        self._experiment_id = None
+        self._n_openings += 1
+        self._send({"call": "reopen"})
+        return True
+
+    def _has_lost_file(self) -> bool:
+        """Whether the SQLite file at the store's place is not the one that the child has open, and would go on with."""
+        if not (database := self._address.database):
+            return False
+        try:
+            paths = [os.path.realpath(link) for link in Path(f"/proc/{self._process.pid}/fd").iterdir()]
+        except OSError:
+            return True
+        return os.path.realpath(database) not in paths
+
     def experiment_id(self) -> str:
-        if self._experiment_id is None:
+        while self._n_openings:
             self._experiment_id = str(self._receive(_LOCAL_TIMEOUT_S))
-        return self._experiment_id
+            self._n_openings -= 1
+        return str(self._experiment_id)
 
     def call(self, name: str, **arguments: object) -> Any:
         """Call a method of `store.Store`, and wait for its value."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from runner.config.schema import Mlflow
 from runner.mlflow import layout, ui
-from runner.mlflow.address import resolve
+from runner.mlflow.address import Address, resolve
 from runner.mlflow.connection import Connection, TooSlow, TrackingError
 from runner.mlflow.figures import Figures, figures_of
 from runner.mlflow.views import View
@@ -17,16 +17,48 @@ from runner.results.records import Result
 from runner.results.series import Series, gather_series
 
 
+class Spare:
+    """Holds MLflow's client from one command until the next."""
+
+    def __init__(self) -> None:
+        self._connection: Connection | None = None
+
+    def keep(self, connection: Connection) -> None:
+        self.close()
+        self._connection = connection
+
+    def take(self, address: Address) -> Connection | None:
+        """Give the client, if it can go on with this store."""
+        connection, self._connection = self._connection, None
+        if connection and not connection.reopen(address):
+            connection.close()
+            return None
+        return connection
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+
 class Publisher:
     """Copies series to one MLflow experiment. A failure is kept in `problem`, and nothing is tried after it.
 
     Entering it starts MLflow's client in a child process, which loads while the workers load torch. Call `wait` before
     the first case: from then on the child works only during a call, and so never beside a measurement.
 
-    With `on_delay`, a slow server does not hold up the measuring: the copy is postponed until `finish`.
+    With `on_delay`, a slow server does not hold up the measuring: the copy is postponed until `finish`. With
+    `spare`, the child is taken from there and left there.
     """
 
-    def __init__(self, settings: Mlflow, output_dir: Path, on_delay: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Mlflow,
+        output_dir: Path,
+        on_delay: Callable[[str], None] | None = None,
+        spare: Spare | None = None,
+    ) -> None:
+        self._spare = spare
         self.address = resolve(settings, output_dir)
         self.problem: str | None = None
         self.copied = 0  # series that were missing or stale
@@ -44,7 +76,7 @@ class Publisher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close()
+        self._let_go()
 
     def wait(self) -> None:
         """Wait until the store is open, so that the child uses no more CPU."""
@@ -103,11 +135,11 @@ class Publisher:
         links = self.save_view(runs)
         if self._is_postponed:
             self._is_postponed = False
-            self._on_delay = None
+            self._on_delay = self._spare = None  # this client has another patience than the next command's
             for run in runs:
                 self.complete(run)
             links = self.save_view(runs)
-        self._close()
+        self._let_go()
         return ui.directions(self.address, links) if links else None
 
     @property
@@ -133,9 +165,17 @@ class Publisher:
             raise
 
     def _connect(self) -> Connection:
+        if self._connection is None and self._spare:
+            self._connection = self._spare.take(self.address)
         if self._connection is None:
             self._connection = Connection(self.address, is_measuring=self._on_delay is not None)
         return self._connection
+
+    def _let_go(self) -> None:
+        if self._spare and self._connection:
+            self._spare.keep(self._connection)
+            self._connection = None
+        self._close()
 
     def _close(self, graceful: bool = False) -> None:
         """End the child process. A postponed copy starts another."""

@@ -14,6 +14,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,14 @@ class Store:
             database = Path(spec["database"])
             database.parent.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(lock_file(database))
+        self._open = partial(Experiment, spec, progress)
+        self.reopen()
+
+    def reopen(self) -> str:
+        """Open the experiment, and return its id."""
         with self._lock:
-            self.experiment = Experiment(spec, progress)
+            self.experiment = self._open()
+        return self.experiment.id
 
     def _runs_of_one(self, identity: Identity) -> list[LoggedRun]:
         """The MLflow runs that stand for a series."""

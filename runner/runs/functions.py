@@ -31,6 +31,7 @@ from runner.pickling import Packed, pack
 from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
 from runner.results.writer import writing
 from runner.runs.finished import is_over
+from runner.runs.warm import warm_in_use
 from runner.textfiles import expand_home
 
 FUNCTIONS_FOLDER = ".functions"  # under output_dir, where `resume` finds them too
@@ -199,7 +200,8 @@ def request_for(subject: Any, name: str | None, keys: Mapping[str, Any]) -> Requ
             raise ConfigError(f"`{twice.pop()}` is given twice")
     if name is None:
         name = "bench" if subject is None or isinstance(subject, Mapping) else _name_of(subject)
-    with FreshProcess(worker_environment({})) as fresh:
+    warm = warm_in_use()
+    with warm.fresh() if warm else FreshProcess(worker_environment({})) as fresh:
         given = {"kind": "python", **own, **keys}
         packer = partial(pack, fresh=fresh, env_names=_env_names(given))
         written = _as_written(given, "", output_dir_in(keys), packer)

@@ -16,6 +16,7 @@ from runner.launch.multinode.transport import KEY_CURE, read_key
 from runner.launch.runtime import Runtime
 from runner.protocol import Machine
 from runner.runs.finished import Finished
+from runner.runs.warm import warm_in_use
 
 
 @dataclass
@@ -30,10 +31,14 @@ class Hosts:
 def local_host(configs: Sequence[Config] = ()) -> Iterator[LocalHost]:
     """Open this host, and start the fork servers of the first two jobs in the background."""
     runtimes = [Runtime.of(next(iter(config.bench.values()))) for config in configs[:2]]
-    with contextlib.closing(LocalHost()) as local:
+    warm = None if detect_launch(os.environ) else warm_in_use()
+    local = warm.host if warm else LocalHost()
+    try:
         for runtime in dict.fromkeys(runtimes or [Runtime()]):
             local.warm(runtime)
         yield local
+    finally:
+        local.reset() if warm else local.close()
 
 
 def probe_machine() -> Machine:

@@ -137,11 +137,13 @@ class Scheduler:
         run = self.writer.snapshot()
         self.writer.update(status="failed" if run.results and has_failed([run]) else "finished")
 
-    def new_pool(self, sharing: int = 1) -> WorkerPool:
-        """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores."""
-        return WorkerPool(
-            self._session.fleet, self._config, self.writer.path, self._source_tracker, sharing, self.job.tree
-        )
+    def new_pool(self, sharing: int = 1, preloads: bool = False) -> WorkerPool:
+        """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores.
+
+        `ab` does not ask for `preloads`: it must see all that each side loads, and start both alike.
+        """
+        fleet, tracker = self._session.fleet, self._source_tracker
+        return WorkerPool(fleet, self._config, self.writer.path, tracker, sharing, self.job.tree, preloads)
 
     def measure(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase:
         """Measure one case. Any thread may call this."""
@@ -220,7 +222,7 @@ class Scheduler:
         return case.on_gpu or case.benchmark.device == "all"
 
     def _run_serial(self, attempts: Sequence[Attempt]) -> None:
-        with self.new_pool() as pool:
+        with self.new_pool(preloads=True) as pool:
             for attempt in attempts:
                 if self.stopped:
                     break
@@ -237,7 +239,7 @@ class Scheduler:
         queues_on_host = Counter(attempts[0].case.host for attempts in queues)
         work = {}
         for attempts in queues:
-            pool = self.new_pool(sharing=queues_on_host[attempts[0].case.host])
+            pool = self.new_pool(sharing=queues_on_host[attempts[0].case.host], preloads=True)
             work[pool] = self._measure_queue(pool, attempts)
         with contextlib.closing(in_parallel(work)) as completions:
             for attempt, measured in completions:

@@ -22,6 +22,7 @@ from runner.results.writer import RunWriter, discard, lock_folder, mark_latest, 
 from runner.runs.finished import Bisection, Finished, Listener, has_failed, is_over
 from runner.runs.hosts import Hosts, open_hosts
 from runner.runs.preflight import describe_environment
+from runner.runs.warm import warm_in_use
 
 
 class Session:
@@ -67,7 +68,8 @@ class Session:
             if self._configs:
                 self._hosts = stack.enter_context(open_hosts(self._configs))
             stack.callback(self.listener.idle)
-            publisher = Publisher(self._mlflow, self._output_dir, on_delay=self.listener.notice)
+            spare = warm.spare if (warm := warm_in_use()) else None
+            publisher = Publisher(self._mlflow, self._output_dir, on_delay=self.listener.notice, spare=spare)
             self.publisher = stack.enter_context(publisher)
             self._exits = stack.pop_all()
         return self

@@ -16,6 +16,7 @@ from runner.config.schema import Profile
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, Skip, Unfit
 from runner.plan.kind import kind_of, runs_user_code
+from runner.plan.notes import leave_note
 from runner.plan.shapes import derive_names
 from runner.protocol import SCRATCH_VARIABLE, Discover, Discovery, Done, Measured, Precompile, Task
 from runner.results.checks import FAILED, FIRST_CALL, PASSED
@@ -33,6 +34,7 @@ from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.importer import user_code
 from runner.worker.inputs.memory import is_out_of_memory
+from runner.worker.kept_modules import kept_modules
 from runner.worker.timing.measurement import CaseTiming
 from runner.worker.workload import Workload, build_workload, in_sequence, load_half
 
@@ -44,7 +46,7 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
     """
     context = _make_context(task, device, groups)
     _prepare_process(task, context)
-    with _skip_if_unfit(context.benchmark), context.exits:
+    with _skip_if_unfit(context.benchmark), _noting_syntax_error(), context.exits:
         if kind_of(context.benchmark).calls_back:
             measurement, observation = _measure_when_called(task, context)
             if measurement is not None:
@@ -142,6 +144,17 @@ def _skip_if_unfit(benchmark: Benchmark) -> Iterator[None]:
     except Exception as error:
         if getattr(benchmark, "on_invalid", None) == "skip" and (reason := _why_unfit(error)):
             raise Skip(reason) from error
+        raise
+
+
+@contextlib.contextmanager
+def _noting_syntax_error() -> Iterator[None]:
+    """Tell the host of a file that does not compile, and so never counts as loaded."""
+    try:
+        yield
+    except SyntaxError as error:
+        if error.filename and os.path.isfile(error.filename):
+            leave_note("files", os.path.abspath(error.filename))
         raise
 
 
@@ -322,4 +335,7 @@ def _observe(task: Task, workload: Workload, context: Context[Any], measurement:
 def _has_left_state(benchmark: Benchmark) -> bool:
     """Whether the user's code has changed the process. That is watched only where `measure.isolate` leaves it open."""
     is_watched = runs_user_code(benchmark) and benchmark.measure.isolate is None
-    return is_watched and (benchmark.discovers or user_code().state.has_changed())  # a test runner always has
+    if not is_watched:
+        return False
+    # A test runner always has.
+    return benchmark.discovers or user_code().state.has_changed() or not kept_modules().put_back()

@@ -1,13 +1,19 @@
-"""The fork server: it imports torch once, never touches CUDA, and forks a worker for each request."""
+"""The fork server: it imports torch once, never touches CUDA, and forks a worker for each request.
+
+A request with `steps` forks another server, which first imports the installed packages of some benchmark's code.
+"""
 
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import os
 import pkgutil
 import select
 import signal
+import socket
+import sys
 import traceback
 import warnings
 from typing import Any, NoReturn
@@ -16,8 +22,11 @@ from runner import protocol
 from runner.config.kinds import BUILT_IN_KINDS, load_kind
 from runner.config.schema import Profile
 from runner.framing import READ_BYTES, FrameBuffer, frame
+from runner.installed import file_of
 from runner.results.records import Record
+from runner.worker import preloading
 from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
+from runner.worker.loaded_code import mapped_libraries
 from runner.worker.main import run_worker
 
 
@@ -40,6 +49,29 @@ def _preload() -> None:
     gc.enable()
 
 
+def _reply(replies: int, **fields: object) -> None:
+    with open(replies, "wb", closefd=False) as pipe:
+        pipe.write(frame(json.dumps(fields).encode()))
+
+
+def _become_server(address: str, number: int, steps: list[tuple[str, str | None, str]]) -> None:
+    """Hand the supervisor the pipes of a new server, and be that unless its imports have left it unfit."""
+    requests, requests_end = os.pipe()
+    replies_end, replies = os.pipe()
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(f"\0{address}")
+        socket.send_fds(channel, [b"%16d" % number], [requests_end, replies_end])
+    os.close(requests_end)
+    os.close(replies_end)
+    before = dict(os.environ)
+    if (harmless := preloading.preload(steps)) is None:
+        gc.freeze()
+        _serve(address, requests, replies, dict(os.environ.items() - before.items()))
+    else:
+        _reply(replies, harmless=harmless)
+        end_children()
+
+
 def _become_worker(address: str, request: dict[str, Any], server: int, inherited: list[int]) -> NoReturn:
     """Run a worker in a freshly forked child, without the server's handlers, descriptors and environment."""
     code = 1
@@ -54,7 +86,11 @@ def _become_worker(address: str, request: dict[str, Any], server: int, inherited
             os.close(descriptor)
         os.environ.clear()
         os.environ.update(request["env"])
-        run_worker(address, request["number"])
+        importlib.invalidate_caches()  # the server may have looked into a folder before a file was saved there
+        if "steps" in request:
+            _become_server(address, request["number"], request["steps"])
+        else:
+            run_worker(address, request["number"])
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -62,8 +98,11 @@ def _become_worker(address: str, request: dict[str, Any], server: int, inherited
         os._exit(code)
 
 
-def _fork_on_request(address: str, requests: int, replies: int) -> None:
-    """Fork a worker for each request, and reply with its exit code when it ends, until `requests` is closed."""
+def _fork_on_request(address: str, requests: int, replies: int, variables: dict[str, str]) -> None:
+    """Fork a worker for each request, and reply with its exit code when it ends, until `requests` is closed.
+
+    `variables` are those that the imports for the workers' code have set.
+    """
     wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
@@ -81,7 +120,7 @@ def _fork_on_request(address: str, requests: int, replies: int) -> None:
             if pid in children:
                 number = children.pop(pid)
                 end_children(spared=children)
-                os.write(replies, frame(b"%d %d" % (number, os.waitstatus_to_exitcode(status))))
+                _reply(replies, worker=number, code=os.waitstatus_to_exitcode(status))
         if requests in readable:
             if not (received := os.read(requests, READ_BYTES)):
                 return
@@ -89,16 +128,24 @@ def _fork_on_request(address: str, requests: int, replies: int) -> None:
                 with warnings.catch_warnings(action="ignore"):  # of BLAS's idle threads, which are safe to fork over
                     pid = os.fork()
                 if pid == 0:
+                    request["env"] |= variables
                     _become_worker(address, request, server, [requests, replies, wakeup, wakeup_end])
                 children[pid] = request["number"]
+
+
+def _serve(address: str, requests: int, replies: int, variables: dict[str, str]) -> None:
+    """Tell the supervisor what has been imported, and fork workers."""
+    adopt_orphans()
+    signal.signal(signal.SIGTERM, end_all)
+    files = {*filter(None, map(file_of, list(sys.modules.values()))), *mapped_libraries()}
+    _reply(replies, files=list(files), folders=sys.path, names=[name for name in sys.modules if "." not in name])
+    try:
+        _fork_on_request(address, requests, replies, variables)
+    finally:
+        end_children()
 
 
 def serve(address: str, requests: int, replies: int) -> None:
     """Run the server. `requests` and `replies` are the descriptors of its pipes to the supervisor."""
     _preload()
-    adopt_orphans()
-    signal.signal(signal.SIGTERM, end_all)
-    try:
-        _fork_on_request(address, requests, replies)
-    finally:
-        end_children()
+    _serve(address, requests, replies, {})

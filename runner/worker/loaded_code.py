@@ -18,6 +18,7 @@ from typing import Any
 
 from runner import protocol
 from runner.installed import file_of, is_installed, is_kernrigs, is_standard_library, is_system_file, package_folder
+from runner.plan.notes import leave_note
 from runner.plan.sources import hash_file, is_cached_by_content
 from runner.worker import audit_hook
 
@@ -25,6 +26,7 @@ from runner.worker import audit_hook
 _STARTING_EVENTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "os.system": 0}
 _MAPPED = re.compile(r" r.x. [^/\n]*(/.*)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
+PRELOADED: set[str] = set()  # the modules that this worker's server has imported for its code
 
 
 def is_users(path: str) -> bool:
@@ -32,7 +34,7 @@ def is_users(path: str) -> bool:
     return not (is_kernrigs(path) or is_installed(path) or is_standard_library(path))
 
 
-def _libraries() -> set[str]:
+def mapped_libraries() -> set[str]:
     """The files that this process has mapped as code, whether an import, ctypes or torch has loaded them."""
     size = _MAPPED_SIZE.search(Path("/proc/self/status").read_bytes())
     return _libraries_at(size[1] if size else object())  # with no size, a key that is never in the cache
@@ -44,7 +46,7 @@ def _libraries_at(mapped_size: object) -> set[str]:
     return set(filter(os.path.isfile, _MAPPED.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))))
 
 
-def _is_users_library(path: str) -> bool:
+def is_users_library(path: str) -> bool:
     """Whether a library is part of what a run measures, and not of the environment or of a cache."""
     elsewhere = (sys.prefix + "/", sys.base_prefix + "/lib/", os.path.expanduser("~/.cache/"))
     return is_users(path) and not (is_system_file(path) or is_cached_by_content(path) or path.startswith(elsewhere))
@@ -97,8 +99,8 @@ class CodeOrigins:
     """Collects where the code in this process came from. Each report has only what is new since the last."""
 
     def __init__(self) -> None:
-        self._seen = set(sys.modules)
-        self._libraries = _libraries()
+        self._seen = sys.modules.keys() - PRELOADED
+        self._libraries = mapped_libraries()
         self._began_ns = time.time_ns()
         self._files: dict[str, str] = {}
         self._opened: set[str] = set()
@@ -119,6 +121,8 @@ class CodeOrigins:
     def note_file(self, path: str, source: bytes, code: CodeType) -> None:
         self._files[path] = hashlib.sha256(source).hexdigest()
         self.note_names(_names_in(code))
+        if not self._is_new(path):
+            leave_note("files", path)
 
     def note_names(self, names: Iterable[str]) -> None:
         self._named.update(names)
@@ -149,9 +153,9 @@ class CodeOrigins:
             modules[path] = _tail(name, path)
             if not is_users(path) and not file_of(sys.modules.get(parent)):  # a package's top, or a namespace's part
                 packages[name] = path
-        libraries = sorted(_libraries() - self._libraries)
-        self._libraries = _libraries()
-        self._files |= {path: hash_file(path) for path in filter(_is_users_library, libraries)}
+        libraries = sorted(mapped_libraries() - self._libraries)
+        self._libraries = mapped_libraries()
+        self._files |= {path: hash_file(path) for path in filter(is_users_library, libraries)}
         files, self._files = self._files, {}
         self._seen |= imported
         self._named.clear()

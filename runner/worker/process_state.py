@@ -24,7 +24,7 @@ OWN_THREAD = "kernrig-heartbeat"
 _DEPTH = 4  # to which nested values are followed
 _MAX_ITEMS = 256  # that are looked at in a long container
 _MONITORING_TOOLS = 6
-_OFTEN_PATCHED = (builtins, np, torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
+OFTEN_PATCHED = (builtins, np, torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
 _THREAD_CLOCK = 6  # Linux's low bits of the clock of a thread's CPU time
 _PLAIN = (int, float, complex, str, bytes, type(None))
 
@@ -53,10 +53,9 @@ def has_living_children() -> bool:
     return True
 
 
-def _settings() -> list[object]:
-    """A snapshot of the settings of the process, of Python, of NumPy and of torch."""
+def process_settings() -> list[object]:
+    """A snapshot of the settings of the process, of Python, of NumPy and of torch, but for the variables."""
     settings: list[object] = [
-        dict(os.environ),
         foreign_threads(),
         has_living_children(),
         os.sched_getaffinity(0),
@@ -123,6 +122,13 @@ def _module_fingerprint(module: ModuleType) -> object:
     return {name: _fingerprint(value, seen) for name, value in list(vars(module).items()) if is_own(name, value)}
 
 
+def any_alive(references: list[weakref.ref[Any]]) -> bool:
+    """Whether any of these objects is held by more than a cycle of garbage."""
+    if any(reference() is not None for reference in references):
+        gc.collect()
+    return any(reference() is not None for reference in references)
+
+
 class ProcessState:
     """A snapshot of the process's settings, of what is often monkeypatched, and of the user's modules."""
 
@@ -137,10 +143,20 @@ class ProcessState:
         """Take note that kernrig has changed an object of the user's, which counts if that outlives the case."""
         self._changed.append(weakref.ref(value))
 
+    def take_changed(self) -> list[weakref.ref[Any]]:
+        """Hand over the objects of `note_changed`, which then no longer count here."""
+        changed, self._changed = self._changed, []
+        return changed
+
+    def accept(self) -> None:
+        """Take the snapshot anew, also of the user's modules."""
+        self._fingerprints.clear()
+        self.begin()
+
     def begin(self) -> None:
         """Take the snapshot."""
-        self._settings = _settings()
-        self._members = [list(vars(owner).values()) for owner in _OFTEN_PATCHED]
+        self._settings = [dict(os.environ), *process_settings()]
+        self._members = [list(vars(owner).values()) for owner in OFTEN_PATCHED]
         self.add_modules()
 
     def add_modules(self) -> None:
@@ -154,18 +170,16 @@ class ProcessState:
 
         A module that was imported in the middle of a call counts, since nothing is known of how it began.
         """
-        if any(reference() is not None for reference in self._changed):
-            gc.collect()
-            if any(reference() is not None for reference in self._changed):
-                return True
+        if any_alive(self._changed):
+            return True
         self._changed.clear()
-        for owner, members in zip(_OFTEN_PATCHED, self._members, strict=True):
+        for owner, members in zip(OFTEN_PATCHED, self._members, strict=True):
             now = list(vars(owner).values())  # in which a replaced member keeps its place, and a new one comes last
             if len(now) < len(members) or not all(map(operator.is_, now, members)):
                 return True
         try:
             modules = self._users_modules()
-            if _settings() != self._settings:
+            if [dict(os.environ), *process_settings()] != self._settings:
                 return True
             return any(self._fingerprints.get(id(module)) != _module_fingerprint(module) for module in modules)
         except RuntimeError:  # a thread changes them at this very moment

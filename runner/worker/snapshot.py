@@ -268,7 +268,7 @@ class Snapshot:
         self.values = [Values(node, buffer, has_room("cpu", 2 * buffer.nbytes, n_ranks)) for node, buffer in buffers]
         order = {id(node): index for index, node in enumerate(self.nodes)}
         self.values.sort(key=lambda part: order[id(part.holder)])
-        self._gradients = [_Gradient(node, buffer) for node, buffer in buffers if _takes_gradient(buffer)]
+        self.gradients = [_Gradient(node, buffer) for node, buffer in buffers if _takes_gradient(buffer)]
         self.draws = [Draws(node) for node in self.nodes if generators.is_own_generator(node.value)]
         self.spares: dict[int, Any] = {}  # copies of the arrays that may be donated, by their ids
 
@@ -341,7 +341,7 @@ class Snapshot:
 
     def changed(self, within: set[int] | None = None) -> list[Part]:
         """List all the parts that differ from the snapshot."""
-        parts = (*self.values, *self._gradients, *self.draws)
+        parts = (*self.values, *self.gradients, *self.draws)
         wanted = [part for part in parts if within is None or id(part.holder.value) in within]
         return self.rebound(within) + [part for part in wanted if part.has_changed()]
 

@@ -38,6 +38,10 @@ PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _MACHINERY = ("runner.", "torch._", "torch.fx.", "torch.distributed.", "triton.", "numba.", "jax.", "jaxlib.", "cupy.")
 _ARRAY_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array__")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_SEEN_WHOLE = (
+    dict, list, tuple, deque, SimpleNamespace, Namespace, type, partial, property, staticmethod, classmethod,
+    FunctionType, MethodType, BuiltinMethodType,
+)  # fmt: skip
 
 
 class TooLarge(BadValue):
@@ -217,6 +221,12 @@ def _is_machinery(kind: type) -> bool:
         return False
     name = f"{kind.__module__}."
     return name.startswith(_MACHINERY) or name.partition(".")[0] in sys.stdlib_module_names
+
+
+def is_transparent(value: Any) -> bool:
+    """Whether the walk sees all the state of a value that it enters. It does not in a cache, or in a class from C."""
+    kind: Any = type(value)
+    return issubclass(kind, _SEEN_WHOLE) or (kind.__new__ is object.__new__ and not _is_machinery(kind))
 
 
 def members_of(value: Any, callables: bool = False) -> list[Member] | None:

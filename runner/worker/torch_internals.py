@@ -45,6 +45,11 @@ def changes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def hook_count(tensor: torch.Tensor) -> int:
+    """How many hooks for the backward pass a tensor has."""
+    return sum(len(getattr(tensor, name, None) or ()) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def autograd_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in which a backward pass from `outputs` leaves gradients, with weights that only the code knows."""
     nodes = [output.grad_fn for output in outputs if output.grad_fn]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from runner.config.fields import PICKLE_SUFFIX
+from runner.config.paths import texts_of
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import Scope, names_in
 from runner.kinds.python.inputs import MadeInputs
@@ -37,6 +38,8 @@ from runner.worker.inputs.modules import (
 )
 from runner.worker.inputs.tensors import WEIGHTS_PREFIX, Inputs, Start, Upstream
 from runner.worker.inputs.views import hand_over
+from runner.worker.kept_modules import kept_modules
+from runner.worker.preloading import import_log
 from runner.worker.timing.cpu import limit_blas_threads
 from runner.worker.workload import Workload, in_sequence
 
@@ -181,6 +184,20 @@ def _from_extension(context: Context[PythonBenchmark]) -> tuple[Any, DeviceCode]
     return extension.load_function(source, build), DeviceCode(build.signature.kernels, build.ptx, build.cubins)
 
 
+def _has_pickles(benchmark: PythonBenchmark) -> bool:
+    """Whether a function of the benchmark comes from the caller of `runner.bench`."""
+    return any(text.rpartition(":")[0].endswith(PICKLE_SUFFIX) for _, _, text in texts_of(benchmark))
+
+
+def _init_recipe(context: Context[PythonBenchmark]) -> str:
+    """Spell all that the arguments of a module's constructor are made from, without making them."""
+    init = context.benchmark.init
+    if not isinstance(init, str):
+        return repr((init, [context.names.get(name) for name in sorted(names_in(init or []))]))
+    with user_code().load_temporarily(init, context.benchmark.folder) as function:
+        return repr((init, declared(function, {"seed": context.seed, **offered_names(context)}, "init")))
+
+
 def _init_arguments(context: Context[PythonBenchmark]) -> Arguments:
     """Evaluate `init`, which has the arguments of a module's constructor or names a function that gives them."""
     init = context.benchmark.init
@@ -270,13 +287,17 @@ class PythonWorkload(Workload):
         if benchmark.arrays == "numpy":
             limit_blas_threads(torch.get_num_threads())
 
+        if not context.is_reference:
+            context.exits.callback(import_log().close)
         self._code, device_code = _load_code(context)
+        if _has_pickles(benchmark):  # whose code cannot be read for what it sets before it imports
+            import_log().close()
         is_callers = (benchmark.module or benchmark.call or "").rpartition(":")[0].endswith(PICKLE_SUFFIX)
         self._callers_mode = self._code.training if is_callers and isinstance(self._code, torch.nn.Module) else None
         # An instance under `call` is left as it is, unless its gradients have to be known.
         is_module = bool(benchmark.module) or (autograd is not None and isinstance(self._code, torch.nn.Module))
         if is_module:
-            self._code = self.make_module(context, self._code).to(context.device.name)
+            self._code = self.make_module(context, self._code, is_ours=not context.is_reference).to(context.device.name)
         inputs = _make_inputs(context, self._code, is_module)
         if not context.is_reference and _is_dtype_unused(inputs, self._code):
             context.warnings.append(warning("unused_dtype", dtype=context.names["dtype"]))
@@ -342,14 +363,19 @@ class PythonWorkload(Workload):
             return super().bind(tensors)
         return bind(self._code, self.inputs, tensors)
 
-    def make_module(self, context: Context[PythonBenchmark], maker: Any) -> torch.nn.Module:
+    def make_module(self, context: Context[PythonBenchmark], maker: Any, is_ours: bool = False) -> torch.nn.Module:
         """Make a module with the arguments under `init`, in the mode that `train`, the caller or `autograd` implies."""
         benchmark = context.benchmark
         needs_gradients = benchmark.autograd_in(context.names) not in (None, "none")
         training: bool | None = needs_gradients if benchmark.train is None else benchmark.train
         if benchmark.train is None and self._callers_mode is not None:
             training = None if isinstance(maker, torch.nn.Module) else self._callers_mode
-        return make_module(maker, partial(_init_arguments, context), context, training)
+        build = partial(make_module, maker, partial(_init_arguments, context), context, training)
+        is_alone = context.groups.size == 1 and not context.profiling and benchmark.measure.isolate is None
+        if isinstance(maker, torch.nn.Module) or _has_pickles(benchmark) or not is_alone:
+            return build()
+        recipe = maker, _init_recipe(context), str(context.names.get("dtype")), context.seed, training
+        return kept_modules().module(recipe, build, context, is_ours)
 
     def before_timing(self) -> None:
         if self._compilation:

@@ -26,7 +26,7 @@ from runner.config.settings import Timeout
 from runner.config.stored import load_config, secrets_in_use, secrets_of
 from runner.errors import BadValue, ClusterError, KernrigError
 from runner.expressions import Scope
-from runner.launch.host import Exited, File, LocalHost, Lost, Output, Startup, WorkerEvent
+from runner.launch.host import Cancelled, Exited, File, LocalHost, Lost, Output, Startup, WorkerEvent
 from runner.launch.multinode import messages
 from runner.launch.multinode.detect import Launched, interface_towards, machine_id, own_address
 from runner.launch.multinode.handshake import Fingerprint, find_copies, fingerprint, move_paths
@@ -220,6 +220,8 @@ class _Follower:
                 send(messages.WorkerOutput(worker=worker, text=event.text, is_stack=event.is_stack))
             case Exited():
                 send(messages.WorkerExited(worker=worker, code=event.code))
+            case Cancelled():
+                raise event
             case Lost():
                 send(messages.Leaving(reason=event.reason))
             case File(is_private=True):
