@@ -1,4 +1,4 @@
-"""What kernrig is measured against: `launched` under torchrun, `forked`, `large`, `spin` or `empty`."""
+"""What kernrig is measured against: `launched` under torchrun, `forked`, `large`, `spin`, `empty` or a script."""
 
 import os
 import statistics
@@ -51,6 +51,39 @@ def fork(ranks: int, work) -> None:
             sys.exit("a rank failed")
 
 
+def check_and_time(variants: dict, *arguments: torch.Tensor) -> None:
+    """Hold each variant against the first, and time it as kernrig does: for a second, and ten calls at least."""
+    from torch.utils.benchmark import Timer
+
+    expected = next(iter(variants.values()))(*arguments)
+    for name, call in variants.items():
+        start = time.perf_counter()
+        answer = call(*arguments)
+        least_s = max(1, 10 * (time.perf_counter() - start))
+        torch.testing.assert_close(answer, expected, rtol=1e-4, atol=1e-4)
+        names = {"call": call, "arguments": arguments}
+        timer = Timer("call(*arguments)", globals=names, num_threads=torch.get_num_threads())
+        print(name, timer.blocked_autorange(min_run_time=least_s).median)
+
+
+@torch.no_grad()
+def model() -> None:
+    from language_model import LENGTHS, Logits, get_inputs
+
+    variants = {attention: Logits(attention).eval() for attention in ("eager", "sdpa")}
+    for length in LENGTHS:
+        check_and_time(variants, *get_inputs(length))
+
+
+def readme() -> None:
+    sys.path.append(os.path.join(os.path.dirname(__file__), "..", "examples"))
+    from distances import broadcast, matmul
+
+    torch.set_num_threads(1)
+    for n in (32, 64):
+        check_and_time({"broadcast": broadcast, "matmul": matmul}, torch.randn(n, 128), torch.randn(n, 128))
+
+
 def main(name: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if name == "launched":
@@ -62,6 +95,10 @@ def main(name: str) -> None:
             fork(ranks, sweep)
     elif name == "large":
         fork(2, large)
+    elif name == "model":
+        model()
+    elif name == "readme":
+        readme()
     else:
         import subjects
         from torch.utils.benchmark import Timer

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import importlib.util
 import json
 import os
 import random
@@ -23,6 +24,21 @@ BASELINE = [sys.executable, str(HERE / "baselines.py")]
 NO_MLFLOW = "mlflow.enabled=false"
 # torchrun's store listens on every interface, so it gets a network of its own.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+SWEEP = [*KERNRIG, "bench=all_reduce", "device=cpu", "world_size=[2,3,4]", "size=1KiB..1MiB"]
+SWEEP += ["measure.warmup=5", "measure.samples=1", "measure.batch=20"]
+# With the settings of measure=quick. The script's own import of torch is not counted.
+TWICE = """
+import time, torch, runner
+
+def seconds(function):
+    start = time.perf_counter()
+    quick = {"warmup": "20ms", "precision": "5%", "budget": "100ms"}
+    frame = runner.bench(function, device="cpu", tensors={"x": {"shape": [4096]}}, args=["x"], measure=quick)
+    assert list(frame.status) == ["ok"]
+    return time.perf_counter() - start
+
+print([seconds(lambda x: 2 * x), seconds(lambda x: x + x)])
+"""
 
 Row = tuple[str, str, bool]  # what, the figures, whether the target is met
 
@@ -58,15 +74,84 @@ def benchmark(name: str, rest: str = "") -> str:
     return f"{name}.yaml"
 
 
-def sweep(repeats: int) -> Iterator[Row]:
-    words = [*KERNRIG, "bench=all_reduce", "device=cpu", "world_size=[2,3,4]", "size=1KiB..1MiB"]
-    words += ["measure.warmup=5", "measure.samples=1", "measure.batch=20"]
-    torchrun = [*ISOLATED, sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+def ratio(what: str, ours_s: float, theirs_s: float, target: float) -> Row:
+    figures = f"{ours_s:.2f} s against {theirs_s:.2f} s: {ours_s / theirs_s:.2f} times, and the target is {target}"
+    return what, figures, ours_s / theirs_s <= target
+
+
+def watch(repeats: int) -> Iterator[Row]:
+    """The time ends when the table of the pass, with the last and the best time, has been printed."""
+    code = Path("edited.py")
+    code.write_text("def scale(x):\n    return 2 * x\n")
+    Path("edited.yaml").write_text(
+        "{kind: python, call: 'edited.py:scale', device: cpu, tensors: {x: {shape: [4096]}}, args: [x]}"
+    )
+    words = [*KERNRIG, "edited.yaml", "measure=quick"]
     output(*words)  # makes the store
+    with subprocess.Popen([*words, "--watch"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+
+        def read_until(start: str) -> None:
+            if not any(line.startswith(start) for line in process.stdout):
+                sys.exit(f"--watch exited with {process.wait()}")
+
+        def after_a_save() -> float:
+            start = time.perf_counter()
+            code.write_text(f"{code.read_text()}# edited\n")
+            read_until("Pass #")
+            took = time.perf_counter() - start
+            read_until("Watching")
+            return took
+
+        try:
+            read_until("Watching")
+            cold, warm = medians(repeats, partial(seconds, *words), after_a_save)
+        finally:
+            process.terminate()
+    yield ratio("from a save to the table, against the cold command", warm, cold, 0.2)
+
+
+def second_bench(repeats: int) -> Iterator[Row]:
+    Path("twice.py").write_text(TWICE)
+    output(sys.executable, "twice.py")  # makes the store
+    pairs = [json.loads(output(sys.executable, "twice.py").splitlines()[-1]) for _ in range(repeats)]
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    yield ratio("a second runner.bench, against the first", second, first, 0.15)
+
+
+def against_a_script(name: str, file: Path, repeats: int) -> list[float]:
+    """Both time each case for a second, and ten calls at least. kernrig would stop sooner once it has its precision."""
+    words = [*KERNRIG, str(file), "device=cpu", "measure.precision=0"]
+    output(*KERNRIG, benchmark("empty"), "measure=quick")  # makes the store
+    return medians(repeats, partial(seconds, *words), partial(seconds, *BASELINE, name))
+
+
+def model(repeats: int) -> Iterator[Row]:
+    if not importlib.util.find_spec("transformers"):
+        yield "distilgpt2", "not measured, since transformers is missing. Install the extra `perf`", False
+        return
+    output(sys.executable, "-c", f"import runpy; runpy.run_path('{HERE}/language_model.py')['Logits']('eager')")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # it has been downloaded, and the network is not to be timed
+    times = against_a_script("model", HERE / "language_model.yaml", min(repeats, 3))
+    yield ratio("distilgpt2, against a plain script", *times, 1.4)
+
+
+def readme(repeats: int) -> Iterator[Row]:
+    times = against_a_script("readme", HERE.parent / "examples/distances.yaml", min(repeats, 3))
+    yield ratio("the README's example, against a plain script", *times, 1.0)
+
+
+def forked(repeats: int) -> Iterator[Row]:
+    times = medians(repeats, partial(seconds, *SWEEP, NO_MLFLOW), partial(seconds, *BASELINE, "forked"))
+    yield ratio("33 cases, against bare forked loops", *times, 1.3)
+
+
+def sweep(repeats: int) -> Iterator[Row]:
+    torchrun = [*ISOLATED, sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    output(*SWEEP)  # makes the store
     ours, logged, bare, launched = medians(
         repeats,
-        lambda: seconds(*words, NO_MLFLOW),
-        lambda: seconds(*words),
+        lambda: seconds(*SWEEP, NO_MLFLOW),
+        lambda: seconds(*SWEEP),
         lambda: seconds(*BASELINE, "forked"),
         lambda: sum(seconds(*torchrun, f"--nproc-per-node={ranks}", BASELINE[1], "launched") for ranks in (2, 3, 4)),
     )
@@ -75,7 +160,6 @@ def sweep(repeats: int) -> Iterator[Row]:
         f"{ours:.2f} s against {launched:.2f} s: {launched / ours:.2f} times as fast",
         launched / ours >= 2.5,
     )
-    yield "against bare forked loops", f"{ours:.2f} s against {bare:.2f} s: {ours / bare:.2f} times", ours / bare <= 1.4
     yield "with MLflow", f"{logged:.2f} s against {bare:.2f} s: {logged / bare:.2f} times", logged / bare <= 1.35
 
 
@@ -197,10 +281,12 @@ def history(repeats: int) -> Iterator[Row]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (sweep, accuracy, scale, tracking, start_up, planning, history)}
+    to_a_number = (watch, second_bench, model, readme, forked)
+    others = (sweep, accuracy, scale, tracking, start_up, planning, history)
+    parts = {part.__name__: part for part in (*to_a_number, *others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=list(parts), action="append")
+    parser.add_argument("--only", choices=list(parts), action="extend", nargs="+")
     options, all_met = parser.parse_args(), True
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     compileall.compile_dir(HERE.parent / "runner", quiet=1)  # as pip does for an installed copy, and has for torch

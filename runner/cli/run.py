@@ -82,7 +82,8 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _watch(options: argparse.Namespace, arguments: list[str]) -> NoReturn:
-    given = [f"--{name.replace('_', '-')}" for name in _NOT_WATCHED if getattr(options, name) not in (None, False)]
+    defaults = _parser().read([])
+    given = [f"--{name.replace('_', '-')}" for name in _NOT_WATCHED if vars(options)[name] != vars(defaults)[name]]
     if given := given + [word for word in options.words if word.startswith(REVISION)]:
         raise ConfigError(f"--watch measures the working tree again and again, so it cannot go with {given[0]}")
     request = read_request(options.words, options, [word for word in arguments if word != "--watch"])

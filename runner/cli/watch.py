@@ -19,6 +19,7 @@ from runner.launch.multinode.detect import detect_launch
 from runner.plan.sources import hash_sources, is_cached_by_content
 from runner.report.console import render_changes
 from runner.report.tables import Column, Note, Table
+from runner.report.verdicts import format_ratio
 from runner.runs.finished import Finished, shown
 from runner.runs.run import run_sweep
 from runner.runs.saves import Saves
@@ -38,10 +39,10 @@ def _change(time_us: float | None, earlier: Earlier | None) -> str:
     if verdict.verdict == "failed":
         return "not comparable"
     is_noise = verdict.verdict == "same" or (verdict.low or 0) <= 1 <= (verdict.high or 1)
-    return f"{time_us / earlier.time_us - 1:+.1%} {'(noise)' if is_noise else verdict.verdict}"
+    return f"{format_ratio(time_us / earlier.time_us)} {'(noise)' if is_noise else verdict.verdict}"
 
 
-def _table(number: int, standings: list[Standing]) -> Table:
+def standings_table(number: int, standings: list[Standing]) -> Table:
     keys = [Column("case", [printable(row.case) for row in standings], numeric=False)]
     if len({row.device for row in standings}) > 1:
         keys.append(Column("device", [row.device for row in standings], numeric=False))
@@ -77,7 +78,7 @@ class _Terminal(Terminal):
         super().finished(finished)
         standings = self._standings.add(self._number, finished.runs)
         if any(row.last for row in standings):
-            print(f"\n{render_changes([_table(self._number, standings)], [])}", end="", flush=True)
+            print(f"\n{render_changes([standings_table(self._number, standings)], [])}", end="", flush=True)
 
 
 def _watchable_jobs(sweep: Jobs) -> list[Job]:
@@ -151,4 +152,5 @@ def watch(request: Request) -> NoReturn:
             if not (saved := saves.edited()):
                 notice(f"Watching {counted(len(saves.files), 'file')}. Ctrl-C ends it.")
                 saved = saves.wait(() if is_well else _folders_to_mend_in(request, saves))
-            notice(f"\nSaved: {abridged([shown(Path(path)) for path in saved], 3)}")
+            notice("")
+            notice(f"Saved: {abridged([shown(Path(path)) for path in saved], 3)}")

@@ -27,9 +27,9 @@ _READ_WHEN_USED = re.compile(r"torch\.(backends|\w+\.config)\.")
 
 
 def functions_of(benchmark: Benchmark) -> frozenset[str]:
-    """Name the functions that a benchmark's workers load, as its keys do."""
+    """Name the functions that a benchmark's workers load, as its keys do, and the folder that imports look in."""
     own = {text for _, target, text in texts_of(benchmark) if target is PathTo.FUNCTION}
-    return frozenset(own.union(*map(functions_of, benchmark.embedded)))
+    return frozenset(own.union([f"{benchmark.folder}:"], *map(functions_of, benchmark.embedded)))
 
 
 def _modules_in(statement: ast.AST) -> Iterator[str]:

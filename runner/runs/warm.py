@@ -59,7 +59,7 @@ class Warm:
             self._fresh.close()
             raise
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         """End whatever is no longer as a new process would be."""
         conditions = self.conditions()
         if self._conditions != conditions:
@@ -75,7 +75,7 @@ class Warm:
         token = _in_use.set(self if is_free else None)
         try:
             if is_free:
-                self._refresh()
+                self.refresh()
             yield
         finally:
             _in_use.reset(token)

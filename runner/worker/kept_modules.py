@@ -19,10 +19,11 @@ from runner.errors import NeedsFreshWorker
 from runner.worker import generators, torch_internals
 from runner.worker.context import Context
 from runner.worker.importer import user_code
+from runner.worker.inputs.bits import same_bits
 from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.views import is_dense
 from runner.worker.process_state import any_alive
-from runner.worker.snapshot import Snapshot, is_table, rewind
+from runner.worker.snapshot import Snapshot, Values, is_table, rewind
 from runner.worker.state import PLAIN, Node, TooLarge, is_transparent, nodes
 
 _STATELESS = (torch.dtype, torch.device, enum.Enum, ModuleType, range, slice, EllipsisType, re.Pattern, PurePath)
@@ -55,6 +56,11 @@ def _is_keepable(module: torch.nn.Module) -> bool:
     return has_room("cpu", _COPIES_TO_SPARE * size_bytes, 1)
 
 
+def _is_intact(part: Values) -> bool:
+    """Whether a tensor is known to need no writing, which would copy each page of a file that it maps."""
+    return isinstance(part.buffer, torch.Tensor) and same_bits(part.buffer.detach(), part.start)
+
+
 class _Kept:
     """A module with a snapshot of it, and the warnings of its making."""
 
@@ -85,8 +91,16 @@ class _Kept:
 
     def refilled(self) -> torch.nn.Module:
         """Give the module, with the values that it was built with."""
-        rewind(self._snapshot.values)
+        rewind(part for part in self._snapshot.values if not _is_intact(part))
         return self._module
+
+    def copies(self) -> dict[int, torch.Tensor]:
+        tensors = (part for part in self._snapshot.values if isinstance(part.start, torch.Tensor))
+        return {
+            id(part.buffer): part.start
+            for part in tensors
+            if part.start.shape == part.buffer.shape and not part.has_changed()
+        }
 
 
 class KeptModules:
@@ -132,6 +146,10 @@ class KeptModules:
                 self._has_marked_process = True
                 state.accept()
         return module
+
+    def copies(self, is_ours: bool) -> dict[int, torch.Tensor]:
+        """Give the copies that are kept of a module's tensors anyway, by each tensor's id. They must not be written."""
+        return self._kept[is_ours].copies() if is_ours in self._kept else {}
 
     def _forget(self) -> bool:
         """Drop the modules, and return whether the process is then as if they had never been built."""

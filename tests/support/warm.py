@@ -12,7 +12,7 @@ import sys
 import tempfile
 from unittest import mock
 
-# A fork server lives for one command, and gives the workers its working directory. These outlive many, so each of
+# A fork server gives the workers its working directory, and so is replaced when that changes. These stay, so each of
 # their workers goes to the directory that the supervisor is in by then.
 FOLLOW_THE_SUPERVISOR = """
 import os, runpy, sys
@@ -43,14 +43,15 @@ def _without_made_up_variables(runtime):
 
 
 @functools.cache
-def _host(has_mock_gpu, has_dynamo):
-    """A host for each state of the imports. The mock GPU is put under torch as that is imported."""
-    from runner.launch.host import LocalHost
+def _warm(has_mock_gpu, has_dynamo):
+    """Servers for each state of the imports. The mock GPU is put under torch as that is imported."""
+    from runner.runs.warm import Warm
 
-    host = hosts.enter_context(contextlib.closing(LocalHost()))
-    server_for = host._server
-    host._server = lambda runtime: server_for(_without_made_up_variables(runtime))
-    return host
+    warm = hosts.enter_context(contextlib.closing(Warm()))
+    warm.conditions = lambda: None  # each test has a folder of its own, and many set variables that no import reads
+    server_for = warm.host._server
+    warm.host._server = lambda runtime: server_for(_without_made_up_variables(runtime))
+    return warm
 
 
 @contextlib.contextmanager
@@ -61,10 +62,15 @@ def warm_host(dynamo=False, prelude=""):
     """
     from runner.launch import forkserver
 
-    host = _host("MOCK_GPU_BUILT" in os.environ, dynamo)
+    warm = _warm("MOCK_GPU_BUILT" in os.environ, dynamo)
+
+    def refreshed():
+        warm.refresh()
+        return warm
+
     code = f"{IMPORT_DYNAMO if dynamo else ''}\n{prelude}{FOLLOW_THE_SUPERVISOR}"
     with (
-        mock.patch("runner.runs.hosts.local_host", lambda _=(): contextlib.nullcontext(host)),
+        mock.patch("runner.runs.hosts.warm_in_use", refreshed),
         mock.patch.object(forkserver, "worker_command", _starting_with(code, forkserver.worker_command)),
     ):
         yield

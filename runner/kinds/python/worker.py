@@ -216,7 +216,7 @@ def _make_inputs(context: Context[PythonBenchmark], function: Any, is_module: bo
     inputs = MadeInputs(context, function) if benchmark.inputs else Inputs(context, benchmark.kwargs, benchmark.arrays)
     if is_module:
         weights = weights_of(function)
-        inputs.add_weights(weights)
+        inputs.add_weights(weights, kept_modules().copies(is_ours=not context.is_reference))
         inputs.packed = packed_weights_of(function)
         inputs.groups.setdefault(WEIGHTS, list(weights))
     _check_names(inputs, benchmark)

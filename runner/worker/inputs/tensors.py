@@ -190,12 +190,16 @@ class Inputs:
         identity = f"{self.context.seed}/{self.context.groups.rank}/{name}" + (f"/{draw}" if draw else "")
         return int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7])
 
-    def add_weights(self, weights: Tensors) -> None:
-        """Add a module's weights, which stay where they are and keep their values."""
+    def add_weights(self, weights: Tensors, copies: Mapping[int, torch.Tensor]) -> None:
+        """Add a module's weights, which stay where they are and keep their values.
+
+        `copies` has those that are on the host already, by their ids.
+        """
         for name, tensor in weights.items():
             self.tensors[name] = tensor
             self.infos[name] = TensorInfo(tuple(tensor.shape), parse_dtype(tensor.dtype), "weights")
-        self.adopt(weights)
+            self.adopted[name] = copies[id(tensor)] if id(tensor) in copies else tensor.detach().to("cpu", copy=True)
+        self.held |= weights.keys()
 
     def require_gradients(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,0 +1,107 @@
+"""A module is built once for the cases that share its `init`, and each finds it as its constructor left it."""
+
+import pytest
+
+CODE = """
+    import functools, os, threading, time
+    import torch
+
+    def note(*words):
+        print(*words, os.getpid(), file=open(os.path.dirname(__file__) + "/notes", "a"))
+
+    class Net(torch.nn.Module):
+        def __init__(self, width, extra="none"):
+            super().__init__()
+            note("built")
+            self.linear, self.norm = torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width)
+            self.table, self.extra, self.size, self.log = torch.zeros(3), extra, None, []
+            if extra == "thread":
+                assert not any(thread.name == f"not {width}" for thread in threading.enumerate())
+                threading.Thread(target=time.sleep, args=[600], daemon=True, name=f"not {5 - width}").start()
+            if extra == "iterator":
+                self.hidden = iter(range(10**9))
+            if extra == "cache":
+                self.hidden = functools.lru_cache(int)
+
+        def forward(self, x):
+            if self.extra == "state":
+                if self.size is None:
+                    weight = self.linear.weight
+                    start = [weight.sum().item(), weight.stride(), self.table.sum().item(), self.log]
+                    note("first", str([*start, self.norm.running_mean.sum().item(), vars(weight)]).replace(" ", ""))
+                    self.size, weight.packed, weight.data = len(x), True, weight.data.T.contiguous().T * 2
+                    self.table += 1
+                    self.log.append(1)
+                assert self.size == len(x)
+            if self.extra == "hook" and not self.log:
+                self.log.append(self.linear.weight.register_hook(abs).id)
+            return self.norm(self.linear(x))
+
+    def arguments(width):
+        return [width]
+"""
+KEYS = """
+    kind: python
+    module: net.py:Net
+    init: [width, extra]
+    threads: 1
+    axes: {width: 2, extra: none, n: [2, 3, 4]}
+    tensors: {x: {shape: [n, 4]}}
+    args: [x]
+"""
+
+
+@pytest.fixture
+def notes(measure, kernrig):
+    """The results, and the words of each note."""
+    kernrig.write("net.py", CODE)
+
+    def run(*words, keys=KEYS):
+        if "width=[2,3]" in words:  # an argument would make it the innermost axis
+            words, keys = set(words) - {"width=[2,3]"}, keys.replace("width: 2", "width: [2, 3]")
+        results = measure(kernrig.write("net.yaml", keys), *words).results
+        return results, [line.split() for line in (kernrig.folder / "notes").read_text().splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "builds", "processes"),
+    [
+        ([], 1, 1),
+        (["dtype=bf16"], 1, 1),
+        (["width=[2,3]"], 2, 1),
+        (["extra=thread"], 1, 1),
+        (["extra=thread", "width=[2,3]"], 2, 2),
+        (["extra=iterator"], 3, 1),
+        (["extra=cache"], 3, 1),
+        (["extra=hook"], 3, 1),
+        (["measure.isolate=true"], 3, 3),
+    ],
+    ids=str,
+)
+def test_how_often_a_module_is_built(notes, words, builds, processes):
+    results, lines = notes(*words)
+    assert {result.status for result in results} == {"ok"} and not any(result.files for result in results)
+    assert (len(lines), len({line[-1] for line in lines})) == (builds, processes)
+
+
+def test_a_function_under_init_counts_by_what_it_asks_for(notes):
+    assert len(notes("width=[2,3]", keys=KEYS.replace("[width, extra]", "net.py:arguments"))[1]) == 2
+
+
+def test_no_case_sees_what_another_has_done_to_the_module(notes):
+    _, lines = notes("extra=state", keys=KEYS + "    train: true")
+    firsts = [line[1] for line in lines if line[0] == "first"]
+    assert sum(line[0] == "built" for line in lines) == 1 and len(firsts) >= 3 and len(set(firsts)) == 1
+
+
+@pytest.mark.parametrize("check", ["{reference: 'net.py:Net'}", "{variant: a}\n    variants: {a: {}, b: {}}"])
+def test_the_reference_is_kept_too_and_the_figures_are_those_of_fresh_workers(notes, check):
+    keys = f"{KEYS}    check: {check}"
+    kept, lines = notes(keys=keys)
+    assert len(lines) == (3 if "variant" in check else 2) and kept[-1].checked
+    fresh, _ = notes("measure.isolate=true", keys=keys)
+    for ours, theirs in zip(kept, fresh, strict=True):
+        assert (ours.checks, ours.inputs) == (theirs.checks, theirs.inputs)
+        assert ours.metrics["memory_bytes"] == theirs.metrics["memory_bytes"]
