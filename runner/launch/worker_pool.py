@@ -112,7 +112,7 @@ def configured_passes(benchmark: Benchmark) -> list[str]:
     return [*(["trace"] if benchmark.trace else []), *(EXPLAINING if benchmark.measure.explain else [])]
 
 
-def _sharing_key(case: Case, round_number: int) -> object:
+def sharing_key(case: Case, round_number: int) -> object:
     """What cases must have in common to be measured by the same workers."""
     benchmark = case.benchmark
     # A user's code may change the process for good, so it shares one only with its own variant's cases.
@@ -162,7 +162,7 @@ class WorkerPool:
 
     def has_workers_for(self, case: Case, round_number: int) -> bool:
         """Whether the workers that are alive would measure this case. If not, new ones will be started."""
-        return self._has_workers(_sharing_key(case, round_number))
+        return self._has_workers(sharing_key(case, round_number))
 
     def _has_workers(self, key: object) -> bool:
         return self._group is not None and key == self._key and self._group.healthy
@@ -308,7 +308,7 @@ class WorkerPool:
         """
         benchmark, profile = case.benchmark, self._config.profile
         files = CaseFiles(self._folder, file_stem(case.name, case.host, case.device, round_number))
-        key = _sharing_key(case, round_number)
+        key = sharing_key(case, round_number)
         has_gpu = any(self._fleet.survey(benchmark)[slot.machine].gpus for slot in case.slots)
         has_counters = bool(benchmark.counters) and case.on_gpu and len(case.slots) == 1
         passes = ["time", *(configured_passes(benchmark) if later_passes is None else later_passes)]

@@ -95,6 +95,8 @@ def test_a_kept_module_counts_in_the_memory_of_each_case(kernrig):
     """
     kernrig.write("m.py", code)
     keys = "kind: python\nmodule: m.py:Shift\naxes: {n: [1, 2]}\ntensors: {x: {shape: [8]}}\nargs: [x]\n"
-    first, second = kernrig.quick(kernrig.write("m.yaml", keys + "check: {reference: 'm.py:Shift'}"))
+    file = kernrig.write("m.yaml", keys + "check: {reference: 'm.py:Shift'}")
+    # For the gate's kernel the mock loads modules of its own, which would count as state that the case has left.
+    first, second = kernrig.quick(file, *(["measure.timer=host"] if "MOCK_GPU_BUILT" in os.environ else []))
     assert first["checked"] and second["checked"] and (kernrig.folder / "builds").read_text().count("built") == 2
     assert first["metrics"]["memory_bytes"] == second["metrics"]["memory_bytes"] > 2**20

@@ -183,6 +183,11 @@ class PythonBenchmark(CompiledBenchmark):
         "`backward` or `full`.",
     )
 
+    def init_in(self, names: Mapping[str, Any]) -> str:
+        """Spell the dtype and the values that the expressions under `init` read. A function there is not asked."""
+        read = () if isinstance(self.init, str) else names_in(self.init or [])
+        return repr([names.get(name) for name in ("dtype", *sorted(read))])
+
     def autograd_in(self, names: Mapping[str, Any]) -> str | None:
         """The case's autograd mode. It is None without the key, since an axis of that name is then the user's own."""
         return None if self.autograd is None else names["autograd"]

@@ -190,10 +190,10 @@ def _has_pickles(benchmark: PythonBenchmark) -> bool:
 
 
 def _init_recipe(context: Context[PythonBenchmark]) -> str:
-    """Spell all that the arguments of a module's constructor are made from, without making them."""
+    """Spell `init`, with the values that it asks for if it is a function."""
     init = context.benchmark.init
     if not isinstance(init, str):
-        return repr((init, [context.names.get(name) for name in sorted(names_in(init or []))]))
+        return repr(init)
     with user_code().load_temporarily(init, context.benchmark.folder) as function:
         return repr((init, declared(function, {"seed": context.seed, **offered_names(context)}, "init")))
 
@@ -374,7 +374,7 @@ class PythonWorkload(Workload):
         is_alone = context.groups.size == 1 and not context.profiling and benchmark.measure.isolate is None
         if isinstance(maker, torch.nn.Module) or _has_pickles(benchmark) or not is_alone:
             return build()
-        recipe = maker, _init_recipe(context), str(context.names.get("dtype")), context.seed, training
+        recipe = maker, benchmark.init_in(context.names), _init_recipe(context), context.seed, training
         return kept_modules().module(recipe, build, context, is_ours)
 
     def before_timing(self) -> None:

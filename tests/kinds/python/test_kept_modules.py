@@ -45,7 +45,7 @@ KEYS = """
     module: net.py:Net
     init: [width, extra]
     threads: 1
-    axes: {width: 2, extra: none, n: [2, 3, 4]}
+    axes: {width: 2, extra: none, dtype: fp32, n: [2, 3, 4]}
     tensors: {x: {shape: [n, 4]}}
     args: [x]
 """
@@ -57,8 +57,6 @@ def notes(measure, kernrig):
     kernrig.write("net.py", CODE)
 
     def run(*words, keys=KEYS):
-        if "width=[2,3]" in words:  # an argument would make it the innermost axis
-            words, keys = set(words) - {"width=[2,3]"}, keys.replace("width: 2", "width: [2, 3]")
         results = measure(kernrig.write("net.yaml", keys), *words).results
         return results, [line.split() for line in (kernrig.folder / "notes").read_text().splitlines()]
 
@@ -87,7 +85,7 @@ def test_how_often_a_module_is_built(notes, words, builds, processes):
 
 
 def test_a_function_under_init_counts_by_what_it_asks_for(notes):
-    assert len(notes("width=[2,3]", keys=KEYS.replace("[width, extra]", "net.py:arguments"))[1]) == 2
+    assert len(notes("width=[2,3]", keys=KEYS.replace("[width, extra]", "net.py:arguments") + "    x: n")[1]) == 2
 
 
 def test_no_case_sees_what_another_has_done_to_the_module(notes):
