@@ -148,9 +148,10 @@ def watch(request: Request) -> NoReturn:
             try:
                 is_well = _measure(request, _Terminal(number, standings), warm, saves)
             except Cancelled:
-                is_well = True
-            if not (saved := saves.edited()):
+                notice("A file was saved, so the measurement starts again.")
+                continue
+            if not (saved := saves.end(() if is_well else _folders_to_mend_in(request, saves))):
                 notice(f"Watching {counted(len(saves.files), 'file')}. Ctrl-C ends it.")
-                saved = saves.wait(() if is_well else _folders_to_mend_in(request, saves))
+                saved = saves.wait()
             notice("")
             notice(f"Saved: {abridged([shown(Path(path)) for path in saved], 3)}")

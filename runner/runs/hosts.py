@@ -37,6 +37,9 @@ def local_host(configs: Sequence[Config] = ()) -> Iterator[LocalHost]:
         for runtime in dict.fromkeys(runtimes or [Runtime()]):
             local.warm(runtime)
         yield local
+    except KeyboardInterrupt:
+        local.cancel()  # a pool's thread may be about to start a worker
+        raise
     finally:
         local.reset() if warm else local.close()
 

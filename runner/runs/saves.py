@@ -17,7 +17,9 @@ from runner.plan.sources import hash_file
 _EVENTS = flags.CLOSE_WRITE | flags.MOVED_TO | flags.CREATE | flags.DELETE_SELF | flags.MOVE_SELF
 _QUIET_MS = 15  # an editor may take several steps to save, and may save several files
 _MOST_WAITS = 20  # for quiet, in a folder that is always being written to
-_SOURCES = (".py", ".yaml", ".yml", ".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp", ".cc", ".csv", ".json", ".safetensors")
+_SOURCES = (
+    ".py", ".yaml", ".yml", ".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp", ".cc", ".csv", ".json", ".safetensors",
+)  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -42,6 +44,7 @@ class Saves:
         self._stamps: dict[str, object] = {}  # of each file, as the pass found it
         self._hashes: dict[str, tuple[object, str]] = {}  # each with the stamp that it was made at
         self._folders: dict[int, str] = {}
+        self._open_folders: set[Path] = set()
 
     def __enter__(self) -> "Saves":
         return self
@@ -104,7 +107,7 @@ class Saves:
     def _saved(self) -> list[str]:
         return [path for path, stamp in self._stamps.items() if stamp_of(path) not in (stamp, None)]
 
-    def edited(self) -> list[str]:
+    def _edited(self) -> list[str]:
         """List the files whose contents the pass did not begin with. Its code may well write one anew, unchanged."""
         edited = []
         for path in self._saved():
@@ -121,7 +124,7 @@ class Saves:
         stop, stop_end = os.pipe()
 
         def follow() -> None:
-            while not self.edited():
+            while not self._edited():
                 if stop in select.select([self._inotify, stop], [], [])[0]:
                     return
                 self._read()
@@ -137,15 +140,22 @@ class Saves:
             os.close(stop)
             os.close(stop_end)
 
-    def wait(self, any_source_in: Iterable[Path] = ()) -> list[str]:
-        """Wait for a save, and return the files. In the folders of `any_source_in`, any file of code or data counts."""
-        folders = set(any_source_in)
-        for folder in folders:
+    def end(self, any_source_in: Iterable[Path] = ()) -> list[str]:
+        """End a pass, and list the files that were edited during it.
+
+        Until the next, any file of code or data in the folders of `any_source_in` counts as well.
+        """
+        self._open_folders = set(any_source_in)
+        for folder in self._open_folders:
             self._watch(folder)
         self._inotify.read(0)  # what the pass itself has written is no save
-        saved = self.edited()
-        while not saved:
+        self._watch_folders()
+        return self._edited()
+
+    def wait(self) -> list[str]:
+        """Wait for a save, even of the same contents, and return the files."""
+        while True:
             select.select([self._inotify], [], [])
-            others = [path for path in self._read() if Path(path).parent in folders and path.endswith(_SOURCES)]
-            saved = self._saved() or others
-        return list(dict.fromkeys(saved))
+            written = {path for path in self._read() if Path(path).parent in self._open_folders}
+            if saved := self._saved() or sorted(path for path in written if path.endswith(_SOURCES)):
+                return saved

@@ -64,8 +64,10 @@ def _become_server(address: str, number: int, steps: list[tuple[str, str | None,
     os.close(requests_end)
     os.close(replies_end)
     before = dict(os.environ)
+    gc.disable()
     if (harmless := preloading.preload(steps)) is None:
         gc.freeze()
+        gc.enable()
         _serve(address, requests, replies, dict(os.environ.items() - before.items()))
     else:
         _reply(replies, harmless=harmless)

@@ -43,6 +43,7 @@ def test_a_save_is_seen_again_and_again(file, tmp_path, save, is_linked):
     with Saves() as saves:
         for _ in range(2):
             saves.begin([watched])
+            assert not saves.end()
             (saver := threading.Timer(0.05, save, [file])).start()
             assert saves.wait() == [str(watched)]
             saver.join()
@@ -55,7 +56,7 @@ def test_only_other_contents_end_a_pass(file):
         saves.begin([file])
         file.write_text("old")
         file.with_name("other.py").write_text("new")
-        assert not saves.edited()
+        assert not saves.end()
         with saves.calling_on_edit(edited.set):
             by_rename(file)
             assert edited.wait(60)
@@ -66,4 +67,4 @@ def test_a_file_that_was_saved_before_the_pass_told_of_it_counts(file):
         saves.begin([])
         in_place(file)
         saves.add([file])
-        assert saves.wait() == [str(file)]
+        assert saves.end() == [str(file)]

@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 import threading
 
-_PATIENCE_S = 240
+_PATIENCE_S = 120
 _ENOUGH_MODULES = 60  # for a package to be preloaded
 
 
