@@ -9,13 +9,13 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 from runner.config.job import Job
 from runner.errors import KernrigError
 from runner.launch.outcome import new_result
-from runner.launch.worker_pool import MeasuredCase, SourceTracker, WorkerPool
+from runner.launch.worker_pool import MeasuredCase, SourceTracker, WorkerPool, sharing_key
 from runner.plan.case import Case
 from runner.plan.placement import UnitPair
 from runner.protocol import Turns
@@ -56,6 +56,17 @@ def attempts_for(cases: Sequence[Case], rounds: int) -> list[Attempt]:
     A round of everything comes before the next, so that a case's rounds see the machine at different times.
     """
     return [Attempt(case, number) for number in range(rounds) for case in cases]
+
+
+def _by_module(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
+    """Bring the cases of a worker that build the same module together, since it keeps only the last."""
+    for _, of_worker in groupby(attempts, key=lambda attempt: sharing_key(attempt.case, attempt.round)):
+        groups: dict[object, list[Attempt]] = {}
+        for attempt in of_worker:
+            benchmark: Any = attempt.case.benchmark
+            has_module = getattr(benchmark, "module", None) and hasattr(benchmark, "init_in") and not attempt.case.skip
+            groups.setdefault(has_module and benchmark.init_in(attempt.case.names()), []).append(attempt)
+        yield from chain.from_iterable(groups.values())
 
 
 def in_parallel(
@@ -137,11 +148,13 @@ class Scheduler:
         run = self.writer.snapshot()
         self.writer.update(status="failed" if run.results and has_failed([run]) else "finished")
 
-    def new_pool(self, sharing: int = 1) -> WorkerPool:
-        """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores."""
-        return WorkerPool(
-            self._session.fleet, self._config, self.writer.path, self._source_tracker, sharing, self.job.tree
-        )
+    def new_pool(self, sharing: int = 1, preloads: bool = False) -> WorkerPool:
+        """Make a pool for this job's cases. `sharing` is the number of pools that divide its host's cores.
+
+        `ab` does not ask for `preloads`: it must see all that each side loads, and start both alike.
+        """
+        fleet, tracker = self._session.fleet, self._source_tracker
+        return WorkerPool(fleet, self._config, self.writer.path, tracker, sharing, self.job.tree, preloads)
 
     def measure(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase:
         """Measure one case. Any thread may call this."""
@@ -220,8 +233,8 @@ class Scheduler:
         return case.on_gpu or case.benchmark.device == "all"
 
     def _run_serial(self, attempts: Sequence[Attempt]) -> None:
-        with self.new_pool() as pool:
-            for attempt in attempts:
+        with self.new_pool(preloads=True) as pool:
+            for attempt in _by_module(attempts):
                 if self.stopped:
                     break
                 case = attempt.case
@@ -237,7 +250,7 @@ class Scheduler:
         queues_on_host = Counter(attempts[0].case.host for attempts in queues)
         work = {}
         for attempts in queues:
-            pool = self.new_pool(sharing=queues_on_host[attempts[0].case.host])
+            pool = self.new_pool(sharing=queues_on_host[attempts[0].case.host], preloads=True)
             work[pool] = self._measure_queue(pool, attempts)
         with contextlib.closing(in_parallel(work)) as completions:
             for attempt, measured in completions:
@@ -245,7 +258,7 @@ class Scheduler:
                 self._session.listener.begin(attempt.case.name)
 
     def _measure_queue(self, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
-        for attempt in attempts:
+        for attempt in _by_module(attempts):
             if not self.stopped and (measured := self._measure_or_give_up(pool, attempt)):
                 yield attempt, measured
 
