@@ -71,6 +71,8 @@ class KernelSource(Record):
     defines: tuple[tuple[str, str], ...] = ()
     libraries: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()  # the names under `globals`
+    setup: str | None = None  # a host function that is built into one library with the entry
+    constants: tuple[str, ...] = ()  # the names whose values are wanted in place of the entry
     capability: int
 
     @property
@@ -128,6 +130,7 @@ class Signature(Record):
     parameters: tuple[CType, ...] = ()
     returns: str = "void"
     variables: dict[str, tuple[str, CType]] = {}  # the symbol and the type of each name under `globals`
+    constants: dict[str, int] = {}  # the values of those that the source was asked for
     has_state: bool = False  # there are __constant__ or __device__ variables, which outlast a launch
     unfilled: tuple[str, ...] = ()  # __constant__ variables that would be read as zeros
     unused_macros: tuple[str, ...] = ()  # under `defines`, but nowhere in the user's files

@@ -25,10 +25,6 @@ CACHE_KEPT_S = 30 * 24 * 3600  # how long an unused entry stays under `cache_roo
 _NAMED_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
 _COMPUTED_INCLUDE = re.compile(rb'#[ \t]*include\b[ \t]*[^"< \t\r\n]')
 
-# Macros among a KernelSource's `defines` that ask kernrig for more than the entry:
-CONSTANTS_MACRO = "kernrig_constants"  # the names whose values are wanted in its place
-SETUP_MACRO = "kernrig_setup_function"  # a host function that is built into one library with it
-
 
 class Scanned(NamedTuple):
     """The hash of a C++ text, and the names that it includes."""

@@ -189,7 +189,7 @@ class CudaKind(TensorKind[CudaBenchmark]):
         if (signature := inspect(constants_source(benchmark, names, capability))) is None:
             return None
         check_built(signature, "source" if benchmark.source else "code")
-        return signature.parameters[0].enumerators
+        return signature.constants
 
     def examine(self, benchmark: CudaBenchmark, names: dict[str, Any], site: Site) -> Examination:
         """Examine `setup` first, since a mistake in its name also fails the entry's build."""

@@ -17,7 +17,7 @@ from runner.expressions import CONSTANTS, Scope, names_in
 from runner.kinds.compiled import CompiledBenchmark, compiler_options, with_headers
 from runner.kinds.launch import Launch
 from runner.metrics import FAMILIES, METRICS
-from runner.plan.sources import CONSTANTS_MACRO, SETUP_MACRO, split_entry
+from runner.plan.sources import split_entry
 from runner.protocol import KernelSource, asks_for_rdc
 
 HANDLE_NAMES = ("stream", "cublas_handle")  # for a host function's arguments, unless the user has such a name
@@ -179,8 +179,6 @@ def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability
     options, from_options = _split_off_macros(compiler_options(benchmark))
     for twice in dict(from_options).keys() & dict(defines).keys():
         raise BadValue(f"{twice} is set both under `defines` and by -D in `options`", key=("defines", twice))
-    if benchmark.setup:
-        defines.append((SETUP_MACRO, benchmark.setup.entry))
     name, parameters = split_entry(benchmark.entry or "")
     return KernelSource(
         files=benchmark.source_paths,
@@ -195,6 +193,7 @@ def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability
         defines=(*from_options, *defines),
         libraries=tuple(benchmark.libraries),
         variables=tuple(benchmark.globals),
+        setup=benchmark.setup.entry if benchmark.setup else None,
         capability=capability,
     )
 
@@ -209,5 +208,4 @@ def constants_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capabil
     compiler = "nvcc" if benchmark.setup else benchmark.compiler
     keys: dict[str, Any] = {"template": [], "globals": {}, "args": [], "setup": None, "compiler": compiler}
     source = kernel_source(benchmark.model_copy(update=keys), names, capability)
-    asked = (CONSTANTS_MACRO, " ".join(benchmark.constant_names()))
-    return source.model_copy(update={"defines": (*source.defines, asked)})
+    return source.model_copy(update={"constants": tuple(benchmark.constant_names())})

@@ -209,9 +209,9 @@ class PythonBenchmark(CompiledBenchmark):
             return {WEIGHTS} if self.module and WEIGHTS not in self.tensors else set()
         check = self.check or Check()
         tolerances = list(check.written_tolerances().values())
-        used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, tolerances])
+        used = names_in([list(dict(self.work).values()), self.kwargs, check.expect, list(check.expect), tolerances])
         ignored = (name for name in check.ignore if not name.startswith("result") and not covers("state", name))
-        named = {*self.reset, *check.expect, *ignored}
+        named = {*self.reset, *ignored}
         own = {*self.axis_names, *self.let, *CONSTANTS, "result", "variant", *_MACHINE_NAMES}
         return (used | named) - own
 

@@ -243,7 +243,7 @@ def _check_names(inputs: Inputs, benchmark: PythonBenchmark) -> None:
         raise BadValue(f"'{unknown[0]}' is no name of the case, and no argument. {hint}")
     expected = benchmark.check.expect if benchmark.check else ()
     for name in expected:
-        if name != "result" and name not in inputs.tensors:
+        if name.isidentifier() and name != "result" and name not in inputs.tensors:
             raise BadValue(f"'{name}' is not a tensor. {suggest(name, inputs.tensors)}")
 
 

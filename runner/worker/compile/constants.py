@@ -2,8 +2,7 @@
 
 import re
 
-from runner.plan.sources import CONSTANTS_MACRO
-from runner.protocol import CType, KernelSource, Signature
+from runner.protocol import KernelSource, Signature
 from runner.worker.compile.translation_unit import own_code
 
 CONSTANT_LINES = "kernrig-constant-"  # and a name. The compiler's messages about it have this in place of a file's.
@@ -19,18 +18,13 @@ template <long long kernrig_N, bool kernrig_fits> struct kernrig_integer {
 """
 
 
-def asked_constants(source: KernelSource) -> list[str]:
-    """The names whose values a source is compiled for, in place of its entry. Most sources have none."""
-    return dict(source.defines).get(CONSTANTS_MACRO, "").split()
-
-
 def constant_lines(source: KernelSource) -> str:
     """The lines that put each value into the PTX. A name is looked up from the entry's namespace outward."""
     code, lines = own_code(source), [_TEMPLATES]
     scopes = re.findall(r"(\w+)\s*::", source.entry.partition("<")[0])
     namespaces = [scope for scope in scopes if re.search(rf"\bnamespace\s+(\w+\s*::\s*)*{scope}\b", code)]
     lines += [f"namespace {namespace} {{" for namespace in namespaces]
-    for index, name in enumerate(asked_constants(source)):
+    for index, name in enumerate(source.constants):
         whole = f"(kernrig_one({name}) | 0)"  # which no fraction can be part of
         value = f"kernrig_integer<(long long){whole}, ({whole} > 0) == ((long long){whole} > 0)>::kernrig_value"
         lines.append(f'#line 1 "{CONSTANT_LINES}{name}"')
@@ -39,9 +33,9 @@ def constant_lines(source: KernelSource) -> str:
 
 
 def constants_signature(source: KernelSource, ptx: str) -> Signature:
-    """Give the values as the members of an enum, which is the one parameter."""
+    """Read the values from the PTX."""
     values = {}
-    for index, name in enumerate(asked_constants(source)):
+    for index, name in enumerate(source.constants):
         (written,) = re.findall(rf"\.[ub]64\s+kernrig_constant_{index}\b\s*(?:=\s*(-?\w+))?\s*;", ptx)
         values[name] = (int(written or "0", 0) + 2**63) % 2**64 - 2**63
-    return Signature(parameters=(CType(spelling="constants", enumerators=values),))
+    return Signature(constants=values)

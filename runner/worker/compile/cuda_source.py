@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.errors import suggest
-from runner.plan.sources import SETUP_MACRO
 from runner.protocol import CType, KernelSource, Signature
 from runner.results.records import CompiledKernel
 from runner.worker.compile import nvcc, nvrtc
-from runner.worker.compile.constants import asked_constants, constants_signature
+from runner.worker.compile.constants import constants_signature
 from runner.worker.compile.diagnostics import macro_replaced, not_a_kernel, only_the_entry_fails
 from runner.worker.compile.ptx import Ptx, plain_name
 from runner.worker.compile.ptxas import read_kernels
@@ -108,9 +107,15 @@ def _kernels(source: KernelSource, output: CompilerOutput, ptx: Ptx, unreached: 
 def _unused_macros(compiler: str, source: KernelSource) -> tuple[str, ...]:
     """The macros under `defines` that the user's code never mentions."""
     toolkit = nvrtc.toolkit_folders() if compiler == "nvrtc" else find_nvcc().headers
-    texts = [own_code(source), source.entry, *source.options, *(value for _, value in source.defines)]
+    texts = [
+        own_code(source),
+        source.entry,
+        source.setup or "",
+        *source.options,
+        *(value for _, value in source.defines),
+    ]
     words = set(re.findall(r"\w+", " ".join(texts))) if source.defines else set()
-    return tuple(name for name in own_macros(source, toolkit) if name not in words and name != SETUP_MACRO)
+    return tuple(name for name in own_macros(source, toolkit) if name not in words)
 
 
 def _check_names(source: KernelSource, output: CompilerOutput, ptx: Ptx) -> None:
@@ -143,7 +148,7 @@ def build_with(compiler: str, source: KernelSource, folder: Path) -> tuple[Build
                 with suppress(Rejected):
                     return build_with(compiler, meant, folder)
         raise
-    if asked_constants(source):
+    if source.constants:
         return Build(b"", None, constants_signature(source, output.ptx)), output
     ptx = Ptx(output.ptx)
     _check_names(source, output, ptx)

@@ -7,9 +7,9 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from runner.plan.sources import SETUP_MACRO, include_folders, scan_text
+from runner.plan.sources import include_folders, scan_text
 from runner.protocol import KernelSource
-from runner.worker.compile.constants import asked_constants, constant_lines
+from runner.worker.compile.constants import constant_lines
 from runner.worker.compile.flags import (
     LIBRARY_OPTION,
     cuda_library_folders,
@@ -84,7 +84,7 @@ def _export(source: KernelSource, name: str, caller: str) -> str:
 
 def _ending(source: KernelSource, for_types: bool) -> str:
     """The lines after the user's code, which instantiate the entry and export what Python calls."""
-    if asked_constants(source):
+    if source.constants:
         return constant_lines(source)
     lines = [_caller(source, "kernrig_caller")] if source.host else []
     lines.append(f"void* kernrig_keep = (void*)&{signature_kernel(source)};")
@@ -185,10 +185,9 @@ def _write_units(source: KernelSource, nvcc: Nvcc, folder: Path, for_types: bool
     """Write each translation unit to a .cu file in `folder`."""
     first, *others = _split_into_units(source)
     texts = [unit_text(first, _ending(source, for_types), nvcc.headers)]
-    if not (for_types or asked_constants(source)):
-        defines = tuple(macro for macro in source.defines if macro[0] != SETUP_MACRO)
+    if not (for_types or source.constants):
         for index, unit in enumerate(others):  # each file may have a main() of its own, and none is run
-            text = unit_text(unit.model_copy(update={"host": False, "defines": defines}), "", nvcc.headers)
+            text = unit_text(unit.model_copy(update={"host": False, "setup": None}), "", nvcc.headers)
             texts.append(f"#define main(...) kernrig_main_{index}(__VA_ARGS__)\n".encode() + text)
     paths = [folder / f"unit{index}.cu" for index in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
@@ -217,7 +216,7 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     archives: list[str] = []
     if for_types:
         flags = ["-cubin"] if has_option(options, "-G", "--device-debug") else ["-cubin", "-G"]
-    elif asked_constants(source):
+    elif source.constants:
         flags = ["-cubin"]
     elif is_library(source):
         flags, archives = _shared_library_flags(source, options, nvcc, folder)

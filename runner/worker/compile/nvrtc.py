@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.plan.sources import include_folders, included_files, own_files, scan, scan_text
 from runner.protocol import KernelSource
-from runner.worker.compile.constants import asked_constants, constant_lines
+from runner.worker.compile.constants import constant_lines
 from runner.worker.compile.flags import has_option, target_of
 from runner.worker.compile.toolkit import CompileError, CompilerOutput, NoCompiler, Rejected, headers_for, install_cure
 from runner.worker.compile.translation_unit import (
@@ -98,7 +98,7 @@ def compile_source(source: KernelSource, folder: Path, for_types: bool = False) 
     from cuda.bindings import nvrtc
 
     names, ending = [entry_address(source), signature_kernel(source)], types_kernel(source) if for_types else ""
-    if asked_constants(source):
+    if source.constants:
         names, ending = [], constant_lines(source)
     text = unit_text(source, ending, toolkit)
     options = prepare_options(source, toolkit, folder)

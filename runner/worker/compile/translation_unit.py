@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from runner.plan.sources import SETUP_MACRO, include_folders, locate, own_files, scan_text, split_entry
+from runner.plan.sources import include_folders, locate, own_files, scan_text, split_entry
 from runner.protocol import KernelSource, Source
 
 # The compiler's messages about these lines carry these names in place of a file's.
@@ -58,15 +58,15 @@ constexpr __host__ __device__ bool kernrig_same(const char* kernrig_a, const cha
 
 def setup_of(source: KernelSource) -> KernelSource | None:
     """The same source with its `setup` as the entry, if it has one."""
-    if (written := dict(source.defines).get(SETUP_MACRO)) is None:
+    if source.setup is None:
         return None
-    entry, parameters = split_entry(written)
+    entry, parameters = split_entry(source.setup)
     return source.model_copy(update={"entry": entry, "parameters": parameters, "host": True})
 
 
 def is_library(source: KernelSource) -> bool:
     """Whether host code of a source is called, so that it is built into a shared library and not a cubin."""
-    return source.host or setup_of(source) is not None
+    return source.host or source.setup is not None
 
 
 def entry_address(source: KernelSource, caller: str = "kernrig_caller") -> str:
@@ -183,7 +183,7 @@ def prepare_options(source: KernelSource, toolkit: Sequence[str], folder: Path) 
 
 def unit_text(source: KernelSource, ending: str, toolkit: Sequence[str]) -> bytes:
     """The text of one translation unit, in which `ending` follows the user's code."""
-    from_config = " ".join((source.entry, *source.options, *(value for _, value in source.defines)))
+    from_config = " ".join((source.entry, source.setup or "", *source.options, *(value for _, value in source.defines)))
     lines = [f"#include <{header}>" for ctype, header in _TYPE_HEADERS.items() if ctype in from_config]
     lines.append(_TEMPLATES)
     if is_library(source):

@@ -115,3 +115,22 @@ def test_a_key_that_cannot_be_right_is_refused(tmp_path, keys, words):
     file.write_text(f"{{kind: python, call: torch.sum, tensors: {{y: {{shape: [2]}}}}, args: [y], check: {{{keys}}}}}")
     with pytest.raises(ConfigError, match=words):
         plan(file)
+
+
+def test_a_python_benchmark_takes_such_keys_over_declared_and_made_inputs(kernrig):
+    kernrig.write(
+        "f.py", "import torch\ndef parts(x): return x.view(8, -1).sum(1)\ndef make(): return [torch.randn(64)]"
+    )
+    kernrig.write(
+        "b.yaml",
+        """
+        kind: python
+        call: f.py:parts
+        check: {expect: {result.sum(): x.sum()}}
+        variants: {declared: {tensors: {x: {shape: [64]}}, args: [x]}, made: {inputs: "f.py:make"}}
+        """,
+    )
+    results = kernrig.quick("b.yaml")
+    assert [(result["checked"], "checked_through:result" in result["warning_codes"]) for result in results] == [
+        (True, True)
+    ] * 2
