@@ -67,6 +67,7 @@ class Composer:
         self.loader = Loader(self.source, self._note_file)
         self._layers: list[tuple[KeyPath, Node]] = []  # of the composition that Hydra is making
         self._compositions: dict[tuple[str, ...], Composition] = {}
+        self._not_in_defaults: set[tuple[str, ...]] = set()  # Hydra takes as long to refuse as to compose
         self._resolver_cache: dict[str, Any] = {}
 
     def options(self, group: str) -> list[str]:
@@ -170,11 +171,12 @@ class Composer:
                 words.append(f"~{group}={override.text}" if override.delete and override.text else f"~{group}")
                 continue
             word = f"{group}={json.dumps(options if len(options) > 1 else options[0])}"
-            try:
-                self._load(defaults, [*words, word])
-            except _NotInDefaults:
-                word = f"+{word}"
-            words.append(word)
+            if (key := (*defaults, *words, word)) not in self._not_in_defaults:
+                try:
+                    self._load(defaults, [*words, word])
+                except _NotInDefaults:
+                    self._not_in_defaults.add(key)
+            words.append(f"+{word}" if key in self._not_in_defaults else word)
         return words
 
     def _load(self, defaults: list[str], words: list[str]) -> Composition:
