@@ -36,6 +36,11 @@ def _is_given(calls: Calls, name: str) -> bool:
     return shares_memory(arrays_in(reached), [calls.inputs.tensors[name]])
 
 
+def _is_new(calls: Calls, part: object) -> bool:
+    """Whether a part of the result has an array that lies in none of the case's tensors."""
+    return any(not shares_memory([array], calls.inputs.reachable().values()) for array in arrays_in(part))
+
+
 def outputs(calls: Calls) -> list[CaseWarning]:
     """Warn of each output, changed input and part of the result that nothing is compared with."""
     inputs, parts = calls.inputs, _result_parts(calls)
@@ -53,10 +58,13 @@ def outputs(calls: Calls) -> list[CaseWarning]:
             warnings.append(warning("unchecked_output", name=name))
 
     unjudged = {name: part for name, part in parts.items() if _is_unjudged(calls, name)}
+    apart = [name for name, part in unjudged.items() if _is_new(calls, part)]
+    if parts.keys() & calls.first.derived.keys():
+        warnings += [warning("unchecked_output", name=name) for name in apart]
     if parts.keys() & {*calls.first.compared, *calls.first.derived}:
         opaque = [name for name, part in unjudged.items() if is_opaque(part)]
         warnings += [warning("opaque_result", name=name, type=type(parts[name]).__name__) for name in opaque]
-    elif any(not shares_memory([array], inputs.reachable().values()) for array in arrays_in(unjudged)):
+    elif apart:
         warnings.append(warning("unchecked_output", name=RESULT))
     return warnings
 
@@ -67,7 +75,7 @@ def indirect_outputs(calls: Calls) -> list[CaseWarning]:
     return [
         warning("checked_through", name=name, keys=" and ".join(keys))
         for name, keys in first.derived.items()
-        if name not in first.compared and (name in calls.changed or name not in calls.inputs.tensors)
+        if name not in first.compared
     ]
 
 
@@ -76,7 +84,8 @@ def _right_views(calls: Calls) -> set[str]:
     if calls.reference:
         return calls.reference.views
     tensors = {name: tensor.detach() for name, tensor in calls.inputs.tensors.items()}
-    expected = calls.context.benchmark.check.expect[RESULT]
+    if (expected := calls.context.benchmark.check.expect.get(RESULT)) is None:
+        return set()
     named = {RESULT: expected}
     if isinstance(expected, list):
         named = {f"{RESULT} {index}": expression for index, expression in enumerate(expected)}
@@ -90,7 +99,8 @@ def _right_views(calls: Calls) -> set[str]:
 
 def views(calls: Calls) -> list[CaseWarning]:
     """Warn if a part of the result is a view of an input, where the right answer is a new tensor."""
-    parts = {name: arrays_in(part) for name, part in _result_parts(calls).items() if name in calls.first.compared}
+    judged = {*calls.first.compared, *calls.first.derived}
+    parts = {name: arrays_in(part) for name, part in _result_parts(calls).items() if name in judged}
     if not any(parts.values()):
         raise NotApplicable("no returned tensor is compared")
     viewed = {

@@ -12,7 +12,9 @@ import torch
 from runner.errors import BadValue
 from runner.expressions import names_in
 from runner.units import counted
+from runner.worker.check.criteria import nested_like
 from runner.worker.check.outputs import (
+    IDLE_CALLS,
     RESULT,
     Derivation,
     Mismatch,
@@ -50,6 +52,15 @@ def _unwritten(tensor: torch.Tensor) -> torch.Tensor | None:
     return marks if marks.any() else None
 
 
+def _scrambled(tensor: torch.Tensor) -> torch.Tensor:
+    """Make other values, out of order and of both signs, with which any expression that reads them moves."""
+    wide = _on_host(tensor)
+    if wide.dtype == torch.bool:
+        return ~wide
+    steps = torch.arange(wide.numel(), device="cpu").view(wide.shape)
+    return ((2**40 + steps) * (1 - 2 * (steps % 2))).to(wide.dtype)
+
+
 def _are_same(left: dict[str, Any], right: dict[str, Any]) -> bool:
     numbers = [name for name in left if is_numeric(left[name])]
     return left.keys() == right.keys() and all(
@@ -63,20 +74,25 @@ class DerivedOutput:
     def __init__(self, key: str, inputs: Inputs, trial: Trial) -> None:
         self._key, self._inputs, self._trial = key, inputs, trial
         self._tensors = {name: inputs.tensors[name] for name in sorted(inputs.reads(key))}
-        self._reads_result = RESULT in names_in(key) and RESULT not in inputs.tensors
+        reads_result = RESULT in names_in(key) and RESULT not in inputs.tensors
+        self._result = copy_of(trial.result) if reads_result else None
+        self._parts = parts_of(RESULT, self._result) if reads_result else {}
 
-    def _evaluate(self, tensors: Tensors) -> Any:
+    def _evaluate(self, replaced: Tensors) -> Any:
+        """Work the key out, with other values for some tensors or parts of the result."""
+        tensors = {name: replaced.get(name, tensor) for name, tensor in self._tensors.items()}
         size_bytes = _COPIES_BYTES * sum(tensor.numel() for tensor in tensors.values())
         if not has_room("cpu", size_bytes, self._inputs.context.groups.size):
             raise NoRoom(f"working out {self._key} takes about {size_bytes / 2**30:,.1f} GiB")
         scope = self._inputs.plain_scope(_on_host(tensors))
-        if self._reads_result:
-            scope = scope.with_defaults({RESULT: _on_host(copy_of(self._trial.result))})
+        if RESULT in names_in(self._key):
+            parts = {name: replaced.get(name, part) for name, part in self._parts.items()}
+            scope = scope.with_defaults({RESULT: _on_host(nested_like(self._result, RESULT, parts))})
         return scope.evaluate(self._key)
 
-    def _parts_if_any(self, tensors: Tensors) -> dict[str, Any]:
+    def _parts_if_any(self, replaced: Tensors) -> dict[str, Any]:
         with contextlib.suppress(BadValue):
-            return parts_of(self._key, self._evaluate(tensors))
+            return parts_of(self._key, self._evaluate(replaced))
         return {}
 
     def _require_written(self) -> None:
@@ -85,9 +101,7 @@ class DerivedOutput:
             if (marks := _unwritten(self._tensors[name])) is None:
                 continue
             wide = _on_host(self._tensors[name])
-            first, *others = (
-                self._parts_if_any({**self._tensors, name: wide.masked_fill(marks, number)}) for number in _STAND_INS
-            )
+            first, *others = (self._parts_if_any({name: wide.masked_fill(marks, number)}) for number in _STAND_INS)
             if not all(_are_same(first, other) for other in others):
                 count = counted(int(marks.sum()), "value")
                 raise Mismatch(f"the code has not written {count} of {name}, and {self._key} depends on that")
@@ -97,18 +111,35 @@ class DerivedOutput:
         """The key's value. Raises Mismatch where the outputs give it none."""
         self._require_written()
         try:
-            return self._evaluate(self._tensors)
+            return self._evaluate({})
         except BadValue as error:
             if isinstance(error.__cause__, IndexError):
                 raise Mismatch(str(error)) from None
             raise
 
     @cached_property
-    def _unchanged(self) -> dict[str, Any]:
+    def _written(self) -> Tensors:
+        """What the call has made of all that the key names, each as a tensor."""
         before = self._trial.before
-        return {} if self._reads_result else self._parts_if_any({name: before[name] for name in self._tensors})
+        changed = {name: tensor for name, tensor in self._tensors.items() if not same_bits(tensor, before[name])}
+        return changed | {name: as_dense(part) for name, part in self._parts.items() if is_numeric(part)}
+
+    @cached_property
+    def _idle_values(self) -> dict[str, dict[str, Any]]:
+        """The key's parts after each of `IDLE_CALLS`."""
+        before = {name: self._trial.before[name] for name in self._tensors}
+        zeros = {name: torch.zeros_like(_on_host(tensor)) for name, tensor in self._written.items()}
+        unchanged = {} if self._parts else self._parts_if_any(before)
+        return dict(zip(IDLE_CALLS, (unchanged, self._parts_if_any(zeros)), strict=True))
+
+    @cached_property
+    def _sources(self) -> frozenset[str]:
+        """Name the written values that the key depends on. One that reads only `result[0]` says nothing of the rest."""
+        own = parts_of(self._key, self.checked_value)
+        with_others = {name: self._parts_if_any({name: _scrambled(tensor)}) for name, tensor in self._written.items()}
+        return frozenset(name for name, parts in with_others.items() if not _are_same(own, parts))
 
     def derivation(self, part: str) -> Derivation:
-        sources = {**self._tensors, **(parts_of(RESULT, self._trial.result) if self._reads_result else {})}
-        dtypes = tuple(as_dense(source).dtype for source in sources.values() if is_numeric(source))
-        return Derivation(frozenset(sources), dtypes, self._unchanged.get(part))
+        read = [*self._tensors.values(), *filter(is_numeric, self._parts.values())]
+        idle = {call: parts.get(part) for call, parts in self._idle_values.items()}
+        return Derivation(self._sources, tuple(as_dense(source).dtype for source in read), idle)

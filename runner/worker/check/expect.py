@@ -307,9 +307,7 @@ class ExpectOracle:
             yield from gradient_pairs(self._inputs, self._gradients(self._inputs.upstream, widened))
 
     def is_constant(self, name: str) -> bool:
-        return (name in self._inputs.tensors or name in self._derived) and not self._inputs.reads(
-            self._check.expect[name]
-        )
+        return name in self._inputs.tensors and not self._inputs.reads(self._check.expect[name])
 
     def _expected(self, name: str, expression: Any, change: Change) -> Any:
         if name not in self._expectations:

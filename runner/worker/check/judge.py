@@ -15,7 +15,10 @@ from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.evidence import Comparison, Evidence, gather_evidence
 from runner.worker.check.expect import ExpectOracle
 from runner.worker.check.outputs import (
+    IDLE_CALLS,
+    NO_WORK,
     RESULT,
+    Derivation,
     Mismatch,
     Oracle,
     Pair,
@@ -25,6 +28,7 @@ from runner.worker.check.outputs import (
     expected_values,
     is_inexact,
     is_numeric,
+    parts_of,
     widen,
 )
 from runner.worker.check.reference import Reference, ReferenceOracle
@@ -46,6 +50,7 @@ class CheckResult:
     within_tf32: bool = False  # it is wrong, but would be right for TF32
     compared: dict[str, Closeness] = field(default_factory=dict)  # by the output's name
     derived: dict[str, list[str]] = field(default_factory=dict)  # the keys of `expect` through which each is compared
+    caught_idle: set[str] = field(default_factory=set)  # those of IDLE_CALLS that some key would fail
     can_fail: bool = False  # a wrong answer would have been noticed
     why_cannot_fail: str = ""
     unproved: str = ""  # why an output that passed may be wrong all the same, whatever the others prove
@@ -136,7 +141,8 @@ class Judge:
         except Mismatch as error:
             mismatch = f"{error}{self._ignore_hint(names[-1]) if names else ''}"
         else:
-            self._refuse_idle_keys(names, outputs)
+            read_by_keys = parts_of(RESULT, trial.result) if self._check.derived_keys else {}
+            self._refuse_idle_keys([*names, *read_by_keys], outputs)
             self._ask_function(oracle, trial, outputs)
         self._allow_for_rounding(oracle, trial, outputs)
         self._allow_for_noise(oracle, trial, outputs, slack)
@@ -343,28 +349,35 @@ class Judge:
         result.wrong = result.wrong or closeness.problem
         result.within_tf32 |= output.within_tf32
         result.unproved = result.unproved or output.unproved
-        if name in trial.before and not closeness.error_max and same_bits(output.actual, trial.before[name]):
+        if output.pair.derived:
+            self._add_key(result, output, output.pair.derived)
+        elif name in trial.before and not closeness.error_max and same_bits(output.actual, trial.before[name]):
             result.why_cannot_fail = f"{name} is expected to stay as it was"
-        elif self._passes_unchanged(output):
-            result.why_cannot_fail = f"code that does nothing would pass for {name}"
-            return
         elif closeness.zeros_pass and not oracle.is_constant(name):
             is_empty = not output.actual.numel()
             result.why_cannot_fail = f"{name} is empty" if is_empty else f"zeros would pass for {name}"
         else:
             result.can_fail = True
-        for source in sorted(output.pair.derived.sources) if output.pair.derived else ():
+
+    def _add_key(self, result: CheckResult, output: _Output, derived: Derivation) -> None:
+        """Add what an expression over the outputs proves. Of a sort's two keys, each stops one idle call."""
+        name = output.pair.name
+        caught = {call for call, value in derived.idle.items() if not self._would_pass(output, value)}
+        result.caught_idle |= caught
+        if missed := [call for call in IDLE_CALLS if call not in result.caught_idle]:
+            result.why_cannot_fail = f"{missed[0]} would pass for {name}"
+        else:
+            result.can_fail = True
+        for source in sorted(derived.sources) if NO_WORK in caught else ():
             result.derived.setdefault(source, []).append(name)
 
-    def _passes_unchanged(self, output: _Output) -> bool:
-        """Whether an expression over the outputs was as it should be before the call, too."""
-        name, derived = output.pair.name, output.pair.derived
-        if derived is None or not is_numeric(derived.unchanged):
+    def _would_pass(self, output: _Output, value: Any) -> bool:
+        if not is_numeric(value):
             return False
-        unchanged = as_dense(derived.unchanged)
-        if unchanged.shape != output.actual.shape or not output.tolerance:
-            return same_bits(unchanged, output.actual)
-        return not compare(name, unchanged, output.expected, output.tolerance, {}).problem
+        other = as_dense(value)
+        if other.shape != output.actual.shape or not output.tolerance:
+            return same_bits(other, output.actual)
+        return not compare(output.pair.name, other, output.expected, output.tolerance, {}).problem
 
     def _evidence(self, trial: Trial, outputs: list[_Output], problem: str) -> Evidence | None:
         """Examine the output that has a problem. Of several that `check.compare` refuses together, take the worst."""
@@ -388,6 +401,8 @@ class Judge:
         name, closeness, dtype = output.pair.name, output.closeness, output.actual.dtype
         if not (output.tolerance and closeness.count) or name.endswith(".grad"):
             return ""
+        if output.pair.derived and not closeness.largest and is_inexact(dtype) and self.tolerances.is_default:
+            return ". An expected 0 has no size that a tolerance could follow. If this is rounding, set check.atol"
         is_rare_step = closeness.error_max == 1 and closeness.differing <= _MOST_AT_BOUNDARY * closeness.count
         if dtype in (torch.int8, torch.uint8) and is_rare_step:
             setting = f"check.tolerances: {{{name}: {{atol: 1}}}}"

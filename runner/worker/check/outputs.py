@@ -38,12 +38,16 @@ class Trial:
     guessed: Collection[str] = ()  # the outputs for which `before` has only their first value, though they had others
 
 
+NO_WORK = "code that does nothing"
+IDLE_CALLS = (NO_WORK, "zeros")  # the keys of `expect` prove something only if each of these would fail one
+
+
 class Derivation(NamedTuple):
     """What a key of `expect` such as `y.sum()` is worked out from."""
 
-    sources: frozenset[str]  # the names of tensors, and of the parts of the result
-    dtypes: tuple[torch.dtype, ...]  # theirs, since the value is no more exact than they are
-    unchanged: Any  # its value if the call had done nothing, or None where it would have none
+    sources: frozenset[str]  # the written tensors and the parts of the result that it depends on
+    dtypes: tuple[torch.dtype, ...]  # of all that it reads, since the value is no more exact than they are
+    idle: dict[str, Any]  # its value after each of IDLE_CALLS, or None where it would have none
 
 
 class Pair(NamedTuple):

@@ -89,6 +89,42 @@ def test_a_key_that_held_before_the_call_proves_nothing():
     assert check(sort, both, ignore=["y"]).holds and check(lambda x, y: None, both, ignore=["y"]).wrong
 
 
+@pytest.mark.parametrize(
+    "expect",
+    [{"(y.diff() >= 0).all()": True}, {"(y >= 0).all()": True}, {"y.mean()": 0}, {"y.shape[0]": 8}],
+)
+def test_a_key_that_zeros_pass_proves_nothing(expect):
+    checked = check(lambda x, y: y.zero_(), expect)
+    assert not checked.wrong and "cannot_fail" in codes(checked)
+
+
+def test_zeros_in_an_input_too_prove_nothing():
+    assert not check(lambda x, y: y.copy_(x.zero_()[:8]), {"y.sum() - x.sum()": 0}).holds
+
+
+@pytest.mark.parametrize("key", ["{}.sum()", "{}.sort().values"])
+def test_an_input_that_is_returned_is_not_checked_through_a_key(key):
+    checked = check(lambda x, y: x, {key.format("result"): key.format("x")}, ignore=["y"])
+    assert not checked.holds and "returns_view" in codes(checked)
+
+
+def test_a_part_of_the_result_that_moves_no_key_is_unchecked_unless_it_is_ignored():
+    def two(x, y):
+        return x.sum(), 0 * x
+
+    expect = {"result[0]": "x.sum()", "result[1].shape[0]": 4096}
+    assert codes(check(two, expect, ignore=["y"])) == ["unchecked_output:result 1", "checked_through:result 0"]
+    assert check(two, expect, ignore=["y", "result 1"]).holds
+
+
+def test_rounding_against_an_expected_zero_is_told_its_cure():
+    def centre(x, y):
+        y.copy_(x[:8] - x[:8].mean())
+
+    expect = {"y.sum()": 0, "y.diff()": "x[:8].diff()"}
+    assert "set check.atol" in check(centre, expect).wrong and check(centre, expect, atol=1e-5).holds
+
+
 def test_an_output_that_no_key_reads_is_unchecked():
     assert "unchecked_output:y" in codes(check(lambda x, y: x.view(8, -1).sum(1), {"result.sum()": "x.sum()"}))
 
