@@ -195,6 +195,12 @@ def changed_forms(old_rounds: Sequence[Result], new_rounds: Sequence[Result]) ->
     return _listed([difference for difference in differences if not difference.is_of_values]) or None
 
 
+def got_other_arguments(old_rounds: Sequence[Result], new_rounds: Sequence[Result]) -> bool:
+    """Whether a case's arguments or declared tensors differ in any way between two runs."""
+    old, new = _Side(old_rounds), _Side(new_rounds)
+    return bool(old.n_rounds and new.n_rounds and list(_given_differences(old, new)))
+
+
 def allow_for_inputs(
     verdict: Verdict, old_rounds: Sequence[Result], new_rounds: Sequence[Result], expected: Expected
 ) -> Verdict:

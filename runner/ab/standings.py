@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runner.ab.compare import compare, device_label
+from runner.ab.inputs import got_other_arguments
 from runner.results.credit import has_credit
 from runner.results.folder import Run, Winners
 from runner.results.series import Point, gather_points
@@ -71,4 +72,6 @@ def _against(earlier: _Timed | None, now: _Timed | None) -> Earlier | None:
     if earlier is None:
         return None
     verdict = compare([earlier.run], [now.run], DEFAULT_THRESHOLD, ())[0] if now else None
+    if verdict and now and got_other_arguments(earlier.run.results, now.run.results):
+        verdict = replace(verdict, verdict="failed")  # a gate would let `slower` stand
     return Earlier(earlier.number, earlier.time_us, verdict)

@@ -290,18 +290,25 @@ class LocalHost:
 
     def _refresh(self) -> bool:
         self._is_cancelled = False
-        self._chosen.clear()
+        self._end_preloaded()
         self.loaded_files = frozenset()
         self._lessons = {key: lesson for key, lesson in self._lessons.items() if lesson.holds()}
-        if all(server.is_current() for server in (*self._servers.values(), *self._preloaded.values()) if server.alive):
+        if all(server.is_current() for server in self._servers.values() if server.alive):
             return True
         self._end_servers()
         return False
 
-    def _end_servers(self) -> None:
-        for server in (*self._preloaded.values(), *self._servers.values()):
+    def _end_preloaded(self) -> None:
+        """End the servers that have imported a benchmark's packages, since those may have read any file meanwhile."""
+        for server in self._preloaded.values():
             server.end()
-        self._servers, self._preloaded, self._lessons = {}, {}, {}
+        self._preloaded, self._chosen = {}, {}
+
+    def _end_servers(self) -> None:
+        self._end_preloaded()
+        for server in self._servers.values():
+            server.end()
+        self._servers, self._lessons = {}, {}
 
     def _start(self, number: int, startup: Startup, deliver: Deliver) -> None:
         if self._is_cancelled:

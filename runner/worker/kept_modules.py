@@ -4,7 +4,9 @@ A module is kept as its constructor left it on the host, and only if all that it
 """
 
 import enum
+import gc
 import re
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -65,11 +67,30 @@ class _Kept:
     """A module with a snapshot of it, and the warnings of its making."""
 
     def __init__(self, recipe: object, module: torch.nn.Module, warnings: list[Any]) -> None:
-        self.recipe, self._module, self.warnings = recipe, module, warnings
+        self._recipe, self.module, self.warnings = recipe, module, warnings
         self._snapshot = Snapshot({"": module})
         tensors = [node.value for node in self._snapshot.nodes if isinstance(node.value, torch.Tensor)]
         self._tensors = [(tensor, tensor.data, tensor.requires_grad, dict(vars(tensor))) for tensor in tensors]
         self._fixed = self._what_stays()
+        self._own_holders: list[int] = []
+
+    def _holders(self) -> list[int]:
+        """Count the references to the module, to those inside it and to their tensors, weak ones included."""
+        parts = (node.value for node in self._snapshot.nodes if isinstance(node.value, torch.Tensor | torch.nn.Module))
+        return [sys.getrefcount(part) + weakref.getweakrefcount(part) for part in parts]
+
+    def note_holders(self) -> None:
+        self._own_holders = self._holders()
+
+    def serves(self, recipe: object) -> bool:
+        """Whether it has this recipe, and nothing else holds a part of it, as a cache does that has a weight as key."""
+
+        def has_more() -> bool:
+            return any(map(int.__gt__, self._holders(), self._own_holders))
+
+        if recipe == self._recipe and has_more():
+            gc.collect()
+        return recipe == self._recipe and not has_more()
 
     def _what_stays(self) -> object:
         """Describe what `put_back` cannot mend."""
@@ -92,7 +113,7 @@ class _Kept:
     def refilled(self) -> torch.nn.Module:
         """Give the module, with the values that it was built with."""
         rewind(part for part in self._snapshot.values if not _is_intact(part))
-        return self._module
+        return self.module
 
     def copies(self) -> dict[int, torch.Tensor]:
         tensors = (part for part in self._snapshot.values if isinstance(part.start, torch.Tensor))
@@ -122,7 +143,7 @@ class KeptModules:
         """Give the module that was built from an equal recipe, or else build it."""
         if is_ours in self._lent:  # a reference is built once more, from another seed
             return build()
-        if is_ours not in self._kept or self._kept[is_ours].recipe != recipe:
+        if is_ours not in self._kept or not self._kept[is_ours].serves(recipe):
             if is_ours and not self._forget():
                 raise NeedsFreshWorker
             module = self._build(recipe, build, context, is_ours)
@@ -145,6 +166,9 @@ class KeptModules:
             if is_ours and state.has_changed():
                 self._has_marked_process = True
                 state.accept()
+            del module  # which is no lasting holder
+            self._kept[is_ours].note_holders()
+            return self._kept[is_ours].module
         return module
 
     def copies(self, is_ours: bool) -> dict[int, torch.Tensor]:

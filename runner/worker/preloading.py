@@ -67,10 +67,11 @@ class ImportLog(importlib.abc.MetaPathFinder):
         sys.meta_path.remove(self)
         steps: list[tuple[str, str | None, str]] = []
         for outer, (digest, inner) in self._outermost.items():
-            files = {name: file_of(sys.modules[name]) for name in (outer, *inner) if name in sys.modules}
+            # One that was not there counts too, since a later file of the user's may have its name.
+            files = {name: file_of(sys.modules.get(name)) for name in (outer, *inner)}
             if any(path and is_users(path) for name, path in files.items() if name != outer):
                 break
-            if outer in files:
+            if outer in sys.modules:
                 steps += [(name, path, digest if name == outer else "") for name, path in files.items()]
         leave_note("imports", steps)
 

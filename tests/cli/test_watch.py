@@ -125,3 +125,13 @@ def test_a_case_stands_beside_its_last_time_and_its_best(tmp_path):
     assert row(5, 5, warnings=["a view"], warning_codes=["returns_view"])[2] == "0.098× inconclusive"
     assert row(6, 75, method={"timer": "event"})[3:] == ["50.0 µs #2", "1.500× slower"]
     assert row(7, 80, method={"timer": "host"})[1:3] == ["75.0 µs", "not comparable"]
+
+
+def test_a_pass_with_other_arguments_is_not_comparable_however_slow(tmp_path):
+    standings = Standings()
+    for number, (time_us, digest) in enumerate([(100, "a"), (500, "b"), (600, "b")], 1):
+        inputs = {"values": {"n": {"form": "int", "digest": digest, "is_given": True}}}
+        run = make_run(tmp_path, [result(time_us=time_us, device="cuda:0", inputs=inputs)])
+        row = [column.cells[0] for column in standings_table(number, standings.add(number, [run])).figures]
+        assert (row[2] == "not comparable") == (number == 2)
+    assert row[3] == "500 µs #2"

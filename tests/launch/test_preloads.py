@@ -101,5 +101,15 @@ def test_an_import_that_only_some_cases_make_stays_theirs(seen):
     assert seen("", code) == ["True", "False", "False"]
 
 
+def test_a_later_run_imports_anew_since_an_import_may_read_any_file(seen, kernrig, measure):
+    kernrig.write("tuning.txt", "old")
+    package = "SEEN = open('tuning.txt').read()\ntry:\n    from optional import SEEN\nexcept ImportError:\n    pass"
+    assert seen(package)[-1] == "True old"
+    for file, text, expected in [("tuning.txt", "new", "True new"), ("optional.py", "SEEN = 'mine'", "False mine")]:
+        kernrig.write(file, text)
+        measure("s.yaml")
+        assert (kernrig.folder / "seen").read_text().splitlines()[-3:] == [expected] * 3
+
+
 def test_isolate_shares_no_import(seen):
     assert seen("", USES, "measure.isolate=true") == ["False None"] * 3

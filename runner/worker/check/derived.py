@@ -58,7 +58,7 @@ def _scrambled(tensor: torch.Tensor) -> torch.Tensor:
     if wide.dtype == torch.bool:
         return ~wide
     steps = torch.arange(wide.numel(), device="cpu").view(wide.shape)
-    return ((2**40 + steps) * (1 - 2 * (steps % 2))).to(wide.dtype)
+    return torch.where(steps % 2 == 0, steps + 2**40, -steps - 2**40).to(wide.dtype)
 
 
 def _are_same(left: dict[str, Any], right: dict[str, Any]) -> bool:

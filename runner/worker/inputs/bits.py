@@ -62,7 +62,8 @@ def fingerprint(tensor: torch.Tensor) -> bytes:
         return b""
     bits = bits_of(tensor)
     parts = (bits.sum(dtype=bits.dtype), strided_sample(bits, _FINGERPRINT_SAMPLE))
-    return b"".join(part.cpu().numpy().tobytes() for part in parts)
+    # Of copies, since memory that NumPy has once viewed can never be resized.
+    return b"".join(part.to("cpu", copy=True).numpy().tobytes() for part in parts)
 
 
 def poison(tensor: torch.Tensor) -> None:

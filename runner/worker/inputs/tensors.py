@@ -295,6 +295,11 @@ class Inputs:
         for name, tensor in self.tensors.items():
             tensor.grad = None
             if name in self.adopted:
+                if tensor.shape != self.adopted[name].shape:
+                    raise BadValue(
+                        f"the code has changed the shape of {name} in place, so it cannot be put back between calls. "
+                        "Make the first call in the constructor, or use `setup`"
+                    )
                 tensor.data.copy_(self.adopted[name])
             elif not (keep_outputs and name in self.outputs):
                 self._fill(name, draw if name in renewed else 0)

@@ -364,7 +364,8 @@ def _is_rearranged(part: Part) -> bool:
     if isinstance(part, Contents):
         return len(part.read()) < len(part.start) or set(map(id, part.read())) == set(map(id, part.start))
     sides = [
-        side if isinstance(side, np.ndarray) else bits_of(side.cpu()).numpy() for side in (part.read(), part.start)
+        side if isinstance(side, np.ndarray) else np.from_dlpack(bits_of(side.cpu()))
+        for side in (part.read(), part.start)
     ]
     counts = [np.bincount(np.frombuffer(side.tobytes(), np.uint8), minlength=256) for side in sides]
     return bool((counts[0] == counts[1]).all())

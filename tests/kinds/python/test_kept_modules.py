@@ -3,7 +3,7 @@
 import pytest
 
 CODE = """
-    import functools, os, threading, time
+    import functools, os, threading, time, weakref
     import torch
 
     def note(*words):
@@ -35,6 +35,10 @@ CODE = """
                 assert self.size == len(x)
             if self.extra == "hook" and not self.log:
                 self.log.append(self.linear.weight.register_hook(abs).id)
+            if self.extra == "keyed":
+                vars(functools).setdefault("plans", {})[self.linear.weight] = len(x)
+            if self.extra == "weakly":
+                vars(functools).setdefault("plans", weakref.WeakKeyDictionary())[self] = len(x)
             return self.norm(self.linear(x))
 
     def arguments(width):
@@ -74,6 +78,8 @@ def notes(measure, kernrig):
         (["extra=iterator"], 3, 1),
         (["extra=cache"], 3, 1),
         (["extra=hook"], 3, 1),
+        (["extra=keyed"], 3, 1),
+        (["extra=weakly"], 3, 1),
         (["measure.isolate=true"], 3, 3),
     ],
     ids=str,
@@ -103,3 +109,26 @@ def test_the_reference_is_kept_too_and_the_figures_are_those_of_fresh_workers(no
     for ours, theirs in zip(kept, fresh, strict=True):
         assert (ours.checks, ours.inputs) == (theirs.checks, theirs.inputs)
         assert ours.metrics["memory_bytes"] == theirs.metrics["memory_bytes"]
+
+
+def test_a_setups_code_may_resize_its_buffer_and_a_module_is_told_why_not(measure, kernrig):
+    code = """
+        import torch
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("workspace", torch.zeros(4))
+
+            def forward(self, x):
+                return torch.mul(x, 2, out=self.workspace.resize_(x.shape))
+
+        def setup(x):
+            net = Net()
+            return lambda: net(x)
+    """
+    kernrig.write("net.py", code)
+    variants = "{a: {setup: 'net.py:setup'}, b: {module: 'net.py:Net', args: [x]}}"
+    file = kernrig.write("net.yaml", f"{{kind: python, tensors: {{x: {{shape: [2, 8]}}}}, variants: {variants}}}")
+    of_setup, of_module = measure(file, code=1).results
+    assert of_setup.status == "ok" and "changed the shape of module.workspace in place" in of_module.reason
