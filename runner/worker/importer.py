@@ -369,6 +369,7 @@ class UserCode:
         if path.endswith(PICKLE_SUFFIX):
             self._graph_caches.note_code(os.fsencode(path))  # which is named by its content
             return self.parcels.open(Path(path))
+        sys.argv = [path or reference]  # the worker's own arguments would fail a script's parser
         if not path.endswith(".py"):
             self.origins.note_names([_top_level(reference.replace(":", "."))])
             return pkgutil.resolve_name(reference)

@@ -26,6 +26,7 @@ from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
 from runner.worker.probe import probe
 from runner.worker.process_state import OWN_THREAD
+from runner.worker.scripts import HAD_TO_RUN
 from runner.worker.timing.cpu import CpuDevice
 
 # What gloo and NCCL say, since they raise a plain RuntimeError for everything.
@@ -66,7 +67,7 @@ def _summarise(error: BaseException) -> str:
     ]
     if frames and not frames[-1].filename.startswith(("<", sys.base_prefix + "/lib")):
         summary += f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})"
-    return summary
+    return ". ".join([summary, *(note for note in getattr(error, "__notes__", ()) if note.startswith(HAD_TO_RUN))])
 
 
 def _what_is_missing(error: BaseException) -> protocol.Missing:

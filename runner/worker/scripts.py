@@ -2,17 +2,20 @@
 
 The file runs one top-level statement at a time. A statement is left out if it launches a kernel, fails, or uses what
 one that was left out would have made. It is never left out if it could change what the kernel is made of or reads.
+What is under `__main__` cannot run, so there the same suspicion is a refusal.
 """
 
 import __future__
 
 import ast
 import dis
+import importlib.util
 import inspect
 import numbers
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -23,15 +26,20 @@ from runner.errors import BadValue
 from runner.installed import file_of
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.loaded_code import is_users
-from runner.worker.state import PLAIN, nodes
+from runner.worker.state import PLAIN, TooLarge, nodes
+
+HAD_TO_RUN = "kernrig cannot leave out"  # how the note on a statement's error begins
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DECLARATIONS = (*_FUNCTIONS, ast.Import, ast.ImportFrom)
 _LAUNCHING = ("warmup", "best_config", "do_bench", "do_bench_cudagraph")  # beside kernel[grid](...)
 _CHANGING_METHODS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "reverse")
-_UNTRACEABLE = {"globals", "vars", "exec", "eval", "setattr"}
+_UNTRACEABLE = {"globals", "locals", "exec", "eval", "setattr", "delattr"}
+_WAYS_TO_NAMES = ("modules", "__globals__", "f_globals")
+_WAYS_TO_ATTRIBUTES = ("vars", "__dict__", "__setattr__", "__init__")
+_CONSTEXPRS_OWN = "value"  # the attribute that is feared where the code does not show which it sets
 _IMMUTABLE_TYPES = ("constexpr", "dtype", "device")  # of Triton and torch
-_MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_MAIN_CURE = "Move that code, or name the kernel as module:name to take those of a plain import"
 
 
 def _global_names(code: CodeType, operations: Collection[str], nested: bool) -> set[str]:
@@ -66,6 +74,42 @@ def _changed_in_place(node: ast.AST) -> set[str]:
     return _names_among([node]) if is_store or sets_variable else set()
 
 
+def _reaches_names(node: ast.AST) -> bool:
+    """Whether a node may give a module's names, as `sys.modules` and `vars()` do."""
+    if isinstance(node, ast.Call):
+        return _last_name(node.func) == "vars" and not node.args
+    return isinstance(node, ast.Attribute) and node.attr in _WAYS_TO_NAMES
+
+
+def _attribute_set_by(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+        return node.attr
+    return _CONSTEXPRS_OWN if _last_name(node) in _WAYS_TO_ATTRIBUTES else None
+
+
+def _looked_up_by(node: ast.AST) -> list[ast.expr]:
+    """What a node only looks into, as in `a.get(b)`, `a[b]` or `b in a`."""
+    match node:
+        case ast.Attribute(value, "get") | ast.Subscript(value, _, ast.Load()):
+            return [value]
+    return node.comparators if isinstance(node, ast.Compare) else []
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    """The top-level packages that a node imports. A relative import gives an empty name."""
+    if isinstance(node, ast.ImportFrom):
+        return ["" if node.level else str(node.module).partition(".")[0]]
+    return [alias.name.partition(".")[0] for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _is_users_package(name: str) -> bool:
+    if not name:
+        return True
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return any(is_users(str(place)) for place in places or ())
+
+
 class _Statement:
     """A top-level statement, with what it and the functions in it do to the module's names."""
 
@@ -85,14 +129,22 @@ class _Statement:
         stops = (isinstance(inner, ast.Raise | ast.Assert) or _last_name(inner) == "exit" for inner in at_once)
         self.is_guard = any(stops)
         self.is_augmented = any(isinstance(inner, ast.AugAssign) for inner in at_once)
-        self.is_for_main = isinstance(node, ast.If) and ast.unparse(node.test) in _MAIN_GUARDS
-        self.is_untraceable = bool(self.reads & _UNTRACEABLE) or "*" in {getattr(part, "name", "") for part in whole}
+        self.texts = {inner.value for inner in whole if isinstance(inner, ast.Constant) and type(inner.value) is str}
+        self.imports = {name for inner in whole for name in _imported_by(inner)}
+        self.imports_all = "*" in {getattr(inner, "name", "") for inner in whole}
+        self.is_untraceable = bool(self.reads & _UNTRACEABLE) or any(map(_reaches_names, whole))
+        self.is_untraceable |= self.imports_all or "__main__" in self.imports
+        self.attributes = set(filter(None, map(_attribute_set_by, whole)))  # which it sets, of whatever object
+        self.changes_without_calls = bool(self.stores or self.imports or self.attributes)
+        looked_up = {part for inner in whole for part in _looked_up_by(inner)}
+        self.sets_variables = any(_last_name(inner) in ("environ", "putenv") for inner in {*whole} - looked_up)
         launches = [inner.func for inner in whole if isinstance(inner, ast.Call)]
         launches = [inner for inner in launches if isinstance(inner, ast.Subscript)]
         launches += [inner for inner in whole if isinstance(inner, ast.expr) and _last_name(inner) in _LAUNCHING]
         self.launches = bool(launches)
         launched = {getattr(inner, "value", None) for inner in launches}
-        self.handles = self.reads & _names_among(inner for inner in whole if inner not in launched)
+        launched |= {inner.func for inner in whole if isinstance(inner, ast.Call)}
+        self.handles = self.reads & _names_among({*whole} - launched)  # which it does more with than launch or call
 
 
 def _statements(source: bytes, path: str) -> list[_Statement]:
@@ -106,15 +158,17 @@ def _statements(source: bytes, path: str) -> list[_Statement]:
     return statements
 
 
-def _is_immutable(value: object) -> bool:
-    """Whether only an assignment to one of its attributes could change a value."""
+def _is_immutable(value: object, attributes: set[str]) -> bool:
+    """Whether a value is safe from code that has it, and that sets only these attributes of anything."""
     if isinstance(value, tuple | frozenset):
-        return all(map(_is_immutable, value))
-    is_plain = isinstance(value, numbers.Number | str | bytes | range | ModuleType | None)
-    if isinstance(value, type):  # a method may change a class of the user's
-        path = file_of(sys.modules.get(value.__module__))
-        return value.__module__ in sys.modules and not (path and is_users(path))
-    return is_plain or inspect.isroutine(value) or type(value).__name__ in _IMMUTABLE_TYPES
+        return all(_is_immutable(item, attributes) for item in value)
+    if isinstance(value, type) or inspect.isroutine(value):
+        module = str(getattr(value, "__module__", ""))
+        if module in sys.modules and not ((path := file_of(sys.modules[module])) and is_users(path)):
+            return True  # a library's, whereas a method may change a class of the user's
+    if inspect.isroutine(value) or type(value).__name__ in _IMMUTABLE_TYPES:
+        return attributes.isdisjoint(dir(value))
+    return isinstance(value, numbers.Number | str | bytes | range | ModuleType | None)
 
 
 class _Script:
@@ -125,6 +179,8 @@ class _Script:
         self._kernel = wanted[0]
         self._sources, self._live = self._needs_of(wanted)
         self._kernel_sources, self._kernel_live = self._needs_of(wanted[:1])
+        self._taken: list[tuple[str, object]] = []  # what the kernel was made from, whose names may be used again
+        self._standing: list[_Statement] = []  # those that have run, unless a later one has replaced all their names
         self._missing: set[str] = set()  # names that a statement which was left out would have set or filled
         self.left_out: dict[_Statement, BaseException | None] = {}
 
@@ -134,11 +190,14 @@ class _Script:
         sources = set(names).union(*(maker.reads for maker in makers))
         return sources, set(names).union(*(maker.reads_later for maker in makers))
 
-    def _behind(self, names: Iterable[str], follows: Callable[[str], bool]) -> set[_Statement]:
+    def _behind(
+        self, names: Iterable[str], follows: Callable[[str], bool], among: Iterable[_Statement] | None = None
+    ) -> set[_Statement]:
         """The statements that set these names, those that set what they read, and so on."""
         reached: set[_Statement] = set()
+        among = self._statements if among is None else among
         while names := set(filter(follows, names)):
-            new = {other for other in self._statements if (other.binds | other.rebinds) & names} - reached
+            new = {other for other in among if (other.binds | other.rebinds) & names} - reached
             reached |= new
             names = set().union(*(other.reads for other in new))
         return reached
@@ -159,32 +218,60 @@ class _Script:
         owner = value if isinstance(value, ModuleType) else sys.modules.get(str(getattr(value, "__module__", "")))
         return owner if owner is not self._module and (path := file_of(owner)) and is_users(path) else None
 
-    def _may_change_sources(self, statement: _Statement, code: set[_Statement]) -> bool:
-        """Whether a statement could change in place what the wanted names are made from, or a library's setting."""
-        if not (statement.calls or statement.stores or statement.is_untraceable or statement.is_augmented):
-            return False
-        sources = self._sources & self._values.keys()
-        aliased = self._behind(statement.reads_at_once, lambda name: not self._is_kernel(name))
-        reads = set().union(*(other.reads for other in code | aliased))
-        handled = set().union(*(other.handles for other in code | aliased))
-        stores = set().union(*(other.stores for other in code))
-        imported = {name for other in self._statements if isinstance(other.node, _DECLARATIONS) for name in other.binds}
-        return (
-            any(other.is_untraceable for other in code)
-            or bool(stores & (sources | imported))
-            or any(name in handled for name in reads & sources if self._is_kernel(name))
-            or any(not (self._is_kernel(name) or _is_immutable(self._values[name])) for name in reads & sources)
-            or (any(map(self._users_module_of, sources)) and any(map(self._users_module_of, reads)))
-        )
+    def _now(self, names: Iterable[str]) -> list[tuple[str, object]]:
+        return [(name, self._values[name]) for name in sorted(names) if name in self._values]
 
-    def _required(self) -> set[_Statement]:
-        """The statements that set a name which is needed after them."""
-        names, required = set(self._live), set()
+    def _imports_users_code(self, statements: Iterable[_Statement]) -> bool:
+        return any(map(_is_users_package, set().union(*(other.imports for other in statements))))
+
+    def _may_change(self, statement: _Statement, sources: list[tuple[str, object]]) -> str | None:
+        """Which of these values a statement could change in place, under any name."""
+        code, names = self._code_run_by(statement), {name for name, _ in sources}
+        if any(other.is_untraceable for other in code):
+            return "any name"
+        if not (statement.calls or statement.is_augmented or any(other.changes_without_calls for other in code)):
+            return None
+        above = {*self._standing, *self.left_out, statement}
+        aliased = code & above | self._behind(statement.reads_at_once, lambda name: not self._is_kernel(name), above)
+        handled = set().union(*(other.handles for other in aliased))
+        reads = handled | {name for other in aliased for name in other.reads if not self._is_kernel(name)}
+        if any(other.sets_variables for other in aliased):
+            is_tritons = any(text.startswith("TRITON_") for other in aliased for text in other.texts)
+            if is_tritons or names & {"os", "environ", "getenv"}:
+                return "the environment"
+        # The code in another file is not read, so it may do anything to what it has made or is given.
+        is_unread = self._imports_users_code(aliased) or any(map(self._users_module_of, reads))
+        if is_unread:
+            makers = self._behind(names, lambda _: True) | {other for other in self._statements if other.imports_all}
+            if self._imports_users_code(makers) or any(map(self._users_module_of, names)):
+                return "another file that the kernel uses"
+        attributes = set([_CONSTEXPRS_OWN] * is_unread).union(*(other.attributes for other in code))
+        mutable = [(name, value) for name, value in sources if not _is_immutable(value, attributes)]
+        held = [value for _, value in self._now(reads)] if mutable else []
+        with suppress(TooLarge):  # which may hold any of them
+            reached = {id(node.value) for node in nodes(held, is_leaf=triton_internals.is_kernel)}
+            mutable = [(name, value) for name, value in mutable if id(value) in reached]
+        return mutable[0][0] if mutable else None
+
+    def _why_needed(self, statement: _Statement, needed_after: set[str]) -> str | None:
+        """How a statement bears on what the wanted names are made from, or on a library's settings."""
+        if names := self._sets(statement) & needed_after:
+            return f"sets {min(names)}"
+        imported = {name for other in self._statements if isinstance(other.node, _DECLARATIONS) for name in other.binds}
+        stores = set().union(*(other.stores for other in self._code_run_by(statement)))
+        if names := stores & (self._sources & self._values.keys() | imported):
+            return f"changes something in {min(names)}"
+        changed = self._may_change(statement, self._now(self._sources))
+        return changed and f"may change {changed}"
+
+    def _needed_after(self, live: set[str]) -> dict[_Statement, set[str]]:
+        """The names that are still to be read after each statement, for the sake of these."""
+        names, needed = live, {}
         for statement in reversed(self._statements):
+            needed[statement] = names
             if self._sets(statement) & names:
-                required.add(statement)
-                names |= statement.reads.union(*(other.reads for other in self._code_run_by(statement)))
-        return required
+                names = names.union(statement.reads, *(other.reads for other in self._code_run_by(statement)))
+        return needed
 
     def _sets(self, statement: _Statement) -> set[str]:
         return statement.binds.union(*(other.rebinds for other in self._code_run_by(statement) if statement.calls))
@@ -202,13 +289,19 @@ class _Script:
         data = [value for value in values if not triton_internals.is_kernel(value)]
         data += [part for value in data if isinstance(value, type) for part in vars(value).values()]
         parts = [node.value for value in data for node in nodes(value)]
+        parts += [node.value for part in parts if type(part).__name__ == "constexpr" for node in nodes(part.value)]
         return variables, [repr(part) if type(part) in PLAIN else id(part) for part in parts]
 
-    def _refuse_assignments(self, statement: _Statement, code: set[_Statement]) -> None:
-        """Refuse a part of the script's own run that assigns to what the kernel reads."""
-        assigned = (self._sets(statement) - {self._kernel}).union(*(other.stores for other in code))
-        if changed := assigned & self._kernel_live - {"os"}:
-            raise _unknown(statement, f"changes {min(changed)} as a part of the script's own run")
+    def _assigned(self, statement: _Statement, names: set[str]) -> str | None:
+        """The first of the kernel's names that a statement assigns to. Changes to `os` are those of the environment."""
+        stores = (other.stores for other in self._code_run_by(statement))
+        return min((self._sets(statement) - {self._kernel}).union(*stores) & names - {"os"}, default=None)
+
+    def _refuse_if_main_may_change(self, statement: _Statement, needed_after: set[str]) -> None:
+        """Refuse code for `__main__` that might have given the kernel other values."""
+        changed = self._kernel if self._kernel in self._sets(statement) else self._assigned(statement, needed_after)
+        if changed := changed or self._may_change(statement, [*self._taken, *self._now(needed_after)]):
+            raise _unknown(statement, f"is for `__main__`, which never runs, but may change {changed}", _MAIN_CURE)
 
     def _leave_out(self, statement: _Statement, error: BaseException | None = None) -> None:
         self.left_out[statement] = error
@@ -218,17 +311,25 @@ class _Script:
         for name in unset:  # so that nothing can use an earlier value in its place
             self._values.pop(name, None)
 
-    def _execute(self, statement: _Statement, may_fail: bool) -> None:
+    def _execute(self, statement: _Statement, purpose: str | None) -> None:
+        """Run a statement. One that has no `purpose` is left out if it fails."""
         try:
             exec(statement.code, self._values)
             self._missing -= statement.binds
+            fresh = statement.binds - statement.reads if isinstance(statement.node, ast.Assign) else set()
+            self._standing = [
+                *(other for other in self._standing if other.defines_code or other.binds - fresh),
+                statement,
+            ]
         except (Exception, SystemExit) as error:
-            if not may_fail:
+            if purpose:
+                error.add_note(f"{HAD_TO_RUN} {_place(statement)}, since it {purpose}")
                 raise
             self._leave_out(statement, error)
 
     def run(self) -> None:
-        required = self._required()
+        needed, kernel_needs = self._needed_after(self._live), self._needed_after(self._kernel_live)
+        required = [other for other in self._statements if self._sets(other) & needed[other]]
         last_required = max((other.node.lineno for other in required), default=0)
         # A value that is computed may depend on any line above it, as through a random generator or a file.
         last_computed = max((other.node.lineno for other in required if other.calls), default=0)
@@ -239,29 +340,37 @@ class _Script:
             launches = statement.calls and any(other.launches for other in code)
             has_launched |= launches and self._kernel in reads & self._values.keys()
             has_launched &= self._kernel not in statement.binds
-            if has_launched or statement.is_for_main:
-                self._refuse_assignments(statement, code)
-            is_needed = statement in required or self._may_change_sources(statement, code)
-            if statement.is_for_main:
-                self._execute(statement, may_fail=False)  # for its `else`
-                if is_needed:
+            if is_for_main := any("__main__" in other.texts for other in code):
+                self._refuse_if_main_may_change(statement, kernel_needs[statement])
+            if has_launched and (assigned := self._assigned(statement, self._kernel_live)):
+                raise _unknown(statement, f"changes {assigned} as a part of the script's own run")
+            if self._sets(statement) & kernel_needs[statement]:
+                self._taken += self._now(reads)
+            need = self._why_needed(statement, needed[statement])
+            if is_for_main and isinstance(statement.node, ast.If) and "__main__" in ast.unparse(statement.node.test):
+                self._execute(statement, "has a part for imports")
+                if need:
                     self.left_out[statement] = None
-            elif (lacks := reads & self._missing) and is_needed:
+            elif (lacks := reads & self._missing) and need:
                 cause = next(filter(None, self.left_out.values()), None)
-                problem = f"may bear on the kernel, and needs {min(lacks)} from a line that was left out"
+                problem = f"{need}, and needs {min(lacks)} from a line that was left out"
                 raise _unknown(statement, problem + (f" ({cause})" if cause else "")) from cause
-            elif lacks or (launches and not is_needed and line > last_computed):
+            elif lacks or (launches and not need and line > last_computed):
                 self._leave_out(statement)
             else:
-                before = has_launched and is_needed and self._kernel_state()
-                self._execute(statement, may_fail=not (is_needed or (statement.is_guard and line < last_required)))
+                before = has_launched and need and self._kernel_state()
+                stops = "may stop the script before the kernel is made" * (statement.is_guard and line < last_required)
+                self._execute(statement, need or stops)
                 if before and before != self._kernel_state():
                     raise _unknown(statement, "changes what the kernel reads as a part of the script's own run")
 
 
-def _unknown(statement: _Statement, problem: str) -> BadValue:
-    where = f"line {statement.node.lineno} of {Path(statement.code.co_filename).name}"
-    return BadValue(f"{where} {problem}, so the kernel's values are not known. Set them once, above any launch")
+def _place(statement: _Statement) -> str:
+    return f"line {statement.node.lineno} of {Path(statement.code.co_filename).name}"
+
+
+def _unknown(statement: _Statement, problem: str, cure: str = "Set them once, above any launch") -> BadValue:
+    return BadValue(f"{_place(statement)} {problem}, so the kernel's values are not known. {cure}")
 
 
 class ScriptLoader(SourceFileLoader):

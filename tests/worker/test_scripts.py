@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 # A launch of this kernel notes what its body would see.
 HEAD = """
 import os, random, sys
-import triton
+import triton, triton.language as tl
 import notes
 
 class Kernel(triton.runtime.KernelInterface):
@@ -30,6 +30,7 @@ class Kernel(triton.runtime.KernelInterface):
 
 random.seed(0)
 SCALE, TABLE, size = 1, [1], 8
+STEP = tl.constexpr(1)
 
 class Settings:
     depth = 1
@@ -37,7 +38,9 @@ class Settings:
     def deepen(cls):
         cls.depth += 1
 """
-KERNEL = "def body(): return SCALE, Settings.depth, len(TABLE), os.environ.get('SCRIPT_MODE')\nk = Kernel(body)"
+KERNEL = """
+def body(): return SCALE, Settings.depth, len(TABLE), os.environ.get('SCRIPT_MODE'), STEP.value
+k = Kernel(body)"""
 LINES = [
     "SCALE = 2",
     "SCALE = size",
@@ -51,7 +54,15 @@ LINES = [
     "def scale():\n    global SCALE\n    SCALE = 5\nscale()",
     "globals()['SCALE'] = 6",
     "random.random()",
+    "STEP.value = 2",
+    "other = STEP\nother.value = 3",
+    "def change(given):\n    given.value = 4\nchange(STEP)",
+    "vars(STEP)['value'] = 5",
+    "box = []\nbox.append(STEP)\nbox[0].value = 6",
+    "variables = os.environ\nvariables['SCRIPT_MODE'] = 'c'",
+    "exec('SCALE = 8')",
 ]
+GUARDS = ["if __name__ == '__main__':", "if size and '__main__' == __name__:", "if __name__ != '__main__': pass\nelse:"]
 LAUNCHES = [
     "k[1]()",
     "if __name__ == '__main__':\n    k[1]()",
@@ -109,6 +120,59 @@ def test_the_kernel_sees_what_the_scripts_launch_saw_or_is_refused(tmp_path_fact
     assert ours[-1] == authors[-1]
 
 
+@pytest.mark.parametrize("line", [line for line in LINES if line not in ("size = 16", "random.random()")])
+@pytest.mark.parametrize("opening", [*GUARDS, "for _ in [1]:"])
+def test_a_change_is_refused_as_a_part_of_the_scripts_own_run(tmp_path, opening, line):
+    above, _, last = line.rpartition("\n")
+    with noted(), pytest.raises(BadValue, match="the kernel's values are not known"):
+        load(tmp_path, f"{HEAD}{KERNEL}\n{above}\n{opening}\n    {last}\n    k[1]()")
+
+
+@pytest.mark.parametrize(
+    "main",
+    [
+        "settings.choose(3)",
+        "from settings import choose; choose(3)",
+        "import more_settings",
+        "from math import *",
+        "sys.modules[__name__].SCALE = 3",
+        "os.environ['TRITON_DEBUG'] = '1'",
+    ],
+)
+@pytest.mark.parametrize(
+    "imported", ["from settings import OFFSET", "OFFSET = settings.OFFSET", "OFFSET = __import__('settings')"]
+)
+def test_main_is_refused_if_it_may_change_a_value_out_of_sight(tmp_path, monkeypatch, imported, main):
+    (tmp_path / "settings.py").write_text("OFFSET = 1\ndef choose(value): pass")
+    (tmp_path / "more_settings.py").write_text("import settings\nsettings.choose(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    start = f"{HEAD}import settings\n{imported}\nk = Kernel(lambda: OFFSET)\n{GUARDS[0]}\n    k[1]()\n"
+    try:
+        with noted():
+            load(tmp_path, start)
+            with pytest.raises(BadValue, match="is for `__main__`, which never runs, but may change"):
+                load(tmp_path, f"{start}    {main}")
+    finally:
+        del sys.modules["settings"]
+
+
+@pytest.mark.parametrize(
+    "main",
+    [
+        "print(STEP, SCALE, 'SCRIPT_MODE' in os.environ)",
+        "import argparse; given = argparse.Namespace(); given.size = STEP",
+        "import argparse; print(vars(argparse.Namespace()))",
+        "random.quiet = True",
+        "configs.append(2)",
+    ],
+)
+def test_an_ordinary_main_is_not_refused(tmp_path, main):
+    made = "sizes = [1]\nconfigs = [*sizes]\nk = Kernel(body) if configs else None\nconfigs = []"
+    with noted() as seen:
+        load(tmp_path, f"{HEAD}{KERNEL}\n{made}\n{GUARDS[0]}\n    {main}\n    k[1]()")
+    assert not seen
+
+
 @pytest.mark.parametrize(
     ("ending", "left_out"),
     [
@@ -138,6 +202,7 @@ def test_the_scripts_own_run_is_left_out_and_named(tmp_path, ending, left_out):
         ("os.environ['SCRIPT_MODE'] = no_such_query()", NameError),
         ("from no_such_settings import *", ImportError),
         ("device = no_such_query()\nTABLE.append(device)", BadValue),
+        ("other = no_such_query() or STEP\nother.value = 2", BadValue),
     ],
 )
 def test_a_line_that_bears_on_the_kernel_may_not_fail(tmp_path, middle, error):
@@ -210,3 +275,31 @@ def test_a_tutorials_kernel_is_checked_against_a_reference_in_the_same_file(kern
     for result in kernrig.quick("b.yaml"):
         assert (result["status"], result["checked"]) == ("ok", True), result["reason"]
         assert any("without these lines of 01-scale.py: 5, 19, 24." in text for text in result["warnings"])
+
+
+def test_a_script_has_no_arguments_and_is_told_why_a_line_had_to_run(kernrig):
+    script = """
+        import argparse, torch, triton, triton.language as tl
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--factor", default=3)
+        FACTOR = tl.constexpr(parser.parse_args().factor)
+        @triton.jit
+        def k(x, y): tl.store(y, tl.load(x) * FACTOR)
+        """
+    kernrig.write("parses.py", script)
+    kernrig.write("fails.py", script + "torch.backends.cudnn.benchmark = 1 / 0")
+    kernrig.write(
+        "b.yaml",
+        """
+        kind: triton
+        env: {TRITON_INTERPRET: 1}
+        tensors: {x: {shape: [1]}, y: {shape: [1], fill: output}}
+        args: [x, y]
+        launch: {grid: 1}
+        check: {expect: {y: 3 * x}}
+        variants: {parses: {call: "parses.py:k"}, fails: {call: "fails.py:k"}}
+        """,
+    )
+    parses, fails = kernrig.quick("b.yaml", code=1)
+    assert (parses["status"], parses["checked"], fails["status"]) == ("ok", True, "error")
+    assert "ZeroDivisionError" in fails["reason"] and "since it changes something in torch" in fails["reason"]
