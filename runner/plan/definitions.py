@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 IN_PARENTHESES = r"(?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+"  # a pattern for text whose parentheses match
 _NO_DECLARATION = re.compile(r"^\s*$|\b(return|else|do|if|for|while|case)\b|[=(,.]\s*$|->\s*$")
+_NO_CODE = re.compile(r"""//(?:[^\n\\]|\\.)*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""", re.DOTALL)
+DIRECTIVE = re.compile(r"^[ \t]*#(?:[^\n\\]|\\.)*", re.MULTILINE | re.DOTALL)
 _LONGEST_HEAD = 1000
+SETUP_ARITY = -1  # of a source whose entry is a `setup`. No overload has it, so none is guessed
 
 
 class Definition(NamedTuple):
@@ -43,6 +46,10 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
+def without_comments_and_strings(text: str) -> str:
+    return _NO_CODE.sub(" ", text)
+
+
 def head_before(code: str, position: int) -> str:
     """The text from the start of a declaration up to a position in it."""
     return re.split(r"[;{}]|#.*\n", code[max(0, position - _LONGEST_HEAD) : position])[-1]
@@ -56,3 +63,19 @@ def definitions(code: str, name: str | None = None) -> Iterator[Definition]:
         if not _NO_DECLARATION.search(head):
             parameters = [" ".join(parameter.partition("=")[0].split()) for parameter in split_list(match[2])]
             yield Definition(match[1], head, [] if parameters == ["void"] else parameters, match.end() - 1)
+
+
+def placed_definitions(code: str, name: str | None = None) -> Iterator[tuple[Definition, list[str] | None, int]]:
+    """Yield each of `definitions` with its namespaces and its end, in code that has no strings or directives either.
+
+    An unnamed namespace has an empty name, and a function inside a class has None for them all.
+    """
+    defined = {definition.body_start: definition for definition in definitions(code, name)}
+    opened: list[int] = []
+    for brace in re.finditer(r"[{}]", code):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif opened and (definition := defined.get(opened.pop())):
+            scopes = [re.search(r"\b(namespace|extern)\b\s*([\w:]*)\s*$", head_before(code, at)) for at in opened]
+            names = [part for scope in scopes if scope and scope[1] == "namespace" for part in scope[2].split("::")]
+            yield definition, names if all(scopes) else None, brace.end()

@@ -74,6 +74,34 @@ def test_the_users_own_name_wins_and_then_that_of_the_entrys_namespace(tmp_path)
     assert case.names()["all"] == [5, 7, 2]
 
 
+OWN = "constexpr int B = 4; __global__ void k() {}"
+
+
+@pytest.mark.parametrize(
+    ("code", "entry", "value"),
+    [
+        (f"namespace a {{ {OWN} }} using a::k;", "k", 4),
+        (f"namespace a::b {{ {OWN} }} using namespace a;", "b::k", 4),
+        (f"namespace a {{ inline namespace v {{ {OWN} }} }}", "a::k", 4),
+        (f"namespace {{ {OWN} }}", "k", 4),
+        (f"namespace a {{ {OWN} }} namespace b = a;", "b::k", 4),
+        ("namespace a { const int B = 4; __global__ void k(); } __global__ void a::k() {} using a::k;", "k", 4),
+        ("__global__ void k() {} namespace a { constexpr int B = 4; using ::k; } using namespace a;", "a::k", None),
+        ("__global__ void k() {} namespace a { constexpr int B = 4; using ::k; }", "a::k", 8),
+        (f"namespace a {{ {OWN} }} namespace b {{ {OWN} }} using a::k;", "a::k", 4),
+        (f"namespace a {{ {OWN} }} namespace b {{ {OWN} }} using a::k;", "k", None),
+        (f"#define MAKE {OWN}\nnamespace a {{ MAKE }} using a::k;", "k", None),
+    ],
+)
+def test_a_constant_is_the_one_that_the_kernel_sees_or_is_refused(tmp_path, code, entry, value):
+    keys = {"code": f"constexpr int B = 8;\n{code}", "entry": entry, "let": "{n: B}", "compiler": "nvrtc"}
+    if value is None:
+        with pytest.raises(ConfigError, match=r"is not clear|ambiguous"):
+            compiled(tmp_path, **keys)
+    else:
+        assert compiled(tmp_path, **keys)[0].names()["n"] == value
+
+
 @pytest.mark.parametrize("compiler", ["nvrtc", pytest.param("nvcc", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["PAIR", "RATIO", "HUGE_ONE", "changing", "kLocal"])
 def test_what_is_no_integer_constant_is_refused(tmp_path, name, compiler):
@@ -111,6 +139,7 @@ def test_no_value_is_guessed_without_a_compiler(tmp_path):
     ("setup", "words"),
     [
         ("prepar", "setup.*names no single host function.*prepare"),
+        ("k", "setup.*'k' is a kernel, but `setup` must be a host function"),
         ("prepare", r"setup.args.*prepare\(float\*, int\) takes 2"),
         ("{entry: prepare, args: [null, 0.5]}", "setup.args.*needs a whole number"),
         ("{entry: twice, args: [1]}", "setup.*is overloaded"),

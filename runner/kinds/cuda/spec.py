@@ -17,6 +17,7 @@ from runner.expressions import CONSTANTS, Scope, names_in
 from runner.kinds.compiled import CompiledBenchmark, compiler_options, with_headers
 from runner.kinds.launch import Launch
 from runner.metrics import FAMILIES, METRICS
+from runner.plan.definitions import SETUP_ARITY
 from runner.plan.sources import split_entry
 from runner.protocol import KernelSource, asks_for_rdc
 
@@ -200,7 +201,7 @@ def kernel_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability
 
 def setup_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:
     """Describe the build that gives the signature of `setup`. No overload is guessed, since the entry's could not."""
-    return kernel_source(benchmark.as_setup, names, capability).model_copy(update={"arity": -1})
+    return kernel_source(benchmark.as_setup, names, capability).model_copy(update={"arity": SETUP_ARITY})
 
 
 def constants_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capability: int) -> KernelSource:

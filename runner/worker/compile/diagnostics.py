@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from runner.plan.definitions import SETUP_ARITY
 from runner.protocol import KernelSource
 from runner.worker.compile.constants import CONSTANT_LINES
 from runner.worker.compile.signature import demangle, overloads
@@ -89,6 +90,8 @@ def _bad_entry(source: KernelSource, errors: list[str]) -> str:
     """The message for errors that lie only in kernrig's lines about the entry."""
     text = "\n".join(errors)
     if "must be configured" in text:
+        if source.arity == SETUP_ARITY:
+            return f"'{source.entry}' is a kernel, but `setup` must be a host function. Write one that launches it"
         return f"entry '{source.entry}' is a kernel, so it needs launch: {{grid: ..., block: ...}}"
     if not source.host and re.search(
         r"undefined in device code|__host__ function|address of a __global__|dynamic initialization", text
