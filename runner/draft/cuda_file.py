@@ -9,17 +9,23 @@ from typing import NamedTuple
 from runner.draft.draft import Offer, Use
 from runner.draft.launch_site import LaunchSite, parse
 from runner.dtypes import DTYPES
-from runner.plan.definitions import IN_PARENTHESES, Definition, definitions, head_before, split_list
+from runner.plan.definitions import (
+    DIRECTIVE,
+    IN_PARENTHESES,
+    Definition,
+    placed_definitions,
+    split_list,
+    without_comments_and_strings,
+)
 from runner.plan.sources import included_files
 from runner.textfiles import read_text
 
 _MAX_LENGTH = 2**26
-_NO_CODE = re.compile(r"""//(?:[^\n\\]|\\.)*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""", re.DOTALL)
-_DIRECTIVE = re.compile(r"^[ \t]*#(?:[^\n\\]|\\.)*", re.MULTILINE | re.DOTALL)
 _NOT_A_NAME = re.compile(r"__restrict(__)?|const|volatile|int|long|short|char|unsigned|float|double|bool")
 _CAST = re.compile(r"\((?:(?:unsigned|u?int\w*|long|size_t|float|double) ?)+\)|static_cast<[\w :]+>|std::")
 _ASSIGNMENT = re.compile(r"(?<![=!<>])=(?!=)|\]\s*(\+\+|--)")
 _UPDATE = re.compile(r"[^=]*\](\.\w+)?\s*([-+*/|&^]=|\+\+|--)")
+_DECLARED = r"(?:\b(?!else\b)\w+\s+|,\s*)"  # what comes before the name in a declaration
 _SUFFIX = re.compile(r"\b(\d[\d.]*(?:e-?\d+)?)[fuUlL]+\b")
 INTEGER = re.compile(r"\b(u?int\w*|unsigned|size_t|long|short|auto)\b")
 THREADS = re.compile(r"block_?(size|dim)|(n|num_?)?threads(_?per_?block)?", re.IGNORECASE)
@@ -98,18 +104,18 @@ def as_python(text: str) -> ast.expr | None:
     return parse(text.replace("::", "."))
 
 
+def _changes_to(named: str, code: str) -> int:
+    """How many places give a value to a variable or to a part of it, or take its address or a reference to it."""
+    assigns = rf"{named}(?:\.[xyz])?\s*(?:(?:[-+*/%|&^]|<<|>>)?=(?!=)|\+\+|--|[({{])"
+    return len(re.findall(rf"{assigns}|(?:\+\+|--|[(,=]\s*&|&\s*\w+\s*=|\bcin\s*>>)\s*{named}", code))
+
+
 def _functions_in(code: str) -> Iterator[Function]:
-    defined = {definition.body_start: definition for definition in definitions(code)}
-    opened: list[int] = []
-    for brace in re.finditer(r"[{}]", code):
-        if brace[0] == "{":
-            opened.append(brace.start())
-        elif opened and (definition := defined.get(opened.pop())):
-            scopes = [re.search(r"\b(?:namespace|extern)\b\s*([\w:]*)\s*$", head_before(code, at)) for at in opened]
-            is_member = definition.head.rstrip().endswith(":") or not all(scopes)
-            if definition.is_kernel or not (is_member or "__device__" in definition.head or definition.name == "main"):
-                name = "::".join([*(scope[1] for scope in scopes if scope and scope[1]), definition.name])
-                yield Function(name, definition, code[definition.body_start : brace.end()])
+    for definition, namespaces, end in placed_definitions(code):
+        is_member = definition.head.rstrip().endswith(":") or namespaces is None
+        if definition.is_kernel or not (is_member or "__device__" in definition.head or definition.name == "main"):
+            name = "::".join([*filter(None, namespaces or ()), definition.name])
+            yield Function(name, definition, code[definition.body_start : end])
 
 
 class CudaFile:
@@ -118,11 +124,11 @@ class CudaFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         files = included_files([str(path)], "", [str(path.parent)])
-        texts = [_NO_CODE.sub(" ", read_text(Path(file), _MAX_LENGTH)) for file in files]
-        directives = [line for text in reversed(texts) for line in _DIRECTIVE.findall(text)]
+        texts = [without_comments_and_strings(read_text(Path(file), _MAX_LENGTH)) for file in files]
+        directives = [line for text in reversed(texts) for line in DIRECTIVE.findall(text)]
         self._macros = dict(re.findall(r"(?m)^\s*#\s*define[ \t]+(\w+)[ \t]+(.+)", "\n".join(directives)))
         self.has_kernel_macros = any("__global__" in line for line in directives)
-        own, *headers = (_DIRECTIVE.sub("", text) for text in texts)
+        own, *headers = (DIRECTIVE.sub("", text) for text in texts)
         self.code = "\n".join([own, *headers])
         self._functions = list(_functions_in(own))
         self._functions += [one for code in headers for one in _functions_in(code) if one.definition.is_kernel]
@@ -170,15 +176,18 @@ class CudaFile:
         launch = re.search(rf"\b{name}\s*(?:<([^;]*?)>\s*)??<<<([^;]*?)>>>\s*\(({IN_PARENTHESES})\)", self.code)
         if not launch:
             return Launch(LaunchSite(self._constant, divides_whole=True), [], [], [])
-        starts = [other.body_start for other in definitions(self.code) if other.body_start < launch.start()]
-        before = self.code[max(starts, default=0) : launch.start()]
+        spans = ((other.body_start, end) for other, _, end in placed_definitions(self.code))
+        start, end = next((span for span in spans if span[0] < launch.start() < span[1]), (0, launch.start()))
+        before, body = self.code[start : launch.start()], self.code[start:end]
 
         def assigned(variable: str) -> ast.expr | None:
-            if re.search(rf"\b{re.escape(variable)}\.[xyz]\s*=[^=]", before):  # a dim3 that is set part by part
-                return None
-            pattern = rf"\b{re.escape(variable)}\s*(?:=(?!=)([^;]+)|[({{]([^;]*)[)}}]\s*);"
-            for value, sizes in reversed(re.findall(pattern, before)):
-                return as_python("".join(split_list(value)[:1]) or f"dim3({sizes})")
+            """The value that a variable is declared with, unless the function changes it."""
+            named = rf"(?<![\w.]){re.escape(variable)}\b"
+            if changes := _changes_to(named, body):
+                value = re.search(rf"{_DECLARED}{named}\s*(?:=([^;]+)|[({{]([^;]*)[)}}]\s*);", before)
+                if changes > 1 or not value:
+                    return None
+                return as_python("".join(split_list(value[1] or "")[:1]) or f"dim3({value[2]})")
             return self._constant(variable) or (ast.Constant(USUAL_THREADS) if THREADS.fullmatch(variable) else None)
 
         parts = ([as_python(item) for item in split_list(part or "")] for part in launch.groups())

@@ -10,10 +10,18 @@ from runner.draft.draft import GUESS, Draft, Line, Offer, usual_number
 from runner.errors import ConfigError
 
 _MAKERS = {"init": "get_init_inputs", "inputs": "get_inputs"}  # KernelBench's
+_MODELS = {"Model", "ModelNew"}
+# The decorators of other languages' kernels, which a plain call with tensors does not run.
+_NOT_CALLED = re.compile(
+    r"warp\.(kernel|func)|numba\.cuda\.jit|cupyx\.jit\.rawkernel|cuda\.tile\.(kernel|function)|"
+    r"cutlass\.cute\.(kernel|jit)|tilelang\.(\w+\.)*(prim_func|jit)"
+)
 _GIVEN_BY_KERNRIG = ("device", "rank", "seed")
 SIZE = re.compile(
     r"[mn]|(n|num|d)_\w+|(\w+_)?(size|len|length|dim|features|channels|count|width|height|rows|cols|window|steps)"
 )
+_SEQUENCES = {"list", "List", "tuple", "Tuple", "Sequence", "vector", "Size", "IntArrayRef"}
+_SIZES = re.compile(r"(shape|sizes?|dims|axes|strides?|padding)$")
 _FLAG = re.compile(r"(is|has|use)_\w+|causal|training|inplace|keepdim")
 INDICES = re.compile(r"(^|_)(ids?|idx|index|indices|labels?|targets?|tokens|positions?|lens|offsets|locks?)(_|$)", re.I)
 # The integers that do not go with a size of hundreds, each by a pattern for its name.
@@ -101,6 +109,20 @@ class PythonFile:
         spellings = r"(\w+\.)*(triton|gluon)\.jit\b" + r"|jit\b" * ("triton" in self.imports())
         return any(re.match(spellings, ast.unparse(decorator)) for decorator in decorators)
 
+    def _full_name(self, node: ast.expr) -> str:
+        """A dotted name, or the one that is called, with its first part as the file has imported it."""
+        first, dot, rest = ast.unparse(node).partition("(")[0].partition(".")
+        for statement in self.statements:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                for alias in statement.names:
+                    if (alias.asname or alias.name) == first:
+                        return ".".join(filter(None, [getattr(statement, "module", None), alias.name, rest]))
+        return first + dot + rest
+
+    def other_language(self, name: str) -> str | None:
+        """The decorator that makes a function a kernel which cannot simply be called."""
+        return next(filter(_NOT_CALLED.fullmatch, map(self._full_name, self.functions[name].decorator_list)), None)
+
     def imports(self) -> set[str]:
         modules = [node.module or "" for node in self.statements if isinstance(node, ast.ImportFrom)]
         modules += [alias.name for node in self.statements if isinstance(node, ast.Import) for alias in node.names]
@@ -114,7 +136,8 @@ class PythonFile:
         for name, function in self.functions.items():
             names = [parameter.name for parameter in parameters_of(function)]
             if not self.is_triton(name):
-                offers += [] if name in _MAKERS.values() else [Offer(name, "function", names)]
+                what = "kernel that needs a `setup`" if self.other_language(name) else "function"
+                offers += [] if name in _MAKERS.values() else [Offer(name, what, names)]
             elif not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):  # as helpers do
                 offers.append(Offer(name, "Triton kernel", names))
         return offers
@@ -123,10 +146,14 @@ class PythonFile:
 def _sort_of(parameter: Parameter, unnamed: str) -> str:
     """Tell a parameter's sort by its annotation, or else by its name. `unnamed` is for one of which neither tells."""
     name, words = parameter.name.lower(), re.findall(r"\w+", parameter.annotation)
+    is_sequence = bool(_SEQUENCES & {*words})
     if {"Tensor", "ndarray", "NDArray"} & {*words}:
-        return "tensors" if {"list", "List", "Sequence", "vector"} & {*words} else "tensor"
+        return "tensors" if is_sequence else "tensor"
     if name in ("dtype", "device"):
         return name
+    if (is_sequence and not {"bool", "str"} & {*words}) or (name.endswith("shape") and not words):
+        holds_numbers = {"int", "float", "Size", "IntArrayRef"} & {*words} or _SIZES.search(name)
+        return "numbers" if holds_numbers or unnamed == "int" else "tensors"
     if annotated := next((word for word in words if word in ("int", "float", "bool", "str")), None):
         return str(annotated)
     if (usual := usual_number(name)) is not None:
@@ -148,6 +175,8 @@ def _scalar(draft: Draft, name: str, sort: str) -> str:
             return draft.dtype_axis()
         case "device":
             return "device_type"
+        case "numbers":
+            return draft.add("let", name, [0] if name in ("dims", "axes") else [_small(name.lower()) or _WIDTH] * 2)
         case "int" if usual is None:
             return draft.add("axes", name, _small(name.lower()) or _WIDTH)
         case "int" | "float":
@@ -177,16 +206,29 @@ def add_call(draft: Draft, parameters: list[Parameter], shape: list[str | int] |
         draft.keys["kwargs"] = Line(kwargs)
 
 
-def _take_up(draft: Draft, file: PythonFile, key: str) -> bool:
-    """Name the file's own function for `init` or `inputs`, if it has one. What that asks for becomes axes."""
+def _fits(file: PythonFile, key: str, name: str, parameters: list[Parameter]) -> bool:
+    """Whether the file's own function for `init` or `inputs` serves this name.
+
+    KernelBench's are for `Model` and `ModelNew`. In a file without those, they serve all that needs no more arguments.
+    """
     if not (maker := file.functions.get(_MAKERS[key])):
         return False
+    if models := _MODELS & file.classes.keys():
+        return name in models
+    match maker.body[-1]:
+        case ast.Return(ast.List(items) | ast.Tuple(items)) if ast.Starred not in map(type, items):
+            return sum(parameter.default is None for parameter in parameters) <= len(items)
+    return True
+
+
+def _take_up(draft: Draft, file: PythonFile, key: str) -> None:
+    """Name the file's own function for `init` or `inputs`. What that asks for becomes axes."""
+    maker = file.functions[_MAKERS[key]]
     draft.keys[key] = Line(f"{draft.path(file.path)}:{maker.name}")
     for parameter in parameters_of(maker):
         is_known = parameter.name in (*_GIVEN_BY_KERNRIG, *draft.section("axes"), *draft.section("let"))
         if parameter.default is None and not is_known:
             _scalar(draft, parameter.name, _sort_of(parameter, "int"))
-    return True
 
 
 def _add_constructor(draft: Draft, file: PythonFile, name: str) -> list[str | int] | None:
@@ -196,7 +238,7 @@ def _add_constructor(draft: Draft, file: PythonFile, name: str) -> list[str | in
     if init:
         draft.keys["init"] = Line(init)
     widths = [axis for axis, line in draft.section("axes").items() if line.value == _WIDTH]
-    if not widths or _MAKERS["inputs"] in file.functions:
+    if not widths or _fits(file, "inputs", name, file.method(name, "forward") or [Parameter("x")]):
         return None
     convolution = re.search(r"(?:Conv(?:Transpose)?|Norm)([123])d\b", ast.unparse(file.classes[name]))
     return [draft.add("axes", "batch", 32), widths[0], *[16] * (int(convolution[1]) if convolution else 0)]
@@ -208,14 +250,23 @@ def draft_python(file: PythonFile, name: str, folder: Path) -> Draft:
     reference = Line(f"{draft.path(file.path)}:{name}")
     if name in file.classes:
         draft.keys["module"] = reference
-        if not _take_up(draft, file, "init"):
+        if _fits(file, "init", name, file.method(name, "__init__") or []):
+            _take_up(draft, file, "init")
+        else:
             shape = _add_constructor(draft, file, name)
         forward = file.method(name, "forward")
         parameters = [Parameter("x")] if forward is None else forward
+    elif decorator := file.other_language(name):
+        raise ConfigError(
+            f"{name} has @{decorator}, so a plain call cannot time it. Write a `setup` that launches it, "
+            "as docs/languages.md shows"
+        )
     else:
         draft.keys["call"] = reference
         parameters = parameters_of(file.functions[name])
-    if not _take_up(draft, file, "inputs"):
+    if _fits(file, "inputs", name, parameters):
+        _take_up(draft, file, "inputs")
+    else:
         add_call(draft, parameters, shape)
         library = next((library for library in ("torch", "cupy", "numpy") if library in file.imports()), "torch")
         if library != "torch":

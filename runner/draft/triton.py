@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +37,32 @@ def _chosen_by_decorators(file: PythonFile, kernel: ast.FunctionDef) -> set[str]
     return chosen
 
 
+def _set_once(scope: ast.Module | ast.FunctionDef) -> dict[str, ast.expr | None]:
+    """The names that a scope binds. Only one that is bound once, and not in a loop's head, has a value."""
+    parameters = parameters_of(scope) if isinstance(scope, ast.FunctionDef) else []
+    own: list[ast.AST] = [*scope.body]
+    for node in own:  # which grows
+        own += () if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda) else ast.iter_child_nodes(node)
+    stores = (node for node in own if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store))
+    counts = Counter(ast.unparse(node).partition("[")[0] for node in stores)
+    counts.update(parameter.name for parameter in parameters)
+    shared = {name for node in ast.walk(scope) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    plain = ast.Module([node for node in own if isinstance(node, ast.Assign | ast.AnnAssign)], [])
+    values = {**{parameter.name: parameter.default for parameter in parameters}, **dict(assignments(plain))}
+    return {name: values.get(name) if count == 1 and name not in shared else None for name, count in counts.items()}
+
+
 def _launch_in(file: PythonFile, kernel: ast.FunctionDef) -> tuple[LaunchSite, ast.expr | None, dict[str, ast.expr]]:
     """The file's first launch of a kernel, with its grid and its arguments."""
-    top = ast.Module([node for node in file.statements if isinstance(node, ast.Assign | ast.AnnAssign)], [])
-    values = dict(assignments(top))
-    for scope in (*(node for node in ast.walk(file.tree) if isinstance(node, ast.FunctionDef)), file.tree):
-        for call in ast.walk(scope):
-            match call:
-                case ast.Call(ast.Subscript(ast.Name(kernel.name), grid)):
-                    local: dict[str, ast.expr | None] = {}
-                    if isinstance(scope, ast.FunctionDef):
-                        local = {parameter.name: parameter.default for parameter in parameters_of(scope)}
-                        local |= assignments(scope)
-                    names = [parameter.name for parameter in parameters_of(kernel)]
-                    return LaunchSite({**values, **local}.get), grid, bind(call, names)
+    values = _set_once(file.tree)
+    functions = [node for node in ast.walk(file.tree) if isinstance(node, ast.FunctionDef)]
+    for call in (node for scope in (*functions, file.tree) for node in ast.walk(scope)):
+        match call:
+            case ast.Call(ast.Subscript(ast.Name(kernel.name), grid)):
+                for function in functions:  # the outermost first
+                    values |= _set_once(function) if call in ast.walk(function) else {}
+                names = [parameter.name for parameter in parameters_of(kernel)]
+                return LaunchSite(values.get), grid, bind(call, names)
     return LaunchSite(values.get), None, {}
 
 

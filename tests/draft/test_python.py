@@ -165,6 +165,53 @@ def test_a_tuned_kernel_is_launched_as_its_file_does(kernrig):
 
 
 @pytest.mark.parametrize(
+    ("above", "inside", "is_followed"),
+    [
+        ("", "blocks = n // 4", True),
+        ("SIDE = 4", "blocks = n // SIDE", True),
+        ("", "blocks = n // 4; blocks *= 2", False),
+        ("", "blocks = n // 4\n    if n % 4: blocks = n", False),
+        ("", "blocks = n // 4\n    for blocks in (1, 2): pass", False),
+        ("SIDE = 4\nif big: SIDE = 8", "blocks = n // SIDE", False),
+        ("SIDE = 4\ndef tune():\n    global SIDE\n    SIDE = 8", "blocks = n // SIDE", False),
+    ],
+)
+def test_a_launch_is_followed_only_through_names_that_are_set_once(kernrig, above, inside, is_followed):
+    kernel = "import triton\n@triton.jit\ndef k(x, n): tl.store(x + tl.program_id(0) % n, 1)"
+    kernrig.write("k.py", f"{kernel}\n{above}\ndef launch(x, n):\n    {inside}\n    k[(blocks,)](x, n)")
+    assert ("as the file launches it" in kernrig("init", "k.py:k").stdout) == is_followed
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import warp as wp\n@wp.kernel",
+        "from numba import cuda\n@cuda.jit(debug=True)",
+        "from warp import kernel\n@kernel",
+    ],
+)
+def test_a_kernel_that_cannot_be_called_gets_no_draft(kernrig, start):
+    kernrig.write("f.py", f"{start}\ndef f(x): pass")
+    assert "docs/languages.md" in kernrig("init", "f.py:f", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "is_taken_up"), [("Model", "a", False), ("Net", "a, b", False), ("Net", "a", True)]
+)
+def test_get_inputs_is_not_given_to_a_helper(kernrig, model, parameters, is_taken_up):
+    kernrig.write("f.py", PROBLEM.replace("Model", model) + f"    def helper({parameters}): pass")
+    assert ("inputs" in drafted(kernrig, "f.py:helper")) == is_taken_up
+
+
+def test_a_sequence_is_no_tensor(kernrig):
+    kernrig.write(
+        "f.py", "import torch\ndef f(xs: list, shape: tuple, dims: list[int]):\n return xs[0].view(shape).sum(dims)"
+    )
+    assert drafted(kernrig, "f.py:f")["tensors"].keys() == {"xs"}
+    assert kernrig.quick("b.yaml")[0]["status"] == "ok"
+
+
+@pytest.mark.parametrize(
     ("code", "kind"),
     [
         ("from compat import triton\n@triton.jit(debug=True)\ndef f(x): pass", "triton"),
