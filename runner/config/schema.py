@@ -106,13 +106,17 @@ class Config(Settings):
 def _merged(by_kind: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The schema of a key that several kinds have.
 
-    Where they describe it differently, it gets each one's description.
+    Where they describe it differently, it gets each one's description, and takes each one's alternatives.
     """
     first = next(iter(by_kind.values()))
     described = {kind: key["description"] for kind, key in by_kind.items() if "description" in key}
     if len(set(described.values())) < 2:
         return first
-    return {**first, "description": "\n\n".join(f"{kind}: {text}" for kind, text in described.items())}
+    merged = {**first, "description": "\n\n".join(f"{kind}: {text}" for kind, text in described.items())}
+    if "anyOf" in first:
+        forms = [form for key in by_kind.values() for form in key.get("anyOf", ())]
+        merged["anyOf"] = [form for index, form in enumerate(forms) if form not in forms[:index]]
+    return merged
 
 
 def json_schema() -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _unwritten(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _scrambled(tensor: torch.Tensor) -> torch.Tensor:
     """Make other values, out of order and of both signs, with which any expression that reads them moves."""
-    wide = _on_host(tensor)
+    wide = widen(tensor.cpu())
     if wide.dtype == torch.bool:
         return ~wide
     steps = torch.arange(wide.numel(), device="cpu").view(wide.shape)
