@@ -74,7 +74,7 @@ def test_a_save_during_a_measurement_starts_it_again(project):
 
 
 @pytest.mark.slow
-def test_a_package_stays_loaded_until_it_is_reinstalled_and_an_editable_one_never_does(project, monkeypatch):
+def test_each_pass_imports_its_packages_anew_whether_installed_or_editable(project, monkeypatch):
     site = project.folder / "site-packages"
     install(site, "big", "FACTOR = 2")
     project.write("src/mine/__init__.py", "OFFSET = (")
@@ -90,7 +90,7 @@ def test_a_package_stays_loaded_until_it_is_reinstalled_and_an_editable_one_neve
         install(site, "big", "FACTOR = 3")
         assert "1 wrong" in watch.save("k.py", CODE)
     importers = (project.folder / "importers").read_text().split()
-    assert importers[1] == importers[2] != importers[3]
+    assert len(set(importers)) == len(importers) == 4
 
 
 @pytest.mark.parametrize(
