@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -16,6 +17,15 @@ class Journal:
     def timed(self):
         """The name and the kind of stream of what ran between each pair of events, where anything did."""
         return [[(each["name"], each["stream"]) for each in lap["work"]] for lap in self.events("timed") if lap["work"]]
+
+    def timed_replays(self):
+        """The names of what ran between the events round each replay of a graph, one process after the other.
+
+        On a slow host, direct calls follow the samples to look for work on other streams.
+        """
+        entries = sorted(self.events("replay", "timed"), key=lambda entry: entry["pid"])
+        laps = [lap for before, lap in pairwise(entries) if (before["event"], lap["event"]) == ("replay", "timed")]
+        return [[step["name"] for step in lap["work"]] for lap in laps]
 
 
 @pytest.fixture(autouse=True)

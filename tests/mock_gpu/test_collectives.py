@@ -21,7 +21,8 @@ def test_every_collective_gives_the_right_answer_and_an_exact_trace(kernrig):
 def test_a_collective_is_captured_and_lies_between_the_events(kernrig, journal):
     (result,) = kernrig.quick("bench=all_reduce", "size=4KiB", "measure.batch=2", "measure.timer=graph")
     assert (result["status"], result["method"]["timer"]) == ("ok", "graph")
-    assert [name for name, _ in journal.timed()[-1]] == ["ncclDevKernel_AllReduce"] * 2
+    warm_up, sample = ["ncclDevKernel_AllReduce"], ["ncclDevKernel_AllReduce"] * 2
+    assert journal.timed_replays() == [warm_up, sample, sample, sample] * 2
 
 
 def test_a_straggler_is_named_and_no_graph_is_advised(kernrig):
