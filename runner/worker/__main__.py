@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 
+from runner.worker.heap import settle_heap
 from runner.worker.lifetime import die_with, run_keeper
 
 role, supervisor, *arguments = sys.argv[1:]
 # Before the slow imports. Under a profiler the parent is the tool, and the worker leaves when its socket closes.
 # A server or a keeper is only asked to end, so that it can end its descendants first.
 die_with(int(supervisor) or os.getppid(), signal.SIGTERM if role in ("server", "keeper") else signal.SIGKILL)
+settle_heap()  # while the heap has no room for its block
 if role == "keeper":
     run_keeper(arguments)
 elif role == "server":
