@@ -12,7 +12,7 @@ from runner.results.records import Metrics
 from runner.results.warnings import CaseWarning, warning
 from runner.worker.device import Timed
 from runner.worker.profiling import cupti
-from runner.worker.timing.gpu import NoGate, make_calls
+from runner.worker.timing.gpu import NoGate, make_calls, prepare_calls
 
 _OVER_TIME = re.compile(r"elapsed|per_second|__time_")  # the metrics that the GPU's idling in a range would change
 _DURATION = "gpu__time_duration.sum"
@@ -48,17 +48,11 @@ class _Replays:
     """The calls that one case makes for its counters."""
 
     def __init__(self, timed: Timed, device: Any, cold: bool) -> None:
-        self._timed, self._device, self._cold = timed, device, cold
+        self._timed, self._device = timed, device
+        self._prepare = partial(prepare_calls, device, timed, cold)
         self._were_held = True
         self.chip = ""
         self.diluted: list[str] = []  # the rates that would read low
-
-    def _prepare(self) -> None:
-        if self._timed.reset:
-            self._timed.reset()
-        if self._cold:
-            self._device.flush_l2()
-        self._device.synchronize()
 
     @contextmanager
     def _behind_gate(self) -> Iterator[None]:

@@ -145,6 +145,15 @@ class Stopwatch(Protocol):
         """Report on the batches that count as samples."""
 
 
+def prepare_calls(gpu: Gpu, timed: Timed, cold: bool) -> None:
+    """Reset the inputs and flush L2, where either is due, and leave the device idle."""
+    if timed.reset:
+        timed.reset()
+    if cold:
+        gpu.flush_l2()  # after the reset, which leaves its tensors in the cache
+    gpu.synchronize()
+
+
 def make_calls(timed: Timed, calls: int) -> None:
     """Make a batch of calls, and wait for any operations that they overlap."""
     call = timed.call

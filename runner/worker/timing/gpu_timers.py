@@ -12,7 +12,17 @@ from runner.results.warnings import warning
 from runner.stats.samples import clock_of
 from runner.worker.device import History, OwnTime, Timed, TimerReport
 from runner.worker.timing.cuda_events import EventStopwatch, GraphStopwatch
-from runner.worker.timing.gpu import Activity, BatchTime, Gpu, MethodReport, Stopwatch, TimerError, add_up, make_calls
+from runner.worker.timing.gpu import (
+    Activity,
+    BatchTime,
+    Gpu,
+    MethodReport,
+    Stopwatch,
+    TimerError,
+    add_up,
+    make_calls,
+    prepare_calls,
+)
 from runner.worker.timing.nvml import Health
 from runner.worker.timing.streams import StreamCheck
 
@@ -98,6 +108,7 @@ class GpuTimer:
     ) -> None:
         self._gpu, self._timed, self._facts = gpu, timed, facts or Method()
         self._cold = cache == "cold" or (cache == "auto" and not timed.several_ranks and (batch or 1) == 1)
+        self._prepare = partial(prepare_calls, gpu, timed, self._cold)
         self._one_call_at_a_time = self._cold or timed.reset is not None
         self._timings: list[tuple[BatchTime, int]] = []  # of each sample, with its batch
         self._fallback: tuple[str, str] | None = None  # the timer that was asked for, and why it is not used
@@ -130,14 +141,6 @@ class GpuTimer:
             self._fallback = (timer, reason)
         self._stream_check = StreamCheck(direct, for_graph=False, clock=event_clock)
         return direct
-
-    def _prepare(self) -> None:
-        """Reset the inputs and flush L2, where either is due, and leave the device idle."""
-        if self._timed.reset:
-            self._timed.reset()
-        if self._cold:
-            self._gpu.flush_l2()  # after the reset, which leaves its tensors in the cache
-        self._gpu.synchronize()
 
     @property
     def max_batch(self) -> int | None:
