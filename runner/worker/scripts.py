@@ -15,10 +15,10 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from runner import triton_internals
@@ -292,6 +292,34 @@ class _Script:
         parts += [node.value for part in parts if type(part).__name__ == "constexpr" for node in nodes(part.value)]
         return variables, [repr(part) if type(part) in PLAIN else id(part) for part in parts]
 
+    @contextmanager
+    def _states_at_launches(self, may_launch: bool) -> Iterator[list[object]]:
+        """Collect the kernel's state at each of its launches, whichever file makes it and under whatever name."""
+        states: list[object] = []
+
+        def note(frame: FrameType, event: str, _: object) -> None:
+            is_run = event == "call" and frame.f_code.co_name == "run"
+            if is_run and frame.f_locals.get("self") is self._values.get(self._kernel):
+                states.append(self._kernel_state())
+
+        earlier = sys.getprofile()
+        sys.setprofile(note if may_launch and self._is_kernel(self._kernel) else earlier)
+        try:
+            yield states
+        finally:
+            sys.setprofile(earlier)
+
+    def _refuse_launchers_that_assign(self) -> None:
+        """Refuse a function that sets what the kernel reads and launches it, unless the script has launched it."""
+        names = {name for name, value in self._now(self._kernel_live) if not isinstance(value, ModuleType)}
+        definitions = [other for other in self._statements if other.defines_code]
+        functions = {name for other in definitions for name in other.binds if not self._is_kernel(name)}
+        for statement in definitions:
+            code = {statement} | self._behind(statement.reads, functions.__contains__, definitions)
+            assigned = set().union(*(other.rebinds | other.stores for other in code)) & names - {self._kernel}
+            if assigned and any(other.launches and self._kernel in other.reads for other in code):
+                raise _unknown(statement, f"changes {min(assigned)} in a function that launches the kernel")
+
     def _assigned(self, statement: _Statement, names: set[str]) -> str | None:
         """The first of the kernel's names that a statement assigns to. Changes to `os` are those of the environment."""
         stores = (other.stores for other in self._code_run_by(statement))
@@ -358,11 +386,15 @@ class _Script:
             elif lacks or (launches and not need and line > last_computed):
                 self._leave_out(statement)
             else:
-                before = has_launched and need and self._kernel_state()
+                before = [self._kernel_state()] if has_launched and need else []
                 stops = "may stop the script before the kernel is made" * (statement.is_guard and line < last_required)
-                self._execute(statement, need or stops)
-                if before and before != self._kernel_state():
+                with self._states_at_launches(may_launch=bool(need) and statement.calls) as launched_with:
+                    self._execute(statement, need or stops)
+                has_launched |= bool(launched_with)
+                if (states := before + launched_with) and states.count(self._kernel_state()) < len(states):
                     raise _unknown(statement, "changes what the kernel reads as a part of the script's own run")
+        if not has_launched:
+            self._refuse_launchers_that_assign()
 
 
 def _place(statement: _Statement) -> str:

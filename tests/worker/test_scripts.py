@@ -78,6 +78,14 @@ LAUNCHES = [
     "rows = TABLE\ndef main():\n    rows.append(5)\n    k[1]()\nmain()",
     "if __name__ == '__main__':\n    SCALE = 9\n    k[1]()",
 ]
+RESTORING = [
+    "def helper():\n    global SCALE\n    old, SCALE = SCALE, 3\n    k[1]()\n    SCALE = old",
+    "def helper():\n    TABLE.append(3)\n    launch()\n    TABLE.pop()\ndef launch():\n    k[1]()",
+    "def helper(given=STEP):\n    old, given.value = given.value, 7\n    k[1]()\n    given.value = old",
+    "def helper():\n    old = SCALE\n    globals()['SCALE'] = 3\n    k[1]()\n    globals()['SCALE'] = old",
+    "def helper(rows=TABLE):\n    launch = k[1]\n    rows.append(3)\n    launch()\n    rows.pop()",
+]
+LAUNCHES += [f"{helper}\nhelper()" for helper in RESTORING]
 NUMBERS = itertools.count()
 
 
@@ -126,6 +134,25 @@ def test_a_change_is_refused_as_a_part_of_the_scripts_own_run(tmp_path, opening,
     above, _, last = line.rpartition("\n")
     with noted(), pytest.raises(BadValue, match="the kernel's values are not known"):
         load(tmp_path, f"{HEAD}{KERNEL}\n{above}\n{opening}\n    {last}\n    k[1]()")
+
+
+@pytest.mark.parametrize("ending", [*LAUNCHES[-len(RESTORING) :], *RESTORING[:2]])
+def test_a_value_that_holds_only_during_the_launch_is_refused(tmp_path, ending):
+    with noted(), pytest.raises(BadValue, match="the kernel's values are not known"):
+        load(tmp_path, f"{HEAD}{KERNEL}\n{ending}")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        f"{RESTORING[0]}\nk[1]()",
+        "def choose():\n    global SCALE\n    SCALE = 3\ndef launch():\n    k[SCALE]()",
+        "def helper(rows):\n    rows.append(3)\n    rows.pop()\n    k[1]()\nhelper(TABLE)",
+    ],
+)
+def test_a_change_that_no_launch_has_seen_is_not_refused(tmp_path, ending):
+    with noted():
+        assert load(tmp_path, f"{HEAD}{KERNEL}\n{ending}")[0].body() == (1, 1, 1, None, 1)
 
 
 @pytest.mark.parametrize(
