@@ -24,7 +24,7 @@ from runner.worker.importer import user_code
 from runner.worker.inputs.bits import same_bits
 from runner.worker.inputs.memory import has_room
 from runner.worker.inputs.views import is_dense
-from runner.worker.process_state import any_alive
+from runner.worker.process_state import any_alive, package_state
 from runner.worker.snapshot import Snapshot, Values, is_table, rewind
 from runner.worker.state import PLAIN, Node, TooLarge, is_transparent, nodes
 
@@ -61,6 +61,10 @@ def _is_keepable(module: torch.nn.Module) -> bool:
 def _is_intact(part: Values) -> bool:
     """Whether a tensor is known to need no writing, which would copy each page of a file that it maps."""
     return isinstance(part.buffer, torch.Tensor) and same_bits(part.buffer.detach(), part.start)
+
+
+def _packages() -> dict[object, object]:
+    return package_state(user_code().origins.names)
 
 
 class _Kept:
@@ -128,13 +132,15 @@ class KeptModules:
     """The modules of one worker.
 
     What our module's constructor does to the process, such as starting a thread, it does for every case that shares
-    the module. Any other case then needs a fresh worker.
+    the module. Any other case then needs a fresh worker. No module is shared once an installed package's variables
+    differ from what its constructor left, since that might have set them again.
     """
 
     def __init__(self) -> None:
         self._kept: dict[bool, _Kept] = {}  # ours under True
         self._lent: set[bool] = set()  # in this case
         self._has_marked_process = False
+        self._packages: dict[object, object] = {}  # as our module's constructor left them
         self._converted: list[weakref.ref[Any]] = []  # to a dtype, which matters if the user's code holds them too
 
     def module(
@@ -143,7 +149,7 @@ class KeptModules:
         """Give the module that was built from an equal recipe, or else build it."""
         if is_ours in self._lent:  # a reference is built once more, from another seed
             return build()
-        if is_ours not in self._kept or not self._kept[is_ours].serves(recipe):
+        if not self._serves(recipe, is_ours):
             if is_ours and not self._forget():
                 raise NeedsFreshWorker
             module = self._build(recipe, build, context, is_ours)
@@ -154,16 +160,26 @@ class KeptModules:
         context.reseed()  # since only a build has drawn numbers
         return module
 
+    def _serves(self, recipe: object, is_ours: bool) -> bool:
+        if is_ours not in self._kept or not self._kept[is_ours].serves(recipe):
+            return False
+        return not is_ours or self._packages.items() <= _packages().items()
+
     def _build(
         self, recipe: object, build: Callable[[], torch.nn.Module], context: Context[Any], is_ours: bool
     ) -> torch.nn.Module:
         state, n_warnings = user_code().state, len(context.warnings)
         self._kept.pop(is_ours, None)
+        before = _packages() if is_ours else self._packages
         module = build()
         if (is_ours or True in self._kept) and _is_keepable(module):
+            after = _packages()
+            if not is_ours and after != before:
+                return module
+            self._packages = after
             self._kept[is_ours] = _Kept(recipe, module, context.warnings[n_warnings:])
             self._converted += state.take_changed()
-            if is_ours and state.has_changed():
+            if is_ours and (state.has_changed() or after != before):
                 self._has_marked_process = True
                 state.accept()
             del module  # which is no lasting holder

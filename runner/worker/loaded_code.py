@@ -106,6 +106,7 @@ class CodeOrigins:
         self._opened: set[str] = set()
         self._commands: list[Any] = []
         self._named: set[str] = set()  # perhaps of packages that were imported before the user's code asked
+        self.names: set[str] = set()  # those, and the ones of earlier reports
 
     def follow_files(self) -> None:
         """Note from now on which files are opened and which programs are started. That cannot be turned off."""
@@ -126,6 +127,7 @@ class CodeOrigins:
 
     def note_names(self, names: Iterable[str]) -> None:
         self._named.update(names)
+        self.names |= self._named
 
     def borrowed(self) -> set[str]:
         """The packages that the user's code names, though its environment has them only as a loan from kernrig's."""

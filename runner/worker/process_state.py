@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import gc
+import logging
 import operator
 import os
 import sys
@@ -10,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.installed import file_of, is_installed, is_kernrigs
 from runner.worker import torch_internals
 
 OWN_THREAD = "kernrig-heartbeat"
@@ -27,6 +29,7 @@ _MONITORING_TOOLS = 6
 OFTEN_PATCHED = (builtins, np, torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
 _THREAD_CLOCK = 6  # Linux's low bits of the clock of a thread's CPU time
 _PLAIN = (int, float, complex, str, bytes, type(None))
+_OWN_LIBRARIES = ("torch", "numpy", "cupy")  # whose caches and private variables kernrig's own calls change
 
 
 def foreign_threads() -> list[threading.Thread]:
@@ -108,18 +111,51 @@ def _fingerprint(value: Any, seen: set[int], depth: int = _DEPTH) -> object:
     return id(value), size, [_fingerprint(part, seen, depth - 1) for part in list(islice(parts, _MAX_ITEMS))]
 
 
-def _module_fingerprint(module: ModuleType) -> object:
+def _module_fingerprint(module: ModuleType) -> dict[str, object]:
     """The fingerprints of a module's own variables and classes.
 
     A class from elsewhere is left out, since it may fill caches that bear on nothing.
     """
 
     def is_own(name: str, value: Any) -> bool:
-        is_foreign = isinstance(value, type) and value.__module__ != module.__name__
+        is_foreign = issubclass(type(value), type) and value.__module__ != module.__name__
         return not (name.startswith("__") or is_foreign or type(value) is ModuleType)
 
     seen: set[int] = set()
     return {name: _fingerprint(value, seen) for name, value in list(vars(module).items()) if is_own(name, value)}
+
+
+def _settings_in(module: ModuleType, is_own_library: bool) -> dict[str, object]:
+    """The fingerprints of an installed module's variables, but for the logs and caches that any call fills."""
+    values = dict(vars(module))
+    if is_own_library:
+        return {name: repr(value) for name, value in values.items() if type(value) in _PLAIN and name[:1] != "_"}
+    return {
+        name: fingerprint
+        for name, fingerprint in _module_fingerprint(module).items()
+        if not (hasattr(type(values.get(name)), "cache_info") or issubclass(type(values.get(name)), logging.Logger))
+    }
+
+
+def package_state(names: Collection[str]) -> dict[object, object]:
+    """A snapshot of the variables of the installed packages among `names`, and of the GPU's current stream.
+
+    Of the libraries that kernrig calls itself, only the modules among `names` are read.
+    """
+    state: dict[object, object] = {"stream": torch.cuda.is_initialized() and torch.cuda.current_stream().cuda_stream}
+    for name, module in list(sys.modules.items()):
+        parts = name.split(".")
+        is_own = parts[0] in _OWN_LIBRARIES
+        if (
+            parts[-1 if is_own else 0] in names
+            and is_installed(path := file_of(module) or "")
+            and not is_kernrigs(path)
+        ):
+            try:
+                state |= {(name, key): value for key, value in _settings_in(module, is_own).items()}
+            except RuntimeError:  # a thread changes them at this very moment
+                state[name] = object()
+    return state
 
 
 def any_alive(references: list[weakref.ref[Any]]) -> bool:

@@ -100,3 +100,21 @@ def test_a_kept_module_counts_in_the_memory_of_each_case(kernrig):
     first, second = kernrig.quick(file, *(["measure.timer=host"] if "MOCK_GPU_BUILT" in os.environ else []))
     assert first["checked"] and second["checked"] and (kernrig.folder / "builds").read_text().count("built") == 2
     assert first["metrics"]["memory_bytes"] == second["metrics"]["memory_bytes"] > 2**20
+
+
+def test_a_stream_that_a_constructor_chooses_holds_in_each_case(kernrig):
+    code = """
+        import torch
+        class Shift(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                torch.cuda.set_stream(torch.cuda.Stream())
+            def forward(self, x):
+                print(len(x), torch.cuda.current_stream() == torch.cuda.default_stream(), file=open("streams", "a"))
+                return x + 1
+    """
+    kernrig.write("m.py", code)
+    keys = "{kind: python, module: 'm.py:Shift', axes: {n: [1, 2]}, tensors: {x: {shape: [n]}}, args: [x]}"
+    kernrig.quick(kernrig.write("m.yaml", keys), "measure.timer=host")
+    lines = [line.split() for line in (kernrig.folder / "streams").read_text().splitlines()]
+    assert dict(reversed(lines)) == {"1": "False", "2": "False"}

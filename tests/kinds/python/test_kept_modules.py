@@ -132,3 +132,67 @@ def test_a_setups_code_may_resize_its_buffer_and_a_module_is_told_why_not(measur
     file = kernrig.write("net.yaml", f"{{kind: python, tensors: {{x: {{shape: [2, 8]}}}}, variants: {variants}}}")
     of_setup, of_module = measure(file, code=1).results
     assert of_setup.status == "ok" and "changed the shape of module.workspace in place" in of_module.reason
+
+
+PACKAGE = """
+    import functools, types
+    _mode, plans, options = "default", [], types.SimpleNamespace(level=0)
+    lookup = functools.cache(abs)
+
+    def choose(mode):
+        global _mode
+        _mode = mode
+"""
+OUTSIDE = """
+    import torch, package
+
+    class Net(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.is_new = True
+            print("built", file=open("builds", "a"))
+            {built}
+
+        def forward(self, x):
+            if self.is_new:
+                self.is_new = False
+                seen = package._mode, package.plans, package.options, getattr(torch.nn, "level", 0)
+                print(len(x), seen, file=open("seen", "a"))
+                {called}
+            return 2 * x
+
+    class Reference(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            {reference}
+
+        def forward(self, x):
+            return 2 * x
+"""
+
+
+@pytest.mark.parametrize(
+    ("built", "called", "reference", "builds"),
+    [
+        ("package.choose('fast')", "package.choose('used')", "pass", 4),
+        ("package.plans.clear()", "package.plans[:] = [len(x)]", "pass", 4),
+        ("torch.nn.level = 1", "torch.nn.level = 2", "pass", 4),
+        ("pass", "package.plans[:] = [1]", "package.plans.clear()", 3),
+        ("if width == 1: package.options.level = 1", "pass", "pass", 2),
+        ("package.choose('fast')", "package.lookup(len(x))", "package.choose('fast')", 2),
+    ],
+)
+def test_a_case_finds_the_packages_as_it_would_alone(kernrig, built, called, reference, builds):
+    kernrig.write("site-packages/package.py", PACKAGE)
+    code = OUTSIDE.format(built=built, called=called, reference=reference)
+    kernrig.write("net.py", f"    import sys; sys.path.append('site-packages'){code}")
+    keys = "axes: {width: [1, 2], n: [2, 3]}, tensors: {x: {shape: [n * width**2]}}, args: [x]"
+    keys += ", check: {reference: 'net.py:Reference'}"
+    kernrig.write("b.yaml", f"{{kind: python, module: 'net.py:Net', init: [width], {keys}}}")
+    kernrig.quick("b.yaml")
+    count = (kernrig.folder / "builds").read_text().count("built")
+    shared = (kernrig.folder / "seen").read_text()
+    (kernrig.folder / "seen").unlink()
+    kernrig.quick("b.yaml", "measure.isolate=true")
+    assert set(shared.splitlines()) == set((kernrig.folder / "seen").read_text().splitlines())
+    assert count == builds
