@@ -12,13 +12,13 @@ from runner.config.job import Job, variants_of
 from runner.config.settings import Timeout
 from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError, Unfit
-from runner.expressions import CONSTANTS, Scope, names_in
+from runner.expressions import CONSTANTS, names_in
 from runner.plan.case import Case, Values
 from runner.plan.discovered import DiscoveredRow, Discoveries, discovered_rows
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
 from runner.plan.kind import Examination, Inspect, Site, kind_of
 from runner.plan.placement import Pool, Slot, UnitPair, host_numbers, pairs_of, place_names, pool_for
-from runner.plan.shapes import derive_names, lacks_constants
+from runner.plan.shapes import derive_names, lacks_constants, may_hold
 from runner.protocol import Discovery, Machine, Signature, Source
 from runner.redaction import REDACTED
 from runner.results.records import case_name
@@ -178,11 +178,9 @@ class _Planner:
             return True
         names = place_names(placement.slots, placement.device_name) | names
         try:
-            return Scope(names).holds(self.benchmark.where)
+            return may_hold(self.benchmark, self.benchmark.where, names)
         except BadValue as error:
             if self.benchmark.discovers and names_in(self.benchmark.where) - names.keys() - CONSTANTS.keys():
-                return True
-            if lacks_constants(self.benchmark, self.benchmark.where, names):
                 return True
             raise BadValue(str(error), ("where",)) from None
 

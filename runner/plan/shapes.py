@@ -203,6 +203,16 @@ def lacks_constants(benchmark: Benchmark, expression: Any, names: Mapping[str, A
     return bool(constants) and not (names_in(expression) - names.keys()).isdisjoint([*constants, *benchmark.let])
 
 
+def may_hold(benchmark: Benchmark, condition: Any, names: dict[str, Any]) -> bool:
+    """Whether a condition holds, or cannot be told without a constant of the code that is not among `names`."""
+    try:
+        return Scope(names).holds(condition)
+    except BadValue:
+        if lacks_constants(benchmark, condition, names):
+            return True
+        raise
+
+
 def derive_names(benchmark: Benchmark, values: Mapping[str, Any]) -> dict[str, Any]:
     """Add the `let` names to `values`, but those that need a constant of the code which `values` has yet to get.
 

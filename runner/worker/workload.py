@@ -137,7 +137,7 @@ def load_half(benchmark: Benchmark, place: str) -> Any:
 
 
 def case_names(benchmark: Benchmark, values: Mapping[str, Any], device: Any) -> dict[str, Any]:
-    """Give a case's names. A variant that is only a reference has no plan, so its code's constants are looked up."""
+    """Give a case's names. Another host and a reference variant have no plan, so the constants are looked up."""
     names = derive_names(benchmark, values)
     if set(benchmark.constant_names()) <= values.keys():
         return names

@@ -209,4 +209,6 @@ def constants_source(benchmark: CudaBenchmark, names: Mapping[str, Any], capabil
     compiler = "nvcc" if benchmark.setup else benchmark.compiler
     keys: dict[str, Any] = {"template": [], "globals": {}, "args": [], "setup": None, "compiler": compiler}
     source = kernel_source(benchmark.model_copy(update=keys), names, capability)
-    return source.model_copy(update={"constants": tuple(benchmark.constant_names())})
+    # A worker's benchmark comes without its axes, whose names would pass for constants.
+    wanted = tuple(name for name in benchmark.constant_names() if name not in names)
+    return source.model_copy(update={"constants": wanted})

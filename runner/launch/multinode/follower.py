@@ -25,7 +25,6 @@ from runner.config.schema import Config
 from runner.config.settings import Timeout
 from runner.config.stored import load_config, secrets_in_use, secrets_of
 from runner.errors import BadValue, ClusterError, KernrigError
-from runner.expressions import Scope
 from runner.launch.host import Cancelled, Exited, File, LocalHost, Lost, Output, Startup, WorkerEvent
 from runner.launch.multinode import messages
 from runner.launch.multinode.detect import Launched, interface_towards, machine_id, own_address
@@ -37,7 +36,7 @@ from runner.launch.runtime import LOOPBACK, Runtime
 from runner.plan.case import Values
 from runner.plan.grid import GridRow, build_grid, env_of
 from runner.plan.planner import backend_of
-from runner.plan.shapes import derive_names
+from runner.plan.shapes import derive_names, may_hold
 from runner.protocol import CaseName, Join, Pass, Place, Task
 from runner.redaction import redact
 from runner.results.writer import writing
@@ -182,7 +181,7 @@ class OwnJobs:
             names = derive_names(benchmark, values)
             place = {"device_name": name.device_name, "hosts": name.hosts}
             where = None if benchmark.pairing else benchmark.where  # a pair that is tested again was not held to it
-            if where is not None and not Scope(place | names).holds(where):
+            if where is not None and not may_hold(benchmark, where, place | names):
                 raise _refusal("a case")
         except BadValue:
             raise _refusal("a case") from None
