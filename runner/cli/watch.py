@@ -136,6 +136,10 @@ def _folders_to_mend_in(request: Request, saves: Saves) -> set[Path]:
     return {*groups, *(Path(path).parent for path in saves.files)}
 
 
+def _listed(paths: list[str]) -> str:
+    return abridged([shown(Path(path)) for path in paths], 3)
+
+
 def watch(request: Request) -> NoReturn:
     """Measure a request again and again, until Ctrl-C."""
     if detect_launch(os.environ):
@@ -152,6 +156,6 @@ def watch(request: Request) -> NoReturn:
                 continue
             if not (saved := saves.end(() if is_well else _folders_to_mend_in(request, saves))):
                 notice(f"Watching {counted(len(saves.files), 'file')}. Ctrl-C ends it.")
-                saved = saves.wait()
+                saved = saves.wait(lambda gone: notice(f"Gone: {_listed(gone)}. The watch waits for the next save."))
             notice("")
-            notice(f"Saved: {abridged([shown(Path(path)) for path in saved], 3)}")
+            notice(f"Saved: {_listed(saved)}")

@@ -2,19 +2,28 @@
 
 import os
 import time
+from typing import NamedTuple
 
 from runner.installed import is_installed
 
 _TICK_NS = 10_000_000  # by which a file's time may lag behind the clock
 
 
-def stamp_of(path: str) -> tuple[int, int, int] | None:
-    """Give the time of a file's last change, its inode and its size. Any write, rename or removal changes those."""
+class Stamp(NamedTuple):
+    """A file's status, which any write or rename changes."""
+
+    changed_ns: int
+    inode: int
+    size: int
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """Give a file's stamp, or None if it is not there."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ctime_ns, status.st_ino, status.st_size
+    return Stamp(status.st_ctime_ns, status.st_ino, status.st_size)
 
 
 def file_time_ns() -> int:
@@ -39,7 +48,7 @@ class Stamps:
         # These decide what is installed, and where an editable package lies.
         records = [path for path in self._listing if path.endswith((".pth", ".dist-info"))]
         self._stamps = {path: stamp_of(path) for path in (*files, *records)}
-        self._is_unsure = any(stamp and stamp[0] >= began_ns for stamp in self._stamps.values())
+        self._is_unsure = any(stamp and stamp.changed_ns >= began_ns for stamp in self._stamps.values())
 
     def _list(self) -> set[str]:
         """List all that is installed, and of any other folder what an import could have found there."""

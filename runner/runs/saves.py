@@ -1,4 +1,4 @@
-"""Noticing when some files are saved, in place or by renaming another file over them."""
+"""Noticing when some files are saved, in place or by renaming another file over them, and when they are gone."""
 
 import contextlib
 import os
@@ -11,11 +11,13 @@ from pathlib import Path
 from inotify_simple import INotify, flags
 
 from runner.errors import ConfigError
-from runner.launch.stamps import file_time_ns, stamp_of
+from runner.launch.stamps import Stamp, file_time_ns, stamp_of
 from runner.plan.sources import hash_file
 
-_EVENTS = flags.CLOSE_WRITE | flags.MOVED_TO | flags.CREATE | flags.DELETE_SELF | flags.MOVE_SELF
+_WRITTEN = flags.CLOSE_WRITE | flags.MOVED_TO
+_EVENTS = _WRITTEN | flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.DELETE_SELF | flags.MOVE_SELF
 _QUIET_MS = 15  # an editor may take several steps to save, and may save several files
+_HALF_SAVED_S = 1.0  # for which a file may be missing or empty, between an editor's steps
 _MOST_WAITS = 20  # for quiet, in a folder that is always being written to
 _SOURCES = (
     ".py", ".yaml", ".yml", ".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp", ".cc", ".csv", ".json", ".safetensors",
@@ -69,7 +71,7 @@ class Saves:
         """Add files that the pass has read. One that has changed since that began counts as saved."""
         for path in set(map(os.path.abspath, files)) - self._stamps.keys():
             stamp = stamp_of(path)
-            if stamp and self._began_ns <= stamp[0] <= time.time_ns():
+            if stamp and self._began_ns <= stamp.changed_ns <= time.time_ns():
                 self._stamps[path], self._hashes[path] = None, (None, "")
             else:
                 self._stamps[path], self._hashes[path] = stamp, (stamp, hash_file(path))
@@ -99,22 +101,29 @@ class Saves:
             if not (events := self._inotify.read(_QUIET_MS)):
                 break
             for event in events:
-                if event.mask & (flags.CLOSE_WRITE | flags.MOVED_TO) and event.wd in self._folders:
+                if event.mask & _WRITTEN and event.wd in self._folders:
                     written.append(os.path.join(self._folders[event.wd], event.name))
         self._watch_folders()
         return written
 
-    def _saved(self) -> list[str]:
-        return [path for path, stamp in self._stamps.items() if stamp_of(path) not in (stamp, None)]
+    def _changed(self) -> dict[str, Stamp | None]:
+        """Give the new stamps of the files that have changed. One that is missing or empty is waited for."""
+        deadline = time.monotonic() + _HALF_SAVED_S
+        while True:
+            changed = {path: now for path, stamp in self._stamps.items() if (now := stamp_of(path)) != stamp}
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or all(stamp and stamp.size for stamp in changed.values()):
+                return changed
+            if select.select([self._inotify], [], [], left_s)[0]:
+                self._read()
 
     def _edited(self) -> list[str]:
         """List the files whose contents the pass did not begin with. Its code may well write one anew, unchanged."""
         edited = []
-        for path in self._saved():
-            stamp = stamp_of(path)
-            if hash_file(path) == self._hashes[path][1]:
+        for path, stamp in self._changed().items():
+            if stamp and hash_file(path) == self._hashes[path][1]:
                 self._stamps[path] = stamp
-            else:
+            elif stamp:
                 edited.append(path)
         return edited
 
@@ -152,10 +161,17 @@ class Saves:
         self._watch_folders()
         return self._edited()
 
-    def wait(self) -> list[str]:
-        """Wait for a save, even of the same contents, and return the files."""
+    def wait(self, on_gone: Callable[[list[str]], None]) -> list[str]:
+        """Wait for a save, even of the same contents, and return the files. One that was gone and is back counts."""
+        written: set[str] = set()
         while True:
-            select.select([self._inotify], [], [])
-            written = {path for path in self._read() if Path(path).parent in self._open_folders}
-            if saved := self._saved() or sorted(path for path in written if path.endswith(_SOURCES)):
+            changed = self._changed()
+            if gone := [path for path, stamp in changed.items() if not stamp]:
+                self._stamps |= dict.fromkeys(gone)
+                on_gone(gone)
+            if saved := [path for path, stamp in changed.items() if stamp] or sorted(written):
                 return saved
+            select.select([self._inotify], [], [])
+            written = {
+                path for path in self._read() if Path(path).parent in self._open_folders and path.endswith(_SOURCES)
+            }

@@ -61,6 +61,20 @@ def test_each_save_is_measured_whatever_the_last_one_did(project, monkeypatch):
     assert "--watch" not in json.loads((project.latest / "run.json").read_text())["command"]
 
 
+def test_a_file_that_is_gone_is_named_and_measured_when_it_is_back(project):
+    helper = project.folder / "helper.py"
+    with watching(project, "b.yaml", *QUICK) as watch:
+        watch.read_until()
+        helper.unlink()
+        assert watch.read_until("Gone").startswith("Gone: helper.py. ")
+        assert "1 ok" in watch.save("helper.py", "FACTOR = 2")
+        moved = (project.folder / "b.yaml").rename(project.folder / "b.old")
+        assert watch.read_until("Gone").startswith("Gone: b.yaml. ")
+        moved.rename(project.folder / "b.yaml")
+        assert "1 ok" in watch.read_until()
+    assert statuses(project) == ["finished"] * 3
+
+
 def test_a_save_during_a_measurement_starts_it_again(project):
     project.write("helper.py", "import os, time\nopen('began', 'w').write(str(os.getpid()))\ntime.sleep(600)")
     with watching(project, "b.yaml", *QUICK[:2], "timeout.case=1h") as watch:

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -22,6 +23,14 @@ def with_backup(path):
     path.write_text("new")
 
 
+def by_deleting(path):
+    path.unlink()
+    time.sleep(0.05)
+    with path.open("w") as file:
+        time.sleep(0.05)
+        file.write("new")
+
+
 def with_its_folder(path):
     shutil.rmtree(path.parent)
     path.parent.mkdir()
@@ -36,8 +45,9 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("is_linked", [False, True])
-@pytest.mark.parametrize("save", [in_place, by_rename, with_backup, with_its_folder])
-def test_a_save_is_seen_again_and_again(file, tmp_path, save, is_linked):
+@pytest.mark.parametrize("save", [in_place, by_rename, with_backup, by_deleting, with_its_folder])
+def test_a_save_is_seen_again_and_again(file, tmp_path, monkeypatch, save, is_linked):
+    monkeypatch.setattr("runner.runs.saves._HALF_SAVED_S", 60)
     (tmp_path / "link.py").symlink_to(file)
     watched = tmp_path / "link.py" if is_linked else file
     with Saves() as saves:
@@ -45,9 +55,29 @@ def test_a_save_is_seen_again_and_again(file, tmp_path, save, is_linked):
             saves.begin([watched])
             assert not saves.end()
             (saver := threading.Timer(0.05, save, [file])).start()
-            assert saves.wait() == [str(watched)]
+            assert saves.wait(pytest.fail) == [str(watched)] and file.read_text() == "new"
             saver.join()
             file.write_text("old")
+
+
+@pytest.mark.parametrize("is_in_pass", [False, True])
+@pytest.mark.parametrize("moved", ["src", "src/k.py"])
+def test_what_is_moved_away_is_named_once_and_its_return_is_a_save(file, tmp_path, monkeypatch, moved, is_in_pass):
+    monkeypatch.setattr("runner.runs.saves._HALF_SAVED_S", 0.05)
+    place, away, named = tmp_path / moved, tmp_path / "away", []
+
+    def bring_back(gone):
+        named.append(gone)
+        threading.Timer(0.1, away.rename, [place]).start()
+
+    with Saves() as saves:
+        saves.begin([file])
+        if is_in_pass:
+            place.rename(away)
+        assert not saves.end()
+        if not is_in_pass:
+            threading.Timer(0.05, place.rename, [away]).start()
+        assert [saves.wait(bring_back)] == named == [[str(file)]]
 
 
 def test_only_other_contents_end_a_pass(file):
