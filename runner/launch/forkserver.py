@@ -208,7 +208,9 @@ class ForkServer:
             self.harmless = reply["harmless"]
         else:
             self.is_ready = True
-            self._stamps = Stamps(self._began_ns, **reply)
+            self._stamps = (
+                Stamps(self._began_ns, **reply) if reply else None
+            )  # a preloaded server ends with its command
             self.settled.set()
 
     def is_current(self) -> bool:

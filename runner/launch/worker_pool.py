@@ -25,6 +25,7 @@ from runner.launch.preloads import functions_of
 from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.launch.sanitizer import sanitizer_fault
 from runner.launch.soak import Soak
+from runner.launch.stamps import stamp_of
 from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
 from runner.plan.placement import host_numbers
@@ -58,11 +59,8 @@ class SourceTracker:
 
     def _is_edited(self, path: str) -> bool:
         """Whether a file differs from when it was first seen. It is hashed again only if its status has changed."""
-        try:
-            status = os.stat(path)
-        except OSError:
+        if not (stamp := stamp_of(path)):
             return path in self._first_seen
-        stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
         if self._stamps.get(path) != stamp:
             digest = hash_file(path)
             if self._first_seen.setdefault(path, digest) != digest:

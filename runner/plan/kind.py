@@ -1,6 +1,6 @@
 """What planning and the supervisor ask of a kind of benchmark. docs/kinds.md shows how to write one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -98,6 +98,10 @@ class Kind(Generic[Spec]):
     def files(self, benchmark: Spec) -> list[Path]:
         """List the files of code that the benchmark's keys do not name themselves, such as headers."""
         return []
+
+    def kept_for(self, benchmark: Spec, values: Mapping[str, Any]) -> Hashable:
+        """Name what a worker keeps from the case with these values for the next. Cases that agree run in a row."""
+        return None
 
     def backend(self, names: Mapping[str, Any]) -> str:
         """Name the backend of the process group of a case that has `world_size`."""

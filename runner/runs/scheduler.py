@@ -10,13 +10,14 @@ import threading
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.config.job import Job
 from runner.errors import KernrigError
 from runner.launch.outcome import new_result
 from runner.launch.worker_pool import MeasuredCase, SourceTracker, WorkerPool, sharing_key
 from runner.plan.case import Case
+from runner.plan.kind import kind_of
 from runner.plan.placement import UnitPair
 from runner.protocol import Turns
 from runner.results.records import UNCOLLECTED, Result
@@ -58,14 +59,14 @@ def attempts_for(cases: Sequence[Case], rounds: int) -> list[Attempt]:
     return [Attempt(case, number) for number in range(rounds) for case in cases]
 
 
-def _by_module(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
-    """Bring the cases of a worker that build the same module together, since it keeps only the last."""
+def _by_what_is_kept(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
+    """Bring the cases of a worker together for which it keeps the same thing, such as a module."""
     for _, of_worker in groupby(attempts, key=lambda attempt: sharing_key(attempt.case, attempt.round)):
         groups: dict[object, list[Attempt]] = {}
         for attempt in of_worker:
-            benchmark: Any = attempt.case.benchmark
-            has_module = getattr(benchmark, "module", None) and hasattr(benchmark, "init_in") and not attempt.case.skip
-            groups.setdefault(has_module and benchmark.init_in(attempt.case.names()), []).append(attempt)
+            case = attempt.case
+            kept = None if case.skip else kind_of(case.benchmark).kept_for(case.benchmark, case.values)
+            groups.setdefault(kept, []).append(attempt)
         yield from chain.from_iterable(groups.values())
 
 
@@ -234,7 +235,7 @@ class Scheduler:
 
     def _run_serial(self, attempts: Sequence[Attempt]) -> None:
         with self.new_pool(preloads=True) as pool:
-            for attempt in _by_module(attempts):
+            for attempt in _by_what_is_kept(attempts):
                 if self.stopped:
                     break
                 case = attempt.case
@@ -258,7 +259,7 @@ class Scheduler:
                 self._session.listener.begin(attempt.case.name)
 
     def _measure_queue(self, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
-        for attempt in _by_module(attempts):
+        for attempt in _by_what_is_kept(attempts):
             if not self.stopped and (measured := self._measure_or_give_up(pool, attempt)):
                 yield attempt, measured
 

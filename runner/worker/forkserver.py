@@ -135,12 +135,11 @@ def _fork_on_request(address: str, requests: int, replies: int, variables: dict[
                 children[pid] = request["number"]
 
 
-def _serve(address: str, requests: int, replies: int, variables: dict[str, str]) -> None:
-    """Tell the supervisor what has been imported, and fork workers."""
+def _serve(address: str, requests: int, replies: int, variables: dict[str, str], **imported: list[str]) -> None:
+    """Tell the supervisor that the imports are over, and fork workers."""
     adopt_orphans()
     signal.signal(signal.SIGTERM, end_all)
-    files = {*filter(None, map(file_of, list(sys.modules.values()))), *mapped_libraries()}
-    _reply(replies, files=list(files), folders=sys.path, names=[name for name in sys.modules if "." not in name])
+    _reply(replies, **imported)
     try:
         _fork_on_request(address, requests, replies, variables)
     finally:
@@ -150,4 +149,6 @@ def _serve(address: str, requests: int, replies: int, variables: dict[str, str])
 def serve(address: str, requests: int, replies: int) -> None:
     """Run the server. `requests` and `replies` are the descriptors of its pipes to the supervisor."""
     _preload()
-    _serve(address, requests, replies, {})
+    files = {*filter(None, map(file_of, list(sys.modules.values()))), *mapped_libraries()}
+    names = [name for name in sys.modules if "." not in name]
+    _serve(address, requests, replies, {}, files=list(files), folders=sys.path, names=names)

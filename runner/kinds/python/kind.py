@@ -28,6 +28,7 @@ from runner.errors import BadValue, shorten, suggest
 from runner.expressions import CONSTANTS, Scope, calls_in, names_in
 from runner.kinds.compiled import CompiledBenchmark, check_built, compiler_options, with_headers
 from runner.plan.kind import Needs, TensorKind
+from runner.plan.shapes import derive_names
 from runner.protocol import ExtensionSource, Signature, asks_for_rdc
 from runner.results.records import CompiledKernel
 from runner.units import Scalar
@@ -337,6 +338,9 @@ class PythonKind(TensorKind[PythonBenchmark]):
 
     def files(self, benchmark: PythonBenchmark) -> list[Path]:
         return with_headers(benchmark, _extension_files(benchmark)) if benchmark.extension else []
+
+    def kept_for(self, benchmark: PythonBenchmark, values: Mapping[str, Any]) -> str | None:
+        return benchmark.init_in(derive_names(benchmark, values)) if benchmark.module else None
 
     def examine_call(
         self, benchmark: PythonBenchmark, scope: Scope, signature: Signature | None
