@@ -170,13 +170,13 @@ class KeptModules:
     ) -> torch.nn.Module:
         state, n_warnings = user_code().state, len(context.warnings)
         self._kept.pop(is_ours, None)
-        before = _packages() if is_ours else self._packages
+        before = _packages()
         module = build()
         if (is_ours or True in self._kept) and _is_keepable(module):
             after = _packages()
             if not is_ours and after != before:
                 return module
-            self._packages = after
+            self._packages = after if is_ours else after | self._packages
             self._kept[is_ours] = _Kept(recipe, module, context.warnings[n_warnings:])
             self._converted += state.take_changed()
             if is_ours and (state.has_changed() or after != before):

@@ -146,11 +146,8 @@ def package_state(names: Collection[str]) -> dict[object, object]:
     for name, module in list(sys.modules.items()):
         parts = name.split(".")
         is_own = parts[0] in _OWN_LIBRARIES
-        if (
-            parts[-1 if is_own else 0] in names
-            and is_installed(path := file_of(module) or "")
-            and not is_kernrigs(path)
-        ):
+        path = file_of(module) if parts[-1 if is_own else 0] in names else None
+        if path and is_installed(path) and not is_kernrigs(path):
             try:
                 state |= {(name, key): value for key, value in _settings_in(module, is_own).items()}
             except RuntimeError:  # a thread changes them at this very moment

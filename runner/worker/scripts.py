@@ -15,7 +15,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
@@ -302,12 +302,11 @@ class _Script:
             if is_run and frame.f_locals.get("self") is self._values.get(self._kernel):
                 states.append(self._kernel_state())
 
-        earlier = sys.getprofile()
-        sys.setprofile(note if may_launch and self._is_kernel(self._kernel) else earlier)
-        try:
+        with ExitStack() as undo:
+            if may_launch and self._is_kernel(self._kernel):
+                undo.callback(sys.setprofile, sys.getprofile())
+                sys.setprofile(note)
             yield states
-        finally:
-            sys.setprofile(earlier)
 
     def _refuse_launchers_that_assign(self) -> None:
         """Refuse a function that sets what the kernel reads and launches it, unless the script has launched it."""

@@ -196,3 +196,8 @@ def test_a_case_finds_the_packages_as_it_would_alone(kernrig, built, called, ref
     kernrig.quick("b.yaml", "measure.isolate=true")
     assert set(shared.splitlines()) == set((kernrig.folder / "seen").read_text().splitlines())
     assert count == builds
+
+
+def test_a_reference_that_names_another_package_is_kept_too(notes, kernrig):
+    kernrig.write("other.py", "import yaml\nfrom net import Net")
+    assert len(notes(keys=KEYS + "    check: {reference: 'other.py:Net'}")[1]) == 2
