@@ -42,6 +42,12 @@ def _change(time_us: float | None, earlier: Earlier | None) -> str:
     return f"{format_ratio(time_us / earlier.time_us)} {'(noise)' if is_noise else verdict.verdict}"
 
 
+def _of_passes(reason: str, earlier: int, latest: int) -> str:
+    """The first sentence of a verdict's reason, with its sides named as the passes that they are."""
+    sentence = printable(reason.partition(". ")[0])
+    return sentence.replace("side A", f"pass #{earlier}").replace("side B", f"pass #{latest}")
+
+
 def standings_table(number: int, standings: list[Standing]) -> Table:
     keys = [Column("case", [printable(row.case) for row in standings], numeric=False)]
     if len({row.device for row in standings}) > 1:
@@ -56,9 +62,9 @@ def standings_table(number: int, standings: list[Standing]) -> Table:
         Column("change", [_change(row.time_us, row.best) for row in standings], numeric=False),
     ]
     notes = [
-        Note("note", printable(row.case), [printable(verdict.reason.partition(". ")[0])])
+        Note("note", printable(row.case), [_of_passes(verdict.reason, row.last.number, number)])
         for row in standings
-        if row.last and (verdict := row.last.verdict) and verdict.reason and "%" not in _change(row.time_us, row.last)
+        if row.last and (verdict := row.last.verdict) and verdict.reason
     ]
     return Table(f"Pass #{number}", [], keys, figures, notes)
 

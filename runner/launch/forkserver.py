@@ -208,9 +208,8 @@ class ForkServer:
             self.harmless = reply["harmless"]
         else:
             self.is_ready = True
-            self._stamps = (
-                Stamps(self._began_ns, **reply) if reply else None
-            )  # a preloaded server ends with its command
+            if reply:  # a preloaded server lists nothing, since it ends with its command
+                self._stamps = Stamps(self._began_ns, **reply)
             self.settled.set()
 
     def is_current(self) -> bool:

@@ -10,6 +10,7 @@ import pytest
 
 from runner.ab.standings import Standings
 from runner.cli.watch import standings_table
+from runner.report.tables import Note
 from tests.conftest import QUICK
 from tests.folders import make_run, result
 from tests.support.watching import install, watching
@@ -149,3 +150,13 @@ def test_a_pass_with_other_arguments_is_not_comparable_however_slow(tmp_path):
         row = [column.cells[0] for column in standings_table(number, standings.add(number, [run])).figures]
         assert (row[2] == "not comparable") == (number == 2)
     assert row[3] == "500 µs #2"
+
+
+def test_a_note_names_the_pass_that_it_is_about(tmp_path):
+    standings = Standings()
+    for number, text in [(3, "it was noisy"), (5, "it still is")]:
+        run = make_run(
+            tmp_path, [result(time_us=100, inputs={"values": {}}, warnings=[text], warning_codes=["high_noise"])]
+        )
+        notes = standings_table(number, standings.add(number, [run])).notes
+    assert notes == [Note("note", run.results[0].case, ["pass #3: it was noisy; pass #5: it still is"])]
