@@ -94,8 +94,8 @@ class Calls:
             self.inputs.refill()
             self.caller()
             return
-        self.first, self.returned, self.can_fail = result, trial.result, result.can_fail
-        self.unproved = result.unproved
+        self.first, self.returned = result, trial.result
+        self._note_proof(result)
         tensors = self.inputs.tensors
         self.changed = [name for name in tensors if not same_bits(tensors[name], trial.before[name])]
         self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
@@ -165,11 +165,15 @@ class Calls:
             trial, result = self.try_draw(draw, poisoned)
             self.trials.fail_if(result, f"{when} was wrong: ")
         assert trial is not None
-        self.can_fail |= result.can_fail
-        self.unproved = self.unproved or result.unproved
+        self._note_proof(result)
         if not self.context.brief:
             self.known.append(KnownAnswer(draw, poisoned, self.trials.copy_answer(trial, result)))
         return warnings
+
+    def _note_proof(self, result: CheckResult) -> None:
+        self.can_fail |= result.can_fail
+        self.unproved = self.unproved or result.unproved
+        self.trials.judge.has_proof = self.can_fail
 
     def _judge_first(self) -> tuple[Trial, CheckResult]:
         """Judge the first call, with the wider tolerance of TF32 or FP8 if it has a claim to one."""

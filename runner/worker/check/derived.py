@@ -141,5 +141,8 @@ class DerivedOutput:
 
     def derivation(self, part: str) -> Derivation:
         read = [*self._tensors.values(), *filter(is_numeric, self._parts.values())]
-        idle = {call: parts.get(part) for call, parts in self._idle_values.items()}
-        return Derivation(self._sources, tuple(as_dense(source).dtype for source in read), idle)
+        return Derivation(
+            tuple(as_dense(source).dtype for source in read),
+            lambda: self._sources,
+            lambda: {call: parts.get(part) for call, parts in self._idle_values.items()},
+        )

@@ -118,6 +118,8 @@ class Judge:
         # Where compiled code draws other random numbers than the reference: the outputs that depend on none.
         self.not_random: Collection[str] | None = None
         self._used_entries: set[str] = set()  # of check.tolerances
+        self.has_proof = False  # that a wrong answer would be noticed, so the keys of `expect` need not show it again
+        self._sources: dict[str, frozenset[str]] = {}  # of each key
 
     def check(self, trial: Trial, slack: float = 1.0) -> CheckResult:
         """Judge a call's answer. `slack` widens the default tolerances. Every rank calls this."""
@@ -361,14 +363,18 @@ class Judge:
 
     def _add_key(self, result: CheckResult, output: _Output, derived: Derivation) -> None:
         """Add what an expression over the outputs proves. Of a sort's two keys, each stops one idle call."""
+        if self.has_proof:
+            return
         name = output.pair.name
-        caught = {call for call, value in derived.idle.items() if not self._would_pass(output, value)}
+        caught = {call for call, value in derived.idle().items() if not self._would_pass(output, value)}
         result.caught_idle |= caught
         if missed := [call for call in IDLE_CALLS if call not in result.caught_idle]:
             result.why_cannot_fail = f"{missed[0]} would pass for {name}"
         else:
             result.can_fail = True
-        for source in sorted(derived.sources) if NO_WORK in caught else ():
+        if name not in self._sources:
+            self._sources[name] = derived.sources()
+        for source in sorted(self._sources[name]) if NO_WORK in caught else ():
             result.derived.setdefault(source, []).append(name)
 
     def _would_pass(self, output: _Output, value: Any) -> bool:

@@ -43,11 +43,11 @@ IDLE_CALLS = (NO_WORK, "zeros")  # the keys of `expect` prove something only if 
 
 
 class Derivation(NamedTuple):
-    """What a key of `expect` such as `y.sum()` is worked out from."""
+    """What a key of `expect` such as `y.sum()` is worked out from. Each function here evaluates the key again."""
 
-    sources: frozenset[str]  # the written tensors and the parts of the result that it depends on
     dtypes: tuple[torch.dtype, ...]  # of all that it reads, since the value is no more exact than they are
-    idle: dict[str, Any]  # its value after each of IDLE_CALLS, or None where it would have none
+    sources: Callable[[], frozenset[str]]  # the written tensors and the parts of the result that it depends on
+    idle: Callable[[], dict[str, Any]]  # its value after each of IDLE_CALLS, or None where it would have none
 
 
 class Pair(NamedTuple):

@@ -125,6 +125,19 @@ def test_rounding_against_an_expected_zero_is_told_its_cure():
     assert "set check.atol" in check(centre, expect).wrong and check(centre, expect, atol=1e-5).holds
 
 
+def test_only_the_first_call_pays_for_a_keys_stand_ins():
+    class Sums(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.nansum and (not args[0].any() or not args[0].abs().max() < 2**30):
+                stand_ins.append(args[0])
+            return func(*args, **(kwargs or {}))
+
+    stand_ins = []
+    with Sums():
+        assert check(partial_sums, {"y.nansum()": "x.sum()"}).holds
+    assert len(stand_ins) == 3  # poison, zeros and other values
+
+
 def test_an_output_that_no_key_reads_is_unchecked():
     assert "unchecked_output:y" in codes(check(lambda x, y: x.view(8, -1).sum(1), {"result.sum()": "x.sum()"}))
 
