@@ -39,6 +39,7 @@ _FAR_ANSWERS = 8  # for inputs that are off by rtol. They show which values can 
 _MOST_ANSWERS = 40  # where only places are in doubt. Rounding alone decides an exact tie, and may seldom tip it
 _TIMES_NOISE = 16.0  # a gradient whose rounding errors are so many times its size is noise, and may be as much larger
 _JITTERED_VALUES = 2**22  # at a time, in float64
+_MOST_TOLERANCES = 1e30  # that an error is measured as. An expected 0 has so small a tolerance that it would overflow
 
 
 def rounding_error(dtype: torch.dtype) -> float:
@@ -103,7 +104,8 @@ class Doubt:
         self.unproved = ""  # says so if it is explained, but so would almost any answer be
         self.has_few_values = actual.numel() <= FEW_VALUES
         self._actual, self._expected, self._starts = actual, expected, starts
-        self._bounds = Bounds(closeness.rtol, closeness.atol)
+        least_atol = closeness.error_max / _MOST_TOLERANCES if math.isfinite(closeness.error_max) else 0.0
+        self._bounds = Bounds(closeness.rtol, max(closeness.atol, least_atol))
         self._spread = _Distance(0.0, 0.0)
         self._bias = 0.0
         self._is_noise = False
