@@ -4,7 +4,8 @@ It is evaluated in float64 or int64 on the host, where a wrong output that serve
 """
 
 import contextlib
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,19 +19,22 @@ from runner.worker.check.outputs import (
     RESULT,
     Derivation,
     Mismatch,
+    Moves,
     Trial,
     as_dense,
     copy_of,
+    is_inexact,
     is_numeric,
     parts_of,
     widen,
 )
 from runner.worker.inputs.bits import Tensors, bits_of, poison, same_bits
-from runner.worker.inputs.memory import NoRoom, has_room
+from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import Inputs
 
 _COPIES_BYTES = 3 * 8  # for each value: itself, and the steps of the expression
 _STAND_INS = (0, 2**40, -(2**40))  # for values that were not written. An expression that reads them moves with one.
+_SCATTERED_DRAWS = 8
 
 
 def _on_host(value: Any) -> Any:
@@ -78,16 +82,16 @@ class DerivedOutput:
         self._result = copy_of(trial.result) if reads_result else None
         self._parts = parts_of(RESULT, self._result) if reads_result else {}
 
-    def _evaluate(self, replaced: Tensors) -> Any:
+    def _evaluate(self, replaced: Tensors, prepare: Callable[[Any], Any] = _on_host) -> Any:
         """Work the key out, with other values for some tensors or parts of the result."""
         tensors = {name: replaced.get(name, tensor) for name, tensor in self._tensors.items()}
         size_bytes = _COPIES_BYTES * sum(tensor.numel() for tensor in tensors.values())
         if not has_room("cpu", size_bytes, self._inputs.context.groups.size):
             raise NoRoom(f"working out {self._key} takes about {size_bytes / 2**30:,.1f} GiB")
-        scope = self._inputs.plain_scope(_on_host(tensors))
+        scope = self._inputs.plain_scope(prepare(tensors))
         if RESULT in names_in(self._key):
             parts = {name: replaced.get(name, part) for name, part in self._parts.items()}
-            scope = scope.with_defaults({RESULT: _on_host(nested_like(self._result, RESULT, parts))})
+            scope = scope.with_defaults({RESULT: prepare(nested_like(self._result, RESULT, parts))})
         return scope.evaluate(self._key)
 
     def _parts_if_any(self, replaced: Tensors) -> dict[str, Any]:
@@ -139,10 +143,41 @@ class DerivedOutput:
         with_others = {name: self._parts_if_any({name: _scrambled(tensor)}) for name, tensor in self._written.items()}
         return frozenset(name for name, parts in with_others.items() if not _are_same(own, parts))
 
+    def _moves(self, part: str) -> Moves | None:
+        """Carry errors through the key by its derivative, so that a step such as `floor` earns nothing."""
+        read = self._tensors | {name: as_dense(value) for name, value in self._parts.items() if is_numeric(value)}
+        values: Tensors = {name: _on_host(tensor).clone() for name, tensor in read.items()}
+        leaves = {name: tensor.requires_grad_() for name, tensor in values.items() if is_inexact(tensor.dtype)}
+        try:
+            with torch.enable_grad():
+                key = parts_of(self._key, self._evaluate(values, lambda as_it_is: as_it_is))[part]
+                if not (isinstance(key, torch.Tensor) and key.requires_grad):
+                    return None
+                weights = torch.ones_like(key, requires_grad=True)
+                by_leaf = torch.autograd.grad(key, [*leaves.values()], weights, create_graph=True, allow_unused=True)
+            named = zip(leaves, by_leaf, strict=True)
+            slopes = {name: slope for name, slope in named if slope is not None and slope.requires_grad}
+            sizes = {name: leaves[name].detach().abs().nan_to_num_(0, 0) for name in slopes}
+
+            def move(signs: Iterable[torch.Tensor]) -> torch.Tensor:
+                errors = [(sign * sizes[name]).to(leaves[name]) for name, sign in zip(slopes, signs, strict=True)]
+                (moved,) = torch.autograd.grad(list(slopes.values()), weights, errors, retain_graph=True)
+                return moved.abs().nan_to_num_(0, 0)
+
+            draw = partial(torch.randint, 2, generator=torch.Generator().manual_seed(0), device="cpu")
+            draws = [move(2 * draw(size.shape) - 1 for size in sizes.values()) for _ in range(_SCATTERED_DRAWS)]
+            aligned = move(slope.detach().sgn() * (name in self._written) for name, slope in slopes.items())
+        except (BadValue, RuntimeError) as error:  # torch cannot differentiate every op
+            if is_out_of_memory(error):
+                raise
+            return None
+        return Moves(torch.stack(draws).square().mean(0).sqrt(), aligned)
+
     def derivation(self, part: str) -> Derivation:
         read = [*self._tensors.values(), *filter(is_numeric, self._parts.values())]
         return Derivation(
             tuple(as_dense(source).dtype for source in read),
             lambda: self._sources,
             lambda: {call: parts.get(part) for call, parts in self._idle_values.items()},
+            partial(self._moves, part),
         )

@@ -14,6 +14,7 @@ from runner.worker.check import criteria
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.evidence import Comparison, Evidence, gather_evidence
 from runner.worker.check.expect import ExpectOracle
+from runner.worker.check.key_rounding import with_key_rounding
 from runner.worker.check.outputs import (
     IDLE_CALLS,
     NO_WORK,
@@ -40,6 +41,7 @@ from runner.worker.workload import Workload
 
 _MOST_LISTED = 12  # names of outputs, in a message
 _MOST_AT_BOUNDARY = 0.1  # of a quantiser's codes. If more are one step off, it rounds in another way
+_TIMES_EXCUSED = 2.0  # idle code that is no further off than so many times an error that passed might pass too
 
 
 @dataclass
@@ -274,6 +276,9 @@ class Judge:
         wrong = [output for output in outputs if output.tolerance and output.closeness.problem]
         for output, judged in zip(wrong, self._with_other_answers(oracle, trial, wrong), strict=True):
             output.closeness, output.unproved = judged.closeness, judged.unproved
+            if output.pair.derived and output.tolerance and output.closeness.problem:
+                compared = output.actual, output.expected, output.tolerance, output.closeness
+                output.closeness, output.unproved = with_key_rounding(output.pair.name, *compared, output.pair.derived)
         _excuse_vanishing_gradients(outputs)
         if self.tolerances.allows_tf32 or self._inputs.context.device.name == "cpu":
             return
@@ -383,7 +388,9 @@ class Judge:
         other = as_dense(value)
         if other.shape != output.actual.shape or not output.tolerance:
             return same_bits(other, output.actual)
-        return not compare(output.pair.name, other, output.expected, output.tolerance, {}).problem
+        idle = compare(output.pair.name, other, output.expected, output.tolerance, {})
+        was_excused = output.closeness.differing and not output.closeness.problem
+        return not idle.problem or bool(was_excused and idle.error_max <= _TIMES_EXCUSED * output.closeness.error_max)
 
     def _evidence(self, trial: Trial, outputs: list[_Output], problem: str) -> Evidence | None:
         """Examine the output that has a problem. Of several that `check.compare` refuses together, take the worst."""
@@ -407,8 +414,6 @@ class Judge:
         name, closeness, dtype = output.pair.name, output.closeness, output.actual.dtype
         if not (output.tolerance and closeness.count) or name.endswith(".grad"):
             return ""
-        if output.pair.derived and not closeness.largest and is_inexact(dtype) and self.tolerances.is_default:
-            return ". An expected 0 has no size that a tolerance could follow. If this is rounding, set check.atol"
         is_rare_step = closeness.error_max == 1 and closeness.differing <= _MOST_AT_BOUNDARY * closeness.count
         if dtype in (torch.int8, torch.uint8) and is_rare_step:
             setting = f"check.tolerances: {{{name}: {{atol: 1}}}}"

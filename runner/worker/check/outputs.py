@@ -39,7 +39,15 @@ class Trial:
 
 
 NO_WORK = "code that does nothing"
-IDLE_CALLS = (NO_WORK, "zeros")  # the keys of `expect` prove something only if each of these would fail one
+ZEROS = "zeros"
+IDLE_CALLS = (NO_WORK, ZEROS)  # the keys of `expect` prove something only if each of these would fail one
+
+
+class Moves(NamedTuple):
+    """How far each value of a key moves when the values that it reads are off by a small share, per unit of that."""
+
+    scattered: torch.Tensor  # the root mean square, for errors of random signs
+    aligned: torch.Tensor  # for errors in the written values that all push it one way
 
 
 class Derivation(NamedTuple):
@@ -48,6 +56,7 @@ class Derivation(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # of all that it reads, since the value is no more exact than they are
     sources: Callable[[], frozenset[str]]  # the written tensors and the parts of the result that it depends on
     idle: Callable[[], dict[str, Any]]  # its value after each of IDLE_CALLS, or None where it would have none
+    moves: Callable[[], Moves | None]  # None where it has no derivative, as a count has not
 
 
 class Pair(NamedTuple):

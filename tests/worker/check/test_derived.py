@@ -117,12 +117,87 @@ def test_a_part_of_the_result_that_moves_no_key_is_unchecked_unless_it_is_ignore
     assert check(two, expect, ignore=["y", "result 1"]).holds
 
 
-def test_rounding_against_an_expected_zero_is_told_its_cure():
-    def centre(x, y):
-        y.copy_(x[:8] - x[:8].mean())
+def centre(x):
+    return x - x.mean()
 
-    expect = {"y.sum()": 0, "y.diff()": "x[:8].diff()"}
-    assert "set check.atol" in check(centre, expect).wrong and check(centre, expect, atol=1e-5).holds
+
+def rows(x):
+    return x.view(64, -1)
+
+
+def with_last(y, step):
+    y.view(-1)[-1] += step
+    return y
+
+
+def returned(code, expect, **keys):
+    return check(lambda x, y: code(x), expect, ignore=["y"], **keys)
+
+
+CENTRED = {"result.sum()": 0, "result.diff()": "x.diff()"}
+# Keys whose terms cancel, each with right code and its wrong neighbour.
+CANCELLING = [
+    (CENTRED, centre, lambda x: centre(x) + 0.02),
+    ({**CENTRED, "result.sum()": "(x - x.mean()).sum()"}, centre, lambda x: centre(x) + 0.02),
+    ({"result.sum() - x.sum()": 0}, lambda x: rows(x).sum(1), lambda x: 1.5 * rows(x).sum(1)),
+    ({"result.sum() - x.sum()": 0}, lambda x: rows(x).sum(1), lambda x: rows(x).sum(1)[:48]),
+    ({"result - x.sum()": 0}, lambda x: x.sum().item(), lambda x: x[:3000].sum().item()),
+    ({"result.sum(1) - 1": 0}, lambda x: rows(x).softmax(1), lambda x: with_last(rows(x).softmax(1), 0.05)),
+    ({"(result - x.exp()).norm()": 0}, lambda x: x.exp(), lambda x: 1.03 * x.exp()),
+    ({"(result - x.sin()).abs().max()": 0}, lambda x: x.sin(), lambda x: with_last(x.sin(), 0.2)),
+]
+
+
+@pytest.mark.parametrize(("expect", "right", "wrong"), CANCELLING)
+@settings(max_examples=6, derandomize=True, deadline=None)
+@given(dtype=st.sampled_from(["float64", "float32", "float16", "bfloat16"]), seed=st.integers(0, 999))
+def test_a_key_whose_terms_cancel_allows_for_their_rounding_and_no_more(expect, right, wrong, dtype, seed):
+    checked = returned(right, expect, dtype=dtype, seed=seed)
+    assert checked.holds, (checked.wrong, checked.warnings)
+    assert returned(wrong, expect, dtype=dtype, seed=seed).wrong
+
+
+@pytest.mark.parametrize("key", ["result", "result.sum()"])
+def test_an_expected_zero_in_float64_is_no_licence_for_any_value(key):
+    assert returned(torch.abs, {key: 0}, dtype="float64").wrong
+
+
+def test_a_users_atol_is_not_widened_for_a_key():
+    assert "atol 1e-09" in returned(centre, CENTRED, atol=1e-9).wrong
+
+
+def test_each_value_of_a_key_has_the_rounding_of_its_own_terms():
+    def centre_rows(x):
+        y = rows(x) - rows(x).mean(1, keepdim=True)
+        y[0] *= 1e6
+        return with_last(y, 0.01)
+
+    assert returned(centre_rows, {"result.sum(1)": 0}).wrong.startswith("1 of 64 values of result.sum(1) differ")
+
+
+def test_a_step_in_a_key_earns_no_tolerance():
+    assert returned(lambda x: (4 * x).round(), {"result.floor().sum() - (4 * x).round().sum() + 1": 0}).wrong
+
+
+@pytest.mark.parametrize("expect", [SUM, {"y.sum() - x.sum()": 0}, {**SUM, "(y != 0).any()": True}])
+def test_huge_values_that_cancel_earn_no_check(expect):
+    assert not check(lambda x, y: y.copy_(torch.tensor([1e12, -1e12] * 4)), expect).holds
+
+
+def test_an_update_that_rounding_would_hide_is_not_checked():
+    assert not returned(torch.clone, {"result - x": "x / 1000"}, dtype="bfloat16").holds
+
+
+@pytest.mark.parametrize("expect", [{"result.sum()": "x.sum()"}, {"result.sum() - x.sum()": 0}])
+def test_a_wrong_scale_does_not_hide_in_the_rounding_of_many_terms(expect):
+    assert not returned(lambda x: 1.25 * x, expect, dtype="bfloat16", n=2**16).holds
+
+
+def test_zeros_are_not_checked_where_the_expected_value_cancels():
+    inputs = inputs_of(
+        {"z": {"shape": [4096]}, "x": {"value": "z - z.mean()"}}, {"expect": {"result.sum()": "x.sum()"}}
+    )
+    assert not check_of(inputs, lambda: torch.zeros(8)).holds
 
 
 def test_only_the_first_call_pays_for_a_keys_stand_ins():
