@@ -9,7 +9,7 @@ import torch
 
 from runner.errors import BadValue, shorten
 from runner.worker.check.compare import Closeness, compare
-from runner.worker.check.outputs import Slices, abs_errors, as_floats, chunks, is_inexact
+from runner.worker.check.outputs import Slices, abs_errors, as_floats, chunks, holds_array, is_inexact, with_shape
 from runner.worker.check.tolerances import Tolerance
 from runner.worker.context import Context
 from runner.worker.importer import user_code
@@ -113,9 +113,9 @@ def nested_like(result: Any, name: str, parts: dict[str, Any]) -> Any:
 def _copied(value: Any, zeros: bool = False) -> Any:
     """Copy a value with its tensors, so that a user's function cannot change the case's. With `zeros` they hold 0."""
     copies = {}
-    for _, leaf in walk(value):
-        if isinstance(leaf, torch.Tensor):
-            copies[id(leaf)] = (torch.zeros_like if zeros else torch.clone)(leaf.detach())
+    for _, leaf in walk(value, is_leaf=holds_array):
+        if isinstance(tensor := with_shape(leaf), torch.Tensor):
+            copies[id(leaf)] = (torch.zeros_like if zeros else torch.clone)(tensor.detach())
         elif zeros and is_array(leaf):
             copies[id(leaf)] = leaf * 0
     if zeros and not copies:

@@ -8,22 +8,23 @@ import enum
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from runner.errors import BadValue
 from runner.units import abridged
 from runner.worker.inputs.bits import PACKED_FP4, Tensors, unpacked
 from runner.worker.inputs.tensors import Inputs
-from runner.worker.inputs.views import is_dense, shares_memory, to_tensor
+from runner.worker.inputs.views import has_interface, is_dense, shares_memory, to_tensor, unreadable, view_of
 from runner.worker.state import Node, is_array, nodes
 
 RESULT = "result"  # the name of what a call returns
 _CHUNK_VALUES = {"cpu": 2**17, "cuda": 2**22}  # on the CPU, what fits its cache; on a GPU, enough to make few waits
+_PLAIN_DATA = (str, bytes, list, tuple, deque, set, Mapping, SimpleNamespace)
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # made to each input before the expected values are computed
 
@@ -114,8 +115,24 @@ class Chunk(NamedTuple):
     shape: tuple[int, ...]  # of the slice
 
 
+class _Attributes(dict[Any, Any]):
+    """The copy of an object in a result."""
+
+    kind: type
+
+
+def holds_array(value: Any) -> bool:
+    """Whether a part of a result is an array of any library."""
+    return is_array(value) or has_interface(value)
+
+
+def with_shape(value: Any) -> Any:
+    """Read an array that has only an interface. Any shape of its own may lack dimensions, as for Warp's vectors."""
+    return to_tensor(value) if has_interface(value) and not is_array(value) else value
+
+
 def is_numeric(value: Any) -> bool:
-    return is_array(value) or isinstance(value, Slices | np.generic | int | float | complex)
+    return isinstance(value, Slices | np.generic | int | float | complex) or holds_array(value)
 
 
 def _nodes(value: Any, name: str = RESULT) -> Iterator[Node]:
@@ -153,11 +170,11 @@ def arrays_in(result: Any) -> list[torch.Tensor]:
     arrays = []
     for node in _nodes(result):
         part = node.value
-        with contextlib.suppress(BufferError, RuntimeError, TypeError, AttributeError):
+        with contextlib.suppress(BadValue, RuntimeError, TypeError, AttributeError):
             if isinstance(part, torch.Tensor):
                 arrays.append(part.data)
-            elif is_array(part) and all(stride >= 0 for stride in getattr(part, "strides", ())):
-                arrays.append(from_dlpack(part))
+            elif holds_array(part) and not isinstance(part, np.generic):
+                arrays.append(view_of(part))
     return [array for array in arrays if is_dense(array) and array.numel()]
 
 
@@ -173,7 +190,10 @@ def copy_of(result: Any) -> Any:
         keys, value = tuple(node.keys()), node.value
         if not _is_leaf(node):
             value = [] if _is_sequence(node) else {}
-        elif is_array(value):
+            if not _is_plain_data(node.value):
+                value = _Attributes()
+                value.kind = _kind_of(node.value)
+        elif holds_array(value):
             with contextlib.suppress(BadValue):  # it holds no numbers, which matters only if it is compared
                 value = to_tensor(value).detach().clone()
         copies[keys] = value
@@ -199,14 +219,33 @@ def flatten_pair(pair: Pair, ignored: Collection[str] = ()) -> Iterator[Pair]:
         elif ours is None or theirs is None:
             problem = "is missing" if ours is None else "is not in the right answer"
             raise Mismatch(f"{part.name} {problem}. If that is meant, set check.ignore: [{part.name}]")
+        elif is_numeric(ours.value) != is_numeric(theirs.value) and (foreign := _foreign_kind(ours, theirs)):
+            raise unreadable(foreign)
         elif not _is_leaf(theirs):
             _require_same_nesting(part.name, ours, theirs)
         elif is_opaque(theirs.value) and is_opaque(ours.value):
             yield part  # the probe of the outputs tells of it
         else:
-            part = part._replace(actual=ours.value, expected=theirs.value)
+            part = part._replace(actual=with_shape(ours.value), expected=with_shape(theirs.value))
             _require_no_wider(part)
             yield part
+
+
+def _kind_of(value: Any) -> type:
+    return value.kind if isinstance(value, _Attributes) else type(value)
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Whether a value is known to be no array, and to stand for none."""
+    kind = _kind_of(value)
+    return value is None or is_dataclass(kind) or issubclass(kind, _PLAIN_DATA)
+
+
+def _foreign_kind(*sides: Node) -> type | None:
+    """Give the class of a value that may hold an array in a way that kernrig does not know."""
+    return next(
+        (_kind_of(node.value) for node in sides if not (is_numeric(node.value) or _is_plain_data(node.value))), None
+    )
 
 
 def _require_same_nesting(name: str, actual: Node, expected: Node) -> None:
@@ -226,7 +265,7 @@ def _require_no_wider(pair: Pair) -> None:
     if not hasattr(pair.expected, "dtype"):  # a Python number
         return
     ours, theirs = (
-        side.dtype if isinstance(side.dtype, torch.dtype) else to_tensor(side).dtype
+        side.dtype if isinstance(side, torch.Tensor | Slices) else to_tensor(side).dtype
         for side in (pair.actual, pair.expected)
     )
     if ours.itemsize > theirs.itemsize:

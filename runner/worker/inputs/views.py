@@ -16,7 +16,11 @@ from torch.utils.dlpack import from_dlpack
 
 from runner.errors import BadValue, shorten
 from runner.expressions import Scope, names_in
-from runner.worker.state import nodes
+from runner.worker.inputs.memory import is_out_of_memory
+from runner.worker.state import PLAIN, is_array, nodes
+
+_INTERFACES = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+_NO_INTERFACE = "it has neither DLPack nor an array interface"
 
 
 def _in_order(key: Any) -> tuple[int, str]:
@@ -162,6 +166,51 @@ def _from_numpy(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(others.get(dtype.char, dtype.newbyteorder("=")), copy=False))
 
 
+def has_interface(value: Any) -> bool:
+    """Whether a value offers its memory by DLPack, or by NumPy's or CUDA's array interface."""
+    kind = type(value)
+    if kind in PLAIN or issubclass(kind, type):
+        return False
+    own: Mapping[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        own = object.__getattribute__(value, "__dict__")
+    return any(name in own or hasattr(kind, name) for name in _INTERFACES)
+
+
+def view_of(array: Any) -> torch.Tensor:
+    """View another library's array as a tensor over the same memory. Raise BadValue if no interface gives one."""
+    readers: list[Callable[[Any], torch.Tensor]] = [
+        from_dlpack,
+        torch.as_tensor,
+        lambda value: from_dlpack(np.asarray(value)),
+    ]
+    why = _NO_INTERFACE
+    for name, read in zip(_INTERFACES, readers, strict=True):
+        try:
+            if hasattr(array, name) and not _runs_backwards(array):
+                return read(array)
+        except Exception as error:  # another library may refuse in any way
+            if is_out_of_memory(error):
+                raise
+            why = shorten(error, 200)
+    raise unreadable(type(array), "it has a negative stride" if _runs_backwards(array) else why)
+
+
+def _runs_backwards(array: Any) -> bool:
+    """Whether an array has a negative stride, for which torch would end the process."""
+    strides = getattr(array, "strides", None)
+    for name in _INTERFACES[1:] if strides is None else ():
+        with contextlib.suppress(Exception):  # it lies on the other sort of device
+            strides = getattr(array, name)["strides"]
+    return any(stride < 0 for stride in strides or ())
+
+
+def unreadable(kind: type, why: str = _NO_INTERFACE) -> BadValue:
+    return BadValue(
+        f"the values of a {kind.__module__}.{kind.__qualname__} cannot be read: {why}. Return a tensor or a NumPy array"
+    )
+
+
 def to_tensor(value: Any) -> torch.Tensor:
     """Convert what a function returned to a tensor. A Python float keeps its 64 bits."""
     if isinstance(value, torch.Tensor):
@@ -170,9 +219,12 @@ def to_tensor(value: Any) -> torch.Tensor:
         return _from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
     if str(getattr(value, "dtype", "")).startswith("key<"):  # a random key of JAX's
         return to_tensor(sys.modules["jax"].random.key_data(value))
-    if hasattr(value, "__dlpack__"):
-        backwards = any(stride < 0 for stride in getattr(value, "strides", ()))
-        with contextlib.suppress(*(BufferError, RuntimeError) if hasattr(value, "block_until_ready") else ()):
-            return from_dlpack(value.copy() if backwards else value)
-        return _from_numpy(np.array(value, order="C"))  # JAX has dtypes that DLPack or torch lacks
-    raise BadValue(f"the function returned {shorten(value)}, which is no tensor, array or number")
+    if not (is_array(value) or has_interface(value)):
+        raise BadValue(f"the function returned {shorten(value)}, which is no tensor, array or number")
+    try:
+        return view_of(value.copy() if hasattr(value, "copy") and _runs_backwards(value) else value)
+    except BadValue:
+        # Not through any `__array__`, which may drop a table's labels, or do work that the call has left undone.
+        if not (hasattr(value, "__array_interface__") or hasattr(value, "block_until_ready")):
+            raise
+    return _from_numpy(np.array(value, order="C"))  # it has a layout or a dtype that DLPack or torch lacks
