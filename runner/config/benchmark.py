@@ -414,9 +414,10 @@ class TensorBenchmark(Benchmark):
         targets += [f"{name}.grad" for name, tensor in self.tensors.items() if tensor.requires_grad]
         for name in self.check.ignore:
             is_state = covers("state", name) and not self.check.expect
+            is_weights = name.startswith("module.") and "module" in targets  # which only the worker can list
             if name in read:
                 yield ("check", "ignore"), f"'{name}' is under `expect` too"
-            elif (name.endswith(".grad") and self.takes_gradients()) or is_state:
+            elif (name.endswith(".grad") and self.takes_gradients()) or is_state or is_weights:
                 continue
             elif name not in targets and not (self.has_result and name.startswith("result ")):
                 yield ("check", "ignore"), f"'{name}' is nothing that is compared. {suggest(name, targets)}"

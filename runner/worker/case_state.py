@@ -90,16 +90,20 @@ class CaseState:
         self.was_rewound = False
         self.restorers: list[Callable[[], None]] = []  # of the parts that the timing has found to need it
         self._arguments = arguments or {}
-        self._roots = {**self._arguments, **(code or {})}
-        try:
-            self.start = Snapshot(self._roots, declared, n_ranks)
-        except TooLarge:
-            self.unwatched, self.start = f"they reach more than {MAX_VALUES:,} values", Snapshot({})
+        self._roots, self._n_ranks = {**self._arguments, **(code or {})}, n_ranks
+        self.start_from_here(declared)
         self._in_arguments = self.start.ids_under(self._arguments.values())
         self._iterators = [node for node in self.start.nodes if _can_run_out(node.value)]
         self._in_reset: set[int] = set()
         self._reset_bindings: list[Binding] = []
         self._made_once: set[Hashable] | None = None  # None until `watch_call`
+
+    def start_from_here(self, declared: Iterable[torch.Tensor]) -> None:
+        """Take the snapshot, so that nothing that calls have done so far is ever put back."""
+        try:
+            self.start = Snapshot(self._roots, declared, self._n_ranks)
+        except TooLarge:
+            self.unwatched, self.start = f"they reach more than {MAX_VALUES:,} values", Snapshot({})
 
     def name_for_reset(self, names: Collection[str], known: Collection[str]) -> None:
         """Let `reset` reach the argument with each of these names, or else each variable and attribute.

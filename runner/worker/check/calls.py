@@ -9,6 +9,7 @@ import torch
 
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
+from runner.units import abridged
 from runner.worker.caller import Caller
 from runner.worker.check import eager, tf32
 from runner.worker.check.fp8 import Fp8Sums
@@ -18,7 +19,7 @@ from runner.worker.check.reference import Reference
 from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL
 from runner.worker.check.trials import Trials
 from runner.worker.inputs.bits import Tensors, fingerprint, poison, same_bits
-from runner.worker.inputs.memory import NoRoom
+from runner.worker.inputs.memory import NoRoom, has_room
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.workload import Workload
 
@@ -96,8 +97,8 @@ class Calls:
             return
         self.first, self.returned = result, trial.result
         self._note_proof(result)
-        tensors = self.inputs.tensors
-        self.changed = [name for name in tensors if not same_bits(tensors[name], trial.before[name])]
+        tensors, starts = self.inputs.tensors, trial.before | self.inputs.repacked
+        self.changed = [name for name in tensors if not same_bits(tensors[name], starts[name])]
         self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
         if self.context.any_rank(result.wrong):
             return
@@ -185,7 +186,7 @@ class Calls:
             poison(inputs.tensors[name])  # again, since `setup` may have run the code already
         trial = trials.run(0)
         context.device.set_workspaces_aside(backward=bool(inputs.upstream))
-        result = self.fp8.check(trial)
+        trial, result = self._allow_for_repacking(trial, self.fp8.check(trial))
 
         if context.any_rank(result.wrong and result.compared and not result.within_tf32):
             trial, result = eager.look_again(trials, trial, result, self.fp8.check)
@@ -208,6 +209,48 @@ class Calls:
             hint = self.reference.weights.hint(self._passes_with_other_weights(self.reference, trial))
             result.wrong = result.wrong and result.wrong + hint
         return trial, result
+
+    def rewritten_weights(self, first: CheckResult) -> list[str]:
+        """Name the weights that a call has changed, and that are neither compared nor under `reset`."""
+        inputs = self.inputs
+        known = {*first.compared, *inputs.expanded(self.context.benchmark.reset)}
+        return [name for name in inputs.tensors if name not in known and inputs.is_rewritten(name)]
+
+    def _allow_for_repacking(self, trial: Trial, result: CheckResult) -> tuple[Trial, CheckResult]:
+        """Leave the code the weights that its first call has rewritten, and judge a call that starts from those.
+
+        Whatever tells the code that it has done so, such as a flag, is not put back with them.
+        """
+        inputs, any_rank = self.inputs, self.context.any_rank
+        keeps_state = self.reference and self.reference.keeps_state  # which training_step goes on from
+        if keeps_state or not self.context.benchmark.check.repeat:
+            return trial, result
+        names = self.rewritten_weights(result)
+        if not any_rank(names):
+            return trial, result
+        if any_rank(not has_room("cpu", sum(inputs.tensors[name].nbytes for name in names), self.context.groups.size)):
+            raise NoRoom("there is no room for a copy of the weights that the first call rewrites")
+        inputs.keep_repacked(names)
+        inputs.refill(1)
+        self.workload.restore()
+        self.caller()
+        for name in names:
+            # Scratch space and statistics change again, and are put back. A parameter must serve the next call.
+            is_parameter = isinstance(inputs.tensors[name], torch.nn.Parameter)
+            is_settled = same_bits(inputs.tensors[name], inputs.repacked[name])
+            if not (is_settled or (is_parameter and not self.trials.judge.is_ignored(name))):
+                del inputs.repacked[name]
+        inputs.refill()
+        if inputs.repacked:
+            self.workload.restore()
+            self.workload.state.start_from_here(inputs.reachable().values())
+        later_trial = self.trials.run(0)
+        later = self.fp8.check(later_trial)
+        if any_rank(result.wrong):  # where both are, autocast or TF32 may yet explain it
+            return (later_trial, later) if any_rank(later.wrong) else (trial, result)
+        if later.wrong:
+            later.wrong = f"the first call rewrites {abridged(names, 3)}, and {LATER_CALL} was wrong: {later.wrong}"
+        return later_trial, later
 
     def _passes_with_other_weights(self, reference: Reference, trial: Trial) -> bool:
         """Whether a wrong answer would be right with the other value of `check.weights`."""

@@ -35,6 +35,7 @@ class Isolation:
         self._ours, self._context = ours, context
         ours.start.keep_spares()
         self.is_needed = True
+        self.must_begin_anew = False  # its weights are made anew for each call, and so must be any flag about them
         self._has_changed = False  # arrays or numbers of its own, in the last call that was guarded
         self._left_gradients = False
         self._own: Snapshot | None = None
@@ -61,7 +62,7 @@ class Isolation:
                 self._shares_changes = any(id(holder) in reached for holder in holders)
                 self._has_changed = _array_marks(own) != self._marks or any(map(_is_number, own.changed()))
                 self._left_gradients = _has_gradients(own)
-                if self._has_changed or self._left_gradients:
+                if self._has_changed or self._left_gradients or self.must_begin_anew:
                     rewind(own.changed())
                     own.renew()
             self._own = None
@@ -94,7 +95,7 @@ class Isolation:
                     answer = _answer_marks(stepper.step(draw), stepper.tensors)
                     marks.append((answer, _array_marks(stepper.start)))
             keeps_state = any_rank(marks[0] != marks[1])
-        self.is_needed = keeps_state or self._shares_changes
+        self.is_needed = keeps_state or self._shares_changes or self.must_begin_anew
         if not self.is_needed:
             self._ours.start.spares.clear()
         return keeps_state

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from runner.config.check import Check, covers
-from runner.errors import BadValue
+from runner.errors import BadValue, suggest
 from runner.units import abridged
 from runner.worker.check import criteria
 from runner.worker.check.compare import Closeness, compare
@@ -233,6 +233,9 @@ class Judge:
         for ignored in check.ignore:
             if ignored.startswith(f"{RESULT} ") and not any(covers(ignored, name) for name in names):
                 raise BadValue(f"check.ignore names '{ignored}', but what is compared is {listed}")
+            if ignored.startswith(WEIGHTS_PREFIX) and ignored.removesuffix(".grad") not in self._inputs.tensors:
+                hint = suggest(ignored, self._inputs.tensors)
+                raise BadValue(f"check.ignore names '{ignored}', which is no weight of the module. {hint}")
         if self.not_random is not None:  # the keys were looked at before those outputs were left out
             return
         compared = [output.pair.name for output in outputs]

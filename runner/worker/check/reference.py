@@ -180,6 +180,8 @@ class Reference:
                 is_as_before = not change and name in before and before[name].dtype == tensor.dtype
                 initial[name] = before[name] if is_as_before else tensor.detach().clone()
             returned = self._isolation.kept(self._step(call, draw))
+            if self.keeps_state is None:
+                self._isolation.must_begin_anew = self._has_repacked(tensors, before)
         if self.keeps_state is None:
             if self._may_be_setup and (inspect.isroutine(returned) or isinstance(returned, partial)):
                 self._bind = partial(_set_up, self._inputs.context, self._bind)
@@ -202,6 +204,17 @@ class Reference:
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
+
+    def _has_repacked(self, tensors: Tensors, before: Tensors) -> bool:
+        """Whether a call has rewritten a weight of its own that is not compared with ours."""
+        ignored = self._inputs.expanded(self._inputs.context.benchmark.check.ignore)
+        return any(
+            not same_bits(
+                tensors[name], (before[self._our_names[name]] if self._takes_ours(name) else like).to(like.dtype)
+            )
+            for name, like in self.weights.tensors.items()
+            if not self._is_compared(name) or self._our_names[name] in ignored
+        )
 
     def _step(self, call: Callable[[], Any], draw: int) -> Any:
         """Make one call, and its backward pass if ours has one."""
@@ -454,6 +467,10 @@ class ReferenceOracle:
                 pairs += [Pair(name, reachable[name], item) for name, item in zip(inputs.outputs, items, strict=True)]
             elif has_result and not changed:
                 pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=names_dtype))
+        # The gradient of a weight that only the code has rewritten is that of other values.
+        gradients = {
+            name: values for name, values in gradients.items() if name in changed or not inputs.is_rewritten(name)
+        }
         pairs += gradient_pairs(inputs, gradients)
         if not pairs and change is None and not self._reference.keeps_state:
             raise BadValue(

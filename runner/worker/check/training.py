@@ -156,7 +156,7 @@ class _Steps:
         calls.require_time(self._kept[-1] + 1)
         inputs.refill()
         change = jitter_by(share, seed, up_to_dtype=False) if share else None
-        with self._reference.stepping(inputs.tensors, change) as stepper:
+        with self._reference.stepping(inputs.tensors | inputs.adopted, change) as stepper:
             trail = Trail(stepper.start)
             for step in steps(trail) if steps else range(self._kept[-1] + 1):
                 inputs.refill(step * self._renews)
@@ -308,6 +308,7 @@ def training_step(calls: Calls) -> list[CaseWarning]:
         return [] if STATE in check.ignore else [_unchecked([STATE], why)]
 
     repeats = check.repeat and not state.resetter()
+    rewritten = calls.rewritten_weights(calls.first)
     calls.require_time(2 * (_UPDATES + 1 if repeats else 1))
     verdict = _Steps(calls, reference, repeats=repeats, renews=True).judge()
     if context.any_rank(verdict.wrong) and repeats and calls.workload.has_setup and inputs.renewable():
@@ -316,6 +317,15 @@ def training_step(calls: Calls) -> list[CaseWarning]:
         calls.trials.run(0)
         if not context.any_rank(_Steps(calls, reference, repeats=True, renews=False).judge().wrong):
             return [warning("follows_no_input")]
+    if context.any_rank(verdict.wrong) and repeats and context.any_rank(rewritten):
+        inputs.refill()
+        calls.trials.run(0)
+        inputs.keep_repacked(rewritten)
+        if not context.any_rank(_Steps(calls, reference, repeats=True, renews=True).judge().wrong):
+            raise BadValue(
+                f"the first call rewrites {abridged(rewritten, 3) or 'weights'}, and the code keeps a state that must "
+                "be put back without undoing that. Rewrite the weights in the constructor"
+            )
     calls.trials.fail_if(verdict.wrong)
     calls.can_fail |= verdict.can_fail
     return [verdict.unchecked] if verdict.unchecked else []

@@ -17,7 +17,7 @@ from runner.plan.shapes import TensorInfo, describe_tensor, evaluate_work, peak_
 from runner.results.records import Metrics
 from runner.tensor_maps import replace_maps
 from runner.worker.context import Context
-from runner.worker.inputs.bits import PACKED_FP4, Tensors, fingerprint, native, write
+from runner.worker.inputs.bits import PACKED_FP4, Tensors, fingerprint, native, same_bits, write
 from runner.worker.inputs.fills import RANDOM_FILLS, fill, read_tensor
 from runner.worker.inputs.redzones import ZONE_BYTES, RedzonedTensor, allocate, allocate_exactly_pinned
 from runner.worker.inputs.views import RecordingScope, hand_over, tensors_in
@@ -112,6 +112,7 @@ class Inputs:
         self.groups: dict[str, list[str]] = {}  # other names, each for one or more tensors
         self.held: set[str] = set()  # they keep draw 0, since something was made from it that cannot follow
         self.adopted: Tensors = {}  # how these begin every call, whatever the draw
+        self.repacked: Tensors = {}  # how the code has these instead, since its first call rewrote them for good
         self.packed: set[str] = set()  # weights that a module has, but not as tensors
         self.scaled: set[str] = set()  # they have one set of values, so another draw is only a multiple of it
         self.upstream: Upstream | None = None  # where a backward pass is timed
@@ -295,12 +296,13 @@ class Inputs:
         for name, tensor in self.tensors.items():
             tensor.grad = None
             if name in self.adopted:
-                if tensor.shape != self.adopted[name].shape:
+                start = self.repacked.get(name, self.adopted[name])
+                if tensor.shape != start.shape:
                     raise BadValue(
                         f"the code has changed the shape of {name} in place, so it cannot be put back between calls. "
                         "Make the first call in the constructor, or use `setup`"
                     )
-                tensor.data.copy_(self.adopted[name])
+                tensor.data.copy_(start)
             elif not (keep_outputs and name in self.outputs):
                 self._fill(name, draw if name in renewed else 0)
         if self.upstream:
@@ -315,7 +317,16 @@ class Inputs:
         return {name: fingerprint(tensor) for name, tensor in self.reachable().items() if name not in self.outputs}
 
     def changed_since(self, marks: Mapping[str, bytes]) -> list[str]:
+        marks = {**marks, **{name: fingerprint(values) for name, values in self.repacked.items()}}
         return [name for name, mark in self.marks().items() if mark != marks.get(name, mark)]
+
+    def is_rewritten(self, name: str) -> bool:
+        """Whether a tensor is a module's weight that has other values than those that it was built with."""
+        return name.startswith(WEIGHTS_PREFIX) and not same_bits(self.tensors[name], self.adopted[name])
+
+    def keep_repacked(self, names: Iterable[str]) -> None:
+        """Let these weights begin each call of the code as they are now. The right answer keeps their first values."""
+        self.repacked = {name: self.tensors[name].detach().to("cpu", copy=True) for name in names}
 
     def adopt(self, names: Collection[str]) -> None:
         """Let these begin every call as they are now, because a `setup` or a module has prepared them."""
