@@ -211,9 +211,10 @@ class Calls:
         return trial, result
 
     def rewritten_weights(self, first: CheckResult) -> list[str]:
-        """Name the weights that a call has changed, and that are neither compared nor under `reset`."""
+        """Name the weights that a call has reshaped, or has changed without their being compared or under `reset`."""
         inputs = self.inputs
         known = {*first.compared, *inputs.expanded(self.context.benchmark.reset)}
+        known -= {name for name, start in inputs.adopted.items() if start.shape != inputs.tensors[name].shape}
         return [name for name in inputs.tensors if name not in known and inputs.is_rewritten(name)]
 
     def _allow_for_repacking(self, trial: Trial, result: CheckResult) -> tuple[Trial, CheckResult]:

@@ -151,6 +151,7 @@ class Reference:
         self._no_module = ""  # what came of calling it as a function that makes a module
         self._within: AbstractContextManager[Any] = nullcontext()
         self._ever_written: set[str] = set()  # compared ever after, since a call may write the values that were there
+        self._repacked: set[str] = set()  # parameters that it rewrites, and that stay so from step to step
         self._weights_for: Callable[[Context[Any]], Tensors] = lambda _: {}  # as they would be with another seed
         with user_code().temporary_scope():
             if benchmark.against:
@@ -181,7 +182,7 @@ class Reference:
                 initial[name] = before[name] if is_as_before else tensor.detach().clone()
             returned = self._isolation.kept(self._step(call, draw))
             if self.keeps_state is None:
-                self._isolation.must_begin_anew = self._has_repacked(tensors, before)
+                self._note_repacked(tensors, before)
         if self.keeps_state is None:
             if self._may_be_setup and (inspect.isroutine(returned) or isinstance(returned, partial)):
                 self._bind = partial(_set_up, self._inputs.context, self._bind)
@@ -205,16 +206,16 @@ class Reference:
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
 
-    def _has_repacked(self, tensors: Tensors, before: Tensors) -> bool:
-        """Whether a call has rewritten a weight of its own that is not compared with ours."""
+    def _note_repacked(self, tensors: Tensors, before: Tensors) -> None:
+        """Note the parameters that its first call has reshaped, or has rewritten without being compared with ours."""
         ignored = self._inputs.expanded(self._inputs.context.benchmark.check.ignore)
-        return any(
-            not same_bits(
-                tensors[name], (before[self._our_names[name]] if self._takes_ours(name) else like).to(like.dtype)
-            )
-            for name, like in self.weights.tensors.items()
-            if not self._is_compared(name) or self._our_names[name] in ignored
-        )
+        for name, like in self.weights.tensors.items():
+            is_apart = not self._is_compared(name) or self._our_names[name] in ignored
+            if isinstance(like, torch.nn.Parameter) and (is_apart or tensors[name].shape != like.shape):
+                start = before[self._our_names[name]] if self._takes_ours(name) else like
+                if not same_bits(tensors[name], start.to(like.dtype)):
+                    self._repacked.add(name)
+        self._isolation.must_begin_anew = bool(self._repacked)
 
     def _step(self, call: Callable[[], Any], draw: int) -> Any:
         """Make one call, and its backward pass if ours has one."""
@@ -251,6 +252,8 @@ class Reference:
             def load(ours: Tensors) -> None:
                 for name, tensor in tensors.items():
                     tensor.grad = None
+                    if name in self._repacked:
+                        continue
                     tensor.data.copy_(initial[name] if name in initial else ours[self._our_names[name]].detach())
                     if change and name in followed:
                         tensor.data.copy_(change(tensor.detach()))

@@ -101,6 +101,10 @@ def test_a_reference_may_repack_too(run, module):
     assert all(result.checked for result in run("scaled", "transposed", module=f"m.py:{module}", check=check))
 
 
+def test_a_module_that_repacks_may_be_its_own_reference(run):
+    assert all(result.checked for result in run("scaled", "transposed", check={"reference": "m.py:Packing"}))
+
+
 def test_repacking_in_code_that_keeps_a_state_is_refused_by_its_cause(run):
     right, wrong = run("stateful", "stateful_late", code=1)
     assert right.status == "error" and "the first call rewrites module.w" in right.reason
