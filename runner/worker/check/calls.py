@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from runner.worker.check.outputs import Trial
 from runner.worker.check.reference import Reference
 from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL
 from runner.worker.check.trials import Trials
+from runner.worker.check.weights import is_weights
 from runner.worker.inputs.bits import Tensors, fingerprint, poison, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room
 from runner.worker.inputs.tensors import Inputs
@@ -71,6 +73,7 @@ class Calls:
         self.unproved = ""  # why an output of some call may be wrong, though it passed
         self._no_room: str | None = None  # why the first call could not be judged
         self._call_us = math.inf
+        self._looked_at: Callable[[], Trial | None] = lambda: None  # the call that `changed` tells of
 
         self.reference: Reference | None = None
         if self.context.is_checked:
@@ -97,8 +100,7 @@ class Calls:
             return
         self.first, self.returned = result, trial.result
         self._note_proof(result)
-        tensors, starts = self.inputs.tensors, trial.before | self.inputs.repacked
-        self.changed = [name for name in tensors if not same_bits(tensors[name], starts[name])]
+        self._note_changed(trial)
         self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
         if self.context.any_rank(result.wrong):
             return
@@ -171,6 +173,13 @@ class Calls:
             self.known.append(KnownAnswer(draw, poisoned, self.trials.copy_answer(trial, result)))
         return warnings
 
+    def _note_changed(self, trial: Trial) -> None:
+        """Name the tensors that the last call has changed. A model's weights are too many to go through twice."""
+        if trial is not self._looked_at():
+            tensors, starts = self.inputs.tensors, trial.before | self.inputs.repacked
+            self.changed = [name for name in tensors if not same_bits(tensors[name], starts[name])]
+            self._looked_at = weakref.ref(trial)
+
     def _note_proof(self, result: CheckResult) -> None:
         self.can_fail |= result.can_fail
         self.unproved = self.unproved or result.unproved
@@ -215,7 +224,7 @@ class Calls:
         inputs = self.inputs
         known = {*first.compared, *inputs.expanded(self.context.benchmark.reset)}
         known -= {name for name, start in inputs.adopted.items() if start.shape != inputs.tensors[name].shape}
-        return [name for name in inputs.tensors if name not in known and inputs.is_rewritten(name)]
+        return [name for name in self.changed if name not in known and is_weights(name)]
 
     def _allow_for_repacking(self, trial: Trial, result: CheckResult) -> tuple[Trial, CheckResult]:
         """Leave the code the weights that its first call has rewritten, and judge a call that starts from those.
@@ -226,6 +235,7 @@ class Calls:
         keeps_state = self.reference and self.reference.keeps_state  # which training_step goes on from
         if keeps_state or not self.context.benchmark.check.repeat:
             return trial, result
+        self._note_changed(trial)
         names = self.rewritten_weights(result)
         if not any_rank(names):
             return trial, result
