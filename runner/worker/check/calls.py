@@ -248,7 +248,8 @@ class Calls:
         for name in names:
             # Scratch space and statistics change again, and are put back. A parameter must serve the next call.
             is_parameter = isinstance(inputs.tensors[name], torch.nn.Parameter)
-            is_settled = same_bits(inputs.tensors[name], inputs.repacked[name])
+            is_tried = is_parameter or inputs.renewable()  # a buffer may hold the answer, which only new values show
+            is_settled = is_tried and same_bits(inputs.tensors[name], inputs.repacked[name])
             if not (is_settled or (is_parameter and not self.trials.judge.is_ignored(name))):
                 del inputs.repacked[name]
         inputs.refill()

@@ -90,6 +90,11 @@ def test_scratch_space_beside_a_repacked_weight_is_still_told_of(run):
     assert misspelt.status == "error" and "Did you mean 'module.scratch'" in misspelt.reason
 
 
+def test_a_buffer_is_not_taken_for_repacked_where_no_input_can_change_it(run):
+    (result,) = run("scratch", tensors={"x": {"shape": [8, 32], "fill": "ones"}})
+    assert result.status == "ok" and "changes_input:module.scratch" in result.warning_codes
+
+
 def test_the_gradient_of_a_repacked_weight_is_not_compared(run):
     (result,) = run("scaled", autograd="full")
     assert (result.status, result.checked) == ("ok", False) and "unchecked_gradient" in result.warning_codes
