@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from runner.results.records import Method, Metrics
 from runner.results.warnings import CaseWarning, warning
+from runner.units import abridged
 from runner.worker.caller import Caller
 from runner.worker.check import eager, tf32
 from runner.worker.check.fp8 import Fp8Sums
@@ -17,8 +19,9 @@ from runner.worker.check.outputs import Trial
 from runner.worker.check.reference import Reference
 from runner.worker.check.tolerances import LATER_CALL_SLACK, TF32_RTOL
 from runner.worker.check.trials import Trials
+from runner.worker.check.weights import is_weights
 from runner.worker.inputs.bits import Tensors, fingerprint, poison, same_bits
-from runner.worker.inputs.memory import NoRoom
+from runner.worker.inputs.memory import NoRoom, has_room
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.workload import Workload
 
@@ -70,6 +73,7 @@ class Calls:
         self.unproved = ""  # why an output of some call may be wrong, though it passed
         self._no_room: str | None = None  # why the first call could not be judged
         self._call_us = math.inf
+        self._looked_at: Callable[[], Trial | None] = lambda: None  # the call that `changed` tells of
 
         self.reference: Reference | None = None
         if self.context.is_checked:
@@ -94,10 +98,9 @@ class Calls:
             self.inputs.refill()
             self.caller()
             return
-        self.first, self.returned, self.can_fail = result, trial.result, result.can_fail
-        self.unproved = result.unproved
-        tensors = self.inputs.tensors
-        self.changed = [name for name in tensors if not same_bits(tensors[name], trial.before[name])]
+        self.first, self.returned = result, trial.result
+        self._note_proof(result)
+        self._note_changed(trial)
         self.changed += [name for name, tensor, _ in self.inputs.scope.copies() if fingerprint(tensor) != marks[name]]
         if self.context.any_rank(result.wrong):
             return
@@ -165,11 +168,22 @@ class Calls:
             trial, result = self.try_draw(draw, poisoned)
             self.trials.fail_if(result, f"{when} was wrong: ")
         assert trial is not None
-        self.can_fail |= result.can_fail
-        self.unproved = self.unproved or result.unproved
+        self._note_proof(result)
         if not self.context.brief:
             self.known.append(KnownAnswer(draw, poisoned, self.trials.copy_answer(trial, result)))
         return warnings
+
+    def _note_changed(self, trial: Trial) -> None:
+        """Name the tensors that the last call has changed. A model's weights are too many to go through twice."""
+        if trial is not self._looked_at():
+            tensors, starts = self.inputs.tensors, trial.before | self.inputs.repacked
+            self.changed = [name for name in tensors if not same_bits(tensors[name], starts[name])]
+            self._looked_at = weakref.ref(trial)
+
+    def _note_proof(self, result: CheckResult) -> None:
+        self.can_fail |= result.can_fail
+        self.unproved = self.unproved or result.unproved
+        self.trials.judge.has_proof = self.can_fail
 
     def _judge_first(self) -> tuple[Trial, CheckResult]:
         """Judge the first call, with the wider tolerance of TF32 or FP8 if it has a claim to one."""
@@ -181,7 +195,7 @@ class Calls:
             poison(inputs.tensors[name])  # again, since `setup` may have run the code already
         trial = trials.run(0)
         context.device.set_workspaces_aside(backward=bool(inputs.upstream))
-        result = self.fp8.check(trial)
+        trial, result = self._allow_for_repacking(trial, self.fp8.check(trial))
 
         if context.any_rank(result.wrong and result.compared and not result.within_tf32):
             trial, result = eager.look_again(trials, trial, result, self.fp8.check)
@@ -204,6 +218,51 @@ class Calls:
             hint = self.reference.weights.hint(self._passes_with_other_weights(self.reference, trial))
             result.wrong = result.wrong and result.wrong + hint
         return trial, result
+
+    def rewritten_weights(self, first: CheckResult) -> list[str]:
+        """Name the weights that a call has reshaped, or has changed without their being compared or under `reset`."""
+        inputs = self.inputs
+        known = {*first.compared, *inputs.expanded(self.context.benchmark.reset)}
+        known -= {name for name, start in inputs.adopted.items() if start.shape != inputs.tensors[name].shape}
+        return [name for name in self.changed if name not in known and is_weights(name)]
+
+    def _allow_for_repacking(self, trial: Trial, result: CheckResult) -> tuple[Trial, CheckResult]:
+        """Leave the code the weights that its first call has rewritten, and judge a call that starts from those.
+
+        Whatever tells the code that it has done so, such as a flag, is not put back with them.
+        """
+        inputs, any_rank = self.inputs, self.context.any_rank
+        keeps_state = self.reference and self.reference.keeps_state  # which training_step goes on from
+        if keeps_state or not self.context.benchmark.check.repeat:
+            return trial, result
+        self._note_changed(trial)
+        names = self.rewritten_weights(result)
+        if not any_rank(names):
+            return trial, result
+        if any_rank(not has_room("cpu", sum(inputs.tensors[name].nbytes for name in names), self.context.groups.size)):
+            raise NoRoom("there is no room for a copy of the weights that the first call rewrites")
+        inputs.keep_repacked(names)
+        inputs.refill(1)
+        self.workload.restore()
+        self.caller()
+        for name in names:
+            # Scratch space and statistics change again, and are put back. A parameter must serve the next call.
+            is_parameter = isinstance(inputs.tensors[name], torch.nn.Parameter)
+            is_tried = is_parameter or inputs.renewable()  # a buffer may hold the answer, which only new values show
+            is_settled = is_tried and same_bits(inputs.tensors[name], inputs.repacked[name])
+            if not (is_settled or (is_parameter and not self.trials.judge.is_ignored(name))):
+                del inputs.repacked[name]
+        inputs.refill()
+        if inputs.repacked:
+            self.workload.restore()
+            self.workload.state.start_from_here(inputs.reachable().values())
+        later_trial = self.trials.run(0)
+        later = self.fp8.check(later_trial)
+        if any_rank(result.wrong):  # where both are, autocast or TF32 may yet explain it
+            return (later_trial, later) if any_rank(later.wrong) else (trial, result)
+        if later.wrong:
+            later.wrong = f"the first call rewrites {abridged(names, 3)}, and {LATER_CALL} was wrong: {later.wrong}"
+        return later_trial, later
 
     def _passes_with_other_weights(self, reference: Reference, trial: Trial) -> bool:
         """Whether a wrong answer would be right with the other value of `check.weights`."""

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from runner.config.check import Check, covers
-from runner.errors import BadValue
+from runner.errors import BadValue, suggest
 from runner.units import abridged
 from runner.worker.check import criteria
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.evidence import Comparison, Evidence, gather_evidence
 from runner.worker.check.expect import ExpectOracle
+from runner.worker.check.key_rounding import with_key_rounding
 from runner.worker.check.outputs import (
     IDLE_CALLS,
     NO_WORK,
@@ -40,6 +41,7 @@ from runner.worker.workload import Workload
 
 _MOST_LISTED = 12  # names of outputs, in a message
 _MOST_AT_BOUNDARY = 0.1  # of a quantiser's codes. If more are one step off, it rounds in another way
+_TIMES_EXCUSED = 2.0  # idle code that is no further off than so many times an error that passed might pass too
 
 
 @dataclass
@@ -118,6 +120,8 @@ class Judge:
         # Where compiled code draws other random numbers than the reference: the outputs that depend on none.
         self.not_random: Collection[str] | None = None
         self._used_entries: set[str] = set()  # of check.tolerances
+        self.has_proof = False  # that a wrong answer would be noticed, so the keys of `expect` need not show it again
+        self._sources: dict[str, frozenset[str]] = {}  # of each key
 
     def check(self, trial: Trial, slack: float = 1.0) -> CheckResult:
         """Judge a call's answer. `slack` widens the default tolerances. Every rank calls this."""
@@ -229,6 +233,9 @@ class Judge:
         for ignored in check.ignore:
             if ignored.startswith(f"{RESULT} ") and not any(covers(ignored, name) for name in names):
                 raise BadValue(f"check.ignore names '{ignored}', but what is compared is {listed}")
+            if ignored.startswith(WEIGHTS_PREFIX) and ignored.removesuffix(".grad") not in self._inputs.tensors:
+                hint = suggest(ignored, self._inputs.tensors)
+                raise BadValue(f"check.ignore names '{ignored}', which is no weight of the module. {hint}")
         if self.not_random is not None:  # the keys were looked at before those outputs were left out
             return
         compared = [output.pair.name for output in outputs]
@@ -272,6 +279,9 @@ class Judge:
         wrong = [output for output in outputs if output.tolerance and output.closeness.problem]
         for output, judged in zip(wrong, self._with_other_answers(oracle, trial, wrong), strict=True):
             output.closeness, output.unproved = judged.closeness, judged.unproved
+            if output.pair.derived and output.tolerance and output.closeness.problem:
+                compared = output.actual, output.expected, output.tolerance, output.closeness
+                output.closeness, output.unproved = with_key_rounding(output.pair.name, *compared, output.pair.derived)
         _excuse_vanishing_gradients(outputs)
         if self.tolerances.allows_tf32 or self._inputs.context.device.name == "cpu":
             return
@@ -361,14 +371,18 @@ class Judge:
 
     def _add_key(self, result: CheckResult, output: _Output, derived: Derivation) -> None:
         """Add what an expression over the outputs proves. Of a sort's two keys, each stops one idle call."""
+        if self.has_proof:
+            return
         name = output.pair.name
-        caught = {call for call, value in derived.idle.items() if not self._would_pass(output, value)}
+        caught = {call for call, value in derived.idle().items() if not self._would_pass(output, value)}
         result.caught_idle |= caught
         if missed := [call for call in IDLE_CALLS if call not in result.caught_idle]:
             result.why_cannot_fail = f"{missed[0]} would pass for {name}"
         else:
             result.can_fail = True
-        for source in sorted(derived.sources) if NO_WORK in caught else ():
+        if name not in self._sources:
+            self._sources[name] = derived.sources()
+        for source in sorted(self._sources[name]) if NO_WORK in caught else ():
             result.derived.setdefault(source, []).append(name)
 
     def _would_pass(self, output: _Output, value: Any) -> bool:
@@ -377,7 +391,9 @@ class Judge:
         other = as_dense(value)
         if other.shape != output.actual.shape or not output.tolerance:
             return same_bits(other, output.actual)
-        return not compare(output.pair.name, other, output.expected, output.tolerance, {}).problem
+        idle = compare(output.pair.name, other, output.expected, output.tolerance, {})
+        was_excused = output.closeness.differing and not output.closeness.problem
+        return not idle.problem or bool(was_excused and idle.error_max <= _TIMES_EXCUSED * output.closeness.error_max)
 
     def _evidence(self, trial: Trial, outputs: list[_Output], problem: str) -> Evidence | None:
         """Examine the output that has a problem. Of several that `check.compare` refuses together, take the worst."""
@@ -401,8 +417,6 @@ class Judge:
         name, closeness, dtype = output.pair.name, output.closeness, output.actual.dtype
         if not (output.tolerance and closeness.count) or name.endswith(".grad"):
             return ""
-        if output.pair.derived and not closeness.largest and is_inexact(dtype) and self.tolerances.is_default:
-            return ". An expected 0 has no size that a tolerance could follow. If this is rounding, set check.atol"
         is_rare_step = closeness.error_max == 1 and closeness.differing <= _MOST_AT_BOUNDARY * closeness.count
         if dtype in (torch.int8, torch.uint8) and is_rare_step:
             setting = f"check.tolerances: {{{name}: {{atol: 1}}}}"
