@@ -69,6 +69,8 @@ def new_folder(output_dir: Path) -> Path:
     try:
         path.mkdir(parents=True)
     except OSError as error:
+        if os.path.lexists(path):  # another run has drawn the same id
+            return new_folder(output_dir)
         raise ConfigError(f"cannot write to {output_dir}: {error.strerror}. Choose another output_dir=") from None
     return path
 

@@ -1,7 +1,9 @@
 import contextlib
 import json
 import shutil
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -52,8 +54,12 @@ def test_a_newer_format_is_refused(tmp_path):
         open_run(tmp_path)
 
 
-def test_ids_are_unique_and_a_run_is_found_by_folder_id_or_latest(tmp_path):
-    assert len({new_folder(tmp_path) for _ in range(50)}) == 50
+def test_ids_are_unique_within_a_millisecond(tmp_path, monkeypatch):
+    monkeypatch.setattr("runner.results.writer.datetime", SimpleNamespace(now=lambda zone: datetime(2026, 1, 1)))
+    assert len({new_folder(tmp_path) for _ in range(1500)}) == 1500  # some of so many draw the same four digits
+
+
+def test_a_run_is_found_by_folder_id_or_latest(tmp_path):
     run = make_run(tmp_path, [])
     assert {find_folder(name, tmp_path) for name in (run.path, run.id, "latest")} == {run.path}
     with pytest.raises(ConfigError, match="Did you mean 'latest'"):
