@@ -98,9 +98,8 @@ class _Kept:
 
     def _what_stays(self) -> object:
         """Describe what `put_back` cannot mend."""
-        return [
-            (type(tensor), data.data_ptr(), torch_internals.hook_count(tensor)) for tensor, data, *_ in self._tensors
-        ]
+        classes = [type(node.value) for node in self._snapshot.nodes]
+        return classes, [(data.data_ptr(), torch_internals.hook_count(tensor)) for tensor, data, *_ in self._tensors]
 
     def put_back(self) -> bool:
         """Give the module back what it held, which frees the case's memory, and return whether that could be done."""

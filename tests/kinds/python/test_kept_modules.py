@@ -35,6 +35,8 @@ CODE = """
                 assert self.size == len(x)
             if self.extra == "hook" and not self.log:
                 self.log.append(self.linear.weight.register_hook(abs).id)
+            if self.extra == "class":
+                self.linear.__class__ = type("Packed", (torch.nn.Linear,), {})
             if self.extra == "keyed":
                 vars(functools).setdefault("plans", {})[self.linear.weight] = len(x)
             if self.extra == "weakly":
@@ -78,6 +80,7 @@ def notes(measure, kernrig):
         (["extra=iterator"], 3, 1),
         (["extra=cache"], 3, 1),
         (["extra=hook"], 3, 1),
+        (["extra=class"], 3, 1),
         (["extra=keyed"], 3, 1),
         (["extra=weakly"], 3, 1),
         (["measure.isolate=true"], 3, 3),
