@@ -196,12 +196,21 @@ def view_of(array: Any) -> torch.Tensor:
     raise unreadable(type(array), "it has a negative stride" if _runs_backwards(array) else why)
 
 
+def _as_numpy(array: Any) -> np.ndarray | None:
+    """View an array by DLPack, if NumPy can: it reads only the host's memory, and not every dtype."""
+    with contextlib.suppress(Exception):  # another library may refuse in any way
+        return np.from_dlpack(array)
+    return None
+
+
 def _runs_backwards(array: Any) -> bool:
     """Whether an array has a negative stride, for which torch would end the process."""
     strides = getattr(array, "strides", None)
     for name in _INTERFACES[1:] if strides is None else ():
         with contextlib.suppress(Exception):  # it lies on the other sort of device
             strides = getattr(array, name)["strides"]
+    if strides is None and (on_host := _as_numpy(array)) is not None:
+        strides = on_host.strides
     return any(stride < 0 for stride in strides or ())
 
 
@@ -224,6 +233,8 @@ def to_tensor(value: Any) -> torch.Tensor:
     try:
         return view_of(value.copy() if hasattr(value, "copy") and _runs_backwards(value) else value)
     except BadValue:
+        if (on_host := _as_numpy(value)) is not None:
+            return to_tensor(on_host)
         # Not through any `__array__`, which may drop a table's labels, or do work that the call has left undone.
         if not (hasattr(value, "__array_interface__") or hasattr(value, "block_until_ready")):
             raise

@@ -33,6 +33,10 @@ def backwards(array):
     return ByInterface(array[::-1].copy()[::-1])
 
 
+def backwards_by_dlpack(array):
+    return ByDlpack(array[::-1].copy()[::-1])
+
+
 class Lazy:
     def __init__(self, array):
         self._array = array
@@ -58,7 +62,7 @@ def check(code, keys):
 
 
 @pytest.mark.parametrize("keys", [*CHECKS, {"expect": {"result.sum(0)": "-x.sum(0)"}}])
-@pytest.mark.parametrize("wrap", [ByDlpack, ByInterface, Refusing, backwards])
+@pytest.mark.parametrize("wrap", [ByDlpack, ByInterface, Refusing, backwards, backwards_by_dlpack])
 def test_an_array_is_compared_as_what_it_holds(wrap, keys):
     kept = {}
     assert check(lambda x: wrap(-x), keys).holds
