@@ -16,6 +16,7 @@ from runner.worker.check.tolerances import Bounds, Tolerance, epsilon
 
 _SCATTER_ULPS = 2.0  # errors of one rounding each add up to about a tenth of what so many do
 _TELLING_SHARE = 0.4  # of the expected values
+_TELLING_SCALE = 0.05  # an answer that is off by this share must not pass for rounding
 
 
 def with_key_rounding(
@@ -45,10 +46,13 @@ def with_key_rounding(
 
     sized = is_excused & ~is_zero
     is_hidden = bool(errors[sized].norm() > _TELLING_SHARE * wanted[~is_zero].nan_to_num(0, 0, 0).norm())
-    # Errors that are all alike, as from a rounded mean, look like a wrong scale, unless the scale does not count.
-    if (is_alike := is_excused & (errors > likely)).any() and not is_hidden:
+    if not is_hidden:
+        # An answer of zeros shows how far a wrong scale moves the key, which may be not at all.
         of_zeros = key.idle()[ZEROS]
-        size = abs_errors(wanted, as_dense(of_zeros)) if is_numeric(of_zeros) else wanted.abs()
-        is_hidden = bool((is_alike & (size > noise) & (errors > tolerance.slack_rtol * size.nan_to_num(0, 0))).any())
+        size = (abs_errors(wanted, as_dense(of_zeros)) if is_numeric(of_zeros) else wanted.abs()).nan_to_num(0, 0)
+        is_scaled = is_excused & (size > noise)
+        # Errors that are all alike, as from a rounded mean, look like a wrong scale.
+        is_alike = is_scaled & (errors > likely) & (errors > tolerance.slack_rtol * size)
+        is_hidden = bool(is_alike.any() or errors[is_scaled].norm() > _TELLING_SCALE * size.norm())
     why = f"{name} is off by {closeness.error_max:.2g}, but rounding of its terms could do that. Set check.atol"
     return judged, why if is_hidden else ""

@@ -258,3 +258,11 @@ def test_a_python_benchmark_takes_such_keys_over_declared_and_made_inputs(kernri
     assert [(result["checked"], "checked_through:result" in result["warning_codes"]) for result in results] == [
         (True, True)
     ] * 2
+
+
+@pytest.mark.parametrize(("dtype", "scale", "holds"), [("float32", 1, True), ("bfloat16", 1.1, False)])
+def test_a_wrong_scale_does_not_hide_in_the_rounding_of_a_residual(dtype, scale, holds):
+    tensors = {"a": {"shape": [256, 256], "dtype": dtype}, "b": {"shape": [256, 4], "dtype": dtype}}
+    inputs = inputs_of(tensors, {"expect": {"a @ result - b": 0}})
+    a, b = inputs.tensors.values()
+    assert check_of(inputs, lambda: scale * torch.linalg.solve(a.float(), b.float()).to(a.dtype)).holds == holds
