@@ -36,7 +36,7 @@ class Isolation:
         ours.start.keep_spares()
         self.is_needed = True
         self.must_begin_anew = False  # its weights are made anew for each call, and so must be any flag about them
-        self._has_changed = False  # arrays or numbers of its own, in the last call that was guarded
+        self.has_changed = False  # arrays or numbers of its own, in the last call that was guarded
         self._left_gradients = False
         self._own: Snapshot | None = None
         self._marks: dict[str, object] = {}
@@ -60,9 +60,9 @@ class Isolation:
                 reached = {id(node.value) for node in own.nodes}
                 holders = (part.holder.value for part in changed if shapes_in(part.start) or isinstance(part, Values))
                 self._shares_changes = any(id(holder) in reached for holder in holders)
-                self._has_changed = _array_marks(own) != self._marks or any(map(_is_number, own.changed()))
+                self.has_changed = _array_marks(own) != self._marks or any(map(_is_number, own.changed()))
                 self._left_gradients = _has_gradients(own)
-                if self._has_changed or self._left_gradients or self.must_begin_anew:
+                if self.has_changed or self._left_gradients or self.must_begin_anew:
                     rewind(own.changed())
                     own.renew()
             self._own = None
@@ -87,7 +87,7 @@ class Isolation:
         """
         any_rank = self._context.any_rank
         keeps_state = any_rank(self._left_gradients)
-        if not keeps_state and any_rank(self._has_changed):
+        if not keeps_state and any_rank(self.has_changed):
             marks = []
             with stepping() as stepper:
                 for _ in range(2):

@@ -16,6 +16,8 @@ from runner.worker.check.fp8 import MOST_LARGE_SUM_CALLS
 from runner.worker.check.judge import CheckResult
 from runner.worker.check.outputs import Trial
 from runner.worker.check.tolerances import LATER_CALL_SLACK
+from runner.worker.check.weights import is_weights
+from runner.worker.inputs.bits import Tensors
 from runner.worker.inputs.memory import NoRoom, has_room
 
 # Calls are repeated while they are within either limit: so many, in so many seconds.
@@ -30,13 +32,37 @@ def first_call(calls: Calls) -> None:
     calls.trials.fail_if(calls.first)
 
 
+def _scratch_weights(calls: Calls) -> set[str]:
+    """Name the weights that the right answer leaves alone. An `expect` cannot tell that of a parameter."""
+    tensors, reference = calls.inputs.tensors, calls.reference
+    weights = set(filter(is_weights, tensors)) - {*calls.first.compared}
+    if reference:
+        return set() if reference.keeps_state else weights - reference.ever_written
+    return {name for name in weights if not isinstance(tensors[name], torch.nn.Parameter)}
+
+
+def _is_right_on(calls: Calls, leftovers: Tensors, draw: int) -> bool:
+    """Judge a call on a draw, with these values in some of the tensors."""
+    calls.inputs.refill(draw)
+    for name, values in leftovers.items():
+        calls.inputs.tensors[name].data.copy_(values)
+    try:
+        return not calls.context.any_rank(calls.trials.check(calls.trials.run(draw), LATER_CALL_SLACK).wrong)
+    except (RuntimeError, IndexError):  # as from a counter that has run past the end
+        if calls.context.groups.size > 1:
+            raise
+        return False
+
+
 def leftover_state(calls: Calls) -> list[CaseWarning]:
     """Call the code on what the first call left in the tensors, and have those restored if the answer is then wrong.
 
     A state that begins as zeros hides what later calls do with it. Right code may need it cleared, too.
     """
     inputs, context = calls.inputs, calls.context
-    fresh = {*inputs.renewable(), *inputs.outputs, *inputs.adopted, *inputs.expanded(context.benchmark.reset)}
+    scratch = _scratch_weights(calls)
+    given = inputs.adopted.keys() - scratch
+    fresh = {*inputs.renewable(), *inputs.outputs, *given, *inputs.expanded(context.benchmark.reset)}
     names = [name for name in calls.changed if name in inputs.tensors and name not in fresh]
     if not context.any_rank(names):
         raise NotApplicable("the call changes no tensor that starts with fixed values")
@@ -45,15 +71,9 @@ def leftover_state(calls: Calls) -> list[CaseWarning]:
     if context.any_rank(not has_room("cpu", size_bytes, context.groups.size)):
         raise NoRoom("there is no room for a copy of what a call leaves in the tensors")
     leftovers = {name: inputs.tensors[name].detach().to("cpu", copy=True) for name in names}
-    inputs.refill()
-    for name, values in leftovers.items():
-        inputs.tensors[name].data.copy_(values)
-    try:
-        is_right = not context.any_rank(calls.trials.check(calls.trials.run(0), LATER_CALL_SLACK).wrong)
-    except (RuntimeError, IndexError):  # as from a counter that has run past the end
-        if context.groups.size > 1:
-            raise
-        is_right = False
+    is_right = _is_right_on(calls, leftovers, 0)
+    if is_right and context.any_rank(scratch.intersection(names)):  # its user cannot clear that between inputs
+        is_right = _is_right_on(calls, leftovers, 1) or not _is_right_on(calls, {}, 1)
     if is_right:
         return []
 
@@ -91,13 +111,18 @@ def guard_zones(calls: Calls) -> None:
 
 
 def after_timing(calls: Calls) -> list[CaseWarning]:
-    """Fail if a call on new values is wrong after the timing. Where it is cheap, such calls are repeated."""
+    """Fail if a call on new values is wrong after the timing. Where it is cheap, such calls are repeated.
+
+    Weights are put back before each checked call, so no answer shows what a later call than the first did to them.
+    """
     warnings = calls.check_draw(2, _CALL_AFTER_TIMING, poisoned=True)
     if not calls.context.brief and not calls.context.any_rank(calls.trials.cost_s + calls.time_s > _CHEAP_S):
         warnings += calls.check_draw(3, _CALL_AFTER_TIMING, poisoned=False)
         repeated_calls(calls, _CALL_AFTER_TIMING)
     calls.forget_answers()
-    return warnings
+    changed = (calls.inputs.put_back & _scratch_weights(calls)).difference(calls.changed)
+    unexpected = [name for name in sorted(changed) if not calls.trials.judge.is_ignored(name)]
+    return [*warnings, *(warning("changes_input", name=name) for name in unexpected)]
 
 
 def fp8_sums(calls: Calls) -> list[CaseWarning]:

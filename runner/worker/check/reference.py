@@ -139,6 +139,7 @@ class Reference:
         self.may_return_outputs = _has_made_inputs(inputs) or bool(benchmark.check.variant)
         self.views: set[str] = set()  # the parts of its last answer that lay in its arguments
         self.trains_alone: list[str] = []  # weights that got a gradient in its last call, and that we do not share
+        self.ever_written: set[str] = set()  # compared ever after, since a call may write the values that were there
 
         self.keeps_state: bool | None = None  # its calls change more than their tensors; the first answer shows that
         self._may_be_setup = workload.has_setup and not benchmark.against  # and return its step, as ours does
@@ -150,7 +151,6 @@ class Reference:
         self._outputs: list[str] = []  # they stand for what it returns, if that is nothing
         self._no_module = ""  # what came of calling it as a function that makes a module
         self._within: AbstractContextManager[Any] = nullcontext()
-        self._ever_written: set[str] = set()  # compared ever after, since a call may write the values that were there
         self._repacked: set[str] = set()  # parameters that it rewrites, and that stay so from step to step
         self._weights_for: Callable[[Context[Any]], Tensors] = lambda _: {}  # as they would be with another seed
         with user_code().temporary_scope():
@@ -188,6 +188,9 @@ class Reference:
                 self._bind = partial(_set_up, self._inputs.context, self._bind)
                 self._may_be_setup = self.can_widen = False
                 return self.answer(before, draw, change)
+            self._isolation.must_begin_anew = bool(
+                self._repacked or (self.weights.tensors and self._isolation.has_changed)
+            )
             self.keeps_state = self._isolation.finds_state(partial(self.stepping, before), before, draw)
 
         if returned is None and self._outputs:
@@ -196,10 +199,10 @@ class Reference:
         changed = {
             name: tensor
             for name, tensor in shared.items()
-            if name in self._ever_written or not same_bits(tensor, initial[name])
+            if name in self.ever_written or not same_bits(tensor, initial[name])
         }
         if not change:
-            self._ever_written |= changed.keys()
+            self.ever_written |= changed.keys()
             self.views = views_in(RESULT, returned, [*tensors.values(), *shared.values()])
             unshared = (name for name in self.weights.tensors if not self._is_compared(name))
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
@@ -215,7 +218,6 @@ class Reference:
                 start = before[self._our_names[name]] if self._takes_ours(name) else like
                 if not same_bits(tensors[name], start.to(like.dtype)):
                     self._repacked.add(name)
-        self._isolation.must_begin_anew = bool(self._repacked)
 
     def _step(self, call: Callable[[], Any], draw: int) -> Any:
         """Make one call, and its backward pass if ours has one."""
@@ -281,12 +283,12 @@ class Reference:
     @contextmanager
     def with_other_weights(self) -> Iterator[None]:
         """Give it for a while the weights that it would have with the other value of `check.weights`."""
-        before = set(self._ever_written), self.trains_alone
+        before = set(self.ever_written), self.trains_alone
         try:
             with self.weights.otherwise():
                 yield
         finally:
-            self._ever_written, self.trains_alone = before
+            self.ever_written, self.trains_alone = before
 
     def _redrawn_weights(self) -> Tensors:
         context = self._inputs.context
@@ -470,9 +472,11 @@ class ReferenceOracle:
                 pairs += [Pair(name, reachable[name], item) for name, item in zip(inputs.outputs, items, strict=True)]
             elif has_result and not changed:
                 pairs.append(Pair(RESULT, result, returned, is_returned=True, names_dtype=names_dtype))
-        # The gradient of a weight that only the code has rewritten is that of other values.
+        # The gradient of a weight that only the code has rewritten is that of other values. It must still be there.
         gradients = {
-            name: values for name, values in gradients.items() if name in changed or not inputs.is_rewritten(name)
+            name: values
+            for name, values in gradients.items()
+            if name in changed or not (inputs.is_rewritten(name) and inputs.tensors[name].grad is not None)
         }
         pairs += gradient_pairs(inputs, gradients)
         if not pairs and change is None and not self._reference.keeps_state:

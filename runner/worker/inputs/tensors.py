@@ -113,6 +113,7 @@ class Inputs:
         self.held: set[str] = set()  # they keep draw 0, since something was made from it that cannot follow
         self.adopted: Tensors = {}  # how these begin every call, whatever the draw
         self.repacked: Tensors = {}  # how the code has these instead, since its first call rewrote them for good
+        self.put_back: set[str] = set()  # the adopted ones that a refill has ever found changed
         self.packed: set[str] = set()  # weights that a module has, but not as tensors
         self.scaled: set[str] = set()  # they have one set of values, so another draw is only a multiple of it
         self.upstream: Upstream | None = None  # where a backward pass is timed
@@ -302,7 +303,9 @@ class Inputs:
                         f"the code has changed the shape of {name} in place, so it cannot be put back between calls. "
                         "Make the first call in the constructor, or use `setup`"
                     )
-                tensor.data.copy_(start)
+                if not same_bits(tensor.detach(), start):
+                    self.put_back.add(name)
+                    tensor.data.copy_(start)
             elif not (keep_outputs and name in self.outputs):
                 self._fill(name, draw if name in renewed else 0)
         if self.upstream:

@@ -36,13 +36,27 @@ CODE = """
                 else:
                     self.w.data.mul_(0.6 if "misscaled" in words else 0.5)
             self.calls += 1
+            if f"again{self.calls}" in words:
+                self.w.data.mul_(0.5)
+            if "stale" in words:  # right for as long as the input stays the same
+                x = self.scratch.copy_(torch.where(self.scratch == 0, x, torch.maximum(self.scratch, x)))
             if "scratch" in words:
-                x = self.scratch.copy_(x)
+                x = self.scratch.add_(x) if "uncleared" in words else self.scratch.copy_(x)
+            if "detached" in words:
+                return x @ self.w.detach()
             with torch.autocast("cpu", enabled="autocast" in words):
                 y = x @ self.w.T / 2 if "transposed" in words else x @ self.w
             if "caches" in words:
                 self.answer = y = y if is_first else self.answer.clone()
             return y + 1 if ("late" in words and not is_first) or ("early" in words and is_first) else y
+
+    class Growing(Plain):
+        # It replaces a buffer for a longer input, as rotary embeddings do.
+        def product(self, x):
+            if len(x) > self.calls:
+                self.calls = len(x)
+                self.register_buffer("scratch", torch.ones(8, 32))
+            return (x * self.scratch) @ self.w / 2
 """
 
 
@@ -114,3 +128,27 @@ def test_repacking_in_code_that_keeps_a_state_is_refused_by_its_cause(run):
     right, wrong = run("stateful", "stateful_late", code=1)
     assert right.status == "error" and "the first call rewrites module.w" in right.reason
     assert wrong.status == "wrong"
+
+
+def test_a_repacked_weight_must_still_get_a_gradient(run):
+    (result,) = run("detached", autograd="full", tensors={"x": {"shape": [8, 32], "requires_grad": True}}, code=1)
+    assert result.status == "wrong" and "module.w.grad is None" in result.reason
+
+
+def test_weights_that_any_later_call_rewrites_leave_the_case_unchecked(run):
+    unjudged, judged, timed = run("again2", "again3", "again150", measure={"batch": 64}, code=1)
+    assert judged.status == "wrong"
+    for result in unjudged, timed:
+        assert not result.checked and "changes_input:module.w" in result.warning_codes, result.case
+
+
+@pytest.mark.parametrize("variant", ["scratch_uncleared", "stale"])
+def test_scratch_space_that_is_ignored_must_not_need_clearing(run, variant):
+    (result,) = run(variant, check={"reference": "m.py:Plain", "ignore": ["module.scratch"]})
+    assert not result.checked and "relies_on_reset" in result.warning_codes
+    assert result.method["restored"] == ["module.scratch"]
+
+
+def test_a_reference_that_replaces_a_buffer_begins_anew_with_its_weights(run):
+    (result,) = run("plain", module="m.py:Plain", check={"reference": "m.py:Growing"})
+    assert result.checked and result.status == "ok", result.reason
