@@ -9,10 +9,11 @@ import torch
 
 from runner.errors import BadValue, shorten
 from runner.worker.check.compare import Closeness, compare
-from runner.worker.check.outputs import Slices, abs_errors, as_floats, chunks, holds_array, is_inexact, with_shape
+from runner.worker.check.outputs import Slices, abs_errors, as_floats, chunks, is_inexact, with_shape
 from runner.worker.check.tolerances import Tolerance
 from runner.worker.context import Context
 from runner.worker.importer import user_code
+from runner.worker.inputs.views import holds_array
 from runner.worker.state import is_array, walk
 
 _LEAST_HINTED_COSINE = 0.95

@@ -19,7 +19,15 @@ from runner.errors import BadValue
 from runner.units import abridged
 from runner.worker.inputs.bits import PACKED_FP4, Tensors, unpacked
 from runner.worker.inputs.tensors import Inputs
-from runner.worker.inputs.views import has_interface, is_dense, shares_memory, to_tensor, unreadable, view_of
+from runner.worker.inputs.views import (
+    has_interface,
+    holds_array,
+    is_dense,
+    shares_memory,
+    to_tensor,
+    unreadable,
+    view_of,
+)
 from runner.worker.state import Node, is_array, nodes
 
 RESULT = "result"  # the name of what a call returns
@@ -119,11 +127,6 @@ class _Attributes(dict[Any, Any]):
     """The copy of an object in a result."""
 
     kind: type
-
-
-def holds_array(value: Any) -> bool:
-    """Whether a part of a result is an array of any library."""
-    return is_array(value) or has_interface(value)
 
 
 def with_shape(value: Any) -> Any:

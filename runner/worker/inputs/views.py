@@ -177,6 +177,11 @@ def has_interface(value: Any) -> bool:
     return any(name in own or hasattr(kind, name) for name in _INTERFACES)
 
 
+def holds_array(value: Any) -> bool:
+    """Whether a part of a result is an array of any library."""
+    return is_array(value) or has_interface(value)
+
+
 def view_of(array: Any) -> torch.Tensor:
     """View another library's array as a tensor over the same memory. Raise BadValue if no interface gives one."""
     readers: list[Callable[[Any], torch.Tensor]] = [
@@ -228,7 +233,7 @@ def to_tensor(value: Any) -> torch.Tensor:
         return _from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
     if str(getattr(value, "dtype", "")).startswith("key<"):  # a random key of JAX's
         return to_tensor(sys.modules["jax"].random.key_data(value))
-    if not (is_array(value) or has_interface(value)):
+    if not holds_array(value):
         raise BadValue(f"the function returned {shorten(value)}, which is no tensor, array or number")
     try:
         return view_of(value.copy() if hasattr(value, "copy") and _runs_backwards(value) else value)
