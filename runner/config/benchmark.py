@@ -122,6 +122,16 @@ class Benchmark(Settings):
         default={},
         description="Maps a name to keys that replace the benchmark's own. Speed-ups are over the first variant.",
     )
+    candidate: Flag = Field(
+        default=False,
+        description="Whether a variant is a candidate, which fails alone and is ranked with the others. A `*` in a "
+        "variant's path makes one of each file.",
+    )
+    part_of: Text | None = Field(
+        default=None,
+        description="The benchmark whose call makes each case of this one `calls` times. The report adds them up, and "
+        "predicts what each variant would gain there.",
+    )
 
     check: Annotated[Check | None, shorthand("enabled", Check | Flag | None)] = Field(
         default=None,

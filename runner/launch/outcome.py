@@ -154,6 +154,8 @@ def new_result(case: Case, round_number: int, profile: Profile, **fields: Any) -
         x=case.x,
         baseline=case.baseline,
         baseline_case=case.baseline_case,
+        candidate=case.benchmark.candidate,
+        part_of=case.benchmark.part_of,
         host=case.host,
         device=case.device,
         round=round_number,

@@ -54,6 +54,8 @@ _ADDED_LATER: dict[str, Any] = {
     "kernels": True,
     "checks": True,
     "baseline_case": True,
+    "candidate": True,
+    "part_of": True,
     "error_type": True,
     "wrong_values": True,
     "groups": True,

@@ -289,7 +289,7 @@ class Result(Record):
 
     identifiers = frozenset(
         {"case", "bench", "kind", "host", "device", "status", "x", "baseline", "baseline_case", "samples_file", "files"}
-        | {"trace", "warning_codes", "accepted"}
+        | {"trace", "warning_codes", "accepted", "part_of"}
     )
 
     case: str
@@ -325,6 +325,8 @@ class Result(Record):
     series_length: int = 1  # results planned for this series over all rounds; fewer means it was cut short
     baseline: str | None = None  # the first variant
     baseline_case: str | None = None  # the case of that variant which its speed-up is over
+    candidate: bool = False  # its variant is one, so it is ranked
+    part_of: str | None = None  # the benchmark whose call makes this case as often as the axis `calls` says
     given_up: bool = False  # skipped because of earlier failures, so `resume --failed` runs it
     replaces_host: str | None = None  # a retry on another host also replaces the result from this one
     samples_file: str | None = None  # this and the next are relative to the run's folder
