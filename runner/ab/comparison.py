@@ -4,9 +4,7 @@
 """
 
 import contextlib
-import os
 import random
-import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -27,7 +25,6 @@ from runner.config.settings import Measure
 from runner.errors import ConfigError
 from runner.launch.worker_pool import EXPLAINING, MeasuredCase, WorkerPool, configured_passes
 from runner.plan.case import Case
-from runner.protocol import Turns
 from runner.results.credit import WITHOUT_CREDIT, why_clocks_differ
 from runner.results.records import Result
 from runner.results.verdicts import Verdict
@@ -36,6 +33,7 @@ from runner.results.writer import RunWriter
 from runner.runs.preflight import plan_jobs
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
+from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, new_turns
 from runner.stats.memory import seems_grown, with_memory
 from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
 from runner.stats.verdict import DEFAULT_THRESHOLD, fails
@@ -44,10 +42,6 @@ from runner.warning_codes import consequence_of
 
 SIDES = (0, 1)  # A and B
 
-# Processes differ more than samples do, so the time goes into many short rounds. By key, the field and its value.
-_SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
-_SHARED_BATCH_RATIO = 8  # sides whose times are further apart than this keep their own batches
-_MEMORY_HEADROOM = 4  # taking turns needs the memory of both sides, and of their checks
 _MEMORY_READINGS = 5  # of each side, before a growth counts. Equal sides fall so far apart by chance once in 252
 _NOTICE_EVERY_ROUNDS = 24
 _NOT_CHECKED_OUT = "If a build makes that file, give --build"
@@ -68,7 +62,7 @@ def with_short_rounds(job: Job) -> Job:
 
     def shortened(benchmark: Benchmark, name: str, variant: str | None) -> Benchmark:
         unset = {}
-        for key, (field, value) in _SHORT_ROUND.items():
+        for key, (field, value) in SHORT_ROUND.items():
             if not job.origins.is_set_in(name, variant, ("measure", key)):
                 unset[field] = value
         if "budget_s" in unset and not job.origins.is_set_in(name, variant, ("measure", "precision")):
@@ -209,14 +203,11 @@ class Comparison:
         """Settle from the try-outs how the rounds are measured, and note their warnings."""
         results = [first.result for first in firsts]
         self._try_outs[pair] = [results[0]], [results[1]]
-        times_us = [result.metrics["time_us"] for result in results]
-        pair.batches = [result.method["batch"] for result in results]
+        pair.batches = batches_for(results)
         pair.periods = [result.method.get("period") for result in results]
-        if max(times_us) <= _SHARED_BATCH_RATIO * min(times_us) and not any(pair.periods):
-            pair.batches = [max(pair.batches) for _ in SIDES]
         memory_bytes = self._session.fleet.survey(pair.both[0].benchmark)[0].memory_bytes
         pair.expected = expected_in_ab(pair.both, self._jobs, self._rules.ignored)
-        pair.takes_turns = all(_can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
+        pair.takes_turns = all(can_take_turns(pair.both[side], results[side], memory_bytes) for side in SIDES)
 
         pair.warnings = [
             [raised for raised in warnings_of(result) if consequence_of(raised.code) in WITHOUT_CREDIT]
@@ -334,10 +325,8 @@ class Comparison:
     def _measure_in_turns(self, attempts: Sequence[Attempt]) -> dict[int, Completed] | None:
         """Measure both sides at once on one core, sampling in turn."""
         self._listener.begin(attempts[1].case.name)
-        address = f"kernrig-{secrets.token_hex(16)}"
-        core = self._random.choice(sorted(os.sched_getaffinity(0)))
         order = self._random_order()
-        turns = [Turns(address=address, is_first=side == order[0], core=core) for side in SIDES]
+        turns = new_turns(self._random, order[0])
         return self._measure_at_once([attempts[side]._replace(turns=turns[side]) for side in SIDES], order)
 
     def _measure_at_once(
@@ -370,18 +359,6 @@ def _round_limits(jobs: Sequence[Job], rules: Rules) -> tuple[int, int]:
 def _is_case_of(pair: CasePair, verdict: Verdict) -> bool:
     new = pair.cases[1]
     return new is not None and (new.name, pair.device) == (verdict.case, verdict.device)
-
-
-def _can_take_turns(case: Case, first: Result, memory_bytes: int) -> bool:
-    """Whether a side can share this host's core with the other one, by what its try-out showed."""
-    if [slot.machine for slot in case.slots] != [0] or case.benchmark.measure.isolate:
-        return False
-    if case.on_gpu:  # two contexts would cost memory and switches, and its times are steady anyway
-        return False
-    # A pool's threads spin on after a call, so they would take the cores of the other side during its turn.
-    if "threaded" in first.method or "busy_thread" in first.warning_codes or "restored" in first.method:
-        return False
-    return first.metrics.get("memory_bytes", 0) * len(SIDES) * _MEMORY_HEADROOM < memory_bytes
 
 
 def _lacks_timed_function(completed: Completed) -> bool:

@@ -17,6 +17,7 @@ formats:
   nvbench  JSON for NVBench's compare tools
   bencher  Bencher Metric Format
   github   JSON for github-action-benchmark's customSmallerIsBetter
+  ranking  JSON with each candidate's rank, or why it failed
 
 examples:
   kernrig report

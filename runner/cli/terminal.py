@@ -21,7 +21,7 @@ from runner.units import abridged, counted, format_time
 
 _REDRAW_S = 0.05
 _NAMED_FAILURES = 3
-_BUILD_LINE_S = 15.0  # between the lines that show a build to be alive, where there is no bar
+_ALIVE_S = 15.0  # between the lines that show builds or candidates to be going on, where there is no bar
 
 
 def notice(text: str) -> None:
@@ -142,7 +142,7 @@ class _BuildClock:
 
     def _tick(self) -> None:
         is_terminal = sys.stderr.isatty()
-        while not self._is_over.wait(1.0 if is_terminal else _BUILD_LINE_S):
+        while not self._is_over.wait(1.0 if is_terminal else _ALIVE_S):
             if is_terminal:
                 self._bar.draw(self.done, self._total, self.text, force=True)
             else:
@@ -165,6 +165,7 @@ class Terminal(Listener):
         self._clock: _BuildClock | None = None
         self._total = self._done = 0
         self._hosts: set[str] = set()
+        self._last_line_s = time.monotonic()
 
     def notice(self, text: str) -> None:
         notice(text)
@@ -186,7 +187,11 @@ class Terminal(Listener):
     def measured(self, result: Result, is_one_of_many: bool = False) -> None:
         self._done += 1
         self._hosts.add(result.host)
+        is_quiet = sys.stderr.isatty() or time.monotonic() - self._last_line_s < _ALIVE_S
+        if result.candidate and is_quiet and not is_one_of_many:  # the ranking will tell of it
+            return
         if result.failed or not (is_one_of_many or sys.stderr.isatty()):
+            self._last_line_s = time.monotonic()
             notice(f"[{self._done}/{self._total}] {_describe(result, len(self._hosts) > 1)}")
 
     def idle(self) -> None:

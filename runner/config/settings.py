@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from runner.config.fields import (
     AutoCount,
     AutoFlag,
+    Count,
     Counters,
     Devices,
     EnvName,
@@ -97,6 +98,10 @@ class Measure(Model):
         default=None,
         description="The device's peak memory bandwidth in GB/s, for `bandwidth_pct`. `auto` takes what the GPU "
         "reports.",
+    )
+    leaders: Count = Field(
+        default=3,
+        description="How many of the best candidates are measured again in fresh rounds. With 0, no winner is named.",
     )
     explain: Flag = Field(
         default=False,

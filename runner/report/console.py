@@ -12,11 +12,14 @@ from rich.cells import cell_len
 
 from runner.report.error_map import saved_tensors
 from runner.report.overview import SPEEDUPS_HEADING, list_suspects, mean_speedups
+from runner.report.prediction import prediction_panels
+from runner.report.ranking import ranking_panels, without_the_rest
 from runner.report.rows import gather_sections, logs_of, run_numbers
 from runner.report.tables import Column, Note, Table, build_table
 from runner.report.verdicts import describe, names_of
 from runner.report.why import Panel, breakdown_panels, why_panel
 from runner.results.folder import Run
+from runner.results.ranking import rankings_of
 from runner.results.records import TracedCalls
 from runner.results.verdicts import Verdict
 from runner.textfiles import printable
@@ -26,6 +29,7 @@ _GAP = "  "
 _MAX_NOTES = 12
 _MAX_NOTE_LINES = 12
 _BREAKDOWN_ROWS = 8
+_RANKED = 10
 _LEAST_WRAPPED = 24  # the width of a column that wraps
 
 
@@ -151,12 +155,13 @@ def _table_lines(table: Table, width: int, rest_in: str = "report.html") -> Iter
 
 
 def print_tables(runs: list[Run], file: TextIO) -> None:
-    """Print a table for each benchmark, and then the mean speed-ups and the suspects."""
+    """Print a table for each benchmark, and then the mean speed-ups, the rankings, the predictions and the suspects."""
     width = _terminal_width()
     lines = [f"run {number}: {printable(run_id)}" for run_id, number in run_numbers(runs).items()]
     if lines:
         lines.append("")
-    sections = gather_sections(runs)
+    rankings = rankings_of(runs)
+    sections = without_the_rest(gather_sections(runs), rankings)
     for section in sections:
         lines += _table_lines(build_table(section), width)
         panels = list(breakdown_panels(section, _BREAKDOWN_ROWS))
@@ -169,6 +174,12 @@ def print_tables(runs: list[Run], file: TextIO) -> None:
         for mean in means:
             lines += _indented(mean, width)
         lines.append("")
+    for heading, summary in (
+        ("Ranking", ranking_panels(runs, rankings, _RANKED)),
+        ("The whole call", prediction_panels(runs)),
+    ):
+        if body := [line for panel in summary for line in (*_panel_lines(panel, width), "")]:
+            lines += [heading, *body]
     if suspects := list_suspects(runs):
         lines += _wrap(suspects.heading, width)
         for suspect in suspects.lines:

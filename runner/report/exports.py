@@ -8,11 +8,13 @@ from dataclasses import asdict, fields
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from runner.errors import ConfigError
-from runner.report.rows import Row, gather_sections
+from runner.report.ranking import answer, describe_fast_p, places_of
+from runner.report.rows import VARIANT, Row, gather_sections, subject_in
 from runner.report.verdicts import describe, names_of
 from runner.results.credit import BEARING_ON_FIGURES, warnings_with
 from runner.results.folder import Run
 from runner.results.frame import Cells, to_records
+from runner.results.ranking import rankings_of
 from runner.results.records import as_text
 from runner.results.verdicts import FAILING, OF_PROFILES, Verdict, worst_first
 from runner.textfiles import printable
@@ -39,15 +41,22 @@ def _warning_lines(row: Row) -> list[str]:
     return [f"warning: {text}" for text in warnings_with(row.point.rounds, BEARING_ON_FIGURES).values()]
 
 
+def _variant_of(row: Row) -> tuple[str, str, str | None]:
+    return row.run.id, row.result.bench, row.labels.get(VARIANT)
+
+
 def render_bencher(runs: list[Run]) -> str:
     """JSON for Bencher, which follows a series for each name. Its measure `latency` is in nanoseconds."""
     document = {}
+    places = places_of(rankings_of(runs))
     for name, row in _timed_rows(runs):
         latency = {key: 1e3 * row.metrics[metric] for key, metric in _BENCHER_LATENCY.items() if metric in row.metrics}
         measures = {"latency": latency}
         if (verdict := row.run.verdict_on(row.result)) and verdict.ratio:
             ratio = {"value": verdict.ratio, "lower_value": verdict.low, "upper_value": verdict.high}
             measures["ratio"] = {key: value for key, value in ratio.items() if value}
+        if (place := places.get(_variant_of(row))) and place[0].rank:
+            measures["rank"] = {"value": place[0].rank}
         document[name] = measures
     return json.dumps(document, indent=1) + "\n"
 
@@ -55,6 +64,7 @@ def render_bencher(runs: list[Run]) -> str:
 def render_github(runs: list[Run]) -> str:
     """JSON for github-action-benchmark, with `tool: customSmallerIsBetter`."""
     entries = []
+    places = places_of(rankings_of(runs))
     for name, row in _timed_rows(runs):
         time_us = row.metrics["time_us"]
         entry = {"name": name, "unit": "us", "value": time_us}
@@ -62,7 +72,7 @@ def render_github(runs: list[Run]) -> str:
             entry["range"] = f"± {time_us * row.metrics['noise_pct'] / 200:.3g}"
         if verdict := row.run.verdict_on(row.result):
             entry["extra"] = f"{verdict.verdict}: {describe(verdict)}"
-        elif lines := _warning_lines(row):
+        elif lines := [*(place[1:] if (place := places.get(_variant_of(row))) else ()), *_warning_lines(row)]:
             entry["extra"] = "\n".join(lines)
         entries.append(entry)
     return json.dumps(entries, indent=1) + "\n"
@@ -109,6 +119,12 @@ def render_junit(runs: list[Run], verdicts: Sequence[Verdict] | None, fail_on: S
     suite = Element("testsuite", name="kernrig")
     if verdicts is None:
         _add_cases(suite, runs, fail_on)
+        for ranking in rankings_of(runs):
+            lines = [f"{name}: {line}" for (_, _, name), (_, line) in places_of([ranking]).items()]
+            text = "\n".join([answer(ranking), describe_fast_p(ranking.fast_p), *lines])
+            _add_test_case(
+                suite, printable(f"{subject_in(runs, ranking.run, ranking.bench)}[ranking]"), 0, None, "ranking", text
+            )
     else:
         _add_verdicts(suite, verdicts, fail_on)
     return _junit(suite)

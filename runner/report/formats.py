@@ -8,6 +8,7 @@ from pathlib import Path
 from runner.errors import ConfigError, suggest
 from runner.report.verdicts import verdicts_in
 from runner.results.folder import (
+    RANKING_FILE,
     REPORT_FILE,
     RESULTS_FILE,
     RUN_FILE,
@@ -21,7 +22,7 @@ from runner.results.profile_changes import ProfileChange
 from runner.results.verdicts import Verdict, as_json
 from runner.results.writer import write_atomically
 
-FORMATS = ("table", "md", "csv", "html", "junit", "nvbench", "bencher", "github")
+FORMATS = ("table", "md", "csv", "html", "junit", "nvbench", "bencher", "github", "ranking")
 _BY_SUFFIX = {
     "": "table",
     ".txt": "table",
@@ -73,7 +74,7 @@ def _render_profiles(runs: list[Run], name: str, changes: list[ProfileChange], d
 
 def render(runs: list[Run], name: str, compared: Compared | None = None, path: Path | None = None) -> str:
     """Render runs in the format `name`. A page needs `path`, where it will be written, for relative links."""
-    from runner.report import console, exports, html, markdown, nvbench
+    from runner.report import console, exports, html, markdown, nvbench, ranking
 
     if compared and compared.profiles is not None:
         return _render_profiles(runs, name, compared.profiles, compared.differences)
@@ -107,6 +108,10 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
             return exports.render_bencher(runs)
         case "github":
             return exports.render_github(runs)
+        case "ranking":
+            if ranked := ranking.render_ranking(runs):
+                return ranked
+            raise ConfigError("there are no candidates to rank. A `*` in a variant's path makes them")
     raise ConfigError(f"'{name}' is not a format. {suggest(name, FORMATS)}")
 
 
@@ -124,11 +129,13 @@ def write_file(path: Path, text: str) -> None:
 
 
 def write_report(folder: Path) -> None:
-    """Write report.html for a run, or for a sweep and each of its jobs."""
+    """Write report.html for a run, or for a sweep and each of its jobs, and ranking.json if there are candidates."""
     from runner.report.html import render_html
+    from runner.report.ranking import render_ranking
 
     runs = open_runs(folder)
-    if open_sweep(folder):
-        for run in runs:
-            write_atomically(run.path / REPORT_FILE, render_html([run]))
-    write_atomically(folder / REPORT_FILE, render_html(runs))
+    of_jobs = {run.path: [run] for run in runs} if open_sweep(folder) else {}
+    for path, shown in (of_jobs | {folder: runs}).items():
+        write_atomically(path / REPORT_FILE, render_html(shown))
+        if ranking := render_ranking(shown):
+            write_atomically(path / RANKING_FILE, ranking)

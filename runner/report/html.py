@@ -15,6 +15,8 @@ from runner.report.error_map import draw_error_map, saved_tensors
 from runner.report.heatmaps import grid_maps, pair_maps
 from runner.report.overview import list_suspects, mean_speedups, outcome_counts, title
 from runner.report.plots import benchmark_charts, ratio_charts, roofline_charts
+from runner.report.prediction import prediction_panels
+from runner.report.ranking import ranking_panels, without_the_rest
 from runner.report.roles import Role, find_roles
 from runner.report.rows import VARIANT, Key, Row, Section, gather_sections, logs_of, run_numbers, x_key
 from runner.report.tables import Table, build_table, explanation, split_lines
@@ -22,6 +24,7 @@ from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
 from runner.report.why import breakdown_panels, why_panels
 from runner.report.winners import find_winners
 from runner.results.folder import RUN_FILE, Run
+from runner.results.ranking import rankings_of
 from runner.results.records import Result, WrongValues, flatten
 from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
@@ -238,6 +241,9 @@ def render_page(
     """Render a page that will lie in `folder`. Without one, its links to logs are absolute."""
     sections = gather_sections(runs)
     with_winners = verdicts is None and not any(run.winners for run in runs)
+    rankings = rankings_of(runs)
+    ranked = {ranking.bench for ranking in rankings}
+    shown = [] if changes else without_the_rest(sections, rankings)
     return template("page").render(
         title=title(runs),
         outcome=outcome_counts(runs, sections),
@@ -248,7 +254,9 @@ def render_page(
         suspects=list_suspects(runs),
         numbers=run_numbers(runs),
         means=mean_speedups(sections),
-        sections=[_section(section, with_winners, folder) for section in ([] if changes else sections)],
+        rankings=[] if verdicts else list(ranking_panels(runs, rankings)),
+        predictions=[] if verdicts else list(prediction_panels(runs)),
+        sections=[_section(section, with_winners and section.name not in ranked, folder) for section in shown],
         runs=[(run.id, _run_facts(run)) for run in runs],
     )
 

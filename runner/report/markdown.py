@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from runner.report.overview import SPEEDUPS_HEADING, list_suspects, mean_speedups, outcome_counts, title
+from runner.report.prediction import prediction_panels
+from runner.report.ranking import ranking_panels, without_the_rest
 from runner.report.rows import Section, gather_sections, run_numbers
 from runner.report.tables import Column, Note, Table, build_table
 from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.report.why import Panel, breakdown_panels, why_panels
 from runner.results.folder import Run
+from runner.results.ranking import rankings_of
 from runner.results.verdicts import SHOWN_CAUSES, Verdict, worst_first
 from runner.textfiles import printable
 
@@ -106,6 +109,13 @@ def _head(runs: list[Run], sections: list[Section]) -> list[str]:
     return lines
 
 
+def _summary(panels: list[Panel]) -> list[str]:
+    """The lines of rankings and predictions, as far as they fit into half of the comment."""
+    texts = ["\n".join(_panel(panel, _MAX_ITEMS)) for panel in panels]
+    kept = sum(used <= MAX_LENGTH // 2 for used in accumulate(len(text.encode()) for text in texts))
+    return texts if kept == len(texts) else [*texts[:kept], f"{len(texts) - kept} more tables are in report.html.\n"]
+
+
 def _room_below(head: list[str]) -> int:
     """The bytes that are left after the head, and after a last line that says what was left out."""
     return MAX_LENGTH - len("\n".join(head).encode()) - 100
@@ -113,10 +123,13 @@ def _room_below(head: list[str]) -> int:
 
 def render_markdown(runs: list[Run]) -> str:
     """Render the tables of these runs, with as many rows of each as fit."""
-    sections = gather_sections(runs)
+    rankings = rankings_of(runs)
+    all_sections = gather_sections(runs)
+    sections = without_the_rest(all_sections, rankings)
     tables = [build_table(section) for section in sections]
     panels = [list(breakdown_panels(section, _BREAKDOWN_ROWS)) for section in sections]
-    head = _head(runs, sections)
+    head = _head(runs, all_sections)
+    head += _summary([*ranking_panels(runs, rankings, _MAX_ITEMS), *prediction_panels(runs)])
     limit = MAX_LENGTH // 10
     while True:
         bodies = ["\n".join(_section(*shown, limit)) for shown in zip(tables, panels, strict=True)]

@@ -8,9 +8,11 @@ import statistics
 from typing import Any
 
 from runner.errors import ConfigError
+from runner.report.ranking import rankings_data
 from runner.report.rows import DEVICE, HOST, Key, Row, Section, gather_sections
 from runner.report.verdicts import verdicts_in
 from runner.results.folder import Run
+from runner.results.ranking import rankings_of
 from runner.results.records import as_text, device_models
 
 _VERSION = {"major": 1, "minor": 0, "patch": 0, "string": "1.0.0"}
@@ -142,4 +144,6 @@ def render_nvbench(runs: list[Run]) -> str:
     }
     if (verdicts := verdicts_in(runs)) is not None:
         document["verdicts"] = [verdict.as_data() for verdict in verdicts]
+    if rankings := rankings_of(runs):
+        document["rankings"] = rankings_data(rankings)
     return json.dumps(document, indent=1) + "\n"

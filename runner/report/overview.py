@@ -70,7 +70,7 @@ def list_suspects(runs: list[Run]) -> SuspectList | None:
 
 
 def mean_speedups(sections: list[Section]) -> list[str]:
-    """A line for each variant, with its speed-up over all its cases.
+    """A line for each variant, with its speed-up over all its cases. A candidate's is in its ranking.
 
     It says how many cases have no speed-up, since leaving out the slow ones would flatter the variant.
     """
@@ -78,7 +78,7 @@ def mean_speedups(sections: list[Section]) -> list[str]:
     for section in sections:
         for row in section.rows:
             variant, baseline = str(row.result.axes.get("variant")), row.result.baseline
-            if baseline and variant != baseline:
+            if baseline and variant != baseline and not row.result.candidate:
                 name = f"{section.name} (run {row.labels[RUN]})" if RUN in row.labels else section.name
                 variants[name, variant, baseline].append(row)
     lines = []

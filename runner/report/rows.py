@@ -70,6 +70,7 @@ class Section:
     fixed: dict[Key, str]
     varied: list[Key]
     rows: list[Row]
+    is_cut: bool = False  # it has only the first candidates of a ranking
 
     def name_of(self, row: Row) -> str:
         """A row's case, with whatever else it takes to tell it from the other rows."""
@@ -109,6 +110,14 @@ def run_numbers(runs: list[Run]) -> dict[str, str]:
     """A number for the id of each run or sweep, since ids are too long for a column. One alone needs none."""
     ids = dict.fromkeys(map(_folder_id, runs))
     return {run_id: str(number) for number, run_id in enumerate(ids, 1)} if len(ids) > 1 else {}
+
+
+def subject_in(runs: list[Run], run: Run, name: str) -> str:
+    """A benchmark's name, with whatever tells its run from the others."""
+    number = run_numbers(runs).get(_folder_id(run))
+    words = [f"run {number}"] if number else []
+    words += [f"{key}={value}" for key, value in run.info.swept.items() if len(runs) > 1 and key != "bench"]
+    return f"{name} ({', '.join(words)})" if words else name
 
 
 def _slow_devices(run: Run, points: list[Point], metrics: list[Metrics]) -> dict[int, float]:
@@ -163,7 +172,7 @@ def _label_order(rows: list[Row], key: Key) -> dict[str | None, int]:
     return {label: position for position, label in enumerate(labels)}
 
 
-def _section(name: str, rows: list[Row]) -> Section:
+def section_of(name: str, rows: list[Row]) -> Section:
     """Work out which keys vary among a benchmark's rows, and sort the rows by them."""
     has_several_runs = rows[0].run is not rows[-1].run
     if has_several_runs and len({frozenset(row.labels.items()) for row in rows}) < len(rows):
@@ -188,7 +197,7 @@ def gather_sections(runs: list[Run]) -> list[Section]:
     for run in runs:
         for row in _rows(run, numbers.get(_folder_id(run))):
             rows[row.result.bench].append(row)
-    return [_section(name, bench_rows) for name, bench_rows in rows.items()]
+    return [section_of(name, bench_rows) for name, bench_rows in rows.items()]
 
 
 def group_by(rows: list[Row], keys: list[Key]) -> dict[str, list[Row]]:

@@ -164,6 +164,8 @@ def _facts(section: Section) -> list[str]:
         facts.append("checked" if checked.pop() else "not checked")
     if held := dict.fromkeys(name for row in measured for name in row.result.method.get("held", ())):
         facts.append(f"with {abridged(list(held), _NAMED_CASES)} prepared once")
+    if section.is_cut:
+        facts.append("only the first candidates of the ranking")
     return [printable(fact) for fact in facts]
 
 

@@ -22,7 +22,6 @@ from runner.textfiles import printable
 from runner.units import counted, format_time
 from runner.warning_codes import base_code
 
-_MIN_NOISE = 0.005  # of a time, each way
 _NAMED = 3
 
 
@@ -107,21 +106,10 @@ def can_win(row: Row) -> bool:
     return has_passed(row) and has_credit(row.point.rounds)
 
 
-def _noise_factor(row: Row) -> float:
-    """The factor by which a row's time may be off each way, going by its samples, its rounds and its clock.
-
-    It is a factor because a noise of over 200%, once subtracted, would let any time tie with any other.
-    """
-    time_us = row.metrics["time_us"]
-    rounds = [result.metrics["time_us"] for result in row.point.rounds if "time_us" in result.metrics]
-    width_us = max(max(rounds) - min(rounds), row.metrics.get("resolution_us", 0))
-    return 1 + max(row.metrics.get("noise_pct", 0) / 100 / 2, width_us / time_us / 2, _MIN_NOISE)
-
-
 def is_within_noise(row: Row, best: Row, metric: str = "time_us") -> bool:
     """Whether a row cannot be told from the best. `metric` is the time, or a rate that follows from it."""
     low, high = sorted((row.metrics[metric], best.metrics[metric]))
-    return high <= low * _noise_factor(row) * _noise_factor(best)
+    return high <= low * row.point.noise_factor * best.point.noise_factor
 
 
 def typical_row(repeats: list[Row]) -> Row:

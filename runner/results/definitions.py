@@ -12,7 +12,7 @@ from runner.results.records import flatten
 _FOLDERS = re.compile(r"(?:^|(?<=\[)|(?<=, ))/[^,\]]*/")
 _KEYS_WITHOUT_PATHS = ("code", "runtime.", "env.", "axes.", "points.")
 # These choose or judge cases, and have no bearing on what one of them does.
-_IGNORED_KEYS = ("folder", "description", "require", "accept", "where", "x", "timeout")
+_IGNORED_KEYS = ("folder", "description", "require", "accept", "where", "x", "timeout", "candidate", "part_of")
 
 
 def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = (), with_folders: bool = False) -> dict[str, str]:
@@ -22,7 +22,8 @@ def definition(dumped: Mapping[str, Any], ignored: Iterable[str] = (), with_fold
     """
     left_out = {*_IGNORED_KEYS, *ignored}
     flat = flatten({key: value for key, value in dumped.items() if key not in left_out})
-    flat.pop("measure.explain", None)  # it comes after the timing
+    for key in ("measure.explain", "measure.leaders"):  # they come after the timing
+        flat.pop(key, None)
     return {
         key: value if with_folders or key.startswith(_KEYS_WITHOUT_PATHS) else _FOLDERS.sub("", value)
         for key, value in flat.items()

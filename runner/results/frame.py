@@ -1,11 +1,14 @@
 """Results as one wide table, with a row for each and the axes and metrics as columns."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from runner.metrics import RESULT_COLUMNS
 from runner.results.fit import FIT_METRICS, Fit, fits_of
 from runner.results.folder import Run
+from runner.results.prediction import predictions_of
+from runner.results.ranking import rankings_of
 from runner.results.records import Result, flatten
 from runner.units import AxisValue, Scalar
 
@@ -40,6 +43,27 @@ def _run_cells(run: Run, result: Result, fit: Fit | None) -> Cells:
     return cells
 
 
+def _variant_cells(run: Run) -> dict[tuple[str, str], Cells]:
+    """What the run says of whole variants, by benchmark and variant: their places, and what they predict."""
+    cells: dict[tuple[str, str], Cells] = defaultdict(dict)
+    for ranking in rankings_of([run]):
+        for one in ranking.candidates:
+            cells[ranking.bench, one.name] = {
+                "ranking.standing": one.standing,
+                "ranking.rank": one.rank,
+                "ranking.tied": bool(ranking.ties_of(one)),
+                "ranking.speedup": one.speedup,
+                "ranking.confirmed": one.is_confirmed,
+                "ranking.cause": one.cause,
+            }
+    predictions = predictions_of([run])
+    for prediction in predictions if len({prediction.place for prediction in predictions}) == 1 else ():
+        for gain in prediction.gains:
+            if len(gain.benches) == 1:
+                cells[gain.benches[0], gain.variant]["predicted_speedup"] = prediction.speedup_of(gain)
+    return cells
+
+
 def _result_cells(result: Result) -> Cells:
     cells: Cells = {name: getattr(result, name) for name in (*_LEADING[1:], "checked", "reason", "elapsed_s")}
     cells["culprits"] = " ".join(map(str, result.culprits)) or None
@@ -69,12 +93,15 @@ def to_records(runs: list[Run]) -> tuple[list[str], list[Cells]]:
     method_columns: dict[str, None] = {}
     run_columns: dict[str, None] = {}
     fits = {run.path: fits_of(run) for run in runs}
+    of_variants = {run.path: _variant_cells(run) for run in runs}
     rows = []
     for run, result in results:
         swept = {name: value for name, value in run.info.swept.items() if name != "bench"}
         axes = _prefix_taken(swept | result.axes, taken_from_axes, "axis.")
         method = _method_cells(result)
-        of_run = _prefix_taken(_run_cells(run, result, fits[run.path].get(result.key[:3])), taken_from_run, "run.")
+        of_variant = of_variants[run.path].get((result.bench, result.labels.get("variant", "")), {})
+        of_run = _run_cells(run, result, fits[run.path].get(result.key[:3])) | of_variant
+        of_run = _prefix_taken(of_run, taken_from_run, "run.")
         axis_columns |= dict.fromkeys(axes)
         method_columns |= dict.fromkeys(method)
         run_columns |= dict.fromkeys(of_run)

@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, PositiveInt, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+)
 from typing_extensions import TypedDict
 
 from runner.redaction import redact, redact_command_line, redact_text
@@ -146,6 +155,19 @@ class Suspect(Record):
     host: str
     device: str | None = None  # None where it is the host as a whole, or its link
     reason: str
+
+
+class Leader(Record):
+    """One of the best candidates, as it was measured again beside the first variant."""
+
+    bench: str
+    variant: str
+    rounds: int
+    speedup: PositiveFloat  # the geometric mean over its cases
+    low: PositiveFloat
+    high: PositiveFloat
+    verdict: str  # faster, slower, same or inconclusive
+    spread: PositiveFloat  # the first variant's slowest round over its fastest
 
 
 class TracedCalls(Record):
@@ -349,7 +371,7 @@ class Result(Record):
 class RunInfo(Record):
     """The contents of run.json. `config` is a dumped Config with secrets redacted, and empty for an import."""
 
-    identifiers = frozenset({"id", "status", "sources", "loaded"})
+    identifiers = frozenset({"id", "status", "sources", "loaded", "leaders"})
 
     format: int = FORMAT
     id: str  # a sweep's job is "<sweep id>/<number>"
@@ -362,6 +384,7 @@ class RunInfo(Record):
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
     loaded: dict[str, str] = {}  # path -> SHA-256 of the user's modules, as the workers really imported them
     suspects: list[Suspect] = []
+    leaders: list[Leader] = []
     secrets: dict[str, list[int]] = {}  # name -> which of the command's values for it the job had, counted from 0
 
     def redacted(self) -> Self:

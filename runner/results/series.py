@@ -12,6 +12,7 @@ from runner.results.records import Metrics, Result, case_name
 from runner.warning_codes import Consequence
 
 SeriesKey = tuple[str, str, str]  # name, host, device
+_MIN_NOISE = 0.005  # of a time, each way
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,17 @@ class Point:
             for name in result.metrics:
                 rounds_with[name].append(result.metrics)
         return {name: _median_metric(name, rounds) for name, rounds in rounds_with.items()}
+
+    @property
+    def noise_factor(self) -> float:
+        """The factor by which its time may be off each way, going by its samples, its rounds and its clock.
+
+        It is a factor because a noise of over 200%, once subtracted, would let any time tie with any other.
+        """
+        time_us = self.metrics["time_us"]
+        rounds = [result.metrics["time_us"] for result in self.rounds if "time_us" in result.metrics]
+        width_us = max(max(rounds) - min(rounds), self.metrics.get("resolution_us", 0))
+        return 1 + max(self.metrics.get("noise_pct", 0) / 100 / 2, width_us / time_us / 2, _MIN_NOISE)
 
 
 def _median_metric(name: str, rounds: list[Metrics]) -> int | float:

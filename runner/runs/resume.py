@@ -25,6 +25,7 @@ from runner.results.writer import RunWriter, in_use
 from runner.runs.finished import Finished, Listener, shown
 from runner.runs.functions import FUNCTIONS_FOLDER, functions_of, using_functions
 from runner.runs.hosts import serve_unless_first
+from runner.runs.leaders import measure_leaders
 from runner.runs.preflight import describe_environment, plan_jobs
 from runner.runs.scheduler import Attempt, Scheduler, attempts_for
 from runner.runs.session import Session
@@ -69,6 +70,7 @@ def finish_runs(
         with session.measuring():
             for scheduler, attempts in work:
                 scheduler.run(attempts)
+                measure_leaders(session, scheduler)
                 if scheduler.stopped:
                     break
             for run in open_runs(folder):
@@ -179,6 +181,8 @@ def _plan_remaining(session: Session, jobs: Sequence[Job], retry: bool) -> list[
         if not run.results:
             commit = {key: value for key, value in run.info.environment.items() if key.startswith("git_")}
             writer.update(environment={**now, **commit})
+        changing = {attempt.case.bench for attempt in attempts}  # whose leaders may be others then
+        writer.update(leaders=[leader for leader in run.info.leaders if leader.bench not in changing])
         session.listener.expect(len(attempts))
         work.append((Scheduler(session, job, writer, cases), attempts))
     return work

@@ -12,6 +12,7 @@ from runner.plan.case import Case
 from runner.redaction import redact_variables
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import open_hosts, serve_unless_first
+from runner.runs.leaders import measure_leaders
 from runner.runs.preflight import check_jobs, check_memory_gate, describe_job, plan_jobs
 from runner.runs.scheduler import Scheduler, attempts_for
 from runner.runs.session import Session
@@ -41,6 +42,7 @@ def run_sweep(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> F
                 scheduler = Scheduler(session, job, writers[number], plans[number])
                 with session.job_callbacks(job, writers[number]):
                     scheduler.run(attempts[number])
+                    measure_leaders(session, scheduler)
                 if scheduler.stopped:
                     break
 

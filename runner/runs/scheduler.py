@@ -127,7 +127,7 @@ class Scheduler:
         self.stopped = False  # by fail_fast
         self._session = session
         self._config = job.config
-        self._cases = cases
+        self.cases = cases
         self._source_tracker = SourceTracker(writer, session.file_hashes)
         self._baselines = Baselines(writer.snapshot().results)
         self._cases_in_series = Counter(case.series for case in cases)
@@ -305,7 +305,7 @@ class Scheduler:
     def _retest_suspects(self) -> None:
         """Measure each doubtful host against healthy ones, where only some rounds of pairs were planned."""
         partial_tables = {}
-        for case in self._cases:
+        for case in self.cases:
             if case.benchmark.pairing and case.benchmark.pairing.rounds:
                 partial_tables[table_name(case.bench, case.labels)] = case
         for name, model in partial_tables.items():
