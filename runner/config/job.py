@@ -20,6 +20,7 @@ from runner.config.merge import given_twice, merge_variant, vary, without_nulls
 from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
+from runner.config.patterns import expand
 from runner.config.points import with_rows
 from runner.config.request import Request
 from runner.config.scalars import KeyPath, like, plain
@@ -171,6 +172,8 @@ class _Resolver:
         self.losses: list[str] = []
         self._config = origins.config
         self._root_axes: Data = plain(self._config.value.get("axes") or {})
+        asked = as_list(self._config.value_at("axes", "variant"))
+        self._asked_labels = [word(label) if isinstance(label, bool) else str(label) for label in asked]
         self._own_names = _own_names(self._config.value["bench"].values())
         self._offered_axes: set[str] = set()
         self._metric_names = list(METRICS)
@@ -195,15 +198,21 @@ class _Resolver:
         def anchored(layer: Node) -> Node:
             return layer.holding(anchor_paths(layer.value or {}, keys, lambda key: layer.origin_at(key).folder))
 
+        def anchored_variant(layer: Node) -> Node:
+            # A folder that is set beats the default of the variant's own file.
+            keeps_folder = "folder" in layer or not written.value.get("folder")
+            return anchored(layer) if keeps_folder else anchored(layer).without("folder")
+
         bench = anchored(without_nulls(written)).without("variants")
-        variants = dict(written.items("variants"))
+        expanded = expand(bench, dict(written.items("variants")), keys, anchored_variant)
+        variants = expanded.variants
         self._labels = list(variants)
+        self.losses += expanded.notices
+        refuse(expanded.problems)
 
         @cache
         def whole(label: str) -> Benchmark | None:
-            own = anchored(variants[label])
-            if written.value.get("folder") and "folder" not in variants[label]:
-                own = own.without("folder")  # one that is set beats the default of the variant's own file
+            own = variants[label]
             if own.value.get("variants"):
                 self.problems.append(own["variants"].origin.explain("a variant cannot have variants of its own"))
                 return None
@@ -212,10 +221,10 @@ class _Resolver:
         if not variants:
             return self._with_reference(name, None, self._whole(name, None, bench), whole)
         self._offered_axes.add("variant")
-        self._all_labels.update(variants)
-        wanted = [str(value) for value in as_list(self._root_axes.get("variant"))] or list(variants)
+        self._all_labels.update(variants, expanded.labels_of)
+        wanted = [label for asked in self._asked_labels for label in expanded.labels_of.get(asked, [asked])]
         selected = {}
-        for label in wanted:
+        for label in wanted or variants:
             if label in variants and (variant := self._with_reference(name, label, whole(label), whole)):
                 selected[label] = variant
         if not selected:
@@ -340,8 +349,8 @@ class _Resolver:
     def _check_selected_variants(self) -> None:
         if "variant" not in self._offered_axes:
             return
-        for value in as_list(self._root_axes.get("variant")):
-            if str(value) not in self._all_labels:
+        for value in self._asked_labels:
+            if value not in self._all_labels:
                 problem = f"there is no variant '{value}'. {suggest(value, self._all_labels)}"
                 self.problems.append(self.origins.explain(("axes", "variant"), problem))
 

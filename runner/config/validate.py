@@ -41,6 +41,7 @@ MAX_CASES = 1_000_000
 MACHINE_NAMES = ("device_type", "sm_count")
 _MAX_SHOWN = 20
 _MAX_REPEATS_TOLD = 10
+_NO_PATTERN = "A `*` stands for many files only in the `call`, `module` or `source` of one of `variants`"
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -175,7 +176,8 @@ def _file_problems(benchmark: Benchmark) -> Problems:
             continue
         if len(Path(path).name) > 250 or not Path(path).is_file():
             beside = [file.name for file in Path(path).parent.glob(f"*{Path(path).suffix[:8]}")]
-            yield key, f"there is no file {path}. {suggest(Path(path).name, beside)}"
+            hint = _NO_PATTERN if "*" in path else suggest(Path(path).name, beside)
+            yield key, f"there is no file {path}. {hint}"
 
 
 def _name_problems(benchmark: Benchmark) -> Problems:
