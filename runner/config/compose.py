@@ -21,6 +21,7 @@ from runner.config.loader import Document
 from runner.config.merge import merge, merge_arguments, merge_files
 from runner.config.origins import Node, Origin, Origins, dotted
 from runner.config.overrides import GROUPS, ROOT_KEYS, Override, defines_benchmarks, entries_of, read_choices
+from runner.config.parts import wholes_named
 from runner.config.scalars import KeyPath
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact_argument
@@ -125,6 +126,9 @@ class Composer:
             return composition
         # `bench=` names benchmarks that the file or suite already has, so it selects among them.
         kept = composition.config["bench"].without(*(name for name in present if name not in benches))
+        # The whole of a part stays as a null, which `part_of` may name.
+        wholes = {name for name in wholes_named(kept.value) if name in present and name not in benches}
+        kept = kept.with_parts({name: Node(None, kept.origin) for name in wholes})
         return replace(composition, config=composition.config.with_parts({"bench": kept}))
 
     def job_config(self, overrides: list[Override], number: int) -> tuple[Origins, list[str]]:

@@ -19,6 +19,7 @@ from runner.config.kinds import installed_kinds
 from runner.config.merge import given_twice, merge_variant, vary, without_nulls
 from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
+from runner.config.parts import part_problems
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
 from runner.config.patterns import expand
 from runner.config.points import with_rows
@@ -98,6 +99,7 @@ def resolve(origins: Origins) -> Resolved:
     resolver = _Resolver(replace(origins, config=origins.config.holding(data)))
     benches = resolver.benchmarks()
     resolver.check_objective(root.objective)
+    resolver.check_parts(benches, origins.config.value["bench"])
     if resolver.problems:
         refuse([*resolver.problems, *resolver.unused_axes().values()])
     _refuse_too_many(benches.values(), root.rounds)
@@ -358,6 +360,12 @@ class _Resolver:
         if objective is not None and not is_metric(objective) and objective not in self._metric_names:
             problem = f"there is no metric '{objective}'. {suggest(objective, self._metric_names, EVERY_METRIC)}"
             self.problems.append(self.origins.explain(("objective",), problem))
+
+    def check_parts(self, benches: Mapping[str, Benchmark], written: Data) -> None:
+        for name, benchmark in benches.items():
+            for label, variant in variants_of(benchmark).items():
+                for key, problem in part_problems(name, variant, written):
+                    self._complain(name, label, key, problem)
 
     def unselected_rows(self) -> list[str]:
         """A notice for each value that was asked of `points`, and that no benchmark has a row for."""

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from runner.config.benchmark import Benchmark, spec_of
 from runner.config.fields import as_list
+from runner.config.parts import wholes_named
 from runner.config.scalars import YES_OR_NO
 from runner.config.schema import Config
 from runner.config.settings import Settings
@@ -84,6 +85,7 @@ def repeatable(data: dict[str, Any]) -> dict[str, Any]:
     for name, benchmark in data["bench"].items():
         if "variants" in benchmark:  # each is whole, and would otherwise inherit the first one's keys
             data["bench"][name] = {key: benchmark[key] for key in ("description", "variants") if key in benchmark}
+    data["bench"] |= {name: None for name in wholes_named(data["bench"]) if name not in data["bench"]}
     return data
 
 
