@@ -264,7 +264,8 @@ class Pass(Record):
     """How to go through a case this time, which no config says."""
 
     case: str
-    passes: tuple[Literal["time", "counters", "trace", "breakdown", "assembly"], ...] = ("time",)
+    passes: tuple[Literal["time", "counters", "trace", "breakdown", "assembly", "capture"], ...] = ("time",)
+    classes: tuple[str, ...] = ()  # of the modules that a capture takes whole
     round: int = Field(default=0, ge=0)
     window: int | None = None  # its number in a soak
     batch: int | None = Field(default=None, gt=0)  # `ab` gives both sides the same
@@ -355,6 +356,12 @@ class Done(Record):
     type: Literal["done"] = "done"
     observation: Observation = Field(default_factory=Observation)
     left_state: bool = False  # the next case in this process might notice this one
+    is_capture: bool = False
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the worker has left files for the supervisor in its scratch folder."""
+        return bool(self.is_capture or self.observation.trace or self.observation.kernels)
 
 
 class Missing(Record):

@@ -387,7 +387,7 @@ class LocalHost:
         if isinstance(message, protocol.Done | protocol.Failed):
             worker.readers[0].drain()
             worker.output.flush()
-        if isinstance(message, protocol.Done) and (message.observation.trace or message.observation.kernels):
+        if isinstance(message, protocol.Done) and message.has_files:
             self._hand_over_files(worker)
         if isinstance(message, protocol.Measured) and message.measurement.wrong_values:
             self._hand_over_files(worker)

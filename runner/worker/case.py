@@ -50,6 +50,13 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
             measurement, observation = _measure_when_called(task, context)
             if measurement is not None:
                 yield _with_loaded_code(measurement, task, context)
+        elif "capture" in task.passes:
+            from runner.worker.capture.passes import capture_case
+
+            measurement = capture_case(task, context, lambda workload: _check_and_time(task, workload, context))
+            yield _with_loaded_code(measurement, task, context)
+            yield Done(left_state=True, is_capture=True)
+            return
         else:
             workload = build_workload(context)
             measurement = _measure(task, workload, context)

@@ -1,0 +1,1 @@
+"""The pass of `kernrig capture`, which watches the ops and modules of a call."""
