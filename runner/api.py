@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
     from runner.ab.compare import Comparison
+    from runner.draft.capture.config import Captured
     from runner.importers.torch_trace import Replay
     from runner.plan.case import Case
     from runner.stats.history import Trend
@@ -36,6 +37,7 @@ __all__ = [
     "ab",
     "bench",
     "bisect",
+    "capture",
     "compare",
     "history",
     "import_log",
@@ -111,6 +113,18 @@ def plan(request: Request, listener: Listener = _SILENT) -> Plan:
     from runner.runs.run import list_cases
 
     return Plan(list_cases(jobs, listener), len(jobs), sweep.adaptive)
+
+
+def capture(
+    request: Request, config: Place, *, modules: Sequence[str] = (), share: float = 0.95, listener: Listener = _SILENT
+) -> Captured:
+    """Write a new config of the ops that a request's one case makes, and list them by their times.
+
+    The classes in `modules` are taken whole. The config has the ops that make up `share` of the time in ops.
+    """
+    from runner.draft.capture.config import capture_to
+
+    return capture_to(request, expand_home(config), modules, share, listener)
 
 
 def resume(

@@ -24,6 +24,7 @@ Outputs = list[tuple[Path | None, str]]  # each file with its format; None is st
 # `--help` and config errors quick.
 COMMANDS = {
     "init": ("init", "draft the YAML for a kernel, a function or a module"),
+    "capture": ("capture", "write benchmarks of the ops that a model's call makes"),
     "plan": ("plan", "validate and list the cases; measure nothing"),
     "list": ("list_", "the built-in benchmarks and suites"),
     "resume": ("resume", "finish a run that was cut short"),

@@ -19,7 +19,8 @@ from runner.redaction import redact_text
 
 _FLAGS_WITH_VALUES = (
     "--config-dir", "-cd", "--config-name", "-cn", "--threshold", "--max-rounds", "--ignore", "--format", "--output",
-    "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by", "--steps",
+    "-o", "--port", "--op", "--world-size", "--build", "--best", "--tag", "--by", "--steps", "--modules",
+    "--share",
 )  # fmt: skip
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

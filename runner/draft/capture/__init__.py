@@ -1,0 +1,1 @@
+"""The config that `kernrig capture` writes."""
