@@ -72,6 +72,7 @@ class CapturedCall(Record):
     signature: str = ""
     arguments: tuple[Argument, ...] = ()
     tensors: tuple[CapturedTensor, ...] = ()
+    scratch: tuple[int, ...] = ()  # the places in its result that it does not write in full
     module: CapturedModule | None = None
     why_not: str | None = None  # it cannot be written
     calls: int = 1

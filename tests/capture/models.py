@@ -123,13 +123,17 @@ def scaled(x: torch.Tensor, label: str) -> torch.Tensor:
 
 LIBRARY = torch.library.Library("captured", "FRAGMENT")
 LIBRARY.define("double_(Tensor(a!) x) -> ()")
-LIBRARY.impl("double_", lambda x: None if x.mul_(2) is None else None, "CompositeExplicitAutograd")
+
+
+@torch.library.impl("captured::double_", "default", lib=LIBRARY)
+def double_(x):
+    x.mul_(2)
 
 
 def with_custom_ops(x):
     y = scaled(x, "${oc.env:HOME} # no: 4KiB")
     torch.ops.captured.double_(y)
-    return y
+    return with_workspace(y)[0]
 
 
 def in_numpy(x):
@@ -154,3 +158,8 @@ def folded(x):
     weight = nn.Parameter(x[0].clone())
     with torch.no_grad():
         return F.linear(x.transpose(0, 1), weight)
+
+
+@torch.library.custom_op("captured::with_workspace", mutates_args=())
+def with_workspace(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x + torch.rand_like(x), torch.empty(100_000, dtype=torch.uint8)

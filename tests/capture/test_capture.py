@@ -131,15 +131,16 @@ def test_an_op_that_works_otherwise_on_weights_is_taken_apart(capture):
 @pytest.mark.dynamo
 def test_custom_ops_and_their_text_run_from_the_config(capture, kernrig):
     benches = capture(FUNCTION.format("4", "with_custom_ops"))
-    assert list(benches["captured_scaled"]["call"].partition(":")) == ["../code/models.py", ":", "scaled"]
+    assert benches["captured_scaled"]["call"] == "../code/models.py:scaled"
     assert benches["captured_double_"]["reset"] == ["x"] and "mul" not in benches
-    assert [one["status"] for one in kernrig.quick("out/ops.yaml")] == ["ok"] * 3
+    assert [one["status"] for one in kernrig.quick("out/ops.yaml")] == ["ok"] * 4
+    assert benches["captured_with_workspace"]["check"]["ignore"] == ["result 1"]
 
 
 def test_what_cannot_be_captured_is_named_with_its_share(capture, kernrig):
     assert capture(FUNCTION.format("4, 4", "mostly_elsewhere")).keys() == {"model", "to_sparse"}
     for text in (capture.done.stdout, (kernrig.folder / "out/ops.yaml").read_text()):
-        assert "%: matmul, since its self is sparse" in text and "% in in_numpy (models.py:" in text
+        assert "%: matmul, since its argument self is sparse" in text and "% in in_numpy (models.py:" in text
 
 
 def test_a_call_without_ops_writes_nothing(capture, kernrig):

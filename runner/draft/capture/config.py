@@ -225,8 +225,10 @@ def write_config(captured: CapturedCase, path: Path, share: float) -> Captured:
     folder = _folder_beside(path)
     writer = _Writer(captured, path, folder)
     ops = _choose(captured.capture, share, writer)
-    rest = 1 - sum(op.share for op in ops)
-    shares = [(name, min(rest, time_us / writer.whole_us)) for name, time_us in captured.capture.outside]
+    named = captured.capture.outside
+    rest_us = writer.whole_us - sum(op.time_us for op in ops)
+    kept = min(1.0, rest_us / (sum(time_us for _, time_us in named) or 1))  # a profiler slows Python
+    shares = [(name, kept * time_us / writer.whole_us) for name, time_us in named]
     outside = [(name, part) for name, part in shares if part >= _LEAST_NAMED]
     secrets = [f"{key} holds a secret, so the config lacks it. Pass it as an argument" for key in writer.secrets]
     notices = [*captured.capture.notices, *secrets]

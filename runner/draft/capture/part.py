@@ -122,6 +122,8 @@ class Part:
         self.keys |= {name: value for name, value in given.items() if value}
         has_weights = bool(first.module and first.module.weights)
         self.keys["check"] = {"variant": ORIGINAL, **({"weights": "shared"} if has_weights else {})}
+        if scratch := sorted({index for call in calls for index in call.scratch}):
+            self.keys["check"]["ignore"] = [f"result {index}" for index in scratch]
 
     @staticmethod
     def _main_dtype(call: CapturedCall) -> str:

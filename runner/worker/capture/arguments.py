@@ -86,9 +86,9 @@ class Arguments:
         try:
             read = Scope({"device_type": ""}).evaluate(text)
         except BadValue:
-            raise Unwritable(f"its {name}, {shorten(value)}, cannot be written as an expression") from None
+            raise Unwritable(f"its argument {name}, {shorten(value)}, cannot be written as an expression") from None
         if isinstance(value, str) and read != value:
-            raise Unwritable(f"its {name}, {shorten(value)}, would be read as other text")
+            raise Unwritable(f"its argument {name}, {shorten(value)}, would be read as other text")
         return Argument(name=name, text=text)
 
     def _spelt(self, name: str, value: Any) -> str:
@@ -108,22 +108,22 @@ class Arguments:
             return "device_type" if value.type == self._device.type else repr(value.type)
         if self._is_op and isinstance(value, torch.layout | torch.memory_format) and value in _ENUMS:
             return str(_ENUMS[value])
-        raise Unwritable(f"its {name} is a {type(value).__name__}")
+        raise Unwritable(f"its argument {name} is a {type(value).__name__}")
 
     @staticmethod
     def _dtype(name: str, dtype: torch.dtype) -> str:
         try:
             return str(parse_dtype(dtype))
         except BadValue:
-            raise Unwritable(f"its {name} has the dtype {dtype}") from None
+            raise Unwritable(f"its argument {name} has the dtype {dtype}") from None
 
     def _tensor(self, name: str, tensor: torch.Tensor, parameter: Parameter) -> str:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            raise Unwritable(f"its {name} is a {type(tensor).__name__}, a subclass of Tensor")
+            raise Unwritable(f"its argument {name} is a {type(tensor).__name__}, a subclass of Tensor")
         if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
-            raise Unwritable(f"its {name} is sparse, quantised, nested or conjugated")
+            raise Unwritable(f"its argument {name} is sparse, quantised, nested or conjugated")
         if tensor.device != self._device and not tensor.is_cpu:
-            raise Unwritable(f"its {name} is on {tensor.device}")
+            raise Unwritable(f"its argument {name} is on {tensor.device}")
         memory = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
         name = self._names.setdefault(memory, name)
         earlier = self.forms.get(name)

@@ -38,14 +38,11 @@ def _pieces(op: Any, arguments: Arguments, weights: Collection[str], device: str
         pieces.append(piece)
         return piece(*args, **kwargs)
 
-    tensors = {
-        name: torch.zeros(
-            form.span, dtype=getattr(torch, form.dtype), device=device if form.device == "auto" else "cpu"
-        )
-        .as_strided(form.shape, form.strides)
-        .requires_grad_(name in weights)
-        for name, form in arguments.forms.items()
-    }
+    tensors = {}
+    for name, form in arguments.forms.items():
+        place = device if form.device == "auto" else "cpu"
+        memory = torch.zeros(form.span, dtype=getattr(torch, form.dtype), device=place)
+        tensors[name] = memory.as_strided(form.shape, form.strides).detach().requires_grad_(name in weights)
     args, kwargs = arguments.over(tensors)
     with contextlib.suppress(Exception), torch.no_grad(), seeing_ops(note):  # zeros may be refused
         op(*args, **kwargs)
@@ -117,12 +114,17 @@ class Describing(Recording):
 
         def describe() -> CapturedCall:
             reference = self._origins.reference_to(op)
-            tensors = choose_values(op, arguments, earlier, result, self.saved)
+            tensors, scratch = choose_values(op, arguments, earlier, result, self.saved)
             if weights := [name for name, tensor in arguments.tensors.items() if tensor.requires_grad]:
                 self._with_weights.append((op, arguments, weights))
             arguments.tensors.clear()
             return CapturedCall(
-                name=name, reference=reference, signature=schema, arguments=arguments.written, tensors=tensors
+                name=name,
+                reference=reference,
+                signature=schema,
+                arguments=arguments.written,
+                tensors=tensors,
+                scratch=scratch,
             )
 
         return self._once(name, (op, arguments.key), describe)
@@ -148,7 +150,7 @@ class Describing(Recording):
             reference = modules.reference_to(type(module))
             described, twin = modules.rebuild(module, self._origins.built_with(module), self.context, self.saved)
             with torch.no_grad():
-                tensors = choose_values(twin, arguments, before, result, self.saved)
+                tensors = choose_values(twin, arguments, before, result, self.saved).tensors
             if any(tensor.is_written and tensor.requires_grad for tensor in tensors):
                 raise Unwritable("it writes to an input that has a gradient")
             call = CapturedCall(

@@ -4,7 +4,8 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import torch
 from runner.dtypes import parse_dtype
 from runner.plan.shapes import TensorInfo
 from runner.results.captured import CapturedTensor
-from runner.worker.capture.arguments import Arguments, Unwritable
+from runner.worker.capture.arguments import Arguments, Unwritable, tensors_among
 from runner.worker.inputs.bits import native, same_bits
 from runner.worker.inputs.fills import fill
 from runner.worker.inputs.tensors import can_scale
@@ -106,13 +107,44 @@ def _attempts(arguments: Arguments, values: Mapping[str, torch.Tensor | None]) -
         last = fills
 
 
+def _scratch_results(call: Callable[[], Any], restore: Callable[[], None]) -> tuple[int, ...]:
+    """Find the results that a call leaves unwritten in part, such as a workspace. They follow what the memory held."""
+    answers: list[Any] = []
+    for byte in (0, 0, 0x7F):
+        if answers:  # an allocator hands out next what it has just got back
+            sizes = [(result.nbytes, result.device) for result in tensors_among(answers[0])]
+            freed = [torch.full([size], byte, dtype=torch.uint8, device=device) for size, device in sizes]
+            del freed
+        restore()
+        answers.append(call())
+    return tuple(
+        index
+        for index, (first, *others) in enumerate(zip(*answers, strict=True))
+        if isinstance(first, torch.Tensor) and not all(_is_close(first, other) for other in others)
+    )
+
+
+def _is_close(first: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two results differ by no more than the order of a sum explains."""
+    if not is_dense(first) or same_bits(first, other):
+        return True
+    return can_scale(first) and bool((first - other).abs().max() <= 0.1 * first.abs().max())
+
+
+class Values(NamedTuple):
+    """The tensors of a call as a config is to make them, and the places in its result that mean nothing."""
+
+    tensors: tuple[CapturedTensor, ...]
+    scratch: tuple[int, ...]
+
+
 def choose_values(
     function: Callable[..., Any],
     arguments: Arguments,
     before: Mapping[int, torch.Tensor | None],
     result: Any,
     saved: Saved,
-) -> tuple[CapturedTensor, ...]:
+) -> Values:
     """Find the plainest values on which a call gives a result of the same shapes as its real one, and as finite.
 
     `before` has what the call found in the tensors that it has written, by their ids, or None if that was nothing.
@@ -148,4 +180,12 @@ def choose_values(
         is_written = form.is_written or not same_bits(tensors[form.name], start[form.name])
         return form.model_copy(update={"saved": member, "is_written": is_written})
 
-    return tuple(map(settled, forms.values()))
+    def restore() -> None:
+        torch.manual_seed(0)
+        for form in chosen:
+            if form.is_written:
+                tensors[form.name].copy_(start[form.name])
+
+    chosen = tuple(map(settled, forms.values()))
+    has_several = isinstance(result, tuple) and not isinstance(function, torch.nn.Module)
+    return Values(chosen, _scratch_results(partial(function, *args, **kwargs), restore) if has_several else ())

@@ -47,6 +47,13 @@ def like(value, device):
     return torch.empty(value.shape, dtype=value.dtype, device=device) if isinstance(value, torch.Tensor) else value
 
 
+def is_composite(op):
+    def has(key):
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+    return op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CUDA")
+
+
 class Mirror(TorchDispatchMode):
     supports_higher_order_operators = True
     last_answers = {}  # behind the gate only their shapes are needed, and there is no time to compute one
@@ -65,6 +72,9 @@ class Mirror(TorchDispatchMode):
         places = (getattr(value, "device", value) for value in given)
         device = next((place for place in places if isinstance(place, torch.device) and place.type == "cuda"), None)
         only_a_view = op.is_view or torch.Tag.inplace_view in op.tags
+        if device is not None and is_composite(op):  # which comes whole only where autograd's kernels are skipped
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if device is None or op.namespace != "aten" or only_a_view or name in WITHOUT_KERNELS:
             return op(*args, **kwargs)
         stream = torch.cuda.current_stream(device)
