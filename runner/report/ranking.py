@@ -39,6 +39,8 @@ def without_the_rest(sections: list[Section], rankings: Sequence[Ranking]) -> li
 def _interval(candidate: Candidate) -> str:
     if not (leader := candidate.leader):
         return ""
+    if not (leader.low and leader.high):
+        return f"{format_speedup(leader.speedup)} in {counted(leader.rounds, 'round')}"
     return f"{format_speedup(leader.speedup)} ({format_figure(leader.low)} to {format_figure(leader.high)})"
 
 
@@ -73,7 +75,8 @@ def describe_fast_p(shares: Mapping[float, float]) -> str:
 
 def _remarks(candidate: Candidate) -> str:
     remarks = ["not checked"] if candidate.standing == "unchecked" else []
-    if codes := codes_with(result for point in candidate.points for result in point.rounds):
+    codes = codes_with(result for point in candidate.points for result in point.rounds)
+    if codes := [code for code in codes if code != "doubtful_baseline"]:  # which all have, and the table tells
         remarks.append(f"warns of {', '.join(codes)}")
     return "; ".join(remarks)
 

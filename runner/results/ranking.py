@@ -22,6 +22,8 @@ LEAST_LEAD = 1.03  # a smaller ratio is a tie, as it is no change in `ab`
 STANDINGS = ("right", "unchecked", "no_credit", "incomplete", "failed")
 Standing = Literal["right", "unchecked", "no_credit", "incomplete", "failed"]
 
+_CAUSES = dict.fromkeys(("SyntaxError", "IndentationError", "TabError"), "does not parse")
+
 Problem = tuple[str, str, str]  # the first variant's case, its host and its device
 
 
@@ -92,10 +94,10 @@ class Ranking:
     def _credited_speedup(self, candidate: Candidate) -> float:
         """The speed-up that fast_p counts. Noise alone would put half of any equal candidates above 1."""
         speedup = candidate.speedup or 0.0
-        if candidate.leader:
-            return speedup if candidate.is_confirmed else min(speedup, 1.0)
-        if self.leaders:  # it is no better than the best of those
-            speedup = min(speedup, max(map(self._credited_speedup, self.leaders)))
+        if candidate.is_confirmed:
+            return speedup
+        if self.leaders:  # it is no better than the best that has been confirmed
+            speedup = min(speedup, (self.winner and self.winner.speedup) or 1.0)
         return speedup if speedup > max(LEAST_LEAD, candidate.noise * self.baseline_noise) else min(speedup, 1.0)
 
     @property
@@ -118,7 +120,9 @@ def problem_of(result: Result) -> Problem:
 
 def cause_of(result: Result) -> str:
     """Name the kind of a failure."""
-    return (result.error_type or "error") if result.status == "error" else result.status
+    if result.status != "error":
+        return result.status
+    return _CAUSES.get(result.error_type or "", result.error_type or "error")
 
 
 def mean_by_problem(figures: Iterable[tuple[Result, float]]) -> float:
@@ -161,11 +165,12 @@ def _candidate(name: str, points: list[Point], problems: set[Problem], baselines
 
 
 def _with_fresh_rounds(candidate: Candidate, leaders: Sequence[Leader]) -> Candidate:
-    """Add what the leaders' rounds tell: its own figure if it is one, and else how far one measurement may be off."""
-    own = next((leader for leader in leaders if leader.variant == candidate.name), None)
-    if own and candidate.standing == "right":
+    """Add what the leaders' rounds tell: its own fresh figure if it has one, and how far its figure may be off."""
+    own = next((one for one in leaders if one.variant == candidate.name and candidate.standing == "right"), None)
+    if own and own.low and own.high:
         return replace(candidate, leader=own, noise=math.sqrt(own.high / own.low))
-    return replace(candidate, noise=max([candidate.noise, *(math.sqrt(leader.spread) for leader in leaders)]))
+    noise = max([candidate.noise, *(math.sqrt(leader.spread) for leader in leaders)])
+    return replace(candidate, leader=own, noise=noise)
 
 
 def _ranked(candidates: list[Candidate], first_rank: int) -> list[Candidate]:
@@ -173,19 +178,23 @@ def _ranked(candidates: list[Candidate], first_rank: int) -> list[Candidate]:
 
     The best of many single figures flatters, so none of them counts for more than the best that was measured again.
     """
-    ceiling = max((candidate.leader.speedup for candidate in candidates if candidate.leader), default=math.inf)
+    settled = [one.leader.speedup for one in candidates if one.leader and one.leader.rounds > 1]
+    ceiling = max(settled, default=math.inf)
     by_speedup = all(candidate.speedup for candidate in candidates)
 
     def score(candidate: Candidate) -> float:
         return min(candidate.speedup or 0, ceiling) if by_speedup else 1 / (candidate.time_us or math.inf)
 
-    left = sorted(candidates, key=lambda one: (-score(one), not one.leader, -(one.speedup or 0)))
+    def sureness(candidate: Candidate) -> int:
+        return min(candidate.leader.rounds, 2) if candidate.leader else 0
+
+    left = sorted(candidates, key=lambda one: (-score(one), -sureness(one), -(one.speedup or 0)))
     ranked: list[Candidate] = []
     while left:
         head, rank = left[0], first_rank + len(ranked)
         is_tied = [score(head) <= score(one) * max(LEAST_LEAD, head.noise * one.noise) for one in left]
         group = [one for one, tied in zip(left, is_tied, strict=True) if tied]
-        ranked += [replace(one, rank=rank) for one in sorted(group, key=lambda one: not one.leader)]
+        ranked += [replace(one, rank=rank) for one in sorted(group, key=sureness, reverse=True)]
         left = [one for one, tied in zip(left, is_tied, strict=True) if not tied]
     return ranked
 

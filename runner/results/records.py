@@ -164,8 +164,8 @@ class Leader(Record):
     variant: str
     rounds: int
     speedup: PositiveFloat  # the geometric mean over its cases
-    low: PositiveFloat
-    high: PositiveFloat
+    low: PositiveFloat | None = None  # there is no interval for one that dropped out early
+    high: PositiveFloat | None = None
     verdict: str  # faster, slower, same or inconclusive
     spread: PositiveFloat  # the first variant's slowest round over its fastest
 

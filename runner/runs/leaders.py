@@ -5,7 +5,6 @@ leaders, and only the rounds after that count.
 """
 
 import random
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,12 +12,13 @@ from runner.config.settings import Measure
 from runner.launch.worker_pool import WorkerPool
 from runner.plan.case import Case
 from runner.results.credit import can_be_compared
-from runner.results.ranking import LEAST_LEAD, Candidate, Ranking, mean_by_problem, problem_of, rankings_of
+from runner.results.ranking import Candidate, Ranking, mean_by_problem, problem_of, rankings_of
 from runner.results.records import Leader, Result
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 from runner.runs.session import Session
 from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, new_turns
-from runner.stats.leaders import judge_leader, leaders_test
+from runner.stats.leaders import is_settled, judge_leader, leaders_test
+from runner.stats.sequential import Sequential
 from runner.stats.totals import judged_metric
 
 _CONTENDERS_PER_LEADER = 2
@@ -44,8 +44,9 @@ class _Contender:
         )
         return old, new
 
-    def speedup(self) -> float:
-        return statistics.median(old / new for old, new in zip(*self.times_us(), strict=True))
+    def judged(self, bench: str, test: Sequential) -> Leader:
+        old, new = ([result for results in side for result in results] for side in self.rounds)
+        return judge_leader(bench, self.name, test, *self.times_us(), old, new)
 
 
 def _short_attempt(case: Case, first: Result, batch: int) -> Attempt:
@@ -135,30 +136,35 @@ class _Rounds:
         contender.takes_turns &= not any("threaded" in result.method for result in (*old, *new))
         return True
 
-    def leaders_of(self, ranking: Ranking) -> Iterator[Leader]:
-        """Choose a ranking's leaders, and measure each until it is known whether it beats the first variant."""
+    def _settle(self, contender: _Contender, bench: str, test: Sequential) -> Leader | None:
+        """Measure a leader until it is known whether it beats the first variant. None if a round does not pass."""
+        contender.rounds = ([], [])  # the round that chose it flatters it too
+        while self._add_round(contender, len(contender.rounds[0]) + 1):
+            if is_settled(leader := contender.judged(bench, test), test, *contender.times_us()):
+                return leader
+        return None
+
+    def leaders_of(self, ranking: Ranking) -> list[Leader]:
+        """Choose a ranking's leaders and settle each. Those that just missed being one keep their one fresh figure."""
         best = [one for one in ranking.candidates if one.standing == "right" and one.speedup]
         best = sorted((one for one in best if one.name != ranking.baseline), key=lambda one: -(one.first_speedup or 0))
         measure = self._case_of(best[0].points[0].result).benchmark.measure if best else Measure(leaders=0)
         if not measure.leaders or measure.duration_s:
-            return
+            return []
         self._session.listener.notice(f"{ranking.bench}: measuring the leaders again")
         contenders = [self._contender(ranking, one) for one in best[: _CONTENDERS_PER_LEADER * measure.leaders]]
-        if len(contenders) > measure.leaders:
-            contenders = sorted((one for one in contenders if self._add_round(one, 0)), key=lambda one: -one.speedup())
         test = leaders_test(min(measure.leaders, len(contenders)))
-        named = 0
-        for contender in contenders:  # one that fails leaves its place to the next
-            contender.rounds = ([], [])  # the round that chose it flatters it too
-            while named < measure.leaders and self._add_round(contender, (count := len(contender.rounds[0]) + 1)):
-                if not test.looks_at(count):
-                    continue
-                old, new = ([result for results in side for result in results] for side in contender.rounds)
-                leader = judge_leader(ranking.bench, contender.name, test, *contender.times_us(), old, new)
-                if leader.verdict != "inconclusive" or leader.speedup < LEAST_LEAD or count == test.max_rounds:
-                    named += 1
-                    yield leader
-                    break
+        figures: dict[_Contender, Leader | None] = {}
+        if len(contenders) > measure.leaders:
+            heats = {one: one.judged(ranking.bench, test) for one in contenders if self._add_round(one, 0)}
+            contenders = sorted(heats, key=lambda one: -heats[one].speedup)
+            figures.update(heats)
+        places = measure.leaders
+        for contender in contenders:
+            if places:  # one that fails leaves its place to the next
+                figures[contender] = self._settle(contender, ranking.bench, test)
+                places -= figures[contender] is not None
+        return list(filter(None, figures.values()))
 
 
 def measure_leaders(session: Session, scheduler: Scheduler) -> None:

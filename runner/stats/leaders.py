@@ -10,6 +10,7 @@ from runner.stats.verdict import FALSE_ALARM_BUDGET, allow_for_ticks, allow_for_
 
 FALSE_WINNERS = 0.04  # the most that the chance can be of any leader being called faster, where none is
 _MOST_ROUNDS = 24
+_ROUNDS_TO_SHOW_A_LEAD = 3
 
 
 def leaders_test(leaders: int) -> Sequential:
@@ -34,8 +35,16 @@ def judge_leader(
         variant=variant,
         rounds=len(old_us),
         speedup=math.exp(-estimate.centre),
-        low=math.exp(-estimate.high),
-        high=math.exp(-estimate.low),
+        low=verdict.high and 1 / verdict.high,
+        high=verdict.low and 1 / verdict.low,
         verdict=allow_for_warnings(verdict, old, new).verdict,
         spread=max(old_us) / min(old_us),
     )
+
+
+def is_settled(leader: Leader, test: Sequential, old_us: Sequence[float], new_us: Sequence[float]) -> bool:
+    """Whether a leader needs no more rounds. Giving up on one early can make no false winner."""
+    if test.looks_at(leader.rounds):
+        return leader.verdict != "inconclusive" or leader.speedup < LEAST_LEAD or leader.rounds == test.max_rounds
+    leads = sum(old >= LEAST_LEAD * new for old, new in zip(old_us, new_us, strict=True))
+    return leader.rounds >= _ROUNDS_TO_SHOW_A_LEAD and 3 * leads <= leader.rounds
