@@ -31,9 +31,14 @@ def meets_target(name: str, folder: Path) -> bool:
     (prediction,) = predictions_of(finished.runs)
     n_ok = sum(result.status == "ok" for result in finished.results)
     ratio = prediction.sum_us / prediction.whole_us if prediction.whole_us else 0.0
+    # On a busy machine the whole call waits for a core, and the median of a short op does not.
+    own_us = [
+        result.metrics.get("time_own_us", 0) * int(str(result.axes.get("calls", 1))) for result in finished.results
+    ]
     print(
         f"{name:20} {len(path.read_text().splitlines()):4} lines  {n_ok} of {len(finished.results)} cases ok  "
-        f"whole {(prediction.whole_us or 0) / 1e3:.1f} ms  sum {prediction.sum_us / 1e3:.1f} ms  {ratio:.0%}",
+        f"whole {(prediction.whole_us or 0) / 1e3:.1f} ms  sum {prediction.sum_us / 1e3:.1f} ms  {ratio:.0%}  "
+        f"without waits for a core {sum(own_us[1:]) / (own_us[0] or 1):.0%}",
         flush=True,
     )
     return n_ok == len(finished.results) and abs(ratio - 1) <= TARGET

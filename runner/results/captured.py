@@ -84,5 +84,5 @@ class Capture(Record):
 
     time_us: float
     calls: list[CapturedCall]
-    outside: list[tuple[str, float]] = []  # the largest functions and kernels that belong to no op, with their times
+    outside: list[tuple[str, float]] = []  # the functions or kernels that belong to no op, the longest first
     notices: list[str] = []

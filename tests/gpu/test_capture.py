@@ -23,7 +23,8 @@ class Model(nn.Module):
     def forward(self, tokens):
         x = self.embedding(tokens)
         scratch = torch.ones(32, device=x.device)
-        triple((1,), (32,), (cupy.from_dlpack(scratch),))
+        for _ in range(20):
+            triple((1,), (32,), (cupy.from_dlpack(scratch),))
         return self.gate(x @ x.T @ x * torch.tensor(0.5))
 
 
@@ -38,7 +39,8 @@ def test_the_captured_ops_and_modules_run_on_the_device(kernrig, autograd):
     kernrig.write(
         "model.yaml", f"{{kind: python, module: 'model.py:Model', inputs: 'model.py:tokens', autograd: {autograd}}}"
     )
-    kernrig("capture", "model.yaml", "-o", "ops.yaml", "--share=100", "--modules=PReLU", *QUICK)
+    done = kernrig("capture", "model.yaml", "-o", "ops.yaml", "--share=100", "--modules=PReLU", *QUICK)
+    assert ("% in the kernel triple" in done.stdout) == (autograd == "none"), done.stdout
     config = YAML(typ="safe").load(kernrig.folder / "ops.yaml")
     assert config["device"] == "cuda" and config["bench"]["mul"]["tensors"]["other"]["device"] == "cpu"
     assert config["bench"]["PReLU"].get("autograd", "none") == autograd

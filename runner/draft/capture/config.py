@@ -31,7 +31,7 @@ from runner.textfiles import printable
 from runner.units import abridged, counted
 
 _MOST_ROWS = 40  # of a benchmark, beyond which they have a file of their own
-_LEAST_NAMED = 0.03  # of the call, for a function or a kernel outside the ops
+_MOST_NAMED = 5  # functions or kernels outside the ops
 _TENSORS = "tensors.npz"
 _INIT = '''"""The arguments that the captured modules were built with."""
 
@@ -77,7 +77,7 @@ class Captured:
         lines += [f"Not captured, {op.share:.1%}: {op.name}, since {op.why_not}" for op in self.ops if op.why_not]
         outside = max(0.0, 1 - sum(op.share for op in self.ops))
         lines.append(f"Not captured, {outside:.1%}: Python, and code that is no op of torch's")
-        lines += [f"  {share:.1%} in {name}" for name, share in self.outside]
+        lines += [f"  {share:.1%} in {name}" for name, share in self.outside[:_MOST_NAMED]]
         return lines + [f"Note: {text}" for text in self.notices]
 
 
@@ -103,7 +103,9 @@ class _Writer:
     def __init__(self, captured: CapturedCase, path: Path, folder: Path) -> None:
         self._captured, self._home = captured, path.parent.resolve()
         self._folder = relative(self._home / folder.name, self._home)
-        self.whole_us = max(captured.capture.time_us, sum(call.time_us for call in captured.capture.calls))
+        capture = captured.capture
+        parts_us = sum(call.time_us for call in capture.calls) + sum(time_us for _, time_us in capture.outside)
+        self.whole_us = max(capture.time_us, parts_us)
         self.files: dict[str, bytes] = {}
         self._arrays: dict[str, bytes] = {}
         self._names = {captured.case.bench}
@@ -225,11 +227,7 @@ def write_config(captured: CapturedCase, path: Path, share: float) -> Captured:
     folder = _folder_beside(path)
     writer = _Writer(captured, path, folder)
     ops = _choose(captured.capture, share, writer)
-    named = captured.capture.outside
-    rest_us = writer.whole_us - sum(op.time_us for op in ops)
-    kept = min(1.0, rest_us / (sum(time_us for _, time_us in named) or 1))  # a profiler slows Python
-    shares = [(name, kept * time_us / writer.whole_us) for name, time_us in named]
-    outside = [(name, part) for name, part in shares if part >= _LEAST_NAMED]
+    outside = [(name, time_us / writer.whole_us) for name, time_us in captured.capture.outside]
     secrets = [f"{key} holds a secret, so the config lacks it. Pass it as an argument" for key in writer.secrets]
     notices = [*captured.capture.notices, *secrets]
     result = Captured(path, None, captured.case.name, captured.capture.time_us, ops, outside, notices)

@@ -1,12 +1,13 @@
 """The calls that a capture makes once its case is checked and warm, and the archive that it leaves."""
 
 import contextlib
-import math
 import os
 import time
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
+from statistics import median
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ from runner.worker.device import Timed
 from runner.worker.profiling.breakdown import break_down
 from runner.worker.workload import Workload, build_workload
 
-_ROUNDS = (2, 15)  # at least and at most
+_ROUNDS = (3, 15)  # at least and at most
 _ROUNDS_S = 3.0
-_NAMED = 5  # functions or kernels outside the ops
+_NAMED = 0.1  # of the time in functions, from which one is named
+_EXPLAINED = 0.05  # of the call: a smaller rest beside the ops is not looked into
 
 
 def _called_modules(timed: Timed, context: Context[Any], classes: Collection[str]) -> list[torch.nn.Module]:
@@ -52,46 +54,39 @@ def _called_modules(timed: Timed, context: Context[Any], classes: Collection[str
     return [module for module in called.values() if type(module).__name__ in classes]
 
 
-def _sequence(recording: Recording) -> list[Any]:
-    return [call.op for call in recording.ops]
+def _medians(first: Sequence[Any], rounds: Sequence[Sequence[Any]], subject: str) -> list[float]:
+    """The usual time of each call in `first`, over the rounds that call the same ops or modules in the same order."""
+    order = attrgetter(subject)
+    alike = [calls for calls in rounds if list(map(order, calls)) == list(map(order, first))] or [first]
+    return [median(call.reading() for call in calls) for calls in zip(*alike, strict=True)]
 
 
 class _Times:
-    """The least time of the whole call, and of each op and module in it, over some rounds of calls."""
+    """The usual time of the whole call, and of each op and module in it, from rounds of further calls."""
 
     def __init__(self, timed: Timed, first: Recording, whole_ops: bool) -> None:
-        context = first.context
-        self.whole_us = math.inf
-        self.ops_us = [call.reading() for call in first.ops]
-        self.modules_us = [call.reading() for call in first.module_calls]
-        self.varying: set[str] = set()  # the ops that some calls make more often than others
+        context, wholes_us, of_ops, of_modules = first.context, [], [], []
         began_s = time.monotonic()
         for count in range(1, _ROUNDS[1] + 1):
             prepare(timed, context)
             stop = first.clock.start_on_host()
             call_once(timed, context)
-            self.whole_us = min(self.whole_us, stop()())
-            self._time_ops(timed, first, whole_ops)
-            if first.modules:
-                self._time_modules(timed, first)
+            wholes_us.append(stop()())
+            recording = Recording(context, first.clock, first.modules)
+            recording.make(timed, whole_ops=whole_ops)
+            of_ops.append(recording.ops)
+            if first.modules:  # watching their ops would slow them
+                recording = Recording(context, first.clock, first.modules)
+                recording.make(timed, sees_ops=False)
+                of_modules.append(recording.module_calls)
             if count >= _ROUNDS[0] and context.any_rank(time.monotonic() - began_s > _ROUNDS_S):
                 break
-
-    def _time_ops(self, timed: Timed, first: Recording, whole_ops: bool) -> None:
-        again = Recording(first.context, first.clock, first.modules)
-        again.make(timed, whole_ops=whole_ops)
-        if _sequence(again) == _sequence(first):
-            self.ops_us = [min(best, call.reading()) for best, call in zip(self.ops_us, again.ops, strict=True)]
-        else:
-            ours, theirs = Counter(_sequence(first)), Counter(_sequence(again))
-            self.varying |= set(map(name_of, (ours - theirs) + (theirs - ours)))
-
-    def _time_modules(self, timed: Timed, first: Recording) -> None:
-        again = Recording(first.context, first.clock, first.modules)
-        again.make(timed, sees_ops=False)
-        if [call.module for call in again.module_calls] == [call.module for call in first.module_calls]:
-            calls = zip(self.modules_us, again.module_calls, strict=True)
-            self.modules_us = [min(best, call.reading()) for best, call in calls]
+        self.whole_us = median(wholes_us)
+        self.ops_us = _medians(first.ops, of_ops, "op")
+        self.modules_us = _medians(first.module_calls, of_modules, "module")
+        ours, *others = (Counter(name_of(call.op) for call in calls) for calls in (first.ops, *of_ops))
+        # The ops that some calls make more often than others.
+        self.varying = {name for theirs in others for name in (ours - theirs) + (theirs - ours)}
 
 
 def _taken(calls: Sequence[ModuleCall]) -> ModuleCall | None:
@@ -135,8 +130,8 @@ def _add_up(recording: Recording, times: _Times) -> tuple[list[CapturedCall], li
     return calls, list(dict.fromkeys(notices))
 
 
-def _outside(timed: Timed, context: Context[Any], measurement: Measurement) -> list[tuple[str, float]]:
-    """Name the largest functions, or on a GPU the kernels, that are a part of no op."""
+def _outside(timed: Timed, context: Context[Any], measurement: Measurement, rest_us: float) -> list[tuple[str, float]]:
+    """Name the largest functions, or on a GPU the kernels, that are a part of no op. `rest_us` is beside the ops."""
     times_us: dict[str, float] = defaultdict(float)
     with contextlib.suppress(BadValue):  # the code has a profiler of its own
         for part in break_down(timed, context, measurement, None)[0]:
@@ -144,7 +139,11 @@ def _outside(timed: Timed, context: Context[Any], measurement: Measurement) -> l
                 times_us[f"the kernel {part.name}"] += part.self_us
             elif context.device.name == "cpu" and "::" not in f"{part.name} {part.detail}":
                 times_us[f"{part.name} ({part.file}:{part.line})" if part.file else part.name] += part.self_us
-    return Counter(times_us).most_common(_NAMED)  # type: ignore[return-value]
+    names = sorted(times_us, key=times_us.__getitem__, reverse=True)
+    if context.device.name != "cpu":
+        return [(name, times_us[name]) for name in names]
+    kept = min(1.0, rest_us / (sum(times_us.values()) or 1))  # a profiler slows Python
+    return [(name, kept * times_us[name]) for name in names if times_us[name] >= _NAMED * sum(times_us.values())]
 
 
 def capture_case(task: Task, context: Context[Any], measure: Callable[[Workload], Measurement]) -> Measurement:
@@ -170,8 +169,11 @@ def capture_case(task: Task, context: Context[Any], measure: Callable[[Workload]
         recording.make(timed)
     times = _Times(timed, recording, whole_ops)
     calls, notices = _add_up(recording, times)
-    is_explained = context.device.name == "cpu" and sum(call.time_us for call in calls) > 0.9 * times.whole_us
-    outside = _outside(timed, context, measurement) if context.any_rank(not is_explained) else []
+    rest_us = max(0.0, times.whole_us - sum(call.time_us for call in calls))
+    is_explained = context.device.name == "cpu" and rest_us < _EXPLAINED * times.whole_us
+    outside = _outside(timed, context, measurement, rest_us) if context.any_rank(not is_explained) else []
+    if has_compiled():
+        notices.append("torch.compile's own kernels are no ops. For the ops that they replace, capture it uncompiled")
 
     if context.groups.rank == 0:
         capture = Capture(time_us=times.whole_us, calls=calls, outside=outside, notices=notices)
