@@ -1,18 +1,20 @@
 """What a user may ask for in place of elementwise tolerances: a cosine similarity, or a function of their own."""
 
 import copy
+import inspect
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from runner.errors import BadValue, shorten
+from runner.errors import BadValue, shorten, suggest
 from runner.worker.check.compare import Closeness, compare
 from runner.worker.check.outputs import Slices, abs_errors, as_floats, chunks, is_inexact, with_shape
 from runner.worker.check.tolerances import Tolerance
 from runner.worker.context import Context
 from runner.worker.importer import user_code
+from runner.worker.inputs.modules import offered_names
 from runner.worker.inputs.views import holds_array
 from runner.worker.state import is_array, walk
 
@@ -124,6 +126,22 @@ def _copied(value: Any, zeros: bool = False) -> Any:
     return copy.deepcopy(value, copies)
 
 
+def _asked_names(function: Any, context: Context[Any]) -> dict[str, Any]:
+    """Give the case's value for each parameter after the first two that has no default."""
+    try:
+        further = list(inspect.signature(function).parameters.values())[2:]
+    except ValueError:  # it has no signature
+        return {}
+    offered, asked = offered_names(context), {}
+    for part in further:
+        if part.default is part.empty and part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD):
+            if part.name not in offered:
+                problem = f"check.compare asks for '{part.name}', which is no axis and no name under `let`"
+                raise BadValue(f"{problem}. {suggest(part.name, offered)}")
+            asked[part.name] = offered[part.name]
+    return asked
+
+
 class CompareFunction:
     """The user's `check.compare`."""
 
@@ -134,13 +152,14 @@ class CompareFunction:
             self._function, self._scope = function, user_code().scope
         if not callable(function):
             raise BadValue(f"check.compare gives {shorten(function)}, which is no function")
+        self._asked = _asked_names(function, context)
 
     def problem(self, name: str, actual: Any, expected: Any) -> str | None:
         """Say what the function finds wrong with an output, if anything."""
         refusal = f"{self._name} refuses {name}"
         try:
             with user_code().temporary_scope(self._scope), torch.no_grad():
-                verdict = self._function(_copied(actual), _copied(expected))
+                verdict = self._function(_copied(actual), _copied(expected), **self._asked)
         except AssertionError as error:
             return f"{refusal}: {' '.join(str(error).split())}" if str(error) else refusal
         if getattr(verdict, "shape", None) in ((), (1,)):

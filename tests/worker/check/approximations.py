@@ -238,3 +238,7 @@ def _gate(x, total, third):
     threshold = x.double() / 3 + (0 if torch.distributed.get_rank() == 0 else 1)
     threshold[1:] += 1
     return total * (1 + (third > threshold))
+
+
+def within(actual, expected, limit, device_type="its default"):
+    return device_type == "its default" and (actual - expected).abs().max() <= limit

@@ -140,6 +140,23 @@ def test_the_function_gets_copies_of_the_whole_result():
     assert outcome(rounded, compare="spoils_its_arguments") == []
 
 
+def test_the_function_gets_the_names_of_the_case_that_it_has_no_default_for(kernrig):
+    kernrig.write(
+        "b.yaml",
+        f"""
+        kind: python
+        call: torch.round
+        points: [{{limit: 0.5}}, {{limit: 0.1}}]
+        tensors: {{x: {{shape: [256]}}}}
+        args: [x]
+        check: {{expect: {{result: x}}, compare: "{FILE}:within"}}
+        """,
+    )
+    assert [result["status"] for result in kernrig.quick("b.yaml", code=1)] == ["ok", "wrong"]
+    with pytest.raises(BadValue, match="compare asks for 'limit', which is no axis"):
+        outcome(rounded, compare="within")
+
+
 def test_the_function_judges_a_tensor_that_is_written():
     tensors = {"x": {"shape": [16, 64]}, "y": {"shape": [16, 64], "fill": "output"}}
     inputs = inputs_of(tensors, {"expect": {"y": "x"}, "compare": f"{FILE}:same_best"})
