@@ -70,8 +70,9 @@ def _packages(*patterns: str) -> list[Path]:
 
 
 def _package_folders(major: int, name: str) -> list[str]:
-    """The `include` or `lib` folders of NVIDIA's packages. CUDA 12's have one each, and later ones share one."""
-    folders = _packages(f"cu{major}/{name}") if major > 12 else _packages(f"cu[a-z]*/{name}", f"nv*/{name}")
+    """The `include` or `lib` folders of NVIDIA's packages. After CUDA 12 they share one, but for cuDNN's."""
+    packages = (f"cu{major}", "cudnn") if major > 12 else ("cu[a-z]*", "nv*")
+    folders = _packages(*(f"{package}/{name}" for package in packages))
     return list(dict.fromkeys(map(str, folders)))
 
 

@@ -247,6 +247,8 @@ def test_headers_are_those_of_the_compilers_major_version(tmp_path, monkeypatch)
     assert toolkit.headers_for((12, 6)) == [str(tmp_path / "nvidia/cuda_runtime/include")]
     assert toolkit.headers_for((13, 0)) == [str(tmp_path / "nvidia/cu13/include")]
     assert toolkit.headers_for((7, 0)) == []
+    (cudnn := tmp_path / "nvidia/cudnn/include").mkdir(parents=True)
+    assert str(cudnn) in toolkit.headers_for((12, 6)) and str(cudnn) in toolkit.headers_for((13, 0))
 
 
 @pytest.mark.parametrize(("version", "off"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
