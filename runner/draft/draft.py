@@ -1,6 +1,7 @@
 """A benchmark in the making: its names, what is guessed about each, and its text."""
 
 import io
+import json
 import keyword
 import os
 import re
@@ -68,7 +69,9 @@ def _flow(value: Any) -> str:
     writer.default_flow_style, writer.width = True, 2**20
     writer.representer.sort_base_mapping_type_on_output = False
     writer.dump({"key": literally(value)}, text)
-    return text.getvalue().strip().removeprefix("{key: ").removesuffix("}")
+    written = text.getvalue().strip().removeprefix("{key: ").removesuffix("}")
+    # Such text needs no quotes inside braces, but it does once they are taken off.
+    return json.dumps(literally(value), ensure_ascii=False) if written.startswith((":", "?")) else written
 
 
 def _commented(text: str, comment: str) -> str:
