@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
     from runner.ab.compare import Comparison
+    from runner.draft.problems.bundle import ImportedProblems
     from runner.importers.torch_trace import Replay
     from runner.plan.case import Case
     from runner.stats.history import Trend
@@ -39,6 +40,7 @@ __all__ = [
     "compare",
     "history",
     "import_log",
+    "import_problems",
     "import_trace",
     "load",
     "plan",
@@ -244,6 +246,13 @@ def import_log(
     words = Request(command_line=command_line or ("import", *map(str, logs))).recorded()
     labels = {key: dict(given) for key, given in (("tags", tags), ("env", env)) if given}
     return store_imported(imported, labels, mlflow or Mlflow(), Path(output_dir), words, listener)
+
+
+def import_problems(folder: Place, config: Place, names: Sequence[str] = ()) -> ImportedProblems:
+    """Write a new config of a folder's problems of SOL-ExecBench or FlashInfer Trace, or of those in `names`."""
+    from runner.draft.problems import bundle
+
+    return bundle.import_problems(expand_home(folder), expand_home(config), names)
 
 
 def import_trace(trace: Place, *, world_size: int | None = None) -> Replay:

@@ -32,7 +32,7 @@ COMMANDS = {
     "history": ("history", "follow each case over the stored runs, and name its changes"),
     "bisect": ("bisect", "find the first commit that is slower"),
     "report": ("report", "show or export stored runs"),
-    "import": ("import_", "make a run from nccl-tests output"),
+    "import": ("import_", "read other tools' results, traces or problems"),
     "ui": ("ui", "start MLflow's UI and print the link to the curves"),
     "sync": ("sync", "bring MLflow up to date from run folders"),
     "doctor": ("doctor", "what this machine can do, and what is missing"),
