@@ -62,6 +62,7 @@ AXES = definition()["axes"]
         (definition(axes=AXES | {"n": {"type": "expr", "expression": "rows / 3"}}), "id-4", "not a whole number"),
         (definition(constraints=["rows > cols"]), "id-4", "break the constraint rows > cols"),
         (definition(reference="\ndef run(:"), "def run(:", "not Python: invalid syntax (<unknown>, line 2)"),
+        (definition(reference="def run(w, x, shift): pass"), "inputs", "the order of run(w, x, shift)"),
         (definition(custom_inputs_entrypoint="x()#"), "x()#", "defines no function 'x()#'"),
         (workload(5, tolerance={"ulps": 2}), "id-5", "tolerance.ulps: the field 'ulps' is not supported"),
         (workload(5, tolerance={"max_atol": -1}), "id-5", "tolerance.max_atol: "),

@@ -95,10 +95,13 @@ class Workloads:
             tree = ast.parse(self.definition.reference)
         except (SyntaxError, RecursionError, MemoryError) as error:
             raise self._document.error(("reference",), f"this is not Python: {error}") from None
-        functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+        functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
         for key, name in (("reference", "run"), ("custom_inputs_entrypoint", self.definition.custom_inputs_entrypoint)):
             if name and name not in functions:
                 raise self._document.error((key,), f"the reference defines no function {shorten(name)}")
+        taken, given = [part.arg for part in functions["run"].args.args], list(self.definition.inputs)
+        if taken != given and set(taken) == set(given):  # as after a tool has sorted the keys
+            raise self._document.error(("inputs",), f"these must have the order of run({', '.join(taken)})")
 
     def _derived_axes(self) -> dict[str, str]:
         """The expression of each `expr` axis, in an order in which they can be worked out."""
