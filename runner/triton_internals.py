@@ -3,6 +3,7 @@
 Triton need not be installed, and the supervisor must not import it. So its classes are told by their names.
 """
 
+import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ def python_function(kernel: Any) -> Any:
 def is_interpreted(kernel: Any) -> bool:
     """Whether the kernel was made under TRITON_INTERPRET, and so runs on the CPU."""
     return _is_instance(_layers(kernel)[-1], ["InterpretedFunction"])
+
+
+def last_interpreted_launch() -> object:
+    """An object that Triton's interpreter makes anew for each launch, or None before the first."""
+    builder = getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
+    return getattr(builder, "grid_dim", None)
 
 
 def is_autotuned(kernel: Any) -> bool:

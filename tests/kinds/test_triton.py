@@ -120,3 +120,36 @@ def test_a_box_of_ones_is_refused_where_no_hook_replaces_it(kernrig):
     words = ("bench=descriptors", "env.TRITON_INTERPRET=1", f"bench.descriptors.args={args}")
     (result,) = kernrig.quick(ROOT / "tests/gpu/code/hopper.yaml", *words, code=1)
     assert "a box of ones" in result["reason"] and "pre_hook" in result["reason"]
+
+
+def test_a_function_that_launches_in_the_interpreter_earns_no_speed_up(kernrig):
+    kernrig.write(
+        "wrapped.py",
+        """
+        import torch, triton, triton.language as tl
+
+        @triton.jit
+        def kernel(x, y):
+            tl.store(y + tl.arange(0, 8), -tl.load(x + tl.arange(0, 8)))
+
+        def launches(x):
+            kernel[(1,)](x, y := torch.empty_like(x))
+            return y
+
+        def plain(x):
+            return -x
+        """,
+    )
+    kernrig.write(
+        "b.yaml",
+        """
+        kind: python
+        tensors: {x: {shape: [8]}}
+        args: [x]
+        check: {reference: "wrapped.py:launches"}
+        variants: {plain: {call: "wrapped.py:plain"}, launches: {call: "wrapped.py:launches"}}
+        """,
+    )
+    plain, launches = kernrig.quick("b.yaml", "device=cpu", "env.TRITON_INTERPRET=1")
+    assert "interpreter" not in plain["warning_codes"] and "interpreter" in launches["warning_codes"]
+    assert "speedup" not in launches["metrics"]

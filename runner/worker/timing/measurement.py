@@ -21,6 +21,7 @@ from runner.protocol import Task
 from runner.results.measurement import Measurement
 from runner.results.records import Method
 from runner.results.warnings import CaseWarning, warning
+from runner.triton_internals import last_interpreted_launch
 from runner.worker.context import Context
 from runner.worker.device import Timed, Timer
 from runner.worker.generators import branch_global_ones
@@ -218,7 +219,10 @@ class CaseTiming:
             branch_global_ones(self._round)
         self._workload.before_timing()
         self._avoid_graph_of_uneven_calls()
+        launch = last_interpreted_launch()
         measurement = self._measure()
+        if last_interpreted_launch() is not launch:
+            self._method["interpreter"] = True
         if self._fall_back_to_host_timer(measurement) | self._follow_workload():
             measurement = self._measure()
         if inputs and drift:
