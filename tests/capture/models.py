@@ -163,3 +163,10 @@ def folded(x):
 @torch.library.custom_op("captured::with_workspace", mutates_args=())
 def with_workspace(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x + torch.rand_like(x), torch.empty(100_000, dtype=torch.uint8)
+
+
+def many_shapes(x):
+    if not hasattr(torch.ops.captured, "late"):
+        LIBRARY.define("late(Tensor x) -> Tensor")
+        LIBRARY.impl("late", torch.exp, "CPU")
+    return torch.ops.captured.late(x), x[0].neg(), *(x[:length].neg() for length in range(1, 50))

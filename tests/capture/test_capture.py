@@ -143,6 +143,13 @@ def test_what_cannot_be_captured_is_named_with_its_share(capture, kernrig):
         assert "%: matmul, since its argument self is sparse" in text and "% in in_numpy (models.py:" in text
 
 
+def test_many_rows_get_a_file_and_an_op_that_no_import_gives_is_named(capture, kernrig):
+    assert capture(FUNCTION.format("50", "many_shapes"))["neg"]["points"] == "ops_files/neg.jsonl"
+    shapes = sorted(case.values["self_shape"] for case in plan(kernrig.folder / "out/ops.yaml", "bench=neg"))
+    assert shapes == [(), *((length,) for length in range(1, 50))]
+    assert "captured::late, since no import is known to register it" in capture.done.stdout
+
+
 def test_a_call_without_ops_writes_nothing(capture, kernrig):
     capture(FUNCTION.format("4", "in_numpy"), code=1)
     assert "makes no op that can be captured" in capture.done.stderr and not (kernrig.folder / "out").exists()

@@ -26,6 +26,7 @@ from runner.worker.capture.recording import Clock, ModuleCall, Recording, prepar
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.profiling.breakdown import break_down
+from runner.worker.profiling.self_times import LEAST_KEPT
 from runner.worker.workload import Workload, build_workload
 
 _ROUNDS = (3, 15)  # at least and at most
@@ -65,7 +66,7 @@ class _Times:
     """The usual time of the whole call, and of each op and module in it, from rounds of further calls."""
 
     def __init__(self, timed: Timed, first: Recording, whole_ops: bool) -> None:
-        context, wholes_us, of_ops, of_modules = first.context, [], [], []
+        context, wholes_us, of_ops, of_modules, idle = first.context, [], [], [], []
         began_s = time.monotonic()
         for count in range(1, _ROUNDS[1] + 1):
             prepare(timed, context)
@@ -75,6 +76,7 @@ class _Times:
             recording = Recording(context, first.clock, first.modules)
             recording.make(timed, whole_ops=whole_ops)
             of_ops.append(recording.ops)
+            idle += recording.idle
             if first.modules:  # watching their ops would slow them
                 recording = Recording(context, first.clock, first.modules)
                 recording.make(timed, sees_ops=False)
@@ -82,7 +84,9 @@ class _Times:
             if count >= _ROUNDS[0] and context.any_rank(time.monotonic() - began_s > _ROUNDS_S):
                 break
         self.whole_us = median(wholes_us)
-        self.ops_us = _medians(first.ops, of_ops, "op")
+        watching_us = median(reading() for reading in idle) if idle else 0.0  # what even a view seems to take
+        times_us = _medians(first.ops, of_ops, "op")
+        self.ops_us = [max(LEAST_KEPT * time_us, time_us - watching_us) for time_us in times_us]
         self.modules_us = _medians(first.module_calls, of_modules, "module")
         ours, *others = (Counter(name_of(call.op) for call in calls) for calls in (first.ops, *of_ops))
         # The ops that some calls make more often than others.

@@ -125,6 +125,7 @@ class Recording:
     modules: Sequence[torch.nn.Module] = ()
     ops: list[OpCall] = field(default_factory=list)
     module_calls: list[ModuleCall] = field(default_factory=list)
+    idle: list[Reading] = field(default_factory=list)  # of the ops that do no work
     needs_autograd: bool = False  # an op has recorded a graph, or has run under autocast
     _open: list[tuple[ModuleCall, Callable[[], Reading]]] = field(default_factory=list)
     _is_timed: bool = False
@@ -172,6 +173,8 @@ class Recording:
                 made.has_backward = True
         if does_work:
             self.ops.append(OpCall(op, reading, within, node is not None, note))
+        else:
+            self.idle.append(reading)
         return result
 
     def _enter(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
