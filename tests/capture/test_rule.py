@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -96,7 +96,7 @@ def context_of(case):
     return Context(case.benchmark, derive_names(case.benchmark, case.values), 0, CpuDevice(), ProcessGroups())
 
 
-@settings(max_examples=20)
+@settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.lists(op_calls(), min_size=1, max_size=12))
 def test_the_config_makes_the_same_calls(calls):
     def code():
