@@ -25,3 +25,30 @@ class Logits(torch.nn.Module):
 
 def get_inputs(model: str) -> list[torch.Tensor]:
     return [torch.randn(4, 3, 224, 224) if model == "resnet18" else torch.randint(8000, (1, 128))]
+
+
+def thrice(function):
+    """The same work, three times over."""
+
+    def repeated(*args, **kwargs):
+        function(*args, **kwargs)
+        function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return repeated
+
+
+def slowed(model: str, class_name: str) -> Logits:
+    """A model in which the modules of one class take three times as long. Each of them is a single op."""
+    logits = Logits(model)
+    for module in logits.modules():
+        if type(module).__name__ == class_name:
+            module.forward = thrice(module.forward)
+    return logits
+
+
+def __getattr__(op: str):
+    """The op of this name, three times as slow."""
+    if not op.startswith("slow_"):
+        raise AttributeError(op)
+    return thrice(getattr(torch.ops.aten, op.removeprefix("slow_")).default)

@@ -25,9 +25,9 @@ GUESS = "guess"
 ITS_DEFAULT = "its default"
 TILE = re.compile(r"block|tile|chunk|^pad(ded)?_|(?-i:^B[A-Z]$)", re.IGNORECASE)
 STRIDE = re.compile(r"stride|pitch|^ld_?[a-z]?$", re.IGNORECASE)
-_ORDER = ("kind", "source", "entry", "setup", "call", "module", "init", "inputs", "arrays", "options", "libraries",
+KEY_ORDER = ("kind", "source", "entry", "setup", "call", "module", "init", "inputs", "arrays", "options", "libraries",
           "template", "axes", "let", "tensors", "args", "kwargs", "launch")  # fmt: skip
-_RESERVED = {*keyword.kwlist, *CONSTANTS, *MACHINE_NAMES, *ROOT_KEYS, "variant", "result", "rank", "world_size",
+RESERVED = {*keyword.kwlist, *CONSTANTS, *MACHINE_NAMES, *ROOT_KEYS, "variant", "result", "rank", "world_size",
              "stream", "cublas_handle"}  # fmt: skip
 _FILLS = {"written": "output", "added to": "zeros"}
 _MATRICES = {"a": "mk", "b": "kn", "c": "mn"}
@@ -63,7 +63,7 @@ def _stem(name: str) -> str:
     return re.sub(r"^[dg]_|_?ptr|_", "", name.lower())
 
 
-def _flow(value: Any) -> str:
+def in_one_line(value: Any) -> str:
     """Write a value as YAML on one line."""
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
     writer.default_flow_style, writer.width = True, 2**20
@@ -74,7 +74,7 @@ def _flow(value: Any) -> str:
     return json.dumps(literally(value), ensure_ascii=False) if written.startswith((":", "?")) else written
 
 
-def _commented(text: str, comment: str) -> str:
+def with_comment(text: str, comment: str) -> str:
     return f"{text}  # {printable(comment)}" if comment else text
 
 
@@ -87,7 +87,7 @@ class Draft:
         self.keys: dict[str, Line | dict[str, Line]] = {"kind": Line(kind)}
         self.sizes: list[str] = []
         self._outputs: list[str] = []
-        self._taken = set(_RESERVED)
+        self._taken = set(RESERVED)
         self._tensors: dict[str, Line] = {}
         self._tails: dict[str, list[int]] = {}
         self._ranks: dict[str, int] = {}
@@ -223,13 +223,16 @@ class Draft:
         """Settle the draft, and write it as YAML."""
         self._settle()
         lines = []
-        for key in _ORDER:
+        for key in KEY_ORDER:
             content = self.keys.get(key)
             if isinstance(content, Line):
-                lines.append(_commented(f"{key}: {_flow(content.value)}", content.comment))
+                lines.append(with_comment(f"{key}: {in_one_line(content.value)}", content.comment))
             elif content:
                 lines.append(f"{key}:")
-                lines += [_commented(f"  {_flow(name)}: {_flow(value)}", why) for name, (value, why) in content.items()]
+                lines += [
+                    with_comment(f"  {in_one_line(name)}: {in_one_line(value)}", why)
+                    for name, (value, why) in content.items()
+                ]
         expected = ", ".join(f"{name}: ..." for name in self._outputs)
         check = f"expect: {{{expected}}}" if expected else "reference: FILE.py:NAME"
         lines.append(f"# check: {{{check}}}  # fill this in, or a wrong answer is timed too")

@@ -83,7 +83,7 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
 
 
 def prediction_panels(runs: list[Run]) -> Iterator[Panel]:
-    """For each call with parts, a panel of their sum, and one of their variants if they have any."""
+    """Yield a panel of the sum of each call's parts, and one of their variants if they have any."""
     predictions = predictions_of(runs)
     has_several_places = len({prediction.place for prediction in predictions}) > 1
     for prediction in predictions:

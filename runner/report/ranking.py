@@ -113,7 +113,7 @@ def _causes_panel(ranking: Ranking) -> Panel:
 
 
 def ranking_panels(runs: list[Run], rankings: Sequence[Ranking], limit: int | None = None) -> Iterator[Panel]:
-    """For each ranking, a panel with its first `limit` candidates, and one of its failures by their cause."""
+    """Yield a panel of each ranking's first `limit` candidates, and one of its failures by their cause."""
     for ranking in rankings:
         ranked = [candidate for candidate in ranking.candidates if candidate.rank]
         right = sum(candidate.is_correct for candidate in ranking.candidates)

@@ -102,7 +102,7 @@ class Ranking:
 
     @property
     def fast_p(self) -> dict[float, float]:
-        """For each p, the share of the candidates that are right and over p times as fast as the first variant.
+        """The share, for each p, of the candidates that are right and over p times as fast as the first variant.
 
         Only fast_0, the share that is right, is known if the first variant has no time.
         """

@@ -12,7 +12,6 @@ from runner.plan.case import Case
 from runner.redaction import redact_variables
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import open_hosts, serve_unless_first
-from runner.runs.leaders import measure_leaders
 from runner.runs.preflight import check_jobs, check_memory_gate, describe_job, plan_jobs
 from runner.runs.scheduler import Scheduler, attempts_for
 from runner.runs.session import Session
@@ -30,6 +29,8 @@ def run_sweep(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> F
         return served
 
     with Session.for_jobs(jobs, command_line, listener) as session, session.run_callbacks(sweep.hooks, jobs[0]):
+        from runner.runs.leaders import measure_leaders  # its NumPy would hold up the message about a bad config
+
         plans = plan_jobs(session.fleet, jobs, listener)
         attempts = [attempts_for(cases, job.config.rounds) for job, cases in zip(jobs, plans, strict=True)]
         writers = session.create_folder(jobs, is_sweep=sweep.multirun)

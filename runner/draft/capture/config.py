@@ -20,7 +20,7 @@ from runner.config.stored import literally
 from runner.config.sweep import Jobs
 from runner.draft.capture.part import ORIGINAL, Part, group_calls
 from runner.draft.capture.whole import relative, root_keys, whole_keys
-from runner.draft.draft import _commented, _flow
+from runner.draft.draft import in_one_line, with_comment
 from runner.errors import ConfigError
 from runner.redaction import redact_text
 from runner.results.captured import Capture, CapturedCall
@@ -84,15 +84,15 @@ class Captured:
 def _line(key: str, value: Any, depth: int, comment: str = "") -> str:
     # A bare `no` on an axis is refused, and JSON is YAML with every text in quotes.
     is_ambiguous = any(f'"{word}"' in json.dumps(value).lower() for word in YES_OR_NO)
-    text = json.dumps(literally(value)) if is_ambiguous else _flow(value)
-    return _commented(f"{'  ' * depth}{key} {text}", comment)
+    text = json.dumps(literally(value)) if is_ambiguous else in_one_line(value)
+    return with_comment(f"{'  ' * depth}{key} {text}", comment)
 
 
 def _block(keys: dict[str, Any], depth: int) -> Iterator[str]:
     for key, value in keys.items():
         if key == "tensors":
             yield f"{'  ' * depth}tensors:"
-            yield from (_line(f"{_flow(name)}:", tensor, depth + 1) for name, tensor in value.items())
+            yield from (_line(f"{in_one_line(name)}:", tensor, depth + 1) for name, tensor in value.items())
         else:
             yield _line(f"{key}:", value, depth)
 
@@ -145,7 +145,7 @@ class _Writer:
         is_installed = first.reference.startswith("torch.") or (first.module and ".py:" not in first.reference)
         if folder and (not is_installed or (first.module and first.module.folder)):
             keys["folder"] = relative(folder, self._home)
-        lines = ["", _commented(f"  {_flow(name)}:", first.signature)]
+        lines = ["", with_comment(f"  {in_one_line(name)}:", first.signature)]
         check = {"check": keys.pop("check")}
         lines += _block(keys, 2)
         if len(calls) > _MOST_ROWS:
@@ -164,7 +164,7 @@ class _Writer:
         heading = f"The ops of {case.name}. Each row's comment is its share of that call when it was captured."
         lines = [f"# {printable(redact_text(text))}" for text in (heading, *remarks)]
         lines += _block(self._root, 0)
-        lines += ["bench:", f"  {_flow(case.bench)}:  # the whole call", *_block(whole_keys(case, self._home), 2)]
+        lines += ["bench:", f"  {in_one_line(case.bench)}:  # the whole call", *_block(whole_keys(case, self._home), 2)]
         if self._arrays:
             with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
                 for member, data in self._arrays.items():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from runner.config.parts import CALLS
-from runner.draft.draft import _RESERVED
+from runner.draft.draft import RESERVED
 from runner.dtypes import is_dtype_axis
 from runner.errors import BadValue
 from runner.plan.shapes import contiguous_strides
@@ -15,7 +15,7 @@ from runner.results.captured import Argument, CapturedCall, CapturedTensor
 from runner.units import as_lists, parse_value
 
 ORIGINAL = "original"
-_TAKEN = {*_RESERVED, CALLS, "steps", "autograd", "compile", "module", "inputs", "state", "built_from", "dtype"}
+_TAKEN = {*RESERVED, CALLS, "steps", "autograd", "compile", "module", "inputs", "state", "built_from", "dtype"}
 _PLAIN, _NULL = "a plain value", "null"
 _SHORT_LIST = 4  # tensors, beyond which shapes that all rows share stay out of the cases' names
 

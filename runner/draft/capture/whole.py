@@ -9,7 +9,7 @@ from runner.config.job import Job
 from runner.config.paths import change_paths, path_keys
 from runner.config.settings import Settings
 from runner.config.stored import why_incomplete
-from runner.draft.draft import _ORDER
+from runner.draft.draft import KEY_ORDER
 from runner.errors import ConfigError
 from runner.plan.case import Case
 from runner.redaction import REDACTED, redact
@@ -76,4 +76,4 @@ def whole_keys(case: Case, folder: Path) -> Data:
     keys = dict(redact({name: value for name, value in keys.items() if value not in ({}, [])}))
     if problem := why_incomplete({"bench": {case.bench: keys}}):
         raise ConfigError(f"the benchmark cannot be written again: {problem}")
-    return {name: keys[name] for name in _ORDER if name in keys} | keys
+    return {name: keys[name] for name in KEY_ORDER if name in keys} | keys

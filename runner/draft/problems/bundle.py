@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runner.config.request import Request
 from runner.config.sweep import Jobs
-from runner.draft.draft import _commented, _flow
+from runner.draft.draft import in_one_line, with_comment
 from runner.draft.problems.code import problem_code
 from runner.draft.problems.names import label
 from runner.draft.problems.solutions import Files, read_variant
@@ -55,10 +55,10 @@ class _Benchmark:
             f"{folder}/harness.py": (resources.files("runner") / "worker/problem_harness.py").read_text(),
             **{f"{folder}/{place}": path for path, place in workloads.files.items()},
         }
-        self._variants = {_REFERENCE: _flow({"call": f"{folder}/reference.py:run", "check": False})}
+        self._variants = {_REFERENCE: in_one_line({"call": f"{folder}/reference.py:run", "check": False})}
         self._add_solutions(problem)
         self.summary = ImportedBenchmark(name, len(workloads.rows), list(self._variants)[1:])
-        self.lines = [f"{_flow(name)}:", *(f"  {line}" for line in self._lines())]
+        self.lines = [f"{in_one_line(name)}:", *(f"  {line}" for line in self._lines())]
 
     def _check(self, answer: str = "answer") -> dict[str, str]:
         return {"reference": f"{self._folder}/problem.py:{answer}", "compare": f"{self._folder}/problem.py:close"}
@@ -84,7 +84,7 @@ class _Benchmark:
             languages = ", ".join(solution.spec.languages) or solution.spec.language
             hardware = ", ".join(solution.spec.target_hardware) or "any device"
             about = f"{languages}, for {hardware[:_MOST_DESCRIBED]}"
-            self._variants[name] = _commented(_flow(keys), about)
+            self._variants[name] = with_comment(in_one_line(keys), about)
             self.files |= variant.files
 
     def _sizes(self) -> dict[str, Any]:
@@ -118,10 +118,10 @@ class _Benchmark:
         lines = [f"# {printable(note)}" for note in self.notes]
         for key, value in keys.items():
             if value and isinstance(value, list):
-                lines += [f"{key}:", *(f"  - {_flow(row)}" for row in value)]
+                lines += [f"{key}:", *(f"  - {in_one_line(row)}" for row in value)]
             elif value:
-                lines.append(f"{key}: {_flow(value)}")
-        return [*lines, "variants:", *(f"  {_flow(name)}: {text}" for name, text in self._variants.items())]
+                lines.append(f"{key}: {in_one_line(value)}")
+        return [*lines, "variants:", *(f"  {in_one_line(name)}: {text}" for name, text in self._variants.items())]
 
 
 def _write(config: Path, text: str, folder: Path, files: Files) -> None:

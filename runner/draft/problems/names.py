@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from runner.config.benchmark import PLACE_NAMES
-from runner.draft.draft import _RESERVED
+from runner.draft.draft import RESERVED
 from runner.errors import BadValue, shorten, suggest
 from runner.expressions import parse
 
 # What means something to the python kind, to a report, or to the Python that is written.
-_TAKEN = {*_RESERVED, *PLACE_NAMES, "autograd", "compile", "calls", "steps", "inputs", "module", "device", "torch",
+_TAKEN = {*RESERVED, *PLACE_NAMES, "autograd", "compile", "calls", "steps", "inputs", "module", "device", "torch",
           "harness", "reference", "custom", "float", "min", "max", "abs", "workload", "SAVED", "atol", "rtol",
           "matched_ratio", "error_cap", "allow_negative_inf", "__debug__"}  # fmt: skip
 _MAX_LENGTH = 100
