@@ -107,7 +107,7 @@ def expand(bench: Node, written: Mapping[str, Node], keys: Keys, anchored: Calla
     if not any(patterns.values()):
         return Expanded(variants)
     expanded, wholes = Expanded(), [vary(bench, variant) for variant in variants.values()]
-    owners = {label: "another variant" for label in written}
+    owners = dict.fromkeys(written, "another variant")
     for label, variant in variants.items():
         if not patterns[label]:
             expanded.variants[label] = variant
