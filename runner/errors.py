@@ -41,6 +41,18 @@ class Unfit(BadValue):
     """A case that does not compile, or does not fit its device. `on_invalid: skip` makes that a skip."""
 
 
+class MissingName(AttributeError):
+    """A file lacks the function or the class that a key names."""
+
+
+class Tampering(KernrigError):
+    """A candidate has replaced code that is not its own."""
+
+
+class BadReference(KernrigError):
+    """What a candidate is checked against fails, also where there is no candidate."""
+
+
 class Skip(Exception):
     """Raise this from the code under test to skip its case. The text is the reason."""
 

@@ -274,6 +274,8 @@ class Pass(Record):
     brief: bool = False  # an earlier process has made the slower parts of this case's check
     hosts: tuple[int, ...] = ()  # the number of each rank's host
     discovered: DiscoveredCase | None = None
+    answers: str | None = None  # the folder of the reference's answers, which candidates share
+    stands_in: bool = False  # the code is the reference, and the pass only fills that folder
 
 
 class Task(Pass):

@@ -16,6 +16,8 @@ def _row(case: "Case") -> dict[str, object]:
     from runner.results.kernels import kernel_metrics
 
     row = {"case": case.name, "bench": case.bench, "axes": case.axes, "device": case.device, "skip": redact(case.skip)}
+    if case.fault:
+        return {**row, "error": redact(case.fault.reason), "error_type": case.fault.cause}
     if not case.kernels:
         return row
     kernels = [kernel.redacted().model_dump(exclude_none=True) for kernel in case.kernels]
@@ -35,6 +37,8 @@ def _lines(case: "Case", with_host: bool) -> list[str]:
         parts.append(describe_kernel(listed.pop()))
     if case.skip:
         parts.append(f"skipped: {redact(case.skip)}")
+    if case.fault:
+        parts.append(f"error: {' '.join(redact(case.fault.reason).split())}")
     below = (f"  {redact(kernel.config or short_name(kernel))}: {describe_kernel(kernel)}" for kernel in listed)
     return ["  ".join(parts), *below]
 

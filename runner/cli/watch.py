@@ -111,7 +111,7 @@ def _files_named_in(error: Exception) -> Iterator[str]:
 
 
 def _measure(request: Request, listener: Terminal, warm: Warm, saves: Saves) -> bool:
-    """Make one pass, and return whether all was well. Raises Cancelled if a file is edited meanwhile."""
+    """Make one pass, and return whether no new file could matter. Raises Cancelled if a file is edited meanwhile."""
     try:
         sweep = Jobs(request)
         files = [path for job in _watchable_jobs(sweep) for path in _files_of(job)]
@@ -133,11 +133,11 @@ def _measure(request: Request, listener: Terminal, warm: Warm, saves: Saves) -> 
     saves.add(files)
     if finished.exit_code == 0:
         saves.keep_only(files)
-    return finished.exit_code == 0
+    return finished.exit_code == 0 and not any(result.candidate for result in finished.results)
 
 
 def _folders_to_mend_in(request: Request, saves: Saves) -> set[Path]:
-    """List the folders in which a new file could mend a failed pass, such as a header that was missing."""
+    """List the folders in which a new file could be a candidate, or mend a failed pass, as a header can."""
     groups = [inner for folder in request.config_dirs for inner in (folder, *folder.glob("*/"))]
     return {*groups, *(Path(path).parent for path in saves.files)}
 
@@ -156,11 +156,11 @@ def watch(request: Request) -> NoReturn:
             number += 1
             saves.begin([*saves.files, *filter(None, [request.file])])
             try:
-                is_well = _measure(request, _Terminal(number, standings), warm, saves)
+                is_whole = _measure(request, _Terminal(number, standings), warm, saves)
             except Cancelled:
                 notice("A file was saved, so the measurement starts again.")
                 continue
-            if not (saved := saves.end(() if is_well else _folders_to_mend_in(request, saves))):
+            if not (saved := saves.end(() if is_whole else _folders_to_mend_in(request, saves))):
                 notice(f"Watching {counted(len(saves.files), 'file')}. Ctrl-C ends it.")
                 saved = saves.wait(lambda gone: notice(f"Gone: {_listed(gone)}. The watch waits for the next save."))
             notice("")

@@ -229,6 +229,7 @@ class _Resolver:
                 selected[label] = variant
         if not selected:
             return None
+        self._blame_yaml_for_what_all_lack(name, selected)
         selected = self._keep_baseline(name, selected)
         first = next(iter(selected.values()))
         return first.model_copy(update={"variants": selected, "description": str(bench.value.get("description", ""))})
@@ -313,6 +314,17 @@ class _Resolver:
         if not isinstance(other, TensorBenchmark):
             self._complain(name, label, ("check", "variant"), f"a {other.kind} variant gives no answer to compare")
         return benchmark.model_copy(update={"check": check.model_copy(update={"against": dump_embedded(other)})})
+
+    def _blame_yaml_for_what_all_lack(self, name: str, selected: Mapping[str, Benchmark]) -> None:
+        """Refuse a name that is left to the candidates' code, such as a macro, if none of several has it."""
+        candidates = {label: variant for label, variant in selected.items() if variant.candidate}
+        shared: set[tuple[KeyPath, str]] | None = None
+        for candidate in candidates.values() if len(candidates) > 1 else ():
+            own = set(find_problems(candidate.model_copy(update={"candidate": False})))
+            if not (shared := own if shared is None else shared & own):
+                return
+        for key, problem in sorted(shared or (), key=str):
+            self._complain(name, next(iter(candidates)), key, problem)
 
     def _keep_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:
         """Keep requirements meaning what they did. They were written for the file's first variant as the baseline."""

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.config.fields import PathTo
+from runner.config.benchmark import Benchmark
+from runner.config.fields import PathTo, as_list
 from runner.config.merge import vary
 from runner.config.origins import Node
-from runner.config.paths import change_paths
+from runner.config.paths import change_paths, path_in, texts_of
 from runner.config.scalars import KeyPath
 from runner.errors import BadValue
 
@@ -27,6 +28,23 @@ class Expanded:
     labels_of: dict[str, list[str]] = field(default_factory=dict)  # by the name of the pattern
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+
+
+def code_files(benchmark: Benchmark) -> list[str]:
+    """The files of a candidate's own code, or the dotted name that it has instead."""
+    own = (*CODE_KEYS, ("setup",))
+    return [path_in(text, target) or text for key, target, text in texts_of(benchmark) if key in own]
+
+
+def shared_functions(benchmark: Benchmark) -> Iterator[tuple[str, str | None]]:
+    """The Python functions that make a candidate's inputs and judge its answer, each with its folder."""
+    against = benchmark.against
+    for layer in (benchmark, against) if against and against.kind == "python" else (benchmark,):
+        for key, target, text in texts_of(layer):
+            is_own = layer is benchmark and key in (*CODE_KEYS, ("setup",))
+            path = path_in(text, target)
+            if target is PathTo.FUNCTION and not is_own and (path is None or path.endswith(".py")):
+                yield text, layer.folder
 
 
 def _paths_in(layer: Node, keys: Keys) -> list[tuple[KeyPath, str]]:
@@ -85,7 +103,12 @@ def _candidate(variant: Node, keys: Keys, patterns: Mapping[str, list[str]], mat
             return path
         return "".join(piece + text for piece, text in zip(patterns[path], (*matched, ""), strict=True))
 
-    return variant.holding({"candidate": True, **change_paths(variant.value, keys, filled)})
+    own = {"candidate": True, **change_paths(variant.value, keys, filled)}
+    written = as_list(variant.value.get("source"))
+    sources = zip(as_list(own.get("source")), written, strict=True)
+    if len(kept := [path for path, text in sources if path == text or os.path.isfile(path)]) < len(written):
+        own["source"] = kept or None  # a file that only this candidate lacks is for its build to miss
+    return variant.holding(own)
 
 
 def _patterns_in(written: Node, anchored: Node, keys: Keys) -> dict[str, tuple[KeyPath, list[str]]]:

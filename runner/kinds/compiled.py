@@ -69,6 +69,8 @@ def with_headers(benchmark: CompiledBenchmark, files: tuple[str, ...], code: str
     try:
         return [Path(os.path.normpath(path)) for path in own_files(source)]
     except OSError as error:
+        if benchmark.candidate:  # whose build will tell
+            return list(map(Path, files))
         raise BadValue(f"cannot read {error.filename}: {error.strerror}", key=("source",)) from None
 
 

@@ -14,6 +14,7 @@ from runner.launch.group import Discard, Group
 from runner.launch.host import Host, LocalHost, Startup
 from runner.launch.orders import Orders
 from runner.launch.runtime import Runtime
+from runner.launch.stand_ins import StandIns
 from runner.plan.case import Case
 from runner.plan.placement import place_names, pool_for
 from runner.protocol import (
@@ -109,6 +110,7 @@ class Fleet:
     def __init__(self, local: LocalHost, peers: Peers | None = None) -> None:
         self.hosts: list[Host] = list(peers.hosts) if peers else [local]
         self.local = local
+        self.stand_ins = StandIns()
         self._peers = peers
         self.store = peers.store if peers else None
         self._machines: dict[Runtime, list[Machine]] = {}

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +27,11 @@ from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.launch.sanitizer import sanitizer_fault
 from runner.launch.soak import Soak
 from runner.launch.stamps import stamp_of
+from runner.launch.stand_ins import Answers
 from runner.plan.case import Case
 from runner.plan.kind import runs_user_code
 from runner.plan.placement import host_numbers
-from runner.plan.sources import UNREADABLE, files_of, hash_file
+from runner.plan.sources import UNREADABLE, files_of, hash_file, is_cached_by_content
 from runner.protocol import Connect, Done, LoadedCode, Measured, Missing, Pass, Place, Turns
 from runner.results.folder import Samples
 from runner.results.measurement import ProfilePart
@@ -50,8 +52,10 @@ class SourceTracker:
         self._first_seen = first_seen
         self._loaded = dict(writer.info.loaded)
         self._packages = dict(writer.info.environment.get("packages", {}))
-        self._compiled: dict[int, list[str]] = {}
+        self._compiled: dict[int, tuple[Benchmark, list[str]]] = {}
         self._stamps: dict[str, object] = {}  # of files whose contents were right when they last had this
+        self._makers: dict[str, object] = {}  # of the files that workers have written and then loaded
+        self._began_ns = time.time_ns()
         self._lock = threading.Lock()
         for path, digest in {**writer.info.sources, **self._loaded}.items():
             if digest != UNREADABLE:  # it may exist on the workers' hosts alone
@@ -72,8 +76,9 @@ class SourceTracker:
         """Note what a case's workers have loaded, and return the files that were not as the run began with them."""
         with self._lock:
             if id(benchmark) not in self._compiled:  # these are read anew for each case
-                self._compiled[id(benchmark)] = [str(path) for path in files_of(benchmark) if path.suffix != ".py"]
-            changed = list(filter(self._is_edited, self._compiled[id(benchmark)]))
+                compiled = [str(path) for path in files_of(benchmark) if path.suffix != ".py"]
+                self._compiled[id(benchmark)] = benchmark, compiled  # kept alive, so that no other gets its id
+            changed = list(filter(self._is_edited, self._compiled[id(benchmark)][1]))
             for report in reports:
                 self._packages |= report.packages
                 for path, digest in report.files.items():
@@ -85,14 +90,35 @@ class SourceTracker:
                         changed.append(path)
             return sorted(set(changed))
 
+    def planted(self, owner: object, reports: Sequence[LoadedCode]) -> list[str]:
+        """List the loaded files that were made during the run, but not by this candidate or by code that is none.
+
+        `owner` tells the candidates apart, and is None for other code.
+        """
+        planted = []
+        with self._lock:
+            for report in reports:
+                for path in report.files.keys() - self._writer.info.sources.keys():
+                    if path in report.new or owner is None:
+                        self._makers[path] = owner
+                    elif self._makers.get(path, path) not in (None, owner) and not is_cached_by_content(path):
+                        stamp = stamp_of(path)
+                        planted += [path] if stamp and self._began_ns < stamp.changed_ns <= time.time_ns() else []
+        return sorted(planted)
+
     def store(self) -> None:
         """Write what has been loaded so far to the run's record."""
         with self._lock:
             loaded = dict(sorted(self._loaded.items()))
             packages = dict(sorted(self._packages.items()))
         info = self._writer.info
-        if (loaded, packages) != (info.loaded, info.environment.get("packages", {})):
+        if (
+            packages != info.environment.get("packages", {})
+            or loaded.items() - info.loaded.items() - info.sources.items()
+        ):
             self._writer.update(loaded=loaded, environment={**info.environment, "packages": packages})
+        elif loaded != info.loaded:  # the record has those hashes already, so this can wait for its next change
+            self._writer.info = info.model_copy(update={"loaded": loaded})
 
 
 class MeasuredCase(NamedTuple):
@@ -239,6 +265,14 @@ class WorkerPool:
             left_state=any(reply.left_state for reply in done),
         )
 
+    def _stand_in(self, files: CaseFiles, case: Case, folder: str) -> Fault | None:
+        """Have a worker of its own store the answers of a reference, whose log is that of the first candidate."""
+        outcome = self._run_pass(case, object(), files, answers=folder, stands_in=True)
+        self.close()
+        self._source_tracker.record(case.benchmark, outcome.loaded)
+        self._source_tracker.planted(None, outcome.loaded)
+        return outcome.fault
+
     def _soak(self, case: Case, key: object, files: CaseFiles, round_number: int) -> Outcome:
         """Run a soak. Each window is a pass of its own, with its checks and its deadline, in the same processes."""
         soak = Soak(case.benchmark)
@@ -318,10 +352,20 @@ class WorkerPool:
         if has_counters and not (uses_profiler or times_with_cupti):
             passes.append("counters")
 
+        answers = Answers()
+        if not (case.fault or profile.active or self._tree or benchmark.measure.duration_s):
+            # The other side of a turn would not wait for the stand-in.
+            work_out = None if how.get("turns") else partial(self._stand_in, files)
+            answers = self._fleet.stand_ins.answers(case, self._folder, self._fleet.local.scratch, work_out)
         self._began = time.monotonic()
-        if benchmark.measure.duration_s and not profile.active:
+        if case.fault or answers.fault:
+            outcome = Outcome(
+                fault=Fault("error", case.fault.reason, [], case.fault.cause) if case.fault else answers.fault
+            )
+        elif benchmark.measure.duration_s and not profile.active:
             outcome = self._soak(case, key, files, round_number)
         else:
+            how["answers"] = answers.folder
             outcome = self._run_pass(
                 case, key, files, passes=tuple(passes), batch=batch, brief=batch is not None, round=round_number, **how
             )
@@ -344,6 +388,9 @@ class WorkerPool:
         if changed := self._source_tracker.record(benchmark, loaded):
             reason = f"{', '.join(changed)} changed during the run, so the result would be of other code. Run it again"
             outcome = Outcome(fault=Fault("error", reason, []))
+        if planted := self._source_tracker.planted(case.values["variant"] if benchmark.candidate else None, loaded):
+            reason = f"it loads {', '.join(planted)}, which other code has written during the run. Run it alone"
+            outcome, changed = Outcome(fault=Fault("error", reason, [], "ForeignFile")), planted
         if profile.mode in REPORTING_TOOLS and self._group:
             outcome = self._collect_reports(case, self._group, outcome, files)
         if changed or outcome.left_state or benchmark.measure.isolate:

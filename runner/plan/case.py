@@ -1,7 +1,7 @@
 """A case: one thing to measure, on the devices where it will be measured."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.config.benchmark import Benchmark
 from runner.plan.placement import Slot, UnitPair, place_names
@@ -12,6 +12,13 @@ from runner.results.warnings import CaseWarning
 from runner.units import AxisValue
 
 Values = dict[str, AxisValue | None]
+
+
+class OwnFault(NamedTuple):
+    """What is wrong with a candidate's code, and would refuse the job if it were any other variant's."""
+
+    cause: str  # the result's `error_type`
+    reason: str
 
 
 @dataclass(slots=True)  # a frozen one is slower to make, and a plan may have a million
@@ -30,6 +37,7 @@ class Case:
     backend: str | None  # None: no process group
     env: dict[str, str | None]
     skip: str | None = None  # why it cannot run here
+    fault: OwnFault | None = None  # why it fails without being run
     kernels: tuple[CompiledKernel, ...] = ()  # those that were compiled for it beforehand
     notes: tuple[CaseWarning, ...] = ()  # what is allowed, but is probably a mistake
     device_name: str | None = None

@@ -13,7 +13,7 @@ from runner.config.settings import Timeout
 from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError, Unfit
 from runner.expressions import CONSTANTS, names_in
-from runner.plan.case import Case, Values
+from runner.plan.case import Case, OwnFault, Values
 from runner.plan.discovered import DiscoveredRow, Discoveries, discovered_rows
 from runner.plan.grid import Grid, GridRow, build_grid, env_of
 from runner.plan.kind import Examination, Inspect, Site, kind_of
@@ -144,7 +144,9 @@ class _Planner:
                 values["world_size"] = len(slots)
             names = self._names(values)
             if self._constant_names and self._is_wanted(placement, names):  # the code need not build for any other
-                constants = self._constants_of(names, placement.capability)
+                constants: object = None
+                with suppress(*[Unfit] * self.benchmark.candidate):  # examining its case raises that again
+                    constants = self._constants_of(names, placement.capability)
                 if isinstance(constants, dict):
                     values.update(constants)
                     names = self._names(values)
@@ -198,7 +200,7 @@ class _Planner:
         benchmark = self.benchmark
         for placement, values, names in self._placed(row):
             backend = backend_of(benchmark, names)
-            examination, cannot_run = self._examine(names, placement, backend)
+            examination, cannot_run, fault = self._examine_blaming_code(names, placement, backend)
             if examination.axes:
                 shown = shown | {name: (value, str(value)) for name, value in examination.axes.items()}
                 labels = {name: label for name, (_, label) in shown.items()}
@@ -214,7 +216,8 @@ class _Planner:
                 slots=placement.slots,
                 backend=backend,
                 env=env_of(benchmark, row),
-                skip=self._skip(placement, examination, cannot_run),
+                skip=None if fault else self._skip(placement, examination, cannot_run),
+                fault=fault,
                 kernels=examination.kernels,
                 notes=examination.notes,
                 device_name=placement.device_name,
@@ -227,18 +230,36 @@ class _Planner:
             return f"{placement.skip}. Besides, {examination.skip}"
         return placement.skip or cannot_run
 
-    def _examine(
+    def _examine_blaming_code(
         self, names: dict[str, Any], placement: _Placement, backend: str | None
+    ) -> tuple[Examination, str | None, OwnFault | None]:
+        """Examine a case. A candidate's mistake that does not show without its compiled code is its own."""
+        try:
+            return *self._examine(names, placement, backend), None
+        except BadValue as error:
+            if not (self.benchmark.candidate and self._is_compiled):
+                raise
+            if self._lacks_constants(names):
+                return Examination(), None, OwnFault("CompileError", str(error))
+            self._examine(names, placement, backend, sees_code=False)
+            is_built = not any(built and built.error for built in self._signature(names, placement.capability))
+            return Examination(), None, OwnFault("WrongSignature" if is_built else "CompileError", str(error))
+
+    def _lacks_constants(self, names: dict[str, Any]) -> bool:
+        return bool(self._constant_names) and self._constant_names[0] not in names
+
+    def _examine(
+        self, names: dict[str, Any], placement: _Placement, backend: str | None, sees_code: bool = True
     ) -> tuple[Examination, str | None]:
         """Have the kind examine a case, and also give the reason if it cannot run here.
 
         Raise BadValue for what is wrong on any machine.
         """
         on_gpu, capability = placement.on_gpu, placement.capability
-        if self._constant_names and self._constant_names[0] not in names:
+        if self._lacks_constants(names):
             reason = str(self._constants_of(names, capability))
             return Examination(skip=reason), reason
-        signature, setup = self._signature(names, capability) if self._is_compiled else (None, None)
+        signature, setup = self._signature(names, capability) if self._is_compiled and sees_code else (None, None)
         site = Site(on_gpu, capability, backend, signature, placement.hosts, setup)
         examination = self.kind.examine(self.benchmark, names, site)
         skip = examination.skip

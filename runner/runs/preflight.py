@@ -1,14 +1,17 @@
 """What comes before the first case: checking jobs, compiling their sources, and planning them for real machines."""
 
+import ast
 import itertools
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import cast
 
 from runner.collector import collector_paused
 from runner.config.job import Job, variants_of
+from runner.config.patterns import code_files, shared_functions
 from runner.config.validate import refuse
 from runner.errors import ConfigError
 from runner.launch.fleet import Fleet
@@ -36,8 +39,27 @@ def check_jobs(jobs: Sequence[Job], needs_tools: bool = True) -> None:
         raise ConfigError("jobs that run together share one output_dir and one MLflow store, so those cannot differ")
     for job in jobs:
         plan_first_cases(job)
+        _refuse_broken_references(job)
         if needs_tools:
             require_tool(job.config.profile)
+
+
+def _refuse_broken_references(job: Job) -> None:
+    """Refuse a file that all candidates need and that does not parse, since each would fail for it."""
+    candidates = [one for whole in job.config.bench.values() for one in variants_of(whole).values() if one.candidate]
+    paths = {
+        path: None
+        for candidate in candidates
+        for function, _ in shared_functions(candidate)
+        if (path := function.rpartition(":")[0]).endswith(".py") and path not in code_files(candidate)
+    }
+    for path in paths:
+        try:
+            ast.parse(Path(path).read_bytes(), path)
+        except SyntaxError as error:
+            raise ConfigError(f"{path}:{error.lineno or 1}: {error.msg}. No candidate can be checked") from None
+        except (OSError, ValueError, RecursionError):  # the worker will say what is wrong with it
+            continue
 
 
 def check_memory_gate(jobs: Sequence[Job], listener: Listener) -> None:

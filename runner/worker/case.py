@@ -25,8 +25,10 @@ from runner.results.records import CompiledKernel, Method, WrongValues
 from runner.results.warnings import warning
 from runner.units import abridged
 from runner.worker.caller import Caller
+from runner.worker.candidate import blaming_reference, guarded, load_shared
 from runner.worker.check import tf32
 from runner.worker.check.checker import Checked, Checker
+from runner.worker.check.reference import variant_names
 from runner.worker.context import Context
 from runner.worker.description import Describer
 from runner.worker.device import Device
@@ -45,7 +47,12 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
     """
     context = _make_context(task, device, groups)
     _prepare_process(task, context)
-    with _skip_if_unfit(context.benchmark), _noting_syntax_error(), context.exits:
+    if task.stands_in:
+        yield _stand_in(task, context)
+        yield Done(observation=Observation(), left_state=True)
+        return
+    with _skip_if_unfit(context.benchmark), _noting_syntax_error(), context.exits, guarded(context) as verify:
+        context = replace(context, verify=verify)
         if kind_of(context.benchmark).calls_back:
             measurement, observation = _measure_when_called(task, context)
             if measurement is not None:
@@ -58,6 +65,24 @@ def run_case(task: Task, device: Device, groups: ProcessGroups) -> Iterator[Meas
             observation = _observe(task, workload, context, measurement)
             del workload  # what only it keeps alive is not state that the case has left behind
     yield Done(observation=observation, left_state=_has_left_state(context.benchmark))
+
+
+def _stand_in(task: Task, context: Context[Any]) -> Measured:
+    """Check the reference against itself, which leaves its answers to all that a candidate's check will ask."""
+    with _noting_syntax_error(), context.exits:
+        with blaming_reference(applies=True):
+            load_shared(context.benchmark)
+        is_exact = bool(context.benchmark.against)  # a function may be called otherwise here than for a candidate
+        with blaming_reference(is_exact):
+            if is_exact:  # it makes the same passes as the candidates
+                passes = {name: value for name, value in context.names.items() if name == "autograd"}
+                context = replace(context, names=variant_names(context.benchmark, context) | passes)
+            workload = build_workload(context)
+        assert workload.inputs
+        caller = Caller(workload.timed, context)
+        checker = Checker(workload, workload.inputs, caller)
+        checker.ask_all(blaming_reference(is_exact))
+        return _with_loaded_code(Measurement(), task, context)
 
 
 def _measure_when_called(task: Task, context: Context[Any]) -> tuple[Measurement | None, Observation]:
@@ -115,6 +140,8 @@ def _make_context(task: Task, device: Device, groups: ProcessGroups) -> Context[
         deadline_s=time.monotonic() + benchmark.timeout.case_s,
         hosts=task.hosts,
         discovered=task.discovered,
+        answers=task.answers,
+        stands_in=task.stands_in,
     )
 
 
@@ -205,6 +232,7 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
     marks = inputs.marks() if inputs else {}
     describer = Describer(workload.described_call, inputs)
     checked = _first_calls(workload, context, caller, checker)
+    context.verify()
 
     measurement = Measurement()
     restored = checker.to_restore if checker else []
@@ -216,6 +244,7 @@ def _check_and_time(task: Task, workload: Workload, context: Context[Any]) -> Me
             timed = replace(timed, reset=in_sequence(inputs.restorer(restored), timed.reset))
         timing = CaseTiming(workload, timed, context, task, checker.spare_bytes if checker else 0)
         measurement = timing.run(marks)
+        context.verify()
         workload.timed = timing.timed
         put_back = [*getattr(context.benchmark, "reset", ()), *restored, *measurement.method.get("restored", [])]
         measurement = measurement.model_copy(update={"inputs": describer.finish(put_back)})
@@ -283,6 +312,7 @@ def _first_calls(workload: Workload, context: Context[Any], caller: Caller, chec
 
 def _with_loaded_code(measurement: Measurement, task: Task, context: Context[Any]) -> Measured:
     """Make the message of a measurement, which also says which of the user's files were loaded."""
+    context.verify()
     if not runs_user_code(context.benchmark):
         return Measured(measurement=measurement)
     code = user_code()

@@ -5,7 +5,7 @@ import math
 import os
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -40,10 +40,13 @@ class Context(Generic[Spec]):
     exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the case is over
     warnings: list[CaseWarning] = field(default_factory=list)  # about how its module and its inputs were made
     sanitizer: str | None = None  # the tool of compute-sanitizer that the worker runs under
+    answers: str | None = None  # these two are as in the task
+    stands_in: bool = False
+    verify: Callable[[], None] = field(default=lambda: None)  # raises if a candidate has replaced others' code
 
     @property
     def is_checked(self) -> bool:
-        return self.benchmark.is_checked(self.names)
+        return self.stands_in or self.benchmark.is_checked(self.names)
 
     @property
     def scratch(self) -> str | None:

@@ -28,6 +28,9 @@ from runner.worker import preloading
 from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
 from runner.worker.loaded_code import mapped_libraries
 from runner.worker.main import run_worker
+from runner.worker.tampering import guard
+
+_IMPORTED_ON_USE = ("numpy.ma", "numpy.random", "numpy.fft")  # by libraries, in every worker's first case
 
 
 def _preload() -> None:
@@ -45,6 +48,9 @@ def _preload() -> None:
     models: list[Any] = [*(kind.spec for kind in kinds), Profile, *Record.__subclasses__()]
     for model in models:
         model.model_rebuild()
+    for name in _IMPORTED_ON_USE:
+        importlib.import_module(name)
+    guard()
     gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
     gc.enable()
 
@@ -66,6 +72,7 @@ def _become_server(address: str, number: int, steps: list[tuple[str, str | None,
     before = dict(os.environ)
     gc.disable()
     if (harmless := preloading.preload(steps)) is None:
+        guard().accept()
         gc.freeze()
         gc.enable()
         _serve(address, requests, replies, dict(os.environ.items() - before.items()))

@@ -25,7 +25,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from runner.config.fields import PICKLE_SUFFIX
-from runner.errors import did_you_mean, likely
+from runner.errors import MissingName, did_you_mean, likely
 from runner.installed import file_of, is_standard_library
 from runner.protocol import SCRATCH_VARIABLE
 from runner.results.warnings import CaseWarning, warning
@@ -67,6 +67,10 @@ def _top_level(name: str) -> str:
 def _is_package(spec: ModuleSpec) -> bool:
     """Whether a spec is of a regular package, with an __init__.py."""
     return spec.origin is not None and spec.submodule_search_locations is not None
+
+
+def _may_have_submodules(name: str) -> bool:
+    return not file_of(module := sys.modules[name]) or "__path__" in object.__getattribute__(module, "__dict__")
 
 
 def _importing_globals() -> dict[str, Any]:
@@ -184,7 +188,10 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
             return
         swapped = {name for name, own in self._is_users.items() if own or PathFinder.find_spec(name, scope.first)}
         swapped = (swapped - self.libraries) | set(map(_top_level, scope.parked))
-        left.parked = {name: sys.modules.pop(name) for name in list(sys.modules) if _top_level(name) in swapped}
+        names = swapped & sys.modules.keys()
+        if any(map(_may_have_submodules, names)):  # a walk of all modules costs more than many a call
+            names = {name for name in list(sys.modules) if _top_level(name) in swapped}
+        left.parked = {name: sys.modules.pop(name) for name in names}
         left.path = list(sys.path)
         sys.path[:] = scope.path
         sys.modules.update(scope.parked)
@@ -382,8 +389,9 @@ class UserCode:
             self._modules[file] = importlib.import_module(module)
         loaded = self._modules[file]
         first = name.partition(".")[0]
-        if not hasattr(loaded, first) and (meant := likely(first, dir(loaded))):
-            raise AttributeError(f"{file.name} has no '{first}'. {did_you_mean(meant)}")
+        if not hasattr(loaded, first):
+            hint = f". {did_you_mean(meant)}" if (meant := likely(first, dir(loaded))) else ""
+            raise MissingName(f"{file.name} has no '{first}'{hint}", name=first, obj=None if meant else loaded)
         return reduce(getattr, name.split("."), loaded)
 
     def load(self, reference: str, folder: str | None, is_first: bool = True, only: Sequence[str] = ()) -> Any:
@@ -400,6 +408,10 @@ class UserCode:
             self._resolved.add(reference)
             self.state.add_modules()
         return function
+
+    def modules(self) -> list[ModuleType]:
+        """The user's modules that are loaded, in any scope."""
+        return list(self._finder.users_modules())
 
     @property
     def scope(self) -> ImportScope:

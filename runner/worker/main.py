@@ -17,10 +17,11 @@ from typing import Literal, NoReturn
 import torch
 
 from runner import protocol, triton_internals
-from runner.errors import KernrigError, Skip
+from runner.errors import KernrigError, MissingName, Skip
 from runner.framing import READ_BYTES, FrameBuffer
 from runner.installed import is_installed, is_kernrigs
 from runner.redaction import redact_text, remember
+from runner.worker.candidate import cause_of
 from runner.worker.case import discover_cases, precompile_case, run_case
 from runner.worker.device import Device
 from runner.worker.distributed import ProcessGroups
@@ -59,7 +60,11 @@ def _summarise(error: BaseException) -> str:
         return str(error) or "the code skipped it"
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error}"
-    summary = str(error) if isinstance(error, KernrigError) else traceback.format_exception_only(error)[0].strip()
+    summary = (
+        str(error)
+        if isinstance(error, KernrigError | MissingName)
+        else traceback.format_exception_only(error)[0].strip()
+    )
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -189,16 +194,17 @@ class Rank:
                 # The rank stays: leaving would close its connections, and make the others fail as well.
                 beat = self._groups.beat()
                 _flush_output()
-                self._send(self._failure(error, beat))
+                is_candidate = isinstance(request, protocol.Task) and bool(request.benchmark.get("candidate"))
+                self._send(self._failure(error, beat, is_candidate))
         self._groups.close()
 
-    def _failure(self, error: BaseException, beat: protocol.Beat) -> protocol.Failed:
+    def _failure(self, error: BaseException, beat: protocol.Beat, is_candidate: bool) -> protocol.Failed:
         return protocol.Failed(
             cause=_classify(error, self._groups.size > 1),
             summary=_redacted(_summarise(error))[:2000],
             traceback=_redacted("".join(traceback.format_exception(error)))[-100_000:],
             beat=beat,
-            error_type=type(error).__name__,
+            error_type=cause_of(error) if is_candidate else type(error).__name__,
             missing=_what_is_missing(error),
         )
 

@@ -68,6 +68,18 @@ def global_state() -> list[object]:
     return [describe_switches(), active_modes(), compiled]
 
 
+def interceptors() -> set[str]:
+    """Name what changes torch's ops or modules for all their callers, though no variable has another value."""
+    names = {f"torch's ops, through the mode {name}" for name in active_modes()}
+    for key in getattr(torch.library, "_impls", ()):
+        if key.startswith("aten/") and not key.endswith("/Meta"):
+            names.add(f"the kernel of {key}")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        hooks = getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})
+        names.update(f"every module's call, through the {kind} hook {number}" for number in hooks)
+    return names
+
+
 class CompileCounts(NamedTuple):
     """What torch.compile has done since its counts were cleared."""
 

@@ -86,6 +86,8 @@ class CudaBenchmark(CompiledBenchmark):
         return sorted(used - own - {*CONSTANTS, *MACHINE_NAMES, *PLACE_NAMES, *HANDLE_NAMES, "variant"})
 
     def names_in_code(self, names: list[str]) -> list[str]:
+        if self.candidate:  # whose build will tell
+            return names
         texts = [self.code or "", *self.defines, *(option.removeprefix("-D") for option in self.options)]
         with suppress(BadValue, OSError):  # which validation tells of
             files = with_headers(self, self.source_paths, self.code or "") if names else []

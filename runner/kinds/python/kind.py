@@ -220,7 +220,7 @@ class PythonBenchmark(CompiledBenchmark):
         """Why `reset` cannot take a name. Only a worker can tell whether the call reaches a variable of that name."""
         path = (self.setup or self.call or "").rpartition(":")[0]
         is_variable = path.endswith(".py") and _mistake_in(f"{path}:{name}") is None
-        return None if self.setup or is_variable else super().why_no_reset(name)
+        return None if self.setup or is_variable or self.candidate else super().why_no_reset(name)
 
     def takes_gradients(self) -> bool:
         return self.autograd is not None
@@ -271,7 +271,7 @@ class PythonBenchmark(CompiledBenchmark):
     def _misnamed(self) -> Problems:
         """The functions that their files lack, or that ask for a name which the case lacks."""
         offered = [*self.axis_names, *self.let, "variant", *_MACHINE_NAMES, "device", "rank", "seed"]
-        if self.module and (mistake := _mistake_in(self.module)):
+        if self.module and not self.candidate and (mistake := _mistake_in(self.module)):
             yield ("module",), mistake
         if isinstance(self.init, str) and (mistake := _mistake_in(self.init, offered)):
             yield ("init",), mistake

@@ -6,6 +6,7 @@ raising NotMade or NoRoom, which leave the case unchecked. Every rank makes the 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -123,6 +124,17 @@ class Checker:
             self.checked.method["held"] = held
         if not self._context.benchmark.check.repeat:
             self.checked.method["checked_calls"] = 1
+
+    def ask_all(self, around_first: AbstractContextManager[None]) -> None:
+        """Make all probes of code that is the reference itself, and then judge an answer that is far off."""
+        calls = self._calls
+        with around_first:
+            calls.caller()
+        calls.inputs.refill()
+        self.before_timing()
+        self.after_timing(calls.caller.last_us)
+        calls.inputs.refill()
+        calls.trials.check(calls.trials.spoilt(calls.trials.run(0), calls.first))
 
     def _run(self, after_timing: bool) -> None:
         for probe in self._probes:

@@ -19,6 +19,7 @@ from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.units import as_lists
+from runner.worker.check.answers import Question, SharedAnswers
 from runner.worker.check.isolation import Isolation, Stepper, perturb
 from runner.worker.check.outputs import (
     RESULT,
@@ -59,7 +60,7 @@ class Answer(NamedTuple):
     gradients: Tensors
 
 
-def _variant_names(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
+def variant_names(variant: Benchmark, context: Context[Any]) -> dict[str, Any]:
     """Give each axis of a variant the case's value where the variant has that too, and else the variant's first."""
     names, keys = context.names, variant.active_keys
     derived = {*context.benchmark.let, *context.benchmark.constant_names()}
@@ -143,6 +144,8 @@ class Reference:
 
         self.keeps_state: bool | None = None  # its calls change more than their tensors; the first answer shows that
         self._may_be_setup = workload.has_setup and not benchmark.against  # and return its step, as ours does
+        folder = None if self._may_be_setup else inputs.context.answers
+        self._shared_answers = SharedAnswers(folder, inputs.context.stands_in) if folder else None
         self._our_state = workload.state
         self._isolation = Isolation(workload.state, inputs.context)
 
@@ -180,7 +183,15 @@ class Reference:
             for name, tensor in shared.items():
                 is_as_before = not change and name in before and before[name].dtype == tensor.dtype
                 initial[name] = before[name] if is_as_before else tensor.detach().clone()
-            returned = self._isolation.kept(self._step(call, draw))
+            reached = tensors | {name: tensor for name, tensor, _ in scope.copies()}
+            question = self._question(reached, draw)
+            if known := self._shared_answers and question and self._shared_answers.recall(question, reached):
+                (returned,) = known
+                tensors = {name: reached[name] for name in tensors}
+                shared = self._by_our_names(tensors, scope)
+                shared |= {name: reached[name] for name in shared.keys() & (reached.keys() - tensors.keys())}
+            else:
+                returned = self._isolation.kept(self._step(call, draw))
             if self.keeps_state is None:
                 self._note_repacked(tensors, before)
         if self.keeps_state is None:
@@ -192,6 +203,8 @@ class Reference:
                 self._repacked or (self.weights.tensors and self._isolation.has_changed)
             )
             self.keeps_state = self._isolation.finds_state(partial(self.stepping, before), before, draw)
+        if self._shared_answers and question and not (known or self.keeps_state or self._isolation.must_begin_anew):
+            self._shared_answers.store(question, returned, reached)
 
         if returned is None and self._outputs:
             outputs = [tensors[name] for name in self._outputs]
@@ -208,6 +221,18 @@ class Reference:
             self.trains_alone = [name for name in unshared if tensors[name].grad is not None]
         gradients = {name: tensor.grad for name, tensor in shared.items() if tensor.is_leaf and tensor.grad is not None}
         return Answer(returned, changed, gradients)
+
+    def _question(self, tensors: Tensors, draw: int) -> Question | None:
+        """Name a call among the answers that candidates share. One that is watched has to be made."""
+        if not self._shared_answers or not isinstance(self._within, nullcontext):
+            return None
+        inputs = self._inputs
+        outputs = [name for name in tensors if name in self._outputs or self._our_names.get(name) in inputs.outputs]
+        upstream = {
+            f"upstream {index}": values
+            for index, values in enumerate(inputs.upstream.values if inputs.upstream else ())
+        }
+        return self._shared_answers.question(tensors | upstream, outputs, (draw, inputs.context.seed))
 
     def _note_repacked(self, tensors: Tensors, before: Tensors) -> None:
         """Note the parameters that its first call has reshaped, or has rewritten without being compared with ours."""
@@ -357,7 +382,7 @@ class Reference:
         variant_name = context.benchmark.check.variant
         settings = {name: getattr(context.benchmark, name) for name in Settings.model_fields}
         spec = variant.model_copy(update={**settings, "reset": []})
-        own_context = replace(context, benchmark=spec, names=_variant_names(variant, context), is_reference=True)
+        own_context = replace(context, benchmark=spec, names=variant_names(variant, context), is_reference=True)
         workload = build_workload(own_context)
 
         def weights_for(other: Context[Any]) -> Tensors:

@@ -66,6 +66,7 @@ class Trials:
 
     def check(self, trial: Trial, slack: float = 1.0) -> CheckResult:
         """Look at the redzones, and judge the answer. Raise NoRoom on every rank if one lacks the memory."""
+        self.context.verify()
         began_s = time.monotonic()
         result, no_room = CheckResult(), None
         breach = self.inputs.breach()
@@ -105,6 +106,13 @@ class Trials:
         """Whether a call gave this answer, bit for bit, on this rank."""
         outputs = self._outputs(trial, answer)
         return outputs.keys() == answer.keys() and all(same_bits(outputs[name], answer[name]) for name in answer)
+
+    def spoilt(self, trial: Trial, result: CheckResult) -> Trial:
+        """Make the floating outputs of a call wrong."""
+        for tensor in self._outputs(trial, result.compared).values():
+            if tensor.is_floating_point():
+                tensor.data.copy_(2 * tensor.detach().float().abs() + 1)
+        return trial
 
     def _as_one_value(self, poisoned: bool) -> set[str]:
         """Name the outputs of which only one value is copied: those that hold poison, or that nothing reads."""

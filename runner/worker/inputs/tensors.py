@@ -39,7 +39,7 @@ class Upstream:
 
     def __init__(self, seed_of: Callable[[str, int], int]) -> None:
         self._seed_of, self._draw = seed_of, 0
-        self._values: list[torch.Tensor] = []
+        self.values: list[torch.Tensor] = []
         self._given: list[torch.Tensor] = []  # a backward pass may overwrite these
 
     def _random_like(self, index: int, like: torch.Tensor) -> torch.Tensor:
@@ -51,27 +51,27 @@ class Upstream:
     def renew(self, draw: int) -> None:
         """Give the gradients the values of another draw."""
         self._draw = draw
-        self._values = [self._random_like(index, like) for index, like in enumerate(self._values)]
+        self.values = [self._random_like(index, like) for index, like in enumerate(self.values)]
         self.restore()
 
     def restore(self) -> None:
         """Undo whatever a backward pass wrote to the gradients."""
-        for given, values in zip(self._given, self._values, strict=True):
+        for given, values in zip(self._given, self.values, strict=True):
             given.detach().copy_(values)
 
     @property
     def nbytes(self) -> int:
-        return sum(values.nbytes for values in self._values)
+        return sum(values.nbytes for values in self.values)
 
     def _matches(self, outputs: Sequence[torch.Tensor]) -> bool:
-        return [output.shape for output in outputs] == [values.shape for values in self._values]
+        return [output.shape for output in outputs] == [values.shape for values in self.values]
 
     def start(self, result: Any) -> Start:
         """Return the arguments of `torch.autograd.backward` for a result of the code under test."""
         outputs = _differentiable(result)
         if not self._matches(outputs):
-            self._values = [self._random_like(index, output.detach()) for index, output in enumerate(outputs)]
-            self._given = [values.clone() for values in self._values]
+            self.values = [self._random_like(index, output.detach()) for index, output in enumerate(outputs)]
+            self._given = [values.clone() for values in self.values]
         pairs = [pair for pair in zip(outputs, self._given, strict=True) if pair[0].requires_grad]
         if not pairs:
             raise BadValue(
@@ -84,7 +84,7 @@ class Upstream:
         """Run a reference's backward pass from the same gradients. Other shapes are for the check to tell of."""
         outputs = _differentiable(result)
         if self._matches(outputs):
-            pairs = [pair for pair in zip(outputs, self._values, strict=True) if pair[0].requires_grad]
+            pairs = [pair for pair in zip(outputs, self.values, strict=True) if pair[0].requires_grad]
             gradients = [values.to(output.device, output.dtype, copy=True) for output, values in pairs]
             torch.autograd.backward([output for output, _ in pairs], gradients)
 

@@ -66,6 +66,9 @@ class CaseTiming:
         self._turns = task.turns
         # It takes longer than many a case, so a run spares it where none of the user's code can allocate there.
         self._measures_host_memory = task.is_try_out or runs_user_code(context.benchmark)
+        judged = repr((context.benchmark.require, context.benchmark.metrics))
+        if context.benchmark.candidate and not task.is_try_out and "host_memory_bytes" not in judged:
+            self._measures_host_memory = False
         self._full_budget_s = task.full_budget_s
         self._timer_name: str = context.benchmark.measure.timer
         self._method = Method()
