@@ -132,6 +132,7 @@ class Scheduler:
         self._baselines = Baselines(writer.snapshot().results)
         self._cases_in_series = Counter(case.series for case in cases)
         self._timeouts_in_a_row: Counter[object] = Counter()  # or crashes, by series
+        self._hung_candidates: set[object] = set()  # which have failed, whatever their other cases give
         self._open_series: dict[object, list[Result]] = {}
         self._unpublished: list[Result] = []  # of the series that have ended
 
@@ -268,13 +269,16 @@ class Scheduler:
         case = attempt.case
         if case.skip:
             return self.measure(pool, attempt)
-        if self._timeouts_in_a_row[case.series] >= GIVE_UP_AFTER:
+        candidate = (case.bench, case.values["variant"]) if case.benchmark.candidate else None
+        if self._timeouts_in_a_row[case.series] >= GIVE_UP_AFTER or candidate in self._hung_candidates:
             if attempt.earlier:  # a skip must not hide the failure before it
                 return None
             cure = self._cure("`kernrig resume --failed` runs it")
-            reason = f"given up after {GIVE_UP_AFTER} timeouts or crashes in a row{cure}"
-            return self._skipped(attempt, reason, given_up=True)
+            why = "a timeout" if candidate in self._hung_candidates else f"{GIVE_UP_AFTER} timeouts or crashes in a row"
+            return self._skipped(attempt, f"given up after {why}{cure}", given_up=True)
         measured = self.measure(pool, attempt)
+        if candidate and measured.result.status == "timeout":
+            self._hung_candidates.add(candidate)
         if measured.result.status in ("timeout", "crashed"):
             self._timeouts_in_a_row[case.series] += 1
         else:
