@@ -20,7 +20,7 @@ from runner.config.merge import given_twice, merge_variant, vary, without_nulls
 from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
-from runner.config.patterns import expand
+from runner.config.patterns import CODE_KEYS, expand
 from runner.config.points import with_rows
 from runner.config.request import Request
 from runner.config.scalars import KeyPath, like, plain
@@ -318,12 +318,12 @@ class _Resolver:
     def _blame_yaml_for_what_all_lack(self, name: str, selected: Mapping[str, Benchmark]) -> None:
         """Refuse a name that is left to the candidates' code, such as a macro, if none of several has it."""
         candidates = {label: variant for label, variant in selected.items() if variant.candidate}
-        shared: set[tuple[KeyPath, str]] | None = None
-        for candidate in candidates.values() if len(candidates) > 1 else ():
-            own = set(find_problems(candidate.model_copy(update={"candidate": False})))
-            if not (shared := own if shared is None else shared & own):
+        shared: dict[KeyPath, str] = {}
+        for index, candidate in enumerate(candidates.values() if len(candidates) > 1 else ()):
+            own = dict(find_problems(candidate.model_copy(update={"candidate": False})))
+            if not (shared := {key: own[key] for key in own if key not in CODE_KEYS and (key in shared or not index)}):
                 return
-        for key, problem in sorted(shared or (), key=str):
+        for key, problem in shared.items():
             self._complain(name, next(iter(candidates)), key, problem)
 
     def _keep_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:

@@ -131,7 +131,7 @@ class Guard:
             value
             for module in modules
             for value in object.__getattribute__(module, "__dict__").values()
-            if issubclass(type(value), type) and _file_of_code(value) == file_of(module)
+            if issubclass(type(value), type) and value.__module__ == module.__name__
         ]
         self._add([*modules, *classes])
         self._interceptors = torch_internals.interceptors()

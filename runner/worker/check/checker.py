@@ -133,6 +133,7 @@ class Checker:
         calls.inputs.refill()
         self.before_timing()
         self.after_timing(calls.caller.last_us)
+        calls.try_draw(probes.LAST_DRAW, poisoned=False)  # which the probe leaves out unless it is cheap
         calls.inputs.refill()
         calls.trials.check(calls.trials.spoilt(calls.trials.run(0), calls.first))
 

@@ -25,6 +25,7 @@ _REPEAT_LIMITS = ((64, 0.025), (12, 0.1))
 _CHEAP_S = 0.05  # calls are repeated after the timing too, if judging one takes no longer
 _CALL_AFTER_TIMING = "a call after the timing"
 _MOST_VARIED_SINGLY = 8
+LAST_DRAW = 3
 
 
 def first_call(calls: Calls) -> None:
@@ -117,7 +118,7 @@ def after_timing(calls: Calls) -> list[CaseWarning]:
     """
     warnings = calls.check_draw(2, _CALL_AFTER_TIMING, poisoned=True)
     if not calls.context.brief and not calls.context.any_rank(calls.trials.cost_s + calls.time_s > _CHEAP_S):
-        warnings += calls.check_draw(3, _CALL_AFTER_TIMING, poisoned=False)
+        warnings += calls.check_draw(LAST_DRAW, _CALL_AFTER_TIMING, poisoned=False)
         repeated_calls(calls, _CALL_AFTER_TIMING)
     calls.forget_answers()
     changed = (calls.inputs.put_back & _scratch_weights(calls)).difference(calls.changed)
