@@ -4,6 +4,7 @@ Nothing here imports torch, and each function does without what a version of it 
 """
 
 import contextlib
+import functools
 import importlib
 import re
 import sys
@@ -123,14 +124,18 @@ def active_modes() -> list[str]:
     return names
 
 
+@functools.lru_cache(maxsize=1)
+def _config_modules(base: type, _count: int) -> list[tuple[str, Any]]:
+    """Find the config modules. Each has a class of its own, so `_count` of those says when to look again."""
+    return [(name, module) for name, module in list(sys.modules.items()) if issubclass(type(module), base)]
+
+
 def _configured() -> dict[str, Any]:
     """What code has assigned in the config modules, such as dynamo's and Inductor's, and that is not the default."""
-    base = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", ())
+    base: Any = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", None)
     unset = getattr(sys.modules.get("torch.utils._config_module"), "_UNSET_SENTINEL", None)
     values = {}
-    for name, module in list(sys.modules.items()):
-        if not issubclass(type(module), base):
-            continue
+    for name, module in _config_modules(base, len(base.__subclasses__())) if base else ():
         for key, entry in vars(module)["_config"].items():
             value = getattr(entry, "user_override", unset)
             value = value.get() if isinstance(value, ContextVar) else value
@@ -156,7 +161,7 @@ def read_switches() -> dict[str, Any]:
 
 
 def read_all() -> dict[str, Any]:
-    """The switches, and the settings in the config modules. Finding those takes a millisecond."""
+    """The switches, and the settings in the config modules."""
     return read_switches() | _configured()
 
 

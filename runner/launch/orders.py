@@ -10,6 +10,7 @@ from typing import Any
 from runner.config.benchmark import Benchmark
 from runner.config.schema import Config
 from runner.config.stored import dump_benchmark
+from runner.config.validate import count_cases
 from runner.launch.host import Startup
 from runner.launch.soak import in_window
 from runner.plan.case import Values
@@ -33,7 +34,15 @@ class Orders:
 
     @cached_property
     def _dumped_benchmark(self) -> dict[str, Any]:
-        return _dumped(self.benchmark)
+        dumped = _dumped(self.benchmark)
+        if self.is_only_case:
+            dumped["measure"]["isolate"] = True
+        return dumped
+
+    @cached_property
+    def is_only_case(self) -> bool:
+        """Whether this is a candidate's one case, so that its worker need keep and watch nothing for another."""
+        return self.benchmark.candidate and count_cases(self.benchmark) == 1
 
     def startup(self, name: CaseName | None, values: Values, env: dict[str, str | None], spans_hosts: bool) -> Startup:
         profile = self.config.profile

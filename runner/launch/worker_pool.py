@@ -393,7 +393,7 @@ class WorkerPool:
             outcome, changed = Outcome(fault=Fault("error", reason, [], "ForeignFile")), planted
         if profile.mode in REPORTING_TOOLS and self._group:
             outcome = self._collect_reports(case, self._group, outcome, files)
-        if changed or outcome.left_state or benchmark.measure.isolate:
+        if changed or outcome.left_state or benchmark.measure.isolate or self._orders_of(case).is_only_case:
             self.close()
         if outcome.wrong or has_counters or traces_with_cupti or times_with_cupti:
             self.close()  # CUPTI stays attached and slows what follows

@@ -159,6 +159,7 @@ def _prepare_process(task: Task, context: Context[Any]) -> None:
         user_code().take_from(task.tree)
         if task.is_try_out:
             user_code().origins.follow_files()
+        user_code().state.is_wanted = not benchmark.measure.isolate
         user_code().state.begin()
 
 

@@ -19,6 +19,8 @@ import warnings
 from typing import Any, NoReturn
 
 from runner import protocol
+from runner.carry.switches_internals import read_all
+from runner.config.check import Check
 from runner.config.kinds import BUILT_IN_KINDS, load_kind
 from runner.config.schema import Profile
 from runner.framing import READ_BYTES, FrameBuffer, frame
@@ -30,7 +32,7 @@ from runner.worker.loaded_code import mapped_libraries
 from runner.worker.main import run_worker
 from runner.worker.tampering import guard
 
-_IMPORTED_ON_USE = ("numpy.ma", "numpy.random", "numpy.fft")  # by libraries, in every worker's first case
+_IMPORTED_ON_USE = ("numpy.ma", "numpy.random", "torch.utils.serialization")  # by libraries, in a first case
 
 
 def _preload() -> None:
@@ -45,12 +47,13 @@ def _preload() -> None:
             pkgutil.resolve_name(name)
     # pydantic builds a model on its first use, which every worker would otherwise pay for.
     protocol.decode(protocol.encode(protocol.Ping()))
-    models: list[Any] = [*(kind.spec for kind in kinds), Profile, *Record.__subclasses__()]
+    models: list[Any] = [*(kind.spec for kind in kinds), Profile, Check, *Record.__subclasses__()]
     for model in models:
         model.model_rebuild()
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
     guard()
+    read_all()
     gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
     gc.enable()
 

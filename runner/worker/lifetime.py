@@ -33,6 +33,10 @@ def adopt_orphans() -> None:
 
 def end_children(spared: Collection[int] = ()) -> None:
     """Kill all children but those in `spared`. Their own children are adopted as they end, and are the next to go."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # there is none, which psutil would read all of /proc to learn
+        return
     while children := [child.pid for child in psutil.Process().children() if child.pid not in spared]:
         ended = []
         for pid in children:

@@ -166,6 +166,7 @@ class ProcessState:
     """A snapshot of the process's settings, of what is often monkeypatched, and of the user's modules."""
 
     def __init__(self, users_modules: Callable[[], Iterable[ModuleType]]) -> None:
+        self.is_wanted = True  # false where no other case will have this process
         self._users_modules = users_modules
         self._settings: list[object] = []
         self._members: list[list[object]] = []
@@ -188,6 +189,8 @@ class ProcessState:
 
     def begin(self) -> None:
         """Take the snapshot."""
+        if not self.is_wanted:
+            return
         self._settings = [dict(os.environ), *process_settings()]
         self._members = [list(vars(owner).values()) for owner in OFTEN_PATCHED]
         self.add_modules()

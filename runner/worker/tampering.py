@@ -101,7 +101,7 @@ class Guard:
         self._spaces: list[_Space] = []
         self._versions = DictVersions()
         self._modules: set[str] = set()
-        self._interceptors: set[str] = set()
+        self._interceptors = torch_internals.interceptors()
         self._replaced: list[str] = []
         self._known: set[int] | None = None  # the id of each value that was accepted, once that is needed
         self.is_armed = False

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -68,12 +69,17 @@ def global_state() -> list[object]:
     return [describe_switches(), active_modes(), compiled]
 
 
+@lru_cache(maxsize=1)
+def _overridden_kernels(_count: int) -> set[str]:
+    """Name torch's own kernels that Python has registered. There are thousands, so `_count` says when to look again."""
+    keys = getattr(torch.library, "_impls", ())
+    return {f"the kernel of {key}" for key in keys if key.startswith("aten/") and not key.endswith("/Meta")}
+
+
 def interceptors() -> set[str]:
     """Name what changes torch's ops or modules for all their callers, though no variable has another value."""
     names = {f"torch's ops, through the mode {name}" for name in active_modes()}
-    for key in getattr(torch.library, "_impls", ()):
-        if key.startswith("aten/") and not key.endswith("/Meta"):
-            names.add(f"the kernel of {key}")
+    names |= _overridden_kernels(len(getattr(torch.library, "_impls", ())))
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         hooks = getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})
         names.update(f"every module's call, through the {kind} hook {number}" for number in hooks)

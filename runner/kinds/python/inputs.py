@@ -30,6 +30,8 @@ _LATER_SEEDING = 2000  # of the global generators, for draws after the first
 _SEED_STEP = 1009  # between the `seed` that the function gets for one draw and for the next
 _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 _M_PERTURB = -6  # glibc's malloc fills new memory with the complement of this setting
+_MALLOPT = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+_MOST_KEPT_BYTES, _MOST_KEPT_DRAWS = 2**20, 4  # the check goes through a few draws again and again
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _PLAIN = (bool, int, float, complex, str, type(None))
 
@@ -54,12 +56,11 @@ class _PoisonEmpty(TorchFunctionMode):
 @contextlib.contextmanager
 def _zeroed_allocations() -> Iterator[None]:
     """Have np.empty give zeros, since the heap's leftovers would look like inputs that differ between two sides."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-    mallopt(_M_PERTURB, 0xFF)
+    _MALLOPT(_M_PERTURB, 0xFF)
     try:
         yield
     finally:
-        mallopt(_M_PERTURB, 0)
+        _MALLOPT(_M_PERTURB, 0)
 
 
 def _library_of(value: Any) -> str | None:
@@ -146,6 +147,7 @@ class MadeInputs(Inputs):
         self._parameters = _parameters_of(callee)
         self._later_draw = 0  # the last one after the first for which the function was called
         self._later_values: Tensors | None = None
+        self._small_draws: dict[int, Tensors] = {}
         self._seed = context.seed
         super().__init__(context, context.benchmark.kwargs, context.benchmark.arrays)
 
@@ -258,6 +260,8 @@ class MadeInputs(Inputs):
 
         That is so when the function sets a seed of its own.
         """
+        if draw in self._small_draws:
+            return self._small_draws[draw]
         try:
             made = self._call(draw)
         except Exception:  # it need not take every seed
@@ -267,6 +271,8 @@ class MadeInputs(Inputs):
         arrays = zip(self._names, made.arrays.values(), strict=True)
         values = {name: self._converted(_compact(array)).cpu() for name, array in arrays}
         is_same = all(same_bits(values[name], first) for name, first in self._given.items())
+        if not is_same and draw < _MOST_KEPT_DRAWS and sum(part.nbytes for part in values.values()) < _MOST_KEPT_BYTES:
+            self._small_draws[draw] = {name: part.detach().clone() for name, part in values.items()}
         return None if is_same else values
 
     def _varies(self, name: str) -> bool:
