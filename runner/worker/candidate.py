@@ -63,8 +63,8 @@ def guarded(context: Context[Any]) -> Iterator[Callable[[], None]]:
         with blaming_reference(applies=True):
             load_shared(benchmark, own)
         os.environ[_EXTENSIONS_VARIABLE] = _own_extensions_folder(own)
-        with user_code().load_temporarily("builtins", None):  # which installs kernrig's own hooks
-            watch.accept(user_code().modules())
+        user_code().install_hooks()
+        watch.accept(user_code().modules())
         watch.is_armed = True
     with watch.blaming_tampering():
         yield watch.verify

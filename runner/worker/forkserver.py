@@ -6,7 +6,7 @@ A request with `steps` forks another server, which first imports the installed p
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import pkgutil
@@ -28,7 +28,7 @@ from runner.installed import file_of
 from runner.results.records import Record
 from runner.worker import preloading
 from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
-from runner.worker.loaded_code import mapped_libraries
+from runner.worker.loaded_code import LOADED_VERSIONS, mapped_libraries
 from runner.worker.main import run_worker
 from runner.worker.tampering import guard
 
@@ -52,6 +52,8 @@ def _preload() -> None:
         model.model_rebuild()
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        LOADED_VERSIONS.update((name, importlib.metadata.version(name)) for name in ("torch", "numpy"))
     guard()
     read_all()
     gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch

@@ -69,6 +69,12 @@ def _is_package(spec: ModuleSpec) -> bool:
     return spec.origin is not None and spec.submodule_search_locations is not None
 
 
+def _entries_of(folder: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
 def _may_have_submodules(name: str) -> bool:
     return not file_of(module := sys.modules[name]) or "__path__" in object.__getattribute__(module, "__dict__")
 
@@ -166,7 +172,8 @@ class _ScopeFinder(importlib.abc.MetaPathFinder):
         sys.path[:] = self.active.path = _checked_out(tree, sys.path)
 
     def _hides_a_library(self, folder: str) -> bool:
-        return any(os.path.isfile(f"{folder}/{name}.py") for name in self.libraries)
+        names = {f"{name}.py" for name in self.libraries}.intersection(_entries_of(folder))
+        return any(os.path.isfile(f"{folder}/{name}") for name in names)
 
     def scope_for(self, first: tuple[str, ...], last: tuple[str, ...]) -> ImportScope:
         """The scope that has these folders, which is made on first use."""
@@ -345,11 +352,14 @@ class UserCode:
             sys.path.append(links)
         return name
 
-    def _scope_of(self, reference: str, folder: str | None) -> ImportScope:
-        """The scope of a function. The first call installs the import hook."""
+    def install_hooks(self) -> None:
         if self._finder not in sys.meta_path:
             sys.meta_path.insert(0, self._finder)
             load_by_content(is_users, self._note_file)
+
+    def _scope_of(self, reference: str, folder: str | None) -> ImportScope:
+        """The scope of a function. The first call installs the import hook."""
+        self.install_hooks()
         path = reference.rpartition(":")[0]
         beside = [folder] if folder else []
         if not path.endswith(".py"):
@@ -362,7 +372,8 @@ class UserCode:
         if id(scope) in self._shadowed:
             return
         warnings = self._shadowed[id(scope)] = []
-        for name in sorted(self._finder.libraries & sys.modules.keys()):
+        names = self._finder.libraries & sys.modules.keys()
+        for name in sorted(names.intersection(itertools.chain(*map(_entries_of, scope.first)))):
             spec = PathFinder.find_spec(name, scope.first)
             used = file_of(sys.modules[name])
             if spec and _is_package(spec) and used and not os.path.samefile(str(spec.origin), used):

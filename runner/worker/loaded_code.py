@@ -27,6 +27,7 @@ _STARTING_EVENTS = {"subprocess.Popen": 1, "os.exec": 1, "os.posix_spawn": 1, "o
 _MAPPED = re.compile(r" r.x. [^/\n]*(/.*)$", re.M)
 _MAPPED_SIZE = re.compile(rb"VmLib:\s*([1-9]\d*)")
 PRELOADED: set[str] = set()  # the modules that this worker's server has imported for its code
+LOADED_VERSIONS: dict[str, str] = {}  # that the server has read, of packages that it has imported
 
 
 def is_users(path: str) -> bool:
@@ -81,7 +82,7 @@ def _versions(files: dict[str, str]) -> dict[str, str]:
     unclaimed: dict[str, dict[str, str]] = {}  # in each folder, the names of modules by their line in a RECORD
     for name, path in files.items():
         try:
-            versions[name] = importlib.metadata.version(name)
+            versions[name] = LOADED_VERSIONS.get(name) or importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             if folder := package_folder(path):
                 unclaimed.setdefault(folder, {})[f"\n{os.path.relpath(path, folder)},"] = name
