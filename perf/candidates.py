@@ -17,7 +17,6 @@ kind: python
 inputs: ref.py:get_inputs
 check: {variant: ref}
 threads: 1
-measure: {warmup: 2, samples: 10}
 variants:
   ref: {module: "ref.py:Model"}
 """
@@ -50,7 +49,9 @@ def run_s(checkout: Path, config: Path, count: int, overrides: list[str]) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="a checkout, as `git worktree add --detach FOLDER 71929f0` makes")
-    parser.add_argument("overrides", nargs="*", help="for both sides, such as mlflow.enabled=false")
+    parser.add_argument(
+        "overrides", nargs="*", help="for both sides, such as mlflow.enabled=false or measure.samples=10"
+    )
     parser.add_argument("--candidates", type=int, default=199)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

@@ -46,6 +46,7 @@ from runner.trees import Tree
 from runner.units import AxisValue, Scalar, Value, abridged, is_range
 
 Data = dict[str, Any]
+_HOW_LONG = ("warmup", "samples", "precision", "budget", "duration")
 
 
 @dataclass(frozen=True)
@@ -268,6 +269,12 @@ class _Resolver:
         self.losses += [self.origins.explain_in(name, label, key, loss) for key, loss in find_losses(benchmark)]
         if "seed" in benchmark.point_names and self.origins.is_set(("seed",)):
             self.losses.append(self.origins.explain(("seed",), f"the rows of {name} have seeds of their own"))
+        if benchmark.candidate and benchmark.measure.screen is None:
+            is_set = any(self.origins.is_set_in(name, label, ("measure", key)) for key in _HOW_LONG)
+            screen = not (is_set or benchmark.require) and benchmark.measure.leaders > 0
+            benchmark = benchmark.model_copy(
+                update={"measure": benchmark.measure.model_copy(update={"screen": screen})}
+            )
         return benchmark.model_copy(update={"let": order_lets(benchmark.let)})
 
     def _with_selected_rows(self, data: Data, label: str | None, axis_keys: AxisKeys) -> Data:

@@ -64,6 +64,11 @@ class Measure(Model):
         description="Sampling of a case stops after this long, once it has 10 samples. It is not used if `samples` "
         "is a number.",
     )
+    screen: AutoFlag = Field(
+        default=None,
+        description="Whether `warmup` is cut to 20 ms and `budget` to 50 ms. `auto` does so for a candidate, whose "
+        "leaders are measured again, unless it has `require` or you have set how long to sample.",
+    )
     duration_s: Seconds | None = Field(
         default=None,
         alias="duration",

@@ -91,3 +91,10 @@ def test_any_name_stays_text_also_in_the_stored_config(tmp_path_factory, home, n
     (folder / "c/later.py").write_text("")
     Path(folder, "again.yaml").write_text(as_yaml(repeatable(dump_config(first))))
     assert {name: one.call for name, one in variants(folder / "again.yaml").items()} == calls
+
+
+def test_candidates_are_screened_unless_the_user_says_how_long_to_sample(tmp_path):
+    file = project(tmp_path, ["c/a.py"])
+    assert [one.measure.screen for one in variants(file).values()] == [None, True]
+    for word in ("measure.budget=1s", "measure.screen=false", "measure.leaders=0", "bench.b.require=time_us<5"):
+        assert variants(file, word)["a"].measure.screen is False

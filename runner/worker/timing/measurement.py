@@ -31,6 +31,7 @@ from runner.worker.timing.periods import Period, PeriodFinder
 from runner.worker.timing.sampler import MIN_SAMPLES, Sampled, Sampler
 from runner.worker.workload import Workload
 
+_SCREEN_WARMUP_S, _SCREEN_BUDGET_S = 0.02, 0.05
 _SEARCH_SHARE = 0.2  # of the time to the deadline, which the search for a period may take
 
 
@@ -40,6 +41,12 @@ def _without_delays(times_us: list[float], batch: int, delays_us: list[float]) -
         return times_us
     slept = np.reshape(delays_us[-len(times_us) * batch :], (len(times_us), batch)).mean(axis=1)
     return [max(time_us - float(delay_us), 1e-3) for time_us, delay_us in zip(times_us, slept, strict=True)]
+
+
+def _screening(measure: Measure) -> Measure:
+    """Cut the sampling short, for a figure that only has to find the few candidates that are measured again."""
+    warmup = min(measure.warmup, _SCREEN_WARMUP_S) if isinstance(measure.warmup, float) else measure.warmup
+    return measure.model_copy(update={"warmup": warmup, "budget_s": min(measure.budget_s, _SCREEN_BUDGET_S)})
 
 
 class CaseTiming:
@@ -70,6 +77,9 @@ class CaseTiming:
         if context.benchmark.candidate and not task.is_try_out and "host_memory_bytes" not in judged:
             self._measures_host_memory = False
         self._full_budget_s = task.full_budget_s
+        if settings.screen and task.batch is None and not task.is_try_out:
+            self._settings = _screening(settings)
+            self._full_budget_s = None if context.device.name == "cpu" else settings.budget_s
         self._timer_name: str = context.benchmark.measure.timer
         self._method = Method()
         self._warnings: list[CaseWarning] = []
