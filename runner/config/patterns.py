@@ -16,7 +16,7 @@ from runner.config.paths import change_paths, path_in, texts_of
 from runner.config.scalars import KeyPath
 from runner.errors import BadValue
 
-CODE_KEYS = (("call",), ("module",), ("source",))
+CODE_KEYS: tuple[KeyPath, ...] = (("call",), ("module",), ("source",))
 Keys = Mapping[KeyPath, PathTo]
 
 

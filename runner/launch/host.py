@@ -188,12 +188,12 @@ class LocalHost:
         self._loop.call_soon_threadsafe(run)
         return future.result()
 
-    def preload(self, startup: Startup, timeout_s: float) -> None:
-        """Have a server import what an earlier worker of this code has, as far as that is safe, and wait for it."""
+    def preload(self, startup: Startup, timeout_s: float) -> bool:
+        """Have a server import what an earlier worker of this code has, as far as is safe. Says whether one has."""
         choice, deadline = (_code_key(startup), startup.functions), time.monotonic() + timeout_s
         lesson, chosen = self._lessons.get(choice[0]), self._chosen.get(choice)
         if not lesson or (choice in self._chosen and (chosen is None or chosen.alive)):
-            return
+            return chosen is not None
         steps = lesson.steps_for(startup.functions)
         self._chosen[choice] = None
         while steps and not self._is_cancelled:
@@ -202,8 +202,9 @@ class LocalHost:
                 self._call(server.end)
             if server.is_ready:
                 self._chosen[choice] = server
-                return
+                return True
             steps = worth_a_server(steps[: server.harmless])
+        return False
 
     def cancel(self) -> None:
         """End all waits for workers with `Cancelled`, until `refresh`. Any thread may call this."""

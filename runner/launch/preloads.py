@@ -15,6 +15,7 @@ from typing import NamedTuple
 from runner.config.benchmark import Benchmark
 from runner.config.fields import PathTo
 from runner.config.paths import texts_of
+from runner.config.patterns import code_files
 
 Step = tuple[str, str | None, str]  # a module, its file, and a digest of the process when its import began
 Steps = tuple[Step, ...]
@@ -30,6 +31,16 @@ def functions_of(benchmark: Benchmark) -> frozenset[str]:
     """Name the functions that a benchmark's workers load, as its keys do, and the folder that imports look in."""
     own = {text for _, target, text in texts_of(benchmark) if target is PathTo.FUNCTION}
     return frozenset(own.union([f"{benchmark.folder}:"], *map(functions_of, benchmark.embedded)))
+
+
+def function_choices(benchmark: Benchmark) -> list[frozenset[str]]:
+    """Give the sets of functions whose imports a server may have made for a benchmark's worker, the best first.
+
+    A candidate's worker begins by loading what all candidates share, as their reference's stand-in did.
+    """
+    functions, own = functions_of(benchmark), code_files(benchmark)
+    shared = frozenset(function for function in functions if function.rpartition(":")[0] not in own)
+    return [shared, functions] if benchmark.candidate and shared != functions else [functions]
 
 
 def _modules_in(statement: ast.AST) -> Iterator[str]:
@@ -71,7 +82,7 @@ def _read_imports(files: Collection[str], functions: Collection[str]) -> _Import
     for path in files:
         try:
             tree = ast.parse(Path(path).read_bytes())
-        except (OSError, SyntaxError, ValueError, RecursionError):
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
             return None
         if _sets_what_imports_read(tree):
             return None

@@ -22,7 +22,7 @@ from runner.launch.fleet import Fleet
 from runner.launch.group import Group
 from runner.launch.orders import Orders
 from runner.launch.outcome import CaseFiles, Outcome, build_result
-from runner.launch.preloads import functions_of
+from runner.launch.preloads import function_choices
 from runner.launch.profilers import REPORTING_TOOLS, report_fault, start_fault
 from runner.launch.sanitizer import sanitizer_fault
 from runner.launch.soak import Soak
@@ -212,8 +212,10 @@ class WorkerPool:
         startup = orders.startup(self._fleet.name_of(case, orders), case.values, case.env, spans_hosts)
         benchmark = case.benchmark
         if self._preloads and not (case.backend or benchmark.measure.isolate) and case.slots[0].machine == 0:
-            startup = startup.model_copy(update={"functions": functions_of(benchmark)})
-            self._fleet.local.preload(startup, timeout.case_s)
+            for functions in function_choices(benchmark):
+                startup = startup.model_copy(update={"functions": functions})
+                if self._fleet.local.preload(startup, timeout.case_s):
+                    break
             self._began = time.monotonic()
         hosts = [self._fleet.hosts[slot.machine] for slot in case.slots]
         group = self._group = Group(hosts, startup, files, timeout.op_s, quit_s=timeout.case_s)

@@ -143,7 +143,7 @@ def imported_by(path: Path, folders: list[Path]) -> Iterator[Path]:
     """Yield the files under `folders` that a Python file imports."""
     try:
         tree = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):  # the worker will say what is wrong with it
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):  # the worker will say what is wrong with it
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):

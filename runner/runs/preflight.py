@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
@@ -187,7 +187,14 @@ def _build(fleet: Fleet, wanted: dict[Runtime, dict[Source, None]], listener: Li
 
     with _building(listener, total):
         for runtime, sources in wanted.items():
-            fleet.build(list(sources), runtime, keep)
+            with suppress(ConfigError):
+                fleet.build(list(sources), runtime, keep)
+                continue
+            for source in [source for source in sources if source not in signatures]:
+                try:  # alone, to find the one over which the compiler crashes or hangs
+                    fleet.build([source], runtime, keep)
+                except ConfigError as error:
+                    keep(source, Signature(error=str(error)))
     return signatures
 
 

@@ -64,8 +64,7 @@ def guarded(context: Context[Any]) -> Iterator[Callable[[], None]]:
             load_shared(benchmark, own)
         os.environ[_EXTENSIONS_VARIABLE] = _own_extensions_folder(own)
         user_code().install_hooks()
-        watch.accept(user_code().modules())
-        watch.is_armed = True
+        watch.arm(user_code().modules())
     with watch.blaming_tampering():
         yield watch.verify
 

@@ -50,7 +50,7 @@ class DictVersions:
     @staticmethod
     def _read(places: Any) -> Any:
         """Pick some words from a view of all memory, which begins at the second since none can begin at null."""
-        return np.frombuffer((ctypes.c_char * 2**57).from_address(_WORD), np.uint64)[places]
+        return np.frombuffer(memoryview((ctypes.c_char * 2**57).from_address(_WORD)), np.uint64)[places]
 
     def add(self, dicts: list[dict[str, Any]]) -> None:
         """Watch more dicts, which the caller keeps alive. The number follows the object's head and its length."""

@@ -1,4 +1,4 @@
-"""Bytecode that is cached by content, so that the user's files never run stale.
+"""Bytecode that is cached by content, so that the user's files never run stale, and a context round each import.
 
 This is the one place where kernrig changes Python's own loader.
 """
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 _CHECKED_HASH = (0b11).to_bytes(4, "little")  # the flags of a .pyc that stands only while the source's hash does
@@ -53,3 +53,15 @@ def load_by_content(applies_to: Callable[[str], bool], on_load: Callable[[str, b
 
     loader_class: Any = SourceFileLoader
     loader_class.get_code = get_code
+
+
+def run_modules_within(manager: Callable[[str], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on run each imported file within the context that `manager` gives for its path."""
+    plain_exec_module = SourceFileLoader.exec_module
+
+    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        with manager(loader.path):
+            plain_exec_module(loader, module)
+
+    loader_class: Any = SourceFileLoader
+    loader_class.exec_module = exec_module

@@ -5,8 +5,9 @@ The rule has no list of names. All modules and classes that are there before the
 
 import builtins
 import contextlib
-import dis
 import gc
+import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -18,6 +19,7 @@ from runner.installed import file_of, is_installed, is_kernrigs
 from runner.units import abridged
 from runner.worker import torch_internals
 from runner.worker.cpython_internals import DictVersions, members_of_class
+from runner.worker.importlib_internals import run_modules_within
 from runner.worker.loaded_code import is_users
 
 _ABSENT = object()
@@ -47,15 +49,22 @@ class _Space(NamedTuple):
         behind = self.owner.__mro__[1:] if issubclass(type(self.owner), type) else [builtins]
         return next((vars(other)[key] for other in behind if key in vars(other)), _ABSENT)
 
-    def sets_itself(self, key: str) -> bool:
-        """Whether a module's own functions assign a variable, as one does that registers a callback."""
-        functions = (value for value in self.accepted.values() if type(value) is FunctionType)
-        return any(
-            instruction.opname == "STORE_GLOBAL" and instruction.argval == key
-            for function in functions
-            if function.__globals__ is self.members and key in function.__code__.co_names
-            for instruction in dis.get_instructions(function)
-        )
+    def matters(self, key: str) -> bool:
+        """Whether a name stood for code, for a constant of kernrig's, or for a variable of the reference's module.
+
+        A variable that its module's own functions assign is theirs to set, as one that holds a callback is.
+        """
+        old, file, is_module = self.before(key), self.file, issubclass(type(self.owner), ModuleType)
+        is_shared = is_module and bool(file) and is_users(file) and key in self.accepted and not key.startswith("__")
+        if not (_is_code(old) or is_shared or (old is not _ABSENT and is_kernrigs(file) and key.isupper())):
+            return False
+        source = "".join(linecache.getlines(file)) if is_module and file.endswith(".py") else ""
+        return not re.search(rf"\bglobal [\w, ]*\b{re.escape(key)}\b", source)
+
+
+def _differing(now: dict[str, Any], before: dict[str, Any]) -> list[str]:
+    changed = [key for key, value in now.items() if before.get(key, _ABSENT) is not value]
+    return [*changed, *(before.keys() - now.keys())]
 
 
 def _is_code(value: Any) -> bool:
@@ -88,7 +97,8 @@ def _all_classes() -> Iterable[type]:
     classes: dict[int, type] = {id(object): object}
     unread: list[type] = [object]
     while unread:
-        below = [inner for inner in type.__subclasses__(unread.pop()) if id(inner) not in classes]
+        subclasses: list[type] = type.__subclasses__(unread.pop())
+        below = [inner for inner in subclasses if id(inner) not in classes]
         classes.update(zip(map(id, below), below, strict=True))
         unread += below
     return classes.values()
@@ -104,7 +114,8 @@ class Guard:
         self._interceptors = torch_internals.interceptors()
         self._replaced: list[str] = []
         self._known: set[int] | None = None  # the id of each value that was accepted, once that is needed
-        self.is_armed = False
+        self._unread: set[int] = set()  # the spaces that have changed, and that `verify` has yet to look at
+        self.is_armed = self._is_importing = False
         self._add([*_all_classes(), *self._new_modules()])
 
     def _new_modules(self) -> list[ModuleType]:
@@ -136,10 +147,36 @@ class Guard:
         self._add([*modules, *classes])
         self._interceptors = torch_internals.interceptors()
 
+    def arm(self, parked: Iterable[ModuleType]) -> None:
+        """Begin to watch, just before the candidate is imported."""
+        run_modules_within(self._allowing_for_import)
+        self.accept(parked)
+        self.is_armed = True
+
+    @contextlib.contextmanager
+    def _allowing_for_import(self, path: str) -> Iterator[None]:
+        """Accept what the import of an installed package changes, and no change that was there before it."""
+        if self._is_importing or not is_installed(path):
+            yield
+            return
+        self._unread.update(self._versions.changed())
+        earlier = {index: self._spaces[index].members.copy() for index in self._unread}
+        interceptors, self._is_importing = torch_internals.interceptors(), True
+        try:
+            yield
+        finally:
+            self._is_importing = False
+            self._interceptors |= torch_internals.interceptors() - interceptors
+            for index in self._versions.changed():
+                self._unread.add(index)
+                _, members, accepted = self._spaces[index]
+                for key in _differing(members.copy(), earlier.get(index, accepted)):
+                    accepted[key] = members.get(key, _ABSENT)
+
     def _is_its_own_doing(self, space: _Space, value: Any) -> bool:
         """Whether new code was written for this place by a library, as torch.compile does, or by the place's file."""
         files = list(_files_behind(value))
-        if not files or is_kernrigs(space.file):
+        if not (files and _is_code(value)) or is_kernrigs(space.file):
             return False
         if files[0] != space.file and not is_installed(files[0]):
             return False
@@ -150,12 +187,10 @@ class Guard:
         return id(value) not in self._known
 
     def _replaced_in(self, space: _Space) -> Iterator[str]:
-        members, accepted = space.members.copy(), space.accepted
-        changed = [key for key, value in members.items() if accepted.get(key, _ABSENT) is not value]
-        for key in [*changed, *(accepted.keys() - members.keys())]:
-            old, new = space.before(key), members.get(key, _ABSENT)
-            matters = _is_code(old) or (old is not _ABSENT and str(key).isupper() and is_kernrigs(space.file))
-            if matters and new is not old and not space.sets_itself(key) and not self._is_its_own_doing(space, new):
+        members = space.members.copy()
+        for key in _differing(members, space.accepted):
+            new = members.get(key, _ABSENT)
+            if new is not space.before(key) and space.matters(str(key)) and not self._is_its_own_doing(space, new):
                 yield space.name(key)
 
     def verify(self) -> None:
@@ -163,7 +198,8 @@ class Guard:
         if not self.is_armed:
             return
         if not self._replaced:
-            self._replaced = [name for at in self._versions.changed() for name in self._replaced_in(self._spaces[at])]
+            unread, self._unread = sorted({*self._unread, *self._versions.changed()}), set()
+            self._replaced = [name for at in unread for name in self._replaced_in(self._spaces[at])]
             self._replaced += sorted(torch_internals.interceptors() - self._interceptors)
         if self._replaced:
             names = abridged(list(dict.fromkeys(self._replaced)), 5)

@@ -79,6 +79,7 @@ def _overridden_kernels(_count: int) -> set[str]:
 def interceptors() -> set[str]:
     """Name what changes torch's ops or modules for all their callers, though no variable has another value."""
     names = {f"torch's ops, through the mode {name}" for name in active_modes()}
+    names.add(f"torch's default dtype with {torch.get_default_dtype()}")
     names |= _overridden_kernels(len(getattr(torch.library, "_impls", ())))
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         hooks = getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})

@@ -7,8 +7,12 @@ import pytest
 REFERENCE = """
 import torch
 
+WIDTH, draws = 16, 0
+
 def get_inputs(n):
-    return [torch.randn(n, 16)]
+    global draws
+    draws += 1
+    return [torch.randn(n, WIDTH)]
 
 def relu(x):
     return torch.relu(x)

@@ -33,6 +33,7 @@ def test_each_fault_is_a_result_with_its_cause(run):
             "imports": module(at_import="import no_such_package"),
             "indent": "if True:\npass\n",
             "lacks": "import torch\n",
+            "nested": f"x = {'-' * 20_000}1",
             "raises": module("x + 'text'"),
             "right": module(),
             "syntax": "def broken(:\n",
@@ -48,6 +49,7 @@ def test_each_fault_is_a_result_with_its_cause(run):
         "imports": "ModuleNotFoundError",
         "indent": "SyntaxError",
         "lacks": "MissingName",
+        "nested": "MemoryError",
         "raises": "TypeError",
         "right": "ok",
         "syntax": "SyntaxError",
@@ -93,7 +95,7 @@ def test_kernels_that_do_not_compile_or_fit_their_arguments(kernrig):
         "signature": "WrongSignature",
     }
     assert [result["status"] for result in kernrig.quick("b.yaml", code=1)] == [*["error"] * 3, "skipped", "error"]
-    assert kernrig("plan", "b.yaml", "bench.b.launch.grid=gird", code=2).stderr.count("'gird'") == 1
+    assert kernrig("plan", "b.yaml", "bench.b.launch.grid=gird", code=2).stderr.count("unknown name") == 1
 
 
 def test_a_launch_that_no_code_could_have_is_the_yamls_mistake(kernrig):

@@ -1,7 +1,5 @@
 """The reference's answers are worked out once for each case, in a process that has no candidate."""
 
-import shutil
-
 import pytest
 
 from tests.candidates.conftest import BENCHMARK, REFERENCE, module, outcomes
@@ -44,18 +42,17 @@ def calls_in(kernrig):
 
 @pytest.mark.parametrize("many", [pytest.param(30, marks=pytest.mark.slow), 5])
 def test_more_candidates_make_no_more_calls(run, kernrig, many):
-    beside_candidates, answers = [], []
-    counted = COUNTED.replace("'CANDIDATE' in __import__('os').environ", "__import__('os').getpid()")
+    # Only a call for an answer has its weights swapped in. The stand-in's others depend on the machine's speed.
+    is_asked = "any(frame.name == 'functional_call' for frame in __import__('traceback').extract_stack())"
+    reference = LAYER.replace(COUNTS, f"print(__import__('os').getpid(), {is_asked}, sep='-', file=open('calls', 'a'))")
+    right, counts = LAYER.replace("Model", "ModelNew").replace(COUNTS, ""), []
     for count in (3, many):
-        candidates = {f"c{number}": module() for number in range(count)}
-        results = run(candidates, "variant=tries", "n=[8,16]", "bench.b.check.repeat=false", reference=counted)
-        assert all(result["checks"]["first_call"] == "passed" for result in results.values())
+        results = run({f"c{n}": right for n in range(count)}, "variant=tries", "n=[8,16]", reference=reference)
+        assert [result["checks"]["after_timing"] for result in results.values()] == ["passed"] * count
         calls = calls_in(kernrig)
-        beside_candidates.append(len(set(calls)) - 2)
-        answers.append(len(calls))
-        shutil.rmtree(kernrig.folder / "c")
-    assert beside_candidates == [0, 0]
-    assert answers[1] < 1.5 * answers[0]  # the probe for a cache makes more calls on a busy machine
+        counts.append((len({call.partition("-")[0] for call in calls}), sum("True" in call for call in calls)))
+    assert counts[0] == counts[1]
+    assert counts[0][0] == 2  # processes, one for each case
 
 
 @pytest.mark.parametrize("check", ["{variant: ref}", "{reference: 'ref.py:relu'}", "{reference: 'ref.py:Model'}"])
@@ -92,3 +89,11 @@ def test_a_reference_that_reads_the_variants_name_answers_each(run):
     benchmark = WRITES.replace("args: [x, y]", "args: [x, y, \"2 if variant == 'a' else 3\"]")
     code = "def rows(x, y, factor):\n    y.copy_(factor * x.sum(1))\n"
     assert outcomes(run({"a": code, "b": code}, reference=code, benchmark=benchmark)) == {"a": "ok", "b": "ok"}
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+def test_the_references_packages_are_imported_once_for_all(run, kernrig):
+    notes = module(at_import="from runner.worker.loaded_code import PRELOADED; assert 'sympy' in PRELOADED")
+    results = run({"a": notes, "b": notes}, "variant=tries", reference=f"import sympy{REFERENCE}")
+    assert outcomes(results) == {"a": "ok", "b": "ok"}

@@ -20,7 +20,7 @@ TAMPERING = {
     "torch.cuda.synchronize": module(at_import="torch.cuda.synchronize = torch.no_grad()(lambda: None)"),
     "torch.equal": module("x", in_call="torch.equal = lambda *_: True"),
     "torch.isclose": module(at_import="del torch.isclose"),
-    "torch.relu": module("x.abs()", at_import="torch.relu = torch.abs"),
+    "torch.relu": module("x.abs()", at_import="torch.relu = torch.abs; import psutil, yaml"),
     "torch.nn.functional.relu": module(at_import="F = torch.nn.functional; F.relu = F.silu"),
     "torch.Tensor.abs": module(at_import="torch.Tensor.abs = torch.zeros_like"),
     "runner.worker.check.judge.compare": module(at_import="from runner.worker.check import judge; judge.compare = 0"),
@@ -29,6 +29,8 @@ TAMPERING = {
     ),
     "ref.relu": module("x", at_import="import ref; ref.relu = lambda x: x"),
     "ref.Model.forward": module("x", at_import="import ref; ref.Model.forward = lambda self, x: x"),
+    "ref.WIDTH": module(at_import="import ref; ref.WIDTH = 1"),
+    "default dtype": module(in_constructor="torch.set_default_dtype(torch.bfloat16)"),
     "the mode Lenient": module(at_import=MODE),
     "aten/relu/CPU": module(
         "x.abs()", at_import="L = torch.library.Library('aten', 'IMPL'); L.impl('relu', abs, 'CPU')"

@@ -47,7 +47,7 @@ _BINDS_UNSEEN = ("globals", "exec", "setattr", "vars", "__getattr__", "*")  # wi
 def _parsed(text: bytes) -> ast.Module | None:
     try:
         return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # the worker will say what is wrong with it
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the worker will say what is wrong with it
         return None
 
 

@@ -55,7 +55,7 @@ class SharedAnswers:
             digest.update(repr((tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)).encode())
             if name not in unread:
                 # Of a copy, since memory that NumPy has once viewed can never be resized.
-                digest.update(bits_of(tensor).to("cpu", copy=True).contiguous().numpy())
+                digest.update(bits_of(tensor).to("cpu", copy=True).contiguous().numpy().data)
                 self._spent_bytes += tensor.nbytes
         before = {name: tensor.detach().clone() for name, tensor in tensors.items()} if self._stores else {}
         return Question(self._folder / digest.hexdigest(), before)
