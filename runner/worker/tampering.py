@@ -9,6 +9,7 @@ import gc
 import linecache
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FunctionType, ModuleType
@@ -54,6 +55,8 @@ class _Space(NamedTuple):
 
         A variable that its module's own functions assign is theirs to set, as one that holds a callback is.
         """
+        if self.owner is warnings or (self.owner is sys and key.endswith("hook")):  # Python's manual says to set these
+            return False
         old, file, is_module = self.before(key), self.file, issubclass(type(self.owner), ModuleType)
         is_shared = is_module and bool(file) and is_users(file) and key in self.accepted and not key.startswith("__")
         if not (_is_code(old) or is_shared or (old is not _ABSENT and is_kernrigs(file) and key.isupper())):

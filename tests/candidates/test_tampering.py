@@ -53,6 +53,7 @@ def test_what_is_replaced_is_named(run):
 
 def test_right_code_may_add_and_set_things(run):
     adds = "torch.mine = torch.Tensor.mine = lambda x: x.clamp(min=0)\ntorch.set_default_device('cpu')"
+    adds += "\nimport logging; logging.captureWarnings(True)"
     borrows = "real = torch.relu; torch.relu = torch.abs; torch.relu = real"
     results = run({"adds": module("x.mine()", adds), "gives_back": module(in_call=borrows)})
     assert outcomes(results) == {"adds": "ok", "gives_back": "ok"}
