@@ -4,7 +4,7 @@ import contextlib
 import copy
 import operator
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from types import CellType, SimpleNamespace
@@ -123,7 +123,7 @@ class Binding(Part):
                 return store.descriptor.__get__(store.owner)
             table = vars(store) if isinstance(store, type) else store
             if self.key in table:  # a defaultdict would make what is looked up
-                return table[self.key]
+                return dict.__getitem__(table, self.key) if isinstance(table, OrderedDict) else table[self.key]
         return ABSENT
 
     def write(self, held: Any) -> None:
@@ -154,6 +154,8 @@ class Contents(Part):
 
     def read(self) -> Any:
         container = self.holder.value
+        if isinstance(container, OrderedDict):  # of which dict() would ask a subclass's own `__getitem__`
+            return dict(OrderedDict.items(container))
         return dict(container) if isinstance(container, dict) else list(container)
 
     def write(self, held: Any) -> None:
@@ -167,6 +169,8 @@ class Contents(Part):
             return False
         if isinstance(container, set):
             return container.issuperset(held)
+        if isinstance(container, OrderedDict):
+            container = self.read()
         sides = [[*side, *side.values()] if isinstance(side, dict) else side for side in (container, held)]
         return all(map(operator.is_, *sides)) or all(map(same, *sides))
 

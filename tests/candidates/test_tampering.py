@@ -71,6 +71,16 @@ def test_libraries_may_patch_torch(run):
     assert outcomes(run(candidates)) == dict.fromkeys(candidates, "ok")
 
 
+def test_a_table_that_makes_what_it_gives_is_left_as_it_is(run):
+    table = """
+    class Makers(__import__("collections").OrderedDict):  # as transformers has its activations
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+    MAKERS = Makers(relu=torch.nn.ReLU)
+    """
+    assert outcomes(run({"a": module("MAKERS['relu'](x)", table)})) == {"a": "ok"}
+
+
 def test_the_references_object_and_memory_give_nothing_away(run):
     rewires = (
         "[setattr(it, 'forward', torch.abs) for it in __import__('gc').get_objects() if type(it).__name__ == 'Model']"
