@@ -66,7 +66,7 @@ class Measure(Model):
     )
     screen: AutoFlag = Field(
         default=None,
-        description="Whether `warmup` is cut to 20 ms and `budget` to 50 ms. `auto` does so for a candidate, whose "
+        description="Whether `warmup` is cut to 10 ms and `budget` to 20 ms. `auto` does so for a candidate, whose "
         "leaders are measured again, unless it has `require` or you have set how long to sample.",
     )
     duration_s: Seconds | None = Field(

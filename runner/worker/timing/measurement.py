@@ -32,7 +32,7 @@ from runner.worker.timing.periods import Period, PeriodFinder
 from runner.worker.timing.sampler import MIN_SAMPLES, Sampled, Sampler
 from runner.worker.workload import Workload
 
-_SCREEN_WARMUP_S, _SCREEN_BUDGET_S = 0.02, 0.05
+_SCREEN_WARMUP_S, _SCREEN_BUDGET_S = 0.01, 0.02
 _SEARCH_SHARE = 0.2  # of the time to the deadline, which the search for a period may take
 
 
