@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.config.benchmark import Benchmark, TensorBenchmark, parse_benchmark
+from runner.config.check import Check
+from runner.config.kinds import BUILT_IN_KINDS
 from runner.config.patterns import shared_functions
 from runner.config.settings import Settings
 from runner.config.stored import dump_benchmark
@@ -66,6 +68,16 @@ def _of_reference(fault: Fault | None) -> Fault | None:
     return fault
 
 
+def _can_share(case: Case, check: Check) -> bool:
+    """Whether a case is a candidate's on this host, with a reference that a stand-in is sure to call as it would."""
+    benchmark = case.benchmark
+    if not (benchmark.candidate and isinstance(benchmark, TensorBenchmark)) or case.backend or case.slots[0].machine:
+        return False
+    if check.against:
+        return check.enabled and check.variant != case.values["variant"]
+    return bool(check.enabled and check.reference and benchmark.kind in BUILT_IN_KINDS and not benchmark.given_apart())
+
+
 class StandIns:
     """The answers of one command's references."""
 
@@ -77,10 +89,7 @@ class StandIns:
     ) -> Answers:
         """Give the answers for a candidate's case. If they are not known yet, `work_out` runs a stand-in."""
         benchmark, check = case.benchmark, case.benchmark.check
-        is_shared = benchmark.candidate and isinstance(benchmark, TensorBenchmark) and not case.backend
-        if not (is_shared and check and not check.expect and benchmark.is_checked(case.values)):
-            return Answers()
-        if case.slots[0].machine or check.variant == case.values["variant"]:
+        if not (check and _can_share(case, check)):
             return Answers()
         stand_ins, left_out = _stand_ins(benchmark), benchmark.constant_names() if check.against else []
         values = {name: value for name, value in case.values.items() if name not in left_out}
@@ -90,7 +99,7 @@ class StandIns:
         )
         if check.against or not reads_name:
             values["variant"] = ""
-        key = repr((run, stand_ins, values, case.slots, case.env))
+        key = repr((run, {**stand_ins[0], "measure": None}, values, case.slots, case.env))
         if key not in self._known and work_out:
             folder = tempfile.mkdtemp(prefix="answers-", dir=scratch)
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)

@@ -6,6 +6,7 @@ from tests.candidates.conftest import BENCHMARK, REFERENCE, module, outcomes
 
 # Each call leaves a line, which says whether a candidate has been imported.
 COUNTS = "print('CANDIDATE' in __import__('os').environ, file=open('calls', 'a'))"
+IN_CANDIDATE = "'CANDIDATE' in __import__('os').environ and open('calls', 'a')"
 COUNTED = REFERENCE.replace("    return torch.relu(x)", f"    {COUNTS}\n    return torch.relu(x)")
 MARKS = "__import__('os').environ['CANDIDATE'] = '1'"
 LAYER = f"""
@@ -62,6 +63,12 @@ def test_a_right_candidate_never_calls_the_reference(run, kernrig, check):
     results = run({"a": module(at_import=MARKS), "b": renamed}, "variant=tries", reference=COUNTED, benchmark=benchmark)
     assert outcomes(results) == {"a": "ok", "b": "ok"}
     assert set(calls_in(kernrig)) == {"False"}
+
+
+def test_the_leaders_fresh_rounds_use_the_same_answers(run, kernrig):
+    run({"a": module(at_import=MARKS)}, "measure.leaders=1", reference=COUNTED.replace(COUNTS, IN_CANDIDATE))
+    assert "measuring the leaders again" in kernrig.last.stderr
+    assert not (kernrig.folder / "calls").exists()
 
 
 @pytest.mark.parametrize("autograd", ["none", "full"])
