@@ -21,7 +21,7 @@ from runner.config.origins import Node, Origins
 from runner.config.overrides import Override
 from runner.config.parts import part_problems
 from runner.config.paths import anchor_paths, path_keys, with_interpreter
-from runner.config.patterns import expand
+from runner.config.patterns import CODE_KEYS, expand
 from runner.config.points import with_rows
 from runner.config.request import Request
 from runner.config.scalars import KeyPath, like, plain
@@ -47,6 +47,7 @@ from runner.trees import Tree
 from runner.units import AxisValue, Scalar, Value, abridged, is_range
 
 Data = dict[str, Any]
+_HOW_LONG = ("warmup", "samples", "precision", "budget", "duration")
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,7 @@ class _Resolver:
                 selected[label] = variant
         if not selected:
             return None
+        self._blame_yaml_for_what_all_lack(name, selected)
         selected = self._keep_baseline(name, selected)
         first = next(iter(selected.values()))
         return first.model_copy(update={"variants": selected, "description": str(bench.value.get("description", ""))})
@@ -269,6 +271,12 @@ class _Resolver:
         self.losses += [self.origins.explain_in(name, label, key, loss) for key, loss in find_losses(benchmark)]
         if "seed" in benchmark.point_names and self.origins.is_set(("seed",)):
             self.losses.append(self.origins.explain(("seed",), f"the rows of {name} have seeds of their own"))
+        if benchmark.candidate and benchmark.measure.screen is None:
+            is_set = any(self.origins.is_set_in(name, label, ("measure", key)) for key in _HOW_LONG)
+            screen = not (is_set or benchmark.require) and benchmark.measure.leaders > 0
+            benchmark = benchmark.model_copy(
+                update={"measure": benchmark.measure.model_copy(update={"screen": screen})}
+            )
         return benchmark.model_copy(update={"let": order_lets(benchmark.let)})
 
     def _with_selected_rows(self, data: Data, label: str | None, axis_keys: AxisKeys) -> Data:
@@ -315,6 +323,17 @@ class _Resolver:
         if not isinstance(other, TensorBenchmark):
             self._complain(name, label, ("check", "variant"), f"a {other.kind} variant gives no answer to compare")
         return benchmark.model_copy(update={"check": check.model_copy(update={"against": dump_embedded(other)})})
+
+    def _blame_yaml_for_what_all_lack(self, name: str, selected: Mapping[str, Benchmark]) -> None:
+        """Refuse a name that is left to the candidates' code, such as a macro, if none of several has it."""
+        candidates = {label: variant for label, variant in selected.items() if variant.candidate}
+        shared: dict[KeyPath, str] = {}
+        for index, candidate in enumerate(candidates.values() if len(candidates) > 1 else ()):
+            own = dict(find_problems(candidate.model_copy(update={"candidate": False})))
+            if not (shared := {key: own[key] for key in own if key not in CODE_KEYS and (key in shared or not index)}):
+                return
+        for key, problem in shared.items():
+            self._complain(name, next(iter(candidates)), key, problem)
 
     def _keep_baseline(self, name: str, selected: dict[str, Benchmark]) -> dict[str, Benchmark]:
         """Keep requirements meaning what they did. They were written for the file's first variant as the baseline."""

@@ -6,7 +6,7 @@ A request with `steps` forks another server, which first imports the installed p
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import pkgutil
@@ -19,6 +19,8 @@ import warnings
 from typing import Any, NoReturn
 
 from runner import protocol
+from runner.carry.switches_internals import read_all
+from runner.config.check import Check
 from runner.config.kinds import BUILT_IN_KINDS, load_kind
 from runner.config.schema import Profile
 from runner.framing import READ_BYTES, FrameBuffer, frame
@@ -26,8 +28,11 @@ from runner.installed import file_of
 from runner.results.records import Record
 from runner.worker import preloading
 from runner.worker.lifetime import adopt_orphans, die_with, end_all, end_children
-from runner.worker.loaded_code import mapped_libraries
+from runner.worker.loaded_code import LOADED_VERSIONS, mapped_libraries
 from runner.worker.main import run_worker
+from runner.worker.tampering import guard
+
+_IMPORTED_ON_USE = ("numpy.ma", "numpy.random", "torch.utils.serialization")  # by libraries, in a first case
 
 
 def _preload() -> None:
@@ -42,9 +47,15 @@ def _preload() -> None:
             pkgutil.resolve_name(name)
     # pydantic builds a model on its first use, which every worker would otherwise pay for.
     protocol.decode(protocol.encode(protocol.Ping()))
-    models: list[Any] = [*(kind.spec for kind in kinds), Profile, *Record.__subclasses__()]
+    models: list[Any] = [*(kind.spec for kind in kinds), Profile, Check, *Record.__subclasses__()]
     for model in models:
         model.model_rebuild()
+    for name in _IMPORTED_ON_USE:
+        importlib.import_module(name)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        LOADED_VERSIONS.update((name, importlib.metadata.version(name)) for name in ("torch", "numpy"))
+    guard()
+    read_all()
     gc.freeze()  # so that no worker's collector walks, and thereby copies, all of torch
     gc.enable()
 
@@ -66,6 +77,7 @@ def _become_server(address: str, number: int, steps: list[tuple[str, str | None,
     before = dict(os.environ)
     gc.disable()
     if (harmless := preloading.preload(steps)) is None:
+        guard().accept()
         gc.freeze()
         gc.enable()
         _serve(address, requests, replies, dict(os.environ.items() - before.items()))
