@@ -22,8 +22,6 @@ LEAST_LEAD = 1.03  # a smaller ratio is a tie, as it is no change in `ab`
 STANDINGS = ("right", "unchecked", "no_credit", "incomplete", "failed")
 Standing = Literal["right", "unchecked", "no_credit", "incomplete", "failed"]
 
-_CAUSES = dict.fromkeys(("SyntaxError", "IndentationError", "TabError"), "does not parse")
-
 Problem = tuple[str, str, str]  # the first variant's case, its host and its device
 
 
@@ -120,9 +118,7 @@ def problem_of(result: Result) -> Problem:
 
 def cause_of(result: Result) -> str:
     """Name the kind of a failure."""
-    if result.status != "error":
-        return result.status
-    return _CAUSES.get(result.error_type or "", result.error_type or "error")
+    return (result.status == "error" and result.error_type) or result.status
 
 
 def mean_by_problem(figures: Iterable[tuple[Result, float]]) -> float:

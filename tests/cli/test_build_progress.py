@@ -30,7 +30,7 @@ class SlowFleet:
 
 def test_lines_come_while_no_build_ends_and_stop_with_the_builds(monkeypatch):
     fleet, threads = SlowFleet(queue.Queue()), set(threading.enumerate())
-    monkeypatch.setattr(terminal, "_BUILD_LINE_S", 0.01)
+    monkeypatch.setattr(terminal, "_ALIVE_S", 0.01)
     monkeypatch.setattr(terminal, "notice", fleet.lines.put)
     with pytest.raises(ConfigError, match="hung"):
         preflight.plan_jobs(fleet, jobs("bench=saxpy"), terminal.Terminal())

@@ -91,7 +91,7 @@ def test_the_terminal_has_one_ranking_with_its_ties_and_causes(mixed):
     text = text_of(mixed)
     assert "5 of 10 candidates right at all 2 cases. twin is 1.91x (1.89 to 1.93) as fast as ref" in text
     assert "Tied with it: even." in text and "1= even" in text and "3 lopsided" in text
-    assert "2 does not parse typo, typo2: typo is error" in text
+    assert "2 SyntaxError typo, typo2: typo is error" in text
     assert "Geometric mean speed-up" not in text and "fast_0 50%" in text
 
 
@@ -102,7 +102,7 @@ def test_two_hundred_candidates_fit_one_screen(tmp_path):
 
 def test_the_json_gives_each_failure_its_case_and_its_reason(mixed):
     (ranking,) = json.loads(render([mixed], "ranking"))["rankings"]
-    assert (ranking["winner"], ranking["causes"]["does not parse"]) == ("twin", 2)
+    assert (ranking["winner"], ranking["causes"]["SyntaxError"]) == ("twin", 2)
     by_name = {candidate["name"]: candidate for candidate in ranking["candidates"]}
     assert (by_name["even"]["speedup"], by_name["even"]["first_speedup"]) == (1.9, pytest.approx(2))
     cases = [(case["axes"]["n"], case["speedup"], case["reason"]) for case in by_name["cheat"]["cases"]]
