@@ -22,12 +22,12 @@ variants:
 """
 
 
-def write_problem(folder: Path, count: int) -> None:
+def write_problem(folder: Path, count: int, answer: str = "x.clamp(min=0)") -> None:
     """Write the candidates, a config with a `*`, and one that lists them, for a checkout that has no `*`."""
     (folder / "ref.py").write_text(MODULE.format("Model", "x.relu()") + INPUTS)
     (folder / "c").mkdir()
     for number in range(count):
-        (folder / f"c/c{number}.py").write_text(MODULE.format("ModelNew", "x.clamp(min=0)"))
+        (folder / f"c/c{number}.py").write_text(MODULE.format("ModelNew", answer))
     (folder / "star.yaml").write_text(BENCHMARK + '  tries: {module: "c/*.py:ModelNew"}\n')
     listed = "".join(f'  c{number}: {{module: "c/c{number}.py:ModelNew"}}\n' for number in range(count))
     (folder / "listed.yaml").write_text(BENCHMARK + listed)

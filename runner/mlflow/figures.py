@@ -2,15 +2,16 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from runner.metrics import METRICS, RATES
 from runner.mlflow.schema import Metrics, safe_key
 from runner.results.fit import Fit, fit_series
 from runner.results.folder import Run
+from runner.results.ranking import first_candidates, rankings_of
 from runner.results.records import Result
-from runner.results.series import Point, Series, gather_points, speedups
+from runner.results.series import Point, Series, gather_points, gather_series, speedups
 from runner.results.verdicts import Verdict
 
 # What people ask first comes first: which variant is faster, and for a collective its bus bandwidth.
@@ -19,6 +20,7 @@ CHARTED = tuple(
 )
 MEAN_SPEEDUP = "speedup.geomean"
 LAST_AT_TAG = "last.at"
+_CANDIDATES = 20  # a chart has no room for more, and each costs a third as much as measuring a small one
 
 
 def section_of(x: str | None) -> str:
@@ -144,3 +146,14 @@ def figures_of(run: Run, series: list[Series], baselines: Iterable[Result] = ())
                 by_step[point.step] = ratio
         figures.append(Figures(run, curve, by_step))
     return figures
+
+
+def figures_of_run(run: Run) -> list[Figures]:
+    """The figures of all of a run's series that MLflow gets. Of many candidates, it gets the first of the ranking."""
+    shown = first_candidates(rankings_of([run]), _CANDIDATES)
+    copied = []
+    for figures in figures_of(run, gather_series(run.results)):
+        how = shown.get((run.id, figures.first.bench, figures.first.labels.get("variant", "")), "whole")
+        if how != "not":
+            copied.append(figures if how == "whole" else replace(figures, speedups={}))
+    return copied

@@ -9,10 +9,11 @@ from runner.config.schema import Mlflow
 from runner.mlflow import layout, ui
 from runner.mlflow.address import Address, resolve
 from runner.mlflow.connection import Connection, TooSlow, TrackingError
-from runner.mlflow.figures import Figures, figures_of
+from runner.mlflow.figures import Figures, figures_of, figures_of_run
 from runner.mlflow.views import View
 from runner.report.plots import series_plot
-from runner.results.folder import Run
+from runner.report.ranking import render_ranking
+from runner.results.folder import RANKING_FILE, Run
 from runner.results.records import Result
 from runner.results.series import Series, gather_series
 
@@ -100,18 +101,19 @@ class Publisher:
         """Make the copy match the folder. Of a run that is still `going`, copy only the series that have ended."""
         if not self._is_active:
             return
-        all_series = gather_series(run.results)
-        if going:
+        if going:  # a candidate waits for its ranking
+            all_series = gather_series(result for result in run.results if not result.candidate)
             self.copy(run, [series for series in all_series if series.complete], run.results)
             return
         with self._keeping_failure():
-            all_figures = figures_of(run, all_series)
+            all_figures = figures_of_run(run)
+            ranking = render_ranking([run])
             identities = [layout.identity_of(figures) for figures in all_figures]
             states = self._connect().call("states", run_id=run.id, identities=identities)
             self.deleted += states.count("deleted")
             for figures, state in zip(all_figures, states, strict=True):
                 if state == "outdated":
-                    self._put(figures)
+                    self._put(figures, ranking if figures.first.candidate else None)
 
     def save_view(self, runs: list[Run]) -> ui.Links | None:
         """Save a view that overlays these runs."""
@@ -183,11 +185,13 @@ class Publisher:
         if connection:
             connection.close(graceful)
 
-    def _put(self, figures: Figures) -> None:
+    def _put(self, figures: Figures, ranking: str | None = None) -> None:
         """Copy one series. A request for each lets other runs at the store between two, and bounds the memory."""
         run = figures.run
         if run.id not in self._config_texts:
             self._config_texts = {run.id: layout.config_text(run)}
         entry = layout.build_entry(figures, self._config_texts[run.id], series_plot(figures.series))
+        if ranking:
+            entry["texts"][RANKING_FILE] = ranking
         if self._connect().call("put", entry=entry):
             self.copied += 1

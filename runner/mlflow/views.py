@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from runner.metrics import METRICS
 from runner.mlflow import layout, names
-from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, Figures, chart_key, figures_of, section_of
+from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, Figures, chart_key, figures_of_run, section_of
 from runner.mlflow.mlflow_internals import BarChart, Chart, Column, LineChart, view_state
 from runner.mlflow.schema import (
     COMMIT_TAG,
@@ -25,7 +25,6 @@ from runner.mlflow.schema import (
 from runner.results.credit import codes_with
 from runner.results.fit import FIT_METRICS
 from runner.results.folder import Run
-from runner.results.series import gather_series
 
 _MAX_COLUMNS = 8  # of axes, and of what tells runs apart
 _TITLES = {"speedup": "speed-up over the first variant", "ab.ratio": "time of B over time of A"}
@@ -51,7 +50,7 @@ class View:
 
     def __init__(self, runs: list[Run]) -> None:
         self._runs = runs
-        everything = [figures for run in runs for figures in figures_of(run, gather_series(run.results))]
+        everything = [figures for run in runs for figures in figures_of_run(run)]
         measured = [figures for figures in everything if layout.statuses(figures.series)[1] != "skipped"]
         self._hides_skipped = bool(measured)
         self._shown = sorted(measured or everything, key=names.order)

@@ -11,7 +11,7 @@ from runner.report.tables import Column
 from runner.report.why import Panel
 from runner.results.credit import codes_with
 from runner.results.folder import Run
-from runner.results.ranking import Candidate, Ranking, cause_of, mean_fast_p, rankings_of
+from runner.results.ranking import Candidate, Ranking, cause_of, first_candidates, mean_fast_p, rankings_of
 from runner.results.series import Point, speedups
 from runner.textfiles import printable
 from runner.units import counted, format_figure, format_time
@@ -24,16 +24,17 @@ _CODE_KEYS = ("call", "module", "source")
 
 def without_the_rest(sections: list[Section], rankings: Sequence[Ranking]) -> list[Section]:
     """The sections with the cases of only the first few candidates. The ranking has the others."""
-    hidden = {
-        (ranking.run.id, ranking.bench, one.name) for ranking in rankings for one in ranking.candidates[_DETAILED:]
-    }
-    shown = []
+    shown = first_candidates(rankings, _DETAILED)
+    cut = []
     for section in sections:
-        rows = [row for row in section.rows if (row.run.id, section.name, row.labels.get(VARIANT)) not in hidden]
-        shown.append(
-            section if len(rows) == len(section.rows) else replace(section_of(section.name, rows), is_cut=True)
-        )
-    return shown
+        rows = []
+        for row in section.rows:
+            how = shown.get((row.run.id, section.name, row.labels.get(VARIANT, "")), "whole")
+            if how != "not":
+                rows.append(row if how == "whole" else replace(row, speedup=None))
+        is_cut = len(rows) < len(section.rows)
+        cut.append(replace(section_of(section.name, rows), is_cut=True) if is_cut else replace(section, rows=rows))
+    return cut
 
 
 def _interval(candidate: Candidate) -> str:

@@ -17,11 +17,13 @@ from runner.results.series import Point, gather_points, speedup_over
 
 FAST_P = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)  # the thresholds that KernelBench reports
 LEAST_LEAD = 1.03  # a smaller ratio is a tie, as it is no change in `ab`
+_AGREES = 1.1
 
 # From the best to the worst. The first two have a rank.
 STANDINGS = ("right", "unchecked", "no_credit", "incomplete", "failed")
 Standing = Literal["right", "unchecked", "no_credit", "incomplete", "failed"]
 
+Shown = Literal["whole", "times", "not"]  # with `times`, its speed-ups are left to the ranking
 Problem = tuple[str, str, str]  # the first variant's case, its host and its device
 
 
@@ -82,6 +84,13 @@ class Ranking:
         if candidate.rank is None:
             return []
         return [other for other in self.candidates if other.rank == candidate.rank and other is not candidate]
+
+    def is_borne_out(self, candidate: Candidate) -> bool:
+        """Whether a candidate's first speed-ups may stand alone, in a table or a chart. Fresh rounds must agree."""
+        if not self.leaders:
+            return True
+        ratio = candidate.leader.speedup / (candidate.first_speedup or math.inf) if candidate.leader else 0
+        return 1 / _AGREES <= ratio <= _AGREES
 
     @property
     def causes(self) -> dict[str, list[Candidate]]:
@@ -227,6 +236,16 @@ def rankings_of(runs: Iterable[Run]) -> list[Ranking]:
         points = gather_points(run.results)
         rankings += [_ranking(run, name, [one for one in points if one.result.bench == name]) for name in benches]
     return rankings
+
+
+def first_candidates(rankings: Iterable[Ranking], count: int) -> dict[tuple[str, str, str], Shown]:
+    """Say how each candidate's cases are shown where `count` have room, by its run's id, its benchmark and its name."""
+    shown: dict[tuple[str, str, str], Shown] = {}
+    for ranking in rankings:
+        for place, one in enumerate(ranking.candidates):
+            how: Shown = "whole" if place < count and ranking.is_borne_out(one) else "times"
+            shown[ranking.run.id, ranking.bench, one.name] = how if place < count else "not"
+    return shown
 
 
 def mean_fast_p(rankings: Sequence[Ranking]) -> dict[float, float]:

@@ -15,7 +15,6 @@ from runner.results.credit import can_be_compared
 from runner.results.ranking import Candidate, Ranking, mean_by_problem, problem_of, rankings_of
 from runner.results.records import Leader, Result
 from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
-from runner.runs.session import Session
 from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, new_turns
 from runner.stats.leaders import is_settled, judge_leader, leaders_test
 from runner.stats.sequential import Sequential
@@ -64,9 +63,9 @@ def _short_attempt(case: Case, first: Result, batch: int) -> Attempt:
 class _Rounds:
     """The fresh rounds of one run."""
 
-    def __init__(self, session: Session, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         cases = scheduler.cases
-        self._session = session
+        self._session = scheduler.session
         self._scheduler = scheduler
         self._random = random.Random(scheduler.job.config.seed)
         self._cases = {(case.name, case.device): case for case in cases}  # a resumed run may be on other hosts
@@ -167,15 +166,12 @@ class _Rounds:
         return list(filter(None, figures.values()))
 
 
-def measure_leaders(session: Session, scheduler: Scheduler) -> None:
+def measure_leaders(scheduler: Scheduler) -> None:
     """Store the fresh figures of each ranking that has none yet."""
     writer = scheduler.writer
     done = {leader.bench for leader in writer.info.leaders}
-    rankings = [ranking for ranking in rankings_of([writer.snapshot()]) if ranking.bench not in done]
-    if not rankings or scheduler.stopped:
-        return
-    rounds = _Rounds(session, scheduler)
-    with scheduler.running():
-        for ranking in rankings:
-            writer.update(leaders=[*writer.info.leaders, *rounds.leaders_of(ranking)])
-    session.publisher.complete(writer.snapshot())  # a leader may have failed
+    for ranking in (
+        rankings_of([writer.snapshot()]) if any(case.benchmark.candidate for case in scheduler.cases) else ()
+    ):
+        if ranking.bench not in done:
+            writer.update(leaders=[*writer.info.leaders, *_Rounds(scheduler).leaders_of(ranking)])

@@ -69,8 +69,7 @@ def finish_runs(
         work = _plan_remaining(session, jobs, retry)
         with session.measuring():
             for scheduler, attempts in work:
-                scheduler.run(attempts)
-                measure_leaders(session, scheduler)
+                scheduler.run(attempts, then=measure_leaders)
                 if scheduler.stopped:
                     break
             for run in open_runs(folder):

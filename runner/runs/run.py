@@ -42,8 +42,7 @@ def run_sweep(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> F
                     listener.notice(describe_job(number, job))
                 scheduler = Scheduler(session, job, writers[number], plans[number])
                 with session.job_callbacks(job, writers[number]):
-                    scheduler.run(attempts[number])
-                    measure_leaders(session, scheduler)
+                    scheduler.run(attempts[number], then=measure_leaders)
                 if scheduler.stopped:
                     break
 

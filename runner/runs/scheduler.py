@@ -8,7 +8,7 @@ import contextlib
 import queue
 import threading
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -125,7 +125,7 @@ class Scheduler:
         self.job = job
         self.writer = writer
         self.stopped = False  # by fail_fast
-        self._session = session
+        self.session = session
         self._config = job.config
         self.cases = cases
         self._source_tracker = SourceTracker(writer, session.file_hashes)
@@ -139,7 +139,7 @@ class Scheduler:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Keep the run's status: running, and then finished, failed or interrupted."""
-        self._session.publisher.wait()  # its start must not take a core from a case
+        self.session.publisher.wait()  # its start must not take a core from a case
         self.writer.update(status="running")
         try:
             yield
@@ -155,7 +155,7 @@ class Scheduler:
 
         `ab` does not ask for `preloads`: it must see all that each side loads, and start both alike.
         """
-        fleet, tracker = self._session.fleet, self._source_tracker
+        fleet, tracker = self.session.fleet, self._source_tracker
         return WorkerPool(fleet, self._config, self.writer.path, tracker, sharing, self.job.tree, preloads)
 
     def measure(self, pool: WorkerPool, attempt: Attempt) -> MeasuredCase:
@@ -192,18 +192,23 @@ class Scheduler:
         self._source_tracker.store()
         return self.writer.append(measured.result.model_copy(update=fields), measured.samples)
 
-    def run(self, attempts: Sequence[Attempt]) -> None:
-        """Measure and store all of `attempts`, and copy each series to MLflow once it has ended."""
+    def run(self, attempts: Sequence[Attempt], then: Callable[["Scheduler"], None] | None = None) -> None:
+        """Measure and store all of `attempts`, and copy each series to MLflow once it has ended.
+
+        `then` may measure more before the run ends, unless fail_fast has stopped it.
+        """
         with self.running():
             self._run_rounds(attempts)
             self._retest_suspects()
             self._publish()
+            if then and not self.stopped:
+                then(self)
             self.writer.update(suspects=find_suspects(self.writer.snapshot().results, self.writer.info.environment))
-        if self._open_series or self.stopped:  # series that were cut short, or begun by an earlier command
-            self._session.publisher.complete(self.writer.snapshot())
+        if self._open_series or self.stopped:  # candidates, and series that were cut short or begun earlier
+            self.session.publisher.complete(self.writer.snapshot())
         if self.stopped:
             cure = self._cure("`kernrig resume` measures the rest")
-            self._session.listener.notice(f"note: fail_fast stopped the run{cure}")
+            self.session.listener.notice(f"note: fail_fast stopped the run{cure}")
 
     def _cure(self, by_resuming: str) -> str:
         """The end of a message that says how to go on. A checkout is gone by then, so its run cannot."""
@@ -240,7 +245,7 @@ class Scheduler:
                 if self.stopped:
                     break
                 case = attempt.case
-                self._session.listener.begin(case.name, case.series not in self._open_series)
+                self.session.listener.begin(case.name, case.series not in self._open_series)
                 if not case.skip and not pool.has_workers_for(case, attempt.round):
                     pool.close()
                     self._publish()  # only now, when no worker is alive to be disturbed
@@ -257,7 +262,7 @@ class Scheduler:
         with contextlib.closing(in_parallel(work)) as completions:
             for attempt, measured in completions:
                 self._record(attempt, measured)
-                self._session.listener.begin(attempt.case.name)
+                self.session.listener.begin(attempt.case.name)
 
     def _measure_queue(self, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
         for attempt in _by_what_is_kept(attempts):
@@ -295,16 +300,16 @@ class Scheduler:
     def _record(self, attempt: Attempt, measured: MeasuredCase) -> None:
         """Store a result, show it, and note whether it ends its series."""
         result = self.store(attempt, measured, self._config.rounds)
-        self._session.listener.measured(result)
+        self.session.listener.measured(result)
         series = attempt.case.series
         self._open_series.setdefault(series, []).append(result)
-        if len(self._open_series[series]) == result.series_length:
+        if len(self._open_series[series]) == result.series_length and not result.candidate:  # which needs its rank
             self._unpublished += self._open_series.pop(series)
 
     def _publish(self) -> None:
         ended, self._unpublished = self._unpublished, []
         if ended:
-            self._session.publisher.copy(self.writer.snapshot(), gather_series(ended), self._baselines.of(ended))
+            self.session.publisher.copy(self.writer.snapshot(), gather_series(ended), self._baselines.of(ended))
 
     def _retest_suspects(self) -> None:
         """Measure each doubtful host against healthy ones, where only some rounds of pairs were planned."""
@@ -317,7 +322,7 @@ class Scheduler:
                 if self.stopped or not (cases := self._retest_cases(name, model, wave)):
                     break
                 self._cases_in_series.update(case.series for case in cases)
-                self._session.listener.expect(len(cases) * self._config.rounds)
+                self.session.listener.expect(len(cases) * self._config.rounds)
                 self._run_rounds(attempts_for(cases, self._config.rounds))
 
     def _retest_cases(self, name: str, model: Case, wave: int) -> list[Case]:

@@ -92,6 +92,7 @@ def test_the_terminal_has_one_ranking_with_its_ties_and_causes(mixed):
     assert "5 of 10 candidates right at all 2 cases. twin is 1.91x (1.89 to 1.93) as fast as ref" in text
     assert "Tied with it: even." in text and "1= even" in text and "3 lopsided" in text
     assert "2 SyntaxError typo, typo2: typo is error" in text
+    assert "even 50.0 µs 2.0% 2.00x" in text
     assert "Geometric mean speed-up" not in text and "fast_0 50%" in text
 
 
@@ -136,7 +137,8 @@ def test_first_figures_claim_nothing_that_the_leaders_did_not_confirm(tmp_path):
     (ranking,) = rankings_of([run])
     assert ranking.winner is None and ranking.fast_p[1] == ranking.fast_p[1.5] == 0
     assert places(ranking)[:4] == [("c0", 1), ("c2", 1), ("c4", 1), ("c1", 1)]
-    assert "None is shown to be faster than ref" in text_of(run)
+    table, _, ranked = text_of(run).partition("Ranking")
+    assert "None is shown to be faster than ref" in ranked and "1.67x" in ranked and "1.67x" not in table
 
 
 @pytest.mark.parametrize(
