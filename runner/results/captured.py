@@ -6,6 +6,7 @@ from runner.results.records import Record
 
 ARCHIVE = "capture.zip"  # in a worker's scratch folder. It has the index, and what that calls `saved` or `pickled`.
 INDEX = "index.json"
+PLAIN_REACH = 2.5  # how far nearly all normal values lie from their mean, in standard deviations
 
 
 class CapturedTensor(Record):
@@ -69,6 +70,7 @@ class CapturedCall(Record):
 
     name: str
     reference: str = ""  # as `call` or `module` takes it
+    binding: str | None = None  # a built-in function that makes the same call, for less
     signature: str = ""
     arguments: tuple[Argument, ...] = ()
     tensors: tuple[CapturedTensor, ...] = ()

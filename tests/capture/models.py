@@ -170,3 +170,20 @@ def many_shapes(x):
         LIBRARY.define("late(Tensor x) -> Tensor")
         LIBRARY.impl("late", torch.exp, "CPU")
     return torch.ops.captured.late(x), x[0].neg(), *(x[:length].neg() for length in range(1, 50))
+
+
+def needs_its_values(x):
+    return (50 * x).clamp(-6, 6), torch.searchsorted(x[0].sort().values, x[1])
+
+
+def unclamped(x, low, high):
+    return x.clone()
+
+
+def counted_below(edges, values):
+    return (edges < values[:, None]).sum(-1)
+
+
+def recurrent():
+    lstm, x = torch.nn.LSTM(16, 16), torch.randn(10, 4, 16)
+    return lambda: lstm(x)[0].sum().backward()

@@ -222,3 +222,17 @@ def test_nothing_is_overwritten(capture, kernrig, taken):
     path = kernrig.write(taken, "mine")
     capture(LANGUAGE, code=2)
     assert "capture overwrites nothing" in capture.done.stderr and path.read_text() == "mine"
+
+
+def test_drawn_values_have_the_scale_and_the_order_of_the_real_ones(capture, kernrig):
+    benches = capture(FUNCTION.format("2, 64", "needs_its_values"))
+    assert benches["clamp"]["call"] == "torch.clamp"  # as the model has it, and no dearer
+    add_variants(kernrig, "clamp", 'mine: {call: "../code/models.py:unclamped"}')
+    add_variants(kernrig, "searchsorted", 'mine: {call: "../code/models.py:counted_below"}')
+    results = kernrig.quick("out/ops.yaml", "bench=[clamp,searchsorted]", "variant=mine", code=1)
+    assert outcomes(results) == {("clamp", "mine", "wrong", True), ("searchsorted", "mine", "ok", True)}
+
+
+def test_a_workspace_is_not_compared(capture):
+    benches = capture("kind: python\nsetup: models.py:recurrent")
+    assert benches["mkldnn_rnn_layer"]["check"]["ignore"] == ["result 3"]

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -119,8 +120,8 @@ def test_the_config_makes_the_same_calls(calls):
         replayed = Seen()
         for part in plan(path)[1:]:
             args, kwargs = Inputs(context_of(part), part.benchmark.kwargs).arguments()
-            _, _, _, name, overload = part.benchmark.call.split(".")
+            function = attrgetter(part.benchmark.call.removeprefix("torch."))(torch)
             with replayed:
                 for _ in range(part.values["calls"]):
-                    getattr(getattr(aten, name), overload)(*args, **kwargs)
+                    function(*args, **kwargs)
         assert replayed.calls == wanted.calls, path.read_text()

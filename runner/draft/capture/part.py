@@ -11,7 +11,7 @@ from runner.draft.draft import RESERVED
 from runner.dtypes import is_dtype_axis
 from runner.errors import BadValue
 from runner.plan.shapes import contiguous_strides
-from runner.results.captured import Argument, CapturedCall, CapturedTensor
+from runner.results.captured import PLAIN_REACH, Argument, CapturedCall, CapturedTensor
 from runner.units import as_lists, parse_value
 
 ORIGINAL = "original"
@@ -108,7 +108,8 @@ class Part:
         self.rows: list[Data] = [{} for _ in calls]
 
         first = calls[0]
-        self.keys: Data = {"kind": "python", "module" if first.module else "call": place(first.reference)}
+        binding = first.binding if len({call.binding for call in calls}) == 1 else None
+        self.keys: Data = {"kind": "python", "module" if first.module else "call": binding or place(first.reference)}
         self._dtypes = [self._main_dtype(call) for call in calls]
         if len(set(self._dtypes)) > 1:
             self._add_column("dtype", self._dtypes)
@@ -230,9 +231,12 @@ class Part:
             return {"fill": "output"}
         # The same function takes in any row what it takes in one.
         scalars = {tuple(argument.text for argument in call.arguments) for call in self._calls}
-        if fills == {"normal"} or ("normal" in fills and len(scalars) == 1 and not self._calls[0].module):
+        is_covered = all(max(-form.low, form.high) <= PLAIN_REACH for form in forms)
+        if fills == {"normal"} or (
+            "normal" in fills and is_covered and len(scalars) == 1 and not self._calls[0].module
+        ):
             return {}
-        bounds = [(-1, 1) if form.fill == "normal" else (form.low, form.high) for form in forms]
+        bounds = [(-PLAIN_REACH, PLAIN_REACH) if form.fill == "normal" else (form.low, form.high) for form in forms]
         low, high = (
             self._shared_or_column(f"{name}_{end}", [pair[at] for pair in bounds])
             for at, end in enumerate(("low", "high"))

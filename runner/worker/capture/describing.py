@@ -9,6 +9,7 @@ import torch
 from runner.results.captured import CapturedCall
 from runner.worker.capture import modules
 from runner.worker.capture.arguments import Arguments, Unwritable, tensors_among
+from runner.worker.capture.bindings import binding_of
 from runner.worker.capture.dispatch_internals import parameters_of, schema_of, seeing_ops
 from runner.worker.capture.origins import Origins
 from runner.worker.capture.recording import Call, Clock, Recording, is_collective, only_allocates
@@ -113,7 +114,7 @@ class Describing(Recording):
             return self._refused(name, why)
 
         def describe() -> CapturedCall:
-            reference = self._origins.reference_to(op)
+            reference, binding = self._origins.reference_to(op), binding_of(op, arguments, self.context.device.name)
             tensors, scratch = choose_values(op, arguments, earlier, result, self.saved)
             if weights := [name for name, tensor in arguments.tensors.items() if tensor.requires_grad]:
                 self._with_weights.append((op, arguments, weights))
@@ -121,6 +122,7 @@ class Describing(Recording):
             return CapturedCall(
                 name=name,
                 reference=reference,
+                binding=binding,
                 signature=schema,
                 arguments=arguments.written,
                 tensors=tensors,

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.installed import file_of
 
+HIDDEN_FUNCTIONS = {"torch._C._nn": torch._C._nn}  # that those of torch.nn.functional call
+
 
 def seeing_ops(make_call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> AbstractContextManager[Any]:
     """Hand `make_call` each op of this thread and of its backward passes. Compiled code stays compiled."""

@@ -12,8 +12,9 @@ import torch
 
 from runner.dtypes import parse_dtype
 from runner.plan.shapes import TensorInfo
-from runner.results.captured import CapturedTensor
+from runner.results.captured import PLAIN_REACH, CapturedTensor
 from runner.worker.capture.arguments import Arguments, Unwritable, tensors_among
+from runner.worker.heap import filling_new_memory
 from runner.worker.inputs.bits import native, same_bits
 from runner.worker.inputs.fills import fill
 from runner.worker.inputs.tensors import can_scale
@@ -21,6 +22,7 @@ from runner.worker.inputs.views import is_dense, tensors_in
 
 MOST_SAVED_BYTES = 2**26  # of one tensor or pickle, before it is packed
 _MOST_SAVED_BYTE_VALUES = 2**16  # more are quantised data, and no indices
+_LEAST_SORTED = 8  # values in a row, so that chance does not explain their order
 _MASKED = 1e4  # the least magnitude that hides a position
 _POSITIVE = {"fill": "uniform", "low": 0.1, "high": 1}
 
@@ -49,6 +51,25 @@ def _as_npy(form: CapturedTensor, values: torch.Tensor) -> bytes:
     return file.getvalue()
 
 
+def _is_sorted(values: torch.Tensor) -> bool:
+    """Whether each row rises, as the edges of bins do. An op may count on that without a word."""
+    if not values.ndim or values.shape[-1] < _LEAST_SORTED or values.numel() > _MOST_SAVED_BYTE_VALUES:
+        return False
+    return bool((values.diff() >= 0).all() and values.diff().any())
+
+
+def _wide_range(values: torch.Tensor, low: float, high: float) -> dict[str, Any] | None:
+    """A fill for the range of most of a tensor's values, if plain draws would miss it, and so a clamp's limit."""
+    std, mean = map(float, torch.std_mean(values.double(), correction=0))
+    ends = [float(f"{end:.2g}") for end in (max(low, mean - PLAIN_REACH * std), min(high, mean + PLAIN_REACH * std))]
+    is_wide = max(map(abs, ends)) > 2 * (1 if low >= 0 else PLAIN_REACH)
+    if not is_wide or ends[1] - ends[0] > torch.finfo(values.dtype).max:
+        return None
+    if ends[0] == ends[1]:
+        ends = sorted((ends[0] / 2, ends[0]))
+    return {"fill": "uniform", "low": ends[0], "high": ends[1]}
+
+
 def _choices(values: torch.Tensor) -> list[dict[str, Any]]:
     """List the fills to try for a tensor, from the plainest to its own values."""
     saved = {"fill": "saved"}
@@ -68,6 +89,10 @@ def _choices(values: torch.Tensor) -> list[dict[str, Any]]:
     is_positive = low > 0 or (low == 0 and high <= 1 and not values.is_cpu)
     inner = float(f"{low + (high - low) / 10:.3g}"), float(f"{high - (high - low) / 10:.3g}")
     own_range = {"fill": "uniform", "low": inner[0], "high": inner[1]} if inner[0] < inner[1] else saved
+    if _is_sorted(values):
+        return [saved]
+    if wide := _wide_range(values, low, high):
+        return [wide, wide, own_range, saved]
     return [_POSITIVE if is_positive else {}, _POSITIVE if low >= 0 else {}, own_range, saved]
 
 
@@ -116,7 +141,8 @@ def _scratch_results(call: Callable[[], Any], restore: Callable[[], None]) -> tu
             freed = [torch.full([size], byte, dtype=torch.uint8, device=device) for size, device in sizes]
             del freed
         restore()
-        answers.append(call())
+        with filling_new_memory(byte):
+            answers.append(call())
     return tuple(
         index
         for index, (first, *others) in enumerate(zip(*answers, strict=True))
