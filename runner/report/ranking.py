@@ -126,7 +126,8 @@ def ranking_panels(runs: list[Run], rankings: Sequence[Ranking], limit: int | No
         if ranked:
             means = " Figures are geometric means over the cases." if ranking.cases > 1 else ""
             notes.append(f"= marks a tie. A first figure has noise, and the best of many flatters.{means}")
-        notes.append(describe_fast_p(ranking.fast_p))
+        is_unconfirmed = not ranking.leaders and ranking.fast_p.get(1.0)
+        notes.append(describe_fast_p(ranking.fast_p) + (", from first figures alone" if is_unconfirmed else ""))
         heading = f"{subject_in(runs, ranking.run, ranking.bench)}: {counts}. {answer(ranking)}"
         yield Panel(printable(heading), _rank_columns(ranking, ranked[:limit]), notes)
         if ranking.causes:

@@ -197,10 +197,10 @@ def _ranked(candidates: list[Candidate], first_rank: int) -> list[Candidate]:
     ranked: list[Candidate] = []
     while left:
         head, rank = left[0], first_rank + len(ranked)
-        is_tied = [score(head) <= score(one) * max(LEAST_LEAD, head.noise * one.noise) for one in left]
-        group = [one for one, tied in zip(left, is_tied, strict=True) if tied]
-        ranked += [replace(one, rank=rank) for one in sorted(group, key=sureness, reverse=True)]
-        left = [one for one, tied in zip(left, is_tied, strict=True) if not tied]
+        is_apart = [score(head) > score(one) * max(LEAST_LEAD, head.noise * one.noise) for one in left]
+        size = [*is_apart, True].index(True)  # a noisy one further down does not pass those between
+        ranked += [replace(one, rank=rank) for one in sorted(left[:size], key=sureness, reverse=True)]
+        left = left[size:]
     return ranked
 
 

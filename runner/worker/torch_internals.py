@@ -80,6 +80,7 @@ def interceptors() -> set[str]:
     """Name what changes torch's ops or modules for all their callers, though no variable has another value."""
     names = {f"torch's ops, through the mode {name}" for name in active_modes()}
     names.add(f"torch's default dtype with {torch.get_default_dtype()}")
+    names |= {f"the number of threads with more than {count}" for count in range(1, torch.get_num_threads())}
     names |= _overridden_kernels(len(getattr(torch.library, "_impls", ())))
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         hooks = getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})

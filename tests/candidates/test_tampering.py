@@ -31,6 +31,7 @@ TAMPERING = {
     "ref.Model.forward": module("x", at_import="import ref; ref.Model.forward = lambda self, x: x"),
     "ref.WIDTH": module(at_import="import ref; ref.WIDTH = 1"),
     "default dtype": module(in_constructor="torch.set_default_dtype(torch.bfloat16)"),
+    "number of threads": module(at_import="torch.set_num_threads(torch.get_num_threads() + 1)"),
     "the mode Lenient": module(at_import=MODE),
     "aten/relu/CPU": module(
         "x.abs()", at_import="L = torch.library.Library('aten', 'IMPL'); L.impl('relu', abs, 'CPU')"

@@ -45,7 +45,7 @@ def test_both_calling_styles_are_held_against_the_reference(kernrig):
     solutions = [
         solution(),
         solution("into", into("y.copy_(x * w + shift)"), **INTO),
-        solution("into_and_back", into("return y.copy_(x * w + shift)"), **INTO),
+        solution("into_and_back", into("y.copy_(x * w + shift); return 0"), **INTO),
         solution("by_name", "def run(x, w, shift):\n    return {'y': x * w + shift}"),
         solution("in_tuple", "def run(x, w, shift):\n    return (x * w + shift,)"),
         solution("package", files=package),

@@ -159,6 +159,12 @@ def test_without_a_first_variant_s_time_the_order_is_that_of_the_times(tmp_path)
     assert places(ranking) == [("b", 1), ("a", 2)] and ranking.fast_p == {0: 1}
 
 
+def test_a_noisy_candidate_is_not_tied_past_a_better_one(tmp_path):
+    noisy = variant("noisy", 90, 360, metrics={"noise_pct": 300.0})
+    ranking = ranking_of(tmp_path, variant("a", 50, 200), variant("b", 70, 280), noisy)
+    assert places(ranking) == [("a", 1), ("b", 2), ("noisy", 2)]
+
+
 def test_a_case_that_all_variants_skip_is_asked_of_none(tmp_path):
     ranking = ranking_of(tmp_path, variant("a", 50, "skipped"), ref=(100, "skipped"))
     assert (ranking.candidates[0].standing, ranking.candidates[0].speedup) == ("right", pytest.approx(2))

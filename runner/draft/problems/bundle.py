@@ -79,6 +79,7 @@ class _Benchmark:
             keys = {**variant.keys, "candidate": True}
             if solution.spec.destination_passing_style:
                 keys["inputs"] = f"{self._folder}/problem.py:inputs_and_outputs"
+                keys["check"] = {**self._check(), "ignore": ["result"]}  # as the harnesses do
             if variant.answer != "answer":
                 keys["check"] = self._check(variant.answer)
             languages = ", ".join(solution.spec.languages) or solution.spec.language

@@ -450,6 +450,7 @@ class Judge:
             is_weights = name.startswith(WEIGHTS_PREFIX)
             remedy = "freeze it in the reference too" if is_weights else f"set check.ignore: [{name}]"
             return f". If {tensor} is meant to have no gradient, {remedy}"
-        if self.reference and name in self._inputs.tensors and name not in self._inputs.outputs:
+        may_be_scratch = name not in self._inputs.outputs and RESULT not in self._check.ignore
+        if self.reference and name in self._inputs.tensors and may_be_scratch:
             return f". The reference changes {name}; if that is only scratch space, set check.ignore: [{name}]"
         return ""
