@@ -179,7 +179,7 @@ def _candidate_data(ranking: Ranking, candidate: Candidate) -> dict[str, Any]:
         "speedup": candidate.speedup,
         "first_speedup": candidate.first_speedup,
         "time_us": candidate.time_us,
-        "again": leader.model_dump(exclude={"bench", "variant", "spread"}) if leader else None,
+        "again": leader.model_dump(exclude={"bench", "variant", "scatter", "spread"}) if leader else None,
         "cause": candidate.cause,
         "reason": candidate.reason,
         "cases": [_case_data(ranking.run, *pair) for pair in zip(candidate.points, ratios, strict=False)],

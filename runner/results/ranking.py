@@ -172,8 +172,10 @@ def _candidate(name: str, points: list[Point], problems: set[Problem], baselines
 def _with_fresh_rounds(candidate: Candidate, leaders: Sequence[Leader]) -> Candidate:
     """Add what the leaders' rounds tell: its own fresh figure if it has one, and how far its figure may be off."""
     own = next((one for one in leaders if one.variant == candidate.name and candidate.standing == "right"), None)
-    if own and own.low and own.high:
-        return replace(candidate, leader=own, noise=math.sqrt(own.high / own.low))
+    if own and own.rounds > 1:
+        return replace(
+            candidate, leader=own, noise=math.sqrt(own.high / own.low if own.high and own.low else own.scatter)
+        )
     noise = max([candidate.noise, *(math.sqrt(leader.spread) for leader in leaders)])
     return replace(candidate, leader=own, noise=noise)
 

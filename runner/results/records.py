@@ -167,6 +167,7 @@ class Leader(Record):
     low: PositiveFloat | None = None  # there is no interval for one that dropped out early
     high: PositiveFloat | None = None
     verdict: str  # faster, slower, same or inconclusive
+    scatter: PositiveFloat = 1.0  # its best round's speed-up over that of its worst
     spread: PositiveFloat  # the first variant's slowest round over its fastest
 
 

@@ -30,6 +30,7 @@ def judge_leader(
     """Judge a leader by the times of its rounds and the first variant's. `old` and `new` are all their results."""
     estimate = allow_for_ticks(test.estimate(old_us, new_us), old, new)
     verdict = verdict_of(variant, "", estimate, LEAST_LEAD - 1, (old_us[0], new_us[0]), len(old_us))
+    speedups = [before / after for before, after in zip(old_us, new_us, strict=True)]
     return Leader(
         bench=bench,
         variant=variant,
@@ -38,6 +39,7 @@ def judge_leader(
         low=verdict.high and 1 / verdict.high,
         high=verdict.low and 1 / verdict.low,
         verdict=allow_for_warnings(verdict, old, new).verdict,
+        scatter=max(speedups) / min(speedups),
         spread=max(old_us) / min(old_us),
     )
 

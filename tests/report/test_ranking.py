@@ -165,6 +165,15 @@ def test_a_noisy_candidate_is_not_tied_past_a_better_one(tmp_path):
     assert places(ranking) == [("a", 1), ("b", 2), ("noisy", 2)]
 
 
+def test_leaders_that_dropped_out_are_told_apart_by_their_own_rounds(tmp_path):
+    known = {"bench": "op", "rounds": 3, "verdict": "inconclusive", "scatter": 1.04, "spread": 2}
+    leaders = [Leader(variant="a", speedup=0.8, **known), Leader(variant="b", speedup=1, **known)]
+    assert places(ranking_of(tmp_path, variant("a", 80, 320), variant("b", 99, 400), leaders=leaders)) == [
+        ("b", 1),
+        ("a", 2),
+    ]
+
+
 def test_a_case_that_all_variants_skip_is_asked_of_none(tmp_path):
     ranking = ranking_of(tmp_path, variant("a", 50, "skipped"), ref=(100, "skipped"))
     assert (ranking.candidates[0].standing, ranking.candidates[0].speedup) == ("right", pytest.approx(2))
