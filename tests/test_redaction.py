@@ -180,7 +180,9 @@ def test_prose_and_options_in_a_variable_are_no_secrets(value):
 
 
 def test_a_secret_that_is_already_in_a_run_reaches_no_report(tmp_path):
-    run = make_run(tmp_path, [result(), result("b", status="error", reason="FILL")], command=["--build", "FILL"])
+    run = make_run(
+        tmp_path, [result(), result("b", status="error", reason="FILL", candidate=True)], command=["--build", "FILL"]
+    )
     for name, text in (("results.jsonl", "http://h/?sig=swordfish"), ("run.json", "A_TOKEN=swordfish make")):
         (run.path / name).write_text((run.path / name).read_text().replace("FILL", text))
     assert [name for name in FORMATS if "swordfish" in render([open_run(run.path)], name)] == []

@@ -28,7 +28,8 @@ def _sum_panel(prediction: Prediction, subject: str) -> Panel:
         heading += f", which is {sum_us / whole_us:.0%} of the {format_time(whole_us)} that the whole call takes."
         if sum_us < (1 - _CLOSE) * whole_us:
             notes.append(
-                "The rest is in ops that were left out, in Python, and in caches that are colder in the model."
+                "The rest is in ops that were left out, in Python, and in caches that are colder in the model "
+                "(try measure.cache=cold). Or the machine changed speed (try rounds=3)."
             )
         elif sum_us > (1 + _CLOSE) * whole_us:
             notes.append(

@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -185,16 +185,21 @@ def _build(fleet: Fleet, wanted: dict[Runtime, dict[Source, None]], listener: Li
             signatures[source] = signature
         listener.built(next(counter), total, source.entry)
 
+    def build(sources: list[Source], runtime: Runtime) -> None:
+        """Build some sources. If the compiler crashes or hangs, find the one that it is over."""
+        try:
+            fleet.build(sources, runtime, keep)
+        except ConfigError as error:
+            rest = [source for source in sources if source not in signatures]
+            for source in rest:
+                if len(rest) == 1:
+                    keep(source, Signature(error=str(error)))
+                else:
+                    build([source], runtime)
+
     with _building(listener, total):
         for runtime, sources in wanted.items():
-            with suppress(ConfigError):
-                fleet.build(list(sources), runtime, keep)
-                continue
-            for source in [source for source in sources if source not in signatures]:
-                try:  # alone, to find the one over which the compiler crashes or hangs
-                    fleet.build([source], runtime, keep)
-                except ConfigError as error:
-                    keep(source, Signature(error=str(error)))
+            build(list(sources), runtime)
     return signatures
 
 

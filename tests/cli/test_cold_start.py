@@ -15,6 +15,7 @@ pytestmark = pytest.mark.cold
 USES = {
     "": (["b.yaml", *QUICK], "1 ok"),
     "init": (["f.py:f"], "kind: python"),
+    "capture": (["b.yaml", "-o", "ops.yaml", *QUICK], "makes no op that can be captured"),
     "plan": (["b.yaml"], "1 case"),
     "list": ([], "bench=all_reduce"),
     "resume": ([], "1 ok"),
@@ -28,7 +29,7 @@ USES = {
     "sync": ([], "2 series copied"),
     "doctor": ([], "none. Python functions"),
 }
-EXIT_CODES = {"bisect": 1, "ui": 2}
+EXIT_CODES = {"capture": 1, "bisect": 1, "ui": 2}
 
 
 @pytest.fixture
