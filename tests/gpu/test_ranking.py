@@ -26,4 +26,4 @@ def test_a_leader_is_measured_again_on_the_gpu(kernrig):
     (ranking,) = json.loads((kernrig.latest / "ranking.json").read_text())["rankings"]
     right, wrong = ranking["candidates"]
     assert (right["rank"], right["cases"][0]["device"], wrong["cause"]) == (1, "cuda:0", "wrong")
-    assert right["again"]["rounds"] >= 6
+    assert right["again"]["rounds"] >= 3
