@@ -21,20 +21,12 @@ from typing import Any
 from filelock import FileLock
 
 from runner.framing import frame, read_frames
-from runner.mlflow import ownership
-from runner.mlflow.mlflow_internals import COLOUR_TAG, VIEW_TAG_PREFIX
+from runner.mlflow import ownership, saved_views
 from runner.mlflow.ownership import LoggedRun
 from runner.mlflow.schema import (
-    COLOUR_GIVEN_TAG,
-    FIT_TAG,
-    NAME_GIVEN_TAG,
-    ORDER_TAG,
     REPLACING_TAG,
-    RUN_NAME_TAG,
     RUN_TAG,
     SERIES_TAG,
-    VIEW_KEY_PREFIX,
-    VIEWS_TAG,
     Entry,
     Identity,
     Label,
@@ -42,28 +34,10 @@ from runner.mlflow.schema import (
     SeriesState,
     StoreSpec,
     lock_file,
-    short_hash,
 )
 
-_KEPT_VIEWS = 100  # they are tags of the experiment, which the UI loads whole
 _MAX_ERROR_WORDS = 60
 _UPLOAD_BLOCK_BYTES = 8192  # http.client sends a file in such blocks
-
-
-def _view_suffix(state: str) -> str:
-    return f"-{short_hash([state])[:6]}"
-
-
-def _choose_colours(runs: list[LoggedRun]) -> dict[str, str]:
-    """A distinct colour for each run that the user has given none, by its id."""
-    users = []
-    present = {}
-    for run in runs:
-        if ownership.has_users_colour(run.tags):
-            users.append(run.tags.get(COLOUR_TAG))
-        else:
-            present[run.id] = run.tags.get(COLOUR_TAG)
-    return dict(zip(present, ownership.distinct_colours(list(present.values()), users), strict=True))
 
 
 class Store:
@@ -140,46 +114,11 @@ class Store:
         """
         with self._lock:
             by_label = self._runs_of_many(run_ids, [label["identity"] for label in labels])
-            shown = []
-            for runs, label in zip(by_label, labels, strict=True):
-                if runs and runs[0].is_active and REPLACING_TAG not in runs[0].tags:
-                    shown.append((runs[0], label))
-            colours = _choose_colours([run for run, _ in shown])
-            for run, label in shown:
-                self._apply_label(run, label, colours.get(run.id), view_key)
-        return {label["identity"]["series"]: run.id for run, label in shown}
-
-    def _apply_label(self, run: LoggedRun, label: Label, colour: str | None, view_key: str | None) -> None:
-        tags = {}
-        metrics = []
-        if any(tag in label["tags"] and tag not in run.tags for tag in (ORDER_TAG, FIT_TAG)):  # from an old release
-            tags = dict(label["tags"])
-            metrics = label["metrics"]
-        if colour:
-            tags |= {COLOUR_TAG: colour, COLOUR_GIVEN_TAG: colour}
-        if not ownership.has_users_name(run.tags):
-            tags |= {RUN_NAME_TAG: label["name"], NAME_GIVEN_TAG: label["name"]}
-        view_keys = run.tags.get(VIEWS_TAG, "").split()
-        if view_key and view_key not in view_keys:
-            tags[VIEWS_TAG] = " ".join([*view_keys, view_key][-_KEPT_VIEWS:])
-        if changed := {name: value for name, value in tags.items() if run.tags.get(name) != value}:
-            self.experiment.amend(run, changed, metrics)
+            return saved_views.apply_labels(self.experiment, by_label, labels, view_key)
 
     def save_view(self, stem: str, state: str) -> str:
-        """Save a view, drop kernrig's oldest ones, and return its key.
-
-        A key ends in a hash of the state, which tells whether the user has changed the view since.
-        """
-        key = stem + _view_suffix(state)
         with self._lock:
-            tags = self.experiment.tags()
-            if tags.pop(VIEW_TAG_PREFIX + key, None) is None:
-                self.experiment.set_tag(VIEW_TAG_PREFIX + key, state)
-            own = [name for name in tags if name.startswith(VIEW_TAG_PREFIX + VIEW_KEY_PREFIX)]
-            unchanged = sorted(name for name in own if name.endswith(_view_suffix(tags[name])))
-            for name in unchanged[:-_KEPT_VIEWS]:
-                self.experiment.delete_tag(name)
-        return key
+            return saved_views.save_view(self.experiment, stem, state)
 
 
 def _describe(error: BaseException) -> str:

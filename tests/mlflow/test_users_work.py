@@ -295,7 +295,7 @@ def test_a_note_from_before_notes_had_a_hash_is_told_by_its_text(make_world, not
 
 
 def test_the_experiment_keeps_its_note_and_the_views_that_the_user_saved_or_changed(make_world, monkeypatch):
-    monkeypatch.setattr("runner.mlflow.store._KEPT_VIEWS", 1)
+    monkeypatch.setattr("runner.mlflow.saved_views._KEPT_VIEWS", 1)
     world = make_world()
     experiment = world.copy.experiment
     (ours,) = [name for name in experiment.tags if name.startswith(VIEW)]

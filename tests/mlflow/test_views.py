@@ -4,9 +4,9 @@ import zlib
 
 import pytest
 
+from runner.mlflow.colours import distinct_colours
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
-from runner.mlflow.ownership import distinct_colours
 from runner.mlflow.views import View
 from runner.results.series import gather_series
 from tests.folders import all_reduce, make_run, make_sweep, result
