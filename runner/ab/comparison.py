@@ -5,7 +5,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from runner.ab.code_check import IDENTICAL, CodeCheck
@@ -23,7 +23,7 @@ from runner.config.job import Job, variants_of
 from runner.config.paths import texts_of
 from runner.config.settings import Measure
 from runner.errors import ConfigError
-from runner.launch.worker_pool import EXPLAINING, MeasuredCase, WorkerPool, configured_passes
+from runner.launch.worker_pool import EXPLAINING, MeasuredCase, configured_passes
 from runner.plan.case import Case
 from runner.results.credit import WITHOUT_CREDIT, why_clocks_differ
 from runner.results.records import Result
@@ -31,9 +31,9 @@ from runner.results.verdicts import Verdict
 from runner.results.warnings import warnings_of
 from runner.results.writer import RunWriter
 from runner.runs.preflight import plan_jobs
-from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
+from runner.runs.scheduler import Attempt, Completed, Scheduler
 from runner.runs.session import Session
-from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, new_turns
+from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, measure_at_once, new_turns
 from runner.stats.memory import seems_grown, with_memory
 from runner.stats.sequential import DEFAULT_MAX_ROUNDS, MOST_ROUNDS, Sequential
 from runner.stats.verdict import DEFAULT_THRESHOLD, fails
@@ -332,17 +332,8 @@ class Comparison:
     def _measure_at_once(
         self, attempts: Sequence[Attempt], order: Sequence[int] = SIDES
     ) -> dict[int, Completed] | None:
-        """Measure both sides at the same time. None if either fails, which being together may have caused."""
-        completed: dict[int, Completed] = {}
-
-        def measure(side: int, pool: WorkerPool) -> Iterator[Completed]:
-            completed[side] = attempts[side], self._schedulers[side].measure(pool, attempts[side])
-            yield completed[side]
-
-        pools = {side: self._schedulers[side].new_pool() for side in order}
-        work = {pool: measure(side, pool) for side, pool in pools.items()}
-        statuses = {measured.result.status for _, measured in in_parallel(work, all_or_none=True)}
-        return completed if statuses == {"ok"} else None
+        completed = measure_at_once(self._schedulers, [[attempt] for attempt in attempts], order)
+        return {side: completed[side][0] for side in SIDES} if completed else None
 
     def _store(self, side: int, completed: Completed) -> Result:
         result = self._schedulers[side].store(*completed)

@@ -1,12 +1,11 @@
 """`kernrig init`: draft a benchmark's YAML, or list what a file has to benchmark."""
 
-import os
 import shlex
 import sys
 from pathlib import Path
 
 from runner.cli.args import Parser
-from runner.errors import ConfigError
+from runner.draft.files import new_files, require_new
 from runner.textfiles import expand_home, printable
 
 _DESCRIPTION = """\
@@ -20,15 +19,6 @@ examples:
   kernrig init model.py:Model"""
 
 
-def _write_new(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
 def main(arguments: list[str]) -> int:
     parser = Parser("init", "FILE[:NAME] [-o FILE]", _DESCRIPTION, _EPILOG)
     parser.add_argument("-o", "--output", metavar="FILE", default="-", help="a new file for it, in place of stdout")
@@ -36,10 +26,8 @@ def main(arguments: list[str]) -> int:
     if len(options.words) != 1:
         parser.error("give one target, such as k.cu:name or k.py:name")
     output = None if options.output == "-" else expand_home(options.output)
-    if output and os.path.lexists(output):
-        raise ConfigError(f"{output} is there already, and init overwrites nothing. Choose another name for -o")
-    if output and output.suffix not in (".yaml", ".yml"):
-        parser.error(f"-o {output} is to be a config, so it must end in .yaml")
+    if output:
+        require_new("init", output)
 
     from runner.cli.terminal import Terminal, notice
     from runner.draft.target import Target
@@ -58,8 +46,9 @@ def main(arguments: list[str]) -> int:
         return 0
     text = target.draft(output.parent.resolve() if output else Path.cwd(), Terminal())
     if output:
-        _write_new(output, text)
-        notice(f"Wrote {output}. Go through its guesses and add a check, then run: kernrig {shown(output.absolute())}")
+        advice = f"Go through its guesses and add a check, then run: kernrig {shown(output.absolute())}"
+        with new_files({output: text}):
+            notice(f"Wrote {output}. {advice}")
     else:
         sys.stdout.write(text)
     return 0

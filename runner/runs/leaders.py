@@ -5,17 +5,15 @@ leaders, and only the rounds after that count.
 """
 
 import random
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from runner.config.settings import Measure
-from runner.launch.worker_pool import WorkerPool
 from runner.plan.case import Case
 from runner.results.credit import can_be_compared
 from runner.results.ranking import Candidate, Ranking, mean_by_problem, problem_of, rankings_of
 from runner.results.records import Leader, Result
-from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
-from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, new_turns
+from runner.runs.scheduler import Attempt, Completed, Scheduler
+from runner.runs.turns import SHORT_ROUND, batches_for, can_take_turns, measure_at_once, new_turns, until_one_fails
 from runner.stats.leaders import is_settled, judge_leader, leaders_test
 from runner.stats.sequential import Sequential
 from runner.stats.totals import judged_metric
@@ -87,25 +85,13 @@ class _Rounds:
                 contender.takes_turns &= can_take_turns(case, first, memory_bytes)
         return contender
 
-    def _measure(self, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
-        for attempt in attempts:
-            measured = self._scheduler.measure(pool, attempt)
-            yield attempt, measured
-            if measured.result.status != "ok":
-                return
-
     def _in_turns(self, attempts: list[list[Attempt]], order: list[int]) -> list[list[Completed]] | None:
-        """Measure both sides at once. None if either fails, which being together may have caused."""
         turns = [new_turns(self._random, order[0]) for _ in attempts[0]]
-        completed: list[list[Completed]] = [[], []]
-        work = {}
-        for side in order:
-            pool = self._scheduler.new_pool(preloads=True)
-            own = [attempt._replace(turns=pair[side]) for attempt, pair in zip(attempts[side], turns, strict=True)]
-            work[pool] = self._measure(pool, own)
-        for attempt, measured in in_parallel(work, all_or_none=True):
-            completed[attempt.case.name != attempt.case.baseline_case].append((attempt, measured))
-        return completed if all(done.result.status == "ok" for side in completed for _, done in side) else None
+        in_turns = [
+            [attempt._replace(turns=pair[side]) for attempt, pair in zip(attempts[side], turns, strict=True)]
+            for side in _SIDES
+        ]
+        return measure_at_once([self._scheduler] * 2, in_turns, order, preloads=True)
 
     def _add_round(self, contender: _Contender, number: int) -> bool:
         """Measure one more round, and return whether both sides passed. A failure replaces the case's last round."""
@@ -118,7 +104,7 @@ class _Rounds:
             contender.takes_turns, completed = False, [[], []]
             for side in order:
                 with self._scheduler.new_pool(preloads=True) as pool:
-                    completed[side] = list(self._measure(pool, attempts[side]))
+                    completed[side] = list(until_one_fails(self._scheduler, pool, attempts[side]))
         for attempt, measured in (side[-1] for side in completed):
             if (result := measured.result).failed:
                 update = {"round": config.rounds - 1, "reason": f"when it was measured again: {result.reason}"}

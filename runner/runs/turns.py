@@ -3,10 +3,13 @@
 import os
 import random
 import secrets
+from collections.abc import Iterator, Sequence
 
+from runner.launch.worker_pool import WorkerPool
 from runner.plan.case import Case
 from runner.protocol import Turns
 from runner.results.records import Result
+from runner.runs.scheduler import Attempt, Completed, Scheduler, in_parallel
 
 # Processes differ more than samples do, so the time goes into many short rounds. By key, the field and its value.
 SHORT_ROUND = {"warmup": ("warmup", 0.01), "budget": ("budget_s", 0.05)}
@@ -41,3 +44,28 @@ def new_turns(generator: random.Random, first_side: int) -> list[Turns]:
     address = f"kernrig-{secrets.token_hex(16)}"
     core = generator.choice(sorted(os.sched_getaffinity(0)))
     return [Turns(address=address, is_first=side == first_side, core=core) for side in (0, 1)]
+
+
+def until_one_fails(scheduler: Scheduler, pool: WorkerPool, attempts: Sequence[Attempt]) -> Iterator[Completed]:
+    for attempt in attempts:
+        measured = scheduler.measure(pool, attempt)
+        yield attempt, measured
+        if measured.result.status != "ok":
+            return
+
+
+def measure_at_once(
+    schedulers: Sequence[Scheduler], attempts: Sequence[Sequence[Attempt]], order: Sequence[int], preloads: bool = False
+) -> list[list[Completed]] | None:
+    """Measure the attempts of two sides at the same time. None if one fails, which being together may have caused."""
+    completed: list[list[Completed]] = [[], []]
+
+    def measure(side: int, pool: WorkerPool) -> Iterator[Completed]:
+        for done in until_one_fails(schedulers[side], pool, attempts[side]):
+            completed[side].append(done)
+            yield done
+
+    pools = {side: schedulers[side].new_pool(preloads=preloads) for side in order}
+    work = {pool: measure(side, pool) for side, pool in pools.items()}
+    statuses = {measured.result.status for _, measured in in_parallel(work, all_or_none=True)}
+    return completed if statuses == {"ok"} else None

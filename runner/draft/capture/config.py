@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import re
-import shutil
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +19,7 @@ from runner.config.sweep import Jobs
 from runner.draft.capture.part import ORIGINAL, Part, group_calls
 from runner.draft.capture.whole import relative, root_keys, whole_keys
 from runner.draft.draft import in_one_line, with_comment
+from runner.draft.files import new_files, require_new
 from runner.errors import ConfigError
 from runner.redaction import redact_text
 from runner.results.captured import Capture, CapturedCall
@@ -190,34 +189,6 @@ def _choose(capture: Capture, share: float, writer: _Writer) -> list[Op]:
     return ops
 
 
-def _write(path: Path, text: str, folder: Path, files: dict[str, bytes]) -> None:
-    """Write the config and its folder, both new, and leave neither unless the config is sound."""
-    made: list[Path] = []
-    try:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("x", encoding="utf-8") as file:
-                made.append(path)
-                file.write(text)
-            if files:
-                folder.mkdir()
-                made.append(folder)
-            for name, data in files.items():
-                (folder / name).write_bytes(data)
-        except OSError as error:
-            raise ConfigError(f"cannot write {error.filename or path}: {error.strerror}") from None
-        try:
-            check_jobs(Jobs(Request(path)).expand(), needs_tools=False)
-        except ConfigError as error:
-            raise CaseFailed(
-                f"the ops make no valid config, so none is written. Try a lower --share. {error}"
-            ) from None
-    except BaseException:
-        for own in made:
-            shutil.rmtree(own) if own == folder else own.unlink()
-        raise
-
-
 def _folder_beside(path: Path) -> Path:
     return path.with_name(f"{path.stem}_files")
 
@@ -233,16 +204,19 @@ def write_config(captured: CapturedCase, path: Path, share: float) -> Captured:
     result = Captured(path, None, captured.case.name, captured.capture.time_us, ops, outside, notices)
     if not any(op.benches for op in ops):
         raise CaseFailed("\n".join([f"{captured.case.name} makes no op that can be captured.", *result.remarks()]))
-    _write(path, writer.text(result.remarks()), folder, writer.files)
+    text = writer.text(result.remarks())
+    with new_files({path: text, **{folder / name: data for name, data in writer.files.items()}}):
+        try:
+            check_jobs(Jobs(Request(path)).expand(), needs_tools=False)
+        except ConfigError as error:
+            advice = "the ops make no valid config, so none is written. Try a lower --share"
+            raise CaseFailed(f"{advice}. {error}") from None
     return replace(result, folder=folder) if writer.files else result
 
 
 def capture_to(request: Request, path: Path, classes: Sequence[str], share: float, listener: Listener) -> Captured:
     """Capture a request's one case, and write its config. What can be refused is refused before the case runs."""
-    if path.suffix not in (".yaml", ".yml"):
-        raise ConfigError(f"{path} is to be a config, so it must end in .yaml")
+    require_new("capture", path, _folder_beside(path))
     if not 0 < share <= 1:
         raise ConfigError(f"the share must be above 0% and at most 100%, not {100 * share:g}%")
-    for taken in filter(os.path.lexists, (path, _folder_beside(path))):
-        raise ConfigError(f"{taken} is there already, and capture overwrites nothing. Choose another name for -o")
     return write_config(capture_case(request, classes, listener), path, share)

@@ -1,8 +1,6 @@
 """The config of a folder's problems, and the new folder beside it that holds their code and their tensors."""
 
 import json
-import os
-import shutil
 import textwrap
 from collections.abc import Sequence
 from importlib import resources
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 from runner.config.request import Request
 from runner.config.sweep import Jobs
 from runner.draft.draft import in_one_line, with_comment
+from runner.draft.files import new_files, require_new
 from runner.draft.problems.code import problem_code
 from runner.draft.problems.names import label
 from runner.draft.problems.solutions import Files, read_variant
@@ -125,46 +124,10 @@ class _Benchmark:
         return [*lines, "variants:", *(f"  {in_one_line(name)}: {text}" for name, text in self._variants.items())]
 
 
-def _write(config: Path, text: str, folder: Path, files: Files) -> None:
-    """Write the config and its folder, and see that the config loads. If anything fails, neither is left."""
-    made: list[Path] = []  # the folders and the config, which were not there before
-    try:
-        for new in (*reversed([parent for parent in folder.parents if not parent.exists()]), folder):
-            new.mkdir()
-            made.append(new)
-        for place, content in files.items():
-            (path := config.parent / place).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, Path):
-                shutil.copyfile(content, path)
-            else:
-                path.write_text(content, encoding="utf-8")
-        with config.open("x", encoding="utf-8") as file:
-            made.append(config)
-            file.write(text)
-        try:
-            Jobs(Request(config)).expand()
-        except ConfigError as error:
-            raise ConfigError(
-                f"the config would be refused, so none is written. Name fewer problems: {error}"
-            ) from None
-    except BaseException as error:
-        for path in reversed(made):
-            (shutil.rmtree if path == folder else os.unlink if path == config else os.rmdir)(path)
-        if isinstance(error, OSError):
-            raise ConfigError(f"cannot write {config}: {error.filename}: {error.strerror}") from None
-        raise
-
-
 def import_problems(source: Path, config: Path, names: Sequence[str]) -> ImportedProblems:
     """Write a config of the problems in `source`, or of those with these names."""
-    if config.suffix not in (".yaml", ".yml"):
-        raise ConfigError(f"{config} is to be a config, so it must end in .yaml")
     folder = config.with_name(f"{label(config.stem, set())}_files")
-    for path in (config, folder):
-        if os.path.lexists(path):
-            raise ConfigError(
-                f"{path} is there already, and import overwrites nothing. Remove it, or choose another -o"
-            )
+    require_new("import", config, folder)
     notes: list[str] = []
     benchmarks: list[_Benchmark] = []
     taken: set[str] = set()
@@ -181,7 +144,12 @@ def import_problems(source: Path, config: Path, names: Sequence[str]) -> Importe
         raise ConfigError("no problem can be imported:\n" + "\n".join(f"  {note}" for note in notes))
     lines = [f"# {printable(note)}" for note in notes]
     lines += ["bench:", *(f"  {line}" for benchmark in benchmarks for line in benchmark.lines)]
-    files = {place: content for benchmark in benchmarks for place, content in benchmark.files.items()}
-    _write(config, "\n".join(lines) + "\n", folder, files)
+    files = {config.parent / place: content for benchmark in benchmarks for place, content in benchmark.files.items()}
+    with new_files(files | {config: "\n".join(lines) + "\n"}):
+        try:
+            Jobs(Request(config)).expand()
+        except ConfigError as error:
+            advice = "the config would be refused, so none is written. Name fewer problems"
+            raise ConfigError(f"{advice}: {error}") from None
     notes += [f"{benchmark.summary.name}: {note}" for benchmark in benchmarks for note in benchmark.notes]
     return ImportedProblems(config, folder, [benchmark.summary for benchmark in benchmarks], notes)
