@@ -249,6 +249,7 @@ class _Steps:
             return _Verdict(f"{certain[0][1]}{more}{self._hint(certain[0][0])}")
         unpaired += [match.theirs for match, _ in faults]
         state = [match for match in matches if match.theirs.name.startswith(STATE) and match.theirs.has_changed()]
+        state = [match for match in state if not match.theirs.is_one_number]  # a step's count says nothing of its work
         can_fail = any(would_show_no_update(match.theirs, self._limits(match), others(match)) for match in state)
         doubts = {
             "the code has nothing that matches. Keep the same in the code": [track.name for track in unpaired],

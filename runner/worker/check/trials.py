@@ -11,7 +11,8 @@ from runner.worker.check.derived import DerivedOutput
 from runner.worker.check.evidence import Evidence
 from runner.worker.check.judge import CheckResult, Judge
 from runner.worker.check.outputs import RESULT, Mismatch, Trial, as_dense, parts_of
-from runner.worker.inputs.bits import Tensors, same_bits
+from runner.worker.heap import filling_new_memory
+from runner.worker.inputs.bits import POISON_BYTE, Tensors, same_bits
 from runner.worker.inputs.memory import NoRoom, has_room, is_out_of_memory
 from runner.worker.inputs.tensors import Inputs
 from runner.worker.workload import Workload
@@ -53,8 +54,12 @@ class Trials:
                 self.workload.restore()
                 torch.autograd.graph.increment_version([self.inputs.tensors[name] for name in self.announced])
                 self.context.reseed(1 + draw)
+                # New memory is often zeros, which may be the right answer. The first call's time is a figure.
+                fills = poisoned and self.caller.first_us
                 try:
-                    return Trial(before, self.caller(call), draw, () if poisoned else self._as_one_value(poisoned))
+                    with filling_new_memory(POISON_BYTE) if fills else contextlib.nullcontext():
+                        result = self.caller(call)
+                    return Trial(before, result, draw, () if poisoned else self._as_one_value(poisoned))
                 except Exception as error:
                     if self.context.groups.size > 1 or not is_out_of_memory(error):
                         raise

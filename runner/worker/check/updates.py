@@ -1,13 +1,14 @@
 """What some steps do to a state, and whether that is what they do to the reference's.
 
 A step that does not train leaves weights that are off by only the learning rate. So it is the update that is judged:
-the values after a step, less those at the start. Large arrays are sampled.
+the values after a step, less those at the start. Large arrays are sampled, and folded so that every value counts.
 """
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,8 +31,24 @@ _NOISE_FACTOR = 4.0
 _NOISE_SHARE = 0.5  # of an update
 _MOSTLY_NOISE = 0.75  # of the values of an array
 _LOCAL_RTOL = 0.02  # of the norm of an update, which a few values may be off by, as where a gradient is near zero
+_FOLDED_RTOL = 0.05  # the same for a folded array, in which values that rounding decides cannot be left out
+_FOLDS_AT_ONCE = 16
 _CLEAR_ULPS = 8.0  # an update of this size is not lost to rounding
 _NUMBER_RTOL = 1e-3  # of how far a plain number has moved
+
+
+def _as_floats(values: torch.Tensor) -> torch.Tensor:
+    values = widen(values)
+    values = torch.view_as_real(values).reshape(-1) if values.is_complex() else values.double()
+    return values.nan_to_num(_NOT_FINITE, 2 * _NOT_FINITE, -2 * _NOT_FINITE)
+
+
+def _folded(values: torch.Tensor) -> torch.Tensor:
+    """Add up an array's runs of values. The sum of differences then has about the norm of the differences."""
+    sums = torch.zeros(_SAMPLED_VALUES, dtype=torch.float64, device=values.device)
+    for part in map(_as_floats, values.split(_FOLDS_AT_ONCE * _SAMPLED_VALUES)):
+        sums += torch.nn.functional.pad(part, (0, -len(part) % _SAMPLED_VALUES)).view(-1, _SAMPLED_VALUES).sum(0)
+    return sums.cpu()
 
 
 class Sample(NamedTuple):
@@ -39,19 +56,19 @@ class Sample(NamedTuple):
 
     shape: tuple[int, ...]
     values: torch.Tensor
+    sums: torch.Tensor | None = None  # of all values, where only some are kept
 
     @classmethod
     def of(cls, array: Any) -> "Sample":
         tensor = as_dense(array)
-        values = tensor.reshape(-1)
+        values, sums = tensor.reshape(-1), None
         if len(values) > 2 * _SAMPLED_VALUES:
+            sums = _folded(values)
             values = torch.cat([strided_sample(values, _SAMPLED_VALUES), values[-_LAST_VALUES:]])
-        return cls(tuple(tensor.shape), values.to("cpu", copy=True))
+        return cls(tuple(tensor.shape), values.to("cpu", copy=True), sums)
 
     def floats(self) -> torch.Tensor:
-        values = widen(self.values)
-        values = torch.view_as_real(values).reshape(-1) if values.is_complex() else values.double()
-        return values.nan_to_num(_NOT_FINITE, 2 * _NOT_FINITE, -2 * _NOT_FINITE)
+        return _as_floats(self.values)
 
 
 @dataclass
@@ -73,8 +90,20 @@ class Track:
     def update(self, step: int) -> torch.Tensor:
         return self.steps[step].floats() - self.start_for(step)
 
+    def folded(self, step: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Give the sums of a large array at the start and after a step."""
+        if (end := self.steps.get(step)) is None or end.sums is None:
+            return None
+        start = self.start.sums if self.start and self.start.shape == end.shape else None
+        return torch.zeros_like(end.sums) if start is None else start, end.sums
+
     def has_changed(self) -> bool:
-        return any(self.update(step).any() for step in self.steps)
+        folded = filter(None, map(self.folded, self.steps))
+        return any(self.update(step).any() for step in self.steps) or not all(starmap(torch.equal, folded))
+
+    @property
+    def is_one_number(self) -> bool:
+        return not self.is_weights and all(math.prod(shape) == 1 for shape in self.shapes().values())
 
     def moved_in(self, step: int) -> bool:
         """Whether the latest step left other values than those that were noted before it."""
@@ -113,7 +142,7 @@ def _numbers(nodes: list[Node]) -> Iterator[tuple[str, Node]]:
 
 
 def _arrays(snapshot: Snapshot, nodes: list[Node]) -> Iterator[tuple[str, Node, Any]]:
-    """Yield the arrays of a state with their paths. A single number is left out unless it is trained."""
+    """Yield the arrays of a state with their paths. A single integer is left out, since it only counts."""
     immutable = {
         id(node.value): (node, node.value)
         for node in reversed(nodes)
@@ -122,7 +151,8 @@ def _arrays(snapshot: Snapshot, nodes: list[Node]) -> Iterator[tuple[str, Node, 
     }
     seen: dict[str, int] = {}
     for node, array in (*snapshot.private_buffers(nodes), *reversed(immutable.values())):
-        if math.prod(array.shape) > 1 or getattr(array, "requires_grad", False):
+        count, is_float = math.prod(array.shape), "float" in str(getattr(array, "dtype", ""))
+        if count > 1 or (count and is_float):
             path = node.path.lstrip(".")
             seen[path] = seen.get(path, 0) + 1
             yield path if seen[path] == 1 else f"{path} {seen[path]}", node, array
@@ -235,8 +265,8 @@ def pair_states(ours: Trail, theirs: Trail) -> tuple[list[Match], list[Track]]:
     for path, track in list(wanted.items()):
         our = free.get(path)
         if our and our.shapes() == track.shapes() and (_begin_alike(our, track) or not candidates(track)):
-            matches.append(Match(free.pop(path), wanted.pop(path)))
-    for track in wanted.values():
+            matches.append(Match(free.pop(path), wanted.pop(path), not track.is_one_number))
+    for track in (track for track in wanted.values() if not track.is_one_number):  # any number would pair with those
         alike = candidates(track)
         named = {path: our for path, our in alike.items() if isinstance(track.key, str) and our.key == track.key}
         if not alike:
@@ -288,6 +318,29 @@ def _updates(ours: Track, theirs: Track, step: int) -> tuple[torch.Tensor, torch
     return ours.steps[step].floats() * is_written, theirs.steps[step].floats() * is_written
 
 
+def _folded_error(match: Match, step: int, limits: Limits, others: Sequence[Track]) -> float:
+    """Give the share by which the update of a large array is off in all its values, or 0 if that is explained."""
+    ours, theirs, end = match.ours.folded(step), match.theirs.folded(step), match.theirs.steps[step]
+    if not (ours and theirs):
+        return 0.0
+    eps = max(epsilon(end.values.dtype), epsilon(match.ours.steps[step].values.dtype))
+    count = math.prod(end.shape)
+    size = max(float(theirs[1].norm()), float(end.floats().norm()) * math.sqrt(count / len(end.values)))
+    if float((ours[0] - theirs[0]).norm()) > eps * size:  # they began differently, as empty arrays do
+        return 0.0
+    expected = theirs[1] - theirs[0]
+    runs = (other.folded(step) for other in others if other.shapes().get(step) == end.shape)
+    noise = max((float((last - first - expected).norm()) for first, last in filter(None, runs)), default=0.0)
+    error, norm = float((ours[1] - ours[0] - expected).norm()), float(expected.norm())
+    rounding = (step + 1) * eps * size + limits.atol * math.sqrt(count)
+    is_off = error > max(limits.rtol, _FOLDED_RTOL) * norm + _NOISE_FACTOR * noise + rounding
+    return (error / norm if norm else math.inf) if is_off else 0.0
+
+
+def _off_by(what: str, share: float) -> str:
+    return f"{what} is off by {100 * share:.2g}%" if share < 1 else f"{what} is off by its whole size or more"
+
+
 def fault_in(match: Match, limits: Limits, others: Sequence[Track] = ()) -> str | None:
     """Say how our update differs from the reference's at the first step at which it does.
 
@@ -334,16 +387,19 @@ def fault_in(match: Match, limits: Limits, others: Sequence[Track] = ()) -> str 
         if is_biased or is_off:
             share = float((actual - expected).norm()) / norm if norm else math.inf
             what = f"after step {step + 1}, the update of {ours.name}" if is_update else where
-            return f"{what} is off by {100 * share:.2g}%" if share < 1 else f"{what} is off by its whole size or more"
+            return _off_by(what, share)
         if n_stuck and limits.is_strict and is_update:
             return f"{where} has {n_stuck} values that are as they began, where the reference's move"
+    for step in theirs.steps:
+        if share := _folded_error(match, step, limits, others):
+            return _off_by(f"after step {step + 1}, in a few of its values, {ours.name}", share)
     return None
 
 
 def would_show_no_update(theirs: Track, limits: Limits, others: Sequence[Track]) -> bool:
     """Whether code that left an array as it began would be found out."""
     steps = {
-        step: theirs.start if theirs.start and theirs.start.shape == end.shape else end._replace(values=end.values * 0)
+        step: theirs.start if theirs.start and theirs.start.shape == end.shape else Sample(end.shape, end.values * 0)
         for step, end in theirs.steps.items()
     }
     return bool(fault_in(Match(Track(theirs.name, start=theirs.start, steps=steps), theirs), limits, others))

@@ -7,6 +7,7 @@ import torch
 
 from runner.worker.check.outputs import as_floats, is_inexact
 from runner.worker.check.tolerances import Bounds, default_rtol, epsilon
+from runner.worker.inputs.bits import POISON_BYTE
 
 # Fewer values than these may agree by chance. Short formats and small integers have few values to take.
 _FEWEST_FLOATS = 4
@@ -117,6 +118,9 @@ class ValueRules:
             return f"Each {subject} has {unwritten}, or was computed from that NaN."
         if self._is_as_before and (are_many or is_telling):
             return f"Each wrong value has {unwritten}."
+        new_memory = torch.full([self._dtype.itemsize], POISON_BYTE, dtype=torch.uint8, device="cpu").view(self._dtype)
+        if self._is_constant and is_telling and self._first == new_memory.item():
+            return "Each wrong value has the bits that kernrig put in new memory, as if it was never written."
         if not are_many:
             return None
         if self._is_constant or self._is_nan:

@@ -13,6 +13,7 @@ Tensors = dict[str, torch.Tensor]
 PACKED_FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+POISON_BYTE = 0x5A  # of integers, and of new memory. As a float it is large, but a factor of 0 still cancels it.
 _FINGERPRINT_SAMPLE = 1024
 _PIECE_VALUES = 2**24
 
@@ -73,7 +74,7 @@ def poison(tensor: torch.Tensor) -> None:
     elif tensor.is_floating_point() or tensor.is_complex():
         bits_of(tensor.data).fill_(0xFF if tensor.itemsize == 1 else -1)
     else:
-        bits_of(tensor.data).fill_(int.from_bytes(b"\x5a" * tensor.itemsize))
+        bits_of(tensor.data).fill_(int.from_bytes(bytes([POISON_BYTE]) * tensor.itemsize))
 
 
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:

@@ -225,10 +225,17 @@ def unreadable(kind: type, why: str = _NO_INTERFACE) -> BadValue:
     )
 
 
+def _is_masked(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and bool(np.any(getattr(value, "mask", False)))
+
+
 def to_tensor(value: Any) -> torch.Tensor:
     """Convert what a function returned to a tensor. A Python float keeps its 64 bits."""
     if isinstance(value, torch.Tensor):
         return value
+    if _is_masked(value):  # what lies under a mask is no part of the answer, but the mask is
+        data = value.astype(np.int8) if value.dtype == bool else value
+        return to_tensor(data.filled(np.iinfo(data.dtype).max if data.dtype.kind in "iu" else np.nan))
     if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
         return _from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
     if str(getattr(value, "dtype", "")).startswith("key<"):  # a random key of JAX's
