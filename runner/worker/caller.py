@@ -12,6 +12,7 @@ import torch
 
 from runner.errors import BadValue
 from runner.results.warnings import CaseWarning, warning
+from runner.worker import jax_queue
 from runner.worker.context import Context
 from runner.worker.device import Timed
 from runner.worker.handles import KeptHandles, finish, handles_among, is_in_containers, reached, wait_for
@@ -66,6 +67,7 @@ class Caller:
     def __init__(self, timed: Timed, context: Context[Any]) -> None:
         self._timed, self._context = timed, context
         self._kept, self._threads = KeptHandles(), ThreadWatch(context.deadline_s)
+        self._jax = jax_queue.JaxQueue()
         self._searches_results = True
         self._gives_handles = self._may_use_threads = self._uses_threads = False
         self._undone: str | None = None
@@ -115,6 +117,8 @@ class Caller:
         device.synchronize()
         if self._kept.may_exist:
             self._wait_for_kept(code)
+        if device.name == "cpu" and jax_queue.is_running():  # on a GPU, the timers find work on other streams
+            self._search_s += self._jax.look(time.perf_counter() - began_s - self._search_s)
         self._may_use_threads |= self._threads.any_worked
         self.last_us = 1e6 * (time.perf_counter() - began_s - self._search_s - self._threads.vain_s)
         self.first_us = self.first_us or self.last_us
@@ -127,10 +131,16 @@ class Caller:
 
     def watch(self) -> None:
         """Make the calls that settle what the earlier ones have suggested. Every rank must call this."""
-        any_rank = self._context.any_rank
+        any_rank, dtype = self._context.any_rank, self._context.names.get("dtype")
+        if (self._gives_handles or self._kept.are_renewed) and jax_queue.narrows(dtype):
+            raise BadValue(f"JAX computes {dtype} with half the bits, unless you set env: {{JAX_ENABLE_X64: 1}}")
         if any_rank(self._kept.may_exist):
             for _ in range(_WATCHED_CALLS + 1):
                 self._call_again()
+        for _ in range(jax_queue.WATCHED_CALLS):
+            if not any_rank(self._jax.is_in_doubt):
+                break
+            self._call_again()
         if not any_rank(self._may_use_threads and not self._threads.stuck):
             return
         self._threads.find_background()
@@ -152,6 +162,8 @@ class Caller:
         waits = [self._kept.wait] if self._kept.are_renewed else []
         if self._uses_threads:
             waits.append(self._threads.wait)
+        if self._jax.holds_work:
+            waits.append(self._jax.wait)
         self._kept.forget_values()
 
         def call_and_wait() -> object:
