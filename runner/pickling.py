@@ -221,6 +221,7 @@ class _Packer:
         if missing := self._missing_ops(pickler, baseline):
             cure = "Register it in a module that the function imports, or with torch.library.custom_op"
             raise BadValue(f"the caller has registered the op {missing[0]}, which a worker would not have. {cure}")
+        _refuse_patched_standard_library(pickler, baseline)
         search_path = [os.path.abspath(entry) for entry in sys.path]
         files = {name: sys.modules[name].__file__ for name in baseline.snapshot.modules if name in sys.modules}
         start = pickle.dumps((search_path, pickler.sources)) + pickle.dumps(_Imports(baseline.imports, files))
@@ -267,6 +268,16 @@ class _Packer:
         names = names_in(pickler.codes) | baseline.names | pickler.op_names
         missing = sorted(objects_internals.op_names() - baseline.ops - self._ops.keys())
         return [op for op in missing if "::" not in op or names.issuperset(op.split("::"))]
+
+
+def _refuse_patched_standard_library(pickler: _Pickler, baseline: Baseline) -> None:
+    """Refuse code that names a patched part of the standard library. A worker's own clock and pipes are there too."""
+    names = names_in(pickler.codes) | baseline.names
+    met = {patches.package_of(name) for name in (*pickler.modules, *names, "builtins")}
+    for place, value in patches.find_patches(met & sys.stdlib_module_names).users.items():
+        name = str(place).rpartition(".")[2]
+        if name in names and not name.startswith("_") and baseline.patches.get(place, "") != patches.name_of(value):
+            raise BadValue(f"the caller has replaced {place}, which a worker would not. Do that in a `setup`")
 
 
 def _try_to_dump(pickler: _Pickler, value: Any) -> str | None:

@@ -90,7 +90,8 @@ def _answer(question: Question) -> Baseline:
         if not (waiting := [name for name in imported_by(codes, question.loaded) if name not in sys.modules]):
             break
     packages = set(map(package_of, sys.modules)) - sys.stdlib_module_names - {"runner", "__main__"}
-    patches = {place: name_of(value) for place, value in find_patches(packages).users.items()}
+    users = find_patches(packages | sys.stdlib_module_names).users
+    patches = {place: name_of(value) for place, value in users.items()}
     switches, modes, ops = {}, [], set()
     if "torch" in sys.modules:
         switches = switches_internals.describe_switches()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from runner.config.benchmark import PLACE_NAMES, Benchmark
 from runner.config.job import Job, variants_of
-from runner.config.settings import Timeout
 from runner.config.validate import count_cases
 from runner.errors import BadValue, ConfigError, Unfit
 from runner.expressions import CONSTANTS, names_in
@@ -95,7 +94,7 @@ class _Planner:
     def discovered_cases(self, row: DiscoveredRow) -> Iterator[Case]:
         """Yield the cases of a discovered row, with the deadline that its code asks for unless the user has set one."""
         benchmark, asked_s = self.benchmark, row.case.timeout_s
-        if asked_s and benchmark.timeout.case_s == Timeout().case_s:
+        if asked_s and not self.job.origins.is_set_in(self.bench, self.variant, ("timeout", "case")):
             timeout = benchmark.timeout.model_copy(update={"case_s": asked_s + _START_AND_SAMPLES_S})
             benchmark = benchmark.model_copy(update={"timeout": timeout})
         planner = self

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import statistics
 import sys
 import threading
 
@@ -90,6 +91,13 @@ def test_code_that_is_named_by_a_text_gets_the_settings_or_is_refused(bench, lib
     assert bench(call="own_library:helper") == ["1024"]
     with pytest.raises(ConfigError, match=r"would not get the caller's own_library\.BLOCK"):
         bench(call="own_library.py:helper")
+
+
+def test_a_patch_of_the_standard_library_is_refused_if_the_code_names_it(bench, monkeypatch):
+    monkeypatch.setattr(statistics, "fmean", lambda values: 0)
+    with pytest.raises(ConfigError, match=r"has replaced statistics\.fmean"):
+        bench(lambda: tell(statistics.fmean([1, 3])))
+    assert bench(lambda: tell(statistics.median([1, 3]))) == ["2.0"]
 
 
 def test_a_patch_of_an_installed_package_is_carried(bench, monkeypatch):

@@ -47,6 +47,7 @@ def test_both_calling_styles_are_held_against_the_reference(kernrig):
         solution("into", into("y.copy_(x * w + shift)"), **INTO),
         solution("into_and_back", into("y.copy_(x * w + shift); return 0"), **INTO),
         solution("by_name", "def run(x, w, shift):\n    return {'y': x * w + shift}"),
+        solution("by_variable", "def run(x, w, shift):\n    out = {'y': x * w + shift}\n    return out"),
         solution("in_tuple", "def run(x, w, shift):\n    return (x * w + shift,)"),
         solution("package", files=package),
         solution("beside", files={"kept.py": ""}),
@@ -59,7 +60,8 @@ def test_both_calling_styles_are_held_against_the_reference(kernrig):
     ]
     write_problem(kernrig.folder / "p", solutions=solutions)
     kernrig.write("p/kept.py", "def run(x, w, shift): return x * w + shift")
-    right = ["mine", "into", "into_and_back", "by_name", "in_tuple", "package", "beside", "adds_to_zeros"]
+    right = ["mine", "into", "into_and_back", "by_name", "by_variable", "in_tuple", "package", "beside"]
+    right.append("adds_to_zeros")
     wrong = ["idle", "skips_a_row", "no_shift", "narrow", "flat"]
     assert verdicts(kernrig) == dict.fromkeys(right, "checked") | dict.fromkeys(wrong, "wrong")
 

@@ -61,7 +61,14 @@ def _answer_for(code: bytes, entry: str) -> str:
         return "answer"
     function = next((node for node in reversed(body) if isinstance(node, ast.FunctionDef) and node.name == entry), None)
     returned = function.body[-1].value if function and isinstance(function.body[-1], ast.Return) else None
-    if isinstance(returned, ast.Dict) or (isinstance(returned, ast.Call) and ast.unparse(returned.func) == "dict"):
+    for statement in reversed(function.body if function else ()):  # a variable stands for what it was last given
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if isinstance(returned, ast.Name) and returned.id == name:
+                    returned = value
+    if isinstance(returned, ast.Dict | ast.DictComp) or (
+        isinstance(returned, ast.Call) and ast.unparse(returned.func) == "dict"
+    ):
         return "answer_by_name"
     return "answer_in_list" if isinstance(returned, ast.Tuple | ast.List) and len(returned.elts) == 1 else "answer"
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from runner import api
 from tests.conftest import Kernrig
 
 SUITE = """
@@ -129,3 +130,10 @@ def test_a_benchmarks_timeout_is_its_deadline(kernrig):
     kernrig(kernrig.write("b.yaml", "kind: asv\nsource: s.py"), "mlflow.enabled=false", code=1)
     (result,) = kernrig.results()
     assert result["status"] == "timeout" and "timeout.case=10.5" in result["reason"]
+
+
+def test_the_users_deadline_wins_even_if_it_equals_the_default(kernrig):
+    kernrig.write("s.py", "def time_nothing():\n    pass\ntime_nothing.timeout = 0.5")
+    config = kernrig.write("b.yaml", "kind: asv\nsource: s.py")
+    plans = [api.plan(api.Request(config, given)) for given in ([], ["timeout.case=300s"])]
+    assert [plan.cases[0].benchmark.timeout.case_s for plan in plans] == [10.5, 300]
