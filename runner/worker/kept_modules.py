@@ -1,6 +1,7 @@
 """Keeping a module, and that of its reference, for the next case that would build the same.
 
-A module is kept as its constructor left it on the host, and only if all that it reaches can be put back.
+A module is kept as its constructor left it on the host, and only if all that it reaches can be put back. That rules
+out weights on a GPU, iterators, caches, and compiled or quantised parts. Such a module is built for each case.
 """
 
 import enum

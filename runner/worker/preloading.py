@@ -1,6 +1,7 @@
 """Importing installed packages in a fork server, in the order and under the conditions in which a worker did.
 
 launch/preloads.py chooses them. Here a worker logs its imports, and a server repeats them and verifies each.
+It stops at the first that starts CUDA or a thread, leaves a file open, changes torch, or loads a module of the user's.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """What an imported problem needs to make its inputs and to judge an answer.
 
 `kernrig import` puts a copy of this file beside each problem, so it imports nothing of kernrig's.
+Random inputs have the distributions of the format's own harness, but kernrig's seeds.
 """
 
 import math

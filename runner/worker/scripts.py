@@ -2,7 +2,8 @@
 
 The file runs one top-level statement at a time. A statement is left out if it launches a kernel, fails, or uses what
 one that was left out would have made. It is never left out if it could change what the kernel is made of or reads.
-What is under `__main__` cannot run, so there the same suspicion is a refusal.
+What is under `__main__` cannot run, so there the same suspicion is a refusal. A script is also refused if it changes
+what the kernel reads once it has begun to launch it, even if it then restores that.
 """
 
 import __future__

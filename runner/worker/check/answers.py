@@ -1,6 +1,7 @@
 """The answers of a reference that a process without any candidate has worked out, for all candidates of a case.
 
 Each is a file that is named by all that went into it, so a candidate that asks for another finds none.
+It then calls the reference itself, as it does to explain a wrong answer, and where the reference keeps a state.
 """
 
 import contextlib

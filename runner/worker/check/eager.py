@@ -1,7 +1,8 @@
 """A second look at a wrong first call, with torch.compile switched off and each op watched.
 
 Two things that right code does show only there: autocast lowers the precision of some ops, and compiled code draws
-other random numbers than the same code does eagerly.
+other random numbers than the same code does eagerly. Such compiled code is held only to drawing at all, to its
+shapes, to finite values, and to the parts of the result that depend on no random number.
 """
 
 import contextlib

@@ -1,6 +1,8 @@
 """When the check allows for TF32, in which a GPU multiplies float32 matrices with ten bits of mantissa.
 
-The tolerance that it then gets is TF32_RTOL in tolerances.py.
+The tolerance that it then gets is TF32_RTOL in tolerances.py. Where torch has TF32 on for matrix products, that goes
+to a check with a reference, and to a Python function whose `expect` has a product. Where it is on only for
+convolutions, the code must be right in a second call without it.
 """
 
 import os

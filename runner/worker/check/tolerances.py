@@ -2,7 +2,7 @@
 
 A value passes if its error is at most atol + rtol * |expected|. The config and the expected values decide both.
 `TolerancePolicy` gives each output its `Tolerance`, and `bounds_for` turns that into the two numbers. sensitivity.py
-has the rule by which values beyond them may pass. docs/checks.md explains it all to users.
+has the rule by which values beyond them may pass. docs/checks.md gives users the outline.
 """
 
 import math
