@@ -1,6 +1,6 @@
 """Published peak rates of GPUs in TFLOP/s (TOP/s for int8): dense, at the boost clock, and with tensor cores.
 
-NVIDIA's sheets often give the figure with 2:4 sparsity, which is twice the dense one. docs/tuning.md has the method.
+NVIDIA's sheets often give the figure with 2:4 sparsity, which is twice the dense one.
 """
 
 import re

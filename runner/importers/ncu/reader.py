@@ -46,7 +46,8 @@ def _limit_launches(count: int) -> None:
 def count_launches(path: Path) -> int:
     """Walk a report's blocks, as NVIDIA documents them, and count its launches of kernels.
 
-    The library gives no sign that a file is foreign or ends early, and would read a part as the whole.
+    The library gives no sign that a file is foreign or ends early, and would read a part as the whole. A file that is
+    cut just between two blocks still passes.
     """
     from google.protobuf.empty_pb2 import Empty
     from google.protobuf.unknown_fields import UnknownFieldSet

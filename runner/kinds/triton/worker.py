@@ -124,6 +124,7 @@ def precompile(context: Context[TritonBenchmark], capability: int | None) -> lis
     """Compile a case's kernel in each config that it may run with. `capability` is None where there is no GPU.
 
     Triton specialises a kernel on its arguments' types, values and alignment, which tensors with no memory have too.
+    A file that asks torch for the GPU may choose other configs where there is none.
     """
     target = capability or triton_compiler_internals.named_capability() or DEFAULT_CAPABILITY
     if capability is None:  # the file may ask for the target as it is imported

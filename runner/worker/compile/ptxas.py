@@ -35,6 +35,8 @@ def read_kernels(log: str, ptx: Ptx, capability: int) -> dict[str, CompiledKerne
     """Read each kernel's resources, with those of all that it calls, by its symbol.
 
     A kernel is described as on a GPU of this compute capability, unless it was built for one of another generation.
+    The figures are static: a spill store in a loop counts once, and so does the frame of a recursive function. Nsight
+    may show 16 registers where ptxas reports fewer.
     """
     _, *parts = _ENTRY.split(log)  # the functions that a kernel calls are reported after it
     reports = zip(parts[::3], map(int, parts[1::3]), parts[2::3], strict=True)

@@ -12,7 +12,7 @@ from runner.results.records import Method
 from runner.results.warnings import CaseWarning
 from runner.worker.device import Timed
 
-GATE_TIMEOUT_S = 1.0
+GATE_TIMEOUT_S = 1.0  # then it opens by itself, or code that waits for the GPU would wait for ever
 
 
 class TimerError(KernrigError):

@@ -61,7 +61,7 @@ class SpinGate:
     def _hold_all(self) -> int:
         """Make every stream of the context wait for the gate, and give the driver's status.
 
-        Work on another stream could otherwise end before the start event.
+        Work on another stream could otherwise end before the start event, as it still can with an older driver.
         """
         self._stream().record(self._passed)
         return int(self._driver.cuCtxWaitEvent(self._context, ctypes.c_void_p(self._passed.ptr)))

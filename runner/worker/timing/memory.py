@@ -58,7 +58,7 @@ def _tracked_bytes(work: Callable[[], object]) -> tuple[int, int]:
 
 
 class _MallocInfo(ctypes.Structure):
-    """glibc's mallinfo2."""
+    """glibc's mallinfo2, which came with 2.33."""
 
     _fields_ = tuple(
         (name, ctypes.c_size_t)

@@ -3,6 +3,8 @@
 The samples that were taken anyway raise a suspicion at most, since a busy machine also slows some of them. Single calls
 then settle it, with random pauses between them: what the machine does follows the clock, and what the code does
 follows the number of the call.
+
+Samples of whole periods are long, so on a crowded machine they hold waits for a core that short ones escape.
 """
 
 import itertools
@@ -68,7 +70,7 @@ class _Series(NamedTuple):
     own_us: np.ndarray  # per call
     waited_us: np.ndarray
     others_waited_us: float  # in all
-    is_sure: bool
+    is_sure: bool  # that no other process or thread can have slowed a sample
 
 
 class _Bursts(NamedTuple):
