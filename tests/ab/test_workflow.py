@@ -1,8 +1,7 @@
-"""The manual's workflow for GitHub Actions: actionlint reads it, and its shell steps run in a real repository."""
+"""The example workflow for GitHub Actions: actionlint reads it, and its shell steps run in a real repository."""
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import yaml
 from tests.support.repositories import git
 from tests.support.shipped import ROOT
 
-(TEXT,) = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/gating.md").read_text(), re.DOTALL)
+TEXT = (ROOT / "examples/github_workflow.yml").read_text()
 JOBS = yaml.safe_load(TEXT)["jobs"]
 LIB = "import time\n\ndef work():\n    time.sleep({})\n"
 # It stands in for `gh api`, and keeps the comments of pull request 7 in a file.
