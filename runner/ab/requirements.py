@@ -1,4 +1,8 @@
-"""Taking out of a job the requirements that a comparison cannot judge."""
+"""Taking out of a job the requirements that a comparison cannot judge.
+
+Of the others, a measurement is held to those whose figures it has. Some, such as the host's memory, are measured only
+in a side's try-out.
+"""
 
 from dataclasses import replace
 

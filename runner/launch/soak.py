@@ -1,4 +1,8 @@
-"""A soak: a case that goes on for a set time, as windows that are each timed and checked."""
+"""A soak: a case that goes on for a set time, as windows that are each timed and checked.
+
+The processes stay the same throughout. The case's samples are taken evenly from all windows, so that its median is of
+the whole time.
+"""
 
 import math
 import statistics

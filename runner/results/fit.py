@@ -2,6 +2,7 @@
 
 A real curve leaves that model in its middle, where the library switches protocols. So the latency is fitted to the
 smallest sizes and the bandwidth to the largest, and the size that reaches half the peak is read off the measured curve.
+The fit is made from stored results, so old runs and imported logs get one too.
 """
 
 import statistics

@@ -9,7 +9,8 @@ from runner.results.records import Result
 from runner.stats.verdict import Estimate
 
 # How far the logarithm of a case's median is taken to stray from one process to the next, where a side has too few
-# rounds to tell. Samples of one process say little about it.
+# rounds to tell. Samples of one process say little about it. These and the next are cautious choices, and were not
+# measured.
 _ASSUMED_SPREAD = {"cpu": 0.15, "gpu": 0.02}
 # Rounds of one run share the state that the machine was in, so no number of them averages this away.
 _BETWEEN_RUNS = {"cpu": 0.01, "gpu": 0.003}

@@ -224,7 +224,10 @@ class _Rounds:
 
 
 class _Fixture(BenchmarkFixture):
-    """pytest-benchmark's fixture, with kernrig's measurement as its only round."""
+    """pytest-benchmark's fixture, with kernrig's measurement as its only round.
+
+    The test gets the result of one more call, and goes on to its assertions.
+    """
 
     context: Context[PytestBenchmark]
     measure: Measure

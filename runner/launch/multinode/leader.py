@@ -1,4 +1,7 @@
-"""The first host's side of a launch: it drives every launched process as a Host, and notices when one is lost."""
+"""The first host's side of a launch: it drives every launched process as a Host, and notices when one is lost.
+
+Every rank's heartbeats, samples and logs come here, so this host's work grows with the number of ranks.
+"""
 
 import base64
 import contextlib
