@@ -1,4 +1,4 @@
-"""The manual's commands run, its YAML is valid, and its links lead somewhere."""
+"""The manual's commands run, its YAML is valid, its links lead somewhere, and its tables follow the code."""
 
 import re
 import shlex
@@ -10,11 +10,13 @@ import pytest
 
 import runner
 from runner import api
-from runner.cli.args import Parser
-from runner.cli.main import find_command
-from runner.warning_codes import WARNINGS, Consequence, consequence_of
+from runner.cli.args import COMMANDS, Parser
+from runner.cli.main import find_command, main
+from runner.results.records import Result, RunInfo
+from runner.warning_codes import WARNINGS, consequence_of, summary_of
 from tests.conftest import QUICK
 from tests.folders import all_reduce, make_run
+from tests.generated_pages import DOCS, GENERATED, WARNING_HEADINGS, up_to_date
 from tests.planning import machine, plan
 
 ROOT = Path(__file__).parent.parent
@@ -115,13 +117,43 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
+@pytest.mark.parametrize("name", GENERATED)
+def test_what_is_generated_is_up_to_date(name):
+    # pytest would take minutes to tell how two long strings differ.
+    is_current = (DOCS / name).read_text() == up_to_date(name)
+    assert is_current, "run: python -m tests.generated_pages"
+
+
 def test_the_manual_lists_every_warning_under_its_consequence():
-    parts = (ROOT / "docs/measuring.md").read_text().partition("\n## Warnings\n")[2].split("\n### ")[1:]
+    parts = dict(part.split("\n", 1) for part in (DOCS / "warnings.md").read_text().split("\n## "))
     listed = {}
-    for consequence, part in zip(Consequence, parts, strict=True):
-        for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE):
-            listed |= dict.fromkeys(re.findall(r"`(\w+)`", cell), consequence)
+    for consequence, heading in WARNING_HEADINGS.items():
+        listed |= dict.fromkeys(re.findall(r"^\|`(\w+)`", parts[heading], re.MULTILINE), consequence)
     assert listed == {code: consequence_of(code) for code in WARNINGS}
+
+
+def test_a_warnings_summary_can_stand_in_for_its_code():
+    summaries = [summary_of(code) for code in WARNINGS]
+    assert len(set(summaries)) == len(summaries)
+    assert [summary for summary in summaries if not re.fullmatch(r"[\w' %]{10,45}", summary)] == []
+    assert summary_of("late_rank:3") == "a rank is steadily late"
+    assert summary_of("of_a_plugin:x") == "of_a_plugin:x"
+
+
+def test_the_manual_lists_every_flag_that_a_command_helps_with(capsys):
+    rows = re.findall(r"^\|`kernrig ?([a-z]*)(.*)", (DOCS / "reference.md").read_text(), re.MULTILINE)
+    assert [command for command, _ in rows] == ["", *COMMANDS]
+    for command, row in rows:
+        with pytest.raises(SystemExit):
+            main([*command.split(), "--help"])
+        options = re.search(r"^options:\n((?: .*\n)+)", capsys.readouterr().out, re.MULTILINE)[1]
+        flags = re.findall(r"^  (?:-\w+(?: \S+)?, )?(--[\w-]+)", options, re.MULTILINE)
+        assert {*re.findall(r"`(--[\w-]+)`", row), "--help"} == set(flags), command
+
+
+def test_the_manual_names_every_stored_field():
+    page = (DOCS / "results.md").read_text()
+    assert [name for name in (*RunInfo.model_fields, *Result.model_fields) if f"`{name}`" not in page] == []
 
 
 def test_the_python_examples_run(measure, capsys, monkeypatch):

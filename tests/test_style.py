@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "runner").rglob("*.py")}
 NODES = [(path, node) for path, tree in TREES.items() for node in ast.walk(tree)]
@@ -21,7 +23,8 @@ def test_no_docstring_opens_by_pointing_at_something_else():
     assert [(str(path), text) for path, text in texts if opener.match(text)] == []
 
 
-def test_every_file_that_the_architecture_page_names_exists():
-    named = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (ROOT / "docs/architecture.md").read_text())
-    assert len(named) > 50
-    assert {name for name in named if not (ROOT / name).exists() and not (ROOT / "runner" / name).exists()} == {"run/"}
+@pytest.mark.parametrize(("page", "least"), [("architecture.md", 40), ("contributing.md", 10)])
+def test_every_file_that_a_page_for_contributors_names_exists(page, least):
+    named = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / page).read_text())
+    assert len(named) > least
+    assert [name for name in named if not (ROOT / name).exists() and not (ROOT / "runner" / name).exists()] == []

@@ -20,23 +20,23 @@ if TYPE_CHECKING:
 REVISION = "git:"
 Outputs = list[tuple[Path | None, str]]  # each file with its format; None is stdout
 
-# The subcommands: the module of each, and its line in the help. Only the one that is used is imported, which keeps
-# `--help` and config errors quick.
+# The subcommands: the module of each, and its line in the help and in docs/reference.md. Only the one that is used is
+# imported, which keeps `--help` and config errors quick.
 COMMANDS = {
     "init": ("init", "draft the YAML for a kernel, a function or a module"),
     "capture": ("capture", "write benchmarks of the ops that a model's call makes"),
     "plan": ("plan", "validate and list the cases; measure nothing"),
-    "list": ("list_", "the built-in benchmarks and suites"),
+    "list": ("list_", "list the built-in benchmarks and suites"),
     "resume": ("resume", "finish a run that was cut short"),
     "ab": ("ab", "run two sides interleaved, and say whether B is slower"),
-    "compare": ("compare", "verdicts from two stored runs"),
+    "compare": ("compare", "give verdicts from two stored runs"),
     "history": ("history", "follow each case over the stored runs, and name its changes"),
     "bisect": ("bisect", "find the first commit that is slower"),
     "report": ("report", "show or export stored runs"),
     "import": ("import_", "read other tools' results, traces or problems"),
     "ui": ("ui", "start MLflow's UI and print the link to the curves"),
     "sync": ("sync", "bring MLflow up to date from run folders"),
-    "doctor": ("doctor", "what this machine can do, and what is missing"),
+    "doctor": ("doctor", "say what this machine can do, and what is missing"),
 }
 
 
@@ -44,7 +44,7 @@ class Parser(argparse.ArgumentParser):
     """The parser of one command. Flags may stand anywhere, and everything else is gathered in `words`."""
 
     def __init__(self, command: str, usage: str, description: str, epilog: str | None = None) -> None:
-        self._flags: list[str] = []
+        self.flags: list[argparse.Action] = []
         super().__init__(
             prog=f"kernrig {command}".strip(),
             usage=f"%(prog)s {usage}",
@@ -55,8 +55,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_argument(self, *flags: Any, **settings: Any) -> argparse.Action:
-        self._flags += flags
-        return super().add_argument(*flags, **settings)
+        self.flags.append(super().add_argument(*flags, **settings))
+        return self.flags[-1]
 
     def error(self, message: str) -> NoReturn:
         sentence = message if message.endswith((".", "?")) else f"{message}."
@@ -68,8 +68,9 @@ class Parser(argparse.ArgumentParser):
         for word in options.words:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                hint = suggest(flag, self._flags)
-                if "=" in word and not likely(flag, self._flags):
+                known = [name for action in self.flags for name in action.option_strings]
+                hint = suggest(flag, known)
+                if "=" in word and not likely(flag, known):
                     hint = f"An override has no dashes: {word.lstrip('-')}"
                 self.error(f"unknown flag {flag}. {hint}".rstrip())
         return options

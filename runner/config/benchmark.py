@@ -38,13 +38,8 @@ Uses = Iterator[tuple[KeyPath, Any, list[str]]]
 
 
 class Requirement(Model):
-    that: Expression = Field(
-        description="A condition on the metrics and the case's names, such as `time_us < 100`. In a list, all must "
-        "hold."
-    )
-    where: Expression = Field(
-        default=None, description="A condition that chooses the cases that must meet `that`. By default all must."
-    )
+    that: Expression = Field(description="A condition on the metrics and the case's names. In a list, all must hold.")
+    where: Expression = Field(default=None, description="A condition that chooses the cases that must meet `that`.")
 
 
 _Condition = Requirement | str | bool
@@ -75,7 +70,10 @@ OfItsKind = (BeforeValidator(parse_benchmark), SerializeAsAny())  # type: ignore
 
 
 class Benchmark(Settings):
-    """The keys of every benchmark. A kind's spec adds its own, and overrides the class variables and methods."""
+    """The keys of every benchmark. A kind's spec adds its own, and overrides the class variables and methods.
+
+    A key called `code` is taken literally, so `${...}` is not resolved in it.
+    """
 
     axis_keys: ClassVar[AxisKeys] = {}  # in the order in which they stand in a case's name
     alternatives: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # setting the one key takes the others away
@@ -88,21 +86,18 @@ class Benchmark(Settings):
     kind: Annotated[str, PlainValidator(parse_kind, json_schema_input_type=str)] | None = Field(
         default=None,
         description="What is measured: `python`, `cuda`, `triton`, `collective`, `pytest`, `asv`, or a kind that a "
-        "package adds. Every benchmark needs one.",
+        "package adds. It is required.",
     )
     description: Text = Field(
         default="", description="One line about the benchmark, for `kernrig list`, the report and MLflow."
     )
     folder: Folder | None = Field(
-        default=None,
-        description="The folder in which its Python modules are looked up. By default it is the folder of the YAML "
-        "file.",
+        default=None, description="Where its Python modules are looked up. By default that is the YAML file's folder."
     )
 
     axes: dict[str, Any] = Field(
         default={},
-        description="Maps a name to a value, a list or a range such as `1KiB..1MiB:x4`. Each combination of values "
-        "is a case.",
+        description="Maps a name to a value, a list or a range such as `1KiB..1MiB:x4`. Each combination is a case.",
     )
     points: Points = Field(
         default=[],
@@ -110,13 +105,13 @@ class Benchmark(Settings):
         "Each row is combined with `axes`.",
     )
     let: dict[str, Expression] = Field(
-        default={}, description="Maps a name to an expression over the axes. Other expressions can then use that name."
+        default={}, description="Maps a name to an expression over the axes, for use in other expressions."
     )
-    where: Expression = Field(default=None, description="A condition on the axes. Only the cases that meet it are run.")
+    where: Expression = Field(default=None, description="A condition on the axes, which a case must meet to be run.")
     x: Text | None = Field(
         default=None,
-        description="The axis that curves run along, which must have whole numbers. By default it is `size` for a "
-        "collective, and otherwise the first such axis.",
+        description="The axis of whole numbers that curves run along. By default it is `size` for a collective, and "
+        "otherwise the first such axis.",
     )
     variants: dict[str, Annotated["Benchmark", *OfItsKind]] = Field(
         default={},
@@ -129,23 +124,23 @@ class Benchmark(Settings):
     )
     part_of: Text | None = Field(
         default=None,
-        description="The benchmark whose call makes each case of this one `calls` times. The report adds them up, and "
-        "predicts what each variant would gain there.",
+        description="The benchmark whose call makes each case of this one `calls` times. The report predicts each "
+        "variant's gain there.",
     )
 
     check: Annotated[Check | None, shorthand("enabled", Check | Flag | None)] = Field(
         default=None,
-        description="What the right answer is. A case that gives another is `wrong`. A collective has a check of "
-        "its own, which `false` turns off.",
+        description="What the right answer is. A case that gives another is `wrong`. A collective has its own, and "
+        "takes only `true` or `false`.",
     )
     require: Requirements = Field(
         default=[],
-        description="Conditions on the metrics, such as `time_us < 100`. A case that does not meet one is `missed`, "
-        "and the run fails.",
+        description="Conditions on the metrics, such as `time_us < 100`. A case that fails one is `missed`, and fails "
+        "the run.",
     )
     metrics: dict[str, Expression] = Field(
         default={},
-        description="Metrics of your own. Each is an expression over the measured metrics and the case's names.",
+        description="Maps a new metric's name to an expression over the measured metrics and the case's names.",
     )
 
     @classmethod
@@ -262,12 +257,10 @@ class Benchmark(Settings):
 
 class Tensor(Model):
     shape: Expression = Field(
-        default=None,
-        description="Its sizes, such as `[m, n]` or `x.shape`. It is required, unless the tensor has `value` or "
-        "`file`.",
+        default=None, description="Its sizes, such as `[m, n]` or `x.shape`. It is required without `value` or `file`."
     )
     dtype: Expression = Field(
-        default=None, description="The type of its elements. By default it is the `dtype` axis, or else float32."
+        default=None, description="The elements' type. By default it is the `dtype` axis, or else float32."
     )
     requires_grad: Flag | None = Field(
         default=None,
@@ -280,28 +273,22 @@ class Tensor(Model):
         "`output` marks a tensor that the code must write. By default floats are `normal` and integers "
         "`randint`.",
     )
-    low: Expression = Field(default=None, description="The lowest value of `randint` or `uniform`. By default it is 0.")
+    low: Expression = Field(default=None, description="The lowest value of `randint` or `uniform`, by default 0.")
     high: Expression = Field(
         default=None,
-        description="The values of `randint` or `uniform` stay below this. By default it is 100 for `randint` (2 "
-        "for bool) and 1 for `uniform`.",
+        description="The bound that the values stay below. By default it is 100 for `randint` (2 for bool) and 1 for "
+        "`uniform`.",
     )
-    mean: Expression = Field(default=None, description="The mean of `normal`. By default it is 0.")
-    std: Expression = Field(default=None, description="The standard deviation of `normal`. By default it is 1.")
-    value: Expression = Field(
-        default=None, description="An expression over the tensors above it that gives its values, in place of `fill`."
-    )
+    mean: Expression = Field(default=None, description="The mean of `normal`, by default 0.")
+    std: Expression = Field(default=None, description="The standard deviation of `normal`, by default 1.")
+    value: Expression = Field(default=None, description="Its values as an expression over the tensors above it.")
     file: DataFile | None = Field(
-        default=None,
-        description="A file that holds its values, in place of `fill`: `w.npy`, `w.pt` or `w.safetensors:NAME`.",
+        default=None, description="A file of its values: `w.npy`, `w.pt` or `w.safetensors:NAME`."
     )
-    layout: Layout = Field(
-        default="contiguous", description="How it lies in memory: `contiguous`, `channels_last` or a list of strides."
-    )
+    layout: Layout = Field(default="contiguous", description="`contiguous`, `channels_last` or a list of strides.")
     device: Annotated[str, choice("auto", "cpu", "pinned")] = Field(
         default="auto",
-        description="`auto` puts it on the case's device. `cpu` keeps it in the host's memory, and `pinned` in "
-        "pinned memory.",
+        description="`auto` is the case's device. `cpu` is the host's memory, and `pinned` is pinned memory.",
     )
 
     def problems(self) -> Problems:
@@ -322,13 +309,9 @@ class Tensor(Model):
 
 
 class Work(Model):
-    bytes: Expression = Field(
-        default=None, description="The bytes that one call reads and writes. It gives `bandwidth_gb_s`."
-    )
-    flops: Expression = Field(default=None, description="The floating-point operations of one call. It gives `tflops`.")
-    items: Expression = Field(
-        default=None, description="Anything else that one call handles, such as tokens. It gives `items_per_s`."
-    )
+    bytes: Expression = Field(default=None, description="The bytes that one call reads and writes.")
+    flops: Expression = Field(default=None, description="The floating-point operations of one call.")
+    items: Expression = Field(default=None, description="Anything else that one call handles, such as tokens.")
     dtype: Expression = Field(
         default=None,
         description="The dtype whose peak `flops_pct` refers to, or `\"'tf32'\"`. By default it is the `dtype` axis, "
@@ -344,8 +327,7 @@ class TensorBenchmark(Benchmark):
         default={}, description="Maps a name to a tensor that kernrig makes for each case."
     )
     args: Annotated[list[Expression], Listed] = Field(
-        default=[],
-        description="The positional arguments of the call. Each is an expression, evaluated outside the timing.",
+        default=[], description="The call's positional arguments, as expressions that are evaluated outside the timing."
     )
     reset: Annotated[list[Text], Listed] = Field(
         default=[],

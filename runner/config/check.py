@@ -35,22 +35,22 @@ class Check(Model):
     )
     expect: dict[str, Expression] = Field(
         default={},
-        description="Maps a tensor's name, `result`, or an expression over those such as `y.sum()`, to its right "
-        "value. That is an expression over the inputs as they were before the call.",
+        description="Maps a tensor, `result`, or an expression such as `y.sum()` to its right value: an expression "
+        "over the inputs before the call.",
     )
     reference: Function | None = Field(
         default=None,
-        description="What gives the right answer: a function, a module class, or a function that returns a module. "
-        "It gets copies of the same arguments.",
+        description="A function, a module class or a module's factory that gives the right answer. It gets copies of "
+        "the arguments.",
     )
     variant: Text | None = Field(default=None, description="The variant whose answer the other variants must give.")
     against: dict[str, Any] | None = Field(
-        default=None, description="Do not set this. kernrig stores the keys of `check.variant` here."
+        default=None, description="kernrig's own copy of `check.variant`. Do not set it."
     )
     weights: Annotated[str, choice("own", "shared")] = Field(
         default="own",
-        description="`own` leaves a reference module or variant the weights that it was built with. `shared` gives it "
-        "the code's weights where the names match.",
+        description="`own` leaves a reference module or variant its own weights. `shared` gives it the code's where "
+        "the names match.",
     )
     rtol: Tolerance | None = Field(
         default=None, description="The relative tolerance: a number or an expression. By default it follows the dtype."
@@ -61,27 +61,25 @@ class Check(Model):
         "size of the expected values.",
     )
     tolerances: dict[str, OutputTolerance] = Field(
-        default={},
-        description="Maps an output, such as `y`, `x.grad` or `result 1`, to tolerances for that output alone.",
+        default={}, description="Maps an output, such as `y`, `x.grad` or `result 1`, to its own tolerances."
     )
     cosine: Annotated[float, PlainValidator(_cosine, json_schema_input_type=float)] | None = Field(
         default=None,
-        description="The least cosine similarity of each output with its expected values, such as 0.99, in place of "
-        "`rtol` and `atol`. The norms must agree too.",
+        description="The least cosine similarity of each output, such as 0.99, in place of `rtol` and `atol`. The "
+        "norms must agree too.",
     )
     compare: Function | None = Field(
         default=None,
-        description="A function `f(actual, expected)` that judges the answer in place of `rtol` and `atol`. It "
-        "returns False or raises AssertionError for a wrong one.",
+        description="A function `f(actual, expected)`, in place of `rtol` and `atol`. It returns False or raises "
+        "AssertionError for a wrong answer.",
     )
     ignore: Annotated[list[Text], Listed] = Field(
         default=[],
-        description="What is not compared: a tensor's name, a gradient such as `x.grad`, `result`, a part such as "
-        "`result 1`, or `state` or a part of that, such as `state optimizer`.",
+        description="What is not compared: a tensor, `x.grad`, `result`, `state`, or a part such as `result 1` or "
+        "`state optimizer`.",
     )
     repeat: Flag = Field(
-        default=True,
-        description="`false` checks only the first call, for code that keeps a state between calls on purpose.",
+        default=True, description="`false` checks only the first call, for code that keeps a state on purpose."
     )
 
     @property

@@ -96,7 +96,10 @@ def unused_keys(origins: Origins, arguments: Mapping[str, str], multirun: bool) 
 
 
 class Hooks:
-    """The callbacks under hydra.callbacks. Each gets the resolved config, with the `hydra` node."""
+    """The callbacks under hydra.callbacks. Each gets the resolved config, with the `hydra` node.
+
+    In a job that a launcher has submitted, the config has only that node.
+    """
 
     def __init__(self, config: DictConfig, multirun: bool) -> None:
         self._config, self._multirun = config, multirun

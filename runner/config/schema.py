@@ -26,13 +26,13 @@ _HYDRAS_KEYS = {
 class Profile(Model):
     mode: Annotated[str, choice("none", "external", "nsys", "ncu", "sanitizer")] = Field(
         default="none",
-        description="`nsys` or `ncu` runs each worker under that profiler, and `sanitizer` under compute-sanitizer. "
-        "`external` is for a profiler that you start yourself, and `none` measures as usual.",
+        description="`nsys`, `ncu` or `sanitizer` runs each worker under that tool. `external` is for a profiler that "
+        "you start yourself.",
     )
     warmup: Count = Field(default=1, description="How many calls come before the profiled range.")
     calls: PositiveCount = Field(default=1, description="How many calls are in the profiled range.")
     args: Annotated[list[Text], Listed] = Field(
-        default=[], description="Further flags for nsys, ncu or compute-sanitizer, such as `--tool=racecheck`."
+        default=[], description="Further flags for the tool, such as `--tool=racecheck`."
     )
 
     @property
@@ -51,8 +51,8 @@ class Mlflow(Model):
     )
     uri: Text | None = Field(
         default=None,
-        description="The tracking server or database. By default it is MLFLOW_TRACKING_URI, or else `mlflow.db` in "
-        "`output_dir`.",
+        description="The tracking server or database that runs are copied to and read from. By default it is "
+        "MLFLOW_TRACKING_URI, or else `mlflow.db` in `output_dir`.",
     )
     experiment: Text | None = Field(
         default=None,
@@ -64,23 +64,20 @@ class Mlflow(Model):
 class Config(Settings):
     bench: dict[str, Annotated[Benchmark, *OfItsKind]] = Field(default={}, description="Maps a name to a benchmark.")
     axes: dict[str, Any] = Field(
-        default={}, description="Maps an axis's name to values, which replace that axis in every benchmark that has it."
+        default={}, description="Maps an axis to values, which replace it in every benchmark that has it."
     )
     parallel: Flag = Field(
         default=False,
-        description="Whether one-device cases on different devices are measured at the same time. Use it with "
-        "`device: all` or a list of GPUs.",
+        description="Whether one-device cases on different GPUs are measured at the same time. Use it with several "
+        "under `device`.",
     )
     rounds: PositiveCount = Field(
         default=1, description="How many times each case is measured, each time in fresh processes."
     )
-    seed: Count = Field(
-        default=0, description="The seed of the random inputs, and of the order in which `ab` measures its sides."
-    )
+    seed: Count = Field(default=0, description="The seed of the random inputs, and of the order of `ab`'s sides.")
     profile: Profile = Field(
         default_factory=Profile,
-        description="Profile mode, which makes an exact number of calls for Nsight. `profile: nsys` is short for "
-        "`mode: nsys`.",
+        description="An exact number of calls, for Nsight. `profile: nsys` is short for `mode: nsys`.",
     )
     fail_fast: Flag = Field(default=False, description="Whether to stop at the first case that fails.")
     fail_on: Annotated[list[Annotated[str, choice("skipped", "inconclusive", "memory", "suspect")]], Listed] = Field(
@@ -94,8 +91,8 @@ class Config(Settings):
     output_dir: Text = Field(default="outputs", description="The folder that runs are stored in.")
     shared: Annotated[list[Text], Listed] = Field(
         default=[],
-        description="Files and folders that depend on no revision, such as a data set or a vendor's library. Both "
-        "sides of `ab` may use the one copy.",
+        description="Files and folders that depend on no revision, such as a data set. Both sides of `ab` may use the "
+        "one copy.",
     )
     tags: dict[str, Text] = Field(
         default={}, description="Maps a name to text that labels the run. `tag:NAME=VALUE` finds the run again."

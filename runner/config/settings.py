@@ -45,39 +45,32 @@ class Model(BaseModel):
 
 class Measure(Model):
     warmup: Warmup = Field(
-        default=0.1,
-        description="How long to call the code before sampling: a duration with its unit, or a whole number of calls.",
+        default=0.1, description="How long to call the code before sampling: a duration, or a number of calls."
     )
     samples: AutoCount = Field(
         default=None,
-        description="How many samples to take. `auto` takes at least 10, and stops once `precision` or `budget` is "
-        "reached.",
+        description="How many samples to take. `auto` takes at least 10, and stops at `precision` or `budget`.",
     )
     precision: Share = Field(
-        default=0.01,
-        description="Sampling stops once the median is known this well. It is half the width of the median's 95% "
-        "interval.",
+        default=0.01, description="Sampling stops once the median's 95% interval is within this of it."
     )
     budget_s: Seconds = Field(
         default=1.0,
         alias="budget",
-        description="Sampling of a case stops after this long, once it has 10 samples. It is not used if `samples` "
-        "is a number.",
+        description="Sampling stops after this long, once it has 10 samples, unless `samples` is a number.",
     )
     screen: AutoFlag = Field(
         default=None,
-        description="Whether `warmup` is cut to 10 ms and `budget` to 20 ms. `auto` does so for a candidate, whose "
-        "leaders are measured again, unless it has `require` or you have set how long to sample.",
+        description="Whether `warmup` is cut to 10 ms and `budget` to 20 ms. `auto` does so for a candidate, unless "
+        "it has `require` or you have set how long to sample.",
     )
     duration_s: Seconds | None = Field(
         default=None,
         alias="duration",
-        description="Makes a soak: each case is measured and checked again and again for this long, such as `8h`.",
+        description="Makes a soak: each case is measured and checked repeatedly for this long, such as `8h`.",
     )
     batch: AutoCount = Field(
-        default=None,
-        description="How many calls one sample times. `auto` chooses by the kind of benchmark and the length of a "
-        "call.",
+        default=None, description="How many calls one sample times. `auto` goes by the kind and the length of a call."
     )
     cache: Annotated[str, choice("auto", "cold", "warm")] = Field(
         default="auto",
@@ -91,27 +84,22 @@ class Measure(Model):
     )
     isolate: AutoFlag = Field(
         default=None,
-        description="`true` gives each case a fresh process, and `false` does not. `auto` starts one after a case "
-        "that left some state behind.",
+        description="Whether each case gets a fresh process. `auto` starts one after a case that left state behind.",
     )
     peak_tflops: Peak = Field(
         default=None,
-        description="The device's peak TFLOP/s, for `flops_pct`. `auto` takes the published figure, if kernrig "
-        "knows the device.",
+        description="The peak for `flops_pct`. `auto` takes the published figure, if kernrig knows the device.",
     )
     peak_gb_s: Peak = Field(
-        default=None,
-        description="The device's peak memory bandwidth in GB/s, for `bandwidth_pct`. `auto` takes what the GPU "
-        "reports.",
+        default=None, description="The peak for `bandwidth_pct`. `auto` takes what the GPU reports."
     )
     leaders: Count = Field(
-        default=3,
-        description="How many of the best candidates are measured again in fresh rounds. With 0, no winner is named.",
+        default=3, description="How many of the best candidates are measured again. With 0, no winner is named."
     )
     explain: Flag = Field(
         default=False,
-        description="Whether one more pass after the timing finds where the time goes, and keeps each kernel's PTX "
-        "and SASS. `--explain` sets it.",
+        description="Whether one more pass finds where the time goes, and keeps each kernel's PTX and SASS. "
+        "`--explain` sets it.",
     )
 
 
@@ -124,33 +112,27 @@ class Timeout(Model):
     op_s: TimeoutSeconds = Field(
         default=60.0,
         alias="op",
-        description="How long one collective operation may take. It is the timeout of the process group under test.",
+        description="How long one collective operation may take, as the process group's timeout.",
     )
     case_s: TimeoutSeconds = Field(
-        default=300.0,
-        alias="case",
-        description="How long a whole case may take. It is kept from outside the worker, so it ends any hang.",
+        default=300.0, alias="case", description="How long a whole case may take. It ends any hang."
     )
 
 
 class Interpreter(Model):
     python: Text | None = Field(
         default=None,
-        description="The Python that the workers run in, or the folder of its environment. By default it is "
-        "kernrig's own.",
+        description="The workers' Python, or the folder of its environment. By default it is kernrig's own.",
     )
 
 
 class Settings(Model):
     device: Devices = Field(
         default="auto",
-        description="Where to measure: `cpu`, `cuda`, `cuda:1`, a list of GPUs, or `all`. `auto` uses GPUs if there "
-        "are any, and otherwise the CPU.",
+        description="Where to measure: `cpu`, `cuda`, `cuda:1`, a list of GPUs, or `all`. `auto` prefers GPUs.",
     )
     env: dict[EnvName, EnvValue] = Field(
-        default={},
-        description="Environment variables for the workers. A list of values makes an axis, and `null` unsets the "
-        "variable.",
+        default={}, description="Environment variables for the workers. A list makes an axis, and `null` unsets one."
     )
     threads: AutoCount = Field(
         default=None,
@@ -162,14 +144,13 @@ class Settings(Model):
     runtime: Interpreter = Field(default_factory=Interpreter, description="The environment that the workers run in.")
     counters: Counters = Field(
         default=(),
-        description="Hardware counters to read after the timing: short names or CUPTI metrics. `true` reads the "
-        "five that have short names.",
+        description="Hardware counters to read after the timing: short names or CUPTI metrics. `true` reads all five "
+        "short names.",
     )
     trace: TraceCalls = Field(
         default=0, description="How many calls to record with torch.profiler after the timing. `true` records 10."
     )
     accept: WarningCodes = Field(
         default=(),
-        description="The codes of warnings that are meant here, such as `remembers`. A case that has one keeps its "
-        "figures and its credit.",
+        description="The codes of warnings that are meant, and so cost a case neither its figures nor its credit.",
     )

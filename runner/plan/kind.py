@@ -55,7 +55,9 @@ class Kind(Generic[Spec]):
 
     spec: type[Spec]  # the benchmark's keys, and their validation
     builder: str  # module:name of what makes a Workload from a Context. Only workers import it.
-    calls_back = False  # the builder also takes a `Measure`, and calls it while the user's code has all set up
+    # The builder also takes a `Measure`, and calls it once while the user's code has all set up. Afterwards it may fail
+    # the case, or return additions to `method`.
+    calls_back = False
     discoverer: str  # module:name of what makes a Discovery from a Context, for a spec that `discovers`
     # module:name of what compiles a case's kernels for `plan`, where a run leaves that to the first call
     precompiler: str | None = None

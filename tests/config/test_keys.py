@@ -5,7 +5,7 @@ import re
 import pytest
 
 from runner.config.schema import Config, json_schema
-from tests.config.keys_page import PAGE, flattened, with_tables
+from tests.generated_pages import DOCS, flattened
 
 
 @pytest.fixture(scope="module")
@@ -19,18 +19,14 @@ def test_every_key_has_a_description(definitions):
     assert [name for name, key in keys.items() if not key.get("description")] == []
 
 
-def test_the_page_has_every_key_as_the_schema_describes_it(definitions):
-    rows = re.findall(r"^\| `(.+?)` \|.*?\| (.+) \|$", PAGE.read_text(), re.MULTILINE)
+def test_the_page_has_every_key_once_as_the_schema_describes_it(definitions):
+    rows = re.findall(r"^\|`(.+?)`\|.*?\| (.+)\|$", (DOCS / "keys.md").read_text(), re.MULTILINE)
     keys = [pair for model in ("Config", "Benchmark") for pair in flattened(definitions[model], definitions).items()]
     # A key that several kinds have has a paragraph for each.
     described = {
         (name, re.sub(r"^[a-z]+: ", "", part)) for name, key in keys for part in key["description"].split("\n\n")
     }
-    assert set(rows) == described
-
-
-def test_the_pages_tables_are_up_to_date():
-    assert PAGE.read_text() == with_tables(PAGE.read_text()), "run: python -m tests.config.keys_page"
+    assert sorted(rows) == sorted(described)
 
 
 @pytest.mark.parametrize("group", ["measure", "timeout", "profile", "mlflow"])

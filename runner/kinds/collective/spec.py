@@ -100,8 +100,7 @@ class CollectiveBenchmark(Benchmark):
     )
     pair_rounds: PositiveCount | None = Field(
         default=None,
-        description="Measures only this many rounds of `pairs`. Hosts or ranks that are still in doubt are then "
-        "paired with healthy ones.",
+        description="Measures only this many rounds of `pairs`, and then pairs those still in doubt with healthy ones.",
     )
     weights: Expression = Field(
         default=None,
@@ -109,11 +108,10 @@ class CollectiveBenchmark(Benchmark):
         "rank `dst`.",
     )
     beside: Text | None = Field(
-        default=None,
-        description="The name of a one-device benchmark whose code runs on every rank during the collective.",
+        default=None, description="A one-device benchmark whose code runs on every rank during the collective."
     )
     companion_keys: dict[str, Any] | None = Field(
-        default=None, description="Do not set this. kernrig stores the keys of the benchmark that `beside` names here."
+        default=None, description="kernrig's own copy of `beside`. Do not set it."
     )
     straggler: Straggler | None = Field(default=None, description="Makes one rank late at each call.")
 

@@ -25,9 +25,9 @@ HANDLE_NAMES = ("stream", "cublas_handle")  # for a host function's arguments, u
 
 
 class Setup(Model):
-    entry: Text = Field(description="The C++ name of the host function. `setup: NAME` is short for `entry: NAME`.")
+    entry: Text = Field(description="Its C++ name. `setup: NAME` is short for `entry: NAME`.")
     args: Annotated[list[Expression], Listed] = Field(
-        default=[], description="Its arguments, which are written like the benchmark's own."
+        default=[], description="Its arguments, written like the benchmark's."
     )
 
 
@@ -44,15 +44,13 @@ class CudaBenchmark(CompiledBenchmark):
         default=None, description="A host function that is called once before `entry`, outside the timing."
     )
     compiler: Annotated[str, choice("auto", "nvrtc", "nvcc")] = Field(
-        default="auto",
-        description="`nvrtc` or `nvcc`. `auto` takes NVRTC where it can compile the code, because it is quicker.",
+        default="auto", description="`nvrtc` or `nvcc`. `auto` takes the quicker NVRTC where it can compile the code."
     )
     globals: dict[str, Expression] = Field(
         default={}, description="Maps the name of a `__constant__` or `__device__` variable to its value."
     )
     template: Annotated[list[Expression], Listed] = Field(
-        default=[],
-        description="The template arguments of `entry`. Each is an expression, and a dtype becomes its C++ type.",
+        default=[], description="The template arguments of `entry`, as expressions. A dtype becomes its C++ type."
     )
     defines: dict[str, Expression] = Field(
         default={}, description="Maps a macro's name to an expression. `null` defines the name without a value."

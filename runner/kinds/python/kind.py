@@ -116,13 +116,10 @@ def _parse_init(value: Any) -> Any:
 
 
 class InputsKey(Model):
-    call: Function = Field(
-        description="The function that returns the arguments. `inputs: F` is short for `inputs: {call: F}`."
-    )
+    call: Function = Field(description="That function. `inputs: F` is short for `inputs: {call: F}`.")
     unpack: Flag = Field(
         default=True,
-        description="Whether a list or mapping that it returns is spread over the parameters. `false` passes it as "
-        "one argument.",
+        description="Whether a returned list or mapping is spread over the parameters, or passed as one argument.",
     )
 
 
@@ -156,15 +153,12 @@ class PythonBenchmark(CompiledBenchmark):
     )
     init: Annotated[Any, PlainValidator(_parse_init), PathTo.FUNCTION] = Field(
         default=None,
-        description="The arguments of the module's constructor: a list or mapping of expressions, or a function "
-        "that returns them.",
+        description="The constructor's arguments: a list or mapping of expressions, or a function that returns them.",
     )
     inputs: Annotated[InputsKey | None, shorthand("call", InputsKey | str | None)] = Field(
         default=None, description="A function that returns the call's arguments, in place of `tensors` and `args`."
     )
-    kwargs: dict[str, Expression] = Field(
-        default={}, description="The keyword arguments of the call. Each is an expression."
-    )
+    kwargs: dict[str, Expression] = Field(default={}, description="The call's keyword arguments, as expressions.")
     arrays: Annotated[str, choice("torch", "cupy", "numpy")] = Field(
         default="torch", description="The library whose arrays the code gets: `torch`, `cupy` or `numpy`."
     )
@@ -180,8 +174,7 @@ class PythonBenchmark(CompiledBenchmark):
     )
     train: AutoFlag = Field(
         default=None,
-        description="Whether a module is in training mode. With `auto` it is when `autograd` is `forward`, "
-        "`backward` or `full`.",
+        description="Whether a module is in training mode. With `auto` it is when `autograd` has gradients on.",
     )
 
     def init_in(self, names: Mapping[str, Any]) -> str:

@@ -21,8 +21,7 @@ class TritonBenchmark(TensorBenchmark):
         default=None, description="The kernel to time: `file.py:name` or `package.module:name`. It is required."
     )
     kwargs: dict[str, Expression] = Field(
-        default={},
-        description="The kernel's keyword arguments, such as its constants and `num_warps`. Each is an expression.",
+        default={}, description="The kernel's constants and options such as `num_warps`, as expressions."
     )
     launch: Launch | None = Field(default=None, description="The kernel's grid. It is required.")
 
