@@ -28,9 +28,9 @@ WARNING_HEADINGS = {
 
 
 def _table(columns, rows):
-    lines = ["| ".join(cell.replace("|", r"\|") for cell in cells) for cells in (columns, *rows)]
-    lines.insert(1, "|".join(["---"] * len(columns)))
-    return "".join(f"|{line}|\n" for line in lines)
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n" for cells in (columns, *rows)]
+    lines.insert(1, "|" + "---|" * len(columns) + "\n")
+    return "".join(lines)
 
 
 def _sentence(words):

@@ -67,7 +67,8 @@ class Measure(Model):
     duration_s: Seconds | None = Field(
         default=None,
         alias="duration",
-        description="Makes a soak: each case is measured and checked repeatedly for this long, such as `8h`.",
+        description="Makes a soak: each case is measured and checked for this long, in place of `budget` and "
+        "`precision`.",
     )
     batch: AutoCount = Field(
         default=None, description="How many calls one sample times. `auto` goes by the kind and the length of a call."
