@@ -6,6 +6,7 @@ Times compare along the axes of the second sort, and along no other.
 import json
 import math
 import re
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -18,13 +19,14 @@ _RATES = ("bandwidth_gb_s", "tflops", "items_per_s", "algbw_gb_s")
 _PROOF_OF_WORK = {"bandwidth_gb_s", "tflops"}  # a deeper model handles as many items as a shallow one
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
+_SEED = re.compile(r"(\w+_)?seeds?(_\w+)?|random_state", re.IGNORECASE)
 
 
 class Role(Enum):
     CHOICE = "choice"  # such as a variant or a tile size
     PROBLEM = "problem"  # such as a size or a dtype
     UNKNOWN = "unknown"  # nothing that was stored tells which
-    SETTING = "setting"  # the run, the device, or how it was measured
+    SETTING = "setting"  # the run, the device, the seed, or how it was measured
 
 
 def _definitions(section: Section) -> list[dict[str, Any]]:
@@ -38,8 +40,12 @@ def _definitions(section: Section) -> list[dict[str, Any]]:
 
 
 def _names_under(definitions: list[dict[str, Any]], *keys: str) -> set[str]:
-    """The names that these keys read, also by way of `let`. A word that is no name does no harm."""
-    names = set(_NAME.findall(json.dumps([definition.get(key) for definition in definitions for key in keys])))
+    return _names_in(definitions, [definition.get(key) for definition in definitions for key in keys])
+
+
+def _names_in(definitions: list[dict[str, Any]], values: list[Any]) -> set[str]:
+    """The names that these values read, also by way of `let`. A word that is no name does no harm."""
+    names = set(_NAME.findall(json.dumps(values)))
     lets = [entry for definition in definitions for entry in (definition.get("let") or {}).items()]
     while True:
         known = len(names)
@@ -48,6 +54,20 @@ def _names_under(definitions: list[dict[str, Any]], *keys: str) -> set[str]:
                 names.update(_NAME.findall(str(expression)))
         if len(names) == known:
             return names
+
+
+def _given_as_seeds(data: object) -> Iterator[Any]:
+    """Yield what a definition has under each key that is named as a seed, such as a `let` or a keyword argument."""
+    for key, value in data.items() if isinstance(data, dict) else ():
+        yield from [value] if _SEED.fullmatch(key) else _given_as_seeds(value)
+
+
+def seed_names(section: Section) -> set[str]:
+    """The names of the keys that vary and are a seed, or feed one."""
+    definitions = _definitions(section)
+    given = [{**definition, "variants": None} for definition in definitions]  # a variant's name is no key
+    feeding = _names_in(definitions, [value for definition in given for value in _given_as_seeds(definition)])
+    return {key.name for key in section.varied if key != VARIANT and (key.name in feeding or _SEED.fullmatch(key.name))}
 
 
 def _work(row: Row) -> list[float]:
@@ -96,6 +116,7 @@ def find_roles(section: Section) -> dict[Key, Role]:
     definitions = _definitions(section)
     variant_only = _variant_only_axes(section)
     input_names = _names_under(definitions, "tensors", "work", "init", "inputs")
+    seeds, shaping_names = seed_names(section), _names_under(definitions, "tensors", "work")
     is_collective = any("size_bytes" in row.metrics for row in section.rows)
 
     def role(key: Key) -> Role:
@@ -105,6 +126,8 @@ def find_roles(section: Section) -> dict[Key, Role]:
             return Role.CHOICE
         if key.name in _PROBLEM_AXES or is_dtype_axis(key.name):
             return Role.PROBLEM
+        if key.name in seeds:
+            return Role.PROBLEM if key.name in shaping_names else Role.SETTING
         if key.name.startswith("NCCL_"):
             return Role.CHOICE
         keeps_work = _keeps_work(section, key)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from runner.errors import ConfigError, suggest
 from runner.metrics import format_speedup
-from runner.report.roles import Role, variants_differ_in
+from runner.report.roles import Role, seed_names, variants_differ_in
 from runner.report.rows import JOB, VARIANT, Key, Row, Section, gather_sections, group_by
 from runner.report.tables import Column
 from runner.results.credit import WITHOUT_CREDIT, clocks_of, codes_with, has_credit, why_clocks_differ
 from runner.results.folder import Run, Winners
 from runner.results.records import Result
-from runner.results.series import speedup_over
+from runner.results.series import FAR_APART, speedup_over, widest_tie
 from runner.results.suspects import has_enough_samples
 from runner.textfiles import printable
 from runner.units import counted, format_time
@@ -33,6 +33,7 @@ class _NoWinner(Enum):
     NO_CREDIT = "no time can win"
     CLOCKS = "no winner between different clocks"
     TIED = "too close to call"
+    NOISY = "too noisy to call"
     FEW_SAMPLES = "too few samples to call"
 
 
@@ -54,9 +55,12 @@ class _Ranking(NamedTuple):
         return self.ranked[0]
 
     @property
-    def ties(self) -> list[str]:
-        """The names of those that are within the noise of the fastest."""
-        return [name for name, row in self.ranked[1:] if is_within_noise(row, self.fastest.row)]
+    def ties(self) -> list[_Entry]:
+        """The others that are within the noise of the fastest."""
+        return [entry for entry in self.ranked[1:] if is_within_noise(entry.row, self.fastest.row)]
+
+    def lead_over(self, entry: _Entry) -> float:
+        return entry.row.metrics["time_us"] / self.fastest.row.metrics["time_us"]
 
     @property
     def why_clocks_differ(self) -> str | None:
@@ -75,8 +79,8 @@ class _Ranking(NamedTuple):
             return _NoWinner.UNRIVALLED if self.without_credit else _NoWinner.ALONE
         if self.why_clocks_differ:
             return _NoWinner.CLOCKS
-        if self.ties:
-            return _NoWinner.TIED
+        if ties := self.ties:
+            return _NoWinner.NOISY if self.lead_over(ties[0]) > FAR_APART else _NoWinner.TIED
         if not all(has_enough_samples(row.point) for _, row in self.ranked[:2]):
             return _NoWinner.FEW_SAMPLES
         return None
@@ -109,7 +113,7 @@ def can_win(row: Row) -> bool:
 def is_within_noise(row: Row, best: Row, metric: str = "time_us") -> bool:
     """Whether a row cannot be told from the best. `metric` is the time, or a rate that follows from it."""
     low, high = sorted((row.metrics[metric], best.metrics[metric]))
-    return high <= low * row.point.noise_factor * best.point.noise_factor
+    return high <= low * widest_tie(best.point.noise, row.point.noise)
 
 
 def typical_row(repeats: list[Row]) -> Row:
@@ -160,12 +164,15 @@ def _over_best_baseline(best: Row, baselines: list[Row], over: Sequence[str]) ->
 
 def keep_best(runs: list[Run], axes: Sequence[str]) -> list[Run]:
     """Apply `--best`: for each value of the other axes, keep only the fastest case over `axes`."""
-    rows = [row for section in gather_sections(runs) for row in section.rows]
+    sections = gather_sections(runs)
+    rows = [row for section in sections for row in section.rows]
     known = {key.name for row in rows for key in row.labels}
     over = tuple(name if name in known else name.removeprefix("env.") for name in axes)
     for name in over:
         if name not in known:
             raise ConfigError(f"--best: no case has an axis '{name}'. {suggest(name, known)}")
+        if any(name in seed_names(section) for section in sections):
+            raise ConfigError(f"--best: '{name}' gives a seed, and the fastest seed is only the luckiest. Leave it out")
     rivals = defaultdict(list)
     for row in rows:
         rivals[row.result.bench, _labels_beside(row, over)].append(row)
@@ -215,8 +222,8 @@ def _lead(ranking: _Ranking) -> str:
     """How far the fastest is ahead of the second."""
     if not ranking.has_order:
         return ""
-    first, second = ranking.ranked[:2]
-    return f"{format_speedup(second.row.metrics['time_us'] / first.row.metrics['time_us'])} over {second.name}"
+    second = ranking.ranked[1]
+    return f"{format_speedup(ranking.lead_over(second))} over {second.name}"
 
 
 def _some(names: list[str]) -> str:
@@ -230,7 +237,8 @@ def _remarks_on_fastest(ranking: _Ranking, failing: set[str]) -> list[str]:
     if len(ranking.ranked) == 1:
         remarks.append(f"only {name} can win" if ranking.without_credit else f"only {name} passed")
     if ties := ranking.ties:
-        remarks.append(f"within noise of {_some(ties)}")
+        how = "its samples overlap those of" if ranking.why_no_winner is _NoWinner.NOISY else "within noise of"
+        remarks.append(f"{how} {_some([entry.name for entry in ties])}")
     if not has_enough_samples(best.point):
         remarks.append("few samples")
     if not best.result.checked:

@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -31,6 +31,7 @@ _TAG_PREFIX = "tag:"
 _ID = re.compile(r"\d{8}-\d{6}-\d{3}-[0-9a-f]{4}")
 
 _R = TypeVar("_R", bound=Record)
+_T = TypeVar("_T")
 
 
 class Samples(Record):
@@ -85,6 +86,10 @@ class Run:
         own = (verdict for verdict in self.verdicts or () if is_new_side != (verdict.verdict == "missing"))
         return {(verdict.case, verdict.device): verdict for verdict in own}
 
+    @cached_property
+    def _worked_out(self) -> dict[str, list[Any]]:
+        return {}
+
     def verdict_on(self, result: Result) -> Verdict | None:
         """The verdict on a result's case. It belongs to side B, unless the case is missing there."""
         for place in place_of(result):
@@ -103,6 +108,21 @@ class Run:
             return path if path.is_relative_to(self.path.resolve()) and path.is_file() else None
         except (OSError, ValueError):
             return None
+
+
+def once_for_each_run(work_out: Callable[[Run], list[_T]]) -> Callable[[Iterable[Run]], list[_T]]:
+    """Make a function of one run into one of several. Each run keeps its answer, as it keeps its results."""
+
+    @wraps(work_out)
+    def of_runs(runs: Iterable[Run]) -> list[_T]:
+        items, name = [], work_out.__qualname__
+        for run in runs:
+            if name not in run._worked_out:
+                run._worked_out[name] = work_out(run)
+            items += run._worked_out[name]
+        return items
+
+    return of_runs
 
 
 def _read(path: Path) -> bytes:

@@ -1,15 +1,15 @@
 """The sum of the parts of a call, such as a model's ops, and what each of their variants would gain in the whole."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from runner.results.credit import why_clocks_differ, why_no_credit
-from runner.results.folder import Run
+from runner.results.folder import Run, once_for_each_run
 from runner.results.ranking import Candidate, rankings_of
 from runner.results.records import Result
-from runner.results.series import Point, gather_points, speedup_over
+from runner.results.series import Point, gather_points, speedup_over, widest_tie
 
 _UNCONFIRMED_CANDIDATES = 3  # that get a prediction, where no leader was measured again
 
@@ -106,12 +106,13 @@ def _gain(name: str, points: list[Point], originals: list[Point], candidate: Can
         else:
             old_us += calls * _time_us(original)
             new_us += calls * _time_us(point)
-            noise_us += calls * sum(_time_us(side) * (side.noise_factor - 1) for side in (original, point))
+            faster, slower = sorted((original, point), key=_time_us)
+            noise_us += calls * _time_us(faster) * (widest_tie(faster.noise, slower.noise) - 1)
     if not new_us:
         return gain._replace(why_none="none of its cases ran")
     if candidate and candidate.leader and candidate.first_speedup:  # its first figures were chosen for being good
         new_us *= candidate.first_speedup / candidate.leader.speedup
-        noise_us = max(old_us, new_us) * (candidate.noise - 1)
+        noise_us = min(old_us, new_us) * (candidate.noise.width - 1)
     is_checked = all(point.result.checked for point in by_case.values())
     return gain._replace(old_us=old_us, new_us=new_us, noise_us=noise_us, kept_calls=kept_calls, is_checked=is_checked)
 
@@ -180,12 +181,12 @@ def _prediction(run: Run, whole: str, place: tuple[str, str], points: list[Point
     return Prediction(run, whole, place, parts, gains + _together(gains), None if why else _time_us(own[0]), why)
 
 
-def predictions_of(runs: Iterable[Run]) -> list[Prediction]:
+@once_for_each_run
+def predictions_of(run: Run) -> list[Prediction]:
     """A prediction for each call that has parts, on each device. A side of `ab` has none, and nor has `--best`."""
     predictions = []
-    for run in runs:
-        wholes = dict.fromkeys((one.part_of, one.host, one.device) for one in run.results if one.part_of)
-        for whole, host, device in () if run.winners or run.verdicts is not None else wholes:
-            points = gather_points(result for result in run.results if (result.host, result.device) == (host, device))
-            predictions.append(_prediction(run, whole, (host, device), points))
+    wholes = dict.fromkeys((one.part_of, one.host, one.device) for one in run.results if one.part_of)
+    for whole, host, device in () if run.winners or run.verdicts is not None else wholes:
+        points = gather_points(result for result in run.results if (result.host, result.device) == (host, device))
+        predictions.append(_prediction(run, whole, (host, device), points))
     return predictions

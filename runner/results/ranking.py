@@ -8,16 +8,18 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from runner.results.credit import why_no_credit
-from runner.results.folder import Run
+from runner.results.folder import Run, once_for_each_run
 from runner.results.records import Leader, Result
-from runner.results.series import Point, gather_points, speedup_over
+from runner.results.series import Noise, Point, gather_points, speedup_over, widest_tie
 
 FAST_P = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)  # the thresholds that KernelBench reports
 LEAST_LEAD = 1.03  # a smaller ratio is a tie, as it is no change in `ab`
 _AGREES = 1.1
+_STEADY = Noise()
 
 # From the best to the worst. The first two have a rank.
 STANDINGS = ("right", "unchecked", "no_credit", "incomplete", "failed")
@@ -38,7 +40,7 @@ class Candidate:
     reason: str | None = None
     time_us: float | None = None  # this and the next are geometric means over the cases, as first measured
     first_speedup: float | None = None
-    noise: float = 1.0  # the factor by which its figure may be off, each way
+    noise: Noise = _STEADY  # of its figure
     leader: Leader | None = None  # where it was measured again
     rank: int | None = None  # those that cannot be told apart share one
 
@@ -69,13 +71,13 @@ class Ranking:
     baseline_points: dict[Problem, Point]
     cases: int
     candidates: list[Candidate]
-    baseline_noise: float
+    baseline_noise: Noise
 
-    @property
+    @cached_property
     def leaders(self) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.leader]
 
-    @property
+    @cached_property
     def winner(self) -> Candidate | None:
         """The best of the candidates that are confirmed to be faster. Others may share its rank."""
         return next((candidate for candidate in self.candidates if candidate.is_confirmed), None)
@@ -92,7 +94,7 @@ class Ranking:
         ratio = candidate.leader.speedup / (candidate.first_speedup or math.inf) if candidate.leader else 0
         return 1 / _AGREES <= ratio <= _AGREES
 
-    @property
+    @cached_property
     def causes(self) -> dict[str, list[Candidate]]:
         """The candidates without a rank by their cause, the commonest first."""
         counts = Counter(candidate.cause for candidate in self.candidates if candidate.cause)
@@ -105,9 +107,10 @@ class Ranking:
             return speedup
         if self.leaders:  # it is no better than the best that has been confirmed
             speedup = min(speedup, (self.winner and self.winner.speedup) or 1.0)
-        return speedup if speedup > max(LEAST_LEAD, candidate.noise * self.baseline_noise) else min(speedup, 1.0)
+        is_apart = speedup > max(LEAST_LEAD, widest_tie(candidate.noise, self.baseline_noise))
+        return speedup if is_apart else min(speedup, 1.0)
 
-    @property
+    @cached_property
     def fast_p(self) -> dict[float, float]:
         """The share, for each p, of the candidates that are right and over p times as fast as the first variant.
 
@@ -138,6 +141,12 @@ def mean_by_problem(figures: Iterable[tuple[Result, float]]) -> float:
     return statistics.geometric_mean(map(statistics.geometric_mean, by_problem.values()))
 
 
+def _mean_noise(points: Sequence[Point]) -> Noise:
+    results = [point.result for point in points]
+    factors = zip(*(point.noise for point in points), strict=True)
+    return Noise(*(mean_by_problem(zip(results, column, strict=True)) for column in factors))
+
+
 def _candidate(name: str, points: list[Point], problems: set[Problem], baselines: dict[Problem, Point]) -> Candidate:
     """Judge one candidate by its cases. `problems` are those that any variant has run."""
     if failures := [point.result for point in points if point.result.failed]:
@@ -165,19 +174,22 @@ def _candidate(name: str, points: list[Point], problems: set[Problem], baselines
         "right" if all(point.result.checked for point in passed) else "unchecked",
         time_us=mean_by_problem((point.result, point.metrics["time_us"]) for point in passed),
         first_speedup=mean_by_problem(ratios) if len(ratios) == len(passed) else None,
-        noise=mean_by_problem((point.result, point.noise_factor) for point in passed),
+        noise=_mean_noise(passed),
     )
+
+
+def _between_rounds(leaders: Sequence[Leader]) -> float:
+    """The factor by which a single round may be off each way, as the leaders' rounds have shown."""
+    return math.sqrt(max((leader.spread for leader in leaders), default=1.0))
 
 
 def _with_fresh_rounds(candidate: Candidate, leaders: Sequence[Leader]) -> Candidate:
     """Add what the leaders' rounds tell: its own fresh figure if it has one, and how far its figure may be off."""
     own = next((one for one in leaders if one.variant == candidate.name and candidate.standing == "right"), None)
     if own and own.rounds > 1:
-        return replace(
-            candidate, leader=own, noise=math.sqrt(own.high / own.low if own.high and own.low else own.scatter)
-        )
-    noise = max([candidate.noise, *(math.sqrt(leader.spread) for leader in leaders)])
-    return replace(candidate, leader=own, noise=noise)
+        width = math.sqrt(own.high / own.low if own.high and own.low else own.scatter)
+        return replace(candidate, leader=own, noise=Noise(width))
+    return replace(candidate, leader=own, noise=candidate.noise.at_least(_between_rounds(leaders)))
 
 
 def _ranked(candidates: list[Candidate], first_rank: int) -> list[Candidate]:
@@ -199,7 +211,7 @@ def _ranked(candidates: list[Candidate], first_rank: int) -> list[Candidate]:
     ranked: list[Candidate] = []
     while left:
         head, rank = left[0], first_rank + len(ranked)
-        is_apart = [score(head) > score(one) * max(LEAST_LEAD, head.noise * one.noise) for one in left]
+        is_apart = [score(head) > score(one) * max(LEAST_LEAD, widest_tie(head.noise, one.noise)) for one in left]
         size = [*is_apart, True].index(True)  # a noisy one further down does not pass those between
         ranked += [replace(one, rank=rank) for one in sorted(left[:size], key=sureness, reverse=True)]
         left = left[size:]
@@ -223,21 +235,19 @@ def _ranking(run: Run, bench: str, points: list[Point]) -> Ranking:
     for standing in STANDINGS:
         alike = [candidate for candidate in judged if candidate.standing == standing]
         candidates += _ranked(alike, len(candidates) + 1) if standing in STANDINGS[:2] else alike
-    noises = [point.noise_factor for point in baselines.values() if point.metrics.get("time_us")]
-    noise = max([statistics.geometric_mean(noises or [1.0]), *(math.sqrt(leader.spread) for leader in leaders)])
+    timed = [point for point in baselines.values() if point.metrics.get("time_us")]
+    noise = _mean_noise(timed).at_least(_between_rounds(leaders))
     return Ranking(run, bench, baseline, baselines, len(problems), candidates, noise)
 
 
-def rankings_of(runs: Iterable[Run]) -> list[Ranking]:
+@once_for_each_run
+def rankings_of(run: Run) -> list[Ranking]:
     """A ranking for each benchmark with candidates. A side of `ab` has verdicts instead, and `--best` its winners."""
-    rankings = []
-    for run in runs:
-        benches = dict.fromkeys(result.bench for result in run.results if result.candidate)
-        if not benches or run.winners or run.verdicts is not None:
-            continue
-        points = gather_points(run.results)
-        rankings += [_ranking(run, name, [one for one in points if one.result.bench == name]) for name in benches]
-    return rankings
+    benches = dict.fromkeys(result.bench for result in run.results if result.candidate)
+    if not benches or run.winners or run.verdicts is not None:
+        return []
+    points = gather_points(run.results)
+    return [_ranking(run, name, [one for one in points if one.result.bench == name]) for name in benches]
 
 
 def first_candidates(rankings: Iterable[Ranking], count: int) -> dict[tuple[str, str, str], Shown]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from runner.results.credit import can_be_compared, has_credit, warnings_with
 from runner.results.records import Metrics, Result, case_name
@@ -13,6 +14,27 @@ from runner.warning_codes import Consequence
 
 SeriesKey = tuple[str, str, str]  # name, host, device
 _MIN_NOISE = 0.005  # of a time, each way
+FAR_APART = 1.25
+
+
+class Noise(NamedTuple):
+    """How far a time may be off, as factors of at least 1. The last two are infinite where they are not known."""
+
+    width: float = 1.0  # each way, going by its samples, its rounds and its clock
+    down: float = math.inf  # to its fastest sample
+    up: float = math.inf  # to the slower of its middle rounds, and a tick of its clock
+
+    def at_least(self, factor: float) -> "Noise":
+        return Noise(*(max(own, factor) for own in self))
+
+
+def widest_tie(faster: Noise, slower: Noise) -> float:
+    """The largest ratio of two times that is within their noise. All that speaks of a tie asks here.
+
+    Noise is mostly a tail of slow samples, which can be wide enough to span any gap. So there is no tie if even the
+    fastest sample of the slower lies far above the time of the faster.
+    """
+    return min(faster.width * slower.width, FAR_APART * faster.up * slower.down)
 
 
 @dataclass(frozen=True)
@@ -47,16 +69,19 @@ class Point:
                 rounds_with[name].append(result.metrics)
         return {name: _median_metric(name, rounds) for name, rounds in rounds_with.items()}
 
-    @property
-    def noise_factor(self) -> float:
-        """The factor by which its time may be off each way, going by its samples, its rounds and its clock.
-
-        It is a factor because a noise of over 200%, once subtracted, would let any time tie with any other.
-        """
-        time_us = self.metrics["time_us"]
-        rounds = [result.metrics["time_us"] for result in self.rounds if "time_us" in result.metrics]
-        width_us = max(max(rounds) - min(rounds), self.metrics.get("resolution_us", 0))
-        return 1 + max(self.metrics.get("noise_pct", 0) / 100 / 2, width_us / time_us / 2, _MIN_NOISE)
+    @cached_property
+    def noise(self) -> Noise:
+        """The noise of a case that has a time."""
+        time_us, tick_us = self.metrics["time_us"], self.metrics.get("resolution_us", 0)
+        timed = [result.metrics for result in self.rounds if "time_us" in result.metrics]
+        rounds = [metrics["time_us"] for metrics in timed]
+        width_us = max(max(rounds) - min(rounds), tick_us)
+        fastest_us = min(metrics.get("time_min_us", 0) for metrics in timed)
+        return Noise(
+            1 + max(self.metrics.get("noise_pct", 0) / 100 / 2, width_us / time_us / 2, _MIN_NOISE),
+            time_us / fastest_us if fastest_us > 0 else math.inf,
+            (statistics.median_high(rounds) + tick_us) / time_us,
+        )
 
 
 def _median_metric(name: str, rounds: list[Metrics]) -> int | float:
