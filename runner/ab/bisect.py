@@ -16,14 +16,14 @@ from runner.config.job import Job, variants_of, with_benchmarks
 from runner.config.sweep import Jobs
 from runner.errors import ConfigError
 from runner.report.verdicts import describe
-from runner.results.verdicts import Verdict, place_of, worst_first
+from runner.results.folder import BISECTION_FILE
+from runner.results.verdicts import Bisection, Verdict, place_of, worst_first
 from runner.results.writer import RunWriter, write_atomically
-from runner.runs.finished import Bisection, Finished, Listener
+from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs, check_memory_gate
 from runner.runs.session import Session
 
-BISECTION_FILE = "bisection.json"
 # Where BAD times out, the search waits so many times as long as GOOD's case took, and at least so long.
 _PATIENCE, _LEAST_PATIENCE_S = 10, 10.0
 

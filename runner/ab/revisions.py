@@ -14,10 +14,11 @@ from runner.errors import ConfigError
 from runner.launch.outcome import new_result
 from runner.launch.worker_pool import MeasuredCase
 from runner.plan.case import Case
+from runner.report.outcome import failures_of
 from runner.results.folder import open_runs
 from runner.results.records import Environment
-from runner.results.writer import RunWriter, append_log
-from runner.runs.finished import Finished, Listener
+from runner.results.writer import RunWriter, append_log, note_failure
+from runner.runs.finished import Finished, Listener, write_stopped_report
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs, check_memory_gate, plan_jobs
 from runner.runs.scheduler import Attempt, Scheduler, attempts_for
@@ -46,9 +47,18 @@ def measure_revisions(
         runs = _Runs(session, job, checkouts, is_range=_RANGE in revision)
         for number, commit in enumerate(commits):
             listener.notice(f"commit {number + 1} of {len(commits)}: {repository.subject(commit)}")
-            if not runs.measure(number, commit):
-                break
-        return session.publish(failed=any(run.info.status == "failed" for run in open_runs(session.folder)))
+            try:
+                if not runs.measure(number, commit):
+                    break
+            except KeyboardInterrupt:
+                if number:  # it may have come during a checkout or a build
+                    write_stopped_report(session.folder)
+                raise
+        stored = open_runs(session.folder)
+        failed = any(run.info.status == "failed" for run in stored)
+        if failed and not failures_of(stored):
+            note_failure(session.folder, "Failed: not every commit was measured.")
+        return session.publish(failed=failed)
 
 
 def _commits_of(repository: Repository, revision: str, steps: int | None, listener: Listener) -> list[str]:

@@ -212,7 +212,7 @@ def write_outputs(outputs: Outputs, runs: "list[Run]", compared: "Compared | Non
     from runner.report.formats import render, write_file
 
     for path, name in outputs:
-        text = render(runs, name, compared)
+        text = render(runs, name, compared, path)
         if path:
             write_file(path, text)
             print(f"Wrote {path}", file=sys.stderr)

@@ -10,12 +10,13 @@ from typing import Any
 
 from runner.redaction import redact_text
 from runner.report.console import print_tables, print_verdicts, print_why
+from runner.report.outcome import closed_gates, failed_cases
 from runner.report.tables import gpus_of
 from runner.report.verdicts import count_verdicts, format_ratio
 from runner.results.folder import Run, open_runs
 from runner.results.records import Result
-from runner.results.verdicts import Verdict, as_json
-from runner.runs.finished import Bisection, Finished, Listener, fails_for_suspects, has_failed, is_over, shown
+from runner.results.verdicts import Bisection, Verdict, as_json
+from runner.runs.finished import Finished, Listener, is_over, shown
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
@@ -81,9 +82,8 @@ def _tally(runs: Sequence[Run]) -> str:
         text += f" (failed: {abridged(failed, _NAMED_FAILURES)})"
     elif results and not counts["ok"]:
         text += " (nothing was measured)"
-    elif results and has_failed(runs):
-        gate = "suspect" if any(map(fails_for_suspects, runs)) else "skipped"
-        text += f" (fail_on has {gate})"
+    elif gates := closed_gates(runs):
+        text += f" (fail_on has {' and '.join(gates)})"
     return text or "nothing was measured"
 
 
@@ -218,6 +218,9 @@ class Terminal(Listener):
         else:
             show_verdicts(finished.verdicts, self._verdicts_as_json)
             headline = count_verdicts(finished.verdicts)
+            if not any(verdict.fails for verdict in finished.verdicts):  # the command may fail all the same
+                gates = [f"fail_on has {gate}" for gate in closed_gates(runs)]
+                headline = "; ".join([headline, *failed_cases(runs), *gates])
         for link in (finished.curves or "").splitlines():
             notice(link)
         if problem := finished.mlflow_problem:

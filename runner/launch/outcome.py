@@ -30,6 +30,7 @@ from runner.results.credit import (
     codes_with,
     has_credit,
     how_to_accept,
+    in_words,
     warnings_with,
     why_baseline_is_unfit,
 )
@@ -215,7 +216,7 @@ def _speedup(result: Result, baseline: Result | None) -> tuple[Metrics, list[Cas
         why = "time_us" in baseline.metrics and has_credit([result]) and why_baseline_is_unfit([result], [baseline])
         return {}, [warning("no_speedup", why=why)] if why else []
     caveats = [] if baseline is result else codes_with([baseline])
-    warnings = [warning("doubtful_baseline", codes=", ".join(caveats))] if caveats else []
+    warnings = [warning("doubtful_baseline", codes=in_words(caveats))] if caveats else []
     return {"speedup": speedup}, warnings
 
 

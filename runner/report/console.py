@@ -97,7 +97,7 @@ def _panel_lines(panel: Panel, width: int) -> Iterator[str]:
     """Lay out a panel. A last column of text wraps, within itself where there is room and else below its row."""
     yield from _indented(panel.heading, width)
     wraps = bool(panel.columns) and not panel.columns[-1].numeric
-    columns = [_padded(column) for column in panel.columns[: -1 if wraps else None]]
+    columns = [_padded(column.on_page) for column in panel.columns[: -1 if wraps else None]]
     texts = [panel.columns[-1].heading, "-----", *panel.columns[-1].cells] if wraps else repeat("")
     for text, cells in zip(texts, zip(*columns, strict=True), strict=False):
         line = _GAP * 2 + _GAP.join(cells) + _GAP

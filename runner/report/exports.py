@@ -3,20 +3,24 @@
 import csv
 import io
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from runner.errors import ConfigError
+from runner.report.overview import failure_lines
+from runner.report.prediction import gain_lines
 from runner.report.ranking import answer, describe_fast_p, places_of
 from runner.report.rows import VARIANT, Row, gather_sections, subject_in
-from runner.report.verdicts import describe, names_of
+from runner.report.verdicts import describe, names_of, verdicts_in
 from runner.results.credit import BEARING_ON_FIGURES, warnings_with
 from runner.results.folder import Run
 from runner.results.frame import Cells, to_records
+from runner.results.prediction import predictions_of
 from runner.results.ranking import rankings_of
 from runner.results.records import as_text
-from runner.results.verdicts import FAILING, OF_PROFILES, Verdict, worst_first
+from runner.results.verdicts import FAILING, OF_PROFILES, Verdict, place_of, worst_first
 from runner.textfiles import printable
 from runner.units import AxisValue, Scalar, format_time
 
@@ -46,7 +50,7 @@ def _variant_of(row: Row) -> tuple[str, str, str | None]:
 
 
 def render_bencher(runs: list[Run]) -> str:
-    """JSON for Bencher, which follows a series for each name. Its measure `latency` is in nanoseconds."""
+    """Version 0 of Bencher's format, for `--adapter json_v0`. Its measure `latency` is in nanoseconds."""
     document = {}
     places = places_of(rankings_of(runs))
     for name, row in _timed_rows(runs):
@@ -65,14 +69,16 @@ def render_github(runs: list[Run]) -> str:
     """JSON for github-action-benchmark, with `tool: customSmallerIsBetter`."""
     entries = []
     places = places_of(rankings_of(runs))
+    predicted = {(one.run.id, one.whole, *one.place): list(gain_lines(one)) for one in predictions_of(runs)}
     for name, row in _timed_rows(runs):
         time_us = row.metrics["time_us"]
         entry = {"name": name, "unit": "us", "value": time_us}
         if "noise_pct" in row.metrics:
             entry["range"] = f"± {time_us * row.metrics['noise_pct'] / 200:.3g}"
+        gains = predicted.get((row.run.id, row.result.bench, row.result.host, row.result.device), ())
         if verdict := row.run.verdict_on(row.result):
             entry["extra"] = f"{verdict.verdict}: {describe(verdict)}"
-        elif lines := [*(place[1:] if (place := places.get(_variant_of(row))) else ()), *_warning_lines(row)]:
+        elif lines := [*(place[1:] if (place := places.get(_variant_of(row))) else ()), *gains, *_warning_lines(row)]:
             entry["extra"] = "\n".join(lines)
         entries.append(entry)
     return json.dumps(entries, indent=1) + "\n"
@@ -91,7 +97,11 @@ def _add_test_case(suite: Element, name: str, seconds: float, outcome: str | Non
         SubElement(case, "system-out").text = f"{status}: {text}"
 
 
-def _add_verdicts(suite: Element, verdicts: Sequence[Verdict], fail_on: Sequence[str]) -> None:
+def _add_verdicts(suite: Element, runs: list[Run], verdicts: Sequence[Verdict], fail_on: Sequence[str]) -> None:
+    seconds: dict[tuple[str, str], float] = defaultdict(float)
+    for result in (result for run in runs for result in run.results):
+        for place in place_of(result):
+            seconds[place] += result.elapsed_s
     ordered = worst_first(verdicts)
     for verdict, name in zip(ordered, names_of(ordered), strict=True):
         outcome, status = None, str(verdict.verdict)
@@ -101,7 +111,7 @@ def _add_verdicts(suite: Element, verdicts: Sequence[Verdict], fail_on: Sequence
             outcome, status = "failure", "memory"
         elif verdict.verdict == "inconclusive":
             outcome = "skipped"
-        _add_test_case(suite, name, 0, outcome, status, describe(verdict))
+        _add_test_case(suite, name, seconds[verdict.case, verdict.device], outcome, status, describe(verdict))
 
 
 def _add_cases(suite: Element, runs: list[Run], fail_on: Sequence[str]) -> None:
@@ -126,7 +136,10 @@ def render_junit(runs: list[Run], verdicts: Sequence[Verdict] | None, fail_on: S
                 suite, printable(f"{subject_in(runs, ranking.run, ranking.bench)}[ranking]"), 0, None, "ranking", text
             )
     else:
-        _add_verdicts(suite, verdicts, fail_on)
+        _add_verdicts(suite, runs, verdicts, fail_on)
+    has_failure = any(suite.findall(f"testcase/{tag}") for tag in ("failure", "error"))
+    if verdicts == verdicts_in(runs) and not has_failure and (lines := failure_lines(runs)):  # as for a suspect
+        _add_test_case(suite, "run", 0, "failure", "outcome", "\n".join(lines))
     return _junit(suite)
 
 
@@ -142,7 +155,9 @@ def _junit(suite: Element) -> str:
     suites = Element("testsuites")
     suites.append(suite)
     counts = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    seconds = sum(float(case.attrib["time"]) for case in suite)
     for element in (suites, suite):
+        element.set("time", f"{seconds:.3f}")
         element.attrib |= {name: str(len(suite.findall(f"testcase/{tag}"))) for name, tag in counts.items()}
     indent(suites)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(suites, encoding="unicode")}\n'

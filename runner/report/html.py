@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,20 +14,22 @@ import jinja2
 
 from runner.report.error_map import draw_error_map, saved_tensors
 from runner.report.heatmaps import grid_maps, pair_maps
-from runner.report.overview import list_suspects, mean_speedups, outcome_counts, title
+from runner.report.outcome import by_command, is_whole
+from runner.report.overview import failure_lines, list_suspects, mean_speedups, outcome_counts, title
 from runner.report.plots import benchmark_charts, ratio_charts, roofline_charts
 from runner.report.prediction import prediction_panels
 from runner.report.ranking import ranking_panels, without_the_rest
 from runner.report.roles import Role, find_roles
 from runner.report.rows import VARIANT, Key, Row, Section, gather_sections, logs_of, run_numbers, x_key
-from runner.report.tables import Table, build_table, explanation, split_lines
+from runner.report.sides import differences_of_sides, sides_of, step_columns
+from runner.report.tables import Table, build_table, describe_change, explanation, split_lines
 from runner.report.verdicts import count_verdicts, verdict_columns, verdicts_in
-from runner.report.why import breakdown_panels, why_panels
+from runner.report.why import breakdown_panels, why_panel, why_panels
 from runner.report.winners import find_winners
-from runner.results.folder import RUN_FILE, Run
+from runner.results.folder import Run
 from runner.results.ranking import rankings_of
 from runner.results.records import Result, WrongValues, flatten
-from runner.results.verdicts import Verdict, worst_first
+from runner.results.verdicts import Bisection, Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
@@ -58,11 +61,12 @@ class _Failure(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What `compare` found in two profiled runs."""
+    """What `compare` found besides verdicts. The first two are only for runs that were profiled, and get no verdict."""
 
     headline: str
     tables: list[Table]
     differences: list[str]
+    failures: Sequence[str] = ()  # why the command failed
 
 
 @cache
@@ -235,27 +239,43 @@ def _verdicts(verdicts: list[Verdict]) -> dict[str, Any]:
     }
 
 
+def _bisection(bisection: Bisection, runs: list[Run]) -> dict[str, Any]:
+    return {
+        "answer": bisection,
+        "change": describe_change(bisection.ratio) if bisection.ratio else "",
+        "why": bisection.verdict and why_panel(bisection.verdict),
+        "steps": step_columns(runs),
+    }
+
+
 def render_page(
     runs: list[Run], verdicts: list[Verdict] | None, folder: Path | None, changes: Changes | None = None
 ) -> str:
     """Render a page that will lie in `folder`. Without one, its links to logs are absolute."""
     sections = gather_sections(runs)
-    with_winners = verdicts is None and not any(run.winners for run in runs)
-    rankings = rankings_of(runs)
+    is_paired = any(run.sweep and run.sweep.paired for run in runs)
+    is_comparison = verdicts is not None or changes is not None or is_paired
+    with_winners = not is_comparison and not any(run.winners for run in runs)
+    rankings = [] if is_paired else rankings_of(runs)
     ranked = {ranking.bench for ranking in rankings}
-    shown = [] if changes else without_the_rest(sections, rankings)
+    shown = [] if changes and verdicts is None else without_the_rest(sections, rankings)
+    bisection = runs[0].bisection if len(by_command(runs)) == 1 and not changes else None
     return template("page").render(
         title=title(runs),
-        outcome=outcome_counts(runs, sections),
+        why_failed=changes.failures if changes else failure_lines(runs),
+        outcome=outcome_counts(sections),
         failures=_with_error_maps([failure for section in sections for failure in _failures(section, folder)]),
         run_logs=_run_logs(runs, folder),
         verdicts=None if verdicts is None else _verdicts(verdicts),
-        changes=changes,
+        bisection=bisection and _bisection(bisection, runs),
+        changes=changes if verdicts is None else None,
+        sides=sides_of(runs, is_compare=changes is not None),
+        differences=changes.differences if changes else differences_of_sides(runs),
         suspects=list_suspects(runs),
-        numbers=run_numbers(runs),
-        means=mean_speedups(sections),
-        rankings=[] if verdicts else list(ranking_panels(runs, rankings)),
-        predictions=[] if verdicts else list(prediction_panels(runs)),
+        numbers={} if changes else run_numbers(runs),
+        means=[] if is_comparison else mean_speedups(sections),
+        rankings=[] if is_comparison else list(ranking_panels(runs, rankings)),
+        predictions=[] if is_comparison else list(prediction_panels(runs)),
         sections=[_section(section, with_winners and section.name not in ranked, folder) for section in shown],
         runs=[(run.id, _run_facts(run)) for run in runs],
     )
@@ -266,14 +286,12 @@ def _own_folder(runs: list[Run]) -> Path | None:
 
     It is None for a sweep's only job, which has the same page in both folders.
     """
-    parents = {run.path.resolve().parent for run in runs}
-    is_in_sweep = len(parents) == 1 and all("/" in run.id for run in runs)
-    sweep = parents.pop() if is_in_sweep else None
-    if len(runs) != 1:
-        return sweep
-    if sweep and all(file.parent.name == runs[0].path.name for file in sweep.glob(f"*/{RUN_FILE}")):
+    if len(by_command(runs)) != 1:
         return None
-    return runs[0].path.resolve()
+    folder = runs[0].path.resolve()
+    if len(runs) > 1:
+        return folder.parent
+    return None if "/" in runs[0].id and is_whole(runs) else folder
 
 
 def render_html(runs: list[Run]) -> str:

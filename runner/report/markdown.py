@@ -1,13 +1,14 @@
 """The Markdown report, which is cut to fit one pull-request comment."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from runner.report.overview import SPEEDUPS_HEADING, list_suspects, mean_speedups, outcome_counts, title
+from runner.report.overview import SPEEDUPS_HEADING, failure_lines, list_suspects, mean_speedups, outcome_counts, title
 from runner.report.prediction import prediction_panels
 from runner.report.ranking import ranking_panels, without_the_rest
 from runner.report.rows import Section, gather_sections, run_numbers
+from runner.report.sides import sides_of
 from runner.report.tables import Column, Note, Table, build_table
 from runner.report.verdicts import count_verdicts, verdict_columns
 from runner.report.why import Panel, breakdown_panels, why_panels
@@ -48,6 +49,8 @@ def _note(note: Note) -> str:
 
 
 def _grid(columns: list[Column], limit: int) -> Iterator[str]:
+    # A comment has the page's words, but the terminal's units, which do not change from one comment to the next.
+    columns = [column.on_page if column.on_page.heading == column.heading else column for column in columns]
     yield f"| {' | '.join(_escape(column.heading) for column in columns)} |"
     yield f"|{'|'.join('--:' if column.numeric else ':--' for column in columns)}|"
     for cells in zip(*(column.cells[:limit] for column in columns), strict=True):
@@ -92,9 +95,14 @@ def _items(lines: list[str]) -> Iterator[str]:
         yield f"- {len(lines) - _MAX_ITEMS} more in report.html."
 
 
+def _bold(lines: Sequence[str]) -> list[str]:
+    return [f"**{_escape(line)}**\n" for line in lines]
+
+
 def _head(runs: list[Run], sections: list[Section]) -> list[str]:
     """The lines above the tables."""
-    lines = [f"### kernrig: {_escape(title(runs))}\n", f"{_escape(outcome_counts(runs, sections))}\n"]
+    lines = [f"### kernrig: {_escape(title(runs))}\n", *_bold(failure_lines(runs)[:_MAX_ITEMS])]
+    lines.append(f"{_escape(outcome_counts(sections))}\n")
     if suspects := list_suspects(runs):
         lines.append(f"{_escape(suspects.heading)}\n")
         lines += _items(suspects.lines)
@@ -151,19 +159,20 @@ def render_markdown(runs: list[Run]) -> str:
     return "\n".join([*head, *kept, f"{len(tables) - len(kept)} more benchmarks are in report.html.\n"])
 
 
-def _side_name(run: Run) -> str:
-    """Name a side of a comparison by its commit, or else by its id."""
-    environment = run.info.environment
-    commit = environment.get("git_commit", "")[:12]
-    if environment.get("git_dirty"):
-        commit += " with changes"
-    return commit or run.id
+def render_comment(
+    runs: list[Run], verdicts: list[Verdict], differences: list[str] | None, failures: Sequence[str] = ()
+) -> str:
+    """Render verdicts for a pull request. The worst come first, and so are the last to be left out for room.
 
-
-def render_comment(runs: list[Run], verdicts: list[Verdict], differences: list[str] | None) -> str:
-    """Render verdicts for a pull request. The worst come first, and so are the last to be left out for room."""
-    sides = " and ".join(dict.fromkeys(map(_side_name, (runs[0], runs[-1])))) if runs else ""
-    head = [f"### kernrig: {count_verdicts(verdicts)}\n", f"{_escape(sides)}. A ratio is the new time over the old.\n"]
+    Only `compare` has `differences`, and `failures` of its own.
+    """
+    sides = sides_of(runs, is_compare=differences is not None)
+    head = [
+        f"### kernrig: {count_verdicts(verdicts)}\n",
+        *_bold(failure_lines(runs) if differences is None else failures),
+        *(f"- {name}: {_escape(text)}" for name, text in sides.items()),
+        "\nA ratio is the new time over the old.\n",
+    ]
     lines: list[str] = []
     if verdicts:
         lines += _grid(verdict_columns(worst_first(verdicts)), len(verdicts))

@@ -8,10 +8,12 @@ import statistics
 from typing import Any
 
 from runner.errors import ConfigError
+from runner.report.prediction import prediction_data
 from runner.report.ranking import rankings_data
 from runner.report.rows import DEVICE, HOST, Key, Row, Section, gather_sections
 from runner.report.verdicts import verdicts_in
 from runner.results.folder import Run
+from runner.results.prediction import predictions_of
 from runner.results.ranking import rankings_of
 from runner.results.records import as_text, device_models
 
@@ -146,4 +148,6 @@ def render_nvbench(runs: list[Run]) -> str:
         document["verdicts"] = [verdict.as_data() for verdict in verdicts]
     if rankings := rankings_of(runs):
         document["rankings"] = rankings_data(rankings)
+    if predictions := predictions_of(runs):
+        document["predictions"] = list(map(prediction_data, predictions))
     return json.dumps(document, indent=1) + "\n"

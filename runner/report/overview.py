@@ -5,15 +5,20 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from runner.metrics import format_speedup
+from runner.report.outcome import by_command, failures_of
 from runner.report.rows import RUN, Row, Section, run_numbers
-from runner.results.credit import codes_with
+from runner.report.tables import describe_change
+from runner.report.verdicts import is_slowdown
+from runner.results.credit import codes_with, warns_of
 from runner.results.folder import Run
+from runner.results.records import OVER
 from runner.results.series import gather_points
-from runner.results.suspects import LEAST_SAMPLES, WITNESSES, has_enough_samples, pair_tables
+from runner.results.suspects import LEAST_SAMPLES, WITNESSES, has_enough_samples, pair_tables, peers_by_place
 from runner.textfiles import printable
-from runner.units import counted
+from runner.units import abridged, counted
 
 SPEEDUPS_HEADING = "Geometric mean speed-up"
+_NAMED = 3
 
 
 class SuspectList(NamedTuple):
@@ -28,16 +33,21 @@ def title(runs: list[Run]) -> str:
     return runs[0].id if len(runs) == 1 else runs[0].id.partition("/")[0]
 
 
-def outcome_counts(runs: list[Run], sections: list[Section]) -> str:
-    """Count the cases by status, and name the runs that have not finished."""
+def outcome_counts(sections: list[Section]) -> str:
+    """Count the cases by status."""
     counts = Counter(row.result.status for section in sections for row in section.rows)
-    total = counts.total()
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    text = f"{counted(total, 'case')}: {parts}." if parts else "0 cases."
-    if unfinished := [run.id for run in runs if run.info.status in ("pending", "running", "interrupted")]:
-        more = f" and {len(unfinished) - 3} more" if len(unfinished) > 3 else ""
-        text += f" Not finished, so cases may be missing: {', '.join(unfinished[:3])}{more}."
-    return text
+    return f"{counted(counts.total(), 'case')}: {parts}." if parts else "0 cases."
+
+
+def failure_lines(runs: list[Run]) -> list[str]:
+    """Say why the commands that made these runs have failed. Where there are several, each line names its own."""
+    numbers = run_numbers(runs)
+    lines = []
+    for own in by_command(runs) or [[]]:
+        number = numbers and numbers[own[0].id.partition("/")[0]]
+        lines += [printable(f"Run {number}: {line}" if number else line) for line in failures_of(own)]
+    return lines
 
 
 def _looks_for_suspects(run: Run) -> bool:
@@ -53,6 +63,12 @@ def _why_no_suspects(runs: list[Run]) -> str:
         return f"No suspects, but a time from fewer than {LEAST_SAMPLES} samples is no evidence. Raise measure.samples."
     if any(len(table.partners) <= WITNESSES for run in runs for table in pair_tables(run.results)):
         return "No suspects, but a single pair has nothing to be compared with. Give it a limit with `require`."
+    peers = [peers_by_place(run.results, run.info.environment) for run in runs]
+    compared = {place for own in peers for place in own if own[place]}
+    if not compared:
+        return "No suspects, but nothing had a peer to be compared with. Give it a limit with `require`."
+    if alone := list(dict.fromkeys(" ".join(place) for own in peers for place in own if place not in compared)):
+        return printable(f"No suspects, but {abridged(alone, _NAMED)} had no peer to be compared with.")
     return "No suspects."
 
 
@@ -65,8 +81,14 @@ def list_suspects(runs: list[Run]) -> SuspectList | None:
             lines.append(printable(f"{place}: {suspect.reason}"))
     if lines:
         return SuspectList("Suspects:", list(dict.fromkeys(lines)))
-    searched = [run for run in runs if _looks_for_suspects(run) and run.info.status in ("finished", "failed")]
+    searched = [run for run in runs if _looks_for_suspects(run) and run.info.status in OVER]
     return SuspectList(_why_no_suspects(searched), []) if searched else None
+
+
+def _against(speedup: float, baseline: str) -> str:
+    if is_slowdown(speedup):
+        return f"{describe_change(1 / speedup)} than {baseline}"
+    return f"{format_speedup(speedup)} over {baseline}"
 
 
 def mean_speedups(sections: list[Section]) -> list[str]:
@@ -90,7 +112,8 @@ def mean_speedups(sections: list[Section]) -> list[str]:
         if failed := sum(row.result.failed for row in rows):
             count += f"; {failed:,} failed"
         if codes := codes_with(result for row in rows if row.speedup for result in row.point.rounds):
-            count += f"; warns of {', '.join(codes)}"
-        mean = format_speedup(statistics.geometric_mean(ratios))
-        lines.append(printable(f"{name}: {variant} is {mean} over {baseline}, in {count}"))
+            count += f"; {warns_of(codes)}"
+        lines.append(
+            printable(f"{name}: {variant} is {_against(statistics.geometric_mean(ratios), baseline)}, in {count}")
+        )
     return lines

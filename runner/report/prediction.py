@@ -2,10 +2,10 @@
 
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
-from runner.metrics import format_speedup
 from runner.report.rows import subject_in
-from runner.report.tables import Column
+from runner.report.tables import Column, describe_change, speedup_column
 from runner.report.why import Panel
 from runner.results.folder import Run
 from runner.results.prediction import Gain, Prediction, predictions_of
@@ -71,8 +71,8 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
     columns = [
         Column("variant", [printable(gain.variant) for gain in gains], numeric=False),
         Column("in", [printable(abridged(gain.benches, _NAMED_PARTS)) for gain in gains], numeric=False),
-        Column("there", [format_speedup(gain.old_us / gain.new_us) if gain.new_us else "" for gain in gains]),
-        Column("whole call", [format_speedup(speedup) if speedup else "" for speedup in speedups]),
+        speedup_column("there", [gain.old_us / gain.new_us if gain.new_us else None for gain in gains]),
+        speedup_column("whole call", speedups),
         Column("remarks", [printable(_remarks(gain)) for gain in gains], numeric=False),
     ]
     note = (
@@ -81,6 +81,28 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
     )
     shown = [column for column in columns if any(column.cells)]
     return Panel(printable(f"{subject}: predicted speed-ups."), shown, [printable(note)])
+
+
+def gain_lines(prediction: Prediction) -> Iterator[str]:
+    """Yield a sentence for each variant that has a prediction."""
+    for gain in prediction.gains:
+        if speedup := prediction.speedup_of(gain):
+            text = f"predicted with {gain.variant} in {', '.join(gain.benches)}: {describe_change(1 / speedup)}"
+            yield printable("; ".join(filter(None, [text, _remarks(gain)])))
+
+
+def prediction_data(prediction: Prediction) -> dict[str, Any]:
+    """A prediction as JSON has it."""
+    return {
+        "run": prediction.run.id,
+        "whole": prediction.whole,
+        **dict(zip(("host", "device"), prediction.place, strict=True)),
+        "whole_us": prediction.whole_us,
+        "sum_us": prediction.sum_us,
+        "why_no_whole": prediction.why_no_whole,
+        "parts": [part._asdict() for part in prediction.parts],
+        "gains": [{**gain._asdict(), "speedup": prediction.speedup_of(gain)} for gain in prediction.gains],
+    }
 
 
 def prediction_panels(runs: list[Run]) -> Iterator[Panel]:

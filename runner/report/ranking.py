@@ -7,9 +7,10 @@ from typing import Any
 
 from runner.metrics import format_speedup
 from runner.report.rows import VARIANT, Section, section_of, subject_in
-from runner.report.tables import Column
+from runner.report.tables import Column, describe_change, speedup_column
+from runner.report.verdicts import is_slowdown
 from runner.report.why import Panel
-from runner.results.credit import codes_with
+from runner.results.credit import codes_with, warns_of
 from runner.results.folder import Run
 from runner.results.ranking import Candidate, Ranking, cause_of, first_candidates, mean_fast_p, rankings_of
 from runner.results.series import Point, speedups
@@ -40,9 +41,12 @@ def without_the_rest(sections: list[Section], rankings: Sequence[Ranking]) -> li
 def _interval(candidate: Candidate) -> str:
     if not (leader := candidate.leader):
         return ""
+    is_slower = is_slowdown(leader.speedup)
+    text = describe_change(1 / leader.speedup) if is_slower else format_speedup(leader.speedup)
     if not (leader.low and leader.high):
-        return f"{format_speedup(leader.speedup)} in {counted(leader.rounds, 'round')}"
-    return f"{format_speedup(leader.speedup)} ({format_figure(leader.low)} to {format_figure(leader.high)})"
+        return f"{text} in {counted(leader.rounds, 'round')}"
+    low, high = (1 / leader.high, 1 / leader.low) if is_slower else (leader.low, leader.high)
+    return f"{text} ({format_figure(low)} to {format_figure(high)})"
 
 
 def _names(candidates: Sequence[Candidate]) -> str:
@@ -78,7 +82,7 @@ def _remarks(candidate: Candidate) -> str:
     remarks = ["not checked"] if candidate.standing == "unchecked" else []
     codes = codes_with(result for point in candidate.points for result in point.rounds)
     if codes := [code for code in codes if code != "doubtful_baseline"]:  # which all have, and the table tells
-        remarks.append(f"warns of {', '.join(codes)}")
+        remarks.append(warns_of(codes))
     return "; ".join(remarks)
 
 
@@ -87,7 +91,7 @@ def _rank_columns(ranking: Ranking, ranked: list[Candidate]) -> list[Column]:
         Column("rank", [f"{one.rank}{'=' if ranking.ties_of(one) else ' '}" for one in ranked]),
         Column("candidate", [printable(one.name) for one in ranked], numeric=False),
         Column("time", [format_time(one.time_us) if one.time_us else "" for one in ranked]),
-        Column("first figure", [format_speedup(one.first_speedup) if one.first_speedup else "" for one in ranked]),
+        speedup_column("first figure", [one.first_speedup for one in ranked]),
         Column("measured again", list(map(_interval, ranked)), numeric=False),
         Column("remarks", [printable(_remarks(one)) for one in ranked], numeric=False),
     ]

@@ -4,11 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.metrics import format_memory
-from runner.report.tables import Column
+from runner.report.tables import Column, describe_change
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import counted, format_time
+
+_HARD_TO_READ = 0.5  # a smaller ratio is also given in words
+
+
+def is_slowdown(speedup: float) -> bool:
+    """Whether a speed-up would be shown as less than 1, so that it is better told as so many times slower."""
+    return round(speedup, 2) < 1
 
 
 def format_ratio(ratio: float) -> str:
@@ -41,8 +48,10 @@ def _memory(verdict: Verdict) -> str:
 
 
 def _remarks(verdict: Verdict) -> str:
-    """Why a verdict is inconclusive, if it is, and then its own reason."""
+    """A large gain in words, or why a verdict is inconclusive, and then its own reason."""
     remarks = []
+    if verdict.verdict == "faster" and verdict.ratio and verdict.ratio < _HARD_TO_READ:
+        remarks.append(describe_change(verdict.ratio))
     if verdict.verdict == "inconclusive" and verdict.detectable:
         remarks.append(f"the smallest change that could have been seen is {verdict.detectable:.1%}")
     elif verdict.verdict == "inconclusive" and verdict.low is None:

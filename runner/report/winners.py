@@ -13,7 +13,15 @@ from runner.metrics import format_speedup
 from runner.report.roles import Role, seed_names, variants_differ_in
 from runner.report.rows import JOB, VARIANT, Key, Row, Section, gather_sections, group_by
 from runner.report.tables import Column
-from runner.results.credit import WITHOUT_CREDIT, clocks_of, codes_with, has_credit, why_clocks_differ
+from runner.results.credit import (
+    WITHOUT_CREDIT,
+    clocks_of,
+    codes_with,
+    has_credit,
+    in_words,
+    warns_of,
+    why_clocks_differ,
+)
 from runner.results.folder import Run, Winners
 from runner.results.records import Result
 from runner.results.series import FAR_APART, speedup_over, widest_tie
@@ -246,10 +254,10 @@ def _remarks_on_fastest(ranking: _Ranking, failing: set[str]) -> list[str]:
     if name in failing:
         remarks.append("fails in another case")
     if warnings := {base_code(code) for result in best.point.rounds for code in result.warning_codes}:
-        remarks.append(f"warns of {', '.join(sorted(warnings))}")
+        remarks.append(warns_of(sorted(warnings)))
     for second, row in ranking.ranked[1:2]:  # the lead rests on its time too
         if codes := codes_with(row.point.rounds):
-            remarks.append(f"{second} warns of {', '.join(codes)}")
+            remarks.append(f"{second} {warns_of(codes)}")
     return remarks
 
 
@@ -261,7 +269,7 @@ def _remarks(ranking: _Ranking, failing: set[str]) -> str:
         remarks += _remarks_on_fastest(ranking, failing)
     if barred := ranking.without_credit:
         codes = codes_with(_rounds(row for _, row in barred), WITHOUT_CREDIT)
-        remarks.append(f"{_some([name for name, _ in barred])} cannot win, for {', '.join(codes)}")
+        remarks.append(f"{_some([name for name, _ in barred])} cannot win, for {in_words(codes)}")
     if ranking.failed:
         remarks.append(f"{counted(ranking.failed, 'rival')} failed")
     return "; ".join(remarks)

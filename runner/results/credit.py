@@ -6,7 +6,7 @@ Tables, winners, `require`, verdicts and MLflow all ask here. Each function take
 from collections.abc import Collection, Iterable, Sequence
 
 from runner.results.records import Result
-from runner.warning_codes import Consequence, base_code, consequence_of
+from runner.warning_codes import Consequence, base_code, consequence_of, summary_of
 
 WITHOUT_CREDIT = (Consequence.NO_TIME, Consequence.NO_CREDIT)
 BEARING_ON_FIGURES = (*WITHOUT_CREDIT, Consequence.CAVEAT)
@@ -38,10 +38,19 @@ def has_credit(rounds: Iterable[Result]) -> bool:
     return not warnings_with(rounds, WITHOUT_CREDIT)
 
 
+def in_words(codes: Iterable[str]) -> str:
+    """Quote each of these warnings by its few words."""
+    return " and ".join(f'"{summary}"' for summary in dict.fromkeys(map(summary_of, codes)))
+
+
+def warns_of(codes: Iterable[str]) -> str:
+    return f"warns of {in_words(codes)}"
+
+
 def why_no_credit(rounds: Iterable[Result]) -> str | None:
-    """Say which warnings keep a time from earning anything, as in `warns of returns_view`."""
+    """Say which warnings keep a time from earning anything, beginning with `warns of`."""
     codes = codes_with(rounds, WITHOUT_CREDIT)
-    return f"warns of {', '.join(codes)}" if codes else None
+    return warns_of(codes) if codes else None
 
 
 def how_to_accept(codes: Iterable[str]) -> str:

@@ -15,13 +15,14 @@ from pydantic import ValidationError
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact_text
 from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo, first_problem
-from runner.results.verdicts import StoredVerdicts, Verdict, place_of
+from runner.results.verdicts import Bisection, StoredBisection, StoredVerdicts, Verdict, place_of
 from runner.textfiles import expand_home
 
 RUN_FILE = "run.json"
 SWEEP_FILE = "sweep.json"
 RESULTS_FILE = "results.jsonl"
 VERDICTS_FILE = "verdicts.json"
+BISECTION_FILE = "bisection.json"
 RANKING_FILE = "ranking.json"
 REPORT_FILE = "report.html"
 PROVISIONAL_SUFFIX = ".unfinished.json"
@@ -75,10 +76,22 @@ class Run:
     @cached_property
     def verdicts(self) -> list[Verdict] | None:
         """The verdicts of the `ab` that this run is a side of, if it is one."""
-        path = self.path.parent / VERDICTS_FILE
-        if "/" not in self.id or not path.is_file():
-            return None
-        return _parse(StoredVerdicts, _read(path), str(path)).cases
+        stored = self._of_sweep(StoredVerdicts, VERDICTS_FILE)
+        return stored.cases if stored else None
+
+    @cached_property
+    def bisection(self) -> Bisection | None:
+        """The answer of the `bisect` that this run is a part of, if it is one."""
+        stored = self._of_sweep(StoredBisection, BISECTION_FILE)
+        return stored.as_bisection() if stored else None
+
+    @cached_property
+    def sweep(self) -> SweepInfo | None:
+        return self._of_sweep(SweepInfo, SWEEP_FILE)
+
+    def _of_sweep(self, record: type[_R], name: str) -> _R | None:
+        path = self.path.parent / name
+        return _parse(record, _read(path), str(path)) if "/" in self.id and path.is_file() else None
 
     @cached_property
     def _verdicts_by_place(self) -> dict[tuple[str, str], Verdict]:

@@ -23,6 +23,7 @@ from runner.units import AxisValue, Scalar
 FORMAT = 1
 Status = Literal["ok", "skipped", "wrong", "missed", "error", "crashed", "timeout"]
 RunStatus = Literal["pending", "running", "finished", "failed", "interrupted"]
+OVER = ("finished", "failed")
 Metrics = dict[str, int | float]
 SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
 
@@ -409,6 +410,7 @@ class SweepInfo(Record):
     id: str
     command: list[str] = []
     paired: bool = False  # the two sides of `ab`
+    failure: str | None = None  # why its command failed, where its jobs do not show that
 
 
 def case_name(bench: str, labels: dict[str, str]) -> str:

@@ -159,8 +159,8 @@ def _from_pairs(table: PairTable) -> Iterator[Suspect]:
         yield Suspect(host=rank.host, device=None if of_hosts else rank.device, reason=reason)
 
 
-def _from_devices(points: Sequence[Point], environment: Environment) -> Iterator[Suspect]:
-    """Yield each device that fails or is slow in a case of one rank, against the others of its model."""
+def _device_peers(points: Sequence[Point], environment: Environment) -> list[list[Point]]:
+    """Group the cases of one rank that differ only in which device of a model they ran on."""
     models = device_models(environment)
     by_case_and_model = defaultdict(list)
     for point in points:
@@ -168,7 +168,12 @@ def _from_devices(points: Sequence[Point], environment: Environment) -> Iterator
         is_comparable = "far_memory" not in result.warning_codes  # or the job's own cores would be the cause
         if len(result.ranks) == 1 and is_comparable and (result.failed or "time_us" in point.metrics):
             by_case_and_model[result.case, models.get((result.host, result.device))].append(point)
-    for peers in by_case_and_model.values():
+    return list(by_case_and_model.values())
+
+
+def _from_devices(points: Sequence[Point], environment: Environment) -> Iterator[Suspect]:
+    """Yield each device that fails or is slow in a case of one rank, against the others of its model."""
+    for peers in _device_peers(points, environment):
         times = [point.metrics["time_us"] for point in peers if not point.result.failed]
         if not times:
             continue
@@ -180,15 +185,20 @@ def _from_devices(points: Sequence[Point], environment: Environment) -> Iterator
                 yield Suspect(host=result.host, device=result.device, reason=reason)
 
 
+def _group_peers(result: Result) -> list[dict[str, float]]:
+    """The times by host of the groups that lie within one, for each size of group."""
+    by_size: dict[int, dict[str, float]] = defaultdict(dict)
+    for group in result.groups:
+        if len(hosts := {result.ranks[rank].host for rank in group.ranks}) == 1:
+            by_size[len(group.ranks)][hosts.pop()] = group.time_us
+    return list(by_size.values())
+
+
 def _from_groups(point: Point) -> Iterator[Suspect]:
     """Yield each host whose group is slow in every round, against groups of that size within other hosts."""
     ratios: dict[str, list[float]] = defaultdict(list)
     for result in point.rounds:
-        by_size: dict[int, dict[str, float]] = defaultdict(dict)
-        for group in result.groups:
-            if len(hosts := {result.ranks[rank].host for rank in group.ranks}) == 1:
-                by_size[len(group.ranks)][hosts.pop()] = group.time_us
-        for times in by_size.values():
+        for times in _group_peers(result):
             for host, time_us in times.items():
                 ratios[host].append(time_us / statistics.median_low(times.values()))
     for host, host_ratios in ratios.items():
@@ -202,6 +212,21 @@ def _from_culprits(result: Result) -> Iterator[Suspect]:
     if result.status in ("timeout", "crashed") and len({rank.host for rank in result.ranks}) > 1:
         for rank_result in (result.ranks[rank] for rank in result.culprits):
             yield Suspect(host=rank_result.host, device=rank_result.device, reason=f"{result.case}: {result.reason}")
+
+
+def _places(result: Result) -> list[tuple[str, str]]:
+    return [(rank.host, rank.device) for rank in result.ranks] or [(result.host, result.device)]
+
+
+def peers_by_place(results: Sequence[Result], environment: Environment) -> dict[tuple[str, str], bool]:
+    """Say of each host and device that ran a case whether it had a peer. One with none cannot be found slow."""
+    points = gather_points(result for result in results if result.status != "skipped")
+    compared = [point for peers in _device_peers(points, environment) if len(peers) > 1 for point in peers]
+    for table in pair_tables(results):
+        compared += table.points.values() if len(table.partners) > WITNESSES else ()
+    places = {place for point in compared for place in _places(point.result)}
+    hosts = {host for point in points for times in _group_peers(point.result) if len(times) > 1 for host in times}
+    return {place: place in places or place[0] in hosts for point in points for place in _places(point.result)}
 
 
 def find_suspects(results: Sequence[Result], environment: Environment) -> list[Suspect]:

@@ -77,6 +77,48 @@ class Verdict:
         return self.verdict in FAILING or self.memory_failure is not None
 
 
+@dataclass(frozen=True)
+class Bisection:
+    """The answer of `bisect`."""
+
+    commit: str | None  # the first slow one
+    case: str | None
+    ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD; None for a timeout
+    low: float | None
+    high: float | None
+    range: list[str]  # the commits that it may be, the oldest first
+    reason: str
+    verdict: Verdict | None = None  # on the commit against its parent
+
+    def as_json(self) -> str:
+        """The text of bisection.json, which takes from the verdict what the profiles say."""
+        own = {name: value for name, value in vars(self).items() if name != "verdict"}
+        return json.dumps(own | (self.verdict.of_profiles() if self.verdict else {}), indent=2) + "\n"
+
+
+class StoredBisection(Record):
+    """The contents of bisection.json."""
+
+    commit: str | None
+    case: str | None
+    ratio: float | None
+    low: float | None
+    high: float | None
+    range: list[str]
+    reason: str
+    why: tuple[Cause, ...] | None = None
+    stands_out: bool = False
+    why_unknown: str | None = None
+    kernel_changes: tuple[str, ...] = ()
+
+    def as_bisection(self) -> Bisection:
+        """The answer, with as much of its verdict as is stored."""
+        profiles = {name: getattr(self, name) for name in OF_PROFILES}
+        verdict = Verdict(str(self.case), "", "slower", self.ratio, self.low, self.high, **profiles)
+        own = {name: value for name, value in self if name not in OF_PROFILES}
+        return Bisection(**own, verdict=verdict if self.commit else None)
+
+
 class StoredVerdicts(Record):
     """The contents of verdicts.json."""
 

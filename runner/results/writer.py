@@ -29,6 +29,7 @@ from runner.results.folder import (
     Samples,
     is_json,
     list_folders,
+    open_sweep,
     stored_id,
 )
 from runner.results.records import Result, RunInfo, SweepInfo
@@ -124,6 +125,13 @@ def discard(folder: Path) -> None:
 def write_sweep(folder: Path, command: list[str], paired: bool = False) -> None:
     info = SweepInfo(id=folder.name, command=redact(command), paired=paired)
     write_atomically(folder / SWEEP_FILE, info.model_dump_json(indent=2) + "\n")
+
+
+def note_failure(folder: Path, sentence: str | None) -> None:
+    """Store why a sweep's command fails, for a reason that its jobs do not show. None takes that back."""
+    if (info := open_sweep(folder)) and info.failure != sentence:
+        info = info.model_copy(update={"failure": sentence})
+        write_atomically(folder / SWEEP_FILE, info.model_dump_json(indent=2) + "\n")
 
 
 @contextlib.contextmanager

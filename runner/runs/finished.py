@@ -3,36 +3,21 @@
 Nothing below the command line prints.
 """
 
-import json
+import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from runner.errors import KernrigError
+from runner.report.formats import write_report
+from runner.report.outcome import failures_of, reasons_in_results
 from runner.results.folder import Run, open_runs
-from runner.results.records import Result
-from runner.results.verdicts import Verdict
-
-
-@dataclass(frozen=True)
-class Bisection:
-    """The answer of `bisect`."""
-
-    commit: str | None  # the first slow one
-    case: str | None
-    ratio: float | None  # over its parent; where there is no such commit, of BAD over GOOD; None for a timeout
-    low: float | None
-    high: float | None
-    range: list[str]  # the commits that it may be, the oldest first
-    reason: str
-    verdict: Verdict | None = None  # on the commit against its parent
-
-    def as_json(self) -> str:
-        """The text of bisection.json, which takes from the verdict what the profiles say."""
-        own = {name: value for name, value in vars(self).items() if name != "verdict"}
-        return json.dumps(own | (self.verdict.of_profiles() if self.verdict else {}), indent=2) + "\n"
+from runner.results.records import OVER, Result
+from runner.results.verdicts import Bisection, Verdict
+from runner.results.writer import note_failure
 
 
 @dataclass(frozen=True)
@@ -45,6 +30,7 @@ class Finished:
     curves: str | None = None  # where they are to be seen in MLflow
     mlflow_problem: str | None = None  # why the copy there is incomplete
     bisection: Bisection | None = None
+    opened: list[Run] | None = field(default=None, repr=False, compare=False)  # its runs, with all that they keep
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -56,7 +42,7 @@ class Finished:
     @cached_property
     def runs(self) -> list[Run]:
         """The stored runs, one for each job."""
-        return open_runs(self.path) if self.path else []
+        return self.opened or (open_runs(self.path) if self.path else [])
 
     @cached_property
     def results(self) -> list[Result]:
@@ -69,23 +55,20 @@ def shown(path: Path) -> str:
 
 
 def is_over(run: Run) -> bool:
-    return run.info.status in ("finished", "failed")
-
-
-def fails_for_suspects(run: Run) -> bool:
-    return bool(run.info.suspects) and "suspect" in run.info.config.get("fail_on", ())
+    return run.info.status in OVER
 
 
 def has_failed(runs: Sequence[Run]) -> bool:
-    """Whether the results fail the command. Having measured nothing does too."""
+    """Whether the results fail their runs, which need not be over."""
+    return bool(reasons_in_results(runs))
 
-    def fails(run: Run) -> bool:
-        strict = "skipped" in run.info.config.get("fail_on", ())
-        if fails_for_suspects(run):
-            return True
-        return any(result.failed or (strict and result.status == "skipped") for result in run.results)
 
-    return any(map(fails, runs)) or not any(result.status == "ok" for run in runs for result in run.results)
+def write_stopped_report(folder: Path) -> None:
+    """Write the page of a command that was cut short, unless the disk is what stopped it."""
+    with contextlib.suppress(KernrigError):
+        if not failures_of(open_runs(folder)):  # it was between two jobs
+            note_failure(folder, "Interrupted, so jobs may be missing.")
+        write_report(folder)
 
 
 class Listener:

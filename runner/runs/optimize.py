@@ -14,7 +14,7 @@ from runner.plan.case import Case
 from runner.results.credit import has_credit, why_no_credit
 from runner.results.folder import Run, open_run
 from runner.results.series import gather_points
-from runner.results.writer import RunWriter
+from runner.results.writer import RunWriter, note_failure
 from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs, check_memory_gate, describe_job, plan_jobs
@@ -58,6 +58,8 @@ def optimize(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> Fi
         search = _Search(session, sweep, base, metric)
         with session.measuring():
             search.run()
+        if search.failed:
+            note_failure(session.folder, "Failed: not every trial of the sweeper gave a figure.")
         return session.publish(failed=search.failed)
 
 

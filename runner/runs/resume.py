@@ -21,7 +21,7 @@ from runner.plan.sources import changed_sources
 from runner.redaction import REDACTED
 from runner.results.folder import Run, open_runs, open_sweep, output_dir_of
 from runner.results.records import Environment
-from runner.results.writer import RunWriter, in_use
+from runner.results.writer import RunWriter, in_use, note_failure
 from runner.runs.finished import Finished, Listener, shown
 from runner.runs.functions import FUNCTIONS_FOLDER, functions_of, using_functions
 from runner.runs.hosts import serve_unless_first
@@ -67,6 +67,7 @@ def finish_runs(
     with Session(listener, mlflow, output_dir_of(folder), configs) as session:
         session.reopen_folder(folder, sweep)
         work = _plan_remaining(session, jobs, retry)
+        note_failure(folder, None)  # from here on, the jobs alone decide
         with session.measuring():
             for scheduler, attempts in work:
                 scheduler.run(attempts, then=measure_leaders)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from runner.config.benchmark import Pairing
 from runner.plan.placement import Slot, pairs_of, round_robin
 from runner.results.records import GroupResult, RankResult, Result
 from runner.results.suspects import find_suspects, pair_tables
+from tests.browser import needs_chromium, open_page
 from tests.cluster.test_fleet import machine, plan
 
 
@@ -98,3 +100,28 @@ def test_the_host_that_receives_slowly_is_named_after_a_retest_and_nobody_is_cal
     assert any(record["method"].get("retest") for record in results) and len(results) < 6
     assert not [code for record in results for code in record["warning_codes"] if code.startswith("late_rank")]
     assert 'title="node1 to node2: ' in (folder / "report.html").read_text()
+
+
+@needs_chromium
+@pytest.mark.slow
+def test_the_page_opens_with_the_slow_host_and_its_map_shows_the_direction(network):
+    net = network(3)
+    for host in net.hosts:
+        net.limit(host, 30 if host.name == "node1" else 200, 200)
+    words = ["suite=acceptance", "bench=between_hosts", "fail_on=suspect", "measure.samples=10", "mlflow.enabled=false"]
+    for launch in [net.by_hand(rank, 3, *words) for rank in range(3)]:
+        launch.wait(code=1)
+    with open_page() as page:
+        page.goto((net.hosts[0].folder / "outputs/latest/report.html").as_uri())
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.locator(".answer").first.inner_text() == "Failed: there is 1 suspect, and fail_on has suspect."
+            suspect = page.locator("header .note.failed")
+            assert re.fullmatch(r"node1: .* with node0, node2; it receives slowly.*", suspect.inner_text())
+            assert suspect.bounding_box()["y"] < 400
+        rows = page.locator("table.heat").last.locator("tr:has(td)").all()
+        cells = [row.locator("td").all_inner_texts() for row in rows]
+    rates = {(source, target): float(cells[source][target]) for source, target in itertools.permutations(range(3), 2)}
+    assert sorted(sorted(rates, key=rates.get)[:2]) == [(0, 1), (2, 1)]
+    assert max(rates[0, 1], rates[2, 1]) <= 30 / 8e3 * 1.2  # GB/s, at the link's limit in Mbit/s

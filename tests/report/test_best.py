@@ -130,4 +130,4 @@ def test_a_winners_speed_up_is_over_the_baselines_best(tmp_path, capsys):
         result(axes={"block": block, "variant": name}, time_us=time, baseline="a")
         for (name, block), time in times.items()
     ]
-    assert "b is 0.500x over a" in report(capsys, make_run(tmp_path, results).path, "--best", "block")
+    assert "b is 2 times slower than a" in report(capsys, make_run(tmp_path, results).path, "--best", "block")

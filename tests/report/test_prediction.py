@@ -2,12 +2,15 @@
 
 import csv
 import io
+import json
 
 import pytest
 
 from runner.report.formats import render
 from runner.results.prediction import predictions_of
+from runner.results.ranking import rankings_of
 from runner.results.records import Leader
+from runner.warning_codes import summary_of
 from tests.folders import make_run, result
 
 CALLS = {"mm": {64: 2, 128: 1}, "add": {64: 10}}
@@ -60,6 +63,20 @@ def test_each_variant_predicts_the_whole_alone_and_with_those_of_its_name(tmp_pa
     assert float(rows["add", "slow"]["predicted_speedup"]) == pytest.approx(1 / 1.4)
 
 
+def test_the_json_formats_that_have_a_place_for_a_prediction_give_it(tmp_path):
+    run = run_of(tmp_path, part("mm", "mine", 50, 200))
+    (prediction,) = json.loads(render([run], "nvbench"))["predictions"]
+    assert (prediction["sum_us"], prediction["gains"][0]["speedup"]) == pytest.approx((800, 1 / 0.7))
+    extras = {entry["name"]: entry["extra"] for entry in json.loads(render([run], "github")) if "extra" in entry}
+    assert extras == {"model[batch=0]": "predicted with mine in mm: 1.43 times faster"}
+
+
+def test_a_run_is_ranked_and_predicted_only_once(tmp_path):
+    run = run_of(tmp_path, part("add", "c0", 5, candidate=True))
+    for work_out in (rankings_of, predictions_of):
+        assert work_out([run])[0] is work_out([run])[0]
+
+
 def test_parts_that_exceed_the_whole_count_by_their_shares(tmp_path):
     run = run_of(tmp_path, part("mm", "free", 1e-6, 1e-6), whole=[500])
     assert predicted(run) == pytest.approx({("free", "mm"): 4})
@@ -70,7 +87,7 @@ def test_parts_that_exceed_the_whole_count_by_their_shares(tmp_path):
     ("variant", "speedup", "remark"),
     [
         (part("mm", "v", 1, "wrong"), None, "wrong in 1 of 2 cases"),
-        (part("mm", "v", 1, 1, warnings=["a view"], warning_codes=["returns_view"]), None, "warns of returns_view"),
+        (part("mm", "v", 1, 1, warnings=["a view"], warning_codes=["returns_view"]), None, summary_of("returns_view")),
         (part("mm", "v", 50, "skipped"), 1 / 0.9, "no case for 1 call"),
         (part("mm", "v", 50, 200, checked=False), 1 / 0.7, "not checked"),
         (part("mm", "v", 99, 400), 1 / 0.998, "within noise"),

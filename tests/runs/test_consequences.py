@@ -2,6 +2,8 @@
 
 import pytest
 
+from runner.warning_codes import summary_of
+
 CODE = """
 import time
 import torch
@@ -39,7 +41,7 @@ def test_a_false_time_is_an_error_and_a_weak_check_earns_nothing(measure, kernri
     assert (copy.status, copy.metrics["speedup"]) == ("ok", 1)
 
     assert view.status == "missed"
-    assert "warns of returns_view" in view.reason
+    assert f'warns of "{summary_of("returns_view")}"' in view.reason
     assert "time_us" in view.metrics
     assert not {"speedup", "gain"} & view.metrics.keys()
 
@@ -58,7 +60,7 @@ def test_accepted_warnings_stay_and_cost_nothing(measure):
 def test_a_variant_is_told_why_its_baseline_gives_no_speedup(measure):
     _, copy = measure("b.yaml", "variant=[view,copy]", code=1).results
     assert "speedup" not in copy.metrics
-    assert "no speed-up, since the first variant warns of returns_view" in copy.warnings
+    assert f'no speed-up, since the first variant warns of "{summary_of("returns_view")}"' in copy.warnings
 
 
 def test_an_unknown_code_is_refused(kernrig):

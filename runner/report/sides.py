@@ -1,0 +1,67 @@
+"""What a comparison has compared: its command, its old side and its new, and how they differ."""
+
+import shlex
+from collections.abc import Sequence
+
+from runner.report.outcome import by_command, with_other_side
+from runner.report.rows import run_numbers
+from runner.report.tables import Column
+from runner.results.definitions import changed_code, changed_definitions
+from runner.results.folder import Run
+
+
+def _commit(run: Run) -> str:
+    environment = run.info.environment
+    commit = environment.get("git_commit", "")[:12]
+    return f"{commit} with changes" if commit and environment.get("git_dirty") else commit
+
+
+def _of_comparison(runs: Sequence[Run]) -> Sequence[Run]:
+    """All the sides of the one `ab` or `bisect` that these runs are of. There are none for other runs."""
+    is_paired = len(by_command(runs)) == 1 and runs[0].sweep and runs[0].sweep.paired
+    return with_other_side(runs) if is_paired else []
+
+
+def _sides_of_ab(runs: Sequence[Run]) -> Sequence[Run]:
+    sides = _of_comparison(runs)
+    return sides if len(sides) == 2 and "step" not in sides[0].info.swept else []
+
+
+def _stored_run(run: Run, numbers: dict[str, str]) -> str:
+    """Name a side of `compare`. Its number is the one in the tables."""
+    folder_id = run.id.partition("/")[0]
+    name = f"run {numbers[folder_id]}, {folder_id}" if numbers else run.id
+    return f"{name}, at commit {commit}" if (commit := _commit(run)) else name
+
+
+def sides_of(runs: list[Run], is_compare: bool) -> dict[str, str]:
+    """Say what was compared, if anything was. `compare` gives its old runs first."""
+    if is_compare:
+        return {
+            name: _stored_run(run, run_numbers(runs))
+            for name, run in zip(("old", "new"), runs[:1] + runs[-1:], strict=False)
+        }
+    facts = {}
+    for run in _of_comparison(runs)[:1]:
+        facts["command"] = shlex.join(run.info.command)
+    for name, run in zip(("old (side A)", "new (side B)"), _sides_of_ab(runs), strict=False):
+        facts[name] = (commit := _commit(run)) and f"commit {commit}"
+    return {name: text for name, text in facts.items() if text}
+
+
+def differences_of_sides(runs: list[Run]) -> list[str]:
+    """List the keys and the files in which the sides of an `ab` differ."""
+    sides = _sides_of_ab(runs)
+    return [*changed_definitions(sides[:1], sides[1:]), *changed_code(sides[:1], sides[1:])]
+
+
+def step_columns(runs: list[Run]) -> list[Column]:
+    """The commits that each step of a `bisect` has compared."""
+    sides = _of_comparison(runs)
+    old, new = ([run for run in sides if run.info.swept.get("side") == side] for side in "AB")
+    columns = [
+        Column("step", [str(run.info.swept.get("step")) for run in new]),
+        Column("old (side A)", list(map(_commit, old[: len(new)])), numeric=False),
+        Column("new (side B)", list(map(_commit, new)), numeric=False),
+    ]
+    return [column for column in columns if any(column.cells)]
