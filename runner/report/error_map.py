@@ -84,10 +84,10 @@ def draw_error_map(wrong: WrongValues, grid: ErrorMap) -> Chart:
 
     canvas.y = top + n_rows * step_y + LINE_HEIGHT + 4
     canvas.text(8, canvas.y, "Wrong in a cell:")
-    x = 108.0
+    x = 14 + width_of("Wrong in a cell:")
     for colour, label in _SHADES:
         canvas.add(f'<path d="M{x:.0f} {canvas.y - 4}h10" stroke="{colour}" stroke-width="10"/>')
         canvas.text(x + 14, canvas.y, label)
-        x += 26 + width_of(label)
+        x += 21 + width_of(label)
     canvas.y += LINE_HEIGHT
     return canvas.finish()

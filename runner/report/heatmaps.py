@@ -2,20 +2,26 @@
 
 from typing import NamedTuple
 
-from runner.metrics import METRICS
 from runner.report.roles import Role
 from runner.report.rows import DEVICE, HOST, JOB, VARIANT, Key, Row, Section, group_by
+from runner.report.svg import BOLD, width_of
+from runner.report.tables import CELL_PADDING, LONG_WIDTH, Column, describe_change, filled
 from runner.report.winners import can_win, has_passed, is_within_noise, typical_row
-from runner.results.credit import can_be_compared, codes_with
+from runner.results.credit import BEARING_ON_FIGURES, can_be_compared, warnings_with
+from runner.results.series import Point
 from runner.results.suspects import PairTable, pair_tables
+from runner.textfiles import printable
 from runner.units import format_figure, format_time
 
 _LABELLED = 16  # a map of more columns has only colours
+_PHONE_WIDTH = 356  # in pixels, within the page's margins
 _RATES = ("busbw_gb_s", "tflops", "bandwidth_gb_s", "items_per_s")  # the first that all cells have is shown
+_NEARLY_BEST = 0.9  # a cell with less of the best speed says how much slower it is
 _MAX_GRID_MAPS = 12
 _MAX_PAIR_MAPS = 8
 _MAX_CELLS = 4096
 _FEW_VARIANTS = 8  # which are better seen as curves
+_STARS = {"best": "★ ", "tied": "☆ "}
 _MAY_DIFFER = " The run does not tell whether these cells do the same work."
 
 _Position = tuple[str, str]  # a cell's row and column
@@ -23,9 +29,15 @@ _Position = tuple[str, str]  # a cell's row and column
 
 class Cell(NamedTuple):
     text: str = ""
-    title: str = ""  # shown on hover; none for a cell without a case
+    name: str = ""  # of its case, if it has one
+    value: str = ""  # the text with its unit
+    remarks: str = ""
     colour: str = ""
     kind: str = ""  # best, tied, failed or skipped
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {'; '.join(filter(None, [self.value, self.remarks]))}"
 
 
 class HeatMap(NamedTuple):
@@ -42,6 +54,39 @@ class HeatMap(NamedTuple):
     @property
     def is_labelled(self) -> bool:
         return len(self.column_names) <= _LABELLED
+
+    @property
+    def classes(self) -> str:
+        """The class for the CSS. A `dense` map has only colours, and so has a `wide` one on a phone."""
+        if not self.is_labelled:
+            return "dense"
+        widths = [min(BOLD * max(map(width_of, [self.row_title, *self.row_names])), LONG_WIDTH)]
+        for name, *cells in zip(self.column_names, *self.rows, strict=True):
+            words = [name, *(word for cell in cells for word in cell.text.split())]
+            widths.append(min(BOLD * max(map(width_of, words)), LONG_WIDTH))
+        return "wide" if sum(widths) + len(widths) * (CELL_PADDING + 2) > _PHONE_WIDTH else ""
+
+    @staticmethod
+    def look_of(name: str) -> str:
+        """The class of a row's or a column's name, which wraps if it is long."""
+        return "long" if BOLD * width_of(name) > LONG_WIDTH else ""
+
+    @property
+    def values(self) -> list[tuple[str, list[Column]]]:
+        """A table for each row, with all that its cells' tooltips say."""
+        tables = []
+        for row_name, row in zip(self.row_names, self.rows, strict=True):
+            cells = {name: cell for name, cell in zip(self.column_names, row, strict=True) if cell.name}
+            columns = [
+                Column(printable(self.column_title or "to"), list(map(printable, cells)), numeric=False),
+                Column("value", [_STARS.get(cell.kind, "") + cell.value for cell in cells.values()]),
+                Column("remarks", [printable(cell.remarks) for cell in cells.values()], numeric=False),
+            ]
+            if cells:
+                tables.append(
+                    (f"{self.row_title}={row_name}" if self.row_title else f"from {row_name}", filled(columns))
+                )
+        return tables
 
 
 class _Colouring(NamedTuple):
@@ -103,23 +148,29 @@ def _speed(row: Row, metric: str) -> float:
     return 1 / row.metrics[metric] if metric == "time_us" else row.metrics[metric]
 
 
+def _warnings(point: Point) -> list[str]:
+    return list(warnings_with(point.rounds, BEARING_ON_FIGURES).values())
+
+
 def _grid_cell(row: Row, name: str, metric: str, best: Row | None, has_rivals: bool) -> Cell:
     """A case's cell. `best` is the fastest of those that it can be held against."""
     if not has_passed(row):
         status = row.result.status if row.result.status != "ok" else "no time"
-        return Cell(status, f"{name}: {status}", kind="failed" if row.result.failed else "skipped")
-    time = "" if metric == "time_us" else f" {METRICS[metric].unit}, {format_time(row.metrics['time_us'])}"
-    text = METRICS[metric].show(row.metrics[metric])
-    codes = codes_with(row.point.rounds)
-    title = f"{name}: {text}{time}" + (f"; warns of {', '.join(codes)}" if codes else "")
+        return Cell(status, name, status, kind="failed" if row.result.failed else "skipped")
+    shown = row.units[metric]
+    text = shown.show(row.metrics[metric])
+    value = text if metric == "time_us" else f"{text} {shown.unit}, {format_time(row.metrics['time_us'])}"
+    remarks = _warnings(row.point)
     if best is None or not can_be_compared(row.point.rounds, best.point.rounds):
-        return Cell(text, title, kind="skipped")
-    kind = ""
+        return Cell(text, name, value, "; ".join(remarks), kind="skipped")
+    kind, share = "", _speed(row, metric) / _speed(best, metric)
     if has_rivals and row is best:
         kind = "best"
     elif has_rivals and is_within_noise(row, best, metric):
         kind = "tied"
-    return Cell(text, title, _shade(_speed(row, metric) / _speed(best, metric)), kind)
+    elif has_rivals and metric == "time_us" and share < _NEARLY_BEST:
+        remarks.insert(0, f"{describe_change(1 / share)} than ★")
+    return Cell(text, name, value, "; ".join(remarks), _shade(share), kind)
 
 
 def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[Key, Role]) -> HeatMap | None:
@@ -152,7 +203,7 @@ def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[
     if any(cell.kind == "tied" for cell in drawn.values()):
         legend += " ☆ is within noise of it."
     grid = [[drawn.get((name, column), Cell()) for column in column_names] for name in row_names]
-    title = f"{subject}: {METRICS[metric].chart}, by {down.name} and {across.name}"
+    title = f"{subject}: {rows[0].units[metric].chart}, by {down.name} and {across.name}"
     return HeatMap(title, legend, row_names, column_names, grid, down.name, across.name)
 
 
@@ -188,21 +239,20 @@ def _pair_map(table: PairTable, title: str) -> HeatMap:
         if point is None:
             return Cell()
         rate, time_us = rates.get((source, target)), point.metrics.get("time_us")
+        text = value = format_time(time_us) if time_us else point.result.status
         if rate:
-            text = format_figure(rate)
-        elif time_us:
-            text = format_time(time_us)
-        else:
-            text = ""
+            text, value = format_figure(rate), f"{format_figure(rate)} GB/s"
+        name = f"{source} to {target}"
         if point.result.failed:
             status = point.result.status
-            return Cell(status, f"{source} to {target}: {text} {status}".replace("  ", " "), kind="failed")
+            return Cell(status, name, value, "" if value == status else status, kind="failed")
         share = 1.0
         if rate:
             share = rate / best_rate
         elif time_us:
             share = best_us / time_us
-        return Cell(text, f"{source} to {target}: {text}", _shade(share))
+        remarks = [f"{describe_change(1 / share)} than the fastest pair"] if share < _NEARLY_BEST else []
+        return Cell(text, name, value, "; ".join([*remarks, *_warnings(point)]), _shade(share))
 
     legend = "GB/s from the row to the column" if rates else "The time of each pair"
     rows = [[cell(source, target) for target in names] for source in names]

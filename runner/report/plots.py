@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from runner.metrics import METRICS
+from runner.report.rates import Units, units_for
 from runner.report.roles import Role
 from runner.report.rows import Key, Row, Section, group_by, x_key
 from runner.report.svg import (
@@ -34,28 +34,30 @@ from runner.report.svg import (
     width_of,
     y_axis,
 )
-from runner.report.verdicts import format_ratio, names_of
+from runner.report.tables import Column, describe_change, filled
+from runner.report.verdicts import names_of
 from runner.results.fit import Fit, fit_series, measured
 from runner.results.records import Metrics
 from runner.results.series import Point, Series
 from runner.results.verdicts import Verdict
-from runner.units import format_figure, format_time
+from runner.textfiles import printable
+from runner.units import format_figure
 
 # Charts are split by the first of these that will do, so that rivals stay together.
 _SPLIT_ORDER = (Role.PROBLEM, Role.UNKNOWN, Role.SETTING, Role.CHOICE)
-_QUANTITIES = {
-    name: Quantity(metric.chart, format_time, logarithmic=True)
-    if metric.unit == "µs"
-    else Quantity(metric.chart, format_figure)
-    for name, metric in METRICS.items()
-    if metric.chart
-}
 _SMALLEST, _LARGEST = 1e-30, 1e30  # what a scale can place
 _MAX_CURVES = 64
 _BARS_IN_A_CHART = 20
 _RATIOS_IN_A_CHART = 16
 _ROOFLINE_METRICS = ("tflops", "flops_pct", "bandwidth_gb_s", "bandwidth_pct", "roofline_pct")
 _MAX_ROOFLINES = 8
+
+
+class Figure(NamedTuple):
+    """A chart, with its values as named tables for those who have no mouse."""
+
+    chart: Chart
+    values: list[tuple[str, list[Column]]]
 
 
 class _CurveRows(NamedTuple):
@@ -161,10 +163,14 @@ def _mark(point: Point, metrics: Metrics, name: str, fit: Fit | None) -> Mark:
     return Mark(point.step, label, value, min(values), max(values), failure, _fitted(point, name, fit))
 
 
-def _quantities(cases: list[Metrics]) -> list[tuple[str, Quantity]]:
+def _quantities(cases: list[Metrics], units: Units) -> list[tuple[str, Quantity]]:
     """The metrics that get a chart, among those that these cases have."""
     present = {name for metrics in cases for name in metrics}
-    return [(name, quantity) for name, quantity in _QUANTITIES.items() if name in present]
+    return [
+        (name, Quantity(metric.chart, metric.show, logarithmic=metric.unit == "µs"))
+        for name, metric in units.items()
+        if metric.chart and name in present
+    ]
 
 
 def _curves(panel: _Panel, metric: str) -> list[Curve]:
@@ -175,24 +181,41 @@ def _curves(panel: _Panel, metric: str) -> list[Curve]:
     return curves
 
 
-def _charts(x: Key | None, panels: list[_Panel]) -> Iterator[Chart]:
+def _value_columns(heading: str, marks: list[Mark], quantity: Quantity) -> list[Column]:
+    """A table of marks, whose labels stand under `heading`."""
+    show = quantity.show
+    bands = [f"{show(mark.low)} to {show(mark.high)}" if mark.low < mark.high else "" for mark in marks]
+    return filled(
+        [
+            Column(printable(heading), [printable(mark.label) for mark in marks], numeric=False),
+            Column("median", [show(mark.value) if mark.value else mark.failure or "not measured" for mark in marks]),
+            Column("range", bands),
+            Column("fitted", [show(mark.fitted) if mark.fitted else "" for mark in marks]),
+            Column("status", [mark.failure if mark.value else "" for mark in marks], numeric=False),
+        ]
+    )
+
+
+def _charts(x: Key | None, panels: list[_Panel], units: Units) -> Iterator[Figure]:
     """Draw each panel for each quantity: as lines along `x`, or as bars without it.
 
     The line charts of a quantity share their y axis, so that one can be held against another.
     """
-    quantities = _quantities([row.metrics for panel in panels for row in panel.rows])
+    quantities = _quantities([row.metrics for panel in panels for row in panel.rows], units)
     drawn = {name: [_curves(panel, name) for panel in panels] for name, _ in quantities}
     values = {name: [value for curves in drawn[name] for value in values_of(curves)] for name in drawn}
     for index, panel in enumerate(panels):
         for name, quantity in quantities:
             curves = drawn[name][index]
             if values_of(curves) and x:
-                yield line_chart(quantity, panel.subject, x.name, curves, y_axis(values[name], quantity.logarithmic))
+                chart = line_chart(quantity, panel.subject, x.name, curves, y_axis(values[name], quantity.logarithmic))
+                yield Figure(chart, [(curve.name, _value_columns(x.name, curve.marks, quantity)) for curve in curves])
             elif values_of(curves):
-                yield bar_chart(quantity, panel.subject, curves)
+                bars = [curve.marks[0]._replace(label=curve.name) for curve in curves]
+                yield Figure(bar_chart(quantity, panel.subject, curves), [("", _value_columns("case", bars, quantity))])
 
 
-def benchmark_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Chart], int]:
+def benchmark_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Figure], int]:
     """A benchmark's line and bar charts, and the number of curves left out."""
     by_x: dict[Key | None, list[Row]] = defaultdict(list)
     for row in section.rows:
@@ -200,7 +223,7 @@ def benchmark_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Cha
     for unvaried in [x for x, rows in by_x.items() if x and len({row.point.step for row in rows}) == 1]:
         by_x[None] += by_x.pop(unvaried)
     best_over = section.rows[0].best_over
-    charts: list[Chart] = []
+    charts: list[Figure] = []
     left_out = 0
     for x, rows in by_x.items():
         keys = [key for key in section.varied if key != x and not (x and key.name in best_over)]
@@ -213,7 +236,7 @@ def benchmark_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Cha
             else:
                 left_out += len(panel.curves)
             room -= len(panel.curves)
-        charts += _charts(x, panels)
+        charts += _charts(x, panels, rows[0].units)
     return charts, left_out
 
 
@@ -223,7 +246,7 @@ def series_plot(series: Series) -> str | None:
     subject, x = f"{series.name} on {series.device}", series.points[0].result.x
     fit = fit_series(series)
     charts = []
-    for name, quantity in _quantities(cases):
+    for name, quantity in _quantities(cases, units_for(series.results)):
         curves = [Curve("", [_mark(point, point.metrics, name, fit) for point in series.points])]
         if values_of(curves) and x and len(cases) > 1:
             charts.append(line_chart(quantity, subject, x, curves))
@@ -232,21 +255,32 @@ def series_plot(series: Series) -> str | None:
     return side_by_side(charts) if charts else None
 
 
-def ratio_charts(verdicts: list[Verdict]) -> list[Chart]:
+def _ratio_figure(subject: str, rows: list[tuple[Mark, str]], reach: float) -> Figure:
+    quantity = Quantity("change of the time, with its interval", describe_change)
+    marks = [mark for mark, _ in rows]
+    columns = [
+        Column("case", [mark.label for mark in marks], numeric=False),
+        Column("at best", [describe_change(mark.low) if mark.low < mark.high else "" for mark in marks]),
+        Column("at worst", [describe_change(mark.high) if mark.low < mark.high else "" for mark in marks]),
+    ]
+    return Figure(interval_chart(quantity, subject, rows, reach), [("", columns)] if filled(columns[1:]) else [])
+
+
+def ratio_charts(verdicts: list[Verdict]) -> list[Figure]:
     """Draw the first verdicts that have a ratio on one scale. The ratios set it, and a wide interval is cut."""
     colours = {"slower": STYLES[1].colour, "faster": STYLES[2].colour, "same": STYLES[0].colour}
     rows: list[tuple[Mark, str]] = []
     for verdict, name in zip(verdicts, names_of(verdicts), strict=True):
         ratio = verdict.ratio
         if ratio and _SMALLEST < ratio < _LARGEST and len(rows) < _MAX_CURVES:
-            label = f"{name}: {format_ratio(ratio)}, {verdict.verdict}"
+            change = describe_change(ratio)
+            label = f"{name}: {change}" if change.endswith(verdict.verdict) else f"{name}: {verdict.verdict} ({change})"
             mark = Mark(0, label, ratio, verdict.low or ratio, verdict.high or ratio)
             rows.append((mark, colours.get(verdict.verdict, "#777")))
     reach = max([1.1, *(max(mark.value, 1 / mark.value) for mark, _ in rows if mark.value)]) ** 1.5
-    quantity = Quantity("new time over old, with its interval", format_ratio)
     parts = [rows[start : start + _RATIOS_IN_A_CHART] for start in range(0, len(rows), _RATIOS_IN_A_CHART)]
     return [
-        interval_chart(quantity, f"part {number} of {len(parts)}" if len(parts) > 1 else "", part, reach)
+        _ratio_figure(f"part {number} of {len(parts)}" if len(parts) > 1 else "", part, reach)
         for number, part in enumerate(parts, 1)
     ]
 
@@ -265,7 +299,7 @@ def _intensity(row: Row) -> float:
     return 1e3 * row.result.metrics["tflops"] / row.result.metrics["bandwidth_gb_s"]
 
 
-def _roofline(section: Section, panel: _Panel, roof: _Roof) -> Chart:
+def _roofline(section: Section, panel: _Panel, roof: _Roof) -> Figure:
     """Draw each case's rate against its arithmetic intensity, under the limits of its device."""
     rows = panel.rows
     intensities = [roof.ridge, *map(_intensity, rows)]
@@ -275,16 +309,16 @@ def _roofline(section: Section, panel: _Panel, roof: _Roof) -> Chart:
     y = YAxis(log_ticks(min(rates), max(rates) * 1.05), logarithmic=True)
     place_x = scale(x_ticks[0], x_ticks[-1], LEFT, RIGHT, logarithmic=True)
 
-    canvas = Canvas("roofline, TFLOP/s", panel.subject)
-    canvas.text(RIGHT, 18, "log scale", "end", ' fill="#666"')
+    flops = rows[0].units["tflops"]
+    canvas = Canvas(f"roofline, {flops.unit}", panel.subject)
     labels = [(place_x(tick), f"{tick:g}") for tick in x_ticks]
-    place_y = draw_axes(canvas, y, "{:g}".format, labels, "FLOP per byte (log scale)")
+    place_y = draw_axes(canvas, y, flops.show, labels, "FLOP per byte (log scale)")
     canvas.line(LEFT, place_y(left_end), place_x(roof.ridge), place_y(roof.tflops), INK, 2)
     canvas.line(place_x(roof.ridge), place_y(roof.tflops), RIGHT, place_y(roof.tflops), INK, 2)
     for curve in panel.curves:
         for row in curve.rows:
             tflops, share = row.metrics["tflops"], row.metrics["roofline_pct"]
-            tip = f"{section.name_of(row)}: {format_figure(tflops)} TFLOP/s, {share:.1f}% of the roofline"
+            tip = f"{section.name_of(row)}: {flops.show(tflops)} {flops.unit}, {share:.1f}% of the roofline"
             canvas.marker(place_x(_intensity(row)), place_y(tflops), curve.style, tip)
 
     # The point with the highest share is named. Names for all would cover each other.
@@ -293,15 +327,21 @@ def _roofline(section: Section, panel: _Panel, roof: _Roof) -> Chart:
     fits = x + 8 + width_of(text) < RIGHT
     canvas.text(x + (8 if fits else -8), place_y(highest.metrics["tflops"]) + 4, text, "start" if fits else "end")
     canvas.line(8, canvas.y - 4, 44, canvas.y - 4, INK, 2)
-    canvas.write(50, f"peaks of {roof.gb_s:,.5g} GB/s and {roof.tflops:,.5g} TFLOP/s")
+    canvas.write(50, f"peaks of {roof.gb_s:,.5g} GB/s and {flops.show(roof.tflops)} {flops.unit}")
     for curve in panel.curves:
         if curve.name:
             canvas.legend(curve.name, curve.style, with_line=False)
     canvas.write(8, f"Highest share of the roofline, {text}: {section.describe(highest) or section.name}")
-    return canvas.finish()
+    columns = [
+        Column("case", [printable(section.describe(row)) for row in rows], numeric=False),
+        Column("FLOP per byte", [format_figure(_intensity(row)) for row in rows]),
+        Column(flops.unit, [flops.show(row.metrics["tflops"]) for row in rows]),
+        Column("of roofline", [f"{row.metrics['roofline_pct']:.1f}%" for row in rows]),
+    ]
+    return Figure(canvas.finish(), [("", filled(columns))])
 
 
-def roofline_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Chart], int]:
+def roofline_charts(section: Section, roles: dict[Key, Role]) -> tuple[list[Figure], int]:
     """A benchmark's rooflines, and the number left out.
 
     Cases with other peaks, as of another dtype or device, get another chart.

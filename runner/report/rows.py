@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.report.rates import Units, units_for
 from runner.results.fit import Fit, fits_of
 from runner.results.folder import Run
 from runner.results.records import Metrics, Result, device_models
@@ -45,7 +46,8 @@ class Row:
     labels: dict[Key, str]
     speedup: float | None
     slower: float | None  # its time over that of like devices, where that is far above 1
-    fit: Fit | None = None  # of its series
+    fit: Fit | None  # of its series
+    units: Units  # of the page that it is on
 
     @property
     def best_over(self) -> tuple[str, ...]:
@@ -141,7 +143,7 @@ def _slow_devices(run: Run, points: list[Point], metrics: list[Metrics]) -> dict
     return slower
 
 
-def _rows(run: Run, number: str | None) -> list[Row]:
+def _rows(run: Run, number: str | None, units: Units) -> list[Row]:
     points = gather_points(run.results)
     metrics = [point.metrics for point in points]
     has_variants = any(point.rounds[0].baseline for point in points)
@@ -159,7 +161,7 @@ def _rows(run: Run, number: str | None) -> list[Row]:
         if number:
             labels[RUN] = number
         fit = fits.get(result.key[:3])
-        rows.append(Row(run, point, result, metrics[index], labels, ratios[index], slower.get(index), fit))
+        rows.append(Row(run, point, result, metrics[index], labels, ratios[index], slower.get(index), fit, units))
     return rows
 
 
@@ -193,9 +195,10 @@ def section_of(name: str, rows: list[Row]) -> Section:
 def gather_sections(runs: list[Run]) -> list[Section]:
     """A section for each benchmark in these runs."""
     numbers = run_numbers(runs)
+    units = units_for([result for run in runs for result in run.results])
     rows = defaultdict(list)
     for run in runs:
-        for row in _rows(run, numbers.get(_folder_id(run))):
+        for row in _rows(run, numbers.get(_folder_id(run)), units):
             rows[row.result.bench].append(row)
     return [section_of(name, bench_rows) for name, bench_rows in rows.items()]
 

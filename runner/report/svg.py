@@ -4,8 +4,9 @@ Every run draws some, and importing a plotting library would take longer than th
 """
 
 import math
-import textwrap
+import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from html import escape
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,10 +21,14 @@ _LOG_RATIO = 10  # values that span less are drawn from zero
 WIDTH = 440  # narrow enough to be read on a phone
 LINE_HEIGHT = 17
 GRID, INK, RED = "#e4e4e4", "#222", "#c22"
-_CHARACTER_WIDTH = 7.3
+GREY = ' fill="#666"'
+BOLD = 1.15  # how much wider bold text is
+# In pixels, of DejaVu Sans at 12 px, which is the widest of the usual fonts.
+_NARROW, _WIDE = dict.fromkeys(" ijlfrtI.,:;'|!/()[]-", 4.8), dict.fromkeys("mwMW%@#&=<>+~^×", 11.9)
+_PIECE = re.compile(r"[^ ,/_<]*[ ,/_<]*")  # a line may end after each
 _NAMESPACE = 'xmlns="http://www.w3.org/2000/svg"'
 LEFT, RIGHT = 66, WIDTH - 14
-_PLOT_HEIGHT = 200
+PLOT_HEIGHT = 200
 _MAX_MARKERS = 64
 _MAX_Y_LABELS = 10
 
@@ -60,6 +65,7 @@ STYLES = (
 class Chart(NamedTuple):
     svg: str
     height: int
+    title: str
 
 
 class Mark(NamedTuple):
@@ -138,18 +144,28 @@ def _x_axis(steps: Iterable[int], start: float, end: float) -> XAxis:
     return XAxis(lambda step: place(step) if step else start, " (0, then log scale)")
 
 
+@cache
+def _character_width(character: str) -> float:
+    usual = 9.5 if character.isupper() else 7.7
+    return _NARROW.get(character) or _WIDE.get(character) or usual * cell_len(character)
+
+
 def width_of(text: str) -> float:
-    """Estimate a text's width in pixels."""
-    return (len(text) if text.isascii() else cell_len(text)) * _CHARACTER_WIDTH
+    """Estimate a text's width in pixels, rather too high than too low."""
+    return sum(map(_character_width, text))
 
 
 def _wrap(text: str, room: float) -> list[str]:
-    """Break a text into lines of `room` pixels, after a comma or at a space where there is one."""
-    if width_of(text) <= room:
-        return [text] if text else []
-    length = int(room / width_of(text) * len(text))
-    lines = textwrap.wrap(text.replace(" ", "\0 ").replace(",", ", "), length, break_on_hyphens=False)
-    return [line.replace(" ", "").replace("\0", " ") for line in lines]
+    """Break a text into lines of `room` pixels, between the parts of a name unless a part is longer than a line."""
+    lines, used = [""], 0.0
+    for piece in _PIECE.findall(text):
+        for part in [piece] if width_of(piece) <= room else piece:
+            if used + width_of(part.rstrip()) > room:
+                lines.append("")
+                used = 0
+            lines[-1] += part
+            used += width_of(part)
+    return [line.rstrip() for line in lines if line]
 
 
 class Canvas:
@@ -159,8 +175,7 @@ class Canvas:
         self._title = f"{subject}: {quantity}" if subject else quantity
         self._parts: list[str] = []
         self.y = 18
-        self.text(8, self.y, quantity, extra=' font-size="13" font-weight="bold"')
-        self.y += LINE_HEIGHT
+        self.write(8, quantity, ' font-size="13" font-weight="bold"', BOLD * 13 / 12)
         self.write(8, subject)
 
     def add(self, element: str) -> None:
@@ -169,9 +184,9 @@ class Canvas:
     def text(self, x: float, y: float, text: str, anchor: str = "start", extra: str = "") -> None:
         self.add(f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{extra}>{escape(printable(text))}</text>')
 
-    def write(self, x: float, text: str, extra: str = "") -> None:
-        """Write wrapped text at `y`, and move `y` below it."""
-        for line in _wrap(printable(text), WIDTH - x - 4):
+    def write(self, x: float, text: str, extra: str = "", stretch: float = 1) -> None:
+        """Write wrapped text at `y`, and move `y` below it. Its font is `stretch` times as wide as the usual one."""
+        for line in _wrap(printable(text), (WIDTH - x - 4) / stretch):
             self.text(x, self.y, line, extra=extra)
             self.y += LINE_HEIGHT
 
@@ -205,7 +220,7 @@ class Canvas:
             f'aria-label="{escape(printable(self._title))}" font-family="sans-serif" font-size="12" fill="{INK}">'
             f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>{"".join(self._parts)}</svg>'
         )
-        return Chart(svg, height)
+        return Chart(svg, height, self._title)
 
 
 def side_by_side(charts: list[Chart]) -> str:
@@ -223,22 +238,30 @@ def draw_axes(
     canvas: Canvas, y: YAxis, show: Callable[[float], str], x_labels: list[tuple[float, str]], x_title: str
 ) -> Scale:
     """Draw the grid and its labels below what the canvas has, and return the scale of the y axis."""
+    if y.logarithmic:
+        canvas.text(8, canvas.y, "log scale", extra=GREY)
+        canvas.y += LINE_HEIGHT
     top = canvas.y - 2
-    bottom = top + _PLOT_HEIGHT
+    bottom = top + PLOT_HEIGHT
     place = scale(y.ticks[0], y.ticks[-1], bottom, top, y.logarithmic)
     for tick in y.ticks[:: math.ceil(len(y.ticks) / _MAX_Y_LABELS)]:
         canvas.line(LEFT, place(tick), RIGHT, place(tick))
-        canvas.text(LEFT - 6, place(tick) + 4, show(tick) if tick else "0", "end")
+        label = show(tick) if tick else "0"
+        squeeze = f' textLength="{LEFT - 8}" lengthAdjust="spacingAndGlyphs"' if width_of(label) > LEFT - 6 else ""
+        canvas.text(LEFT - 6, place(tick) + 4, label, "end", squeeze)
     free_from = -math.inf
     for x, label in x_labels:
         half = width_of(label) / 2
-        middle = min(x, WIDTH - half)
+        middle = min(max(x, half), WIDTH - half)
         if middle - half >= free_from:
             free_from = middle + half + 6
             canvas.line(x, top, x, bottom + 4)
             canvas.text(middle, bottom + 17, label, "middle")
-    canvas.text((LEFT + RIGHT) / 2, bottom + 34, x_title, "middle")
-    canvas.y = bottom + 54
+    canvas.y = bottom + 34
+    for line in _wrap(printable(x_title), RIGHT - LEFT):
+        canvas.text((LEFT + RIGHT) / 2, canvas.y, line, "middle")
+        canvas.y += LINE_HEIGHT
+    canvas.y += 3
     return place
 
 
@@ -263,8 +286,6 @@ def line_chart(quantity: Quantity, subject: str, x_title: str, curves: list[Curv
     x = _x_axis(labels, LEFT + 8, RIGHT - 8)
     xs = {step: x.place(step) for step in sorted(labels)}
     canvas = Canvas(quantity.title, subject)
-    if y.logarithmic:
-        canvas.text(RIGHT, 18, "log scale", "end", ' fill="#666"')
     place = draw_axes(canvas, y, quantity.show, [(xs[step], labels[step]) for step in xs], x_title + x.remark)
     lowest, highest = y.ticks[0], y.ticks[-1]
 
@@ -296,12 +317,12 @@ def line_chart(quantity: Quantity, subject: str, x_title: str, curves: list[Curv
         failed = sum(bool(mark.failure) for mark in curve.marks)
         name = f"{curve.name} ({failed} failed)".strip() if failed else curve.name
         if not values_of([curve]):
-            canvas.write(50, name if failed else f"{name} (not measured)", ' fill="#666"')
+            canvas.write(50, name if failed else f"{name} (not measured)", GREY)
         elif name:
             canvas.legend(name, curve.style)
     if any(corners for _, corners in fits):
         canvas.line(8, canvas.y - 4, 44, canvas.y - 4, "#666")
-        canvas.write(50, "thin: fitted latency + size / bandwidth", ' fill="#666"')
+        canvas.write(50, "thin: fitted latency + size / bandwidth", GREY)
     return canvas.finish()
 
 
@@ -311,7 +332,8 @@ def bar_chart(quantity: Quantity, subject: str, curves: list[Curve]) -> Chart:
     At least one mark must have a value.
     """
     reach = 1.2 * max(values_of(curves))
-    place = scale(0, reach, 8, RIGHT - 56, logarithmic=False)
+    room = max(width_of(quantity.show(value)) for value in values_of(curves))
+    place = scale(0, reach, 8, RIGHT - room, logarithmic=False)
     canvas = Canvas(quantity.title, subject)
     canvas.y += 4
     for curve in curves:
@@ -342,8 +364,8 @@ def interval_chart(quantity: Quantity, subject: str, rows: list[tuple[Mark, str]
         canvas.line(place(max(mark.low, 1 / reach)), y, place(min(mark.high, reach)), y, colour, 3)
         canvas.marker(place(mark.value or 1), y, STYLES[0]._replace(colour=colour), quantity.show(mark.value or 1))
         canvas.y += LINE_HEIGHT - 2
-    canvas.text(8, canvas.y, f"{quantity.show(1 / reach)}, faster")
-    canvas.text(place(1), canvas.y, "1", "middle")
-    canvas.text(RIGHT, canvas.y, f"slower, {quantity.show(reach)}", "end")
+    canvas.text(8, canvas.y, quantity.show(1 / reach))
+    canvas.text(place(1), canvas.y, "same", "middle")
+    canvas.text(RIGHT, canvas.y, quantity.show(reach), "end")
     canvas.y += LINE_HEIGHT
     return canvas.finish()

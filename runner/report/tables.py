@@ -9,6 +9,7 @@ from runner.metrics import METRICS, format_percent, format_speedup
 from runner.report import findings
 from runner.report.kernels import kernel_remarks
 from runner.report.rows import DEVICE, HOST, Row, Section, x_key
+from runner.report.svg import BOLD, width_of
 from runner.results.credit import WITHOUT_CREDIT, how_to_accept
 from runner.results.kernels import limits_of
 from runner.results.records import Result
@@ -21,13 +22,35 @@ _FIGURE = re.compile(r"(ranks? \[?[\d, ]+)|\d[\d.,]*(?: ?[nµm]?s\b)?")
 _NAMED_CASES = 3
 _NAMED_HOSTS = 8
 _CALL_AXES = ("op", "ranks", "size", "dtype", "calls")
+LONG_WIDTH, CELL_PADDING = 100, 6  # in pixels on a phone, as in the CSS
+_MOST_LINES = 3  # of a cell on a phone; a table that needs more stacks there
 _PROFILED = "Times under a profiler are no measurement. Run again without profile mode to measure."
+
+
+class Look(NamedTuple):
+    """How a page lays out a column."""
+
+    classes: str  # of its cells, for the CSS
+    least_width: float  # on a phone, in pixels
 
 
 class Column(NamedTuple):
     heading: str
     cells: list[str]
     numeric: bool = True
+    worded: tuple[str, list[str]] | None = None  # its heading and cells on a page, if they are others
+
+    @property
+    def on_page(self) -> "Column":
+        return Column(*self.worded, self.numeric) if self.worded else self
+
+    @property
+    def look(self) -> Look:
+        """A long column wraps anywhere. A short one must not, or a browser would break figures to spare a name."""
+        bold_words = (BOLD * width_of(word) for word in self.heading.split())
+        width = max([0, *bold_words, *map(width_of, set(self.cells))])
+        classes = ([] if self.numeric else ["text"]) + (["long"] if width > LONG_WIDTH else [])
+        return Look(" ".join(classes), max(min(width, LONG_WIDTH), width / _MOST_LINES) + CELL_PADDING)
 
 
 class Note(NamedTuple):
@@ -51,6 +74,28 @@ class Table(NamedTuple):
     notes: list[Note]
 
 
+def describe_change(ratio: float) -> str:
+    """Say a new time over an old one in words, as in `78 times slower` or `1.5 times faster`."""
+    factor = max(ratio, 1 / ratio)
+    times = f"{factor:,.0f}" if factor >= 10 else f"{factor:.3g}"
+    return "about as fast" if times == "1" else f"{times} times {'slower' if ratio > 1 else 'faster'}"
+
+
+def speedup_column(heading: str, speedups: Sequence[float | None]) -> Column:
+    """A column of speed-ups. A page says a slowdown in words, since 0.0128x is easily misread."""
+    cells = [format_speedup(speedup) if speedup else "" for speedup in speedups]
+    words = [
+        describe_change(1 / speedup) if speedup and speedup < 0.995 else cell
+        for speedup, cell in zip(speedups, cells, strict=True)
+    ]
+    return Column(heading, cells, worded=(heading, words))
+
+
+def filled(columns: Iterable[Column]) -> list[Column]:
+    """The columns that are not empty."""
+    return [column for column in columns if any(column.cells)]
+
+
 def _spread_pct(row: Row) -> float | None:
     """How far apart the rounds lie, which the noise within one round does not show."""
     if len(row.point.rounds) == 1:
@@ -60,37 +105,39 @@ def _spread_pct(row: Row) -> float | None:
     return 100 * (max(times) - min(times)) / median if len(times) > 1 and median else None
 
 
-def _figures(rows: list[Row]) -> Iterator[tuple[str, list[float | None], Callable[[float], str]]]:
-    """Yield the heading, the values and the formatter of each column that a table may have."""
+def _figures(rows: list[Row]) -> Iterator[Column]:
+    """Yield each column of figures that a table may have."""
 
-    def metric(name: str) -> list[float | None]:
-        return [row.metrics.get(name) for row in rows]
+    def cells(name: str, show: Callable[[float], str]) -> list[str]:
+        return [show(row.metrics[name]) if name in row.metrics else "" for row in rows]
 
-    for name, definition in METRICS.items():
-        if name == "tflops" and not any(tflops and tflops >= 1 for tflops in metric(name)):
-            yield "GFLOP/s", metric(name), lambda tflops: format_figure(tflops * 1e3)
-        elif definition.column and (name != "spill_bytes" or any(metric(name))):
-            yield definition.column, metric(name), definition.show
+    for name, metric in METRICS.items():
+        values = [row.metrics[name] for row in rows if name in row.metrics]
+        if metric.column and values and (name != "spill_bytes" or any(values)):
+            column = Column(metric.column, cells(name, metric.show))
+            if name == "tflops" and max(values) < 1:
+                column = Column("GFLOP/s", cells(name, lambda tflops: format_figure(tflops * 1e3)))
+            on_page = rows[0].units[name]
+            yield column._replace(worded=(str(on_page.column), cells(name, on_page.show)))
         if name == "noise_pct":  # these two are worked out from several results, and are not stored
-            yield "spread", [_spread_pct(row) for row in rows], format_percent
-            yield "speed-up", [row.speedup for row in rows], format_speedup
+            yield Column("spread", ["" if pct is None else format_percent(pct) for pct in map(_spread_pct, rows)])
+            yield speedup_column("speed-up", [row.speedup for row in rows])
     if any("compile" in row.result.method for row in rows):
-        yield "first call", metric("first_call_us"), format_time
+        yield Column("first call", cells("first_call_us", format_time))
     nsight_columns, left_out = findings.columns([row.result for row in rows])
     for name, heading, show in nsight_columns:
-        yield heading, metric(name), show
+        yield Column(heading, cells(name, show))
     own = (name for row in rows for name in row.metrics if name not in METRICS and not name.startswith("tuned."))
     for name in dict.fromkeys(name for name in own if name not in left_out):
-        yield printable(name.removeprefix("counters.")), metric(name), format_figure
+        yield Column(printable(name.removeprefix("counters.")), cells(name, format_figure))
 
 
-def _status(row: Row) -> str:
-    parts: list[str] = []
-    if row.result.status != "ok":
-        parts.append(row.result.status)
-    if row.slower:
-        parts.append(f"slow {format_figure(row.slower)}x")
-    return ", ".join(parts)
+def _statuses(rows: list[Row], say_slow: Callable[[float], str]) -> list[str]:
+    def status(row: Row) -> str:
+        parts = [row.result.status] if row.result.status != "ok" else []
+        return ", ".join([*parts, say_slow(row.slower)] if row.slower else parts)
+
+    return list(map(status, rows))
 
 
 def _checked(row: Row) -> str:
@@ -111,11 +158,7 @@ def _round_count(row: Row) -> int:
 
 def _columns(rows: list[Row]) -> list[Column]:
     """The columns of figures. One that would be empty, or would tell nothing, is left out."""
-    columns = [
-        Column(heading, ["" if value is None else show(value) for value in values])
-        for heading, values, show in _figures(rows)
-        if any(value is not None for value in values)
-    ]
+    columns = filled(_figures(rows))
     measured = [row for row in rows if row.metrics]
     sizes = [row.metrics.get("size_bytes") for row in rows]
     if any(size not in (None, row.result.axes.get("size")) for size, row in zip(sizes, rows, strict=True)):
@@ -131,9 +174,9 @@ def _columns(rows: list[Row]) -> list[Column]:
         columns.append(Column("checked", [_checked(row) for row in rows]))
     if any(row.ties for row in rows):
         columns.append(Column("within noise", [printable(_ties(row)) for row in rows], numeric=False))
-    statuses = [_status(row) for row in rows]
-    if any(statuses):
-        columns.append(Column("status", statuses, numeric=False))
+    if any(statuses := _statuses(rows, lambda ratio: f"slow {format_figure(ratio)}x")):
+        words = _statuses(rows, lambda ratio: f"{describe_change(ratio)} than its peers")
+        columns.append(Column("status", statuses, numeric=False, worded=("status", words)))
     return columns
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from runner.results.credit import clocks_of, codes_with, has_credit
+from runner.results.credit import BEARING_ON_FIGURES, clocks_of, codes_with, has_credit, warnings_with
 from runner.results.definitions import definition
 from runner.results.folder import Run
 from runner.results.records import UNCOLLECTED, Result
@@ -38,6 +38,7 @@ class Sighting(NamedTuple):
     dirty: bool = False  # the run had uncommitted edits
     subject: str | None = None  # of the commit
     failure: str | None = None  # the status and the reason
+    warning_texts: tuple[tuple[str, str], ...] = ()  # of those warnings, each after its code
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Shift:
     blames: Literal["commit", "range"] | None  # `commit` alone, or the commits since `previous_commit`
     earliest_run: str  # this and the next bound the runs that could be the first after it
     latest_run: str
+    previous_us: float  # the level of `previous_run`
     inputs: str | None = None  # how those of `previous_run`, as A, differ from those of `run`, as B
 
 
@@ -77,6 +79,7 @@ class Trend:
     failures: list[Sighting]  # the latest runs, if they failed
     ancestors: list[Sighting]  # of a branch: the runs of another line that it is compared with
     is_apart: bool  # its runs have no commit that the repository has, and other runs do
+    runs: list[Sighting]  # all its own, also those that failed without a time
     inputs: str | None = None  # how those of its first run differ from those of its latest, if that is the doubt
 
 
@@ -147,7 +150,9 @@ def _sightings(
             definitions[variant] = _case_definition(run, result, lineage.root)
         line = _Line(_model(run, result), definitions[variant], clocks_of(point.rounds))
         warnings, credit = tuple(codes_with(point.rounds)), has_credit(point.rounds)
-        yield result, line, Sighting(run.id, commit, started, time_us, warnings, credit, is_dirty, subject, failure)
+        texts = tuple(warnings_with(point.rounds, BEARING_ON_FIGURES).items())
+        sighting = Sighting(run.id, commit, started, time_us, warnings, credit, is_dirty, subject, failure, texts)
+        yield result, line, sighting
 
 
 def _lines(seen: Sequence[tuple[_Line, Sighting]]) -> dict[_Line, list[Sighting]]:
@@ -206,10 +211,10 @@ class _Follower:
         shifts: list[Shift] = []
         possible: list[Shift] = []
         for series, fit in zip(fitted, fits, strict=True):
-            shifts += self._shifts(fit.changes, series, whole, len(chain.shared), self._named)
+            shifts += self._shifts(fit.changes, fit.levels, series, whole, len(chain.shared), self._named)
         doubted = set(self._named)  # a later branch may yet confirm one
         for series, fit in zip(fitted, fits, strict=True):
-            possible += self._shifts(fit.possible, series, whole, len(chain.shared), doubted)
+            possible += self._shifts(fit.possible, fit.levels, series, whole, len(chain.shared), doubted)
 
         detectable = fits[-1].detectable
         doubt: Doubt | None = None
@@ -234,11 +239,13 @@ class _Follower:
             failures=chain.own[max(passed, default=0) :],
             ancestors=chain.shared,
             is_apart=chain.is_apart,
+            runs=chain.own,
         )
 
     def _shifts(
         self,
         steps: list[Step],
+        levels_us: list[float],
         series: list[Sighting],
         whole: list[Sighting],
         shared: int,
@@ -273,6 +280,7 @@ class _Follower:
                 blames=blames,
                 earliest_run=series[step.earliest].run,
                 latest_run=series[step.latest].run,
+                previous_us=levels_us[step.start - 1],
             )
 
 

@@ -151,8 +151,9 @@ def test_what_the_runs_cannot_tell_is_said_everywhere(project, times, doubt, wor
     data, text = project.history("-o", project.folder / "h.html")
     assert not data["changes"] and len(data["possible_changes"]) == (doubt == "unconfirmed")
     assert (data["lines"][0]["cannot_tell"], data["lines"][0]["latest_us"]) == (doubt, times[-1])
-    for shown in (text, (project.folder / "h.html").read_text()):
-        assert words in shown and ("Cannot tell" in shown) == bool(doubt) and "0 changes" not in shown
+    on_page = words.replace("slower, 2.500×", "2.5 times slower")
+    for shown, said in ((text, words), ((project.folder / "h.html").read_text(), on_page)):
+        assert said in shown and ("Cannot tell" in shown) == bool(doubt) and "0 changes" not in shown
         assert f"latest {times[-1]}" in shown
 
 
