@@ -239,12 +239,11 @@ def _verdicts(verdicts: list[Verdict]) -> dict[str, Any]:
     }
 
 
-def _bisection(bisection: Bisection, runs: list[Run]) -> dict[str, Any]:
+def _bisection(bisection: Bisection) -> dict[str, Any]:
     return {
         "answer": bisection,
         "change": describe_change(bisection.ratio) if bisection.ratio else "",
         "why": bisection.verdict and why_panel(bisection.verdict),
-        "steps": step_columns(runs),
     }
 
 
@@ -267,7 +266,9 @@ def render_page(
         failures=_with_error_maps([failure for section in sections for failure in _failures(section, folder)]),
         run_logs=_run_logs(runs, folder),
         verdicts=None if verdicts is None else _verdicts(verdicts),
-        bisection=bisection and _bisection(bisection, runs),
+        bisection=bisection and _bisection(bisection),
+        steps=step_columns(runs),
+        is_compare=changes is not None,
         changes=changes if verdicts is None else None,
         sides=sides_of(runs, is_compare=changes is not None),
         differences=changes.differences if changes else differences_of_sides(runs),

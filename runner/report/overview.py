@@ -66,7 +66,7 @@ def _why_no_suspects(runs: list[Run]) -> str:
     peers = [peers_by_place(run.results, run.info.environment) for run in runs]
     compared = {place for own in peers for place in own if own[place]}
     if not compared:
-        return "No suspects, but nothing had a peer to be compared with. Give it a limit with `require`."
+        return "No suspects, but nothing had a peer to be compared with. Set limits with `require`."
     if alone := list(dict.fromkeys(" ".join(place) for own in peers for place in own if place not in compared)):
         return printable(f"No suspects, but {abridged(alone, _NAMED)} had no peer to be compared with.")
     return "No suspects."

@@ -7,6 +7,7 @@ from typing import Any
 from runner.report.rows import subject_in
 from runner.report.tables import Column, describe_change, speedup_column
 from runner.report.why import Panel
+from runner.results.credit import warns_of
 from runner.results.folder import Run
 from runner.results.prediction import Gain, Prediction, predictions_of
 from runner.textfiles import printable
@@ -21,7 +22,8 @@ def _sum_panel(prediction: Prediction, subject: str) -> Panel:
     if not sum_us:
         return Panel(f"{subject}: its parts have no sum, since {prediction.why_no_whole or 'none has a time'}.", [])
     heading = f"{subject}: its parts add up to {format_time(sum_us)}"
-    notes = []
+    codes = prediction.warning_codes
+    notes = [printable(f"These figures rest on a time that {warns_of(codes)}.")] if codes else []
     if whole_us is None:
         heading += f". There is no whole call to set that beside, since {prediction.why_no_whole}."
     else:
@@ -57,6 +59,8 @@ def _remarks(gain: Gain) -> str:
         remarks.append("not checked")
     if gain.kept_calls:
         remarks.append(f"no case for {counted(gain.kept_calls, 'call')}")
+    if gain.warning_codes:
+        remarks.append(warns_of(gain.warning_codes))
     return "; ".join(remarks)
 
 
@@ -100,6 +104,7 @@ def prediction_data(prediction: Prediction) -> dict[str, Any]:
         "whole_us": prediction.whole_us,
         "sum_us": prediction.sum_us,
         "why_no_whole": prediction.why_no_whole,
+        "warning_codes": prediction.warning_codes,
         "parts": [part._asdict() for part in prediction.parts],
         "gains": [{**gain._asdict(), "speedup": prediction.speedup_of(gain)} for gain in prediction.gains],
     }

@@ -129,7 +129,8 @@ def ranking_panels(runs: list[Run], rankings: Sequence[Ranking], limit: int | No
             notes.append(f"{len(ranked) - limit:,} more are in report.html and ranking.json.")
         if ranked:
             means = " Figures are geometric means over the cases." if ranking.cases > 1 else ""
-            notes.append(f"= marks a tie. A first figure has noise, and the best of many flatters.{means}")
+            ties = "= marks a tie. " if any(map(ranking.ties_of, ranked[:limit])) else ""
+            notes.append(f"{ties}A first figure has noise, and the best of many flatters.{means}")
         is_unconfirmed = not ranking.leaders and ranking.fast_p.get(1.0)
         notes.append(describe_fast_p(ranking.fast_p) + (", from first figures alone" if is_unconfirmed else ""))
         heading = f"{subject_in(runs, ranking.run, ranking.bench)}: {counts}. {answer(ranking)}"

@@ -9,6 +9,8 @@ from runner.report.tables import Column
 from runner.results.definitions import changed_code, changed_definitions
 from runner.results.folder import Run
 
+_SIDES = ("old (side A)", "new (side B)")
+
 
 def _commit(run: Run) -> str:
     environment = run.info.environment
@@ -38,13 +40,12 @@ def sides_of(runs: list[Run], is_compare: bool) -> dict[str, str]:
     """Say what was compared, if anything was. `compare` gives its old runs first."""
     if is_compare:
         return {
-            name: _stored_run(run, run_numbers(runs))
-            for name, run in zip(("old", "new"), runs[:1] + runs[-1:], strict=False)
+            name: _stored_run(run, run_numbers(runs)) for name, run in zip(_SIDES, runs[:1] + runs[-1:], strict=False)
         }
     facts = {}
     for run in _of_comparison(runs)[:1]:
         facts["command"] = shlex.join(run.info.command)
-    for name, run in zip(("old (side A)", "new (side B)"), _sides_of_ab(runs), strict=False):
+    for name, run in zip(_SIDES, _sides_of_ab(runs), strict=False):
         facts[name] = (commit := _commit(run)) and f"commit {commit}"
     return {name: text for name, text in facts.items() if text}
 
@@ -52,16 +53,19 @@ def sides_of(runs: list[Run], is_compare: bool) -> dict[str, str]:
 def differences_of_sides(runs: list[Run]) -> list[str]:
     """List the keys and the files in which the sides of an `ab` differ."""
     sides = _sides_of_ab(runs)
-    return [*changed_definitions(sides[:1], sides[1:]), *changed_code(sides[:1], sides[1:])]
+    code = changed_code(sides[:1], sides[1:])
+    if code and (checkout := sides[1].info.environment.get("git_folder")):  # which is gone by now
+        code = [line.replace(f"{checkout}/", "", 1) for line in code]
+    return [*changed_definitions(sides[:1], sides[1:]), *code]
 
 
 def step_columns(runs: list[Run]) -> list[Column]:
     """The commits that each step of a `bisect` has compared."""
-    sides = _of_comparison(runs)
+    sides = [run for run in _of_comparison(runs) if "step" in run.info.swept]
     old, new = ([run for run in sides if run.info.swept.get("side") == side] for side in "AB")
     columns = [
         Column("step", [str(run.info.swept.get("step")) for run in new]),
-        Column("old (side A)", list(map(_commit, old[: len(new)])), numeric=False),
-        Column("new (side B)", list(map(_commit, new)), numeric=False),
+        Column(_SIDES[0], list(map(_commit, old[: len(new)])), numeric=False),
+        Column(_SIDES[1], list(map(_commit, new)), numeric=False),
     ]
     return [column for column in columns if any(column.cells)]

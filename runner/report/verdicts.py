@@ -10,6 +10,7 @@ from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import counted, format_time
 
+_LONGEST_REMARKS = 300
 _HARD_TO_READ = 0.5  # a smaller ratio is also given in words
 
 
@@ -80,6 +81,14 @@ def count_verdicts(verdicts: Sequence[Verdict]) -> str:
     return ", ".join(counts) + (f"; fail_on=memory fails {counted(n_failed, 'case')}" if n_failed else "")
 
 
+def _shortened(remarks: str) -> str:
+    """Cut long remarks in the middle, since the last often says what decided the verdict."""
+    if len(remarks) <= _LONGEST_REMARKS:
+        return remarks
+    half = _LONGEST_REMARKS // 2
+    return f"{remarks[:half].rsplit(' ', 1)[0]} ... {remarks[-half:].split(' ', 1)[-1]}"
+
+
 def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
     """The columns of a table of verdicts, without those that would be empty."""
     columns = [
@@ -91,6 +100,6 @@ def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
         Column("interval", [_interval(verdict) for verdict in verdicts]),
         Column("rounds", [str(verdict.rounds or "") for verdict in verdicts]),
         Column("memory", [_memory(verdict) for verdict in verdicts]),
-        Column("remarks", [printable(_remarks(verdict)[:300]) for verdict in verdicts], numeric=False),
+        Column("remarks", [printable(_shortened(_remarks(verdict))) for verdict in verdicts], numeric=False),
     ]
     return [column for column in columns if any(column.cells)]

@@ -1,11 +1,11 @@
 """The sum of the parts of a call, such as a model's ops, and what each of their variants would gain in the whole."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.results.credit import why_clocks_differ, why_no_credit
+from runner.results.credit import codes_with, why_clocks_differ, why_no_credit
 from runner.results.folder import Run, once_for_each_run
 from runner.results.ranking import Candidate, rankings_of
 from runner.results.records import Result
@@ -34,6 +34,7 @@ class Gain(NamedTuple):
     kept_calls: int = 0  # for which it has no case, so that they stay as they are
     is_checked: bool = True
     why_none: str | None = None  # why it has no prediction
+    warning_codes: tuple[str, ...] = ()  # that bear on its own times
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Prediction:
     gains: list[Gain]
     whole_us: float | None
     why_no_whole: str | None = None  # why the sum stands alone, or why there is none
+    warning_codes: tuple[str, ...] = ()  # that bear on the times of the call or its parts
 
     @property
     def sum_us(self) -> float:
@@ -71,6 +73,11 @@ def _is_original(result: Result) -> bool:
 
 def _time_us(point: Point) -> float:
     return point.metrics.get("time_us", 0.0) if point.result.status in ("ok", "missed") else 0.0
+
+
+def _codes(points: Iterable[Point]) -> tuple[str, ...]:
+    codes = codes_with(result for point in points for result in point.rounds)
+    return tuple(code for code in codes if code != "doubtful_baseline")  # the parts have their own
 
 
 def _part(bench: str, originals: list[Point]) -> Part:
@@ -114,6 +121,7 @@ def _gain(name: str, points: list[Point], originals: list[Point], candidate: Can
         new_us *= candidate.first_speedup / candidate.leader.speedup
         noise_us = min(old_us, new_us) * (candidate.noise.width - 1)
     is_checked = all(point.result.checked for point in by_case.values())
+    gain = gain._replace(warning_codes=_codes(by_case.values()))
     return gain._replace(old_us=old_us, new_us=new_us, noise_us=noise_us, kept_calls=kept_calls, is_checked=is_checked)
 
 
@@ -143,6 +151,7 @@ def _together(gains: list[Gain]) -> list[Gain]:
             sum(gain.noise_us for gain in alike),
             sum(gain.kept_calls for gain in alike),
             all(gain.is_checked for gain in alike),
+            warning_codes=tuple(dict.fromkeys(code for gain in alike for code in gain.warning_codes)),
         )
         for name, alike in by_name.items()
         if len(alike) > 1 and not any(gain.why_none for gain in alike)
@@ -178,7 +187,8 @@ def _prediction(run: Run, whole: str, place: tuple[str, str], points: list[Point
     parts.sort(key=lambda part: -part.total_us)
     own = [point for point in points if point.result.bench == whole and _is_original(point.result)]
     why = _why_no_whole(whole, own, all_originals)
-    return Prediction(run, whole, place, parts, gains + _together(gains), None if why else _time_us(own[0]), why)
+    whole_us, codes = None if why else _time_us(own[0]), _codes([*own, *all_originals])
+    return Prediction(run, whole, place, parts, gains + _together(gains), whole_us, why, codes)
 
 
 @once_for_each_run

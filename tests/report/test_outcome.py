@@ -112,7 +112,7 @@ def test_the_page_of_compare_has_its_outcome_its_sides_and_their_differences(tmp
     finished = runner.run("compare", old.path, new.path, *words, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert (finished.exit_code, complaints(page)) == (len(expected), expected)
-    assert re.search(rf"old +run 1, {old.id}\s+new +run 2, {new.id}", top(page)) and "torch: 1 -> 2" in top(page)
+    assert re.search(rf"old .*run 1, {old.id}\s+new .*run 2, {new.id}", top(page)) and "torch: 1 -> 2" in top(page)
 
 
 def test_the_page_of_ab_says_what_was_compared(measure, kernrig):
@@ -136,6 +136,11 @@ def test_the_page_of_bisect_has_its_answer_and_no_winners(tmp_path, commit):
     assert complaints(page) == ([] if commit else ["Failed: no commit is named."])
     expected = ["slow commit is cccccccccccc", "78 times slower", "aten::copy_"] if commit else ["It is one of: ccc"]
     assert all(text in top(page) for text in ["the reason", *expected]) and "Winners" not in page
+
+
+def test_long_remarks_on_a_verdict_keep_their_end(tmp_path):
+    verdict = Verdict("kernel", "cpu", "inconclusive", 0.5, reason="a warning; " * 50 + "so it is not called faster")
+    assert "so it is not called faster" in render(paired(tmp_path, [verdict]), "md")
 
 
 def test_links_lead_to_the_logs_from_a_page_written_elsewhere(tmp_path, monkeypatch):

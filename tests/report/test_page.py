@@ -37,7 +37,7 @@ def headings(page):
 
 
 def chart_titles(page):
-    return [unescape(title) for title in re.findall(r'aria-label="(.*?)"', page)]
+    return [unescape(title) for title in re.findall(r'<svg[^>]* aria-label="(.*?)"', page)]
 
 
 def cells(page, kind):

@@ -77,6 +77,11 @@ def test_a_run_is_ranked_and_predicted_only_once(tmp_path):
         assert work_out([run])[0] is work_out([run])[0]
 
 
+def test_the_sum_tells_of_its_parts_warnings(tmp_path):
+    hot = part("add", "torch", 20, round=1, warnings=["hot"], warning_codes=["throttled"])
+    assert f'rest on a time that warns of "{summary_of("throttled")}"' in text_of(run_of(tmp_path, hot))
+
+
 def test_parts_that_exceed_the_whole_count_by_their_shares(tmp_path):
     run = run_of(tmp_path, part("mm", "free", 1e-6, 1e-6), whole=[500])
     assert predicted(run) == pytest.approx({("free", "mm"): 4})
@@ -90,6 +95,7 @@ def test_parts_that_exceed_the_whole_count_by_their_shares(tmp_path):
         (part("mm", "v", 1, 1, warnings=["a view"], warning_codes=["returns_view"]), None, summary_of("returns_view")),
         (part("mm", "v", 50, "skipped"), 1 / 0.9, "no case for 1 call"),
         (part("mm", "v", 50, 200, checked=False), 1 / 0.7, "not checked"),
+        (part("mm", "v", 50, 200, warnings=["hot"], warning_codes=["throttled"]), 1 / 0.7, summary_of("throttled")),
         (part("mm", "v", 99, 400), 1 / 0.998, "within noise"),
     ],
 )

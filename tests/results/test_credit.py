@@ -102,7 +102,7 @@ def test_a_map_shows_a_time_without_credit_and_gives_the_star_to_another(tmp_pat
     config = {"bench": {"kernel": {"check": {"expect": {"result": "1"}}}}}
     (section,) = gather_sections([make_run(tmp_path, cells, config=config)])
     (drawn,), _ = grid_maps(section, find_roles(section))
-    kinds = {text: kind for row in drawn.rows for text, _, _, kind in row}
+    kinds = {cell.text: cell.kind for row in drawn.rows for cell in row}
     assert (kinds["11.0 µs"], kinds["15.0 µs"]) == ("skipped", "best")
 
 
