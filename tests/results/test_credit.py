@@ -17,7 +17,7 @@ from runner.report.winners import find_winners, keep_best
 from runner.results.series import gather_series
 from runner.runs import optimize
 from runner.stats.history import find_trends
-from runner.warning_codes import WARNINGS, Consequence, consequence_of
+from runner.warning_codes import WARNINGS, Consequence, consequence_of, summary_of
 from tests.folders import make_run, result
 
 
@@ -92,7 +92,10 @@ def test_where_nothing_can_win_nothing_is_picked(tmp_path):
     run = make_run(tmp_path, [variant("a", 10, "interpreter"), variant("b", 2, "interpreter")])
     (section,) = gather_sections([run])
     table = find_winners(section, find_roles(section))
-    assert (table.summary, table.columns[-1].cells) == ("no time can win.", ["b and a cannot win, for interpreter"])
+    assert (table.summary, table.columns[-1].cells) == (
+        "no time can win.",
+        [f'b and a cannot win, for "{summary_of("interpreter")}"'],
+    )
     assert len(keep_best([run], ["variant"])[0].results) == 2
 
 
