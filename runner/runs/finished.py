@@ -13,7 +13,7 @@ from pathlib import Path
 
 from runner.errors import KernrigError
 from runner.report.formats import write_report
-from runner.report.outcome import failures_of, reasons_in_results
+from runner.report.outcome import reasons_in_results
 from runner.results.folder import Run, open_runs
 from runner.results.records import OVER, Result
 from runner.results.verdicts import Bisection, Verdict
@@ -66,7 +66,7 @@ def has_failed(runs: Sequence[Run]) -> bool:
 def write_stopped_report(folder: Path) -> None:
     """Write the page of a command that was cut short, unless the disk is what stopped it."""
     with contextlib.suppress(KernrigError):
-        if not failures_of(open_runs(folder)):  # it was between two jobs
+        if all(map(is_over, open_runs(folder))):  # it was between two jobs
             note_failure(folder, "Interrupted, so jobs may be missing.")
         write_report(folder)
 

@@ -61,6 +61,7 @@ def test_a_trial_that_is_wrong_skipped_or_invalid_cannot_win(kernrig):
     assert best_of(kernrig)["best_params"] == {"fate": "slow", "measure.cache": "warm"}
     assert best_of(kernrig)["best_value"] == pytest.approx(statistics.fmean(slow))
     assert "Best trial: fate=slow" in kernrig.last.stderr
+    assert "Failed: not every trial" in (kernrig.latest / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
