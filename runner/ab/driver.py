@@ -20,7 +20,6 @@ from runner.runs.finished import Finished, Listener
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs
 from runner.runs.session import Session
-from runner.stats.verdict import fails
 
 
 def ab(
@@ -72,8 +71,7 @@ def ab(
             for writer in writers:
                 session.publisher.complete(writer.snapshot())
 
-        is_strict = any("inconclusive" in job.config.fail_on for job in jobs)
-        return session.publish(failed=fails(verdicts, is_strict), verdicts=verdicts)
+        return session.publish(verdicts=verdicts)
 
 
 def compose_side(sweep: Jobs) -> Job:

@@ -55,10 +55,9 @@ def measure_revisions(
                     write_stopped_report(session.folder)
                 raise
         stored = open_runs(session.folder)
-        failed = any(run.info.status == "failed" for run in stored)
-        if failed and not failures_of(stored):
+        if any(run.info.status == "failed" for run in stored) and not failures_of(stored):
             note_failure(session.folder, "Failed: not every commit was measured.")
-        return session.publish(failed=failed)
+        return session.publish()
 
 
 def _commits_of(repository: Repository, revision: str, steps: int | None, listener: Listener) -> list[str]:

@@ -76,7 +76,9 @@ def main(arguments: list[str]) -> int:
     comparison = api.compare(
         old, new, threshold=options.threshold, ignore=options.ignore, fail_on=fail_on, output_dir=output_dir
     )
-    compared = Compared(comparison.verdicts, comparison.differences, comparison.fail_on, comparison.profiles)
+    compared = Compared(
+        comparison.verdicts, comparison.differences, comparison.fail_on, comparison.profiles, comparison.exit_code
+    )
     if comparison.profiles is not None:
         write_outputs([(None, "verdicts" if options.json else "table"), *outputs], comparison.runs, compared)
         sys.stdout.flush()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import ConfigError, suggest
+from runner.report.outcome import failures_of_compare
 from runner.report.verdicts import verdicts_in
 from runner.results.folder import (
     RANKING_FILE,
@@ -42,6 +43,11 @@ class Compared:
     differences: list[str]
     fail_on: Sequence[str]
     profiles: list[ProfileChange] | None = None  # in place of verdicts
+    exit_code: int = 0
+
+    @property
+    def failures(self) -> list[str]:
+        return failures_of_compare(self.exit_code, self.verdicts, self.fail_on)
 
 
 def format_of(path: Path, json_is: str) -> str:
@@ -52,10 +58,11 @@ def format_of(path: Path, json_is: str) -> str:
     return endings[path.suffix.lower()]
 
 
-def _render_profiles(runs: list[Run], name: str, changes: list[ProfileChange], differences: list[str]) -> str:
+def _render_profiles(runs: list[Run], name: str, changes: list[ProfileChange], compared: Compared) -> str:
     """Render what differs between two profiled runs, in one of `compare`'s formats."""
     from runner.report import console, exports, html, markdown, profile_changes
 
+    differences = compared.differences
     tables, headline = profile_changes.change_tables(changes), profile_changes.headline(changes)
     match name:
         case "table":
@@ -66,7 +73,7 @@ def _render_profiles(runs: list[Run], name: str, changes: list[ProfileChange], d
             return exports.as_csv(profile_changes.CSV_COLUMNS, list(profile_changes.change_rows(changes)))
         case "html":
             explained = profile_changes.change_tables(changes, explained=None)
-            return html.render_page(runs, None, None, html.Changes(headline, explained, differences))
+            return html.render_page(runs, None, None, html.Changes(headline, explained, differences, compared.failures))
         case "junit":
             return exports.render_skipped((table.name, console.render_changes([table], [])) for table in tables)
     return profile_changes.changes_json(changes, differences)
@@ -77,7 +84,7 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
     from runner.report import console, exports, html, markdown, nvbench, ranking
 
     if compared and compared.profiles is not None:
-        return _render_profiles(runs, name, compared.profiles, compared.differences)
+        return _render_profiles(runs, name, compared.profiles, compared)
     verdicts = compared.verdicts if compared else verdicts_in(runs)
     differences = compared.differences if compared else None
     match name:
@@ -90,11 +97,12 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
         case "md":
             if verdicts is None:
                 return markdown.render_markdown(runs)
-            return markdown.render_comment(runs, verdicts, differences)
+            return markdown.render_comment(runs, verdicts, differences, compared.failures if compared else ())
         case "csv":
             return exports.render_verdicts_csv(compared.verdicts) if compared else exports.render_csv(runs)
         case "html":
-            return html.render_page(runs, verdicts, path.resolve().parent if path else None)
+            changes = html.Changes("", [], compared.differences, compared.failures) if compared else None
+            return html.render_page(runs, verdicts, path.resolve().parent if path else None, changes)
         case "junit":
             if compared:
                 return exports.render_junit(runs, verdicts, compared.fail_on)
@@ -128,12 +136,12 @@ def write_file(path: Path, text: str) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_report(folder: Path) -> None:
+def write_report(folder: Path, runs: list[Run] | None = None) -> None:
     """Write report.html for a run, or for a sweep and each of its jobs, and ranking.json if there are candidates."""
     from runner.report.html import render_html
     from runner.report.ranking import render_ranking
 
-    runs = open_runs(folder)
+    runs = runs or open_runs(folder)
     of_jobs = {run.path: [run] for run in runs} if open_sweep(folder) else {}
     for path, shown in (of_jobs | {folder: runs}).items():
         write_atomically(path / REPORT_FILE, render_html(shown))

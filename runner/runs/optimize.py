@@ -60,7 +60,7 @@ def optimize(sweep: Jobs, command_line: Sequence[str], listener: Listener) -> Fi
             search.run()
         if search.failed:
             note_failure(session.folder, "Failed: not every trial of the sweeper gave a figure.")
-        return session.publish(failed=search.failed)
+        return session.publish()
 
 
 def _plan_trial(session: Session, sweep: Jobs, job: Job) -> list[Case]:

@@ -15,11 +15,12 @@ from runner.mlflow.publisher import Publisher
 from runner.plan.sources import hash_sources
 from runner.redaction import redact
 from runner.report.formats import write_report
+from runner.report.outcome import failures_of
 from runner.results.environment import git_state
 from runner.results.folder import open_runs
-from runner.results.verdicts import Verdict
+from runner.results.verdicts import Bisection, Verdict
 from runner.results.writer import RunWriter, discard, lock_folder, mark_latest, new_folder, write_sweep
-from runner.runs.finished import Bisection, Finished, Listener, has_failed, is_over
+from runner.runs.finished import Finished, Listener, write_stopped_report
 from runner.runs.hosts import Hosts, open_hosts
 from runner.runs.preflight import describe_environment
 from runner.runs.warm import warm_in_use
@@ -149,33 +150,26 @@ class Session:
         except (KeyboardInterrupt, ClusterError, StorageError) as cause:
             self.listener.idle()
             self.listener.stopped(self.folder, cause, is_resumable)
+            write_stopped_report(self.folder)
             raise
         self.listener.idle()
 
-    def publish(
-        self, failed: bool = False, verdicts: list[Verdict] | None = None, bisection: Bisection | None = None
-    ) -> Finished:
-        """Write the report, complete the copy in MLflow, and settle the exit code.
-
-        `failed` is for a reason that the results do not show. A bisection alone decides whether its command failed.
-        """
+    def publish(self, verdicts: list[Verdict] | None = None, bisection: Bisection | None = None) -> Finished:
+        """Write the report, complete the copy in MLflow, and settle the exit code from what is stored."""
         runs = open_runs(self.folder)
         try:
-            write_report(self.folder)
+            write_report(self.folder, runs)
         except StorageError as error:
             self.listener.notice(f"warning: {error}")
         curves = self.publisher.finish(runs)
-        failed = failed or has_failed(runs) or not all(map(is_over, runs))
-        if bisection:
-            failed = bisection.commit is None
         exit_code = 0
-        if failed:
+        if failures_of(runs):
             exit_code = 1
         elif self.publisher.problem:
             exit_code = 3
         if self._hosts:
             self._hosts.exit_code = exit_code
-        finished = Finished(self.folder, exit_code, verdicts, curves, self.publisher.problem, bisection)
+        finished = Finished(self.folder, exit_code, verdicts, curves, self.publisher.problem, bisection, runs)
         self.listener.finished(finished)
         return finished
 

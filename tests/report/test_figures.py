@@ -69,7 +69,7 @@ def test_a_slowdown_is_in_words_on_a_page_and_a_ratio_elsewhere(tmp_path):
     results = [result(axes={"variant": name}, time_us=time, baseline="a") for name, time in (("a", 1), ("b", 78.125))]
     run = make_run(tmp_path, results)
     assert ">78 times slower<" in render([run], "html")
-    assert "0.0128x" in render([run], "table") and "0.0128x" in render([run], "md")
+    assert "0.0128x" in render([run], "table") and "0.0128x" not in render([run], "md")
 
 
 def test_no_chart_and_no_table_of_a_benchmark_has_a_ratio_below_one(tmp_path):
