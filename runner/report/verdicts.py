@@ -4,11 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.metrics import format_memory
-from runner.report.tables import Column
+from runner.report.tables import Column, describe_change
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
 from runner.units import counted, format_time
+
+_LONGEST_REMARKS = 300
+_HARD_TO_READ = 0.5  # a smaller ratio is also given in words
+
+
+def is_slowdown(speedup: float) -> bool:
+    """Whether a speed-up would be shown as less than 1, so that it is better told as so many times slower."""
+    return round(speedup, 2) < 1
 
 
 def format_ratio(ratio: float) -> str:
@@ -41,8 +49,10 @@ def _memory(verdict: Verdict) -> str:
 
 
 def _remarks(verdict: Verdict) -> str:
-    """Why a verdict is inconclusive, if it is, and then its own reason."""
+    """A large gain in words, or why a verdict is inconclusive, and then its own reason."""
     remarks = []
+    if verdict.verdict == "faster" and verdict.ratio and verdict.ratio < _HARD_TO_READ:
+        remarks.append(describe_change(verdict.ratio))
     if verdict.verdict == "inconclusive" and verdict.detectable:
         remarks.append(f"the smallest change that could have been seen is {verdict.detectable:.1%}")
     elif verdict.verdict == "inconclusive" and verdict.low is None:
@@ -71,6 +81,14 @@ def count_verdicts(verdicts: Sequence[Verdict]) -> str:
     return ", ".join(counts) + (f"; fail_on=memory fails {counted(n_failed, 'case')}" if n_failed else "")
 
 
+def _shortened(remarks: str) -> str:
+    """Cut long remarks in the middle, since the last often says what decided the verdict."""
+    if len(remarks) <= _LONGEST_REMARKS:
+        return remarks
+    half = _LONGEST_REMARKS // 2
+    return f"{remarks[:half].rsplit(' ', 1)[0]} ... {remarks[-half:].split(' ', 1)[-1]}"
+
+
 def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
     """The columns of a table of verdicts, without those that would be empty."""
     columns = [
@@ -82,6 +100,6 @@ def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
         Column("interval", [_interval(verdict) for verdict in verdicts]),
         Column("rounds", [str(verdict.rounds or "") for verdict in verdicts]),
         Column("memory", [_memory(verdict) for verdict in verdicts]),
-        Column("remarks", [printable(_remarks(verdict)[:300]) for verdict in verdicts], numeric=False),
+        Column("remarks", [printable(_shortened(_remarks(verdict))) for verdict in verdicts], numeric=False),
     ]
     return [column for column in columns if any(column.cells)]

@@ -4,24 +4,25 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from runner.errors import ConfigError, suggest
 from runner.redaction import redact_text
 from runner.results.records import FORMAT, Record, Result, RunInfo, SweepInfo, first_problem
-from runner.results.verdicts import StoredVerdicts, Verdict, place_of
+from runner.results.verdicts import Bisection, StoredBisection, StoredVerdicts, Verdict, place_of
 from runner.textfiles import expand_home
 
 RUN_FILE = "run.json"
 SWEEP_FILE = "sweep.json"
 RESULTS_FILE = "results.jsonl"
 VERDICTS_FILE = "verdicts.json"
+BISECTION_FILE = "bisection.json"
 RANKING_FILE = "ranking.json"
 REPORT_FILE = "report.html"
 PROVISIONAL_SUFFIX = ".unfinished.json"
@@ -31,6 +32,7 @@ _TAG_PREFIX = "tag:"
 _ID = re.compile(r"\d{8}-\d{6}-\d{3}-[0-9a-f]{4}")
 
 _R = TypeVar("_R", bound=Record)
+_T = TypeVar("_T")
 
 
 class Samples(Record):
@@ -74,16 +76,32 @@ class Run:
     @cached_property
     def verdicts(self) -> list[Verdict] | None:
         """The verdicts of the `ab` that this run is a side of, if it is one."""
-        path = self.path.parent / VERDICTS_FILE
-        if "/" not in self.id or not path.is_file():
-            return None
-        return _parse(StoredVerdicts, _read(path), str(path)).cases
+        stored = self._of_sweep(StoredVerdicts, VERDICTS_FILE)
+        return stored.cases if stored else None
+
+    @cached_property
+    def bisection(self) -> Bisection | None:
+        """The answer of the `bisect` that this run is a part of, if it is one."""
+        stored = self._of_sweep(StoredBisection, BISECTION_FILE)
+        return stored.as_bisection() if stored else None
+
+    @cached_property
+    def sweep(self) -> SweepInfo | None:
+        return self._of_sweep(SweepInfo, SWEEP_FILE)
+
+    def _of_sweep(self, record: type[_R], name: str) -> _R | None:
+        path = self.path.parent / name
+        return _parse(record, _read(path), str(path)) if "/" in self.id and path.is_file() else None
 
     @cached_property
     def _verdicts_by_place(self) -> dict[tuple[str, str], Verdict]:
         is_new_side = self.info.swept.get("side") == "B"
         own = (verdict for verdict in self.verdicts or () if is_new_side != (verdict.verdict == "missing"))
         return {(verdict.case, verdict.device): verdict for verdict in own}
+
+    @cached_property
+    def _worked_out(self) -> dict[str, list[Any]]:
+        return {}
 
     def verdict_on(self, result: Result) -> Verdict | None:
         """The verdict on a result's case. It belongs to side B, unless the case is missing there."""
@@ -103,6 +121,21 @@ class Run:
             return path if path.is_relative_to(self.path.resolve()) and path.is_file() else None
         except (OSError, ValueError):
             return None
+
+
+def once_for_each_run(work_out: Callable[[Run], list[_T]]) -> Callable[[Iterable[Run]], list[_T]]:
+    """Make a function of one run into one of several. Each run keeps its answer, as it keeps its results."""
+
+    @wraps(work_out)
+    def of_runs(runs: Iterable[Run]) -> list[_T]:
+        items, name = [], work_out.__qualname__
+        for run in runs:
+            if name not in run._worked_out:
+                run._worked_out[name] = work_out(run)
+            items += run._worked_out[name]
+        return items
+
+    return of_runs
 
 
 def _read(path: Path) -> bytes:

@@ -17,7 +17,7 @@ from runner.report.winners import find_winners, keep_best
 from runner.results.series import gather_series
 from runner.runs import optimize
 from runner.stats.history import find_trends
-from runner.warning_codes import WARNINGS, Consequence, consequence_of
+from runner.warning_codes import WARNINGS, Consequence, consequence_of, summary_of
 from tests.folders import make_run, result
 
 
@@ -92,7 +92,10 @@ def test_where_nothing_can_win_nothing_is_picked(tmp_path):
     run = make_run(tmp_path, [variant("a", 10, "interpreter"), variant("b", 2, "interpreter")])
     (section,) = gather_sections([run])
     table = find_winners(section, find_roles(section))
-    assert (table.summary, table.columns[-1].cells) == ("no time can win.", ["b and a cannot win, for interpreter"])
+    assert (table.summary, table.columns[-1].cells) == (
+        "no time can win.",
+        [f'b and a cannot win, for "{summary_of("interpreter")}"'],
+    )
     assert len(keep_best([run], ["variant"])[0].results) == 2
 
 
@@ -102,7 +105,7 @@ def test_a_map_shows_a_time_without_credit_and_gives_the_star_to_another(tmp_pat
     config = {"bench": {"kernel": {"check": {"expect": {"result": "1"}}}}}
     (section,) = gather_sections([make_run(tmp_path, cells, config=config)])
     (drawn,), _ = grid_maps(section, find_roles(section))
-    kinds = {text: kind for row in drawn.rows for text, _, _, kind in row}
+    kinds = {cell.text: cell.kind for row in drawn.rows for cell in row}
     assert (kinds["11.0 µs"], kinds["15.0 µs"]) == ("skipped", "best")
 
 
