@@ -1,11 +1,12 @@
 """Heat maps: of a benchmark's grid of two axes, and of the pairs of hosts or ranks of a cluster."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from runner.report.roles import Role
 from runner.report.rows import DEVICE, HOST, JOB, VARIANT, Key, Row, Section, group_by
 from runner.report.svg import BOLD, width_of
-from runner.report.tables import CELL_PADDING, LONG_WIDTH, Column, describe_change, filled
+from runner.report.tables import CELL_PADDING, LONG_WIDTH, Column, describe_change, filled, what_was_seen
 from runner.report.winners import can_win, has_passed, is_within_noise, typical_row
 from runner.results.credit import BEARING_ON_FIGURES, can_be_compared, warnings_with
 from runner.results.series import Point
@@ -15,6 +16,7 @@ from runner.units import format_figure, format_time
 
 _LABELLED = 16  # a map of more columns has only colours
 _PHONE_WIDTH = 356  # in pixels, within the page's margins
+_DESKTOP_ROOM = 750  # for a map's columns, as wide as a phone's smaller font would make them
 _RATES = ("busbw_gb_s", "tflops", "bandwidth_gb_s", "items_per_s")  # the first that all cells have is shown
 _NEARLY_BEST = 0.9  # a cell with less of the best speed says how much slower it is
 _MAX_GRID_MAPS = 12
@@ -57,14 +59,24 @@ class HeatMap(NamedTuple):
 
     @property
     def classes(self) -> str:
-        """The class for the CSS. A `dense` map has only colours, and so has a `wide` one on a phone."""
+        """The classes for the CSS, by what the map has no room for.
+
+        `turned` stands the columns' names upright, and `dense` leaves only colours in the cells. Each has a twin that
+        holds on a phone alone.
+        """
         if not self.is_labelled:
-            return "dense"
-        widths = [min(BOLD * max(map(width_of, [self.row_title, *self.row_names])), LONG_WIDTH)]
-        for name, *cells in zip(self.column_names, *self.rows, strict=True):
-            words = [name, *(word for cell in cells for word in cell.text.split())]
-            widths.append(min(BOLD * max(map(width_of, words)), LONG_WIDTH))
-        return "wide" if sum(widths) + len(widths) * (CELL_PADDING + 2) > _PHONE_WIDTH else ""
+            return "turned dense"
+
+        def width(texts: Iterable[str]) -> float:
+            return min(BOLD * max(map(width_of, texts), default=0), LONG_WIDTH) + CELL_PADDING + 2
+
+        names = [width([name]) for name in self.column_names]
+        columns = zip(*self.rows, strict=True)
+        cells = [width(word for cell in column for word in cell.text.split()) for column in columns]
+        room = _PHONE_WIDTH - width([self.row_title, *self.row_names])
+        needed = sum(map(max, names, cells))
+        classes = {"turned": needed > _DESKTOP_ROOM, "phone-turned": needed > room, "phone-dense": sum(cells) > room}
+        return " ".join(name for name, holds in classes.items() if holds)
 
     @staticmethod
     def look_of(name: str) -> str:
@@ -149,7 +161,7 @@ def _speed(row: Row, metric: str) -> float:
 
 
 def _warnings(point: Point) -> list[str]:
-    return list(warnings_with(point.rounds, BEARING_ON_FIGURES).values())
+    return list(map(what_was_seen, warnings_with(point.rounds, BEARING_ON_FIGURES).values()))
 
 
 def _grid_cell(row: Row, name: str, metric: str, best: Row | None, has_rivals: bool) -> Cell:
@@ -190,7 +202,7 @@ def _grid_map(subject: str, rows: list[Row], axes: tuple[Key, Key], roles: dict[
     if not any(map(has_passed, cells.values())):
         return None
     passed = sorted(
-        (position for position in cells if can_win(cells[position])),
+        (position for position in reversed(cells) if can_win(cells[position])),  # of equals the first wins
         key=lambda position: _speed(cells[position], metric),
     )
     bests = {rival_group(position): cells[position] for position in passed}  # the last of each is its fastest

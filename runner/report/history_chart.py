@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby
 from typing import NamedTuple
 
 from runner.report.svg import (
@@ -20,7 +19,7 @@ from runner.report.svg import (
     width_of,
     y_axis,
 )
-from runner.report.tables import Column, describe_change, filled
+from runner.report.tables import Column, describe_change, filled, what_was_seen
 from runner.stats.history import Shift, Sighting, Trend
 from runner.textfiles import printable
 from runner.units import format_time
@@ -45,6 +44,10 @@ def when(sighting: Sighting) -> str:
     return f"{sighting.started[:19].replace('T', ' ')} UTC" if sighting.started else sighting.run
 
 
+def _label(sighting: Sighting) -> str:
+    return f"{(sighting.commit or '')[:7]} {when(sighting)}".strip()
+
+
 def _drawn(trend: Trend) -> list[tuple[Sighting, str]]:
     """The runs of a chart, each with its name in the legend."""
     ancestors = [(sighting, _ANCESTOR) for sighting in trend.ancestors[-_DRAWN_ANCESTORS:]]
@@ -62,11 +65,11 @@ def _x_labels(runs: list[Sighting]) -> tuple[str, list[str]]:
     return f"runs of {span}, UTC", [when(run)[11:19] for run in runs]
 
 
-def _mark_shifts(canvas: Canvas, shifts: list[Shift], xs: dict[str, float], top: float) -> None:
+def _mark_shifts(canvas: Canvas, shifts: list[Shift], xs: list[float], top: float) -> None:
     """Draw a line at each change, under the number that its note has if there is room for that."""
     free_from = -math.inf
-    for number, shift in enumerate(shifts, 1):
-        x, colour = xs.get(shift.run, LEFT), RED if shift.ratio > 1 else STYLES[2].colour
+    for number, (shift, x) in enumerate(zip(shifts, xs, strict=True), 1):
+        colour = RED if shift.ratio > 1 else STYLES[2].colour
         canvas.line(x, top, x, top + PLOT_HEIGHT, colour)
         if x >= free_from:
             free_from = x + _BADGE_WIDTH
@@ -77,40 +80,41 @@ def _mark_shifts(canvas: Canvas, shifts: list[Shift], xs: dict[str, float], top:
 def draw_trend(trend: Trend, shifts: list[Shift]) -> Chart:
     """Draw a line that has a time, with its changes in the order of their notes."""
     drawn = _drawn(trend)
-    runs = [run for run, _ in drawn]
-    place_x = scale(0, len(runs) - 1, LEFT + 8, RIGHT - 8, logarithmic=False)
-    xs = {run.run: place_x(index) for index, run in enumerate(runs)}
-    x_title, labels = _x_labels(runs)
-    canvas = Canvas("time per call", "")
-    canvas.y += 8
-    y = y_axis([*(run.time_us for run in runs if run.time_us), *trend.levels_us], may_be_logarithmic=True)
+    place_x = scale(0, len(drawn) - 1, LEFT + 8, RIGHT - 8, logarithmic=False)
+    dots = [(place_x(index), run, name) for index, (run, name) in enumerate(drawn)]
+    changes = [next((x for x, run, _ in dots if run.run == shift.run), LEFT) for shift in shifts]
+    x_title, labels = _x_labels([run for run, _ in drawn])
     # A label near a change would pass for its commit, so there only the change's own is written.
-    changes = [xs[shift.run] for shift in shifts if shift.run in xs]
     x_labels = [
         (x, label)
-        for x, label in zip(xs.values(), labels, strict=True)
+        for (x, _, _), label in zip(dots, labels, strict=True)
         if x in changes or all(abs(x - change) > width_of(label) + 12 for change in changes)
     ]
+    canvas = Canvas("time per call", "")
+    canvas.y += 8
+    y = y_axis([*(run.time_us for run, _ in drawn if run.time_us), *trend.levels_us], may_be_logarithmic=True)
     place = draw_axes(canvas, y, format_time, x_labels, x_title)
-    _mark_shifts(canvas, shifts, xs, place(y.ticks[-1]))
-    for name, alike in groupby(drawn, key=lambda pair: pair[1]):
-        passed = [run for run, _ in alike if not run.failure]
-        if len(runs) > _MAX_MARKERS:
-            dots = "".join(f"M{xs[run.run]:.1f} {place(run.time_us):.1f}h0" for run in passed)
-            canvas.add(f'<path d="{dots}" stroke="{_STYLES[name].colour}" stroke-width="3" stroke-linecap="round"/>')
-            continue
-        for run in passed:
-            tip = f"{(run.commit or '')[:7]} {when(run)}: {format_time(run.time_us)}".strip()
-            canvas.marker(xs[run.run], place(run.time_us), _STYLES[name], tip)
-    levels = [(xs[run.run], place(level)) for run, level in zip(trend.sightings, trend.levels_us, strict=True)]
+    _mark_shifts(canvas, shifts, changes, place(y.ticks[-1]))
+
+    timed = [x for x, run, name in dots if run.time_us and name != _ANCESTOR]
+    levels = [(x, place(level)) for x, level in zip(timed, trend.levels_us, strict=True)]
+    names = list(dict.fromkeys(name for _, name in drawn))
+    for name in names:
+        passed = [(x, run) for x, run, own in dots if own == name and not run.failure]
+        if len(dots) > _MAX_MARKERS:
+            path = "".join(f"M{x:.1f} {place(run.time_us):.1f}h0" for x, run in passed)
+            canvas.add(f'<path d="{path}" stroke="{_STYLES[name].colour}" stroke-width="3" stroke-linecap="round"/>')
+        else:
+            for x, run in passed:
+                canvas.marker(x, place(run.time_us), _STYLES[name], f"{_label(run)}: {format_time(run.time_us)}")
     steps = "".join(f"H{x:.1f}V{level:.1f}" for x, level in levels)
     canvas.add(f'<path d="M{levels[0][0]:.1f} {levels[0][1]:.1f}{steps}" fill="none" stroke="{INK}" stroke-width="2"/>')
-    failed = [run for run in runs if run.failure]
-    for run in failed:
-        canvas.cross(xs[run.run], place(run.time_us or y.ticks[0]), f"{when(run)}: {run.failure}")
+    failed = [(x, run) for x, run, _ in dots if run.failure]
+    for x, run in failed:
+        canvas.cross(x, place(run.time_us or y.ticks[0]), f"{_label(run)}: {run.failure}")
 
     canvas.legend("level: the median between two changes", _LEVEL)
-    for name in dict.fromkeys(name for _, name in drawn):
+    for name in names:
         canvas.legend(name, _STYLES[name], with_line=False)
     if failed:
         canvas.cross(26, canvas.y - 4, "")
@@ -123,9 +127,9 @@ def run_tables(trend: Trend) -> Iterator[RunTable]:
     changes = {shift.run: shift.ratio for shift in trend.shifts}
 
     def remarks(run: Sighting, name: str) -> str:
-        change = f"{describe_change(changes[run.run])} from here on" if run.run in changes else ""
+        change = f"{describe_change(changes[run.run])} than before" if run.run in changes else ""
         words = [change, "an ancestor" if name == _ANCESTOR else "", _DIRTY if run.dirty else "", run.failure]
-        return printable("; ".join(filter(None, [*words, *(text for _, text in run.warning_texts)])))
+        return printable("; ".join(filter(None, [*words, *(what_was_seen(text) for _, text in run.warning_texts)])))
 
     drawn = _drawn(trend)[::-1]
     for start in range(0, len(drawn), _RUNS_IN_A_TABLE):
@@ -139,6 +143,5 @@ def run_tables(trend: Trend) -> Iterator[RunTable]:
             Column("run", [printable(run.run) for run in runs], numeric=False),
             Column("remarks", [remarks(*pair) for pair in part], numeric=False),
         ]
-        ends = (f"{(run.commit or '')[:7]} {when(run)}".strip() for run in (runs[0], runs[-1]))
         bad_rows = {row for row, run in enumerate(runs) if run.failure or changes.get(run.run, 1) > 1}
-        yield RunTable(" back to ".join(ends), filled(columns), bad_rows)
+        yield RunTable(f"{_label(runs[0])} back to {_label(runs[-1])}", filled(columns), bad_rows)

@@ -65,7 +65,6 @@ STYLES = (
 class Chart(NamedTuple):
     svg: str
     height: int
-    title: str
 
 
 class Mark(NamedTuple):
@@ -220,7 +219,7 @@ class Canvas:
             f'aria-label="{escape(printable(self._title))}" font-family="sans-serif" font-size="12" fill="{INK}">'
             f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>{"".join(self._parts)}</svg>'
         )
-        return Chart(svg, height, self._title)
+        return Chart(svg, height)
 
 
 def side_by_side(charts: list[Chart]) -> str:

@@ -91,6 +91,11 @@ def speedup_column(heading: str, speedups: Sequence[float | None]) -> Column:
     return Column(heading, cells, worded=(heading, words))
 
 
+def what_was_seen(warning: str) -> str:
+    """A warning's first sentence, for a cell. The rest is advice."""
+    return warning.partition(". ")[0]
+
+
 def filled(columns: Iterable[Column]) -> list[Column]:
     """The columns that are not empty."""
     return [column for column in columns if any(column.cells)]

@@ -87,9 +87,10 @@ def _ranking(folder, names):
 
 def _capture(folder, names):
     parts = [
-        result(bench, {"variant": name, "calls": 2}, time_us, part_of="model", baseline=names[0], checked=True)
+        result(bench, {"variant": name, "calls": 2}, time_us, part_of="model", checked=True, **pairing)
         for bench in (f"{names[1]}_mm", "add")
         for name, time_us in zip(names, (100, 7812.5, 60), strict=True)
+        for pairing in [{"baseline": names[0], "baseline_case": f"{bench}[variant={names[0]},calls=2]"}]
     ]
     return page_of(folder, [result("model", time_us=450), *parts])
 
@@ -152,10 +153,11 @@ def pages(folder, names):
         "roofline": page_of(folder, _variants(names, more=_rates)),
         "sweep": render(make_sweep(folder, jobs), "html"),
         "grid": _grid(folder, names, 3),
-        "wide_grid": _grid(folder, names, 10),
+        "wide_grid": _grid(folder, names, 16),
         "named_grid": _named_grid(folder, names),
         "collective": page_of(folder, all_reduce(8, [1024 * 4**power for power in range(9)])),
         "pairs": _pairs(folder, names, 4),
+        "more_pairs": _pairs(folder, names, 16),
         "many_pairs": _pairs(folder, names, 17),
         "ranking": _ranking(folder, names),
         "capture": _capture(folder, names),

@@ -103,12 +103,20 @@ def test_a_map_gives_each_cell_and_its_warnings_in_words(tmp_path, columns):
         result(axes={"p": p, "q": q}, time_us=100 + columns * p + q, checked=True, **warned)
         for p in range(20)
         for q in range(columns)
-        for warned in [{"warnings": [f"words number {p}."], "warning_codes": [codes[p]]}]
+        for warned in [{"warnings": [f"words number {p}. Some advice"], "warning_codes": [codes[p]]}]
     ]
     figure = re.search(r"<figure>.*?</figure>", page_of(tmp_path, results, config=TUNED), re.S)[0]
     values = text_of(folds_of(figure)[0])
-    assert all(f"{one.metrics['time_us']} µs" in values and one.warnings[0] in values for one in results)
+    assert all(
+        f"{one.metrics['time_us']} µs" in values and f"words number {one.axes['p']} " in f"{values} " for one in results
+    )
     assert "times slower than ★" in values and not any(code in figure for code in codes)
+
+
+def test_of_equal_times_the_star_and_the_winners_name_the_same(tmp_path):
+    results = [result(axes={"p": p, "q": q}, checked=True) for p in "abc" for q in "xy"]
+    page = page_of(tmp_path, results, config=TUNED)
+    assert f"""data-heading="fastest">{re.search('class="best" title="(.*?):', page)[1]}<""" in page
 
 
 @given(st.text(st.sampled_from("aWm_,/<> 漢é"), max_size=300))

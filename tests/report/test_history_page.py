@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from runner import api
 from runner.report import history
 from runner.report.history_state import Kind, state_of
+from tests.folders import make_run, result
 from tests.report.pages import text_of, trend_of
 
 
@@ -80,6 +82,24 @@ def test_each_of_a_thousand_runs_has_a_row_also_one_that_failed_long_ago():
     for row, run, time in zip(reversed(rows), trend.runs, times, strict=True):
         started = run.started[:19].replace("T", " ")
         assert row.startswith(f"{f'{time} µs' if time else 'failed'} {started} UTC {run.commit[:12]} {run.subject}")
+
+
+def test_a_run_on_two_hosts_has_two_dots(tmp_path):
+    for time_us in [10] * 4 + [20] * 4:
+        make_run(tmp_path, [result(time_us=time_us, host=host) for host in "ab"])
+    page = history.render_page(api.history(output_dir=tmp_path))
+    assert "Still 2 times slower" in page and len(set(re.findall(r'd="M([\d.]+) [^>]*><title>', page))) == 16
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_line_has_a_page_with_a_row_for_each_run(seed):
+    generator = random.Random(seed)
+    times = [time for _ in range(5) for time in [generator.choice([None, 1, 10, 11, 500])] * generator.randint(1, 6)]
+    ancestors = [10] * generator.choice([0, 1, 8])
+    dirty = generator.sample(range(30), generator.choice([0, 3, 25]))
+    page = history.render_page([trend_of(times, dirty=dirty, ancestors=ancestors)])
+    assert len(re.findall(r">run-\d+<", page)) == len(ancestors) + len(times)
+    assert not re.search(r"Still [^<]*?(faster|as fast)", page)
 
 
 def test_the_worst_lines_come_first_and_those_without_room_say_so(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from runner.report.history import render_page
 from tests.browser import needs_chromium, open_page
 from tests.folders import result
-from tests.report.pages import LONG_NAMES, SHORT_NAMES, page_of, pages, trend_of
+from tests.report.pages import LONG_NAMES, SHORT_NAMES, TUNED, page_of, pages, trend_of
 
 pytestmark = [needs_chromium, pytest.mark.slow]
 
@@ -48,6 +48,14 @@ def test_no_page_hides_a_figure_or_cuts_a_name(tmp_path, names):
     assert faults_of(pages(tmp_path, names)) == {}
 
 
+def test_a_small_map_keeps_its_figures_on_a_phone_whatever_its_names(tmp_path):
+    results = [result(axes={"p": p, "q": q}, checked=True) for p in LONG_NAMES for q in LONG_NAMES]
+    with open_page(width=390) as page:
+        page.set_content(page_of(tmp_path, results, config=TUNED))
+        sizes = page.locator(".heat td").evaluate_all("cells => cells.map(cell => getComputedStyle(cell).fontSize)")
+        assert sizes == ["12px"] * 9
+
+
 def test_a_table_of_any_names_and_columns_stays_in_view(tmp_path):
     generator = random.Random(0)
 
@@ -81,7 +89,8 @@ def test_history_answers_on_the_first_screen_and_has_each_run(tmp_path):
         answer = page.locator(".states li")
         assert answer.inner_text().splitlines() == [
             "kernel on cpu",
-            'Still 2.5 times slower. First seen in the run of 2026-03-03 08:00:00 UTC, at commit 0000008fffff "Change number 8".',
+            "Still 2.5 times slower. First seen in the run of 2026-03-03 08:00:00 UTC, "
+            'at commit 0000008fffff "Change number 8".',
         ]
         assert answer.bounding_box()["y"] + answer.bounding_box()["height"] < 700
         page.locator("#line1 summary", has_text="Each run").click()
