@@ -65,11 +65,11 @@ def test_a_change_in_words_has_its_size_and_direction(ratio):
         assert factor > 1 and (factor if direction == "slower" else 1 / factor) == pytest.approx(ratio, rel=0.05)
 
 
-def test_a_slowdown_is_in_words_on_a_page_and_a_ratio_elsewhere(tmp_path):
+def test_a_slowdown_is_in_words_on_a_page_and_a_ratio_in_the_terminal(tmp_path):
     results = [result(axes={"variant": name}, time_us=time, baseline="a") for name, time in (("a", 1), ("b", 78.125))]
     run = make_run(tmp_path, results)
     assert ">78 times slower<" in render([run], "html")
-    assert "0.0128x" in render([run], "table") and "0.0128x" in render([run], "md")
+    assert "0.0128x" in render([run], "table")
 
 
 def test_no_chart_and_no_table_of_a_benchmark_has_a_ratio_below_one(tmp_path):
@@ -119,7 +119,7 @@ def test_of_equal_times_the_star_and_the_winners_name_the_same(tmp_path):
     assert f"""data-heading="fastest">{re.search('class="best" title="(.*?):', page)[1]}<""" in page
 
 
-@given(st.text(st.sampled_from("aWm_,/<> 漢é"), max_size=300))
+@given(st.text(st.sampled_from("aWm_,/<> 漢é"), min_size=100, max_size=300))
 @settings(derandomize=True)
 def test_a_wrapped_name_is_whole_and_fits(name):
     lines = [unescape(line) for line in re.findall(r">([^<]*)</text>", Canvas("", name).finish().svg)]

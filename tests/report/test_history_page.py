@@ -70,6 +70,7 @@ def test_a_line_is_still_slower_exactly_if_it_ends_above_an_earlier_level(seed):
     times = [level * generator.gauss(1, 0.005) for level in levels for _ in range(generator.randint(8, 15))]
     state = state_of(trend_of(times))
     assert (state.kind is Kind.SLOWER) == (levels[-1] > min(levels))
+    assert (state.kind in (Kind.SLOWER, Kind.RECOVERED)) == (levels != sorted(levels, reverse=True))
     if state.kind is Kind.SLOWER:
         assert state.ratio == pytest.approx(levels[-1] / min(levels), rel=0.02)
 
