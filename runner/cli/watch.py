@@ -18,7 +18,7 @@ from runner.launch.host import Cancelled
 from runner.launch.multinode.detect import detect_launch
 from runner.plan.sources import hash_sources, is_cached_by_content
 from runner.report.console import render_changes
-from runner.report.tables import Column, Note, Table
+from runner.report.tables import Column, Note, Table, describe_change
 from runner.report.verdicts import format_ratio
 from runner.runs.finished import Finished, shown
 from runner.runs.run import run_sweep
@@ -39,7 +39,10 @@ def _change(time_us: float | None, earlier: Earlier | None) -> str:
     if verdict.verdict == "failed":
         return "not comparable"
     is_noise = verdict.verdict == "same" or (verdict.low or 0) <= 1 <= (verdict.high or 1)
-    return f"{format_ratio(time_us / earlier.time_us)} {'(noise)' if is_noise else verdict.verdict}"
+    ratio = time_us / earlier.time_us
+    if not is_noise and verdict.verdict in ("faster", "slower"):
+        return describe_change(ratio)
+    return f"{format_ratio(ratio)} {'(noise)' if is_noise else verdict.verdict}"
 
 
 def _of_passes(reason: str, earlier: int, latest: int) -> str:

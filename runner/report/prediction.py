@@ -15,6 +15,7 @@ from runner.units import abridged, counted, format_time
 
 _CLOSE = 0.25  # of the whole call's time
 _NAMED_PARTS = 3
+_WORTH_A_RANGE = 0.05
 
 
 def _sum_panel(prediction: Prediction, subject: str) -> Panel:
@@ -49,12 +50,15 @@ def _sum_panel(prediction: Prediction, subject: str) -> Panel:
     return Panel(printable(heading), columns, notes)
 
 
-def _remarks(gain: Gain) -> str:
+def _remarks(prediction: Prediction, gain: Gain) -> str:
     if gain.why_none:
         return gain.why_none
     remarks = []
+    least, most = prediction.speedup_of(gain), prediction.speedup_by_shares(gain)
     if abs(gain.old_us - gain.new_us) <= gain.noise_us:
         remarks.append("within noise")
+    elif least and most and abs(most / least - 1) > _WORTH_A_RANGE:
+        remarks.append(f"up to {describe_change(1 / most)}, if the parts take longer in the call")
     if not gain.is_checked:
         remarks.append("not checked")
     if gain.kept_calls:
@@ -77,7 +81,7 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
         Column("in", [printable(abridged(gain.benches, _NAMED_PARTS)) for gain in gains], numeric=False),
         speedup_column("there", [gain.old_us / gain.new_us if gain.new_us else None for gain in gains]),
         speedup_column("whole call", speedups),
-        Column("remarks", [printable(_remarks(gain)) for gain in gains], numeric=False),
+        Column("remarks", [printable(_remarks(prediction, gain)) for gain in gains], numeric=False),
     ]
     note = (
         "This is a prediction, from parts that were timed alone. To confirm it, put the variant into the model "
@@ -92,7 +96,7 @@ def gain_lines(prediction: Prediction) -> Iterator[str]:
     for gain in prediction.gains:
         if speedup := prediction.speedup_of(gain):
             text = f"predicted with {gain.variant} in {', '.join(gain.benches)}: {describe_change(1 / speedup)}"
-            yield printable("; ".join(filter(None, [text, _remarks(gain)])))
+            yield printable("; ".join(filter(None, [text, _remarks(prediction, gain)])))
 
 
 def prediction_data(prediction: Prediction) -> dict[str, Any]:

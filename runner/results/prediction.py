@@ -61,6 +61,12 @@ class Prediction:
         before_us = max(self.whole_us, self.sum_us)
         return before_us / (before_us - gain.old_us + gain.new_us)
 
+    def speedup_by_shares(self, gain: Gain) -> float | None:
+        """The speed-up if all that the sum lacks is spent in the parts too, as it is where their caches are colder."""
+        if self.whole_us is None or gain.why_none:
+            return None
+        return self.sum_us / (self.sum_us - gain.old_us + gain.new_us)
+
 
 def _calls(result: Result) -> int:
     calls = result.axes.get("calls")

@@ -134,11 +134,11 @@ def test_a_case_stands_beside_its_last_time_and_its_best(tmp_path):
         return [column.cells[0] for column in standings_table(number, standings.add(number, [run])).figures]
 
     assert row(1, 100) == ["100 µs", "", "", "", ""]
-    assert row(2, 50) == ["50.0 µs", "100 µs", "0.500× faster", "100 µs #1", "0.500× faster"]
+    assert row(2, 50) == ["50.0 µs", "100 µs", "2 times faster", "100 µs #1", "2 times faster"]
     assert row(3, 51) == ["51.0 µs", "50.0 µs", "1.020× (noise)", "50.0 µs #2", "1.020× (noise)"]
     assert row(4, 1, status="wrong") == ["wrong", "51.0 µs", "", "50.0 µs #2", ""]
     assert row(5, 5, warnings=["a view"], warning_codes=["returns_view"])[2] == "0.098× inconclusive"
-    assert row(6, 75, method={"timer": "event"})[3:] == ["50.0 µs #2", "1.500× slower"]
+    assert row(6, 75, method={"timer": "event"})[3:] == ["50.0 µs #2", "1.5 times slower"]
     assert row(7, 80, method={"timer": "host"})[1:3] == ["75.0 µs", "not comparable"]
 
 

@@ -63,6 +63,12 @@ def test_each_variant_predicts_the_whole_alone_and_with_those_of_its_name(tmp_pa
     assert float(rows["add", "slow"]["predicted_speedup"]) == pytest.approx(1 / 1.4)
 
 
+def test_a_prediction_has_a_range_where_the_sum_falls_short_of_the_call(tmp_path):
+    slow = part("mm", "slow", 300, 1200)
+    assert "up to 2.5 times slower" in text_of(run_of(tmp_path / "short", slow))  # 600 of 800 µs are tripled
+    assert "up to" not in text_of(run_of(tmp_path / "whole", slow, whole=(810,))).replace("add up to", "")
+
+
 def test_the_json_formats_that_have_a_place_for_a_prediction_give_it(tmp_path):
     run = run_of(tmp_path, part("mm", "mine", 50, 200))
     (prediction,) = json.loads(render([run], "nvbench"))["predictions"]
