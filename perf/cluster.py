@@ -1,4 +1,4 @@
-"""Bandwidth against a known link, and the work of the supervisor. Run as root, from the repository: python -m perf.cluster"""
+"""Bandwidth against a known link, and the work of the supervisor. Run as root: python -m perf.cluster"""
 
 import argparse
 import contextlib

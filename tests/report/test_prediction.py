@@ -74,7 +74,8 @@ def test_the_json_formats_that_have_a_place_for_a_prediction_give_it(tmp_path):
     (prediction,) = json.loads(render([run], "nvbench"))["predictions"]
     assert (prediction["sum_us"], prediction["gains"][0]["speedup"]) == pytest.approx((800, 1 / 0.7))
     extras = {entry["name"]: entry["extra"] for entry in json.loads(render([run], "github")) if "extra" in entry}
-    assert extras == {"model[batch=0]": "predicted with mine in mm: 1.43 times faster"}
+    assert list(extras) == ["model[batch=0]"]
+    assert extras["model[batch=0]"].startswith("predicted with mine in mm: 1.43 times faster; up to 1.6 times")
 
 
 def test_a_run_is_ranked_and_predicted_only_once(tmp_path):
