@@ -173,6 +173,8 @@ class _Search:
             comparison = Comparison(session, sides, replace(self._rules, explains=explains), only)
             jobs = comparison.jobs_to_store(step=self._steps)
             writers = [session.create_run(number, job) for number, job in enumerate(jobs, len(jobs) * self._steps)]
+            for writer, commit in zip(writers, (old, new), strict=True):
+                writer.update(side=f"git:{commit[:7]}")
             self._steps += 1
             verdicts = comparison.run(writers, is_over=partial(_timeouts, writers))
         for writer in writers:

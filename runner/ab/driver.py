@@ -16,7 +16,7 @@ from runner.errors import ConfigError
 from runner.results.folder import VERDICTS_FILE
 from runner.results.verdicts import as_json
 from runner.results.writer import write_atomically
-from runner.runs.finished import Finished, Listener
+from runner.runs.finished import Finished, Listener, shown
 from runner.runs.hosts import serve_unless_first
 from runner.runs.preflight import check_jobs
 from runner.runs.session import Session
@@ -47,9 +47,12 @@ def ab(
     if is_exact and not repository:
         raise ConfigError("--exact is for revisions, and neither side is one. Name one as git:REV")
     commits = [repository.commit(revision) if repository and revision else WORKING_TREE for revision in revisions]
+    revision_names = [f"git:{revision}" if revision else "working tree" for revision in revisions]
     remark = None
     if repository and revisions[0]:
-        commits[0], remark = _base(repository, revisions[0], commits, is_exact)
+        base, remark = _base(repository, revisions[0], commits, is_exact)
+        if base != commits[0]:
+            commits[0], revision_names[0] = base, f"git:{base[:7]}"
     if served := serve_unless_first([job.config for job in jobs], sends_jobs="revisions" if repository else None):
         return served
 
@@ -65,12 +68,12 @@ def ab(
             sides[0] = replace(sides[0], remark=remark)
         comparison = Comparison(session, sides, rules)
         writers = session.create_folder(comparison.jobs_to_store(), is_sweep=True, is_paired=True)
+        for writer, name in zip(writers, _side_names(sweeps, jobs, revision_names), strict=True):
+            writer.update(side=name)
 
         with session.measuring(is_resumable=False):
             verdicts = comparison.run(writers)
             write_atomically(session.folder / VERDICTS_FILE, as_json(verdicts))
-            for writer in writers:
-                session.publisher.complete(writer.snapshot())
 
         is_strict = any("inconclusive" in job.config.fail_on for job in jobs)
         return session.publish(failed=fails(verdicts, is_strict), verdicts=verdicts)
@@ -81,6 +84,17 @@ def compose_side(sweep: Jobs) -> Job:
     if sweep.multirun:
         raise ConfigError("a side of a comparison cannot be a sweep. Put the values on an axis")
     return with_short_rounds(without_unmeasured_speedups(sweep.expand()[0]))
+
+
+def _side_names(sweeps: Sequence[Jobs], jobs: Sequence[Job], revision_names: Sequence[str]) -> list[str | None]:
+    """Name each side by the revision, file and overrides that the other lacks. Sides that are alike have no names."""
+    files = [sweep.composer.file for sweep in sweeps]
+    old, new = (
+        [revision, *([shown(file)] if file else []), *job.overrides]
+        for revision, file, job in zip(revision_names, files, jobs, strict=True)
+    )
+    own = [" ".join(word for word in words if word not in other) for words, other in ((old, new), (new, old))]
+    return [own[side] or (f"without {own[1 - side]}" if own[1 - side] else None) for side in (0, 1)]
 
 
 def _base(repository: Repository, revision: str, commits: Sequence[str], is_exact: bool) -> tuple[str, str | None]:

@@ -1,5 +1,6 @@
 """`kernrig ui`: start MLflow's UI and print the link to the curves."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +17,8 @@ _DESCRIPTION = "Start MLflow's UI on 127.0.0.1 and print the link to the curves.
 _EPILOG = """\
 RUN is a folder, a run's id, or `latest` (the default). The link overlays all
 the runs that are named. Where the store is a tracking server (mlflow.uri=), the
-link leads to that server, and nothing is started. Ctrl-C stops the UI.
+link leads to that server, and nothing is started. Nor is anything where `ui` is
+running for the same store. Ctrl-C stops the UI.
 
 examples:
   kernrig ui
@@ -52,7 +54,8 @@ def _publisher_for(given: StoreArguments, runs: list[Run], scratch: Path) -> Pub
 def _print_links(base: str, experiment_id: str, links: ui.Links | None) -> None:
     if links:
         print(links.lines(base))
-    print(f"All runs: {mlflow_internals.experiment_link(base, experiment_id)}", flush=True)
+    workspace = links.workspace if links else os.environ.get("MLFLOW_WORKSPACE")
+    print(f"All runs: {mlflow_internals.Pages(base, experiment_id, workspace).experiment()}", flush=True)
 
 
 def _show(given: StoreArguments, asked_port: int | None, scratch: Path) -> int:
@@ -73,6 +76,12 @@ def _show(given: StoreArguments, asked_port: int | None, scratch: Path) -> int:
     if address.server:
         _print_links(address.server, experiment_id, links)
         return 0
+
+    for port in ui.running_ports(address):
+        if asked_port in (None, port) and ui.answers(port):
+            print(f"MLflow's UI is showing this store on port {port} already.", file=sys.stderr)
+            _print_links(ui.local_url(port), experiment_id, links)
+            return 0
 
     ui.require_installed()
     if address.database and address.database.parent == scratch:

@@ -2,7 +2,7 @@
 
 import colorsys
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 
 from runner.mlflow.mlflow_internals import COLOUR_TAG
 from runner.mlflow.schema import COLOUR_GIVEN_TAG
@@ -11,12 +11,19 @@ _FIRST_COLOURS = (
     *("#1f6fd0", "#e8590c", "#2b9348", "#c2255c", "#7048e8"),
     *("#8a5a2b", "#0fb5c4", "#c9a400", "#555f6b", "#f783ac"),
 )
+# Each is the colour, neither too pale nor too dark, that looks least like all those before it.
+_NEXT_COLOURS = (
+    *("#113300", "#ccccff", "#66ee00", "#550055", "#770000", "#998888", "#ffbb99", "#ff00ff", "#88ddbb", "#9988ff"),
+    *("#003366", "#446600", "#aa0099", "#443333", "#1100bb", "#77bbff", "#886699", "#77aa00", "#ee99ff", "#005544"),
+    *("#ff0044", "#008888", "#aaaa88", "#aa7700", "#ff0099", "#ff9933", "#bb99bb", "#cccc66", "#554488", "#00cc66"),
+)
 _GOLDEN_TURN = 0.381966  # each hue then falls into the widest gap that the others have left
 _RECOGNISED_COLOURS = 1000  # of the palette, on a run that does not say which colour kernrig gave it
 
 
 def _palette() -> Iterator[str]:
     yield from _FIRST_COLOURS
+    yield from _NEXT_COLOURS
     for number in itertools.count():
         hue = number * _GOLDEN_TURN % 1
         lightness = (0.3, 0.68, 0.46)[number % 3]
@@ -25,22 +32,9 @@ def _palette() -> Iterator[str]:
         yield "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
-def distinct_colours(present: list[str | None], users: Iterable[str | None] = ()) -> list[str]:
-    """Choose a colour for each line of a view. MLflow's own come from a hash, and so can be the same for two.
-
-    A line keeps its `present` colour, unless an earlier line has it too or it is one that the user gave to another.
-    """
-    unavailable = set(users)
-    in_use = {*present, *unavailable}
-    palette = _palette()
-    chosen = []
-    for colour in present:
-        if colour is None or colour in unavailable:
-            colour = next(other for other in palette if other not in in_use)
-            in_use.add(colour)
-        unavailable.add(colour)
-        chosen.append(colour)
-    return chosen
+def free_colour(taken: Container[str | None]) -> str:
+    """The first colour that is not taken. MLflow's own come from a hash, and so can be the same for two lines."""
+    return next(colour for colour in _palette() if colour not in taken)
 
 
 def has_users_colour(tags: dict[str, str]) -> bool:

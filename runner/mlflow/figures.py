@@ -1,18 +1,22 @@
 """A series' figures as MLflow's metrics: each at its steps, the summaries, and those that views chart."""
 
+import re
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from runner.metrics import METRICS, RATES
+from runner.mlflow.outcomes import Outcome, outcomes_of
 from runner.mlflow.schema import Metrics, safe_key
+from runner.results.credit import BEARING_ON_FIGURES, warnings_with
 from runner.results.fit import Fit, fit_series
 from runner.results.folder import Run
-from runner.results.ranking import first_candidates, rankings_of
 from runner.results.records import Result
-from runner.results.series import Point, Series, gather_points, gather_series, speedups
+from runner.results.series import Point, Series, gather_points, series_key, speedups
 from runner.results.verdicts import Verdict
+from runner.units import abridged
 
 # What people ask first comes first: which variant is faster, and for a collective its bus bandwidth.
 CHARTED = tuple(
@@ -20,7 +24,7 @@ CHARTED = tuple(
 )
 MEAN_SPEEDUP = "speedup.geomean"
 LAST_AT_TAG = "last.at"
-_CANDIDATES = 20  # a chart has no room for more, and each costs a third as much as measuring a small one
+WORST_RATIOS = ("ab.worst_ratio", "ab.worst_low", "ab.worst_high")
 
 
 def section_of(x: str | None) -> str:
@@ -28,18 +32,44 @@ def section_of(x: str | None) -> str:
     return safe_key(f"by {x[:100]}") if x else "single"
 
 
-def chart_key(x: str | None, name: str, at_zero: bool = False) -> str:
-    """The key under which a metric is charted. A chart shows every run that has it, so each x axis needs its own."""
-    return f"{section_of(x)}/{name}{' at 0' if at_zero else ''}"
+def chart_key(x: str | None, name: str, at: str | None = None) -> str:
+    """The key under which a metric is charted. A chart shows every run that has it, so each x axis needs its own.
+
+    The key is also the only title that MLflow shows, so that of a bar chart names the x that it is `at`.
+    """
+    return f"{section_of(x)}/{safe_key(name[:80] if at is None else f'{name[:80]} at {at[:30]}')}"
 
 
 @dataclass(frozen=True)
 class Figures:
-    """A series of a run, with the figures that are logged for it."""
+    """A series of a run, with the figures that are logged for it.
+
+    The run of a curve across jobs is the first of them, under the sweep's id.
+    """
 
     run: Run
     series: Series
     speedups: dict[int, float]  # by step
+    outcome: Outcome | None = None  # of `ab`
+    prediction: str | None = None  # of a captured call
+    joined: tuple["Figures", ...] = ()  # this and the next two are of a curve across jobs
+    curve_key: tuple[str, ...] = ()
+    lacks_jobs: bool = False
+
+    @property
+    def parts(self) -> tuple["Figures", ...]:
+        """The series as each of its jobs has it."""
+        return self.joined or (self,)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.lacks_jobs and all(part.series.complete for part in self.parts)
+
+    @property
+    def benchmark(self) -> dict[str, Any]:
+        """The stored config of its variant, or else of its benchmark."""
+        benchmark: dict[str, Any] = self.run.info.config.get("bench", {}).get(self.first.bench, {})
+        return benchmark.get("variants", {}).get(str(self.first.axes.get("variant"))) or benchmark
 
     @property
     def first(self) -> Result:
@@ -76,6 +106,27 @@ class Figures:
                     curves.setdefault(name, {})[int(point.step)] = value
         return curves
 
+    @property
+    def charted(self) -> list[str]:
+        """The metrics that get a chart, with the user's own last."""
+        return [name for name in dict.fromkeys([*CHARTED, *self.benchmark.get("metrics", ())]) if name in self.curves]
+
+    def label_at(self, step: int) -> str:
+        """The value of x at a step, as it was written."""
+        result = next(point.result for point in self.series.points if point.step == step)
+        return result.label(self.x) if self.x and self.x in result.axes else str(step)
+
+    def caveats(self, briefly: bool = False) -> list[str]:
+        """What each warning that bears on a figure has seen, and at which x. Its first clause is enough for a name."""
+        places: dict[str, dict[str, None]] = {}
+        for point in self.series.points:
+            for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values():
+                seen = re.split(r"[.:,] | \(" if briefly else r"\. ", text)[0]
+                places.setdefault(seen, {})[self.label_at(point.step)] = None
+        if len(self.series.points) == 1:
+            return list(places)
+        return [f"{seen} at {self.x}={abridged(list(at), 2 if briefly else 8)}" for seen, at in places.items()]
+
     @cached_property
     def _best_steps(self) -> dict[str, int]:
         """The step of the lowest time, and of the highest value of each rate."""
@@ -104,15 +155,20 @@ class Figures:
         return metrics
 
     def for_views(self) -> Metrics:
-        """The metrics that views chart, under their keys for that, the mean speed-up, and the fit."""
+        """The metrics that views chart, under their keys for that, and the summaries that their tables show."""
         metrics: Metrics = []
-        for name in CHARTED:
-            curve = self.curves.get(name, {})
+        for name in self.charted:
+            curve = self.curves[name]
             metrics += [(chart_key(self.x, name), value, step) for step, value in curve.items()]
-            if self.x and 0 in curve:  # a logarithmic axis has no place for it
-                metrics.append((chart_key(self.x, name, at_zero=True), curve[0], 0))
-        if self.speedups:
-            metrics.append((MEAN_SPEEDUP, statistics.geometric_mean(self.speedups.values()), 0))
+            for step, value in curve.items():
+                if self.x and (len(curve) == 1 or step == 0):  # a logarithmic axis has no place for 0
+                    metrics.append((chart_key(self.x, name, self.label_at(step)), value, 0))
+        if self.speedups:  # over the cases of every job, as in the terminal
+            ratios = [ratio for part in self.parts for ratio in part.speedups.values()]
+            metrics.append((MEAN_SPEEDUP, statistics.geometric_mean(ratios), 0))
+        if worst := self.outcome and self.outcome.worst:
+            values = zip(WORST_RATIOS, (worst.ratio, worst.low, worst.high), strict=True)
+            metrics += [(name, value, 0) for name, value in values if value]
         return metrics + [(name, value, 0) for name, value in self.fitted.items()]
 
     def location_tags(self) -> dict[str, str]:
@@ -138,22 +194,12 @@ def figures_of(run: Run, series: list[Series], baselines: Iterable[Result] = ())
     compared = [point for point in points if point.result.baseline]
     ratios = {point.result.key[:3]: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
 
+    outcomes = outcomes_of(run)
     figures = []
     for curve in series:
         by_step = {}
         for point in curve.points:
             if ratio := ratios.get(point.result.key[:3]):
                 by_step[point.step] = ratio
-        figures.append(Figures(run, curve, by_step))
+        figures.append(Figures(run, curve, by_step, outcomes.get(series_key(curve.points[0].result))))
     return figures
-
-
-def figures_of_run(run: Run) -> list[Figures]:
-    """The figures of all of a run's series that MLflow gets. Of many candidates, it gets the first of the ranking."""
-    shown = first_candidates(rankings_of([run]), _CANDIDATES)
-    copied = []
-    for figures in figures_of(run, gather_series(run.results)):
-        how = shown.get((run.id, figures.first.bench, figures.first.labels.get("variant", "")), "whole")
-        if how != "not":
-            copied.append(figures if how == "whole" else replace(figures, speedups={}))
-    return copied

@@ -3,7 +3,6 @@
 import json
 import textwrap
 from collections import defaultdict
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,11 @@ from runner.config.profile_mode import RECORDS_ENVIRONMENTS
 from runner.config.stored import as_yaml
 from runner.framing import decode_output
 from runner.mlflow import names
+from runner.mlflow.curves import folder_id, has_several_hosts
 from runner.mlflow.figures import Figures
 from runner.mlflow.schema import (
+    AB_TAG,
+    CAVEATS_TAG,
     COMMIT_TAG,
     DIGEST_TAG,
     FIT_TAG,
@@ -24,25 +26,32 @@ from runner.mlflow.schema import (
     NOTE_TAG,
     ORDER_TAG,
     PLOT_ARTIFACT,
+    PREDICTION_TAG,
     REASON_TAG,
     RESULTS_ARTIFACT,
     RUN_NAME_TAG,
     RUN_TAG,
     SERIES_TAG,
+    SHOWN_TAG,
     SOURCE_TAG,
     STATUS_TAG,
+    SWEEP_TAG,
+    VERDICT_TAG,
     WARNINGS_TAG,
+    WORST_CASE_TAG,
     Entry,
     Identity,
+    log_artifact_name,
     note_line,
     safe_pairs,
     short_hash,
 )
+from runner.report.verdicts import describe
 from runner.results.credit import BEARING_ON_FIGURES, codes_with, warnings_with
-from runner.results.folder import RESULTS_FILE, Run, is_json
+from runner.results.folder import RESULTS_FILE, VERDICTS_FILE, Run, is_json
 from runner.results.records import Result, as_text, flatten
 from runner.results.series import Series, fixed_labels, series_key
-from runner.results.verdicts import worst_first
+from runner.results.verdicts import as_json
 
 CODE_TAG = "kernrig.code"
 DEVICE_NAME_TAG = "kernrig.device_name"
@@ -77,16 +86,22 @@ def _results(series: Series) -> list[Result]:
     return [result for point in series.points for result in sorted(point.rounds, key=lambda result: result.round)]
 
 
-def series_id(run: Run, series: Series) -> str:
-    """The id that a series keeps in MLflow when its results change."""
-    return short_hash((run.id, series.name, series.host, series.device))
+def series_id(figures: Figures, host: str | None = None) -> str:
+    """The id that a series keeps in MLflow when its results change, or the one that it had on another `host`."""
+    series = figures.series
+    if figures.joined:
+        return short_hash(
+            [figures.run.id, *figures.curve_key, *([host or series.host] if has_several_hosts(figures.run) else [])]
+        )
+    return short_hash((figures.run.id, series.name, host or series.host, series.device))
 
 
 def _digest(figures: Figures) -> str:
     """A hash of the results and their speed-ups, which tells a stale copy from a current one."""
     results = _results(figures.series)
     ratios = [repr(figures.speedups)] if results[0].baseline_case else []
-    return short_hash([*(result.model_dump_json(exclude=_ADDED_LATER) for result in results), *ratios])
+    lack = ["lacks jobs"] if figures.lacks_jobs else []
+    return short_hash([*(result.model_dump_json(exclude=_ADDED_LATER) for result in results), *ratios, *lack])
 
 
 @lru_cache(maxsize=1)
@@ -103,8 +118,8 @@ def _former_hosts(results_file: Path, size: int) -> dict[tuple[str, str], set[st
     return hosts
 
 
-def _former_ids(run: Run, series: Series) -> list[str]:
-    """A series' ids on the hosts from which `resume --failed` has taken all its results."""
+def _hosts_left(run: Run, series: Series) -> set[str]:
+    """The hosts from which `resume --failed` has taken all of a series' results."""
     path = run.file(RESULTS_FILE)
     moves = _former_hosts(path, path.stat().st_size) if path else {}
     hosts: set[str] = set()
@@ -114,39 +129,36 @@ def _former_ids(run: Run, series: Series) -> list[str]:
     if hosts and not series.complete:
         others = (result for result in run.results if result.host in hosts and result.device == series.device)
         hosts -= {result.host for result in others if series_key(result)[0] == series.name}
-    return [series_id(run, replace(series, host=host)) for host in sorted(hosts)]
+    return hosts
 
 
 def identity_of(figures: Figures) -> Identity:
-    run, series = figures.run, figures.series
-    return Identity(series=series_id(run, series), former=_former_ids(run, series), digest=_digest(figures))
+    own = series_id(figures)
+    hosts = sorted({host for part in figures.parts for host in _hosts_left(part.run, part.series)})
+    former = [other for host in hosts if (other := series_id(figures, host)) != own]
+    return Identity(series=own, former=former, digest=_digest(figures))
 
 
 def first_failure(series: Series) -> Result | None:
     return next((result for result in _results(series) if result.failed), None)
 
 
-def statuses(series: Series) -> tuple[str, str]:
-    """A series' status in MLflow's terms, and in kernrig's."""
-    if failure := first_failure(series):
+def statuses(figures: Figures) -> tuple[str, str]:
+    """A series' status in MLflow's terms, and in kernrig's. Only FINISHED gets a green tick there."""
+    if failure := first_failure(figures.series):
         return "FAILED", failure.status
-    if not series.complete:
+    if figures.outcome and figures.outcome.worst.fails:
+        return "FAILED", figures.outcome.worst.verdict
+    if not figures.is_complete:
         return "KILLED", "interrupted"
-    if any(result.status == "ok" for result in series.results):
+    if any(result.status == "ok" for result in figures.series.results):
         return "FINISHED", "ok"
-    return "FINISHED", "skipped"
+    return "KILLED", "skipped"
 
 
-def _benchmark(run: Run, result: Result) -> dict[str, Any]:
-    """The stored config of a result's variant, or else of its benchmark."""
-    benchmark: dict[str, Any] = run.info.config.get("bench", {}).get(result.bench, {})
-    return benchmark.get("variants", {}).get(str(result.axes.get("variant"))) or benchmark
-
-
-def settings(run: Run, series: Series) -> dict[str, str]:
+def settings(figures: Figures) -> dict[str, str]:
     """The params that say how a series was measured."""
-    config = run.info.config
-    benchmark = _benchmark(run, series.points[0].result)
+    config, benchmark = figures.run.info.config, figures.benchmark
     chosen = {name: benchmark[name] for name in _SETTINGS if name in benchmark}
     chosen |= {name: config[name] for name in ("rounds", "seed", "parallel") if name in config}
     chosen["env"] = {name: value for name, value in chosen.get("env", {}).items() if not isinstance(value, list)}
@@ -156,13 +168,13 @@ def settings(run: Run, series: Series) -> dict[str, str]:
     return params
 
 
-def _params(run: Run, series: Series) -> dict[str, str]:
-    first = series.points[0].result
-    params = settings(run, series)
+def _params(figures: Figures) -> dict[str, str]:
+    run, series, first = figures.run, figures.series, figures.first
+    params = settings(figures)
     for name in METHOD_PARAMS:  # what `auto` turned into
         if used := sorted({as_text(result.method[name]) for result in series.results if name in result.method}):
             params[f"method.{name}"] = ", ".join(used)
-    params["host"] = series.host
+    params["host"] = ", ".join(dict.fromkeys(part.series.host for part in figures.parts))
     if first.x:
         params["x"] = first.x
 
@@ -184,37 +196,40 @@ def _log_tail(path: Path) -> str:
         return f"[The first {skipped:,} bytes are only in the run's folder.]\n" + decode_output(log.read())
 
 
-def _logs(run: Run, series: Series) -> dict[str, str]:
+def _logs(figures: Figures) -> dict[str, str]:
     """The ranks' logs of the cases that failed, by artifact name and with the culprits' first."""
-    files = []
-    for result in _results(series):
-        if result.failed:
-            blamed = tuple(f".rank{rank}.log" for rank in result.culprits)
-            logs = [name for name in result.files if name.startswith("logs/")]
-            files += sorted(logs, key=lambda name: not name.endswith(blamed))
-    paths = [run.file(name) for name in files[:_MAX_LOGS]]
-    return {f"logs/{path.name}": _log_tail(path) for path in paths if path}
+    paths = []
+    for part in figures.parts:
+        for result in _results(part.series):
+            if result.failed:
+                blamed = tuple(f".rank{rank}.log" for rank in result.culprits)
+                logs = [name for name in result.files if name.startswith("logs/")]
+                paths += map(part.run.file, sorted(logs, key=lambda name: not name.endswith(blamed)))
+    return {log_artifact_name(f"logs/{path.name}"): _log_tail(path) for path in paths[:_MAX_LOGS] if path}
 
 
-def _description(run: Run, series: Series) -> str:
-    return str(_benchmark(run, series.points[0].result).get("description", ""))
+def _description(figures: Figures) -> str:
+    return str(figures.benchmark.get("description", ""))
 
 
-def _note(run: Run, series: Series, has_logs: bool) -> str:
-    """The run's description: the cases that are not `ok`, the warnings on the others, and the benchmark's own.
+def _note(figures: Figures, has_logs: bool) -> str:
+    """The run's description: any verdict, the cases that are not `ok`, warnings on the rest, and the benchmark's own.
 
     MLflow renders it as Markdown, and an indented block keeps the users' words as they are.
     """
+    series = figures.series
     troubled = [point.result for point in series.points if point.result.status != "ok"]
     troubled.sort(key=lambda result: not result.failed)
     lines = [note_line(result.case, result.status, result.reason) for result in troubled[:_NOTED_CASES]]
+    if worst := figures.outcome and figures.outcome.worst:
+        lines.insert(0, note_line(worst.case, worst.verdict, describe(worst)))
     warned = [
         note_line(point.result.case, "warning", text)
         for point in series.points
         if point.result.status == "ok"
         for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values()
     ]
-    lines += [*warned[:_NOTED_CASES], _description(run, series)]
+    lines += [*warned[:_NOTED_CASES], _description(figures)]
     wrapped = []
     for line in "\n".join(lines).splitlines():
         wrapped += textwrap.wrap(line, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False)
@@ -241,16 +256,31 @@ def baseline_tag(series: Series) -> dict[str, str]:
     return {"kernrig.baseline": baseline} if baseline else {}
 
 
+def _reason(figures: Figures) -> str | None:
+    """Why a series has no green tick, or the remarks on its verdict."""
+    if failure := first_failure(figures.series):
+        return failure.reason or failure.status
+    if figures.outcome:
+        return figures.outcome.worst.reason
+    return figures.first.reason if statuses(figures)[1] == "skipped" else None
+
+
 def view_tags(figures: Figures) -> dict[str, str]:
     """The tags that views sort by and show."""
+    outcome = figures.outcome
+    optional = {
+        REASON_TAG: " ".join((_reason(figures) or "").split())[:400],
+        WARNINGS_TAG: ", ".join(codes_with(figures.series.results)),
+        CAVEATS_TAG: "; ".join(figures.caveats()),
+        FIT_TAG: figures.fit and " ".join(figures.fit.lines()),
+        PREDICTION_TAG: figures.prediction,
+        VERDICT_TAG: outcome and outcome.worst.verdict,
+        WORST_CASE_TAG: outcome and outcome.at,
+        AB_TAG: outcome and outcome.of_command,
+    }
     tags = {ORDER_TAG: names.order(figures)} | figures.location_tags() | baseline_tag(figures.series)
-    if failure := first_failure(figures.series):
-        tags[REASON_TAG] = " ".join((failure.reason or failure.status).split())[:400]
-    if codes := codes_with(figures.series.results):
-        tags[WARNINGS_TAG] = ", ".join(codes)
-    if figures.fit:
-        tags[FIT_TAG] = " ".join(figures.fit.lines())
-    return safe_pairs(tags)
+    tags = safe_pairs(tags | {name: value for name, value in optional.items() if value})
+    return tags | {SHOWN_TAG: short_hash([repr(tags), *(name for name, _, _ in figures.for_views())])}
 
 
 def device_name(run: Run, series: Series) -> str | None:
@@ -263,16 +293,15 @@ def device_name(run: Run, series: Series) -> str | None:
 def _tags(figures: Figures, identity: Identity, name: str, has_logs: bool) -> dict[str, str]:
     run, series = figures.run, figures.series
     configured_mode = run.info.config.get("profile", {}).get("mode")  # an import has none
-    verdicts = worst_first(figures.verdicts.values())
     own = {
-        STATUS_TAG: statuses(series)[1],
-        "kernrig.sweep": run.id.partition("/")[0] if "/" in run.id else None,
+        STATUS_TAG: statuses(figures)[1],
+        SWEEP_TAG: folder_id(run) if "/" in figures.parts[0].run.id else None,
         "kernrig.profile": configured_mode or figures.first.method.get("profile", "none"),
         "kernrig.cupti": "on" if any(result.method.get("cupti") for result in series.results) else "off",
         DEVICE_NAME_TAG: device_name(run, series),
-        "kernrig.verdict": verdicts[0].verdict if verdicts else None,
+        "kernrig.side": run.info.side,
         SOURCE_TAG: "kernrig",
-        NOTE_TAG: _note(run, series, has_logs) or None,
+        NOTE_TAG: _note(figures, has_logs) or None,
     }
     tags = safe_pairs(origin_tags(run) | {name: as_text(value) for name, value in own.items() if value is not None})
     exact = {  # these are compared later, and so must be neither redacted nor cut
@@ -306,26 +335,28 @@ def config_text(run: Run) -> str:
 
 
 def build_entry(figures: Figures, config: str, plot: str | None) -> Entry:
-    """Put together all that is logged for a series. `config` is its run's, as YAML, and `plot` is an SVG."""
+    """Put together all that is logged for a series. `config` is YAML, and `plot` is an SVG."""
     run, series = figures.run, figures.series
     identity = identity_of(figures)
     name = names.plain_name(figures)
     start_ms = int(run.info.started * 1000)
-    logs = _logs(run, series)
+    logs = _logs(figures)
     results = "".join(result.model_dump_json() + "\n" for result in _results(series))
     texts = {"config.yaml": config, RESULTS_ARTIFACT: results, **logs}
     if plot:
         texts[PLOT_ARTIFACT] = plot
+    if run.verdicts is not None:
+        texts[VERDICTS_FILE] = as_json(run.verdicts)
     return Entry(
         identity=identity,
         name=name,
-        description=_description(run, series),
-        status=statuses(series)[0],
+        description=_description(figures),
+        status=statuses(figures)[0],
         start_ms=start_ms,
         end_ms=start_ms + int(1000 * sum(result.elapsed_s for result in series.results)),
-        params=safe_pairs(_params(run, series)),
+        params=safe_pairs(_params(figures)),
         tags=_tags(figures, identity, name, bool(logs)),
         metrics=figures.measured() + figures.for_views(),
         texts=texts,
-        files=_traces(run, series),
+        files={name: path for part in figures.parts for name, path in _traces(part.run, part.series).items()},
     )

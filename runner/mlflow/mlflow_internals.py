@@ -23,6 +23,8 @@ from runner.mlflow.schema import OWN_ARTIFACTS_TAG, SERIES_TAG, is_whole, local_
 
 COLOUR_TAG = "mlflow.runColor"  # of a run's line
 VIEW_TAG_PREFIX = "mlflow.sharedViewState."  # a saved view is a tag of the experiment, named by this and its key
+RUNS_ON_A_PAGE = 100  # the table and its charts have no more until the user asks for them
+_TEXT_WIDTH = 420  # pixels of a column of sentences
 _WORKFLOW = "workflowType=machine_learning"  # without it, a new browser lands on the GenAI pages
 _OTHER_METRICS = "Model metrics"  # the section where the UI makes a chart for each metric that has none
 _BUSY_TIMEOUT_S = 20  # as MLflow's own
@@ -33,6 +35,7 @@ class Column(NamedTuple):
 
     part: Literal["tags", "params", "metrics"]
     key: str
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,6 @@ class BarChart:
 
     section: str
     metric: str
-    title: str
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,6 @@ class LineChart:
 
     section: str
     metric: str
-    title: str
     log_x: bool
     log_y: bool
 
@@ -66,18 +67,38 @@ def has_ui() -> bool:
     return (Path(spec.origin).parent / "server/js/build").is_dir()
 
 
-def experiment_link(base: str, experiment_id: str) -> str:
-    return f"{base}/#/experiments/{experiment_id}/runs?{_WORKFLOW}"
+def workspace_of(experiment_id: str) -> str | None:
+    """An experiment's workspace, if its server has workspaces. Only the client's store knows whether it has."""
+    import mlflow
+
+    if not mlflow.get_tracking_uri().startswith("http"):
+        return None
+    client = mlflow.MlflowClient()
+    if not getattr(client._tracking_client.store, "supports_workspaces", False):
+        return None
+    return str(client.get_experiment(experiment_id).workspace)
 
 
-def run_link(base: str, experiment_id: str, run_id: str) -> str:
-    return f"{base}/#/experiments/{experiment_id}/runs/{run_id}?{_WORKFLOW}"
+class Pages(NamedTuple):
+    """The links into one experiment of the UI at `base`."""
 
+    base: str
+    experiment_id: str
+    workspace: str | None
 
-def view_link(base: str, experiment_id: str, view_key: str, *, charts: bool) -> str:
-    """The link to a saved view, which opens on its charts or on its table."""
-    query = f"viewStateShareKey={view_key}&compareRunsMode={'CHART' if charts else 'TABLE'}&{_WORKFLOW}"
-    return f"{base}/#/experiments/{experiment_id}/runs?{query}"
+    def _link(self, path: str = "", query: str = "") -> str:
+        workspace = f"&workspace={self.workspace}" if self.workspace else ""
+        return f"{self.base}/#/experiments/{self.experiment_id}/runs{path}?{query}{_WORKFLOW}{workspace}"
+
+    def experiment(self) -> str:
+        return self._link()
+
+    def run(self, run_id: str) -> str:
+        return self._link(f"/{run_id}")
+
+    def view(self, key: str, *, charts: bool) -> str:
+        """The link to a saved view, which opens on its charts or on its table."""
+        return self._link(query=f"viewStateShareKey={key}&compareRunsMode={'CHART' if charts else 'TABLE'}&")
 
 
 def _column_id(column: Column) -> str:
@@ -95,7 +116,6 @@ def _chart_state(chart: Chart) -> dict[str, Any]:
         "type": "BAR",
         "metricSectionId": chart.section,
         "metricKey": chart.metric,
-        "displayName": chart.title,
     }
     if isinstance(chart, BarChart):
         return state
@@ -126,6 +146,7 @@ def view_state(search: str, order_by: Column, columns: list[Column], charts: lis
         "orderByAsc": True,
         "selectedColumns": column_ids,
         "columnOrder": column_ids,
+        "columnWidths": {_column_id(column): _TEXT_WIDTH for column in columns if column.is_text},
         "isAccordionReordered": True,
         "compareRunSections": [*sections, _section_state(_OTHER_METRICS, is_open=False)],
         "compareRunCharts": [_chart_state(chart) for chart in charts],

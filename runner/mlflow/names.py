@@ -1,16 +1,21 @@
-"""What a series is called in MLflow, and where it sorts. A chart's legend shows only the name."""
+"""What a series is called in MLflow, and where it sorts. A chart's legend shows only the name.
+
+MLflow keeps one name for all views. So a name follows from the series' own folder alone, and an overlay of several
+folders can only put words before it, which then stay.
+"""
 
 import re
 from collections import defaultdict
 
+from runner.mlflow.curves import has_several_hosts
 from runner.mlflow.figures import Figures
-from runner.mlflow.schema import safe_value
+from runner.mlflow.schema import NAME_DOT, led_by, safe_value
 from runner.results.records import as_text
 from runner.results.series import fixed_labels
 
-_MAX_NAME = 240  # a database server's column holds 250 characters
 _MAX_WORD = 60
 _MAX_RUN_WORDS = 2
+_MAX_CAVEATS = 2
 
 _Words = dict[str, str]  # the words of a name, by the part that each stands for
 
@@ -28,26 +33,33 @@ def _words(figures: Figures) -> _Words:
     if "variant" in labels:
         words["variant"] = labels.pop("variant")
     words |= {f"swept {name}": f"{name}={as_text(value)}" for name, value in _swept(figures).items()}
+    if side := figures.run.info.side:
+        words["swept side"] = side
     words |= {f"axis {name}": f"{name}={label}" for name, label in labels.items()}
-    return words | {"host": first.host, "device": first.device}
+    hosts = dict.fromkeys(part.series.host for part in figures.parts)
+    return words | {"host": ",".join(hosts), "device": first.device}
 
 
 def _shortened(word: str) -> str:
     half = _MAX_WORD // 2
+    word = " ".join(safe_value(word).split())
     return word if len(word) <= _MAX_WORD else f"{word[:half]}…{word[-half:]}"
 
 
 def _name(figures: Figures, leading: list[str], rest: list[str]) -> str:
-    halves = [" ".join(map(_shortened, words)) for words in (leading, rest) if words]
-    text = safe_value(" · ".join(halves))[: _MAX_NAME - 12]
+    rest = [word for word in dict.fromkeys(rest) if word not in leading]
+    text = NAME_DOT.join(" ".join(map(_shortened, words)) for words in (leading, rest) if words)
+    if caveats := figures.caveats(briefly=True):
+        more = ["…"] if len(caveats) > _MAX_CAVEATS else []
+        text += safe_value(f" (⚠ {'; '.join([*caveats[:_MAX_CAVEATS], *more])})")
     end_of_id = figures.run.id.rpartition("-")[2][:10]
-    return f"{text} #{end_of_id}"
+    return led_by([], f"{text} #{end_of_id}")
 
 
 def plain_name(figures: Figures) -> str:
     """A series' name until a view shows it among others."""
     words = _words(figures)
-    if len(figures.run.info.environment.get("hosts") or []) < 2:
+    if not has_several_hosts(figures.run):
         del words["host"]
     return _name(figures, [], list(words.values()))
 
@@ -58,30 +70,39 @@ def _scope(words: _Words, part: str) -> tuple[str, str]:
     return bench, part
 
 
-def distinct_names(shown: list[Figures], run_words: list[list[str]]) -> list[str]:
-    """Name the series of a view, so that each name begins with what tells it from the others.
-
-    `run_words` has, for each series, the words that tell its run from the other runs.
-    """
+def _telling_words(shown: list[Figures]) -> list[list[str]]:
+    """Map each series to those of its words that some of the others lack."""
     all_words = [_words(figures) for figures in shown]
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for words in all_words:
         for part, word in words.items():
             seen[_scope(words, part)].add(word)
+    return [
+        list(dict.fromkeys(word for part, word in words.items() if len(seen[_scope(words, part)]) > 1))
+        for words in all_words
+    ]
 
+
+def distinct_names(of_folder: list[Figures]) -> list[str]:
+    """Name the series of one folder, so that each name begins with what tells it from the others."""
     names = []
-    for figures, words, of_run in zip(shown, all_words, run_words, strict=True):
-        leading = of_run[:_MAX_RUN_WORDS]
-        rest = []
-        for part, word in words.items():
-            if len(seen[_scope(words, part)]) > 1:
-                leading.append(word)
-            elif part != "host":
-                rest.append(word)
+    for figures, leading in zip(of_folder, _telling_words(of_folder), strict=True):
         if failures := sum(point.result.failed for point in figures.series.points):  # MLflow draws on across a gap
             leading.append(f"({failures} failed)")
-        names.append(_name(figures, list(dict.fromkeys(leading)), rest))
+        names.append(_name(figures, leading, [word for part, word in _words(figures).items() if part != "host"]))
     return names
+
+
+def overlay_words(shown: list[Figures], names: list[str], run_words: list[list[str]]) -> list[list[str]]:
+    """Map each series of an overlay to the words that its name must also begin with there.
+
+    `run_words` has, for each series, the words that tell its run from the other runs.
+    """
+    by_series = []
+    for name, of_run, telling in zip(names, run_words, _telling_words(shown), strict=True):
+        words = dict.fromkeys(map(_shortened, [*of_run[:_MAX_RUN_WORDS], *telling]))
+        by_series.append([word for word in words if f" {word} " not in f" {name.rpartition(NAME_DOT)[0]} "])
+    return by_series
 
 
 def _sortable(value: object) -> str:

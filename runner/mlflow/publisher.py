@@ -9,13 +9,16 @@ from runner.config.schema import Mlflow
 from runner.mlflow import layout, ui
 from runner.mlflow.address import Address, resolve
 from runner.mlflow.connection import Connection, TooSlow, TrackingError
-from runner.mlflow.figures import Figures, figures_of, figures_of_run
+from runner.mlflow.curves import curves_of, is_on_sweeps_curve, jobs_beside, own_figures
+from runner.mlflow.figures import Figures, figures_of
 from runner.mlflow.views import View
 from runner.report.plots import series_plot
 from runner.report.ranking import render_ranking
-from runner.results.folder import RANKING_FILE, Run
+from runner.results.folder import RANKING_FILE, Run, is_paired
 from runner.results.records import Result
 from runner.results.series import Series, gather_series
+
+_INTERRUPTED = "interrupted"
 
 
 class Spare:
@@ -68,7 +71,8 @@ class Publisher:
         self._on_delay = on_delay
         self._is_postponed = False
         self._connection: Connection | None = None
-        self._config_texts: dict[str, str] = {}  # of the latest run, by its id
+        self._config_texts: dict[str, str] = {}  # of the latest series' runs, by their ids
+        self._completed_sweep: Path | None = None  # whose curves need no second look for each of its jobs
 
     def __enter__(self) -> Self:
         if self._is_active:
@@ -91,29 +95,60 @@ class Publisher:
         return None
 
     def copy(self, run: Run, series: list[Series], baselines: Iterable[Result] = ()) -> None:
-        """Copy series that have ended. One that is there already is left alone."""
+        """Copy series that have ended. One that is there already is left alone, and a sweep's curve has not ended."""
         if self._is_active:
             with self._keeping_failure():
                 for figures in figures_of(run, series, baselines):
-                    self._put(figures)
+                    if not is_on_sweeps_curve(run, figures.first):
+                        self._put(figures)
+
+    def copy_job(self, run: Run) -> None:
+        """Copy the series of a job that has ended, while its sweep may go on."""
+        if self._is_active:
+            self._update(own_figures(run))
 
     def complete(self, run: Run, going: bool = False) -> None:
         """Make the copy match the folder. Of a run that is still `going`, copy only the series that have ended."""
         if not self._is_active:
             return
-        if going:  # a candidate waits for its ranking
+        if not going:
+            self.copy_job(run)
+            self._copy_curves(run)
+        elif not is_paired(run.path.parent):  # a side waits for its verdicts, and a candidate for its ranking
             all_series = gather_series(result for result in run.results if not result.candidate)
-            self.copy(run, [series for series in all_series if series.complete], run.results)
+            ended = figures_of(run, [series for series in all_series if series.complete], run.results)
+            self._update([figures for figures in ended if not is_on_sweeps_curve(run, figures.first)])
+
+    def complete_stopped(self, runs: list[Run]) -> None:
+        """Copy the series that had ended when a command was cut short, and what there is of a sweep's curves."""
+        if self.problem == _INTERRUPTED:
+            self.problem = None
+        for run in runs:
+            self.complete(run, going=run.info.status not in ("finished", "failed"))
+            self._copy_curves(run)
+
+    def _copy_curves(self, run: Run) -> None:
+        """Copy the curves of a job's sweep, if the job has a part in any."""
+        has_part = any(result.x in run.info.swept for result in run.results)
+        if self._is_active and has_part and self._completed_sweep != run.path.parent:
+            self._update(curves_of(jobs_beside([run])))
+            self._completed_sweep = run.path.parent if self._is_active else None
+
+    def _update(self, all_figures: list[Figures]) -> None:
+        """Copy those of one run's series that are missing or stale."""
+        if not all_figures:
             return
         with self._keeping_failure():
-            all_figures = figures_of_run(run)
-            ranking = render_ranking([run])
             identities = [layout.identity_of(figures) for figures in all_figures]
-            states = self._connect().call("states", run_id=run.id, identities=identities)
+            states = self._connect().call("states", run_id=all_figures[0].run.id, identities=identities)
             self.deleted += states.count("deleted")
-            for figures, state in zip(all_figures, states, strict=True):
-                if state == "outdated":
-                    self._put(figures, ranking if figures.first.candidate else None)
+            outdated = [figures for figures, state in zip(all_figures, states, strict=True) if state == "outdated"]
+            ranked = {
+                part.run.id: part.run for figures in outdated if figures.first.candidate for part in figures.parts
+            }
+            ranking = render_ranking(list(ranked.values())) if ranked else None
+            for figures in outdated:
+                self._put(figures, ranking if figures.first.candidate else None)
 
     def save_view(self, runs: list[Run]) -> ui.Links | None:
         """Save a view that overlays these runs."""
@@ -123,13 +158,15 @@ class Publisher:
                 connection = self._connect()
                 mlflow_ids = connection.call(
                     "apply_labels",
-                    run_ids=[run.id for run in runs],
+                    run_ids=view.run_ids,
                     labels=view.labels(),
                     view_key=view.key if view.selects_by_key else None,
                 )
-                key = connection.call("save_view", stem=view.key, state=view.state())
+                key, workspace = connection.call("save_view", stem=view.key, state=view.state())
                 failed = [mlflow_ids[series] for series in view.failed if series in mlflow_ids]
-                return ui.Links(connection.experiment_id(), key, bool(view.charts), failed)
+                return ui.Links(
+                    connection.experiment_id(), workspace, key, bool(view.charts), view.has_verdicts, failed
+                )
         return None
 
     def finish(self, runs: list[Run]) -> str | None:
@@ -162,7 +199,7 @@ class Publisher:
             self.problem = str(error)
             self._close()
         except KeyboardInterrupt:
-            self.problem = "interrupted"
+            self.problem = _INTERRUPTED
             self._close(graceful=True)
             raise
 
@@ -187,10 +224,12 @@ class Publisher:
 
     def _put(self, figures: Figures, ranking: str | None = None) -> None:
         """Copy one series. A request for each lets other runs at the store between two, and bounds the memory."""
-        run = figures.run
-        if run.id not in self._config_texts:
-            self._config_texts = {run.id: layout.config_text(run)}
-        entry = layout.build_entry(figures, self._config_texts[run.id], series_plot(figures.series))
+        runs = [part.run for part in figures.parts]
+        self._config_texts = {run.id: self._config_texts.get(run.id) or layout.config_text(run) for run in runs}
+        config = self._config_texts[runs[0].id]
+        if figures.joined:
+            config = "".join(f"--- # {run_id}\n{text}" for run_id, text in self._config_texts.items())
+        entry = layout.build_entry(figures, config, series_plot(figures.series))
         if ranking:
             entry["texts"][RANKING_FILE] = ranking
         if self._connect().call("put", entry=entry):

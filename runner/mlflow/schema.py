@@ -11,14 +11,26 @@ from urllib.parse import quote, unquote, urlsplit
 from runner.redaction import redact_text
 
 RUN_TAG = "kernrig.run"
+SWEEP_TAG = "kernrig.sweep"
 STATUS_TAG = "kernrig.status"
 REASON_TAG = "kernrig.reason"
 WARNINGS_TAG = "kernrig.warnings"
+CAVEATS_TAG = "kernrig.caveats"  # the same warnings in words
+VERDICT_TAG = "kernrig.verdict"
+WORST_CASE_TAG = "kernrig.worst_case"
+AB_TAG = "kernrig.ab"
+PREDICTION_TAG = "kernrig.prediction"
 SERIES_TAG = "kernrig.series"
 DIGEST_TAG = "kernrig.digest"
 FIT_TAG = "kernrig.fit"
 ORDER_TAG = "kernrig.order"  # MLflow sorts names as text, so views sort by this
+PLACE_TAG = "kernrig.place"  # and by this where the series are too many for one page
+SHOWN_TAG = "kernrig.shown"  # a hash of the tags and metrics that views need, which older copies lack
 VIEWS_TAG = "kernrig.views"  # the views of several runs that show it; MLflow's filters have no OR
+
+# What overlays of several folders have left on a run. These are no `kernrig.*` tags, so its successor inherits them.
+OVERLAY_WORDS_TAG = "overlay.words"  # that its name begins with, one to a line
+OVERLAY_RUNS_TAG = "overlay.runs"  # the other folders that it has been shown with
 
 # What kernrig gave a run, which tells whether the user has changed that since.
 NAME_GIVEN_TAG = "kernrig.name"
@@ -45,7 +57,9 @@ PLOT_ARTIFACT = "plot.svg"
 LOGS_HINT = "The ranks' logs are under Artifacts.\n\n"
 VIEW_KEY_PREFIX = "kernrig-"
 MAX_VALUE = 5000  # characters of a tag, on older servers
+NAME_DOT = " · "  # in a name, between the words that tell it from others and the rest
 _MAX_KEY = 240
+_MAX_NAME = 240  # a database server's column holds 250 characters
 
 Metrics = list[tuple[str, float, int]]  # name, value, step
 SeriesState = Literal["current", "outdated", "deleted"]  # one that is missing or half made is outdated too
@@ -90,8 +104,10 @@ class Label(TypedDict):
     """How a series appears in a view."""
 
     identity: Identity
-    name: str
-    tags: dict[str, str]  # the view needs these and the metrics, which a copy by the first release lacks
+    folder: str
+    name: str  # among the series of its folder
+    words: list[str]  # that tell it from those of the view's other folders
+    tags: dict[str, str]  # the view needs these and the metrics, which a copy by an earlier release lacks
     metrics: Metrics
 
 
@@ -126,6 +142,21 @@ def safe_value(text: str) -> str:
 
 def safe_pairs(pairs: dict[str, str]) -> dict[str, str]:
     return {safe_key(name): safe_value(value) for name, value in pairs.items()}
+
+
+def led_by(words: list[str], name: str) -> str:
+    """A series' name with these words moved or added to its beginning, and cut to fit. Its id stays at the end."""
+    text, _, end_of_id = name.rpartition(" #")
+    leading, _, rest = text.rpartition(NAME_DOT)
+    for word in words:
+        leading, rest = (f" {half} ".replace(f" {word} ", " ", 1).strip() for half in (leading, rest))
+    text = NAME_DOT.join(filter(None, [" ".join([*words, leading]).strip(), rest]))
+    return f"{text[: _MAX_NAME - 12]} #{end_of_id}"
+
+
+def log_artifact_name(path: str) -> str:
+    """The name of a rank's log in MLflow, with the rank first, since the page cuts off the end of a name."""
+    return re.sub(r"^logs/(.*)\.(rank\d+)\.log$", r"logs/\2.\1.log", path)
 
 
 def note_line(case: str, status: str, reason: str | None) -> str:

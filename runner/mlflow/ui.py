@@ -44,20 +44,25 @@ class Links:
     """Where to look at some runs."""
 
     experiment_id: str
+    workspace: str | None
     view_key: str
     has_charts: bool
+    has_verdicts: bool
     failed: list[str]  # MLflow's ids of the series that failed
 
     def lines(self, base: str, first_step: str = "") -> str:
         """A line for each link into the UI at `base`. A failure comes first, and none leads to an empty chart."""
-        table = mlflow_internals.view_link(base, self.experiment_id, self.view_key, charts=False)
+        pages = mlflow_internals.Pages(base, self.experiment_id, self.workspace)
+        table = pages.view(self.view_key, charts=False)
         links = {}
-        if len(self.failed) == 1:
-            links["Failure"] = mlflow_internals.run_link(base, self.experiment_id, self.failed[0])
+        if self.has_verdicts:
+            links["Verdicts"] = table
+        elif len(self.failed) == 1:
+            links["Failure"] = pages.run(self.failed[0])
         elif self.failed:
             links["Failures"] = table
         if self.has_charts:
-            links["Curves"] = mlflow_internals.view_link(base, self.experiment_id, self.view_key, charts=True)
+            links["Curves"] = pages.view(self.view_key, charts=True)
         if not links:
             links["Table"] = table
         return "\n".join(f"{label}: {first_step}{link}" for label, link in links.items())
@@ -73,8 +78,8 @@ def directions(address: Address, links: Links) -> str:
         return links.lines(address.server)
     if not address.is_sql:
         return f"Curves: in the experiment {address.experiment or address.experiment_id!r} at {address}"
-    if port := _running_port(address):
-        return links.lines(local_url(port))
+    if ports := running_ports(address):
+        return links.lines(local_url(ports[0]))
     port = DEFAULT_PORT
     with contextlib.suppress(ConfigError):
         port = choose_port(None)
@@ -133,17 +138,18 @@ def announcing(address: Address, port: int) -> Iterator[None]:
         yield
 
 
-def _running_port(address: Address) -> int | None:
-    """The port of a UI that is showing this store now."""
+def running_ports(address: Address) -> list[int]:
+    """The ports of the UIs that are showing this store now."""
+    ports = []
     for path in sorted(address.folder.glob(_port_lock_name(address, "[0-9]*"))):
         try:
             with FileLock(path, timeout=0):
                 pass
         except Timeout:
-            return int(path.stem.rpartition("-")[2])
+            ports.append(int(path.stem.rpartition("-")[2]))
         except OSError:
             continue
-    return None
+    return ports
 
 
 def require_installed() -> None:
@@ -151,7 +157,7 @@ def require_installed() -> None:
         raise ConfigError("MLflow's UI is not installed (mlflow-skinny has none). Run `pip install mlflow`")
 
 
-def _answers(port: int) -> bool:
+def answers(port: int) -> bool:
     with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:  # never through a proxy
         try:
             connection.request("GET", "/health")
@@ -195,7 +201,7 @@ def serving(address: Address, port: int) -> Iterator["subprocess.Popen[bytes]"]:
 
         try:
             deadline = time.monotonic() + _START_TIMEOUT_S
-            while not _answers(port):
+            while not answers(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise failure("did not start")
                 time.sleep(0.1)

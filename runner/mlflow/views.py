@@ -2,33 +2,39 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from runner.metrics import METRICS
+from runner.metrics import RATES
 from runner.mlflow import layout, names
-from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, Figures, chart_key, figures_of_run, section_of
-from runner.mlflow.mlflow_internals import BarChart, Chart, Column, LineChart, view_state
+from runner.mlflow.curves import curves_of, folder_id, jobs_beside, own_figures
+from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, WORST_RATIOS, Figures, chart_key, section_of
+from runner.mlflow.mlflow_internals import RUNS_ON_A_PAGE, BarChart, Chart, Column, LineChart, view_state
+from runner.mlflow.places import places_of
 from runner.mlflow.schema import (
+    AB_TAG,
+    CAVEATS_TAG,
     COMMIT_TAG,
     MAX_VALUE,
     ORDER_TAG,
+    PLACE_TAG,
+    PREDICTION_TAG,
     REASON_TAG,
     RUN_TAG,
     STATUS_TAG,
+    VERDICT_TAG,
     VIEW_KEY_PREFIX,
     VIEWS_TAG,
-    WARNINGS_TAG,
+    WORST_CASE_TAG,
     Label,
     safe_key,
+    safe_pairs,
     short_hash,
 )
-from runner.results.credit import codes_with
 from runner.results.fit import FIT_METRICS
 from runner.results.folder import Run
 
 _MAX_COLUMNS = 8  # of axes, and of what tells runs apart
-_TITLES = {"speedup": "speed-up over the first variant", "ab.ratio": "time of B over time of A"}
-_WITHOUT_BEST = ("speedup", "ab.ratio", "profiled_time_us")
 _LINEAR_UP_TO = 256  # steps that include 0 and spread wider than this stay on a logarithmic axis
 
 
@@ -45,20 +51,47 @@ class _Field(NamedTuple):
         return f"{self.name.removeprefix('kernrig.').removeprefix('version.')}={value}"
 
 
+class _Line(NamedTuple):
+    """A series in a view."""
+
+    figures: Figures
+    name: str
+    order: str
+
+
 class View:
     """The series of some runs, overlaid. One that was wholly skipped is left out."""
 
     def __init__(self, runs: list[Run]) -> None:
         self._runs = runs
-        everything = [figures for run in runs for figures in figures_of_run(run)]
-        measured = [figures for figures in everything if layout.statuses(figures.series)[1] != "skipped"]
-        self._hides_skipped = bool(measured)
-        self._shown = sorted(measured or everything, key=names.order)
+        by_folder = defaultdict(list)
+        for run in runs:
+            by_folder[folder_id(run)].append(run)
+        self._has_several_folders = len(by_folder) > 1
+        folders = [(jobs, _series_of(jobs)) for jobs in map(jobs_beside, by_folder.values())]
+        self._hides_skipped = any(not _is_skipped(figures) for _, series in folders for figures in series)
+        self._is_crowded = sum(len(series) for _, series in folders) > RUNS_ON_A_PAGE
+
+        everything = [line for jobs, series in folders for line in self._lines_of(jobs, series)]
+        chosen = {run.id for run in runs}
+        self._lines = [line for line in everything if any(part.run.id in chosen for part in line.figures.parts)]
+        self._lines.sort(key=lambda line: line.order)
+        self._is_partial = len(self._lines) < len(everything)
+        self._shown = [line.figures for line in self._lines]
+        self._tags = list(map(layout.view_tags, self._shown))
         self._differences = _differences(self._shown)
-        self._has_several_folders = len({_folder_id(run) for run in runs}) > 1
-        self.charts = _charts(measured)
-        failed = [figures for figures in measured if layout.first_failure(figures.series)]
-        self.failed = [layout.series_id(figures.run, figures.series) for figures in failed]
+        self.run_ids = list(dict.fromkeys(figures.run.id for figures in self._shown))  # as MLflow's runs are tagged
+        self.charts = _charts(self._shown)
+        self.has_verdicts = any(figures.outcome for figures in self._shown)
+        self.failed = [layout.series_id(figures) for figures in self._shown if layout.statuses(figures)[0] == "FAILED"]
+
+    def _lines_of(self, jobs: list[Run], series: list[Figures]) -> list[_Line]:
+        """Name and order the series of one folder, whichever of its jobs the view shows."""
+        shown = [figures for figures in series if not (self._hides_skipped and _is_skipped(figures))]
+        orders = list(map(names.order, shown))
+        if self._is_crowded:
+            orders = [f"{place} {order}" for place, order in zip(places_of(jobs, shown), orders, strict=True)]
+        return list(map(_Line, shown, names.distinct_names(shown), orders))
 
     @property
     def key(self) -> str:
@@ -70,26 +103,34 @@ class View:
     @property
     def selects_by_key(self) -> bool:
         """Whether its series must be tagged with its key, since no filter on the run's id can select them."""
-        return self._has_several_folders or not re.fullmatch(r"[\w./-]+", self._runs[0].id)
+        mixes_jobs_and_curves = len({"/" in run_id for run_id in self.run_ids}) > 1
+        is_odd = not re.fullmatch(r"[\w./-]+", self._runs[0].id)
+        return self._has_several_folders or self._is_partial or mixes_jobs_and_curves or is_odd
 
     def labels(self) -> list[Label]:
         """How each series appears, in the view's order."""
+        all_words: list[list[str]] = [[] for _ in self._lines]
+        if self._has_several_folders:
+            all_words = names.overlay_words(self._shown, [line.name for line in self._lines], self._run_words())
         return [
             Label(
                 identity=layout.identity_of(figures),
+                folder=folder_id(figures.run),
                 name=name,
-                tags=layout.view_tags(figures),
+                words=words,
+                tags=tags | (safe_pairs({PLACE_TAG: order}) if self._is_crowded else {}),
                 metrics=figures.for_views(),
             )
-            for figures, name in zip(self._shown, names.distinct_names(self._shown, self._run_words()), strict=True)
+            for (figures, name, order), words, tags in zip(self._lines, all_words, self._tags, strict=True)
         ]
 
     def state(self) -> str:
         """The text that is saved. Older servers limit it to 5,000 characters, so the last charts may have to go."""
         columns = self._columns()
+        order = Column("tags", PLACE_TAG if self._is_crowded else ORDER_TAG)
         charts = self.charts
         while True:
-            text = view_state(self._filter(), Column("tags", ORDER_TAG), columns, charts, compress_over=MAX_VALUE)
+            text = view_state(self._filter(), order, columns, charts, compress_over=MAX_VALUE)
             if len(text) <= MAX_VALUE or not charts:
                 return text
             charts = charts[: len(charts) * 9 // 10]
@@ -98,26 +139,20 @@ class View:
         """The search that selects the view's series."""
         if self.selects_by_key:
             return f"tags.`{VIEWS_TAG}` LIKE '%{self.key}%'"
-        first = self._runs[0]
-        if len(self._runs) == 1:
-            search = f"tags.`{RUN_TAG}` = '{first.id}'"
+        if len(self.run_ids) > 1:
+            search = f"tags.`{RUN_TAG}` LIKE '{folder_id(self._runs[0])}/%'"
         else:
-            search = f"tags.`{RUN_TAG}` LIKE '{_folder_id(first)}/%'"
+            search = f"tags.`{RUN_TAG}` = '{next(iter(self.run_ids), self._runs[0].id)}'"
         if self._hides_skipped:
             search += f" AND tags.`{STATUS_TAG}` != 'skipped'"
         return search
 
     def _run_words(self) -> list[list[str]]:
-        """Map each series to the words that tell its run from the others.
-
-        The jobs of one sweep need none: they are told apart by what was swept, which their names have anyway.
-        """
-        if not self._has_several_folders:
-            return [[] for _ in self._shown]
+        """Map each series to the words that tell its folder from the others."""
         by_series = []
         for figures, differences in zip(self._shown, self._differences, strict=True):
             words = [field.word(value) for field, value in differences.items() if value is not None]
-            end_of_id = _folder_id(figures.run).rpartition("-")[2]
+            end_of_id = folder_id(figures.run).rpartition("-")[2]
             by_series.append(words or [f"#{end_of_id}"])
         return by_series
 
@@ -125,12 +160,17 @@ class View:
         differing = dict.fromkeys(
             Column(field.part, safe_key(field.name)) for differences in self._differences for field in differences
         )
-        columns = list(differing)[:_MAX_COLUMNS]
-        if self.failed:
-            columns += [Column("tags", STATUS_TAG), Column("tags", REASON_TAG)]
+        columns = [] if self.has_verdicts else list(differing)[:_MAX_COLUMNS]  # the sides' names say what they are
+        if self.has_verdicts:
+            columns += [Column("tags", VERDICT_TAG), Column("tags", WORST_CASE_TAG)]
+            columns += [Column("metrics", name) for name in WORST_RATIOS]
+            columns.append(Column("tags", AB_TAG))
+        elif self.failed or not self._hides_skipped:
+            columns.append(Column("tags", STATUS_TAG))
+        for tag in (REASON_TAG, CAVEATS_TAG, PREDICTION_TAG):  # before the figures, which they qualify
+            if any(tag in tags for tags in self._tags):
+                columns.append(Column("tags", tag, is_text=True))
         columns += _figure_columns(self._shown)
-        if any(codes_with(figures.series.results) for figures in self._shown):
-            columns.append(Column("tags", WARNINGS_TAG))
 
         fixed_axes: dict[str, None] = {}
         for figures in self._shown:
@@ -140,22 +180,35 @@ class View:
         return list(dict.fromkeys(columns))
 
 
-def _folder_id(run: Run) -> str:
-    """The id of a run's sweep, or else its own."""
-    return run.id.partition("/")[0]
+def _series_of(jobs: list[Run]) -> list[Figures]:
+    return [*(figures for job in jobs for figures in own_figures(job)), *curves_of(jobs)]
+
+
+def _is_skipped(figures: Figures) -> bool:
+    return layout.statuses(figures)[1] == "skipped"
+
+
+def _charted(shown: list[Figures]) -> list[str]:
+    """The metrics that any of these series charts, with the users' own last."""
+    present = dict.fromkeys(name for figures in shown for name in figures.charted)
+    return [name for name in dict.fromkeys([*CHARTED, *present]) if name in present]
 
 
 def _figure_columns(shown: list[Figures]) -> list[Column]:
     """The columns of figures: the mean speed-up, those at the largest x, each best with where it is, and the fit."""
-    metrics = [name for name in CHARTED if any(name in figures.curves for figures in shown)]
+    metrics = _charted(shown)
     columns = []
     if "speedup" in metrics:
         columns.append(Column("metrics", MEAN_SPEEDUP))
     if any(figures.x for figures in shown):
         columns.append(Column("tags", LAST_AT_TAG))
-    columns += [Column("metrics", name) for name in metrics if name != "speedup"]
+    columns += [Column("metrics", safe_key(name)) for name in metrics if name not in ("speedup", "ab.ratio")]
     for name in metrics:
-        if name not in _WITHOUT_BEST and any(len(figures.curves.get(name, ())) > 1 for figures in shown):
+        if (
+            name in ("time_us", *RATES)
+            and name != "speedup"
+            and any(len(figures.curves.get(name, ())) > 1 for figures in shown)
+        ):
             columns += [Column("metrics", f"best.{name}"), Column("tags", f"best.{name}.at")]
     fitted = {name for figures in shown for name in figures.fitted}
     return columns + [Column("metrics", name) for name in FIT_METRICS if name in fitted]
@@ -168,36 +221,28 @@ def _charts(shown: list[Figures]) -> list[Chart]:
         by_axis[figures.x].append(figures)
     charts = []
     for x, on_axis in by_axis.items():
-        for name in CHARTED:
-            if with_metric := [figures for figures in on_axis if name in figures.curves]:
-                charts += _charts_of_metric(x, name, with_metric)
+        for name in _charted(on_axis):
+            charts += _charts_of_metric(x, name, [figures for figures in on_axis if name in figures.charted])
+    if len(shown) > RUNS_ON_A_PAGE:
+        remark = f"the best {RUNS_ON_A_PAGE} of {len(shown):,} series, until you load more"
+        charts = [replace(chart, section=f"{chart.section}: {remark}") for chart in charts]
     return charts
-
-
-def _title(name: str) -> str:
-    if name in _TITLES:
-        return _TITLES[name]
-    unit = ", µs" if name.endswith("_us") else ""
-    return f"{METRICS[name].chart}{unit}"
 
 
 def _charts_of_metric(x: str | None, name: str, shown: list[Figures]) -> list[Chart]:
     """The charts that give every point of a metric a place: bars for one step, and otherwise lines."""
     section = section_of(x)
-    key = chart_key(x, name)
-    title = _title(name)
     if not x:
-        return [BarChart(section, key, title)]
+        return [BarChart(section, chart_key(x, name))]
     steps = sorted({step for figures in shown for step in figures.curves[name]})
-    if len(steps) == 1:
-        point = next(point for point in shown[0].series.points if point.step == steps[0])
-        return [BarChart(section, key, f"{title}, at {x}={point.result.label(x)}")]
-
-    is_wide_from_zero = steps[0] == 0 and steps[-1] > _LINEAR_UP_TO * steps[1]
-    log_x = steps[0] > 0 or is_wide_from_zero
-    charts: list[Chart] = [LineChart(section, key, f"{title} (Step is {x})", log_x, log_y=name.endswith("time_us"))]
-    if is_wide_from_zero:
-        charts.append(BarChart(section, chart_key(x, name, at_zero=True), f"{title}, at {x}=0"))
+    is_wide_from_zero = len(steps) > 1 and steps[0] == 0 and steps[-1] > _LINEAR_UP_TO * steps[1]
+    charts: list[Chart] = []
+    if len(steps) > 1:
+        log_x = steps[0] > 0 or is_wide_from_zero
+        charts.append(LineChart(section, chart_key(x, name), log_x, log_y=name.endswith("time_us")))
+    if len(steps) == 1 or is_wide_from_zero:
+        labels = dict.fromkeys(figures.label_at(steps[0]) for figures in shown if steps[0] in figures.curves[name])
+        charts += [BarChart(section, chart_key(x, name, label)) for label in labels]
     return charts
 
 
@@ -207,7 +252,7 @@ def _fields(figures: Figures) -> dict[_Field, str]:
     tags = layout.baseline_tag(series) | layout.origin_tags(run)
     code = tags.pop(layout.CODE_TAG, None)
     fields = {_Field("tags", name): value for name, value in tags.items()}
-    fields |= {_Field("params", name): value for name, value in layout.settings(run, series).items()}
+    fields |= {_Field("params", name): value for name, value in layout.settings(figures).items()}
     if device_name := layout.device_name(run, series):
         fields[_Field("tags", layout.DEVICE_NAME_TAG)] = device_name
     if code:

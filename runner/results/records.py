@@ -382,6 +382,7 @@ class RunInfo(Record):
     environment: Annotated[Environment, *AS_WRITTEN] = {}
     started: float = 0.0  # seconds since the epoch
     swept: dict[str, Scalar | None] = {}  # the settings that tell this job from the sweep's others
+    side: str | None = None  # of a comparison: the revision, file or overrides that tell it from the other side
     sources: dict[str, str] = {}  # path -> SHA-256 of the code that is measured
     loaded: dict[str, str] = {}  # path -> SHA-256 of the user's modules, as the workers really imported them
     suspects: list[Suspect] = []

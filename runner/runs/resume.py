@@ -72,8 +72,6 @@ def finish_runs(
                 scheduler.run(attempts, then=measure_leaders)
                 if scheduler.stopped:
                     break
-            for run in open_runs(folder):
-                session.publisher.complete(run)
         return session.publish()
 
 

@@ -90,5 +90,4 @@ def store_imported(
             for result in imported.results:
                 writer.append(result)
             writer.update(status="failed" if any(result.failed for result in imported.results) else "finished")
-            session.publisher.complete(writer.snapshot())
         return session.publish()

@@ -205,7 +205,7 @@ class Scheduler:
                 then(self)
             self.writer.update(suspects=find_suspects(self.writer.snapshot().results, self.writer.info.environment))
         if self._open_series or self.stopped:  # candidates, and series that were cut short or begun earlier
-            self.session.publisher.complete(self.writer.snapshot())
+            self.session.publisher.copy_job(self.writer.snapshot())
         if self.stopped:
             cure = self._cure("`kernrig resume` measures the rest")
             self.session.listener.notice(f"note: fail_fast stopped the run{cure}")

@@ -11,6 +11,7 @@ from runner.config.schema import Config, Mlflow
 from runner.config.stored import as_yaml, dump_config, literally, repeatable, secrets_in_use, why_incomplete
 from runner.errors import ClusterError, ConfigError, StorageError
 from runner.launch.fleet import Fleet
+from runner.launch.host import Cancelled
 from runner.mlflow.publisher import Publisher
 from runner.plan.sources import hash_sources
 from runner.redaction import redact
@@ -143,12 +144,14 @@ class Session:
 
     @contextlib.contextmanager
     def measuring(self, is_resumable: bool = True) -> Iterator[None]:
-        """Tell the listener when the measuring ends, or what cut it short. MLflow then waits for `resume` or `sync`."""
+        """Tell the listener when the measuring ends, or what cut it short. MLflow then gets the series that ended."""
         try:
             yield
         except (KeyboardInterrupt, ClusterError, StorageError) as cause:
             self.listener.idle()
             self.listener.stopped(self.folder, cause, is_resumable)
+            if not isinstance(cause, StorageError | Cancelled):  # `--watch` has the next pass to get on with
+                self.publisher.complete_stopped(open_runs(self.folder))
             raise
         self.listener.idle()
 
@@ -164,6 +167,8 @@ class Session:
             write_report(self.folder)
         except StorageError as error:
             self.listener.notice(f"warning: {error}")
+        for run in runs:
+            self.publisher.complete(run)
         curves = self.publisher.finish(runs)
         failed = failed or has_failed(runs) or not all(map(is_over, runs))
         if bisection:

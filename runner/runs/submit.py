@@ -194,7 +194,7 @@ class Submission:
                 cause = "it was cancelled or killed"
             log = shown(error or self._folder / ".submitit")
             self._listener.notice(f"job {number} did not finish: {cause}. See {log}")
-        self._publisher.complete(run)
+        self._publisher.copy_job(run)
         return run.info.status == "finished"
 
     def _wait(self, handles: dict[int, Any], fail_fast: bool) -> bool:

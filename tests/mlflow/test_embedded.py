@@ -1,8 +1,10 @@
 import contextlib
 import re
 import shutil
+import signal
 import socket
 import statistics
+import time
 
 import psutil
 import pytest
@@ -167,6 +169,19 @@ def test_eight_runs_create_one_store_at_once(tmp_path):
             publisher.complete(run)
     assert [publisher.problem for publisher in publishers] == [None] * 8
     assert sorted(logged.data.tags["kernrig.run"] for logged in Copy(tmp_path).runs()) == sorted(run.id for run in runs)
+
+
+def test_a_series_that_had_ended_is_copied_after_ctrl_c(kernrig, outputs):
+    kernrig.write("b.yaml", "{kind: python, call: time.sleep, variants: {quick: {args: [0]}, long: {args: [80]}}}")
+    process = kernrig.start("b.yaml", "measure.warmup=1", "measure.samples=3", "mlflow.enabled=true")
+    while not any(path.stat().st_size for path in outputs.glob("*/results.jsonl")):
+        assert process.poll() is None
+        time.sleep(0.05)
+    time.sleep(0.5)  # until it is in the long case
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert [(run.data.params["variant"], run.info.status) for run in Copy(outputs).runs()] == [("quick", "FINISHED")]
 
 
 def test_a_damaged_store_is_kept_and_the_cure_is_named(kernrig):

@@ -24,7 +24,7 @@ def entry(tmp_path, results, **info):
         (all_reduce(), ("FINISHED", "ok")),
         (all_reduce()[:2], ("KILLED", "interrupted")),
         (all_reduce()[:2] + all_reduce(status="timeout")[2:3], ("FAILED", "timeout")),
-        (all_reduce(status="skipped"), ("FINISHED", "skipped")),
+        (all_reduce(status="skipped"), ("KILLED", "skipped")),
     ],
 )
 def test_statuses(tmp_path, results, statuses):
@@ -65,9 +65,10 @@ def test_a_failed_series_has_the_end_of_its_logs_without_secrets(tmp_path):
     (run.path / files[1]).write_text("fetching https://me:hunter2@host/x\n")
     logged = build_entry(figures_of(run, gather_series(run.results))[0], "", None)
     logs = {name: text for name, text in logged["texts"].items() if name.startswith("logs/")}
-    assert list(logs) == [files[1], files[0]]
-    assert "fetching" in logs[files[1]] and "hunter2" not in logs[files[1]]
-    assert logs[files[0]].startswith("[The first ") and logs[files[0]].endswith("filler\nlast\n")
+    assert list(logs) == ["logs/rank1.a.log", "logs/rank0.a.log"]
+    culprits, long = logs.values()
+    assert "fetching" in culprits and "hunter2" not in culprits
+    assert long.startswith("[The first ") and long.endswith("filler\nlast\n")
     assert logged["tags"]["kernrig.reason"] == "rank 1 died"
 
 

@@ -6,6 +6,9 @@ import urllib.request
 import psutil
 import pytest
 
+from runner.config.schema import Mlflow
+from runner.mlflow import ui
+from runner.mlflow.address import resolve
 from tests.browser import needs_chromium, open_page
 from tests.folders import SIZES, all_reduce, make_run, make_sweep, result
 from tests.mlflow.stores import Copy, free_port, publish
@@ -93,6 +96,7 @@ def test_ui_serves_the_embedded_store_on_loopback_and_overlays_runs(kernrig, out
         with open_page(height=1600) as page:
             assert sorted(charts(page, link, curves=2)[1]["curves"]) == [times(1), times(3)]
             assert f"Curves: http://127.0.0.1:{port}/#/" in kernrig("sync", "latest").stdout
+            assert kernrig("ui", old.id, "latest", "--port", port).stdout.startswith(f"Curves: {link}\n")
             page.goto("about:blank")
             page.goto(link.replace("compareRunsMode=CHART", "compareRunsMode=TABLE"))
             page.get_by_role("columnheader", name="last.at").first.wait_for()
@@ -105,6 +109,22 @@ def test_ui_serves_the_embedded_store_on_loopback_and_overlays_runs(kernrig, out
         process.communicate(timeout=60)
     assert process.returncode == 143
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in psutil.wait_procs(family, timeout=5)[1])
+
+
+@needs_chromium
+def test_a_link_leads_into_the_workspace_on_a_server_that_has_them(kernrig, outputs, server, monkeypatch):
+    make_run(outputs, all_reduce())
+    assert "workspace=" not in kernrig("sync", f"mlflow.uri={server}", "mlflow.experiment=no workspaces").stdout
+    url = ui.local_url(port := free_port())
+    monkeypatch.setenv("MLFLOW_ENABLE_WORKSPACES", "true")
+    with ui.serving(resolve(Mlflow(), outputs), port), open_page(height=1600) as page:
+        monkeypatch.delenv("MLFLOW_ENABLE_WORKSPACES")
+        assert page.request.post(f"{url}/api/3.0/mlflow/workspaces", data={"name": "team"}).ok
+        for workspace, env in (("team", {"MLFLOW_WORKSPACE": "team"}), ("default", {})):
+            link = kernrig("sync", f"mlflow.uri={url}", env=env).stdout.partition("Curves: ")[2].strip()
+            assert link.endswith(f"&workspace={workspace}")
+            page.goto("about:blank")
+            assert charts(page, link, curves=1)[1]["curves"] == [times(1)]
 
 
 def test_ui_names_a_port_that_is_taken(kernrig, outputs):

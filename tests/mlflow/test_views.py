@@ -1,15 +1,20 @@
 import base64
+import itertools
 import json
+import math
 import zlib
 
+import numpy
 import pytest
 
-from runner.mlflow.colours import distinct_colours
+from runner.mlflow.colours import free_colour
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
+from runner.mlflow.schema import led_by
 from runner.mlflow.views import View
 from runner.results.series import gather_series
 from tests.folders import all_reduce, make_run, make_sweep, result
+from tests.report.test_prediction import part, run_of
 
 
 def state(*runs):
@@ -20,7 +25,7 @@ def state(*runs):
 
 
 def names(*runs):
-    return [label["name"].rpartition(" #")[0] for label in View(list(runs)).labels()]
+    return [led_by(label["words"], label["name"]).rpartition(" #")[0] for label in View(list(runs)).labels()]
 
 
 def curve(bench, x, steps, time_us=10.0, axes=None, **fields):
@@ -86,7 +91,7 @@ def test_runs_that_differ_in_nothing_are_told_apart_by_their_ids(tmp_path):
         ([0, 1, 2, 4], [("by n/time_us", "linear")]),
         ([-4, 1, 4096], [("by n/time_us", "linear")]),
         ([0, 1, 4096], [("by n/time_us", "log"), ("by n/time_us at 0", None)]),
-        ([7], [("by n/time_us", None)]),
+        ([7], [("by n/time_us at 7", None)]),
     ],
 )
 def test_every_point_has_a_place_in_a_chart(tmp_path, steps, charts):
@@ -109,9 +114,20 @@ def test_a_view_fits_the_tag_of_an_older_server(tmp_path, count, is_whole):
     assert kept >= 20 and (kept == count) == is_whole
 
 
-def test_no_two_lines_have_one_colour():
-    colours = distinct_colours(["#1f6fd0", "#1f6fd0", *[None] * 2000, "#e8590c"])
-    assert (len(set(colours)), colours[0], colours[-1]) == (2003, "#1f6fd0", "#e8590c")
+def oklab(colour):
+    """A colour in Ottosson's perceptual space, where a distance of about 0.02 can just be seen."""
+    encoded = numpy.array(list(bytes.fromhex(colour[1:]))) / 255
+    linear = numpy.where(encoded <= 0.04045, encoded / 12.92, ((encoded + 0.055) / 1.055) ** 2.4)
+    cones = numpy.cbrt([[0.4122, 0.5363, 0.0514], [0.2119, 0.6807, 0.1074], [0.0883, 0.2817, 0.6300]] @ linear)
+    return [[0.2105, 0.7936, -0.0041], [1.9780, -2.4286, 0.4506], [0.0259, 0.7828, -0.8087]] @ cones
+
+
+def test_forty_colours_can_be_told_apart_and_more_still_differ():
+    colours = {}
+    for _ in range(300):
+        colours[free_colour(colours)] = None
+    assert len(colours) == 300
+    assert min(itertools.starmap(math.dist, itertools.combinations(map(oklab, list(colours)[:40]), 2))) > 0.08
 
 
 def test_speed_ups_over_unlike_baselines_say_so(tmp_path):
@@ -124,9 +140,41 @@ def test_a_line_with_a_gap_says_that_cases_failed(tmp_path):
     assert names(make_run(tmp_path, results)) == ["(1 failed) · k cpu"]
 
 
-def test_the_jobs_of_a_sweep_over_x_are_named_by_it(tmp_path):
-    jobs = make_sweep(tmp_path, [({"n": n}, curve("k", "n", (n,))) for n in (16, 4)])
-    assert [name.split()[0] for name in names(*jobs)] == ["n=4", "n=16"]
+def test_a_warning_stands_in_words_in_the_legend_and_before_the_figures(tmp_path):
+    warned = {"warning_codes": ["crowded_threads"], "warnings": ["its threads waited, which is slow. Stop other work"]}
+    run = make_run(tmp_path, curve("k", "n", (1, 4)) + curve("k", "n", (2,), 2700, **warned))
+    assert names(run) == ["k cpu (⚠ its threads waited at n=2)"]
+    assert View([run]).labels()[0]["tags"]["kernrig.caveats"] == "its threads waited, which is slow at n=2"
+    assert state(run)["selectedColumns"][0] == "tags.`kernrig.caveats`"
+
+
+def test_a_metric_of_the_users_gets_a_chart_and_a_column(tmp_path):
+    results = curve("k", "n", (1, 2), metrics={"tokens": 5, "samples": 9})
+    run = make_run(tmp_path, results, config={"bench": {"k": {"metrics": {"tokens": "n / time_us"}}}})
+    assert [chart["metricKey"] for chart in state(run)["compareRunCharts"]] == ["by n/time_us", "by n/tokens"]
+    assert ("by n/tokens", 5, 2) in View([run]).labels()[0]["metrics"]
+    assert "metrics.`tokens`" in state(run)["selectedColumns"]
+
+
+def test_a_captured_call_has_its_prediction_in_the_table(tmp_path):
+    run = run_of(tmp_path, part("mm", "mine", 50, 200))
+    told = {label["name"].split()[0]: label["tags"].get("kernrig.prediction") for label in View([run]).labels()}
+    assert told["model"] == "Predicted: 1.43x with mine in mm. Its measured parts add up to 80% of it."
+    assert told["mm"] is None and "tags.`kernrig.prediction`" in state(run)["selectedColumns"]
+
+
+def test_the_winner_of_each_problem_and_the_baseline_are_on_the_first_page(tmp_path):
+    results = [
+        result(axes={"dtype": dtype, "variant": f"v{n}"}, time_us=scale * (500 - n), baseline="v0", baseline_case=first)
+        for dtype, scale in (("float16", 1), ("float32", 9))
+        for first in [f"kernel[dtype={dtype},variant=v0]"]
+        for n in range(110)
+    ]
+    run = make_run(tmp_path, results)
+    key = state(run)["orderByKey"].removeprefix("tags.").strip("`")
+    labels = sorted(View([run]).labels(), key=lambda label: label["tags"][key])
+    leading = {label["name"].partition(" · ")[0] for label in labels[:4]}
+    assert leading == {f"{variant} dtype=float{bits}" for variant in ("v0", "v109") for bits in (16, 32)}
 
 
 def test_a_long_reason_is_wrapped_to_the_width_of_the_page(tmp_path):
