@@ -125,7 +125,7 @@ class Figures:
                 places.setdefault(seen, {})[self.label_at(point.step)] = None
         if len(self.series.points) == 1:
             return list(places)
-        return [f"{seen} at {self.x}={abridged(list(at), 2 if briefly else 8)}" for seen, at in places.items()]
+        return [f"{self.x}={abridged(list(at), 2 if briefly else 8)}: {seen}" for seen, at in places.items()]
 
     @cached_property
     def _best_steps(self) -> dict[str, int]:

@@ -198,7 +198,7 @@ def _log_tail(path: Path) -> str:
 
 def _logs(figures: Figures) -> dict[str, str]:
     """The ranks' logs of the cases that failed, by artifact name and with the culprits' first."""
-    paths = []
+    paths: list[Path | None] = []
     for part in figures.parts:
         for result in _results(part.series):
             if result.failed:

@@ -24,7 +24,7 @@ from runner.mlflow.schema import OWN_ARTIFACTS_TAG, SERIES_TAG, is_whole, local_
 COLOUR_TAG = "mlflow.runColor"  # of a run's line
 VIEW_TAG_PREFIX = "mlflow.sharedViewState."  # a saved view is a tag of the experiment, named by this and its key
 RUNS_ON_A_PAGE = 100  # the table and its charts have no more until the user asks for them
-_TEXT_WIDTH = 420  # pixels of a column of sentences
+_TEXT_WIDTH = 300  # pixels of a column of sentences
 _WORKFLOW = "workflowType=machine_learning"  # without it, a new browser lands on the GenAI pages
 _OTHER_METRICS = "Model metrics"  # the section where the UI makes a chart for each metric that has none
 _BUSY_TIMEOUT_S = 20  # as MLflow's own

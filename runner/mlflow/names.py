@@ -1,7 +1,7 @@
 """What a series is called in MLflow, and where it sorts. A chart's legend shows only the name.
 
-MLflow keeps one name for all views. So a name follows from the series' own folder alone, and an overlay of several
-folders can only put words before it, which then stay.
+MLflow keeps one name for all views. So a series is named once, when it is copied, and a view can only bring words to
+the front of that name.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from runner.mlflow.curves import has_several_hosts
 from runner.mlflow.figures import Figures
-from runner.mlflow.schema import NAME_DOT, led_by, safe_value
+from runner.mlflow.schema import led_by, safe_value
 from runner.results.records import as_text
 from runner.results.series import fixed_labels
 
@@ -46,22 +46,18 @@ def _shortened(word: str) -> str:
     return word if len(word) <= _MAX_WORD else f"{word[:half]}…{word[-half:]}"
 
 
-def _name(figures: Figures, leading: list[str], rest: list[str]) -> str:
-    rest = [word for word in dict.fromkeys(rest) if word not in leading]
-    text = NAME_DOT.join(" ".join(map(_shortened, words)) for words in (leading, rest) if words)
-    if caveats := figures.caveats(briefly=True):
-        more = ["…"] if len(caveats) > _MAX_CAVEATS else []
-        text += safe_value(f" (⚠ {'; '.join([*caveats[:_MAX_CAVEATS], *more])})")
-    end_of_id = figures.run.id.rpartition("-")[2][:10]
-    return led_by([], f"{text} #{end_of_id}")
-
-
 def plain_name(figures: Figures) -> str:
     """A series' name until a view shows it among others."""
-    words = _words(figures)
+    parts = _words(figures)
     if not has_several_hosts(figures.run):
-        del words["host"]
-    return _name(figures, [], list(words.values()))
+        del parts["host"]
+    words = [_shortened(word) for word in dict.fromkeys(parts.values())]
+    if caveats := figures.caveats(briefly=True):  # early, since a legend cuts off the end of a long name
+        more = ["…"] if len(caveats) > _MAX_CAVEATS else []
+        words.insert(2 if "variant" in parts else 1, safe_value(f"(⚠ {'; '.join([*caveats[:_MAX_CAVEATS], *more])})"))
+    failures = sum(point.result.failed for point in figures.series.points)  # MLflow draws on across a gap
+    end_of_id = figures.run.id.rpartition("-")[2][:10]
+    return led_by([f"({failures} failed)"] if failures else [], f"{' '.join(words)} #{end_of_id}")
 
 
 def _scope(words: _Words, part: str) -> tuple[str, str]:
@@ -70,38 +66,21 @@ def _scope(words: _Words, part: str) -> tuple[str, str]:
     return bench, part
 
 
-def _telling_words(shown: list[Figures]) -> list[list[str]]:
-    """Map each series to those of its words that some of the others lack."""
+def leading_words(shown: list[Figures], run_words: list[list[str]]) -> list[list[str]]:
+    """Map each series of a view to the words that tell it from the others, with which its name is to begin.
+
+    `run_words` has, for each series, the words that tell its run from the other runs.
+    """
     all_words = [_words(figures) for figures in shown]
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for words in all_words:
         for part, word in words.items():
             seen[_scope(words, part)].add(word)
-    return [
-        list(dict.fromkeys(word for part, word in words.items() if len(seen[_scope(words, part)]) > 1))
-        for words in all_words
-    ]
 
-
-def distinct_names(of_folder: list[Figures]) -> list[str]:
-    """Name the series of one folder, so that each name begins with what tells it from the others."""
-    names = []
-    for figures, leading in zip(of_folder, _telling_words(of_folder), strict=True):
-        if failures := sum(point.result.failed for point in figures.series.points):  # MLflow draws on across a gap
-            leading.append(f"({failures} failed)")
-        names.append(_name(figures, leading, [word for part, word in _words(figures).items() if part != "host"]))
-    return names
-
-
-def overlay_words(shown: list[Figures], names: list[str], run_words: list[list[str]]) -> list[list[str]]:
-    """Map each series of an overlay to the words that its name must also begin with there.
-
-    `run_words` has, for each series, the words that tell its run from the other runs.
-    """
     by_series = []
-    for name, of_run, telling in zip(names, run_words, _telling_words(shown), strict=True):
-        words = dict.fromkeys(map(_shortened, [*of_run[:_MAX_RUN_WORDS], *telling]))
-        by_series.append([word for word in words if f" {word} " not in f" {name.rpartition(NAME_DOT)[0]} "])
+    for words, of_run in zip(all_words, run_words, strict=True):
+        telling = [word for part, word in words.items() if len(seen[_scope(words, part)]) > 1]
+        by_series.append(list(dict.fromkeys(map(_shortened, [*of_run[:_MAX_RUN_WORDS], *telling]))))
     return by_series
 
 

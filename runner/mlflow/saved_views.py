@@ -86,7 +86,7 @@ def _apply_label(
         tags |= {COLOUR_TAG: colour, COLOUR_GIVEN_TAG: colour}
     words = _extended(run, OVERLAY_WORDS_TAG, label["words"], "\n")[:_KEPT_WORDS]
     if not ownership.has_users_name(run.tags):
-        tags |= dict.fromkeys((RUN_NAME_TAG, NAME_GIVEN_TAG), led_by(words, label["name"]))
+        tags |= dict.fromkeys((RUN_NAME_TAG, NAME_GIVEN_TAG), led_by(words, run.tags[NAME_GIVEN_TAG]))
     if view_key:
         others = sorted(folders - {label["folder"]})
         tags[VIEWS_TAG] = " ".join(_extended(run, VIEWS_TAG, [view_key])[-_KEPT_VIEWS:])

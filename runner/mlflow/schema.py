@@ -17,7 +17,7 @@ REASON_TAG = "kernrig.reason"
 WARNINGS_TAG = "kernrig.warnings"
 CAVEATS_TAG = "kernrig.caveats"  # the same warnings in words
 VERDICT_TAG = "kernrig.verdict"
-WORST_CASE_TAG = "kernrig.worst_case"
+WORST_CASE_TAG = "kernrig.worst"
 AB_TAG = "kernrig.ab"
 PREDICTION_TAG = "kernrig.prediction"
 SERIES_TAG = "kernrig.series"
@@ -57,7 +57,7 @@ PLOT_ARTIFACT = "plot.svg"
 LOGS_HINT = "The ranks' logs are under Artifacts.\n\n"
 VIEW_KEY_PREFIX = "kernrig-"
 MAX_VALUE = 5000  # characters of a tag, on older servers
-NAME_DOT = " · "  # in a name, between the words that tell it from others and the rest
+_DOT = " · "  # in a name, between the words that tell it from others and the rest
 _MAX_KEY = 240
 _MAX_NAME = 240  # a database server's column holds 250 characters
 
@@ -105,8 +105,7 @@ class Label(TypedDict):
 
     identity: Identity
     folder: str
-    name: str  # among the series of its folder
-    words: list[str]  # that tell it from those of the view's other folders
+    words: list[str]  # that its name is to begin with
     tags: dict[str, str]  # the view needs these and the metrics, which a copy by an earlier release lacks
     metrics: Metrics
 
@@ -147,10 +146,10 @@ def safe_pairs(pairs: dict[str, str]) -> dict[str, str]:
 def led_by(words: list[str], name: str) -> str:
     """A series' name with these words moved or added to its beginning, and cut to fit. Its id stays at the end."""
     text, _, end_of_id = name.rpartition(" #")
-    leading, _, rest = text.rpartition(NAME_DOT)
+    leading, _, rest = text.rpartition(_DOT)
     for word in words:
         leading, rest = (f" {half} ".replace(f" {word} ", " ", 1).strip() for half in (leading, rest))
-    text = NAME_DOT.join(filter(None, [" ".join([*words, leading]).strip(), rest]))
+    text = _DOT.join(filter(None, [" ".join([*words, leading]).strip(), rest]))
     return f"{text[: _MAX_NAME - 12]} #{end_of_id}"
 
 

@@ -51,14 +51,6 @@ class _Field(NamedTuple):
         return f"{self.name.removeprefix('kernrig.').removeprefix('version.')}={value}"
 
 
-class _Line(NamedTuple):
-    """A series in a view."""
-
-    figures: Figures
-    name: str
-    order: str
-
-
 class View:
     """The series of some runs, overlaid. One that was wholly skipped is left out."""
 
@@ -72,12 +64,13 @@ class View:
         self._hides_skipped = any(not _is_skipped(figures) for _, series in folders for figures in series)
         self._is_crowded = sum(len(series) for _, series in folders) > RUNS_ON_A_PAGE
 
-        everything = [line for jobs, series in folders for line in self._lines_of(jobs, series)]
+        ordered = [pair for jobs, series in folders for pair in self._with_orders(jobs, series)]
         chosen = {run.id for run in runs}
-        self._lines = [line for line in everything if any(part.run.id in chosen for part in line.figures.parts)]
-        self._lines.sort(key=lambda line: line.order)
-        self._is_partial = len(self._lines) < len(everything)
-        self._shown = [line.figures for line in self._lines]
+        lines = [(order, figures) for order, figures in ordered if any(part.run.id in chosen for part in figures.parts)]
+        lines.sort(key=lambda line: line[0])
+        self._is_partial = len(lines) < len(ordered)
+        self._orders = [order for order, _ in lines]
+        self._shown = [figures for _, figures in lines]
         self._tags = list(map(layout.view_tags, self._shown))
         self._differences = _differences(self._shown)
         self.run_ids = list(dict.fromkeys(figures.run.id for figures in self._shown))  # as MLflow's runs are tagged
@@ -85,13 +78,13 @@ class View:
         self.has_verdicts = any(figures.outcome for figures in self._shown)
         self.failed = [layout.series_id(figures) for figures in self._shown if layout.statuses(figures)[0] == "FAILED"]
 
-    def _lines_of(self, jobs: list[Run], series: list[Figures]) -> list[_Line]:
-        """Name and order the series of one folder, whichever of its jobs the view shows."""
+    def _with_orders(self, jobs: list[Run], series: list[Figures]) -> list[tuple[str, Figures]]:
+        """Pair a folder's series with the keys that they sort by, which are the same in every view."""
         shown = [figures for figures in series if not (self._hides_skipped and _is_skipped(figures))]
         orders = list(map(names.order, shown))
         if self._is_crowded:
             orders = [f"{place} {order}" for place, order in zip(places_of(jobs, shown), orders, strict=True)]
-        return list(map(_Line, shown, names.distinct_names(shown), orders))
+        return list(zip(orders, shown, strict=True))
 
     @property
     def key(self) -> str:
@@ -109,19 +102,16 @@ class View:
 
     def labels(self) -> list[Label]:
         """How each series appears, in the view's order."""
-        all_words: list[list[str]] = [[] for _ in self._lines]
-        if self._has_several_folders:
-            all_words = names.overlay_words(self._shown, [line.name for line in self._lines], self._run_words())
+        all_words = names.leading_words(self._shown, self._run_words())
         return [
             Label(
                 identity=layout.identity_of(figures),
                 folder=folder_id(figures.run),
-                name=name,
                 words=words,
                 tags=tags | (safe_pairs({PLACE_TAG: order}) if self._is_crowded else {}),
                 metrics=figures.for_views(),
             )
-            for (figures, name, order), words, tags in zip(self._lines, all_words, self._tags, strict=True)
+            for figures, order, words, tags in zip(self._shown, self._orders, all_words, self._tags, strict=True)
         ]
 
     def state(self) -> str:
@@ -148,7 +138,12 @@ class View:
         return search
 
     def _run_words(self) -> list[list[str]]:
-        """Map each series to the words that tell its folder from the others."""
+        """Map each series to the words that tell its run from the others.
+
+        The jobs of one sweep need none: they are told apart by what was swept, which their names have anyway.
+        """
+        if not self._has_several_folders:
+            return [[] for _ in self._shown]
         by_series = []
         for figures, differences in zip(self._shown, self._differences, strict=True):
             words = [field.word(value) for field, value in differences.items() if value is not None]
@@ -224,7 +219,7 @@ def _charts(shown: list[Figures]) -> list[Chart]:
         for name in _charted(on_axis):
             charts += _charts_of_metric(x, name, [figures for figures in on_axis if name in figures.charted])
     if len(shown) > RUNS_ON_A_PAGE:
-        remark = f"the best {RUNS_ON_A_PAGE} of {len(shown):,} series, until you load more"
+        remark = f"best {RUNS_ON_A_PAGE} of {len(shown):,}"
         charts = [replace(chart, section=f"{chart.section}: {remark}") for chart in charts]
     return charts
 

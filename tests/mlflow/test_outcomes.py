@@ -66,7 +66,7 @@ SAME = verdict(B1, "same", 1)
 )
 def test_the_verdict_is_no_better_than_the_commands_outcome(tmp_path, old, new, verdicts, fail_on, word):
     (entry,) = entries(compared(tmp_path, old, new, verdicts, fail_on)[1])
-    assert (entry["tags"]["kernrig.verdict"], entry["tags"]["kernrig.worst_case"]) == (word, "n=2")
+    assert (entry["tags"]["kernrig.verdict"], entry["tags"]["kernrig.worst"]) == (word, "n=2")
     passes = word == "inconclusive"
     assert (entry["status"] == "FINISHED", entry["tags"]["kernrig.ab"].startswith("passes")) == (passes, passes)
 

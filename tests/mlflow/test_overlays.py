@@ -32,6 +32,16 @@ def test_sync_a_resume_and_a_later_overlay_leave_an_overlay_as_it_was(outputs):
     assert sorted(name.split()[0] for name, _ in before.values()) == ["pr=a", "pr=b"]
 
 
+def test_an_overlay_of_an_earlier_release_keeps_its_words(outputs):
+    runs = [make_run(outputs, [result()], config={"tags": {"pr": name}}) for name in "ab"]
+    publish(runs, outputs)
+    copy, before = Copy(outputs), looks(outputs)
+    for run in copy.runs():
+        copy.client.delete_tag(run.info.run_id, "overlay.words")
+    publish(runs[:1], outputs)
+    assert looks(outputs) == before
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_every_view_ever_opened_keeps_distinct_colours_and_the_words_that_it_needs(outputs, seed):
     rng = random.Random(seed)

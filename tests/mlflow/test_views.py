@@ -8,8 +8,10 @@ import numpy
 import pytest
 
 from runner.mlflow.colours import free_colour
+from runner.mlflow.curves import own_figures
 from runner.mlflow.figures import figures_of
-from runner.mlflow.layout import build_entry
+from runner.mlflow.layout import build_entry, series_id
+from runner.mlflow.names import plain_name
 from runner.mlflow.schema import led_by
 from runner.mlflow.views import View
 from runner.results.series import gather_series
@@ -24,8 +26,13 @@ def state(*runs):
     return json.loads(text if packed == text else zlib.decompress(base64.b64decode(packed)))
 
 
+def name_of(label, runs):
+    by_id = {series_id(figures): figures for run in runs for figures in own_figures(run)}
+    return led_by(label["words"], plain_name(by_id[label["identity"]["series"]])).rpartition(" #")[0]
+
+
 def names(*runs):
-    return [led_by(label["words"], label["name"]).rpartition(" #")[0] for label in View(list(runs)).labels()]
+    return [name_of(label, runs) for label in View(list(runs)).labels()]
 
 
 def curve(bench, x, steps, time_us=10.0, axes=None, **fields):
@@ -143,8 +150,8 @@ def test_a_line_with_a_gap_says_that_cases_failed(tmp_path):
 def test_a_warning_stands_in_words_in_the_legend_and_before_the_figures(tmp_path):
     warned = {"warning_codes": ["crowded_threads"], "warnings": ["its threads waited, which is slow. Stop other work"]}
     run = make_run(tmp_path, curve("k", "n", (1, 4)) + curve("k", "n", (2,), 2700, **warned))
-    assert names(run) == ["k cpu (⚠ its threads waited at n=2)"]
-    assert View([run]).labels()[0]["tags"]["kernrig.caveats"] == "its threads waited, which is slow at n=2"
+    assert names(run) == ["k (⚠ n=2: its threads waited) cpu"]
+    assert View([run]).labels()[0]["tags"]["kernrig.caveats"] == "n=2: its threads waited, which is slow"
     assert state(run)["selectedColumns"][0] == "tags.`kernrig.caveats`"
 
 
@@ -158,7 +165,7 @@ def test_a_metric_of_the_users_gets_a_chart_and_a_column(tmp_path):
 
 def test_a_captured_call_has_its_prediction_in_the_table(tmp_path):
     run = run_of(tmp_path, part("mm", "mine", 50, 200))
-    told = {label["name"].split()[0]: label["tags"].get("kernrig.prediction") for label in View([run]).labels()}
+    told = {label["words"][0]: label["tags"].get("kernrig.prediction") for label in View([run]).labels()}
     assert told["model"] == "Predicted: 1.43x with mine in mm. Its measured parts add up to 80% of it."
     assert told["mm"] is None and "tags.`kernrig.prediction`" in state(run)["selectedColumns"]
 
@@ -173,7 +180,7 @@ def test_the_winner_of_each_problem_and_the_baseline_are_on_the_first_page(tmp_p
     run = make_run(tmp_path, results)
     key = state(run)["orderByKey"].removeprefix("tags.").strip("`")
     labels = sorted(View([run]).labels(), key=lambda label: label["tags"][key])
-    leading = {label["name"].partition(" · ")[0] for label in labels[:4]}
+    leading = {" ".join(label["words"]) for label in labels[:4]}
     assert leading == {f"{variant} dtype=float{bits}" for variant in ("v0", "v109") for bits in (16, 32)}
 
 
