@@ -117,15 +117,17 @@ class Figures:
         return result.label(self.x) if self.x and self.x in result.axes else str(step)
 
     def caveats(self, briefly: bool = False) -> list[str]:
-        """What each warning that bears on a figure has seen, and at which x. Its first clause is enough for a name."""
+        """What each warning that bears on a figure has seen, and at which x unless at all. A name has one clause."""
         places: dict[str, dict[str, None]] = {}
         for point in self.series.points:
             for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values():
                 seen = re.split(r"[.:,] | \(" if briefly else r"\. ", text)[0]
                 places.setdefault(seen, {})[self.label_at(point.step)] = None
-        if len(self.series.points) == 1:
-            return list(places)
-        return [f"{self.x}={abridged(list(at), 2 if briefly else 8)}: {seen}" for seen, at in places.items()]
+        limit, everywhere = 2 if briefly else 8, len(self.series.points)
+        return [
+            seen if len(at) == everywhere else f"{self.x}={abridged(list(at), limit)}: {seen}"
+            for seen, at in places.items()
+        ]
 
     @cached_property
     def _best_steps(self) -> dict[str, int]:
