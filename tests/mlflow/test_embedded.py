@@ -172,7 +172,7 @@ def test_eight_runs_create_one_store_at_once(tmp_path):
 
 
 def test_a_series_that_had_ended_is_copied_after_ctrl_c(kernrig, outputs):
-    kernrig.write("b.yaml", "{kind: python, call: time.sleep, variants: {quick: {args: [0]}, long: {args: [80]}}}")
+    kernrig.write("b.yaml", "{kind: python, call: time.sleep, axes: {s: [0.001, 80.5]}, args: [s]}")  # in one worker
     process = kernrig.start("b.yaml", "measure.warmup=1", "measure.samples=3", "mlflow.enabled=true")
     while not any(path.stat().st_size for path in outputs.glob("*/results.jsonl")):
         assert process.poll() is None
@@ -181,7 +181,7 @@ def test_a_series_that_had_ended_is_copied_after_ctrl_c(kernrig, outputs):
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=60)
     assert process.returncode == 130
-    assert [(run.data.params["variant"], run.info.status) for run in Copy(outputs).runs()] == [("quick", "FINISHED")]
+    assert [(run.data.params["s"], run.info.status) for run in Copy(outputs).runs()] == [("0.001", "FINISHED")]
 
 
 def test_a_damaged_store_is_kept_and_the_cure_is_named(kernrig):
