@@ -32,6 +32,7 @@ from runner.mlflow.schema import (
     Identity,
     SeriesState,
     is_whole,
+    log_artifact_name,
     note_line,
     short_hash,
 )
@@ -134,6 +135,7 @@ def result_files(results: StoredResults, entry: Entry) -> set[str]:
         trace = result.get("trace") or {}
         files = [*result.get("files", ()), *trace.get("files", ()), trace.get("merged")]
         names.update(posixpath.normpath(name) for name in files if name)
+        names.update(log_artifact_name(name) for name in files if name)
     return names
 
 

@@ -116,7 +116,7 @@ class Store:
             by_label = self._runs_of_many(run_ids, [label["identity"] for label in labels])
             return saved_views.apply_labels(self.experiment, by_label, labels, view_key)
 
-    def save_view(self, stem: str, state: str) -> str:
+    def save_view(self, stem: str, state: str) -> tuple[str, str | None]:
         with self._lock:
             return saved_views.save_view(self.experiment, stem, state)
 
