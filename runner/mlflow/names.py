@@ -1,16 +1,21 @@
-"""What a series is called in MLflow, and where it sorts. A chart's legend shows only the name."""
+"""What a series is called in MLflow, and where it sorts. A chart's legend shows only the name.
+
+MLflow keeps one name for all views. So a series is named once, when it is copied, and a view can only bring words to
+the front of that name.
+"""
 
 import re
 from collections import defaultdict
 
+from runner.mlflow.curves import has_several_hosts
 from runner.mlflow.figures import Figures
-from runner.mlflow.schema import safe_value
+from runner.mlflow.schema import led_by, safe_value
 from runner.results.records import as_text
 from runner.results.series import fixed_labels
 
-_MAX_NAME = 240  # a database server's column holds 250 characters
 _MAX_WORD = 60
 _MAX_RUN_WORDS = 2
+_MAX_CAVEATS = 2
 
 _Words = dict[str, str]  # the words of a name, by the part that each stands for
 
@@ -28,28 +33,31 @@ def _words(figures: Figures) -> _Words:
     if "variant" in labels:
         words["variant"] = labels.pop("variant")
     words |= {f"swept {name}": f"{name}={as_text(value)}" for name, value in _swept(figures).items()}
+    if side := figures.run.info.side:
+        words["swept side"] = side
     words |= {f"axis {name}": f"{name}={label}" for name, label in labels.items()}
-    return words | {"host": first.host, "device": first.device}
+    hosts = dict.fromkeys(part.series.host for part in figures.parts)
+    return words | {"host": ",".join(hosts), "device": first.device}
 
 
 def _shortened(word: str) -> str:
     half = _MAX_WORD // 2
+    word = " ".join(safe_value(word).split())
     return word if len(word) <= _MAX_WORD else f"{word[:half]}…{word[-half:]}"
-
-
-def _name(figures: Figures, leading: list[str], rest: list[str]) -> str:
-    halves = [" ".join(map(_shortened, words)) for words in (leading, rest) if words]
-    text = safe_value(" · ".join(halves))[: _MAX_NAME - 12]
-    end_of_id = figures.run.id.rpartition("-")[2][:10]
-    return f"{text} #{end_of_id}"
 
 
 def plain_name(figures: Figures) -> str:
     """A series' name until a view shows it among others."""
-    words = _words(figures)
-    if len(figures.run.info.environment.get("hosts") or []) < 2:
-        del words["host"]
-    return _name(figures, [], list(words.values()))
+    parts = _words(figures)
+    if not has_several_hosts(figures.run):
+        del parts["host"]
+    words = [_shortened(word) for word in dict.fromkeys(parts.values())]
+    if caveats := figures.caveats(briefly=True):  # early, since a legend cuts off the end of a long name
+        more = ["…"] if len(caveats) > _MAX_CAVEATS else []
+        words.insert(2 if "variant" in parts else 1, safe_value(f"(⚠ {'; '.join([*caveats[:_MAX_CAVEATS], *more])})"))
+    failures = sum(point.result.failed for point in figures.series.points)  # MLflow draws on across a gap
+    end_of_id = figures.run.id.rpartition("-")[2][:10]
+    return led_by([f"({failures} failed)"] if failures else [], f"{' '.join(words)} #{end_of_id}")
 
 
 def _scope(words: _Words, part: str) -> tuple[str, str]:
@@ -58,8 +66,8 @@ def _scope(words: _Words, part: str) -> tuple[str, str]:
     return bench, part
 
 
-def distinct_names(shown: list[Figures], run_words: list[list[str]]) -> list[str]:
-    """Name the series of a view, so that each name begins with what tells it from the others.
+def leading_words(shown: list[Figures], run_words: list[list[str]]) -> list[list[str]]:
+    """Map each series of a view to the words that tell it from the others, with which its name is to begin.
 
     `run_words` has, for each series, the words that tell its run from the other runs.
     """
@@ -69,19 +77,11 @@ def distinct_names(shown: list[Figures], run_words: list[list[str]]) -> list[str
         for part, word in words.items():
             seen[_scope(words, part)].add(word)
 
-    names = []
-    for figures, words, of_run in zip(shown, all_words, run_words, strict=True):
-        leading = of_run[:_MAX_RUN_WORDS]
-        rest = []
-        for part, word in words.items():
-            if len(seen[_scope(words, part)]) > 1:
-                leading.append(word)
-            elif part != "host":
-                rest.append(word)
-        if failures := sum(point.result.failed for point in figures.series.points):  # MLflow draws on across a gap
-            leading.append(f"({failures} failed)")
-        names.append(_name(figures, list(dict.fromkeys(leading)), rest))
-    return names
+    by_series = []
+    for words, of_run in zip(all_words, run_words, strict=True):
+        telling = [word for part, word in words.items() if len(seen[_scope(words, part)]) > 1]
+        by_series.append(list(dict.fromkeys(map(_shortened, [*of_run[:_MAX_RUN_WORDS], *telling]))))
+    return by_series
 
 
 def _sortable(value: object) -> str:
