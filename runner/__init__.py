@@ -7,8 +7,11 @@ from runner.errors import Skip
 from runner.version import __version__
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     import pandas
 
+    from runner.api import Place, Store
     from runner.runs.finished import Finished
 
 __all__ = ["Skip", "__version__", "bench", "load", "run"]
@@ -43,9 +46,13 @@ def bench(subject: Any = None, /, **keys: Any) -> "pandas.DataFrame":
 
 
 def load(
-    run: "str | os.PathLike[str]" = "latest", output_dir: "str | os.PathLike[str]" = "outputs"
+    run: "Place | Iterable[Place]" = "latest", *more: "Place", output_dir: "Place | None" = None, mlflow: "Store" = None
 ) -> "pandas.DataFrame":
-    """Load the results of a run or sweep, a row each. `run` is a result of `run()`, a folder, an id or "latest"."""
-    from runner import api
+    """Load the results of runs and sweeps, a row each. A run is a result of `run()`, a folder, an id or "latest".
 
-    return api.load(run, output_dir)
+    `mlflow` names a store to read as well, as in {"uri": "http://tracker:5000", "experiment": "nightly"}.
+    """
+    from runner import api
+    from runner.cli.terminal import Terminal
+
+    return api.load(run, *more, output_dir=output_dir, mlflow=mlflow, listener=Terminal())

@@ -7,7 +7,7 @@ Each function imports what it needs, so that a mistake in a config is reported w
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from runner.config.request import Request
 from runner.config.schema import Mlflow
 from runner.errors import ConfigError
-from runner.results.folder import LATEST, Run, find_folder, open_runs
+from runner.results.folder import LATEST, Run, find_folder, is_outputs_folder
 from runner.runs.finished import Finished, Listener
 from runner.stats.verdict import DEFAULT_THRESHOLD
 from runner.textfiles import expand_home
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from runner.draft.capture.config import Captured
     from runner.draft.problems.bundle import ImportedProblems
     from runner.importers.torch_trace import Replay
+    from runner.mlflow.reader import Reader
     from runner.plan.case import Case
     from runner.stats.history import Trend
 
@@ -45,12 +46,14 @@ __all__ = [
     "import_problems",
     "import_trace",
     "load",
+    "open_stored",
     "plan",
     "resume",
     "run",
 ]
 
 Place = str | os.PathLike[str]
+Store = Mlflow | Mapping[str, Any] | None  # where to read runs beside `output_dir`, as in {"uri": "http://tracker"}
 _SILENT = Listener()
 
 
@@ -63,8 +66,17 @@ class Plan:
     is_first_trial: bool  # an optimising sweeper will choose the jobs, and this is one that it might
 
 
-def _open(run: Place, output_dir: Place) -> list[Run]:
-    return open_runs(find_folder(os.fspath(run), Path(output_dir)))
+def _reader(output_dir: Place, mlflow: Store, listener: Listener) -> Reader:
+    from pydantic import ValidationError
+
+    from runner.mlflow.reader import Reader
+    from runner.results.records import first_problem
+
+    try:
+        settings = Mlflow.model_validate(mlflow or {})
+    except ValidationError as error:
+        raise ConfigError(f"mlflow: {first_problem(error)}") from None
+    return Reader(Path(output_dir), settings, listener.notice)
 
 
 def run(
@@ -210,12 +222,14 @@ def history(
     by: str | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     output_dir: Place = "outputs",
+    mlflow: Store = None,
     listener: Listener = _SILENT,
 ) -> list[Trend]:
     """Each case's times over the stored runs, and where they changed. `by` is "commit" or "time"."""
     from runner.ab.history import history_of
 
-    return history_of(cases, tags, by, threshold, Path(output_dir), listener.notice)
+    with _reader(output_dir, mlflow, listener) as reader:
+        return history_of(cases, tags, by, threshold, reader, listener.notice)
 
 
 def compare(
@@ -226,6 +240,8 @@ def compare(
     ignore: Collection[str] = (),
     fail_on: Collection[str] | None = None,
     output_dir: Place = "outputs",
+    mlflow: Store = None,
+    listener: Listener = _SILENT,
 ) -> Comparison:
     """Verdicts from two stored runs or sweeps. `fail_on` is by default that of the new one.
 
@@ -233,9 +249,10 @@ def compare(
     """
     from runner.ab.compare import compare_runs
 
-    newer = find_folder(os.fspath(new), Path(output_dir))
-    older = find_folder(os.fspath(old), Path(output_dir), other_than=newer)
-    return compare_runs(open_runs(older), open_runs(newer), threshold, ignore, fail_on)
+    with _reader(output_dir, mlflow, listener) as reader:
+        newer = reader.find(os.fspath(new))
+        older = reader.find(os.fspath(old), other_than=newer)
+        return compare_runs(reader.open([older]), reader.open([newer]), threshold, ignore, fail_on)
 
 
 def import_log(
@@ -276,8 +293,28 @@ def import_trace(trace: Place, *, world_size: int | None = None) -> Replay:
     return read_trace(expand_home(trace), world_size)
 
 
-def load(run: Place = LATEST, output_dir: Place = "outputs") -> pandas.DataFrame:
-    """The results of a run or sweep, a row each. `run` is what `run()` gave, a folder, an id, or "latest"."""
+def open_stored(
+    runs: Iterable[Place], *, output_dir: Place = "outputs", mlflow: Store = None, listener: Listener = _SILENT
+) -> list[Run]:
+    """Open stored runs, each once. A sweep stands for its jobs."""
+    with _reader(output_dir, mlflow, listener) as reader:
+        return reader.open([reader.find(os.fspath(run)) for run in runs])
+
+
+def load(
+    run: Place | Iterable[Place] = LATEST,
+    *more: Place,
+    output_dir: Place | None = None,
+    mlflow: Store = None,
+    listener: Listener = _SILENT,
+) -> pandas.DataFrame:
+    """The results of runs and sweeps, a row each. A run is what `run()` gave, a folder, an id, "latest" or "tag:".
+
+    A last argument that is a folder of runs is `output_dir`.
+    """
     from runner.results.frame import to_frame
 
-    return to_frame(_open(run, output_dir))
+    runs = [*([run] if isinstance(run, str | os.PathLike) else run), *more]
+    if output_dir is None:
+        output_dir = runs.pop() if more and is_outputs_folder(Path(more[-1])) else "outputs"
+    return to_frame(open_stored(runs, output_dir=output_dir, mlflow=mlflow, listener=listener))

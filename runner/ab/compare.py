@@ -14,7 +14,7 @@ from runner.results.folder import Run
 from runner.results.profile_changes import ProfileChange
 from runner.results.records import Result, flatten
 from runner.results.series import Point, gather_points
-from runner.results.verdicts import Verdict
+from runner.results.verdicts import Verdict, place_of
 from runner.stats.memory import with_memory
 from runner.stats.totals import TOTALS_SHARE, allow_for_totals, judged_metric, mean_metric
 from runner.stats.verdict import FALSE_ALARM_BUDGET, Estimate, allow_for_ticks, allow_for_warnings, fails, verdict_of
@@ -47,9 +47,26 @@ def compare_runs(
     if fail_on is None:
         fail_on = [gate for run in new for gate in run.info.config.get("fail_on", ())]
     verdicts = compare(old, new, threshold, ignored, gates_memory="memory" in fail_on)
+    _refuse_gaps(old, new, verdicts)
     skipped = "skipped" in fail_on and any(result.status == "skipped" for run in new for result in run.results)
     failed = skipped or fails(verdicts, strict="inconclusive" in fail_on)
     return Comparison(verdicts, differences(old, new, ignored), skipped, int(failed), [*old, *new], list(fail_on))
+
+
+def _refuse_gaps(old: Sequence[Run], new: Sequence[Run], verdicts: Sequence[Verdict]) -> None:
+    """Refuse to call a case new or missing where the run may have had it, and only the store lacks it."""
+    for side, word in ((old, "new"), (new, "missing")):
+        partial = next((run for run in side if run.lacks), None)
+        absent = next((verdict for verdict in verdicts if verdict.verdict == word and not _has(side, verdict)), None)
+        if partial and absent:
+            raise ConfigError(
+                f"{absent.case} gets no verdict, since {partial.id} may have measured it. "
+                f"Of that run, the store lacks {partial.lacks}"
+            )
+
+
+def _has(side: Sequence[Run], verdict: Verdict) -> bool:
+    return any((verdict.case, verdict.device) in place_of(result) for run in side for result in run.results)
 
 
 def _compare_profiled(
@@ -119,7 +136,10 @@ def _differences_of_runs(old: Sequence[Run], new: Sequence[Run]) -> list[str]:
     old_facts, new_facts = _environment_facts(old), _environment_facts(new)
     if "numpy" not in old_facts:  # the earliest runs did not record it
         new_facts.pop("numpy", None)
-    lines = _changes(old_facts, new_facts, {**old_facts, **new_facts})
+    names = {**old_facts, **new_facts}
+    if any(run.lacks for run in (*old, *new)):  # what the store lacks is not known to differ
+        names = {name: value for name, value in new_facts.items() if name in old_facts}
+    lines = _changes(old_facts, new_facts, names)
 
     old_packages, new_packages = _packages(old), _packages(new)
     lines += _changes(old_packages, new_packages, [name for name in new_packages if name in old_packages])

@@ -10,25 +10,27 @@ from pathlib import Path
 from runner.ab.git import Repository, git
 from runner.ab.inputs import changed_forms
 from runner.errors import ConfigError
+from runner.mlflow.reader import Reader
 from runner.redaction import redact_text
-from runner.results.folder import Run, has_tags, is_paired, list_folders, open_runs
+from runner.results.folder import Run, has_tags, is_paired, open_runs
 from runner.results.records import Result
 from runner.stats.ancestry import Ancestry
 from runner.stats.history import Lineage, Shift, Trend, find_trends
 
 
-def _stored(output_dir: Path, tags: Sequence[str], notice: Callable[[str], None]) -> list[Run]:
+def _stored(reader: Reader, tags: Sequence[str], notice: Callable[[str], None]) -> list[Run]:
     """Open the runs that have results and these tags, oldest first.
 
     The sides of a comparison are left out, since they are measured another way.
     """
     runs = []
-    for folder in list_folders(output_dir):
+    for folder in reader.all_folders():
         try:
             if not is_paired(folder):
                 runs += [run for run in open_runs(folder) if has_tags(run, tags) and run.results]
         except ConfigError as error:
             notice(f"warning: a run is left out: {error}")
+    reader.tell_lacks(runs)
     return sorted(runs, key=lambda run: run.info.started)
 
 
@@ -87,14 +89,14 @@ def _with_inputs(trend: Trend, runs: Mapping[str, Run]) -> Trend:
 
 
 def history_of(
-    pattern: str, tags: Sequence[str], by: str | None, threshold: float, output_dir: Path, notice: Callable[[str], None]
+    pattern: str, tags: Sequence[str], by: str | None, threshold: float, reader: Reader, notice: Callable[[str], None]
 ) -> list[Trend]:
     """Follow the cases that match `pattern` over the stored runs. `by` is "commit", "time", or None for either."""
-    runs = _stored(output_dir, tags, notice)
+    runs = _stored(reader, tags, notice)
     if not runs:
         with_tags = f" and the tags {', '.join(tags)}" if tags else ""
-        raise ConfigError(f"{output_dir} holds no run with results{with_tags}")
-    lineage = _lineage(runs, by, output_dir, notice)
+        raise ConfigError(f"{reader} holds no run with results{with_tags}")
+    lineage = _lineage(runs, by, reader.output_dir, notice)
     if lineage.orders_runs:
         runs.sort(key=lambda run: lineage.ancestry.order.get(run.info.environment.get("git_commit", ""), -1))
     # Brackets stand for themselves, since the names of cases have them.

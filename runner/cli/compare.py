@@ -14,7 +14,8 @@ tag:NAME=VALUE for the latest with that tag. Exits 1 if a case is slower, failed
 or missing, or if none is in common; with fail_on=inconclusive, also if one is
 undecided, and with fail_on=memory, if its peak memory grew. `kernrig ab` is the
 stronger test. Two runs that Nsight Compute has profiled get no verdict, but the
-metrics and findings that differ by more than the threshold."""
+metrics and findings that differ by more than the threshold. With mlflow.uri=,
+runs are read from that store too."""
 _GATES = ("skipped", "inconclusive", "memory")
 
 
@@ -56,7 +57,7 @@ def main(arguments: list[str]) -> int:
     add_verdict_flags(parser)
     options = parser.read(arguments)
     from runner import api
-    from runner.cli.terminal import notice, show_verdicts
+    from runner.cli.terminal import Terminal, notice, show_verdicts
     from runner.config.fields import as_list, pick
     from runner.config.overrides import read_value, split_word
     from runner.report.formats import Compared
@@ -65,7 +66,7 @@ def main(arguments: list[str]) -> int:
 
     outputs = read_outputs(options.output, "verdicts")
     gates = [word for word in options.words if word.startswith("fail_on=")]
-    words, output_dir, _ = store_arguments([word for word in options.words if word not in gates])
+    words, output_dir, mlflow = store_arguments([word for word in options.words if word not in gates])
     if len(words) != 2:
         parser.error("give two runs, OLD and NEW")
     given = []
@@ -74,7 +75,14 @@ def main(arguments: list[str]) -> int:
     old, new = words
     fail_on = given if gates else None
     comparison = api.compare(
-        old, new, threshold=options.threshold, ignore=options.ignore, fail_on=fail_on, output_dir=output_dir
+        old,
+        new,
+        threshold=options.threshold,
+        ignore=options.ignore,
+        fail_on=fail_on,
+        output_dir=output_dir,
+        mlflow=mlflow,
+        listener=Terminal(),
     )
     compared = Compared(comparison.verdicts, comparison.differences, comparison.fail_on, comparison.profiles)
     if comparison.profiles is not None:

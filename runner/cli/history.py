@@ -9,7 +9,8 @@ from runner.errors import ConfigError
 _DESCRIPTION = """\
 Follow each case over the stored runs, and name the runs where its time changed.
 
-  kernrig history 'matmul*' --tag branch=main -o history.html"""
+  kernrig history 'matmul*' --tag branch=main -o history.html
+  kernrig history mlflow.uri=http://tracker:5000    # a server's runs too"""
 
 
 def main(arguments: list[str]) -> int:
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
     from runner.report import history
     from runner.report.formats import write_file
 
-    words, output_dir, _ = store_arguments(options.words)
+    words, output_dir, mlflow = store_arguments(options.words)
     if len(words) > 1:
         parser.error("give one CASE_GLOB, in quotes")
     renderers = {"table": history.render_text, "json": history.render_json, "html": history.render_page}
@@ -34,7 +35,13 @@ def main(arguments: list[str]) -> int:
         if name not in renderers:
             raise ConfigError(f"{path}: a history is written as .html, .json or .txt")
     trends = api.history(
-        *words, tags=options.tag, by=options.by, threshold=options.threshold, output_dir=output_dir, listener=Terminal()
+        *words,
+        tags=options.tag,
+        by=options.by,
+        threshold=options.threshold,
+        output_dir=output_dir,
+        mlflow=mlflow,
+        listener=Terminal(),
     )
     sys.stdout.write(renderers["json" if options.json else "table"](trends))
     for path, name in outputs:

@@ -3,10 +3,13 @@
 import sys
 
 from runner.cli.args import Parser, add_output_flag, read_outputs, store_arguments, write_outputs
+from runner.errors import ConfigError
 
+_JUDGING = ("junit", "ranking")  # formats whose answer a missing result could change
 _EPILOG = """\
 RUN is a folder, a run's id, `latest` (the default) or tag:NAME=VALUE. A sweep
-stands for all its jobs. Several runs are overlaid.
+stands for all its jobs. Several runs are overlaid. With mlflow.uri=, runs are
+read from that store too.
 
 formats:
   table    what a run prints
@@ -41,11 +44,16 @@ def main(arguments: list[str]) -> int:
     options = parser.read(arguments)
     outputs = read_outputs(options.output or ["-"], "nvbench", options.format)
 
-    from runner.results.folder import LATEST, find_folder, open_runs
+    from runner import api
+    from runner.cli.terminal import Terminal
+    from runner.results.folder import LATEST
 
     store = store_arguments(options.words)
-    folders = dict.fromkeys(find_folder(word, store.output_dir) for word in store.words or [LATEST])
-    runs = list({run.path: run for folder in folders for run in open_runs(folder)}.values())
+    references = store.words or [LATEST]
+    runs = api.open_stored(references, output_dir=store.output_dir, mlflow=store.mlflow, listener=Terminal())
+    for _, name in outputs:
+        if name in _JUDGING and (partial := next((run for run in runs if run.lacks), None)):
+            raise ConfigError(f"{name} needs the whole of {partial.id}, and the store lacks {partial.lacks}")
     shown = runs
     if options.best:
         from runner.report.winners import keep_best

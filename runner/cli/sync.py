@@ -69,6 +69,7 @@ def _copy(publisher: Publisher, folders: list[list[Run]]) -> None:
                 print(f"kernrig: {run.id} is still going; copying the series that have ended", file=sys.stderr)
             publisher.complete(run, going)
         if runs is not folders[-1]:
+            publisher.record(runs)
             publisher.save_view(runs)
     links = publisher.finish(folders[-1])
     if publisher.problem:

@@ -3,18 +3,21 @@
 import contextlib
 import os
 import posixpath
+import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import mlflow
 import sqlalchemy
 from mlflow import MlflowClient
+from mlflow.entities import Experiment as StoredExperiment
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from runner.mlflow import mlflow_internals, ownership
-from runner.mlflow.ownership import LoggedRun
+from runner.mlflow import http_errors, mlflow_internals, ownership
+from runner.mlflow.ownership import AWAITS_RECORD_TAG, RECORD_FOLDER, LoggedRun
 from runner.mlflow.schema import (
     DELETING_TAG,
     METHOD_PARAMS,
@@ -24,6 +27,7 @@ from runner.mlflow.schema import (
     REPLACING_TAG,
     RESULTS_ARTIFACT,
     RUN_NAME_TAG,
+    RUN_TAG,
     Entry,
     Metrics,
     StoreSpec,
@@ -33,6 +37,12 @@ from runner.mlflow.schema import (
 _METRICS_AT_ONCE = 800  # a server takes 1,000 metrics, params and tags in one request
 _RUNS_AT_ONCE = 200
 _OWN_ARTIFACTS = "local"  # the value of OWN_ARTIFACTS_TAG
+_FILES_STAY = (
+    "the server does not take files (--no-serve-artifacts), so they stay on the disk of the machine that made the "
+    "copy, under {}. Its UI and other machines can read them only if they share that folder"
+)
+
+Page = tuple[list[LoggedRun], str | None]
 
 
 def _create_database(database: Path) -> None:
@@ -49,9 +59,28 @@ def _create_database(database: Path) -> None:
     os.replace(draft, database)
 
 
-def _check_database_server(uri: str) -> None:
+def _snapshot(database: Path) -> Path:
+    """Copy an SQLite store to the temporary folder. Merely to open one, MLflow may migrate it."""
+    if not database.is_file():
+        raise LookupError("there is no such file")
+    copy = Path(tempfile.mkdtemp(), database.name)
+    source = sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True, timeout=60)
+    with contextlib.closing(source), contextlib.closing(sqlite3.connect(copy)) as target:
+        source.backup(target)
+    return copy
+
+
+def _check_database_server(uri: str, needs_tables: bool) -> None:
     """Connect once to a database server. MLflow would try for minutes, and not say why it fails."""
-    sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+    with sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect() as connection:
+        if needs_tables and not sqlalchemy.inspect(connection).has_table("experiments"):
+            raise LookupError("the database holds no store of MLflow's")
+
+
+def _has_value(tag: str, value: str, ending: str = "") -> str:
+    """A filter for a tag's value, which may match more: it cannot escape quotes, and `_` matches any one character."""
+    pattern = value.replace("'", "_").replace("\\", "_") + ending
+    return f"tags.`{tag}` {'=' if pattern == value else 'LIKE'} '{pattern}'"
 
 
 def _logged_run(run: Run) -> LoggedRun:
@@ -81,32 +110,39 @@ def _is_cut_short(part: Path, whole: Path) -> bool:
 
 
 class Experiment:
-    """An experiment in a store. Opening it creates whichever of the two is missing.
+    """An experiment in a store. Opening it creates whichever of the two is missing, unless `is_read_only`.
 
     `progress` is called before each call to MLflow. For an SQLite store, the process moves into its folder.
     """
 
-    def __init__(self, spec: StoreSpec, progress: Callable[[], None]) -> None:
+    def __init__(self, spec: StoreSpec, progress: Callable[[], None], is_read_only: bool = False) -> None:
         self._progress = progress
+        self._is_read_only = is_read_only
+        self.takes_records = spec["uri"] is not None  # the default store lies beside the folders themselves
         uri = spec["uri"]
         database = Path(spec["database"]) if spec["database"] else None
         location = Path(spec["artifacts"]).as_uri() if spec["artifacts"] else None
         if database:
+            database = _snapshot(database) if is_read_only else database
             os.chdir(database.parent)
             _create_database(database)
             uri = relative_uri(database)
         progress()
         if uri and location and not database:
-            _check_database_server(uri)
+            _check_database_server(uri, needs_tables=is_read_only)
 
         mlflow.set_tracking_uri(uri or "")  # artifact repositories look there, not at the client
         self._mlflow = MlflowClient(uri)
         if database and location and self._has_moved(location):
             mlflow_internals.mend_artifact_paths(database, location)
         if spec["experiment_id"]:
-            self.id = self._open_by_id(spec["experiment_id"], spec["experiment"])
+            experiment = self._open_by_id(spec["experiment_id"], spec["experiment"])
         else:
-            self.id = self._open_by_name(spec["experiment"] or "", location)
+            experiment = self._open_by_name(spec["experiment"] or "", location)
+        self.id = str(experiment.experiment_id)
+        is_server = (uri or "").startswith(("http://", "https://"))
+        stays_here = is_server and urlsplit(experiment.artifact_location).scheme in ("", "file")
+        self.note_on_files = _FILES_STAY.format(experiment.artifact_location) if stays_here else None
 
     @property
     def _client(self) -> MlflowClient:
@@ -125,7 +161,7 @@ class Experiment:
             if not token:
                 return False
 
-    def _open_by_id(self, experiment_id: str, name: str | None) -> str:
+    def _open_by_id(self, experiment_id: str, name: str | None) -> StoredExperiment:
         chosen = f"MLFLOW_EXPERIMENT_ID is {experiment_id}"
         try:
             experiment = self._client.get_experiment(experiment_id)
@@ -139,32 +175,49 @@ class Experiment:
             raise LookupError(
                 f"{chosen}, which is {experiment.name!r}, but MLFLOW_EXPERIMENT_NAME is {name!r}. Unset one"
             )
-        return str(experiment.experiment_id)
+        return experiment
 
-    def _open_by_name(self, name: str, location: str | None) -> str:
+    def _open_by_name(self, name: str, location: str | None) -> StoredExperiment:
         experiment = self._client.get_experiment_by_name(name)
+        if experiment is not None and experiment.lifecycle_stage == "active":
+            return experiment
+        if self._is_read_only:
+            raise LookupError(f"there is no experiment {name!r}. Name the one that has the runs: mlflow.experiment=")
         if experiment is None:
             return self._create(name, location)
-        experiment_id = str(experiment.experiment_id)
-        if experiment.lifecycle_stage == "active":
-            return experiment_id
         # A deleted experiment holds on to its name, and only an active one can be renamed.
-        self._client.restore_experiment(experiment_id)
+        experiment_id = str(experiment.experiment_id)
+        if not self._is_allowed(self._client.restore_experiment, experiment_id):
+            raise LookupError(
+                f"the experiment {name!r} has been deleted, and this user may not restore or rename it. "
+                "Ask its owner to, or choose another with mlflow.experiment="
+            )
         self._client.rename_experiment(experiment_id, f"{name[:400]} (deleted, {experiment_id})")
         self._client.delete_experiment(experiment_id)
         return self._create(name, location)
 
-    def _create(self, name: str, location: str | None) -> str:
+    def _create(self, name: str, location: str | None) -> StoredExperiment:
         tags = {OWN_ARTIFACTS_TAG: _OWN_ARTIFACTS} if location else {}
         try:
-            return self._client.create_experiment(name, location, tags)
+            return self._client.get_experiment(self._client.create_experiment(name, location, tags))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
             experiment = self._client.get_experiment_by_name(name)  # another run was quicker
             if experiment is None:
                 raise
-            return str(experiment.experiment_id)
+            return experiment
+
+    @staticmethod
+    def _is_allowed(call: Callable[[str], None], stored_id: str) -> bool:
+        """Delete or restore something, and tell whether this user may. The permission EDIT allows neither."""
+        try:
+            call(stored_id)
+        except MlflowException as error:
+            if http_errors.status_of(error) != 403:
+                raise
+            return False
+        return True
 
     def tags(self) -> dict[str, str]:
         return dict(self._client.get_experiment(self.id).tags)
@@ -176,18 +229,32 @@ class Experiment:
         with contextlib.suppress(MlflowException):  # another run was quicker, or an old server cannot
             self._client.delete_experiment_tag(self.id, name)
 
-    def runs_tagged(self, tag: str, value: str) -> list[LoggedRun]:
-        """The runs whose tag has this value, deleted ones too."""
-        pattern = value.replace("'", "_").replace("\\", "_")  # filters cannot escape these, and `_` matches any one
-        condition = f"tags.`{tag}` {'=' if pattern == value else 'LIKE'} '{pattern}'"
-        runs = []
+    def _page(self, condition: str, token: str | None, order: list[str] | None = None) -> Page:
+        """One page of a search, and the next one's token. Deleted runs count, so deleting one moves no other."""
+        page = self._client.search_runs([self.id], condition, ViewType.ALL, _RUNS_AT_ONCE, order, token)
+        return [_logged_run(run) for run in page], page.token
+
+    def _search(self, condition: str) -> list[LoggedRun]:
+        runs: dict[str, LoggedRun] = {}  # a run that is added meanwhile makes a page repeat a row
         token = None
         while True:
-            page = self._client.search_runs([self.id], condition, ViewType.ALL, _RUNS_AT_ONCE, page_token=token)
-            runs += [_logged_run(run) for run in page if run.data.tags.get(tag) == value]
-            token = page.token
+            page, token = self._page(condition, token)
+            runs |= {run.id: run for run in page}
             if not token:
-                return runs
+                return list(runs.values())
+
+    def runs_tagged(self, tag: str, value: str) -> list[LoggedRun]:
+        """The runs whose tag has this value, deleted ones too."""
+        return [run for run in self._search(_has_value(tag, value)) if run.tags.get(tag) == value]
+
+    def runs_of_folder(self, folder_id: str) -> list[LoggedRun]:
+        """The series of a run, or those of a sweep and of its jobs, deleted ones too."""
+        runs = self._search(_has_value(RUN_TAG, folder_id, ending="%"))
+        return [run for run in runs if run.tags[RUN_TAG].partition("/")[0] == folder_id]
+
+    def page_by_folder(self, token: str | None) -> Page:
+        """One page of all series. Those of a folder stand together, and the newest folder is first."""
+        return self._page(_has_value(RUN_TAG, "", ending="%"), token, [f"tags.`{RUN_TAG}` DESC"])
 
     def _log(self, run_id: str, points: list[Metric], params: dict[str, str], tags: dict[str, str]) -> None:
         """Log all three in one batch. Many points take several, so that each request has a timeout of its own."""
@@ -206,10 +273,30 @@ class Experiment:
         self._log(run_id, [], {}, tags)
 
     def _create_run(self, entry: Entry, tags: dict[str, str]) -> LoggedRun:
+        if self.takes_records:
+            tags = tags | {AWAITS_RECORD_TAG: "at its end"}
         return _logged_run(self._client.create_run(self.id, entry["start_ms"], tags, entry["name"]))
 
     def _log_artifact(self, run_id: str, name: str, path: Path) -> None:
-        self._client.log_artifact(run_id, str(path), posixpath.dirname(name) or None)
+        with self._explaining_files():
+            self._client.log_artifact(run_id, str(path), posixpath.dirname(name) or None)
+
+    @contextlib.contextmanager
+    def _explaining_files(self) -> Iterator[None]:
+        """Say why a server's files are looked for on this machine, if that fails."""
+        try:
+            yield
+        except (OSError, MlflowException) as error:
+            if self.note_on_files and not http_errors.is_from_server(error):
+                raise LookupError(f"{self.note_on_files}. Here: {error}") from None
+            raise
+
+    def attach(self, run: LoggedRun, name: str, data: bytes) -> None:
+        """Add a file to a run's artifacts."""
+        with tempfile.TemporaryDirectory(prefix="kernrig-") as folder:
+            path = Path(folder, posixpath.basename(name))
+            path.write_bytes(data)
+            self._log_artifact(run.id, name, path)
 
     def _upload(self, run_id: str, entry: Entry) -> None:
         with tempfile.TemporaryDirectory(prefix="kernrig-") as folder:
@@ -248,7 +335,8 @@ class Experiment:
     def finish_replacing(self, run_id: str, entry: Entry) -> None:
         """Delete the run that this one replaces, and move the user's work from there.
 
-        The old run is deleted before it is read, since from then on nobody can change it.
+        The old run is deleted before it is read, since from then on nobody can change it. One that this user may
+        not delete is retired instead.
         """
         tags = self._client.get_run(run_id).data.tags
         try:
@@ -262,21 +350,30 @@ class Experiment:
                 self._mark_and_delete(old, run_id)
             self._client.delete_tag(run_id, DELETING_TAG)
         if old:
-            self._inherit(self._client.get_run(old.id), self._client.get_run(run_id), entry)
+            left = self._client.get_run(old.id)
+            self._inherit(left, self._client.get_run(run_id), entry)
+            if (old := _logged_run(left)).is_active:
+                self._retire(old)
         self._client.delete_tag(run_id, REPLACING_TAG)
 
     def _mark_and_delete(self, old: LoggedRun, successor_id: str) -> None:
-        if REPLACED_TAG in old.tags and not old.is_active:
+        # Where the user was quicker, the run is restored first, since only an active one can be marked.
+        if not old.is_active and (REPLACED_TAG in old.tags or not self._is_allowed(self._client.restore_run, old.id)):
             return
-        if not old.is_active:  # the user was quicker, and only an active run can be marked
-            self._client.restore_run(old.id)
         marks = {REPLACED_TAG: successor_id}
         if not ownership.has_users_name(old.tags):
             marks[RUN_NAME_TAG] = ownership.OLD_PREFIX + old.tags[RUN_NAME_TAG].removeprefix(ownership.OLD_PREFIX)
         self._set_run_tags(old.id, marks)
         if old.status == "RUNNING":
             self._client.set_terminated(old.id, "KILLED")
-        self._client.delete_run(old.id)
+        self._is_allowed(self._client.delete_run, old.id)
+
+    def _retire(self, old: LoggedRun) -> None:
+        """Take a replaced run out of all views, and have even a name of the user's say that it is old."""
+        name = old.tags[RUN_NAME_TAG].removeprefix(ownership.OLD_PREFIX)
+        self._set_run_tags(old.id, {RUN_NAME_TAG: ownership.OLD_PREFIX + name})
+        for tag in ownership.showing_tags(old.tags):
+            self._client.delete_tag(old.id, tag)
 
     def _artifacts(self, run_id: str, folder: str | None = None) -> Iterator[str]:
         """The names of a run's files, at any depth."""
@@ -287,9 +384,11 @@ class Experiment:
                 yield artifact.path
 
     @contextlib.contextmanager
-    def _downloaded(self, run_id: str, name: str) -> Iterator[Path]:
+    def downloaded(self, run_id: str, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="kernrig-") as folder:
-            yield Path(self._client.download_artifacts(run_id, name, folder))
+            with self._explaining_files():
+                path = Path(self._client.download_artifacts(run_id, name, folder))
+            yield path
 
     def _inherit(self, old: Run, new: Run, entry: Entry) -> None:
         """Copy the user's work to the new run. Where the user has worked on both, the new one's version stays.
@@ -297,10 +396,10 @@ class Experiment:
         It is safe to repeat.
         """
         old_id = old.info.run_id
-        artifacts = set(self._artifacts(old_id))
+        artifacts = {name for name in self._artifacts(old_id) if not name.startswith(f"{RECORD_FOLDER}/")}
         results = []
         if RESULTS_ARTIFACT in artifacts:
-            with self._downloaded(old_id, RESULTS_ARTIFACT) as path:
+            with self.downloaded(old_id, RESULTS_ARTIFACT) as path:
                 results = ownership.parse_results(path.read_bytes())
         self._inherit_data(old, new, entry, results)
         self._inherit_files(old_id, new.info.run_id, artifacts - ownership.result_files(results, entry))
@@ -328,9 +427,9 @@ class Experiment:
             return
         present = set(self._artifacts(new_id))
         for name in sorted(names):
-            with self._downloaded(old_id, name) as old_file:
+            with self.downloaded(old_id, name) as old_file:
                 if name in present:
-                    with self._downloaded(new_id, name) as new_file:
+                    with self.downloaded(new_id, name) as new_file:
                         if not _is_cut_short(new_file, old_file):
                             continue
                 self._log_artifact(new_id, name, old_file)

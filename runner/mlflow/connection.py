@@ -22,13 +22,15 @@ from runner.errors import StorageError
 from runner.framing import READ_BYTES, FrameBuffer, frame, keep_from_forks
 from runner.launch.runtime import scratch_folder
 from runner.mlflow.address import Address, quiet_environment
-from runner.mlflow.schema import Reply, StoreSpec
+from runner.mlflow.http_errors import Failure
+from runner.mlflow.schema import StoreSpec
 
 MEASURING_TIMEOUT_S = 7.0  # for one request to a server, while cases are waiting to be measured
 SERVER_TIMEOUT_S = 45.0  # and while none are
 _LOCAL_TIMEOUT_S = 180.0  # for the import, and for a file that other runs are writing to
 _MAX_TIMEOUT_S = 86400.0
 _GRACE_S = 0.4  # to finish the series in hand after Ctrl-C
+_PAUSE_S = 1.0  # before a request is sent again to a busy server
 _DEFAULT_RETRIES = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
@@ -80,10 +82,11 @@ def _stop(process: "subprocess.Popen[bytes]", scratch: contextlib.ExitStack, gra
 class Connection:
     """A child process that imports MLflow and opens a store in the background. `experiment_id` waits for that.
 
-    While `is_measuring`, a server gets less time for a request, and then raises `TooSlow`.
+    A request that finds a server busy is sent again until its time is up. While `is_measuring`, a server gets less
+    time and no second try, and then raises `TooSlow`. With `is_reading`, the store is only read.
     """
 
-    def __init__(self, address: Address, is_measuring: bool = False) -> None:
+    def __init__(self, address: Address, is_measuring: bool = False, is_reading: bool = False) -> None:
         self._address = address
         self._timeout_s = _timeout_s(address)
         self._is_shortened = is_measuring and not address.database and self._timeout_s > MEASURING_TIMEOUT_S
@@ -98,7 +101,7 @@ class Connection:
             # The client uploads only files, and a child that is killed cannot remove those that it made for that.
             temporary = {"TMPDIR": str(self._scratch.enter_context(scratch_folder("kernrig-mlflow-")))}
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "runner.mlflow.store"],
+                [sys.executable, "-P", "-m", "runner.mlflow.store", "read" if is_reading else "write"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # MLflow's log lines can hold the URI's password
@@ -139,15 +142,16 @@ class Connection:
 
     def experiment_id(self) -> str:
         while self._n_openings:
-            self._experiment_id = str(self._receive(_LOCAL_TIMEOUT_S))
+            self._experiment_id = str(self._answer_to({"call": "reopen"}, _LOCAL_TIMEOUT_S))
             self._n_openings -= 1
         return str(self._experiment_id)
 
     def call(self, name: str, **arguments: object) -> Any:
-        """Call a method of `store.Store`, and wait for its value."""
+        """Call a method of `store.Store` or of `fetcher.Fetcher`, and wait for its value."""
         self.experiment_id()
-        self._send({"call": name, **arguments})
-        return self._receive(self._timeout_s)
+        request = {"call": name, **arguments}
+        self._send(request)
+        return self._answer_to(request, self._timeout_s)
 
     def close(self, graceful: bool = False) -> None:
         """End the process. `graceful` leaves it a moment to finish the series in hand, which would stay RUNNING."""
@@ -182,7 +186,7 @@ class Connection:
             return psutil.Process(self._process.pid).status() == psutil.STATUS_RUNNING
         return False
 
-    def _next_reply(self, deadline: float) -> Reply:
+    def _next_reply(self, deadline: float) -> Failure:
         assert self._process.stdout
         descriptor = self._process.stdout.fileno()
         poller = select.poll()
@@ -195,16 +199,29 @@ class Connection:
                 self._unread += self._frames.feed(data)
             elif not self._is_computing():  # on a busy machine the delay is this host's, not the store's
                 raise self._timeout_error()
-        reply: Reply = json.loads(self._unread.popleft())
+        reply: Failure = json.loads(self._unread.popleft())
         return reply
 
-    def _receive(self, timeout_s: float) -> Any:
-        """Wait for the value of a request. The child moves the deadline as long as it makes progress."""
-        deadline = time.monotonic() + timeout_s
-        while True:
-            reply = self._next_reply(deadline)
-            if "error" in reply:
-                raise self._failure(reply["error"])
-            if "value" in reply:
-                return reply["value"]
-            deadline = reply["deadline"]
+    def _receive(self, timeout_s: float) -> Failure:
+        """Wait for a value or an error. The child moves the deadline as long as it makes progress."""
+        reply = self._next_reply(time.monotonic() + timeout_s)
+        while "deadline" in reply:
+            reply = self._next_reply(reply["deadline"])
+        return reply
+
+    def _answer_to(self, request: Mapping[str, object], timeout_s: float) -> Any:
+        """Wait for the value of a request that has been sent, and send it again while the server is busy."""
+        reply = self._receive(timeout_s)
+        deadline = time.monotonic() + self._timeout_s
+        while reply.get("may_pass"):
+            if self._is_shortened:
+                raise TooSlow(f"an error that may pass ({self._address.redact(reply['error'])})")
+            if time.monotonic() > deadline:
+                still = f"{reply['error']}, also after {self._timeout_s:g} s"
+                raise self._failure(f"{still}. MLFLOW_HTTP_REQUEST_TIMEOUT sets how long to try")
+            time.sleep(_PAUSE_S)
+            self._send(request)
+            reply = self._receive(timeout_s)
+        if "error" in reply:
+            raise self._failure(reply["error"])
+        return reply["value"]

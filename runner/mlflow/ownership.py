@@ -2,7 +2,7 @@
 
 MLflow cannot take back a metric, so a series whose results change gets a new run. Only what follows from the results
 is replaced. All else is the user's, and moves to the new run. The old run is marked before kernrig deletes it, so a
-deleted run with no mark was deleted by the user, and an active run with a mark was restored.
+deleted run with no mark was deleted by the user. An active run with a mark was restored, or kernrig may not delete it.
 """
 
 import contextlib
@@ -37,6 +37,10 @@ from runner.mlflow.schema import (
 )
 
 OLD_PREFIX = "(old) "  # of a replaced run's name, so that it cannot pass for the current one once it is restored
+RECORD_TAG = "kernrig.record"  # on the series that has its folder's record, under RECORD_FOLDER
+RECORD_FOLDER = "kernrig-record"
+AWAITS_RECORD_TAG = "kernrig.recorded"  # its folder gets a record when it ends, which earlier releases did not write
+_LINEAGE_TAGS = (SERIES_TAG, DIGEST_TAG, REPLACED_TAG, NAME_GIVEN_TAG, NOTE_GIVEN_TAG, COLOUR_GIVEN_TAG)
 _RESULT_TAG = re.compile(r"kernrig\..*|last\.at|best\..*\.at")
 
 StoredResults = list[dict[str, Any]]
@@ -63,7 +67,7 @@ class LoggedRun:
         return self.tags.get(DIGEST_TAG) == identity["digest"]
 
 
-def _not_replaced(runs: list[LoggedRun]) -> list[LoggedRun]:
+def not_replaced(runs: list[LoggedRun]) -> list[LoggedRun]:
     """The runs that no other has replaced, whether or not the user deleted them.
 
     To delete a half-made run, and keep the one that it was to replace, is not to delete the series.
@@ -88,7 +92,7 @@ def runs_of_series(runs: list[LoggedRun], identity: Identity) -> list[LoggedRun]
     def best_first(run: LoggedRun) -> tuple[bool, bool, bool, str]:
         return (not run.is_active, not run.is_current(identity), not run.is_whole, run.id)
 
-    candidates = _not_replaced(runs)
+    candidates = not_replaced(runs)
     chosen: list[LoggedRun] = []
     for series in (identity["series"], *identity["former"]):
         group = sorted((run for run in candidates if run.tags.get(SERIES_TAG) == series), key=best_first)
@@ -135,6 +139,11 @@ def result_files(results: StoredResults, entry: Entry) -> set[str]:
         files = [*result.get("files", ()), *trace.get("files", ()), trace.get("merged")]
         names.update(posixpath.normpath(name) for name in files if name)
     return names
+
+
+def showing_tags(tags: dict[str, str]) -> list[str]:
+    """Those of kernrig's tags by which a view or a search could take a replaced run for the current one."""
+    return [name for name in tags if name.startswith("kernrig.") and name not in _LINEAGE_TAGS]
 
 
 def has_users_name(tags: dict[str, str]) -> bool:

@@ -6,8 +6,10 @@ and is safe to repeat.
 
 import contextlib
 import gc
+import itertools
 import json
 import os
+import resource
 import select
 import sys
 import threading
@@ -21,7 +23,8 @@ from typing import Any
 from filelock import FileLock
 
 from runner.framing import frame, read_frames
-from runner.mlflow import ownership, saved_views
+from runner.mlflow import http_errors, ownership, record, saved_views
+from runner.mlflow.fetcher import Fetcher
 from runner.mlflow.ownership import LoggedRun
 from runner.mlflow.schema import (
     REPLACING_TAG,
@@ -35,8 +38,9 @@ from runner.mlflow.schema import (
     StoreSpec,
     lock_file,
 )
+from runner.results.folder import open_sweep
 
-_MAX_ERROR_WORDS = 60
+_MAX_ERROR_WORDS = 90
 _UPLOAD_BLOCK_BYTES = 8192  # http.client sends a file in such blocks
 
 
@@ -107,6 +111,14 @@ class Store:
                 self.experiment.write(entry, kept)
         return True
 
+    def record(self, path: str) -> str | None:
+        """Upload the record of a run's folder, or of the sweep that it is a job of. Returns a note for the user."""
+        folder = Path(path)
+        if self.experiment.takes_records:
+            with self._lock:
+                record.upload(self.experiment, folder.parent if open_sweep(folder.parent) else folder)
+        return self.experiment.note_on_files
+
     def apply_labels(self, run_ids: list[str], labels: list[Label], view_key: str | None) -> dict[str, str]:
         """Name and colour the series of a view, and tag them with its key if that is given.
 
@@ -158,7 +170,11 @@ def _exit_with_reader(descriptor: int) -> None:
 
 
 def main() -> None:
-    """Open the store that the first request names, and answer each later one with that method of `Store`."""
+    """Open the store that the first request names, and answer each later one with that method of `Store`.
+
+    With the argument `read`, the methods are those of `Fetcher`. A request that fails may be sent again.
+    """
+    is_reading = sys.argv[1:] == ["read"]
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MLflow prints links and hints
     threading.Thread(target=_exit_with_reader, args=(replies.fileno(),), daemon=True).start()
@@ -172,18 +188,25 @@ def main() -> None:
     def progress() -> None:
         send({"deadline": time.monotonic() + spec["timeout_s"]})
 
-    try:
-        gc.disable()  # collections take a good part of the import's time, and find next to nothing
-        _report_long_calls(spec, progress)
-        store = Store(spec, progress)
-        gc.freeze()
-        gc.enable()
-        send({"value": store.experiment.id})
-        for request in requests:
-            operation = getattr(store, request.pop("call"))
-            send({"value": operation(**request)})
-    except Exception as error:
-        send({"error": _describe(error)})
+    if is_reading and not spec["database"]:  # MLflow's client has no limit on a download
+        with contextlib.suppress(ValueError):  # the user's own limit is lower
+            resource.setrlimit(resource.RLIMIT_FSIZE, (record.MAX_FILE_BYTES,) * 2)
+    gc.disable()  # collections take a good part of the import's time, and find next to nothing
+    _report_long_calls(spec, progress)
+    store: Store | Fetcher | None = None
+    for request in itertools.chain([dict(spec)], requests):
+        try:
+            if store is None:
+                store = (Fetcher if is_reading else Store)(spec, progress)
+                gc.freeze()
+                gc.enable()
+                send({"value": store.experiment.id})
+            else:
+                send({"value": getattr(store, request.pop("call"))(**request)})
+        except Exception as error:
+            cause = http_errors.explain(error, spec, "READ" if is_reading else "EDIT") or _describe(error)
+            may_pass = not spec["artifacts"] and http_errors.may_pass(error, has_answered=store is not None)
+            send(http_errors.Failure(error=cause, may_pass=may_pass))
 
 
 if __name__ == "__main__":

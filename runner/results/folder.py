@@ -26,9 +26,11 @@ RANKING_FILE = "ranking.json"
 REPORT_FILE = "report.html"
 PROVISIONAL_SUFFIX = ".unfinished.json"
 LOCK_FILE = ".lock"
+LACKS_FILE = "lacks.txt"  # only in a folder that was laid out from a store
 LATEST = "latest"
-_TAG_PREFIX = "tag:"
+TAG_PREFIX = "tag:"
 _ID = re.compile(r"\d{8}-\d{6}-\d{3}-[0-9a-f]{4}")
+RUN_ID = rf"(?a){_ID.pattern}(/\d{{1,9}})?"  # of a run, a sweep or a sweep's job
 
 _R = TypeVar("_R", bound=Record)
 
@@ -65,6 +67,12 @@ class Run:
     @cached_property
     def results(self) -> list[Result]:
         return self.winners.results if self.winners else read_results(self.path / RESULTS_FILE)
+
+    @cached_property
+    def lacks(self) -> str | None:
+        """What is missing, if the run was read from a store that has only a part of it."""
+        path = self.path / LACKS_FILE
+        return _read(path).decode(errors="replace") if path.is_file() else None
 
     @cached_property
     def provisional(self) -> list[Result]:
@@ -191,6 +199,11 @@ def _holds_run(path: Path) -> bool:
         return False
 
 
+def is_outputs_folder(path: Path) -> bool:
+    """Whether a path is a folder of runs, and not itself one."""
+    return not _holds_run(path) and bool(list_folders(path))
+
+
 def is_named_as_a_run(path: Path) -> bool:
     """Whether a path is that of a run or a sweep under the name that kernrig gave it, or `latest`."""
     return bool(_ID.fullmatch(path.name)) or (path.name == LATEST and _holds_run(path))
@@ -236,16 +249,16 @@ def is_paired(folder: Path) -> bool:
     return bool((sweep := open_sweep(folder)) and sweep.paired)
 
 
-def _latest_tagged(tag: str, output_dir: Path, other_than: Path | None) -> Path:
+def latest_tagged(tag: str, newest_first: Iterable[Path], place: str, other_than: Path | None) -> Path:
     """Find the last run or sweep that has ended with this tag. An `ab` does not count."""
-    for folder in reversed(list_folders(output_dir)):
+    for folder in newest_first:
         try:
             runs = [] if folder.resolve() == other_than or is_paired(folder) else open_runs(folder)
         except ConfigError as error:
             raise ConfigError(f"{error}. It may be the last run with the tag {tag}, so move it away") from None
         if runs and all(has_tags(run, [tag]) and run.info.status in ("finished", "failed") for run in runs):
             return folder.resolve()
-    raise ConfigError(f"no {'other ' if other_than else ''}run in {output_dir} has ended with the tag {tag}")
+    raise ConfigError(f"no {'other ' if other_than else ''}run in {place} has ended with the tag {tag}")
 
 
 def _resolve_latest(path: Path) -> Path:
@@ -261,8 +274,9 @@ def find_folder(reference: str | Path, output_dir: Path, other_than: Path | None
 
     A tag stands for the latest run that has it, apart from `other_than`.
     """
-    if str(reference).startswith(_TAG_PREFIX):
-        return _latest_tagged(str(reference).removeprefix(_TAG_PREFIX), output_dir, other_than)
+    if str(reference).startswith(TAG_PREFIX):
+        tag = str(reference).removeprefix(TAG_PREFIX)
+        return latest_tagged(tag, reversed(list_folders(output_dir)), str(output_dir), other_than)
     for candidate in (expand_home(reference), output_dir / reference):
         if _holds_run(candidate):
             return _resolve_latest(candidate)

@@ -15,7 +15,7 @@ import pytest
 from runner.config.schema import Mlflow
 from runner.mlflow.address import quiet_environment
 from runner.mlflow.publisher import Publisher
-from tests.mlflow.stores import InProcess, free_port
+from tests.mlflow.stores import PASSWORD, InProcess, free_port
 
 
 @contextlib.contextmanager
@@ -56,17 +56,16 @@ def outputs(tmp_path, empty_store):
     return tmp_path / "outputs"
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory, empty_store):
-    folder = tmp_path_factory.mktemp("server")
+@contextlib.contextmanager
+def _serving(folder, empty_store, *options, **variables):
     shutil.copy(empty_store, folder)
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///mlflow.db", "--workers", "1"]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            [*command, "--host", "127.0.0.1", "--port", str(port), *options],
             cwd=folder,
-            env=quiet_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            env=quiet_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **variables},
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -83,6 +82,29 @@ def server(tmp_path_factory, empty_store):
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def server_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("server")
+
+
+@pytest.fixture(scope="session")
+def server(server_folder, empty_store):
+    with _serving(server_folder, empty_store) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def guarded_server(tmp_path_factory, empty_store):
+    """A server with MLflow's basic auth, on which a user has no permission until `admin` grants one."""
+    folder = tmp_path_factory.mktemp("guarded")
+    settings = ["default_permission = NO_PERMISSIONS", "database_uri = sqlite:///users.db", "admin_username = admin"]
+    settings += [f"admin_password = {PASSWORD}", "auth_cache_ttl_seconds = 600"]  # or each request hashes a password
+    (folder / "auth.ini").write_text("\n".join(["[mlflow]", *settings]))
+    variables = {"MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"), "MLFLOW_FLASK_SERVER_SECRET_KEY": "of a test"}
+    with _serving(folder, empty_store, "--app-name", "basic-auth", **variables) as url:
+        yield url
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from runner.mlflow.connection import store_spec
 from runner.mlflow.publisher import Publisher
 from runner.mlflow.store import Store
 
+PASSWORD = "correct-horse-battery"  # of every user of `guarded_server`
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -64,12 +66,13 @@ class Killed(BaseException):
 class InProcess:
     """Takes the place of a `Connection`, with the store in this process. The fixture `in_process` sets it up."""
 
+    operations = Store
     calls_left = None  # to MLflow, once the store is open. The next one raises `Killed`.
 
     def __init__(self, address, is_measuring=False):
         self._is_open = False
         with contextlib.chdir("."):
-            self._store = Store(store_spec(address, 0), self._count)
+            self._store = self.operations(store_spec(address, 0), self._count)
         os.environ.pop("MLFLOW_TRACKING_URI", None)  # MLflow has set it, and kernrig would take it for the user's
         self._is_open = True
 
@@ -105,13 +108,18 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         server = self.server
         server.authorizations.add(self.headers["Authorization"])
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        server.requests.append((self.command, urlsplit(self.path).path))
+        if server.answers and (status := server.answers(self.path)):
+            self.send_error(status)
+            return
         time.sleep(server.delays.pop(0) if server.delays else 0)
         if server.dies_at and server.dies_at(self.path):
             server.dead = True
         if server.dead:
             return
         with contextlib.closing(http.client.HTTPConnection(server.target)) as upstream:
-            upstream.request(self.command, self.path, body, {"Content-Type": self.headers["Content-Type"] or ""})
+            headers = {name: self.headers[name] or "" for name in ("Content-Type", "Authorization")}
+            upstream.request(self.command, self.path, body, headers)
             response = upstream.getresponse()
             data = response.read()
         self.send_response(response.status)
@@ -119,21 +127,35 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    do_GET = do_POST = do_PUT = relay
+    do_GET = do_POST = do_PUT = do_DELETE = relay
 
     def log_message(self, *_):
         pass
 
 
+def outage(seconds, at, status=503):
+    """An `answers` for a relay: from the first path that has `at` in it, every request fails for so long."""
+    began = []
+
+    def answer(path):
+        if at in path and not began:
+            began.append(time.monotonic())
+        return status if began and time.monotonic() < began[0] + seconds else None
+
+    return answer
+
+
 @contextlib.contextmanager
-def relay(url, dies_at=None, delays=()):
+def relay(url, dies_at=None, delays=(), answers=None):
     """A server in front of the real one. From the request that `dies_at` picks, it drops every connection.
 
-    `delays` has the seconds for which it holds each of the first requests.
+    `delays` has the seconds for which it holds each of the first requests. `answers` may give a status for a path,
+    which is then the answer in the real server's place.
     """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as server:
         server.target, server.dies_at, server.dead, server.authorizations = urlsplit(url).netloc, dies_at, False, set()
-        server.delays = list(delays)
+        server.delays, server.answers, server.requests = list(delays), answers, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

@@ -14,6 +14,8 @@ from tests.folders import SIZES, all_reduce, make_run, result
 from tests.mlflow.stores import Copy, free_port, relay
 from tests.nccl_logs import text_log
 
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "4"}  # a server that has answered before is waited for
+
 
 def test_a_server_gets_curves_and_artifacts_and_nobody_sees_the_password(kernrig, server):
     with relay(server) as front:
@@ -41,7 +43,7 @@ def test_sync_completes_a_copy_that_a_dying_server_left_half_made(kernrig, serve
     uploads = itertools.count(1)
     with relay(server, dies_at=lambda path: "mlflow-artifacts" in path and next(uploads) == 5) as front:
         uri = f"mlflow.uri=http://127.0.0.1:{front.server_port}"
-        assert "incomplete" in kernrig("sync", uri, "mlflow.experiment=dying", code=3).stderr
+        assert "incomplete" in kernrig("sync", uri, "mlflow.experiment=dying", code=3, env=IMPATIENT).stderr
     copy = Copy(server, "dying")
     assert copy.statuses() == ["FINISHED", "RUNNING"]
 
@@ -78,7 +80,9 @@ def test_a_kill_during_an_upload_leaves_no_temporary_file(kernrig, server):
 def test_ui_links_to_a_server_that_takes_no_view(kernrig, server):
     make_run(kernrig.folder / "outputs", all_reduce())
     with relay(server, dies_at=lambda path: "set-experiment-tag" in path) as front:
-        done = kernrig("ui", f"mlflow.uri=http://127.0.0.1:{front.server_port}", "mlflow.experiment=no views")
+        done = kernrig(
+            "ui", f"mlflow.uri=http://127.0.0.1:{front.server_port}", "mlflow.experiment=no views", env=IMPATIENT
+        )
     assert done.stdout.startswith("All runs: ") and "no view" in done.stderr
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
+from runner.mlflow.ownership import AWAITS_RECORD_TAG, RECORD_FOLDER, RECORD_TAG
 from runner.report.plots import series_plot
 from runner.results.folder import open_run
 from runner.results.series import gather_series
@@ -110,14 +111,14 @@ class World:
         (figures,) = figures_of(stored, gather_series(stored.results))
         entry = build_entry(figures, "", series_plot(figures.series))
         assert run.info.status == entry["status"]
-        dressed = {NAME, COLOUR, "kernrig.name", "kernrig.colour"} - work.tags.keys()
+        dressed = {NAME, COLOUR, "kernrig.name", "kernrig.colour", RECORD_TAG, AWAITS_RECORD_TAG} - work.tags.keys()
         tags = {name: value for name, value in (entry["tags"] | work.tags).items() if value is not None}
         assert without(run.data.tags, dressed) == without(tags, dressed)
         assert run.info.run_name == work.tags.get(NAME, run.data.tags["kernrig.name"])
         assert run.data.params == entry["params"] | work.params
         points = [point for name in run.data.metrics for point in self.client.get_metric_history(run_id, name)]
         assert sorted((one.key, one.value, one.step) for one in points) == sorted({*entry["metrics"], *work.points})
-        names = {*self.copy.artifacts(run), *self.copy.artifacts(run, "logs")} - {"logs"}
+        names = {*self.copy.artifacts(run), *self.copy.artifacts(run, "logs")} - {"logs", RECORD_FOLDER}
         assert names == entry["texts"].keys() | work.files.keys()
         for name, text in (work.files | {"results.jsonl": entry["texts"]["results.jsonl"]}).items():
             with TemporaryDirectory() as folder:
