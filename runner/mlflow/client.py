@@ -15,6 +15,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment as StoredExperiment
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from runner.mlflow import http_errors, mlflow_internals, ownership
 from runner.mlflow.ownership import AWAITS_RECORD_TAG, RECORD_FOLDER, LoggedRun
@@ -384,10 +385,14 @@ class Experiment:
                 yield artifact.path
 
     @contextlib.contextmanager
-    def downloaded(self, run_id: str, name: str) -> Iterator[Path]:
+    def downloaded(self, artifact_uri: str, name: str) -> Iterator[Path]:
+        """Download one of a run's files. The client's own method would call a busy server's file missing."""
+        self._progress()
         with tempfile.TemporaryDirectory(prefix="kernrig-") as folder:
             with self._explaining_files():
-                path = Path(self._client.download_artifacts(run_id, name, folder))
+                path = Path(
+                    get_artifact_repository(artifact_uri, self._mlflow.tracking_uri).download_artifacts(name, folder)
+                )
             yield path
 
     def _inherit(self, old: Run, new: Run, entry: Entry) -> None:
@@ -399,10 +404,10 @@ class Experiment:
         artifacts = {name for name in self._artifacts(old_id) if not name.startswith(f"{RECORD_FOLDER}/")}
         results = []
         if RESULTS_ARTIFACT in artifacts:
-            with self.downloaded(old_id, RESULTS_ARTIFACT) as path:
+            with self.downloaded(old.info.artifact_uri, RESULTS_ARTIFACT) as path:
                 results = ownership.parse_results(path.read_bytes())
         self._inherit_data(old, new, entry, results)
-        self._inherit_files(old_id, new.info.run_id, artifacts - ownership.result_files(results, entry))
+        self._inherit_files(old, new, artifacts - ownership.result_files(results, entry))
         self._inherit_links(old, new)
 
     def _inherit_data(self, old: Run, new: Run, entry: Entry, old_results: ownership.StoredResults) -> None:
@@ -421,15 +426,16 @@ class Experiment:
             points += [point for point in history if point.timestamp != old.info.start_time]
         self._log(new.info.run_id, points, params, tags)
 
-    def _inherit_files(self, old_id: str, new_id: str, names: set[str]) -> None:
+    def _inherit_files(self, old: Run, new: Run, names: set[str]) -> None:
         """Copy these artifacts. One that the new run has is kept, unless a kill has cut it short."""
         if not names:
             return
+        new_id = new.info.run_id
         present = set(self._artifacts(new_id))
         for name in sorted(names):
-            with self.downloaded(old_id, name) as old_file:
+            with self.downloaded(old.info.artifact_uri, name) as old_file:
                 if name in present:
-                    with self.downloaded(new_id, name) as new_file:
+                    with self.downloaded(new.info.artifact_uri, name) as new_file:
                         if not _is_cut_short(new_file, old_file):
                             continue
                 self._log_artifact(new_id, name, old_file)

@@ -29,7 +29,7 @@ _Series = list[tuple[LoggedRun, list[Result]]]
 
 
 def _results_of(experiment: "Experiment", run: LoggedRun) -> list[Result]:
-    with experiment.downloaded(run.id, RESULTS_ARTIFACT) as path:
+    with experiment.downloaded(run.artifact_uri, RESULTS_ARTIFACT) as path:
         return _parsed(path.read_text(encoding="utf-8"))
 
 
@@ -65,7 +65,7 @@ def _config_of(experiment: "Experiment", run: LoggedRun) -> dict[str, Any]:
     """Read a series' config. Its length is counted as it unfolds, since YAML's aliases can make a short file huge."""
     from ruamel.yaml import YAML
 
-    with experiment.downloaded(run.id, "config.yaml") as path:
+    with experiment.downloaded(run.artifact_uri, "config.yaml") as path:
         text = path.read_bytes() if path.stat().st_size <= _MAX_CONFIG_LENGTH else b""
     config = next(YAML(typ="safe", pure=True).load_all(text), None)  # a curve of several jobs has one for each
     length = 0

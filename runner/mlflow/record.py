@@ -90,7 +90,7 @@ def download(experiment: "Experiment", series: Collection[LoggedRun]) -> FolderR
     if not (latest := latest_record(series)):
         return None
     _, digest, carrier = latest
-    with experiment.downloaded(carrier.id, _artifact(digest)) as path, gzip.open(path) as file:
+    with experiment.downloaded(carrier.artifact_uri, _artifact(digest)) as path, gzip.open(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
     if len(text) > MAX_FILE_BYTES:
         raise ValueError(f"its record is over {format_size(MAX_FILE_BYTES)}")

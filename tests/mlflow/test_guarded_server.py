@@ -97,7 +97,7 @@ def test_an_editors_copy_may_be_killed_before_any_call(url, tmp_path, in_process
     publish([run], tmp_path, **store)
     copy = Copy(signed(url, "admin"), store["experiment"])
     copy.client.set_tag(copy.runs()[0].info.run_id, "mlflow.runName", "mine")
-    for calls in itertools.count(0, 2):
+    for calls in itertools.count(0, 3):
         RunWriter.reopen(run).append(result(time_us=100 + calls))
         line = None
         with killed_after(calls):
