@@ -7,6 +7,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import mlflow
@@ -289,7 +290,8 @@ class Experiment:
             yield
         except (OSError, MlflowException) as error:
             if self.note_on_files and not http_errors.is_from_server(error):
-                raise LookupError(f"{self.note_on_files}. Here: {error}") from None
+                cause = error.strerror if isinstance(error, OSError) else None
+                raise LookupError(f"{self.note_on_files} ({cause or 'a file is missing here'})") from None
             raise
 
     def attach(self, run: LoggedRun, name: str, data: bytes) -> None:
@@ -384,15 +386,20 @@ class Experiment:
             else:
                 yield artifact.path
 
+    def _repository(self, artifact_uri: str) -> Any:
+        """A run's files. The client's own way to them would call a busy server's file missing."""
+        self._progress()
+        return get_artifact_repository(artifact_uri, self._mlflow.tracking_uri)
+
+    def has_file(self, run: LoggedRun, name: str) -> bool:
+        listed = self._repository(run.artifact_uri).list_artifacts(posixpath.dirname(name))
+        return any(file.path == name for file in listed)
+
     @contextlib.contextmanager
     def downloaded(self, artifact_uri: str, name: str) -> Iterator[Path]:
-        """Download one of a run's files. The client's own method would call a busy server's file missing."""
-        self._progress()
         with tempfile.TemporaryDirectory(prefix="kernrig-") as folder:
             with self._explaining_files():
-                path = Path(
-                    get_artifact_repository(artifact_uri, self._mlflow.tracking_uri).download_artifacts(name, folder)
-                )
+                path = Path(self._repository(artifact_uri).download_artifacts(name, folder))
             yield path
 
     def _inherit(self, old: Run, new: Run, entry: Entry) -> None:

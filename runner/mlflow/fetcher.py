@@ -105,6 +105,5 @@ class Fetcher:
             if http_errors.is_from_server(error):
                 raise
             raise LookupError(
-                f"cannot read the run {folder_id[:80]!r}. To go on without it, delete its series in MLflow. "
-                f"The cause: {error}"
+                f"cannot read the run {folder_id[:80]!r}: {error}. A run whose series are deleted in MLflow is left out"
             ) from None

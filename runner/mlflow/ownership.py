@@ -142,7 +142,7 @@ def result_files(results: StoredResults, entry: Entry) -> set[str]:
 
 
 def showing_tags(tags: dict[str, str]) -> list[str]:
-    """Those of kernrig's tags by which a view or a search could take a replaced run for the current one."""
+    """The tags of kernrig's by which a view or a search could take a replaced run for the current one."""
     return [name for name in tags if name.startswith("kernrig.") and name not in _LINEAGE_TAGS]
 
 

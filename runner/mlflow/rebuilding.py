@@ -94,7 +94,7 @@ def _environment_of(series: _Series) -> Environment:
 
 
 def _swept_of(jobs: dict[str, _Series]) -> dict[str, dict[str, str]]:
-    """By job, the params that all its series share and in which the jobs differ."""
+    """The params of each job that all its series share, and in which the jobs differ."""
     shared = {job: set.intersection(*(set(run.params.items()) for run, _ in series)) for job, series in jobs.items()}
     common = set.intersection(*shared.values()) - {("side", "A"), ("side", "B")}
     return {

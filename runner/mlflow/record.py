@@ -79,8 +79,8 @@ def upload(experiment: "Experiment", folder: Path) -> None:
     digests = sorted({run.tags.get(DIGEST_TAG, "") for run in series})
     text = FolderRecord(digests=digests, files=_files_of(folder)).model_dump_json().encode()
     digest = hashlib.sha256(text).hexdigest()
-    number, stored_digest, _ = latest_record(series) or (0, None, None)
-    if digest != stored_digest:
+    number, stored_digest, holder = latest_record(series) or (0, None, carrier)
+    if digest != stored_digest or not experiment.has_file(holder, _artifact(digest)):
         experiment.attach(carrier, _artifact(digest), gzip.compress(text, compresslevel=1))
         experiment.amend(carrier, {RECORD_TAG: f"{number + 1} {digest}"}, [])
 

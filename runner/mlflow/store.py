@@ -194,7 +194,8 @@ def main() -> None:
     gc.disable()  # collections take a good part of the import's time, and find next to nothing
     _report_long_calls(spec, progress)
     store: Store | Fetcher | None = None
-    for request in itertools.chain([dict(spec)], requests):
+    opening: dict[str, Any] = {"call": "reopen"}
+    for request in itertools.chain([opening], requests):
         try:
             if store is None:
                 store = (Fetcher if is_reading else Store)(spec, progress)

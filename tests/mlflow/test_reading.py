@@ -217,6 +217,16 @@ def test_a_curve_of_several_jobs_is_found_by_the_sweeps_id(team):
     assert sum(len(run.results) for run in team.open(sweep_id)) == 4
 
 
+def test_sync_uploads_a_record_once_and_again_if_it_is_lost(team, server_folder):
+    run = team.run([result()])
+    team.publish([run])
+    (series,) = team.copy.runs()
+    assert series.data.tags[RECORD_TAG].startswith("1 ")
+    next(server_folder.glob(f"mlartifacts/*/{series.info.run_id}/artifacts/{RECORD_FOLDER}/*")).unlink()
+    team.publish([run])
+    assert team.open(run.id)[0].results == run.results
+
+
 def test_a_record_has_no_secret_that_the_folder_was_stored_with(team):
     run = make_run(team.outputs, [result(status="error", reason="PLACE")])
     path = run.path / "results.jsonl"

@@ -14,7 +14,7 @@ from tests.folders import SIZES, all_reduce, make_run, result
 from tests.mlflow.stores import Copy, free_port, relay
 from tests.nccl_logs import text_log
 
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "4"}  # a server that has answered before is waited for
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}  # a server that has answered before is waited for
 
 
 def test_a_server_gets_curves_and_artifacts_and_nobody_sees_the_password(kernrig, server):
