@@ -64,6 +64,7 @@ class Publisher:
         self.problem: str | None = None
         self.copied = 0  # series that were missing or stale
         self.deleted = 0  # series that the user deleted in MLflow, and that stay so
+        self._note: str | None = None  # on where the store keeps its files
         self._enabled = settings.enabled
         self._on_delay = on_delay
         self._is_postponed = False
@@ -115,6 +116,12 @@ class Publisher:
                 if state == "outdated":
                     self._put(figures, ranking if figures.first.candidate else None)
 
+    def record(self, runs: list[Run]) -> None:
+        """Upload the record of these runs' folder, by which other machines read it. Their series come first."""
+        if self._is_active and runs:
+            with self._keeping_failure():
+                self._note = self._connect().call("record", path=str(runs[0].path.resolve()))
+
     def save_view(self, runs: list[Run]) -> ui.Links | None:
         """Save a view that overlays these runs."""
         if self._is_active and runs:
@@ -134,15 +141,18 @@ class Publisher:
 
     def finish(self, runs: list[Run]) -> str | None:
         """Save the view, let go of the store, and return the lines that tell where to look."""
+        self.record(runs)
         links = self.save_view(runs)
         if self._is_postponed:
             self._is_postponed = False
             self._on_delay = self._spare = None  # this client has another patience than the next command's
             for run in runs:
                 self.complete(run)
+            self.record(runs)
             links = self.save_view(runs)
         self._let_go()
-        return ui.directions(self.address, links) if links else None
+        note = f"\nnote: {self._note}" if self._note else ""
+        return ui.directions(self.address, links) + note if links else None
 
     @property
     def _is_active(self) -> bool:
