@@ -128,7 +128,7 @@ def test_the_manual_lists_every_warning_under_its_consequence():
     parts = dict(part.split("\n", 1) for part in (DOCS / "warnings.md").read_text().split("\n## "))
     listed = {}
     for consequence, heading in WARNING_HEADINGS.items():
-        listed |= dict.fromkeys(re.findall(r"^\|`(\w+)`", parts[heading], re.MULTILINE), consequence)
+        listed |= dict.fromkeys(re.findall(r"^\| `(\w+)`", parts[heading], re.MULTILINE), consequence)
     assert listed == {code: consequence_of(code) for code in WARNINGS}
 
 
@@ -141,7 +141,7 @@ def test_a_warnings_summary_can_stand_in_for_its_code():
 
 
 def test_the_manual_lists_every_flag_that_a_command_helps_with(capsys):
-    rows = re.findall(r"^\|`kernrig ?([a-z]*)(.*)", (DOCS / "reference.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `kernrig ?([a-z]*)(.*)", (DOCS / "reference.md").read_text(), re.MULTILINE)
     assert [command for command, _ in rows] == ["", *COMMANDS]
     for command, row in rows:
         with pytest.raises(SystemExit):

@@ -127,6 +127,7 @@ class Publisher:
         for run in runs:
             self.complete(run, going=run.info.status not in ("finished", "failed"))
             self._copy_curves(run)
+        self.record(runs)
 
     def _copy_curves(self, run: Run) -> None:
         """Copy the curves of a job's sweep, if the job has a part in any."""

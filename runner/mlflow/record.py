@@ -17,7 +17,15 @@ from runner.mlflow import ownership
 from runner.mlflow.ownership import RECORD_FOLDER, RECORD_TAG, LoggedRun
 from runner.mlflow.schema import DIGEST_TAG
 from runner.redaction import redact
-from runner.results.folder import RESULTS_FILE, RUN_FILE, SWEEP_FILE, VERDICTS_FILE, open_runs, open_sweep
+from runner.results.folder import (
+    BISECTION_FILE,
+    RESULTS_FILE,
+    RUN_FILE,
+    SWEEP_FILE,
+    VERDICTS_FILE,
+    open_runs,
+    open_sweep,
+)
 from runner.results.records import Record, first_problem
 from runner.units import format_size
 
@@ -28,7 +36,7 @@ MAX_FILE_BYTES: Final = 1 << 30  # of a download, and of what it unpacks to
 _MAX_SAMPLES_BYTES = 1 << 27
 _MAX_FILES = 200_000
 _SAMPLES = r"samples/[A-Za-z0-9_=-]{1,200}\.json"
-_FILE_NAME = rf"^(([0-9]{{1,9}}/)?(run\.json|results\.jsonl|{_SAMPLES})|sweep\.json|verdicts\.json)$"
+_FILE_NAME = rf"^(([0-9]{{1,9}}/)?(run\.json|results\.jsonl|{_SAMPLES})|(sweep|verdicts|bisection)\.json)$"
 _TAG_VALUE = re.compile(r"([0-9]{1,9}) ([0-9a-f]{64})")  # which of the folder's records it is, and its hash
 
 
@@ -49,8 +57,9 @@ def _files_of(folder: Path) -> dict[str, str]:
         job = f"{run.path.name}/" if sweep else ""
         files[job + RUN_FILE] = run.info.model_dump_json()
         files[job + RESULTS_FILE] = "".join(result.model_dump_json() + "\n" for result in run.results)
-        if run.verdicts is not None and VERDICTS_FILE not in files:
-            files[VERDICTS_FILE] = json.dumps(redact(json.loads((folder / VERDICTS_FILE).read_bytes())))
+        for name, answer in ((VERDICTS_FILE, run.verdicts), (BISECTION_FILE, run.bisection)):
+            if answer is not None and name not in files:
+                files[name] = json.dumps(redact(json.loads((folder / name).read_bytes())))
         names = [name for result in run.results if re.fullmatch(_SAMPLES, name := result.samples_file or "")]
         samples |= {job + name: path for name in names if (path := run.file(name))}
     fits = len(files) + len(samples) <= _MAX_FILES

@@ -41,12 +41,16 @@ def outcome_counts(sections: list[Section]) -> str:
 
 
 def failure_lines(runs: list[Run]) -> list[str]:
-    """Say why the commands that made these runs have failed. Where there are several, each line names its own."""
+    """Say why the commands that made these runs have failed, or what a store lacks of them.
+
+    Where there are several, each line names its own.
+    """
     numbers = run_numbers(runs)
     lines = []
     for own in by_command(runs) or [[]]:
         number = numbers and numbers[own[0].id.partition("/")[0]]
-        lines += [printable(f"Run {number}: {line}" if number else line) for line in failures_of(own)]
+        lacks = dict.fromkeys(f"Incomplete: the store lacks {run.lacks}." for run in own if run.lacks)
+        lines += [printable(f"Run {number}: {line}" if number else line) for line in (*failures_of(own), *lacks)]
     return lines
 
 

@@ -24,8 +24,9 @@ from runner.mlflow.connection import TrackingError
 from runner.mlflow.fetcher import Fetcher
 from runner.mlflow.ownership import RECORD_FOLDER, RECORD_TAG, LoggedRun
 from runner.mlflow.reader import ReadError
+from runner.report.formats import render
 from runner.results.folder import Samples, open_run, open_runs
-from runner.results.verdicts import Verdict, as_json
+from runner.results.verdicts import Bisection, Verdict, as_json
 from runner.results.writer import RunWriter
 from tests.folders import all_reduce, make_run, make_sweep, result
 from tests.mlflow.stores import Copy, InProcess, free_port, killed_after, publish, relay
@@ -124,6 +125,13 @@ def test_a_machine_that_has_nothing_gives_the_same_answers(team, kernrig):
     assert not (kernrig.folder / "outputs").exists() and not team.empty.exists()
 
 
+def test_the_answer_of_a_bisection_is_read(team):
+    folder = make_sweep(team.outputs, [({"side": side}, [result()]) for side in "AB"], paired=True)[0].path.parent
+    (folder / "bisection.json").write_text(Bisection("c" * 40, "kernel", 2.0, 1.9, 2.1, [], "why").as_json())
+    team.publish(open_runs(folder))
+    assert team.open(folder.name)[0].bisection.commit == "c" * 40
+
+
 def test_a_run_in_both_places_counts_once_and_latest_is_ones_own(team):
     runs = [team.run([result(time_us=time_us)]) for time_us in (10, 11, 12)]
     shutil.copytree(runs[1].path, team.empty / runs[1].id)
@@ -156,6 +164,7 @@ def test_what_the_user_deleted_is_left_out_until_it_is_restored(team):
         (read,) = team.open(old.id)
         assert ([one.bench for one in read.results], read.info) == ([kept], old.info)
         assert "deleted in MLflow" in team.notices.pop()
+        assert all("Incomplete: the store lacks the series" in render([read], name) for name in ("html", "md"))
         with pytest.raises(ConfigError, match=f"{deleted} gets no verdict, since {old.id} may have measured it"):
             api.compare(old.id, new.id, **team.elsewhere)
         client.restore_run(series[old.id, deleted])
