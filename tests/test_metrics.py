@@ -12,7 +12,7 @@ from runner.results.fit import FIT_METRICS
 ROOT = Path(__file__).parents[1]
 UNIT = re.compile(r"[a-z]+(_[a-z0-9]+)*_(us|pct|gb_s|per_s|bytes|mhz|w|c)")
 # These have a unit too, but are counters, figures of a traced op, an axis, or a key of another record.
-NOT_METRICS = {"dram_read_bytes", "dram_write_bytes", "max_us", "median_us", "latest_us", "duration_us"}
+NOT_METRICS = {"dram_read_bytes", "dram_write_bytes", "max_us", "median_us", "latest_us", "duration_us", "sum_us"}
 
 
 def test_every_metric_has_a_meaning():

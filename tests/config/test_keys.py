@@ -20,7 +20,7 @@ def test_every_key_has_a_description(definitions):
 
 
 def test_the_page_has_every_key_once_as_the_schema_describes_it(definitions):
-    rows = re.findall(r"^\|`(.+?)`\|.*?\| (.+)\|$", (DOCS / "keys.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(.+?)` \|.*?\| (.+) \|$", (DOCS / "keys.md").read_text(), re.MULTILINE)
     keys = [pair for model in ("Config", "Benchmark") for pair in flattened(definitions[model], definitions).items()]
     # A key that several kinds have has a paragraph for each.
     described = {
