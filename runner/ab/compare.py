@@ -45,7 +45,7 @@ def compare_runs(
     if all({result.method.get("profile") for run in side for result in run.results} == {"ncu"} for side in (old, new)):
         return _compare_profiled(old, new, threshold, ignored, fail_on)
     if fail_on is None:
-        fail_on = [gate for run in new for gate in run.info.config.get("fail_on", ())]
+        fail_on = [gate for run in new for gate in run.fail_on]
     verdicts = compare(old, new, threshold, ignored, gates_memory="memory" in fail_on)
     _refuse_gaps(old, new, verdicts)
     skipped = "skipped" in fail_on and any(result.status == "skipped" for run in new for result in run.results)

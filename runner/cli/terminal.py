@@ -16,7 +16,7 @@ from runner.report.verdicts import count_verdicts, format_ratio
 from runner.results.folder import Run, open_runs
 from runner.results.records import Result
 from runner.results.verdicts import Bisection, Verdict, as_json
-from runner.runs.finished import Finished, Listener, is_over, shown
+from runner.runs.finished import Finished, Listener, shown
 from runner.textfiles import printable
 from runner.units import abridged, counted, format_time
 
@@ -225,7 +225,7 @@ class Terminal(Listener):
             notice(link)
         if problem := finished.mlflow_problem:
             notice(f"The copy in MLflow is incomplete ({problem}). Complete it with: kernrig sync {folder}")
-        if unfinished := sum(not is_over(run) for run in runs):
+        if unfinished := sum(not run.is_over for run in runs):
             headline += f"; {unfinished} of {counted(len(runs), 'job')} did not finish (kernrig resume)"
         notice(f"{headline}. Results: {folder}")
 

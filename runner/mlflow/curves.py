@@ -15,15 +15,10 @@ from runner.results.series import Point, gather_series
 _CANDIDATES = 20  # a chart has no room for more, and each costs a third as much as measuring a small one
 
 
-def folder_id(run: Run) -> str:
-    """The id of a run's sweep, or else its own."""
-    return run.id.partition("/")[0]
-
-
 def jobs_beside(runs: list[Run]) -> list[Run]:
     """All jobs of the sweep that these runs are of. Runs that lie in no sweep stand alone."""
     folder = runs[0].path.parent
-    if "/" not in runs[0].id or not open_sweep(folder):
+    if not runs[0].is_job or not open_sweep(folder):
         return runs
     given = {run.id: run for run in runs}  # whose results may have been read already
     return [given.get(job.id, job) for job in open_runs(folder)]
@@ -88,7 +83,7 @@ def _joined(parts: list[Figures], unfinished: list[Run]) -> Figures:
     present = {part.run.id for part in parts}
     lacking = [job for job in unfinished if _swept_beside(job, x) == _swept_beside(first.run, x)]
     return Figures(
-        run=Run(first.run.path, first.run.info.model_copy(update={"id": folder_id(first.run), "swept": swept})),
+        run=Run(first.run.path, first.run.info.model_copy(update={"id": first.run.folder_id, "swept": swept})),
         series=replace(first.series, points=tuple(Point(tuple(rounds[step])) for step in sorted(rounds))),
         speedups={step: statistics.geometric_mean(values) for step, values in ratios.items()},
         joined=tuple(parts),
@@ -102,7 +97,7 @@ def curves_of(jobs: Iterable[Run]) -> list[Figures]:
     parts = defaultdict(list)
     unfinished = []
     for job in jobs:
-        if job.info.status not in ("finished", "failed"):
+        if not job.is_over:
             unfinished.append(job)
         if any(result.x in job.info.swept for result in job.results):
             for figures in _figures_of_job(job):

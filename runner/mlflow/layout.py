@@ -11,7 +11,7 @@ from runner.config.profile_mode import RECORDS_ENVIRONMENTS
 from runner.config.stored import as_yaml
 from runner.framing import decode_output
 from runner.mlflow import names
-from runner.mlflow.curves import folder_id, has_several_hosts
+from runner.mlflow.curves import has_several_hosts
 from runner.mlflow.figures import Figures
 from runner.mlflow.schema import (
     AB_TAG,
@@ -295,7 +295,7 @@ def _tags(figures: Figures, identity: Identity, name: str, has_logs: bool) -> di
     configured_mode = run.info.config.get("profile", {}).get("mode")  # an import has none
     own = {
         STATUS_TAG: statuses(figures)[1],
-        SWEEP_TAG: folder_id(run) if "/" in figures.parts[0].run.id else None,
+        SWEEP_TAG: run.folder_id if figures.parts[0].run.is_job else None,
         "kernrig.profile": configured_mode or figures.first.method.get("profile", "none"),
         "kernrig.cupti": "on" if any(result.method.get("cupti") for result in series.results) else "off",
         DEVICE_NAME_TAG: device_name(run, series),

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 def _as_gated(sides: list[Run], verdicts: list[Verdict]) -> list[Verdict]:
     """The verdicts, with `failed` for each that fails the command though its own word would pass."""
-    fail_on = {word for side in sides for word in side.info.config.get("fail_on", ())}
+    fail_on = {word for side in sides for word in side.fail_on}
     has_no_ratio = all(verdict.ratio is None for verdict in verdicts)
 
     def gated(verdict: Verdict) -> Verdict:
@@ -44,9 +44,8 @@ def _as_gated(sides: list[Run], verdicts: list[Verdict]) -> list[Verdict]:
     judged = list(map(gated, verdicts))
     failing = {(verdict.case, verdict.device) for verdict in judged if verdict.fails}
     for side in sides:
-        is_strict = "skipped" in side.info.config.get("fail_on", ())
         for result in side.results:
-            if is_strict and result.status == "skipped" and failing.isdisjoint(place_of(result)):
+            if "skipped" in side.fail_on and result.status == "skipped" and failing.isdisjoint(place_of(result)):
                 failing.add((result.case, result.device))
                 judged.append(Verdict(result.case, result.device, "failed", reason="fail_on=skipped fails it"))
     return judged

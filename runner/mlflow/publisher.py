@@ -125,7 +125,7 @@ class Publisher:
         if self.problem == _INTERRUPTED:
             self.problem = None
         for run in runs:
-            self.complete(run, going=run.info.status not in ("finished", "failed"))
+            self.complete(run, going=not run.is_over)
             self._copy_curves(run)
         self.record(runs)
 

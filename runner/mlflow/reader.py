@@ -116,7 +116,7 @@ class Reader:
         by_lack: dict[str, dict[str, None]] = defaultdict(dict)
         for run in runs:
             if run.lacks:
-                by_lack[run.lacks][run.id.partition("/")[0]] = None
+                by_lack[run.lacks][run.folder_id] = None
         for lack, names in by_lack.items():
             *others, last = names
             which = f"{last} and {counted(len(others), 'other run')}" if others else last

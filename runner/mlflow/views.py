@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from runner.metrics import RATES
 from runner.mlflow import layout, names
-from runner.mlflow.curves import curves_of, folder_id, jobs_beside, own_figures
+from runner.mlflow.curves import curves_of, jobs_beside, own_figures
 from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, WORST_RATIOS, Figures, chart_key, section_of
 from runner.mlflow.mlflow_internals import RUNS_ON_A_PAGE, BarChart, Chart, Column, LineChart, view_state
 from runner.mlflow.places import places_of
@@ -58,7 +58,7 @@ class View:
         self._runs = runs
         by_folder = defaultdict(list)
         for run in runs:
-            by_folder[folder_id(run)].append(run)
+            by_folder[run.folder_id].append(run)
         self._has_several_folders = len(by_folder) > 1
         folders = [(jobs, _series_of(jobs)) for jobs in map(jobs_beside, by_folder.values())]
         self._hides_skipped = any(not _is_skipped(figures) for _, series in folders for figures in series)
@@ -106,7 +106,7 @@ class View:
         return [
             Label(
                 identity=layout.identity_of(figures),
-                folder=folder_id(figures.run),
+                folder=figures.run.folder_id,
                 words=words,
                 tags=tags | (safe_pairs({PLACE_TAG: order}) if self._is_crowded else {}),
                 metrics=figures.for_views(),
@@ -130,7 +130,7 @@ class View:
         if self.selects_by_key:
             return f"tags.`{VIEWS_TAG}` LIKE '%{self.key}%'"
         if len(self.run_ids) > 1:
-            search = f"tags.`{RUN_TAG}` LIKE '{folder_id(self._runs[0])}/%'"
+            search = f"tags.`{RUN_TAG}` LIKE '{self._runs[0].folder_id}/%'"
         else:
             search = f"tags.`{RUN_TAG}` = '{next(iter(self.run_ids), self._runs[0].id)}'"
         if self._hides_skipped:
@@ -147,7 +147,7 @@ class View:
         by_series = []
         for figures, differences in zip(self._shown, self._differences, strict=True):
             words = [field.word(value) for field, value in differences.items() if value is not None]
-            end_of_id = folder_id(figures.run).rpartition("-")[2]
+            end_of_id = figures.run.folder_id.rpartition("-")[2]
             by_series.append(words or [f"#{end_of_id}"])
         return by_series
 

@@ -104,9 +104,7 @@ def render(runs: list[Run], name: str, compared: Compared | None = None, path: P
             changes = html.Changes("", [], compared.differences, compared.failures) if compared else None
             return html.render_page(runs, verdicts, path.resolve().parent if path else None, changes)
         case "junit":
-            if compared:
-                return exports.render_junit(runs, verdicts, compared.fail_on)
-            fail_on = [gate for run in runs for gate in run.info.config.get("fail_on", ())]
+            fail_on = compared.fail_on if compared else [gate for run in runs for gate in run.fail_on]
             return exports.render_junit(runs, verdicts, fail_on)
         case "verdicts":
             return as_json(verdicts or [], differences)

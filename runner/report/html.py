@@ -292,7 +292,7 @@ def _own_folder(runs: list[Run]) -> Path | None:
     folder = runs[0].path.resolve()
     if len(runs) > 1:
         return folder.parent
-    return None if "/" in runs[0].id and is_whole(runs) else folder
+    return None if runs[0].is_job and is_whole(runs) else folder
 
 
 def render_html(runs: list[Run]) -> str:

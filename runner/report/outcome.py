@@ -6,17 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.results.folder import RUN_FILE, Run, open_runs
-from runner.results.records import OVER
 from runner.results.verdicts import FAILING, Verdict
 from runner.stats.verdict import fails
 from runner.units import abridged, counted
 
 _NAMED = 3
-
-
-def _fail_on(run: Run) -> Collection[str]:
-    gates: Collection[str] = run.info.config.get("fail_on", ())
-    return gates
 
 
 def _count_cases(runs: Sequence[Run], statuses: Collection[str]) -> int:
@@ -39,9 +33,9 @@ def failed_cases(runs: Sequence[Run]) -> list[str]:
 def closed_gates(runs: Sequence[Run]) -> dict[str, str]:
     """What `fail_on` holds against these runs, by its word."""
     gates = {}
-    if count := sum(len(run.info.suspects) for run in runs if "suspect" in _fail_on(run)):
+    if count := sum(len(run.info.suspects) for run in runs if "suspect" in run.fail_on):
         gates["suspect"] = f"there {'is' if count == 1 else 'are'} {counted(count, 'suspect')}"
-    if count := _count_cases([run for run in runs if "skipped" in _fail_on(run)], ["skipped"]):
+    if count := _count_cases([run for run in runs if "skipped" in run.fail_on], ["skipped"]):
         gates["skipped"] = _are(count, "skipped")
     return gates
 
@@ -77,7 +71,7 @@ def failures_of_compare(exit_code: int, verdicts: list[Verdict], fail_on: Collec
 
 
 def _unfinished(runs: Sequence[Run]) -> list[str]:
-    if not (left := [run for run in runs if run.info.status not in OVER]):
+    if not (left := [run for run in runs if not run.is_over]):
         return []
     word = "Interrupted" if any(run.info.status == "interrupted" for run in left) else "Not finished"
     jobs = (
@@ -89,9 +83,7 @@ def _unfinished(runs: Sequence[Run]) -> list[str]:
 def is_whole(runs: Sequence[Run]) -> bool:
     """Whether the runs of one command stand for all of it, and are not one job of several."""
     own = runs[0].path
-    return (
-        len(runs) > 1 or "/" not in runs[0].id or all(file.parent == own for file in own.parent.glob(f"*/{RUN_FILE}"))
-    )
+    return len(runs) > 1 or not runs[0].is_job or all(file.parent == own for file in own.parent.glob(f"*/{RUN_FILE}"))
 
 
 def with_other_side(runs: Sequence[Run]) -> Sequence[Run]:
@@ -104,7 +96,7 @@ def by_command(runs: Sequence[Run]) -> list[list[Run]]:
     """Group runs by the command that made them."""
     groups: dict[Path, list[Run]] = defaultdict(list)
     for run in runs:
-        groups[run.path.parent if "/" in run.id else run.path].append(run)
+        groups[run.path.parent if run.is_job else run.path].append(run)
     return list(groups.values())
 
 
@@ -118,6 +110,6 @@ def failures_of(runs: Sequence[Run]) -> list[str]:
     sentences = _unfinished(runs)
     reasons = reasons_in_results(runs) if not sentences or any(run.results for run in runs) else []
     if (verdicts := runs[0].verdicts) is not None:
-        reasons = reasons_in_verdicts(verdicts, [gate for run in runs for gate in _fail_on(run)]) + reasons
+        reasons = reasons_in_verdicts(verdicts, [gate for run in runs for gate in run.fail_on]) + reasons
     sweep = runs[0].sweep
     return sentences + _failed(reasons) + ([sweep.failure] if sweep and sweep.failure and is_whole(runs) else [])

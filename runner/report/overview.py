@@ -11,7 +11,6 @@ from runner.report.tables import describe_change
 from runner.report.verdicts import is_slowdown
 from runner.results.credit import codes_with, warns_of
 from runner.results.folder import Run
-from runner.results.records import OVER
 from runner.results.series import gather_points
 from runner.results.suspects import LEAST_SAMPLES, WITNESSES, has_enough_samples, pair_tables, peers_by_place
 from runner.textfiles import printable
@@ -30,7 +29,7 @@ def title(runs: list[Run]) -> str:
     """The id of the run or sweep, or else the number of runs."""
     if run_numbers(runs) or not runs:
         return f"{len(run_numbers(runs))} runs"
-    return runs[0].id if len(runs) == 1 else runs[0].id.partition("/")[0]
+    return runs[0].id if len(runs) == 1 else runs[0].folder_id
 
 
 def outcome_counts(sections: list[Section]) -> str:
@@ -48,15 +47,14 @@ def failure_lines(runs: list[Run]) -> list[str]:
     numbers = run_numbers(runs)
     lines = []
     for own in by_command(runs) or [[]]:
-        number = numbers and numbers[own[0].id.partition("/")[0]]
+        number = numbers and numbers[own[0].folder_id]
         lacks = dict.fromkeys(f"Incomplete: the store lacks {run.lacks}." for run in own if run.lacks)
         lines += [printable(f"Run {number}: {line}" if number else line) for line in (*failures_of(own), *lacks)]
     return lines
 
 
 def _looks_for_suspects(run: Run) -> bool:
-    config = run.info.config
-    return "suspect" in config.get("fail_on", ()) or any("pairs" in bench for bench in config.get("bench", {}).values())
+    return "suspect" in run.fail_on or any("pairs" in bench for bench in run.info.config.get("bench", {}).values())
 
 
 def _why_no_suspects(runs: list[Run]) -> str:
@@ -85,7 +83,7 @@ def list_suspects(runs: list[Run]) -> SuspectList | None:
             lines.append(printable(f"{place}: {suspect.reason}"))
     if lines:
         return SuspectList("Suspects:", list(dict.fromkeys(lines)))
-    searched = [run for run in runs if _looks_for_suspects(run) and run.info.status in OVER]
+    searched = [run for run in runs if _looks_for_suspects(run) and run.is_over]
     return SuspectList(_why_no_suspects(searched), []) if searched else None
 
 

@@ -103,20 +103,15 @@ def x_key(result: Result) -> Key | None:
     return _axis_key(result.x) if result.x is not None and result.x in result.axes else None
 
 
-def _folder_id(run: Run) -> str:
-    """The id of a run, or of the sweep that it is a job of."""
-    return run.id.partition("/")[0]
-
-
 def run_numbers(runs: list[Run]) -> dict[str, str]:
     """A number for the id of each run or sweep, since ids are too long for a column. One alone needs none."""
-    ids = dict.fromkeys(map(_folder_id, runs))
+    ids = dict.fromkeys(run.folder_id for run in runs)
     return {run_id: str(number) for number, run_id in enumerate(ids, 1)} if len(ids) > 1 else {}
 
 
 def subject_in(runs: list[Run], run: Run, name: str) -> str:
     """A benchmark's name, with whatever tells its run from the others."""
-    number = run_numbers(runs).get(_folder_id(run))
+    number = run_numbers(runs).get(run.folder_id)
     words = [f"run {number}"] if number else []
     words += [f"{key}={value}" for key, value in run.info.swept.items() if len(runs) > 1 and key != "bench"]
     return f"{name} ({', '.join(words)})" if words else name
@@ -198,7 +193,7 @@ def gather_sections(runs: list[Run]) -> list[Section]:
     units = units_for([result for run in runs for result in run.results])
     rows = defaultdict(list)
     for run in runs:
-        for row in _rows(run, numbers.get(_folder_id(run)), units):
+        for row in _rows(run, numbers.get(run.folder_id), units):
             rows[row.result.bench].append(row)
     return [section_of(name, bench_rows) for name, bench_rows in rows.items()]
 

@@ -31,8 +31,7 @@ def _sides_of_ab(runs: Sequence[Run]) -> Sequence[Run]:
 
 def _stored_run(run: Run, numbers: dict[str, str]) -> str:
     """Name a side of `compare`. Its number is the one in the tables."""
-    folder_id = run.id.partition("/")[0]
-    name = f"run {numbers[folder_id]}, {folder_id}" if numbers else run.id
+    name = f"run {numbers[run.folder_id]}, {run.folder_id}" if numbers else run.id
     return f"{name}, at commit {commit}" if (commit := _commit(run)) else name
 
 

@@ -66,6 +66,25 @@ class Run:
     def id(self) -> str:
         return self.info.id
 
+    @property
+    def folder_id(self) -> str:
+        """The id of the sweep that it is a job of, or else its own."""
+        return self.id.partition("/")[0]
+
+    @property
+    def is_job(self) -> bool:
+        """Whether it was made as one job of a sweep."""
+        return "/" in self.id
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has run to its end, whatever became of its cases."""
+        return self.info.status in ("finished", "failed")
+
+    @property
+    def fail_on(self) -> tuple[str, ...]:
+        return tuple(self.info.config.get("fail_on", ()))
+
     @cached_property
     def results(self) -> list[Result]:
         return self.winners.results if self.winners else read_results(self.path / RESULTS_FILE)
@@ -99,7 +118,7 @@ class Run:
 
     def _of_sweep(self, record: type[_R], name: str) -> _R | None:
         path = self.path.parent / name
-        return _parse(record, _read(path), str(path)) if "/" in self.id and path.is_file() else None
+        return _parse(record, _read(path), str(path)) if self.is_job and path.is_file() else None
 
     @cached_property
     def _verdicts_by_place(self) -> dict[tuple[str, str], Verdict]:
@@ -289,7 +308,7 @@ def latest_tagged(tag: str, newest_first: Iterable[Path], place: str, other_than
             runs = [] if folder.resolve() == other_than or is_paired(folder) else open_runs(folder)
         except ConfigError as error:
             raise ConfigError(f"{error}. It may be the last run with the tag {tag}, so move it away") from None
-        if runs and all(has_tags(run, [tag]) and run.info.status in ("finished", "failed") for run in runs):
+        if runs and all(has_tags(run, [tag]) and run.is_over for run in runs):
             return folder.resolve()
     raise ConfigError(f"no {'other ' if other_than else ''}run in {place} has ended with the tag {tag}")
 

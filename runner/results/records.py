@@ -23,7 +23,6 @@ from runner.units import AxisValue, Scalar
 FORMAT = 1
 Status = Literal["ok", "skipped", "wrong", "missed", "error", "crashed", "timeout"]
 RunStatus = Literal["pending", "running", "finished", "failed", "interrupted"]
-OVER = ("finished", "failed")
 Metrics = dict[str, int | float]
 SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
 

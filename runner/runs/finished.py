@@ -15,7 +15,7 @@ from runner.errors import KernrigError
 from runner.report.formats import write_report
 from runner.report.outcome import reasons_in_results
 from runner.results.folder import Run, open_runs
-from runner.results.records import OVER, Result
+from runner.results.records import Result
 from runner.results.verdicts import Bisection, Verdict
 from runner.results.writer import note_failure
 
@@ -54,10 +54,6 @@ def shown(path: Path) -> str:
     return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 
-def is_over(run: Run) -> bool:
-    return run.info.status in OVER
-
-
 def has_failed(runs: Sequence[Run]) -> bool:
     """Whether the results fail their runs, which need not be over."""
     return bool(reasons_in_results(runs))
@@ -66,7 +62,7 @@ def has_failed(runs: Sequence[Run]) -> bool:
 def write_stopped_report(folder: Path) -> None:
     """Write the page of a command that was cut short, unless the disk is what stopped it."""
     with contextlib.suppress(KernrigError):
-        if all(map(is_over, open_runs(folder))):  # it was between two jobs
+        if all(run.is_over for run in open_runs(folder)):  # it was between two jobs
             note_failure(folder, "Interrupted, so jobs may be missing.")
         write_report(folder)
 

@@ -30,7 +30,6 @@ from runner.launch.runtime import worker_environment
 from runner.pickling import Packed, pack
 from runner.results.folder import LOCK_FILE, Run, list_folders, open_runs
 from runner.results.writer import writing
-from runner.runs.finished import is_over
 from runner.runs.warm import warm_in_use
 from runner.textfiles import expand_home
 
@@ -59,7 +58,7 @@ def functions_of(run: Run) -> list[Path]:
 
 def _has_cases_left(run: Run) -> bool:
     was_stopped = run.info.status == "failed" and run.info.config.get("fail_fast")
-    return not is_over(run) or was_stopped or any(result.given_up for result in run.results)
+    return not run.is_over or was_stopped or any(result.given_up for result in run.results)
 
 
 def _forget_unneeded(output_dir: Path) -> None:

@@ -25,7 +25,7 @@ from runner.errors import ConfigError, KernrigError, Terminated
 from runner.launch.multinode.detect import detect_launch
 from runner.results.folder import open_run
 from runner.results.writer import append_log
-from runner.runs.finished import Finished, Listener, is_over, shown
+from runner.runs.finished import Finished, Listener, shown
 from runner.runs.preflight import check_jobs, check_memory_gate
 from runner.runs.resume import finish_runs, stored_job
 from runner.runs.session import Session
@@ -184,7 +184,7 @@ class Submission:
         """Show and publish a job that has ended, and return whether it passed."""
         self._show(number)
         run = open_run(self._folder / str(number))
-        if not is_over(run):
+        if not run.is_over:
             error = run.file(_ERROR_FILE)
             if error:
                 cause = error.read_text().strip().rpartition("\n")[2]
