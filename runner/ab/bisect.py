@@ -74,7 +74,7 @@ def _timeouts(writers: Sequence[RunWriter]) -> dict[tuple[str, str], float]:
     timeouts: dict[tuple[str, str], float] = {}
     for result in new:
         if result.status == "timeout":
-            rounds = [before for before in old if before.key[:3] == result.key[:3]]
+            rounds = [before for before in old if before.case_key == result.case_key]
             if rounds and all(before.status == "ok" for before in rounds):
                 timeouts |= dict.fromkeys(place_of(result), max(before.elapsed_s for before in rounds))
     return timeouts

@@ -53,7 +53,7 @@ class Standings:
         standings = []
         for run in runs:
             for point in gather_points(run.results):
-                result, key = point.result, point.result.key[:3]
+                result, key = point.result, point.result.case_key
                 time_us = point.metrics.get("time_us") if result.status == "ok" else None
                 now = _Timed(number, _with_only(run, point), time_us) if time_us else None
                 last, best = (_against(times.get(key), now) for times in (self._last, self._best))

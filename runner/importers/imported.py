@@ -36,7 +36,7 @@ def number_rounds(results: Sequence[Result]) -> list[Result]:
     rounds_seen: Counter[tuple[str, str, str]] = Counter()
     numbered = []
     for result in results:
-        case = result.key[:3]
+        case = result.case_key
         update = {"round": rounds_seen[case], "series_length": series_lengths[series_key(result)]}
         numbered.append(result.model_copy(update=update))
         rounds_seen[case] += 1

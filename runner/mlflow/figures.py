@@ -194,14 +194,14 @@ def figures_of(run: Run, series: list[Series], baselines: Iterable[Result] = ())
     for curve in series:
         points += curve.points
     compared = [point for point in points if point.result.baseline]
-    ratios = {point.result.key[:3]: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
+    ratios = {point.result.case_key: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
 
     outcomes = outcomes_of(run)
     figures = []
     for curve in series:
         by_step = {}
         for point in curve.points:
-            if ratio := ratios.get(point.result.key[:3]):
+            if ratio := ratios.get(point.result.case_key):
                 by_step[point.step] = ratio
         figures.append(Figures(run, curve, by_step, outcomes.get(series_key(curve.points[0].result))))
     return figures

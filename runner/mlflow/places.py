@@ -32,10 +32,10 @@ def places_of(jobs: list[Run], all_figures: list[Figures]) -> list[str]:
         among_rivals, among_all = _ranks(list(group_by(section.rows, problem).values())), _ranks(list(by_x.values()))
         for row in filter(can_win, section.rows):
             is_baseline = row.result.baseline_case == row.result.case
-            places[row.run.id, *row.result.key[:3]] = (0 if is_baseline else among_rivals[id(row)], among_all[id(row)])
+            places[row.run.id, *row.result.case_key] = (0 if is_baseline else among_rivals[id(row)], among_all[id(row)])
 
     def place(figures: Figures) -> str:
-        keys = [(part.run.id, *point.result.key[:3]) for part in figures.parts for point in part.series.points]
+        keys = [(part.run.id, *point.result.case_key) for part in figures.parts for point in part.series.points]
         best = min((places[key] for key in keys if key in places), default=(_WITHOUT_RANK, 0))
         return "{:06} {:06}".format(*best)
 

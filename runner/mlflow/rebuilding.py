@@ -54,9 +54,9 @@ def _without_deleted(experiment: "Experiment", files: Files, folder_id: str, del
             run_id = f"{folder_id}/{job}".rstrip("/")
             results = _parsed(files[name])
             # A curve that is made of several jobs does not name them, so its results tell which they are.
-            places = {one.key[:3] for owner, lost in gone for one in lost if owner == run_id or one in results}
+            places = {one.case_key for owner, lost in gone for one in lost if owner == run_id or one in results}
             if places:
-                kept[name] = _lines([result for result in results if result.key[:3] not in places])
+                kept[name] = _lines([result for result in results if result.case_key not in places])
                 kept[job + LACKS_FILE] = _LACKS_DELETED
     return kept
 

@@ -13,7 +13,7 @@ def _is_explained(row: Row) -> bool:
 
 def kernel_remarks(section: Section) -> Iterator[tuple[str, list[Row], list[str]]]:
     """Yield the label, the rows and the lines of each note. Rows that would have the same lines share one."""
-    by_key = {(id(row.run), *row.result.key[:3]): row for row in section.rows}
+    by_key = {(id(row.run), *row.result.case_key): row for row in section.rows}
     notes: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in section.rows:
         result = row.result

@@ -14,7 +14,7 @@ _NAMED = 3
 
 
 def _count_cases(runs: Sequence[Run], statuses: Collection[str]) -> int:
-    return sum(len({result.key[:3] for result in run.results if result.status in statuses}) for run in runs)
+    return sum(len({result.case_key for result in run.results if result.status in statuses}) for run in runs)
 
 
 def _are(count: int, word: str) -> str:
@@ -26,7 +26,7 @@ def failed_cases(runs: Sequence[Run]) -> list[str]:
     counts: dict[str, int] = defaultdict(int)
     for run in runs:
         side = f" on side {run.info.swept.get('side')}" if run.verdicts is not None else ""
-        counts[side] += len({result.key[:3] for result in run.results if result.failed})
+        counts[side] += len({result.case_key for result in run.results if result.failed})
     return [f"{counted(count, 'case')} failed{side}" for side, count in counts.items() if count]
 
 

@@ -57,7 +57,7 @@ class Row:
     @property
     def ties(self) -> list[str]:
         """The other values of the axes of `--best` that are within the noise of this winner."""
-        return self.run.winners.ties[self.result.key[:3]] if self.run.winners else []
+        return self.run.winners.ties[self.result.case_key] if self.run.winners else []
 
     def describe(self, keys: list[Key]) -> str:
         """Spell the row's values of these keys, as in `n=64,dtype=float16`."""
@@ -155,7 +155,7 @@ def _rows(run: Run, number: str | None, units: Units) -> list[Row]:
                 labels.setdefault(Key(name), str(value))
         if number:
             labels[RUN] = number
-        fit = fits.get(result.key[:3])
+        fit = fits.get(result.case_key)
         rows.append(Row(run, point, result, metrics[index], labels, ratios[index], slower.get(index), fit, units))
     return rows
 

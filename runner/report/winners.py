@@ -192,7 +192,7 @@ def keep_best(runs: list[Run], axes: Sequence[str]) -> list[Run]:
         for best, ties in _pick_best(group, over):
             baselines = [row for row in of_first_variant if row.result.bench == best.result.bench]
             winners[best.run.path].results.extend(_over_best_baseline(best, baselines, over))
-            winners[best.run.path].ties[best.result.key[:3]] = ties
+            winners[best.run.path].ties[best.result.case_key] = ties
     return [replace(run, winners=winners[run.path]) for run in runs]
 
 

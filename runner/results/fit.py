@@ -228,4 +228,4 @@ def fits_of(run: Run) -> dict[tuple[str, str, str], Fit]:
     benches = {result.bench for result in run.results if "busbw_gb_s" in result.metrics}
     all_series = gather_series(result for result in run.results if result.bench in benches)
     fits = [(series, fit) for series in all_series if (fit := fit_series(series))]
-    return {point.result.key[:3]: fit for series, fit in fits for point in series.points}
+    return {point.result.case_key: fit for series, fit in fits for point in series.points}

@@ -28,7 +28,7 @@ def _run_cells(run: Run, result: Result, fit: Fit | None) -> Cells:
     cells: Cells = {"commit": info.environment.get("git_commit"), "started": info.started_iso}
     cells |= {f"tags.{name}": value for name, value in info.config.get("tags", {}).items()}
     if run.winners:
-        cells["within_noise"] = "; ".join(run.winners.ties[result.key[:3]]) or None
+        cells["within_noise"] = "; ".join(run.winners.ties[result.case_key]) or None
     if fit:
         cells |= {**{name: fit.metrics.get(name) for name in FIT_METRICS}, "fit": " ".join(fit.lines())}
     if verdict := run.verdict_on(result):
@@ -100,7 +100,7 @@ def to_records(runs: list[Run]) -> tuple[list[str], list[Cells]]:
         axes = _prefix_taken(swept | result.axes, taken_from_axes, "axis.")
         method = _method_cells(result)
         of_variant = of_variants[run.path].get((result.bench, result.labels.get("variant", "")), {})
-        of_run = _run_cells(run, result, fits[run.path].get(result.key[:3])) | of_variant
+        of_run = _run_cells(run, result, fits[run.path].get(result.case_key)) | of_variant
         of_run = _prefix_taken(of_run, taken_from_run, "run.")
         axis_columns |= dict.fromkeys(axes)
         method_columns |= dict.fromkeys(method)

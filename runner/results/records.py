@@ -357,8 +357,13 @@ class Result(Record):
 
     @property
     def key(self) -> tuple[str, str, str, int]:
-        """What tells this result from a run's others. Its first three parts are the same for all rounds."""
+        """What tells this result from a run's others."""
         return (self.case, self.host, self.device, self.round)
+
+    @property
+    def case_key(self) -> tuple[str, str, str]:
+        """What all rounds of its case share."""
+        return (self.case, self.host, self.device)
 
     @property
     def failed(self) -> bool:

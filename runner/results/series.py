@@ -133,7 +133,7 @@ def gather_points(results: Iterable[Result]) -> list[Point]:
     """A point for each case on each device, in the order in which they began."""
     cases = defaultdict(list)
     for result in results:
-        cases[result.key[:3]].append(result)
+        cases[result.case_key].append(result)
     return [Point(tuple(rounds)) for rounds in cases.values()]
 
 
@@ -159,7 +159,7 @@ def speedups(points: list[Point]) -> list[float | None]:
         return (result.bench, result.host, result.device, str(variant), *others)
 
     by_axes = {identity(point.result, point.result.axes.get("variant")): point for point in points}
-    by_name = {point.result.key[:3]: point for point in points}
+    by_name = {point.result.case_key: point for point in points}
 
     def speedup(point: Point) -> float | None:
         result = point.result
@@ -185,7 +185,7 @@ class Baselines:
     def note(self, result: Result) -> None:
         """Keep a result if it is of a first variant."""
         if result.baseline_case == result.case:
-            rounds = self._rounds.setdefault(result.key[:3], {})
+            rounds = self._rounds.setdefault(result.case_key, {})
             rounds.pop(result.round, None)
             rounds[result.round] = result
 

@@ -70,7 +70,7 @@ class _Rounds:
         self._placed = {(case.name, case.host, case.device): case for case in cases}
 
     def _case_of(self, result: Result) -> Case:
-        return self._placed.get(result.key[:3]) or self._cases[result.case, result.device]
+        return self._placed.get(result.case_key) or self._cases[result.case, result.device]
 
     def _contender(self, ranking: Ranking, candidate: Candidate) -> _Contender:
         contender = _Contender(candidate.name, ([], []), takes_turns=True)

@@ -127,7 +127,7 @@ def _remaining(run: Run, cases: Sequence[Case], rounds: int, retry: bool) -> lis
     def key(name: str, host: str, device: str) -> tuple[str, str, str]:
         return (name, device, host if hosts[name, device] > 1 else "")
 
-    done = {(*key(*result.key[:3]), result.round): result for result in run.results}
+    done = {(*key(*result.case_key), result.round): result for result in run.results}
     planned = {key(case.name, case.host, case.device) for case in cases}
     for place, result in done.items():
         if place[:3] not in planned and result.status != "skipped" and "retest" not in result.method:
