@@ -19,12 +19,14 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from runner.mlflow import http_errors, mlflow_internals, ownership
-from runner.mlflow.ownership import AWAITS_RECORD_TAG, RECORD_FOLDER, LoggedRun
+from runner.mlflow.ownership import LoggedRun
 from runner.mlflow.schema import (
+    AWAITS_RECORD_TAG,
     DELETING_TAG,
     METHOD_PARAMS,
     OWN_ARTIFACTS_TAG,
     PARENT_TAG,
+    RECORD_FOLDER,
     REPLACED_TAG,
     REPLACING_TAG,
     RESULTS_ARTIFACT,
@@ -252,7 +254,7 @@ class Experiment:
     def runs_of_folder(self, folder_id: str) -> list[LoggedRun]:
         """The series of a run, or those of a sweep and of its jobs, deleted ones too."""
         runs = self._search(_has_value(RUN_TAG, folder_id, ending="%"))
-        return [run for run in runs if run.tags[RUN_TAG].partition("/")[0] == folder_id]
+        return [run for run in runs if run.folder_id == folder_id]
 
     def page_by_folder(self, token: str | None) -> Page:
         """One page of all series. Those of a folder stand together, and the newest folder is first."""

@@ -22,8 +22,7 @@ from runner.errors import StorageError
 from runner.framing import READ_BYTES, FrameBuffer, frame, keep_from_forks
 from runner.launch.runtime import scratch_folder
 from runner.mlflow.address import Address, quiet_environment
-from runner.mlflow.http_errors import Failure
-from runner.mlflow.schema import StoreSpec
+from runner.mlflow.schema import Reply, StoreSpec
 
 MEASURING_TIMEOUT_S = 7.0  # for one request to a server, while cases are waiting to be measured
 SERVER_TIMEOUT_S = 45.0  # and while none are
@@ -186,7 +185,7 @@ class Connection:
             return psutil.Process(self._process.pid).status() == psutil.STATUS_RUNNING
         return False
 
-    def _next_reply(self, deadline: float) -> Failure:
+    def _next_reply(self, deadline: float) -> Reply:
         assert self._process.stdout
         descriptor = self._process.stdout.fileno()
         poller = select.poll()
@@ -199,10 +198,10 @@ class Connection:
                 self._unread += self._frames.feed(data)
             elif not self._is_computing():  # on a busy machine the delay is this host's, not the store's
                 raise self._timeout_error()
-        reply: Failure = json.loads(self._unread.popleft())
+        reply: Reply = json.loads(self._unread.popleft())
         return reply
 
-    def _receive(self, timeout_s: float) -> Failure:
+    def _receive(self, timeout_s: float) -> Reply:
         """Wait for a value or an error. The child moves the deadline as long as it makes progress."""
         reply = self._next_reply(time.monotonic() + timeout_s)
         while "deadline" in reply:

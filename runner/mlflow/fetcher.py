@@ -14,17 +14,13 @@ from functools import partial
 from pathlib import Path
 
 from runner.mlflow import http_errors, ownership, rebuilding
-from runner.mlflow.ownership import RECORD_TAG, LoggedRun
-from runner.mlflow.schema import DIGEST_TAG, RUN_TAG, SERIES_TAG, StoreSpec, short_hash
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import DIGEST_TAG, RECORD_TAG, RUN_TAG, SERIES_TAG, StoreSpec, short_hash
 from runner.plan.sources import CACHE_KEPT_S
 from runner.results.folder import RUN_ID, open_runs
 from runner.version import __version__
 
 _DOWNLOADS_AT_ONCE = 4
-
-
-def _folder_id(run: LoggedRun) -> str:
-    return run.tags[RUN_TAG].partition("/")[0]
 
 
 def _standing(runs: Iterable[LoggedRun]) -> list[LoggedRun]:
@@ -60,7 +56,7 @@ class Fetcher:
         """
         runs, token = self.experiment.page_by_folder(token)
         for run in runs:
-            self._listed[_folder_id(run)][run.id] = run
+            self._listed[run.folder_id][run.id] = run
         names = sorted(self._listed, reverse=True)
         return names[:-1] if token else names, token  # the last may go on in the next page
 

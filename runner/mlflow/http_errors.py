@@ -2,7 +2,7 @@
 
 import re
 
-from runner.mlflow.schema import Reply, StoreSpec
+from runner.mlflow.schema import StoreSpec
 
 # MLflow's client keeps the status only in its text: of a request, of one that it has retried, and of an artifact's.
 _STATUS = re.compile(r"failed with error code (\d{3})|too many (\d{3}) error responses|(\d{3}) (?:Client|Server) Error")
@@ -10,12 +10,6 @@ _BY_CODE = {"UNAUTHENTICATED": 401, "CUSTOMER_UNAUTHORIZED": 401, "PERMISSION_DE
 _BY_CODE |= {"REQUEST_LIMIT_EXCEEDED": 429, "TEMPORARILY_UNAVAILABLE": 503}
 _BUSY = (408, 429, 502, 503, 504)
 _LOST = re.compile(r"Connection (?:aborted|broken|refused|reset)")
-
-
-class Failure(Reply, total=False):
-    """The reply to a request that has failed."""
-
-    may_pass: bool  # so the request is worth sending again
 
 
 def status_of(error: BaseException) -> int | None:

@@ -16,8 +16,12 @@ from runner.mlflow.figures import Figures
 from runner.mlflow.schema import (
     AB_TAG,
     CAVEATS_TAG,
+    CODE_TAG,
     COMMIT_TAG,
+    CONFIG_ARTIFACT,
+    DEVICE_NAME_TAG,
     DIGEST_TAG,
+    DIRTY_TAG,
     FIT_TAG,
     LOGS_HINT,
     METHOD_PARAMS,
@@ -49,12 +53,10 @@ from runner.mlflow.schema import (
 from runner.report.verdicts import describe
 from runner.results.credit import BEARING_ON_FIGURES, codes_with, warnings_with
 from runner.results.folder import RESULTS_FILE, VERDICTS_FILE, Run, is_json
-from runner.results.records import Result, as_text, flatten
+from runner.results.records import Result, as_lines, as_text, device_models, flatten
 from runner.results.series import Series, fixed_labels, series_key
 from runner.results.verdicts import as_json
 
-CODE_TAG = "kernrig.code"
-DEVICE_NAME_TAG = "kernrig.device_name"
 _SETTINGS = ("measure", "timeout", "threads", "counters", "trace", "env")
 # These change only with other fields. Leaving them out keeps the digests of stored results that lack them.
 _ADDED_LATER: dict[str, Any] = {
@@ -242,7 +244,7 @@ def origin_tags(run: Run) -> dict[str, str]:
     environment, sources = run.info.environment, run.info.sources
     own = {
         COMMIT_TAG: environment.get("git_commit"),
-        "kernrig.git_dirty": environment.get("git_dirty"),
+        DIRTY_TAG: environment.get("git_dirty"),
         **{f"version.{name}": version for name, version in environment.get("versions", {}).items()},
         CODE_TAG: short_hash(sorted(sources.values()))[:8] if sources else None,
     }
@@ -284,10 +286,7 @@ def view_tags(figures: Figures) -> dict[str, str]:
 
 
 def device_name(run: Run, series: Series) -> str | None:
-    for device in run.info.environment.get("devices") or []:
-        if (device.get("host"), device.get("device")) == (series.host, series.device):
-            return device.get("name")
-    return None
+    return device_models(run.info.environment).get((series.host, series.device))
 
 
 def _tags(figures: Figures, identity: Identity, name: str, has_logs: bool) -> dict[str, str]:
@@ -341,8 +340,7 @@ def build_entry(figures: Figures, config: str, plot: str | None) -> Entry:
     name = names.plain_name(figures)
     start_ms = int(run.info.started * 1000)
     logs = _logs(figures)
-    results = "".join(result.model_dump_json() + "\n" for result in _results(series))
-    texts = {"config.yaml": config, RESULTS_ARTIFACT: results, **logs}
+    texts = {CONFIG_ARTIFACT: config, RESULTS_ARTIFACT: as_lines(_results(series)), **logs}
     if plot:
         texts[PLOT_ARTIFACT] = plot
     if run.verdicts is not None:

@@ -26,6 +26,7 @@ from runner.mlflow.schema import (
     REPLACED_TAG,
     REPLACING_TAG,
     RUN_NAME_TAG,
+    RUN_TAG,
     SERIES_TAG,
     VIEWS_TAG,
     Entry,
@@ -38,9 +39,6 @@ from runner.mlflow.schema import (
 )
 
 OLD_PREFIX = "(old) "  # of a replaced run's name, so that it cannot pass for the current one once it is restored
-RECORD_TAG = "kernrig.record"  # on the series that has its folder's record, under RECORD_FOLDER
-RECORD_FOLDER = "kernrig-record"
-AWAITS_RECORD_TAG = "kernrig.recorded"  # its folder gets a record when it ends, which earlier releases did not write
 _LINEAGE_TAGS = (SERIES_TAG, DIGEST_TAG, REPLACED_TAG, NAME_GIVEN_TAG, NOTE_GIVEN_TAG, COLOUR_GIVEN_TAG)
 _RESULT_TAG = re.compile(r"kernrig\..*|last\.at|best\..*\.at")
 
@@ -58,6 +56,16 @@ class LoggedRun:
     is_active: bool
     tags: dict[str, str]
     params: dict[str, str]
+
+    @property
+    def folder_id(self) -> str:
+        """The id of the run or sweep that its series is of."""
+        return self.tags[RUN_TAG].partition("/")[0]
+
+    @property
+    def job(self) -> str:
+        """The number of its job in that sweep. It is empty for a single run, and for a curve across jobs."""
+        return self.tags[RUN_TAG].partition("/")[2]
 
     @property
     def is_whole(self) -> bool:

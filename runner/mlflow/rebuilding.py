@@ -2,16 +2,36 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from runner.mlflow import record
-from runner.mlflow.ownership import AWAITS_RECORD_TAG, LoggedRun
-from runner.mlflow.schema import COMMIT_TAG, DIGEST_TAG, RESULTS_ARTIFACT, RUN_TAG, SERIES_TAG
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import (
+    AWAITS_RECORD_TAG,
+    COMMIT_TAG,
+    CONFIG_ARTIFACT,
+    DEVICE_NAME_TAG,
+    DIGEST_TAG,
+    DIRTY_TAG,
+    ORDER_TAG,
+    RESULTS_ARTIFACT,
+    RUN_TAG,
+    SERIES_TAG,
+    SWEEP_TAG,
+)
 from runner.results.folder import LACKS_FILE, RESULTS_FILE, RUN_FILE, SWEEP_FILE
-from runner.results.records import DeviceInfo, Environment, Result, RunInfo, RunStatus, SweepInfo, first_problem
+from runner.results.records import (
+    DeviceInfo,
+    Environment,
+    Result,
+    RunInfo,
+    RunStatus,
+    SweepInfo,
+    as_lines,
+    first_problem,
+)
 
 if TYPE_CHECKING:
     from runner.mlflow.client import Experiment
@@ -40,10 +60,6 @@ def _parsed(lines: str) -> list[Result]:
         raise ValueError(f"a result is damaged: {first_problem(error)}") from None
 
 
-def _lines(results: Collection[Result]) -> str:
-    return "".join(result.model_dump_json() + "\n" for result in results)
-
-
 def _without_deleted(experiment: "Experiment", files: Files, folder_id: str, deleted: list[LoggedRun]) -> Files:
     """Take the results of deleted series out of a record's files."""
     gone = [(run.tags[RUN_TAG], _results_of(experiment, run)) for run in deleted if run.status != "RUNNING"]
@@ -56,7 +72,7 @@ def _without_deleted(experiment: "Experiment", files: Files, folder_id: str, del
             # A curve that is made of several jobs does not name them, so its results tell which they are.
             places = {one.case_key for owner, lost in gone for one in lost if owner == run_id or one in results}
             if places:
-                kept[name] = _lines([result for result in results if result.case_key not in places])
+                kept[name] = as_lines([result for result in results if result.case_key not in places])
                 kept[job + LACKS_FILE] = _LACKS_DELETED
     return kept
 
@@ -65,7 +81,7 @@ def _config_of(experiment: "Experiment", run: LoggedRun) -> dict[str, Any]:
     """Read a series' config. Its length is counted as it unfolds, since YAML's aliases can make a short file huge."""
     from ruamel.yaml import YAML
 
-    with experiment.downloaded(run.artifact_uri, "config.yaml") as path:
+    with experiment.downloaded(run.artifact_uri, CONFIG_ARTIFACT) as path:
         text = path.read_bytes() if path.stat().st_size <= _MAX_CONFIG_LENGTH else b""
     config = next(YAML(typ="safe", pure=True).load_all(text), None)  # a curve of several jobs has one for each
     length = 0
@@ -79,9 +95,7 @@ def _config_of(experiment: "Experiment", run: LoggedRun) -> dict[str, Any]:
 
 def _environment_of(series: _Series) -> Environment:
     tags = series[0][0].tags
-    names = {
-        (one.host, one.device): run.tags.get("kernrig.device_name") for run, results in series for one in results[:1]
-    }
+    names = {(one.host, one.device): run.tags.get(DEVICE_NAME_TAG) for run, results in series for one in results[:1]}
     environment = Environment(
         versions={name.removeprefix("version."): value for name, value in tags.items() if name.startswith("version.")},
         devices=[DeviceInfo(host=host, device=device, name=name) for (host, device), name in names.items() if name],
@@ -89,7 +103,7 @@ def _environment_of(series: _Series) -> Environment:
     if len(hosts := {host for host, _ in names}) == 1:
         environment["host"] = hosts.pop()
     if COMMIT_TAG in tags:
-        environment |= Environment(git_commit=tags[COMMIT_TAG], git_dirty=tags.get("kernrig.git_dirty") == "true")
+        environment |= Environment(git_commit=tags[COMMIT_TAG], git_dirty=tags.get(DIRTY_TAG) == "true")
     return environment
 
 
@@ -121,11 +135,11 @@ def _by_job(experiment: "Experiment", folder_id: str, active: list[LoggedRun]) -
     whole = {(run.tags[SERIES_TAG], run.tags.get(DIGEST_TAG)): run for run in active if run.status != "RUNNING"}
     if len(whole) > len({series for series, _ in whole}):
         raise ValueError("one of its series is there twice, with different results")
-    numbers = [int(job) for run in active if (job := run.tags[RUN_TAG].partition("/")[2])]
-    is_sweep = bool(numbers) or any("kernrig.sweep" in run.tags for run in active)
+    numbers = [int(run.job) for run in active if run.job]
+    is_sweep = bool(numbers) or any(SWEEP_TAG in run.tags for run in active)
     jobs: dict[str, _Series] = defaultdict(list)
-    for run in sorted(whole.values(), key=lambda run: (run.tags.get("kernrig.order", ""), run.tags[SERIES_TAG])):
-        job = run.tags[RUN_TAG].partition("/")[2]
+    for run in sorted(whole.values(), key=lambda run: (run.tags.get(ORDER_TAG, ""), run.tags[SERIES_TAG])):
+        job = run.job
         if is_sweep and run.tags[RUN_TAG] == folder_id:  # a curve of several jobs stands as one more
             numbers.append(max(numbers, default=-1) + 1)
             job = str(numbers[-1])
@@ -151,7 +165,7 @@ def _from_series(experiment: "Experiment", folder_id: str, active: list[LoggedRu
             swept={**swept[job]},
         )
         files[job + RUN_FILE] = info.model_dump_json()
-        files[job + RESULTS_FILE] = _lines([result for _, results in series for result in results])
+        files[job + RESULTS_FILE] = as_lines([result for _, results in series for result in results])
         files[job + LACKS_FILE] = _LACKS_RECORD
     if "" not in jobs:
         is_paired = all(own.get("side") in ("A", "B") for own in swept.values())

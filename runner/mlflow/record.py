@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Final
 from pydantic import Field, ValidationError
 
 from runner.mlflow import ownership
-from runner.mlflow.ownership import RECORD_FOLDER, RECORD_TAG, LoggedRun
-from runner.mlflow.schema import DIGEST_TAG
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import DIGEST_TAG, RECORD_FOLDER, RECORD_TAG
 from runner.redaction import redact
 from runner.results.folder import (
     BISECTION_FILE,
@@ -26,7 +26,7 @@ from runner.results.folder import (
     open_runs,
     open_sweep,
 )
-from runner.results.records import Record, first_problem
+from runner.results.records import Record, as_lines, first_problem
 from runner.units import format_size
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _files_of(folder: Path) -> dict[str, str]:
     for run in open_runs(folder):
         job = f"{run.path.name}/" if sweep else ""
         files[job + RUN_FILE] = run.info.model_dump_json()
-        files[job + RESULTS_FILE] = "".join(result.model_dump_json() + "\n" for result in run.results)
+        files[job + RESULTS_FILE] = as_lines(run.results)
         for name, answer in ((VERDICTS_FILE, run.verdicts), (BISECTION_FILE, run.bisection)):
             if answer is not None and name not in files:
                 files[name] = json.dumps(redact(json.loads((folder / name).read_bytes())))

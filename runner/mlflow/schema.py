@@ -22,6 +22,9 @@ AB_TAG = "kernrig.ab"
 PREDICTION_TAG = "kernrig.prediction"
 SERIES_TAG = "kernrig.series"
 DIGEST_TAG = "kernrig.digest"
+CODE_TAG = "kernrig.code"
+DIRTY_TAG = "kernrig.git_dirty"
+DEVICE_NAME_TAG = "kernrig.device_name"
 FIT_TAG = "kernrig.fit"
 ORDER_TAG = "kernrig.order"  # MLflow sorts names as text, so views sort by this
 PLACE_TAG = "kernrig.place"  # and by this where the series are too many for one page
@@ -44,6 +47,10 @@ DELETING_TAG = "kernrig.deleting"  # the same id, until the predecessor has been
 
 OWN_ARTIFACTS_TAG = "kernrig.artifacts"  # marks the experiments whose files kernrig placed, and so may look for
 
+# The record, from which other machines read a folder.
+RECORD_TAG = "kernrig.record"  # on the series that has it, under RECORD_FOLDER
+AWAITS_RECORD_TAG = "kernrig.recorded"  # its folder gets one when it ends, which earlier releases did not write
+
 # MLflow's documented system tags.
 RUN_NAME_TAG = "mlflow.runName"
 NOTE_TAG = "mlflow.note.content"
@@ -53,7 +60,9 @@ PARENT_TAG = "mlflow.parentRunId"
 
 METHOD_PARAMS: Final = ("timer", "cache", "placement")  # under `method.`; no other params follow from the results
 RESULTS_ARTIFACT = "results.jsonl"
+CONFIG_ARTIFACT = "config.yaml"
 PLOT_ARTIFACT = "plot.svg"
+RECORD_FOLDER = "kernrig-record"
 LOGS_HINT = "The ranks' logs are under Artifacts.\n\n"
 VIEW_KEY_PREFIX = "kernrig-"
 MAX_VALUE = 5000  # characters of a tag, on older servers
@@ -116,6 +125,7 @@ class Reply(TypedDict, total=False):
     deadline: float  # on the monotonic clock, which all processes share
     value: Any
     error: str
+    may_pass: bool  # of an error, so the request is worth sending again
 
 
 def short_hash(parts: Iterable[str]) -> str:

@@ -207,7 +207,7 @@ def main() -> None:
         except Exception as error:
             cause = http_errors.explain(error, spec, "READ" if is_reading else "EDIT") or _describe(error)
             may_pass = not spec["artifacts"] and http_errors.may_pass(error, has_answered=store is not None)
-            send(http_errors.Failure(error=cause, may_pass=may_pass))
+            send({"error": cause, "may_pass": may_pass})
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from runner.mlflow.places import places_of
 from runner.mlflow.schema import (
     AB_TAG,
     CAVEATS_TAG,
+    CODE_TAG,
     COMMIT_TAG,
+    DEVICE_NAME_TAG,
     MAX_VALUE,
     ORDER_TAG,
     PLACE_TAG,
@@ -245,13 +247,13 @@ def _fields(figures: Figures) -> dict[_Field, str]:
     """A series' tags and settings, the most telling first. The code's hash tells least."""
     run, series = figures.run, figures.series
     tags = layout.baseline_tag(series) | layout.origin_tags(run)
-    code = tags.pop(layout.CODE_TAG, None)
+    code = tags.pop(CODE_TAG, None)
     fields = {_Field("tags", name): value for name, value in tags.items()}
     fields |= {_Field("params", name): value for name, value in layout.settings(figures).items()}
     if device_name := layout.device_name(run, series):
-        fields[_Field("tags", layout.DEVICE_NAME_TAG)] = device_name
+        fields[_Field("tags", DEVICE_NAME_TAG)] = device_name
     if code:
-        fields[_Field("tags", layout.CODE_TAG)] = code
+        fields[_Field("tags", CODE_TAG)] = code
     return fields
 
 

@@ -1,7 +1,7 @@
 """The records that a run folder stores, in format 1. Readers ignore fields that they do not know."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -416,6 +416,11 @@ class SweepInfo(Record):
     command: list[str] = []
     paired: bool = False  # the two sides of `ab`
     failure: str | None = None  # why its command failed, where its jobs do not show that
+
+
+def as_lines(results: Iterable[Result]) -> str:
+    """The text of a results.jsonl."""
+    return "".join(result.model_dump_json() + "\n" for result in results)
 
 
 def case_name(bench: str, labels: dict[str, str]) -> str:

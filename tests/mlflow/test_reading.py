@@ -22,8 +22,9 @@ from runner.mlflow import record
 from runner.mlflow.client import Experiment
 from runner.mlflow.connection import TrackingError
 from runner.mlflow.fetcher import Fetcher
-from runner.mlflow.ownership import RECORD_FOLDER, RECORD_TAG, LoggedRun
+from runner.mlflow.ownership import LoggedRun
 from runner.mlflow.reader import ReadError
+from runner.mlflow.schema import RECORD_FOLDER, RECORD_TAG
 from runner.report.formats import render
 from runner.results.folder import Samples, open_run, open_runs
 from runner.results.verdicts import Bisection, Verdict, as_json

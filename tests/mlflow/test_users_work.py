@@ -11,7 +11,7 @@ import pytest
 
 from runner.mlflow.figures import figures_of
 from runner.mlflow.layout import build_entry
-from runner.mlflow.ownership import AWAITS_RECORD_TAG, RECORD_FOLDER, RECORD_TAG
+from runner.mlflow.schema import AWAITS_RECORD_TAG, RECORD_FOLDER, RECORD_TAG
 from runner.report.plots import series_plot
 from runner.results.folder import open_run
 from runner.results.series import gather_series
