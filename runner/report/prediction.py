@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.report.rows import subject_in
-from runner.report.tables import Column, describe_change, speedup_column
+from runner.report.tables import Column, describe_change, filled, speedup_column
 from runner.report.why import Panel
 from runner.results.credit import warns_of
 from runner.results.folder import Run
@@ -87,8 +87,7 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
         "This is a prediction, from parts that were timed alone. To confirm it, put the variant into the model "
         f"without committing that, and run: {_confirming_command(prediction)}"
     )
-    shown = [column for column in columns if any(column.cells)]
-    return Panel(printable(f"{subject}: predicted speed-ups."), shown, [printable(note)])
+    return Panel(printable(f"{subject}: predicted speed-ups."), filled(columns), [printable(note)])
 
 
 def gain_lines(prediction: Prediction) -> Iterator[str]:

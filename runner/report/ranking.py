@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.metrics import format_speedup
 from runner.report.rows import VARIANT, Section, section_of, subject_in
-from runner.report.tables import Column, describe_change, speedup_column
+from runner.report.tables import Column, describe_change, filled, speedup_column
 from runner.report.verdicts import is_slowdown
 from runner.report.why import Panel
 from runner.results.credit import codes_with, warns_of
@@ -95,7 +95,7 @@ def _rank_columns(ranking: Ranking, ranked: list[Candidate]) -> list[Column]:
         Column("measured again", list(map(_interval, ranked)), numeric=False),
         Column("remarks", [printable(_remarks(one)) for one in ranked], numeric=False),
     ]
-    return [column for column in columns if any(column.cells)]
+    return filled(columns)
 
 
 def _first_line(reason: str | None) -> str:

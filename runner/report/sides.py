@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runner.report.outcome import by_command, with_other_side
 from runner.report.rows import run_numbers
-from runner.report.tables import Column
+from runner.report.tables import Column, filled
 from runner.results.definitions import changed_code, changed_definitions
 from runner.results.folder import Run
 
@@ -67,4 +67,4 @@ def step_columns(runs: list[Run]) -> list[Column]:
         Column(_SIDES[0], list(map(_commit, old[: len(new)])), numeric=False),
         Column(_SIDES[1], list(map(_commit, new)), numeric=False),
     ]
-    return [column for column in columns if any(column.cells)]
+    return filled(columns)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runner.metrics import format_memory
-from runner.report.tables import Column, describe_change
+from runner.report.tables import Column, describe_change, filled
 from runner.results.folder import Run
 from runner.results.verdicts import Verdict, worst_first
 from runner.textfiles import printable
@@ -102,4 +102,4 @@ def verdict_columns(verdicts: Sequence[Verdict]) -> list[Column]:
         Column("memory", [_memory(verdict) for verdict in verdicts]),
         Column("remarks", [printable(_shortened(_remarks(verdict))) for verdict in verdicts], numeric=False),
     ]
-    return [column for column in columns if any(column.cells)]
+    return filled(columns)

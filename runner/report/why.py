@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runner.report.rows import VARIANT, Row, Section
-from runner.report.tables import Column
+from runner.report.tables import Column, filled
 from runner.report.verdicts import names_of
 from runner.results.breakdown import by_processor, total_us
 from runner.results.records import BreakdownRow
@@ -62,10 +62,6 @@ def _time(time_us: float) -> str:
     return format_time(time_us) if time_us else "0"
 
 
-def _filled(columns: list[Column]) -> list[Column]:
-    return [column for column in columns if any(column.cells)]
-
-
 def why_panel(verdict: Verdict) -> Panel | None:
     """What the profiles and the compiled kernels say of a verdict, if the sides were profiled."""
     if verdict.why is None:
@@ -92,7 +88,7 @@ def _causes_panel(verdict: Verdict, why: Sequence[Cause]) -> Panel:
         Column("calls", [f"{_count(cause.old_calls)} -> {_count(cause.new_calls)}" for cause in causes]),
         Column("where", list(map(_where, causes)), numeric=False),
     ]
-    return Panel(heading, _filled(columns))
+    return Panel(heading, filled(columns))
 
 
 def why_panels(verdicts: Sequence[Verdict]) -> list[tuple[str, Panel]]:
@@ -104,7 +100,7 @@ def why_panels(verdicts: Sequence[Verdict]) -> list[tuple[str, Panel]]:
 def _one_case(rows: Sequence[BreakdownRow], limit: int) -> list[Column]:
     all_us = total_us(rows)
     shown = [row for row in rows[:limit] if row.self_us >= _LEAST_ROW * all_us] or rows[:1]
-    return _filled(
+    return filled(
         [
             Column("share", [f"{row.self_us / all_us:.1%}" for row in shown]),
             Column("name", list(map(_name, shown)), numeric=False),
@@ -142,7 +138,7 @@ def _side_by_side(variants: dict[str, list[BreakdownRow]], limit: int) -> list[C
             for row in cells
         ]
         columns.append(Column(label, texts))
-    return _filled([*columns, Column("where", list(map(_where, firsts)), numeric=False)])
+    return filled([*columns, Column("where", list(map(_where, firsts)), numeric=False)])
 
 
 def _breakdown(row: Row) -> tuple[list[BreakdownRow], list[BreakdownRow]]:

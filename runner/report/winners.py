@@ -12,7 +12,7 @@ from runner.errors import ConfigError, suggest
 from runner.metrics import format_speedup
 from runner.report.roles import Role, seed_names, variants_differ_in
 from runner.report.rows import JOB, VARIANT, Key, Row, Section, gather_sections, group_by
-from runner.report.tables import Column
+from runner.report.tables import Column, filled
 from runner.results.credit import (
     WITHOUT_CREDIT,
     clocks_of,
@@ -327,4 +327,4 @@ def find_winners(section: Section, roles: dict[Key, Role]) -> WinnersTable | Non
         summary += f" The variants differ in their {' and '.join(differences)}."
     winners = [ranking.fastest.row for ranking in rankings if not ranking.why_no_winner]
     is_from_one_round = any(len(row.point.rounds) == 1 for row in winners)
-    return WinnersTable(printable(summary), [column for column in columns if any(column.cells)], is_from_one_round)
+    return WinnersTable(printable(summary), filled(columns), is_from_one_round)
