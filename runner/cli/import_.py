@@ -58,7 +58,7 @@ def _problems(folder: str, names: list[str], target: Path) -> int:
 
     imported = api.import_problems(folder, target, names)
     for name, workloads, solutions in imported.benchmarks:
-        print(f"{name}: {workloads} workload{'s' * (workloads != 1)}, {', '.join(solutions) or 'no solution'}")
+        print(f"{name}: {workloads} workload{'' if workloads == 1 else 's'}, {', '.join(solutions) or 'no solution'}")
     sys.stdout.flush()
     for text in imported.notices:
         notice(f"note: {text}")

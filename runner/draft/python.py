@@ -106,7 +106,7 @@ class PythonFile:
 
     def is_triton(self, name: str) -> bool:
         decorators = self.functions[name].decorator_list if name in self.functions else []
-        spellings = r"(\w+\.)*(triton|gluon)\.jit\b" + r"|jit\b" * ("triton" in self.imports())
+        spellings = r"(\w+\.)*(triton|gluon)\.jit\b" + (r"|jit\b" if "triton" in self.imports() else "")
         return any(re.match(spellings, ast.unparse(decorator)) for decorator in decorators)
 
     def _full_name(self, node: ast.expr) -> str:

@@ -97,7 +97,7 @@ class _Drafter:
         name = self.draft.tensor(
             re.sub(r"(?i)(?<=\w)_ptrs?$", "", name),
             "added to" if "atomic" in uses else use,
-            ["dtype"] * (dtype == "int32") + ["box"] * bool(rank),
+            (["dtype"] if dtype == "int32" else []) + (["box"] if rank else []),
             rank=rank,
             dtype=dtype,
         )

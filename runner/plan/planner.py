@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -144,7 +144,8 @@ class _Planner:
             names = self._names(values)
             if self._constant_names and self._is_wanted(placement, names):  # the code need not build for any other
                 constants: object = None
-                with suppress(*[Unfit] * self.benchmark.candidate):  # examining its case raises that again
+                # Examining a candidate's case raises this again.
+                with suppress(Unfit) if self.benchmark.candidate else nullcontext():
                     constants = self._constants_of(names, placement.capability)
                 if isinstance(constants, dict):
                     values.update(constants)

@@ -64,7 +64,8 @@ def remarks_on(kernels: Sequence[CompiledKernel]) -> list[CaseWarning]:
             remarks.append(warning("spills", name=name, spilled=spilled, registers=kernel.registers, local=local))
         # Each slot that spills have in the frame is stored to at least once.
         if not spilled or local - spilled >= _FRAME_PADDING_BYTES:
-            remarks.append(warning("local_memory", name=name, size=f"{'at least ' * bool(spilled)}{local - spilled:,}"))
+            size = f"at least {local - spilled:,}" if spilled else f"{local:,}"
+            remarks.append(warning("local_memory", name=name, size=size))
     return remarks
 
 

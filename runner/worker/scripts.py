@@ -107,7 +107,7 @@ def _is_users_package(name: str) -> bool:
     if not name:
         return True
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
-    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    places = spec and (spec.submodule_search_locations or ([spec.origin] if spec.has_location else []))
     return any(is_users(str(place)) for place in places or ())
 
 
@@ -246,7 +246,7 @@ class _Script:
             makers = self._behind(names, lambda _: True) | {other for other in self._statements if other.imports_all}
             if self._imports_users_code(makers) or any(map(self._users_module_of, names)):
                 return "another file that the kernel uses"
-        attributes = set([_CONSTEXPRS_OWN] * is_unread).union(*(other.attributes for other in code))
+        attributes = set([_CONSTEXPRS_OWN] if is_unread else []).union(*(other.attributes for other in code))
         mutable = [(name, value) for name, value in sources if not _is_immutable(value, attributes)]
         held = [value for _, value in self._now(reads)] if mutable else []
         with suppress(TooLarge):  # which may hold any of them
@@ -387,7 +387,8 @@ class _Script:
                 self._leave_out(statement)
             else:
                 before = [self._kernel_state()] if has_launched and need else []
-                stops = "may stop the script before the kernel is made" * (statement.is_guard and line < last_required)
+                may_stop = statement.is_guard and line < last_required
+                stops = "may stop the script before the kernel is made" if may_stop else ""
                 with self._states_at_launches(may_launch=bool(need) and statement.calls) as launched_with:
                     self._execute(statement, need or stops)
                 has_launched |= bool(launched_with)

@@ -101,10 +101,10 @@ def problem_code(workloads: Workloads) -> str:
         for spec in definition.outputs.values()
     ]
     table = "".join(f"    {recipe.saved!a},\n" for recipe in recipes)
+    saved = f"SAVED = [  # for each workload, the file and the name of each saved tensor\n{table}]\n"
     return _TEMPLATE.format(
         outputs=list(definition.outputs),
-        saved=f"SAVED = [  # for each workload, the file and the name of each saved tensor\n{table}]\n"
-        * bool(workloads.files),
+        saved=saved if workloads.files else "",
         parameters=", ".join(parameters),
         body="\n".join(f"    {line}" for line in _body(workloads)),
         inputs=", ".join(names[name] for name in definition.inputs),

@@ -133,9 +133,9 @@ def read_variant(document: Document, solution: Solution, root: Path, folder: str
             units.append(_FOR_CUDA)
         keys["call"] = f"{folder}/{callable_units[0]}:{function}"
         keys["source"] = [f"{folder}/{path}" for path in units if path != callable_units[0]]
-        keys["options"] = _options(document, solution, files, units, notes) + ["-I."] * any(
-            "/" in path for path in files
-        )
+        keys["options"] = _options(document, solution, files, units, notes)
+        if any("/" in path for path in files):
+            keys["options"] = [*keys["options"], "-I."]
     elif not spec.destination_passing_style:
         answer = _answer_for(_bytes_of(files[entry]), function)
     if any("/" in path for path in files) or any(flag.startswith(("-I", "-L")) for flag in keys.get("options", ())):
