@@ -369,9 +369,8 @@ class LocalHost:
                 if not server.alive:
                     server.end()
                 return
-            if (
-                worker := self._workers.get(number)
-            ) is None:  # it died in the meantime, or it will as this socket closes
+            worker = self._workers.get(number)
+            if worker is None:  # it died in the meantime, or it will as this socket closes
                 for descriptor in descriptors:
                     os.close(descriptor)
                 return

@@ -13,7 +13,7 @@ def _in_words(prediction: Prediction, whole_us: float) -> str:
     for gain in sorted(prediction.gains, key=lambda gain: -(prediction.speedup_of(gain) or 0)):
         if speedup := prediction.speedup_of(gain):
             text = f"{format_speedup(speedup)} with {gain.variant} in {abridged(gain.benches, _NAMED_PARTS)}"
-            text += " (within noise)" if abs(gain.old_us - gain.new_us) <= gain.noise_us else ""
+            text += " (within noise)" if gain.is_within_noise else ""
             gains.append(text if gain.is_checked else f"{text} (not checked)")
     share = f"Its measured parts add up to {prediction.sum_us / whole_us:.0%} of it."
     return f"Predicted: {'; '.join(gains)}. {share}" if gains else share

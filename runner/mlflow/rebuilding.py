@@ -63,8 +63,10 @@ def _parsed(lines: str) -> list[Result]:
 def _without_deleted(experiment: "Experiment", files: Files, folder_id: str, deleted: list[LoggedRun]) -> Files:
     """Take the results of deleted series out of a record's files."""
     gone = [(run.tags[RUN_TAG], _results_of(experiment, run)) for run in deleted if run.status != "RUNNING"]
+    if not gone:
+        return files
     kept = dict(files)
-    for name in files if gone else ():
+    for name in files:
         if name.endswith(RESULTS_FILE):
             job = name.removesuffix(RESULTS_FILE)
             run_id = f"{folder_id}/{job}".rstrip("/")
@@ -127,7 +129,9 @@ def _status_of(active: list[LoggedRun], has_record: bool) -> RunStatus:
     statuses = {run.status for run in active}
     if has_record or "RUNNING" in statuses or any(AWAITS_RECORD_TAG in run.tags for run in active):
         return "running"
-    return "interrupted" if "KILLED" in statuses else "failed" if "FAILED" in statuses else "finished"
+    if "KILLED" in statuses:
+        return "interrupted"
+    return "failed" if "FAILED" in statuses else "finished"
 
 
 def _by_job(experiment: "Experiment", folder_id: str, active: list[LoggedRun]) -> dict[str, _Series]:
@@ -143,7 +147,7 @@ def _by_job(experiment: "Experiment", folder_id: str, active: list[LoggedRun]) -
         if is_sweep and run.tags[RUN_TAG] == folder_id:  # a curve of several jobs stands as one more
             numbers.append(max(numbers, default=-1) + 1)
             job = str(numbers[-1])
-        jobs[job and f"{job}/"].append((run, _results_of(experiment, run)))
+        jobs[f"{job}/" if job else ""].append((run, _results_of(experiment, run)))
     return jobs
 
 
@@ -174,7 +178,7 @@ def _from_series(experiment: "Experiment", folder_id: str, active: list[LoggedRu
 
 
 def files_of(experiment: "Experiment", folder_id: str, series: list[LoggedRun]) -> Files:
-    """The texts of a folder's files, by name. `series` has its runs that no other has replaced, and one is active."""
+    """The texts of a folder's files, by name. No run in `series` has been replaced, and at least one is active."""
     active = [run for run in series if run.is_active]
     stored = record.download(experiment, series)
     if stored is None or not {run.tags.get(DIGEST_TAG, "") for run in active} <= set(stored.digests):

@@ -157,9 +157,9 @@ class View:
         differing = dict.fromkeys(
             Column(field.part, safe_key(field.name)) for differences in self._differences for field in differences
         )
-        columns = [] if self.has_verdicts else list(differing)[:_MAX_COLUMNS]  # the sides' names say what they are
-        if self.has_verdicts:
-            columns += [Column("tags", VERDICT_TAG), Column("tags", WORST_CASE_TAG)]
+        columns = list(differing)[:_MAX_COLUMNS]
+        if self.has_verdicts:  # the sides' names say how they differ
+            columns = [Column("tags", VERDICT_TAG), Column("tags", WORST_CASE_TAG)]
             columns += [Column("metrics", name) for name in WORST_RATIOS]
             columns.append(Column("tags", AB_TAG))
         elif self.failed or not self._hides_skipped:
@@ -201,11 +201,8 @@ def _figure_columns(shown: list[Figures]) -> list[Column]:
         columns.append(Column("tags", LAST_AT_TAG))
     columns += [Column("metrics", safe_key(name)) for name in metrics if name not in ("speedup", "ab.ratio")]
     for name in metrics:
-        if (
-            name in ("time_us", *RATES)
-            and name != "speedup"
-            and any(len(figures.curves.get(name, ())) > 1 for figures in shown)
-        ):
+        is_curve = any(len(figures.curves.get(name, ())) > 1 for figures in shown)
+        if is_curve and name in ("time_us", *RATES) and name != "speedup":
             columns += [Column("metrics", f"best.{name}"), Column("tags", f"best.{name}.at")]
     fitted = {name for figures in shown for name in figures.fitted}
     return columns + [Column("metrics", name) for name in FIT_METRICS if name in fitted]

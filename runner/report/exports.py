@@ -78,7 +78,7 @@ def render_github(runs: list[Run]) -> str:
         gains = predicted.get((row.run.id, row.result.bench, row.result.host, row.result.device), ())
         if verdict := row.run.verdict_on(row.result):
             entry["extra"] = f"{verdict.verdict}: {describe(verdict)}"
-        elif lines := [*(place[1:] if (place := places.get(_variant_of(row))) else ()), *gains, *_warning_lines(row)]:
+        elif lines := [*places.get(_variant_of(row), ())[1:], *gains, *_warning_lines(row)]:
             entry["extra"] = "\n".join(lines)
         entries.append(entry)
     return json.dumps(entries, indent=1) + "\n"

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from runner.report.history_chart import draw_trend, run_tables, when
-from runner.report.history_state import Kind, State, in_order, sighting_of, state_of, undone_by
+from runner.report.history_state import Category, State, in_order, sighting_of, state_of, undone_by
 from runner.report.html import template
 from runner.report.tables import describe_change
 from runner.report.verdicts import format_ratio
@@ -18,7 +18,7 @@ from runner.units import counted, format_time
 _MAX_CHARTS = 200
 _MAX_DRAWN_RUNS = 30_000  # of a page, which then has some 10 MB
 _SUBJECT_LENGTH = 100
-_STYLES = {Kind.FAILS: "failed", Kind.SLOWER: "failed", Kind.MAY_BE_SLOWER: "doubt"}
+_STYLES = {Category.FAILS: "failed", Category.SLOWER: "failed", Category.MAY_BE_SLOWER: "doubt"}
 
 
 class _Note(NamedTuple):
@@ -101,11 +101,8 @@ def _blame(shift: Shift) -> str:
 
 def _describe_shift(shift: Shift, trend: Trend, on_page: bool) -> str:
     before, after = sighting_of(trend, shift.previous_run), sighting_of(trend, shift.run)
-    change = (
-        describe_change(shift.ratio)
-        if on_page
-        else f"{'slower' if shift.ratio > 1 else 'faster'}, {format_ratio(shift.ratio)}"
-    )
+    direction = "slower" if shift.ratio > 1 else "faster"
+    change = describe_change(shift.ratio) if on_page else f"{direction}, {format_ratio(shift.ratio)}"
     text = f"{change}, from {_run(after, on_page)}{_blame(shift)}"
     bounds = {"early": shift.earliest_run, "late": shift.latest_run}
     others = {word: sighting_of(trend, run) for word, run in bounds.items() if run != shift.run}
@@ -228,18 +225,16 @@ def _page_line(number: int, trend: Trend, state: State, is_drawn: bool) -> dict[
     """What the template needs for one line."""
     tip = trend.runs[-1]
     branch = f", on the branch to {_named(tip.commit, tip.subject)}" if trend.ancestors else ""
-    measured = (
-        f", in {_place(trend.sightings[-1]._replace(dirty=False, subject=None), on_page=True)}"
-        if trend.sightings
-        else ""
-    )
+    latest = _latest(trend)
+    if trend.sightings:
+        latest += f", in {_place(trend.sightings[-1]._replace(dirty=False, subject=None), on_page=True)}"
     return {
         "id": f"line{number}",
         "name": printable(_name(trend) + branch),
         "state": f"{state.words}.",
-        "style": _STYLES.get(state.kind, "plain"),
+        "style": _STYLES.get(state.category, "plain"),
         "since": printable(_since(state)),
-        "latest": printable(_latest(trend) + measured),
+        "latest": printable(latest),
         "notes": list(_notes(trend, on_page=True)),
         "chart": draw_trend(trend, in_order(trend, trend.shifts)) if is_drawn and trend.sightings else None,
         "tables": list(run_tables(trend)) if is_drawn else [],
@@ -249,10 +244,11 @@ def _page_line(number: int, trend: Trend, state: State, is_drawn: bool) -> dict[
 def render_page(trends: list[Trend]) -> str:
     """Render the lines by their state now, the worst first."""
     states = [(trend, state_of(trend)) for trend in trends]
-    states.sort(key=lambda pair: (list(Kind).index(pair[1].kind), -pair[1].ratio))
+    states.sort(key=lambda pair: (list(Category).index(pair[1].category), -pair[1].ratio))
     lines, room = [], _MAX_DRAWN_RUNS
     for number, (trend, state) in enumerate(states, 1):
         lines.append(_page_line(number, trend, state, is_drawn=number <= _MAX_CHARTS and room > 0))
         room -= len(trend.runs)
-    counts = ", ".join(f"{count:,} {kind.value}" for kind, count in Counter(state.kind for _, state in states).items())
+    categories = Counter(state.category for _, state in states)
+    counts = ", ".join(f"{count:,} {category.value}" for category, count in categories.items())
     return template("history").render(title="history", counts=counts, summary=summary(trends), lines=lines)

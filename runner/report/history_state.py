@@ -9,7 +9,7 @@ from runner.stats.history import Shift, Sighting, Trend
 _MARGIN = 0.05  # within which a level is back, where the runs are too few to tell their noise
 
 
-class Kind(Enum):
+class Category(Enum):
     """The states of a line as they are counted, the worst first."""
 
     FAILS = "failing"
@@ -22,7 +22,7 @@ class Kind(Enum):
 
 
 class State(NamedTuple):
-    kind: Kind
+    category: Category
     words: str
     since: Sighting | None = None  # the first run that was so
     shift: Shift | None = None  # that came with this run
@@ -39,7 +39,7 @@ def in_order(trend: Trend, shifts: list[Shift]) -> list[Shift]:
 
 
 def _is_back(trend: Trend, slowdown: Shift, level_us: float) -> bool:
-    """Whether a level is that before a slowdown, within the noise. It must have come at least half of the way."""
+    """Whether the time is back where it was before a slowdown, within the noise, and at least halfway."""
     margin = min(1 + (trend.detectable or _MARGIN), slowdown.ratio**0.5)
     return bool(level_us <= slowdown.previous_us * margin)
 
@@ -61,26 +61,24 @@ def undone_by(trend: Trend, slowdown: Shift) -> Shift | None:
 def _slower(trend: Trend, lasting: list[Shift]) -> State:
     """The state of a line whose slowdowns no sure change has taken back. The largest is named."""
     first, largest = lasting[0], max(lasting, key=lambda shift: shift.ratio)
-    since, edits = (
-        sighting_of(trend, largest.run),
-        ", as last measured with uncommitted edits" if trend.sightings[-1].dirty else "",
-    )
+    since = sighting_of(trend, largest.run)
+    edits = ", as last measured with uncommitted edits" if trend.sightings[-1].dirty else ""
     may_be_faster = any(shift.ratio < 1 for shift in _after(trend, lasting[-1], trend.possible))
     if _is_back(trend, first, trend.levels_us[-1]) or (
         may_be_faster and _is_back(trend, first, trend.runs[-1].time_us)
     ):
         words = f"Got {describe_change(largest.ratio)}, and may be back{edits}"
-        return State(Kind.MAY_BE_SLOWER, words, since, largest, largest.ratio)
+        return State(Category.MAY_BE_SLOWER, words, since, largest, largest.ratio)
     ratio = trend.levels_us[-1] / first.previous_us
     words = f"Still {describe_change(ratio)}{edits}"
     if len(lasting) > 1:
         words += f", after {len(lasting)} slowdowns. The largest was {describe_change(largest.ratio)}"
-    return State(Kind.SLOWER, words, since, largest, ratio)
+    return State(Category.SLOWER, words, since, largest, ratio)
 
 
 def state_of(trend: Trend) -> State:
     if trend.failures:
-        return State(Kind.FAILS, "Fails", trend.failures[0])
+        return State(Category.FAILS, "Fails", trend.failures[0])
     # What only uncommitted edits did has gone with them.
     shifts = [shift for shift in in_order(trend, trend.shifts) if trend.sightings[-1].dirty or not shift.dirty]
     slowdowns = [shift for shift in shifts if shift.ratio > 1]
@@ -89,21 +87,17 @@ def state_of(trend: Trend) -> State:
     if possible := [shift for shift in trend.possible if shift.ratio > 1]:
         worst = max(possible, key=lambda shift: shift.ratio)
         words = f"May have got {describe_change(worst.ratio)}"
-        return State(Kind.MAY_BE_SLOWER, words, sighting_of(trend, worst.run), worst, worst.ratio)
+        return State(Category.MAY_BE_SLOWER, words, sighting_of(trend, worst.run), worst, worst.ratio)
     if slowdowns:
         last = slowdowns[-1]
-        return State(
-            Kind.RECOVERED,
-            f"No longer slower. It got {describe_change(last.ratio)}",
-            sighting_of(trend, last.run),
-            last,
-        )
+        words = f"No longer slower. It got {describe_change(last.ratio)}"
+        return State(Category.RECOVERED, words, sighting_of(trend, last.run), last)
     if shifts:
         largest = min(shifts, key=lambda shift: shift.ratio)
-        words = f"Got {describe_change(largest.ratio)}" + (
-            f", the largest of {len(shifts)} gains" if shifts[1:] else ""
-        )
-        return State(Kind.FASTER, words, sighting_of(trend, largest.run), largest)
+        words = f"Got {describe_change(largest.ratio)}"
+        if len(shifts) > 1:
+            words += f", the largest of {len(shifts)} gains"
+        return State(Category.FASTER, words, sighting_of(trend, largest.run), largest)
     if trend.doubt:
-        return State(Kind.UNKNOWN, "Cannot tell whether the time changed")
-    return State(Kind.STEADY, "Steady, but for uncommitted edits" if trend.shifts else "Steady")
+        return State(Category.UNKNOWN, "Cannot tell whether the time changed")
+    return State(Category.STEADY, "Steady, but for uncommitted edits" if trend.shifts else "Steady")

@@ -31,7 +31,7 @@ def failed_cases(runs: Sequence[Run]) -> list[str]:
 
 
 def closed_gates(runs: Sequence[Run]) -> dict[str, str]:
-    """What `fail_on` holds against these runs, by its word."""
+    """The words of `fail_on` that fail these runs, each with what was seen."""
     gates = {}
     if count := sum(len(run.info.suspects) for run in runs if "suspect" in run.fail_on):
         gates["suspect"] = f"there {'is' if count == 1 else 'are'} {counted(count, 'suspect')}"
@@ -41,17 +41,18 @@ def closed_gates(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def reasons_in_results(runs: Sequence[Run]) -> list[str]:
-    """Say how the results fail a command. Having measured nothing does too."""
+    """Say how the results fail a command. One that has measured nothing fails too."""
     reasons = failed_cases(runs) + [f"{seen}, and fail_on has {gate}" for gate, seen in closed_gates(runs).items()]
     return reasons or ([] if _count_cases(runs, ["ok"]) else ["nothing was measured"])
 
 
 def reasons_in_verdicts(verdicts: list[Verdict], fail_on: Collection[str]) -> list[str]:
     """Say how the verdicts fail the gate, if they do."""
-    if not fails(verdicts, strict="inconclusive" in fail_on):
+    is_strict = "inconclusive" in fail_on
+    if not fails(verdicts, is_strict):
         return []
     reasons = []
-    for word in (*FAILING, *(gate for gate in ["inconclusive"] if gate in fail_on)):
+    for word in (*FAILING, "inconclusive") if is_strict else FAILING:
         if count := sum(verdict.verdict == word for verdict in verdicts):
             seen = f"{counted(count, 'comparison')} failed" if word == "failed" else _are(count, word)
             reasons.append(seen if word in FAILING else f"{seen}, and fail_on has {word}")
@@ -74,9 +75,8 @@ def _unfinished(runs: Sequence[Run]) -> list[str]:
     if not (left := [run for run in runs if not run.is_over]):
         return []
     word = "Interrupted" if any(run.info.status == "interrupted" for run in left) else "Not finished"
-    jobs = (
-        f" from {'jobs' if left[1:] else 'job'} {abridged([run.path.name for run in left], _NAMED)}" if runs[1:] else ""
-    )
+    names = abridged([run.path.name for run in left], _NAMED)
+    jobs = f" from {'jobs' if len(left) > 1 else 'job'} {names}" if len(runs) > 1 else ""
     return [f"{word}, so cases may be missing{jobs}."]
 
 
@@ -87,7 +87,7 @@ def is_whole(runs: Sequence[Run]) -> bool:
 
 
 def with_other_side(runs: Sequence[Run]) -> Sequence[Run]:
-    """The runs of one command, or all its runs where they are part of a comparison, which passes or fails as one."""
+    """Add the rest of a comparison to runs that are a part of one, since it passes or fails as a whole."""
     sweep = runs[0].sweep
     return open_runs(runs[0].path.parent) if sweep and sweep.paired and not is_whole(runs) else runs
 

@@ -55,7 +55,7 @@ def _remarks(prediction: Prediction, gain: Gain) -> str:
         return gain.why_none
     remarks = []
     least, most = prediction.speedup_of(gain), prediction.speedup_by_shares(gain)
-    if abs(gain.old_us - gain.new_us) <= gain.noise_us:
+    if gain.is_within_noise:
         remarks.append("within noise")
     elif least and most and abs(most / least - 1) > _WORTH_A_RANGE:
         remarks.append(f"up to {describe_change(1 / most)}, if the parts take longer in the call")
@@ -100,10 +100,12 @@ def gain_lines(prediction: Prediction) -> Iterator[str]:
 
 def prediction_data(prediction: Prediction) -> dict[str, Any]:
     """A prediction as JSON has it."""
+    host, device = prediction.place
     return {
         "run": prediction.run.id,
         "whole": prediction.whole,
-        **dict(zip(("host", "device"), prediction.place, strict=True)),
+        "host": host,
+        "device": device,
         "whole_us": prediction.whole_us,
         "sum_us": prediction.sum_us,
         "why_no_whole": prediction.why_no_whole,

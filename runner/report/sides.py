@@ -42,10 +42,11 @@ def sides_of(runs: list[Run], is_compare: bool) -> dict[str, str]:
             name: _stored_run(run, run_numbers(runs)) for name, run in zip(_SIDES, runs[:1] + runs[-1:], strict=False)
         }
     facts = {}
-    for run in _of_comparison(runs)[:1]:
-        facts["command"] = shlex.join(run.info.command)
+    if sides := _of_comparison(runs):
+        facts["command"] = shlex.join(sides[0].info.command)
     for name, run in zip(_SIDES, _sides_of_ab(runs), strict=False):
-        facts[name] = (commit := _commit(run)) and f"commit {commit}"
+        if commit := _commit(run):
+            facts[name] = f"commit {commit}"
     return {name: text for name, text in facts.items() if text}
 
 

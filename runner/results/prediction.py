@@ -36,6 +36,10 @@ class Gain(NamedTuple):
     why_none: str | None = None  # why it has no prediction
     warning_codes: tuple[str, ...] = ()  # that bear on its own times
 
+    @property
+    def is_within_noise(self) -> bool:
+        return abs(self.old_us - self.new_us) <= self.noise_us
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -193,16 +197,19 @@ def _prediction(run: Run, whole: str, place: tuple[str, str], points: list[Point
     parts.sort(key=lambda part: -part.total_us)
     own = [point for point in points if point.result.bench == whole and _is_original(point.result)]
     why = _why_no_whole(whole, own, all_originals)
-    whole_us, codes = None if why else _time_us(own[0]), _codes([*own, *all_originals])
+    whole_us = None if why else _time_us(own[0])
+    codes = _codes([*own, *all_originals])
     return Prediction(run, whole, place, parts, gains + _together(gains), whole_us, why, codes)
 
 
 @once_for_each_run
 def predictions_of(run: Run) -> list[Prediction]:
     """A prediction for each call that has parts, on each device. A side of `ab` has none, and nor has `--best`."""
+    if run.winners or run.verdicts is not None:
+        return []
     predictions = []
     wholes = dict.fromkeys((one.part_of, one.host, one.device) for one in run.results if one.part_of)
-    for whole, host, device in () if run.winners or run.verdicts is not None else wholes:
+    for whole, host, device in wholes:
         points = gather_points(result for result in run.results if (result.host, result.device) == (host, device))
         predictions.append(_prediction(run, whole, (host, device), points))
     return predictions

@@ -36,7 +36,7 @@ def narrows(dtype: object) -> bool:
 
 
 class JaxQueue:
-    """The queue runs in order, so a marker that is put behind a call waits for all of its work."""
+    """A watch on the work that calls leave queued. The queue runs in order, so a marker behind a call waits for it."""
 
     def __init__(self) -> None:
         self._n_calls = self._n_left = 0
@@ -56,7 +56,7 @@ class JaxQueue:
         left_s = min(waited_s, time.process_time() - cpu_s)  # on a busy machine, a marker is late without any work
         has_left = left_s > max(_BUSY_S, _TELLING_SHARE * call_s)
         self._n_calls, self._n_left = self._n_calls + 1, self._n_left + has_left
-        return time.perf_counter() - began_s - has_left * waited_s
+        return time.perf_counter() - began_s - (waited_s if has_left else 0)
 
     @property
     def is_in_doubt(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 from runner import api
 from runner.report import history
-from runner.report.history_state import Kind, state_of
+from runner.report.history_state import Category, state_of
 from tests.folders import make_run, result
 from tests.report.pages import text_of, trend_of
 
@@ -60,7 +60,7 @@ def test_a_time_without_credit_ends_no_slowdown_and_its_warning_is_in_words():
     warned = {"warnings": ("returns_view",), "warning_texts": (("returns_view", "it is a view"),), "has_credit": False}
     trend = trend_of([10] * 6 + [20] * 6 + [10] * 6, **warned)
     page = history.render_page([trend])
-    assert state_of(trend).kind is Kind.MAY_BE_SLOWER and "it is a view" in page and "returns_view" not in page
+    assert state_of(trend).category is Category.MAY_BE_SLOWER and "it is a view" in page and "returns_view" not in page
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -69,9 +69,9 @@ def test_a_line_is_still_slower_exactly_if_it_ends_above_an_earlier_level(seed):
     levels = generator.choices([10, 15, 30, 100], k=generator.randint(1, 5))
     times = [level * generator.gauss(1, 0.005) for level in levels for _ in range(generator.randint(8, 15))]
     state = state_of(trend_of(times))
-    assert (state.kind is Kind.SLOWER) == (levels[-1] > min(levels))
-    assert (state.kind in (Kind.SLOWER, Kind.RECOVERED)) == (levels != sorted(levels, reverse=True))
-    if state.kind is Kind.SLOWER:
+    assert (state.category is Category.SLOWER) == (levels[-1] > min(levels))
+    assert (state.category in (Category.SLOWER, Category.RECOVERED)) == (levels != sorted(levels, reverse=True))
+    if state.category is Category.SLOWER:
         assert state.ratio == pytest.approx(levels[-1] / min(levels), rel=0.02)
 
 
