@@ -16,7 +16,7 @@ _CANDIDATES = 20  # a chart has no room for more, and each costs a third as much
 
 
 def jobs_beside(runs: list[Run]) -> list[Run]:
-    """All jobs of the sweep that these runs are of. Runs that lie in no sweep stand alone."""
+    """All jobs of the sweep that these runs belong to, or the runs themselves if they belong to none."""
     folder = runs[0].path.parent
     if not runs[0].is_job or not open_sweep(folder):
         return runs
@@ -60,7 +60,7 @@ def has_several_hosts(run: Run) -> bool:
 
 
 def _curve_key(part: Figures) -> tuple[str, ...]:
-    """What the parts of a curve share, beside any host."""
+    """The key that groups jobs' series into one curve, apart from the host."""
     series = part.series
     model = device_models(part.run.info.environment).get((series.host, series.device)) or ""
     return (series.name, _swept_beside(part.run, part.x), series.device, model)

@@ -23,7 +23,7 @@ from runner.version import __version__
 _DOWNLOADS_AT_ONCE = 4
 
 
-def _standing(runs: Iterable[LoggedRun]) -> list[LoggedRun]:
+def _series_to_read(runs: Iterable[LoggedRun]) -> list[LoggedRun]:
     """The series of a folder, deleted ones too. There are none if the user has deleted them all."""
     series = ownership.not_replaced([run for run in runs if SERIES_TAG in run.tags])
     return sorted(series, key=lambda run: run.id) if any(run.is_active for run in series) else []
@@ -75,7 +75,7 @@ class Fetcher:
 
     def _fetch(self, cache: Path, folder_id: str) -> str | None:
         listed = self._listed.get(folder_id)
-        series = _standing(listed.values() if listed else self.experiment.runs_of_folder(folder_id))
+        series = _series_to_read(listed.values() if listed else self.experiment.runs_of_folder(folder_id))
         if not series:
             return None
         tags = (RUN_TAG, DIGEST_TAG, RECORD_TAG)

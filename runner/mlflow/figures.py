@@ -117,7 +117,10 @@ class Figures:
         return result.label(self.x) if self.x and self.x in result.axes else str(step)
 
     def caveats(self, briefly: bool = False) -> list[str]:
-        """What each warning that bears on a figure has seen, and at which x unless at all. A name has one clause."""
+        """The first sentence of each warning that bears on a figure, with its x unless every x has it.
+
+        `briefly` keeps only the first clause, for a series' name.
+        """
         places: dict[str, dict[str, None]] = {}
         for point in self.series.points:
             for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values():

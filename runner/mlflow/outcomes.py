@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 
 def _as_gated(sides: list[Run], verdicts: list[Verdict]) -> list[Verdict]:
-    """The verdicts, with `failed` for each that fails the command though its own word would pass."""
+    """The verdicts, where each that would pass by itself but fails the command is turned into `failed`."""
     fail_on = {word for side in sides for word in side.fail_on}
     has_no_ratio = all(verdict.ratio is None for verdict in verdicts)
 

@@ -1,4 +1,4 @@
-"""The order of more series than MLflow's page loads at once, in which every winner comes first."""
+"""An order that puts every winner first, for a view with more series than MLflow's page loads at once."""
 
 from collections import defaultdict
 

@@ -158,7 +158,7 @@ class Reader:
                 yield folder
 
     def _candidates_for(self, tag: str, other_than: Path | None) -> Iterator[Path]:
-        """The folders in which to look for a tag. A run that may have ended, for all that the store tells, is named."""
+        """Yield the folders in which to look for a tag, and name each that is passed over for an incomplete copy."""
         for folder in self._folders_newest_first(without=stored_id(other_than) if other_than else None):
             yield folder
             if any(run.lacks and run.info.status == "running" and has_tags(run, [tag]) for run in open_runs(folder)):

@@ -116,7 +116,7 @@ def _describe_shift(shift: Shift, trend: Trend, on_page: bool) -> str:
 
 
 def _shift_notes(trend: Trend, on_page: bool) -> Iterator[_Note]:
-    """A note for each change. A page has the last first, with its number in the chart, its levels and its end."""
+    """Yield a note for each change. On a page the last is first, and each has its number and its times."""
     if not on_page:
         for shift in trend.shifts:
             yield _Note(_describe_shift(shift, trend, on_page))

@@ -78,7 +78,7 @@ def _mark_shifts(canvas: Canvas, shifts: list[Shift], xs: list[float], top: floa
 
 
 def draw_trend(trend: Trend, shifts: list[Shift]) -> Chart:
-    """Draw a line that has a time, with its changes in the order of their notes."""
+    """Draw the chart of a trend that has at least one time. `shifts` are numbered as they are given."""
     drawn = _drawn(trend)
     place_x = scale(0, len(drawn) - 1, LEFT + 8, RIGHT - 8, logarithmic=False)
     dots = [(place_x(index), run, name) for index, (run, name) in enumerate(drawn)]

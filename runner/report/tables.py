@@ -46,7 +46,7 @@ class Column(NamedTuple):
 
     @property
     def look(self) -> Look:
-        """A long column wraps anywhere. A short one must not, or a browser would break figures to spare a name."""
+        """The layout on a page. Only a long column may wrap, or a browser would break figures to spare a name."""
         bold_words = (BOLD * width_of(word) for word in self.heading.split())
         width = max([0, *bold_words, *map(width_of, set(self.cells))])
         classes = ([] if self.numeric else ["text"]) + (["long"] if width > LONG_WIDTH else [])

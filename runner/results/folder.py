@@ -151,7 +151,7 @@ class Run:
 
 
 def once_for_each_run(work_out: Callable[[Run], list[_T]]) -> Callable[[Iterable[Run]], list[_T]]:
-    """Make a function of one run into one of several. Each run keeps its answer, as it keeps its results."""
+    """Turn a function of one run into one of several runs, which joins their lists and caches each on its run."""
 
     @wraps(work_out)
     def of_runs(runs: Iterable[Run]) -> list[_T]:
