@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from runner.mlflow import http_errors, ownership, rebuilding
-from runner.mlflow.ownership import RECORD_TAG, LoggedRun
-from runner.mlflow.schema import DIGEST_TAG, RUN_TAG, SERIES_TAG, StoreSpec, short_hash
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import DIGEST_TAG, RECORD_TAG, RUN_TAG, SERIES_TAG, StoreSpec, short_hash
 from runner.plan.sources import CACHE_KEPT_S
 from runner.results.folder import RUN_ID, open_runs
 from runner.version import __version__
@@ -23,11 +23,7 @@ from runner.version import __version__
 _DOWNLOADS_AT_ONCE = 4
 
 
-def _folder_id(run: LoggedRun) -> str:
-    return run.tags[RUN_TAG].partition("/")[0]
-
-
-def _standing(runs: Iterable[LoggedRun]) -> list[LoggedRun]:
+def _series_to_read(runs: Iterable[LoggedRun]) -> list[LoggedRun]:
     """The series of a folder, deleted ones too. There are none if the user has deleted them all."""
     series = ownership.not_replaced([run for run in runs if SERIES_TAG in run.tags])
     return sorted(series, key=lambda run: run.id) if any(run.is_active for run in series) else []
@@ -60,7 +56,7 @@ class Fetcher:
         """
         runs, token = self.experiment.page_by_folder(token)
         for run in runs:
-            self._listed[_folder_id(run)][run.id] = run
+            self._listed[run.folder_id][run.id] = run
         names = sorted(self._listed, reverse=True)
         return names[:-1] if token else names, token  # the last may go on in the next page
 
@@ -79,7 +75,7 @@ class Fetcher:
 
     def _fetch(self, cache: Path, folder_id: str) -> str | None:
         listed = self._listed.get(folder_id)
-        series = _standing(listed.values() if listed else self.experiment.runs_of_folder(folder_id))
+        series = _series_to_read(listed.values() if listed else self.experiment.runs_of_folder(folder_id))
         if not series:
             return None
         tags = (RUN_TAG, DIGEST_TAG, RECORD_TAG)

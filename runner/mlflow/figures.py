@@ -117,7 +117,10 @@ class Figures:
         return result.label(self.x) if self.x and self.x in result.axes else str(step)
 
     def caveats(self, briefly: bool = False) -> list[str]:
-        """What each warning that bears on a figure has seen, and at which x unless at all. A name has one clause."""
+        """The first sentence of each warning that bears on a figure, with its x unless every x has it.
+
+        `briefly` keeps only the first clause, for a series' name.
+        """
         places: dict[str, dict[str, None]] = {}
         for point in self.series.points:
             for text in warnings_with(point.rounds, BEARING_ON_FIGURES).values():
@@ -194,14 +197,14 @@ def figures_of(run: Run, series: list[Series], baselines: Iterable[Result] = ())
     for curve in series:
         points += curve.points
     compared = [point for point in points if point.result.baseline]
-    ratios = {point.result.key[:3]: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
+    ratios = {point.result.case_key: ratio for point, ratio in zip(compared, speedups(compared), strict=True)}
 
     outcomes = outcomes_of(run)
     figures = []
     for curve in series:
         by_step = {}
         for point in curve.points:
-            if ratio := ratios.get(point.result.key[:3]):
+            if ratio := ratios.get(point.result.case_key):
                 by_step[point.step] = ratio
         figures.append(Figures(run, curve, by_step, outcomes.get(series_key(curve.points[0].result))))
     return figures

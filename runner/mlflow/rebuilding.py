@@ -2,16 +2,36 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from runner.mlflow import record
-from runner.mlflow.ownership import AWAITS_RECORD_TAG, LoggedRun
-from runner.mlflow.schema import COMMIT_TAG, DIGEST_TAG, RESULTS_ARTIFACT, RUN_TAG, SERIES_TAG
+from runner.mlflow.ownership import LoggedRun
+from runner.mlflow.schema import (
+    AWAITS_RECORD_TAG,
+    COMMIT_TAG,
+    CONFIG_ARTIFACT,
+    DEVICE_NAME_TAG,
+    DIGEST_TAG,
+    DIRTY_TAG,
+    ORDER_TAG,
+    RESULTS_ARTIFACT,
+    RUN_TAG,
+    SERIES_TAG,
+    SWEEP_TAG,
+)
 from runner.results.folder import LACKS_FILE, RESULTS_FILE, RUN_FILE, SWEEP_FILE
-from runner.results.records import DeviceInfo, Environment, Result, RunInfo, RunStatus, SweepInfo, first_problem
+from runner.results.records import (
+    DeviceInfo,
+    Environment,
+    Result,
+    RunInfo,
+    RunStatus,
+    SweepInfo,
+    as_lines,
+    first_problem,
+)
 
 if TYPE_CHECKING:
     from runner.mlflow.client import Experiment
@@ -40,23 +60,21 @@ def _parsed(lines: str) -> list[Result]:
         raise ValueError(f"a result is damaged: {first_problem(error)}") from None
 
 
-def _lines(results: Collection[Result]) -> str:
-    return "".join(result.model_dump_json() + "\n" for result in results)
-
-
 def _without_deleted(experiment: "Experiment", files: Files, folder_id: str, deleted: list[LoggedRun]) -> Files:
     """Take the results of deleted series out of a record's files."""
     gone = [(run.tags[RUN_TAG], _results_of(experiment, run)) for run in deleted if run.status != "RUNNING"]
+    if not gone:
+        return files
     kept = dict(files)
-    for name in files if gone else ():
+    for name in files:
         if name.endswith(RESULTS_FILE):
             job = name.removesuffix(RESULTS_FILE)
             run_id = f"{folder_id}/{job}".rstrip("/")
             results = _parsed(files[name])
             # A curve that is made of several jobs does not name them, so its results tell which they are.
-            places = {one.key[:3] for owner, lost in gone for one in lost if owner == run_id or one in results}
+            places = {one.case_key for owner, lost in gone for one in lost if owner == run_id or one in results}
             if places:
-                kept[name] = _lines([result for result in results if result.key[:3] not in places])
+                kept[name] = as_lines([result for result in results if result.case_key not in places])
                 kept[job + LACKS_FILE] = _LACKS_DELETED
     return kept
 
@@ -65,7 +83,7 @@ def _config_of(experiment: "Experiment", run: LoggedRun) -> dict[str, Any]:
     """Read a series' config. Its length is counted as it unfolds, since YAML's aliases can make a short file huge."""
     from ruamel.yaml import YAML
 
-    with experiment.downloaded(run.artifact_uri, "config.yaml") as path:
+    with experiment.downloaded(run.artifact_uri, CONFIG_ARTIFACT) as path:
         text = path.read_bytes() if path.stat().st_size <= _MAX_CONFIG_LENGTH else b""
     config = next(YAML(typ="safe", pure=True).load_all(text), None)  # a curve of several jobs has one for each
     length = 0
@@ -79,9 +97,7 @@ def _config_of(experiment: "Experiment", run: LoggedRun) -> dict[str, Any]:
 
 def _environment_of(series: _Series) -> Environment:
     tags = series[0][0].tags
-    names = {
-        (one.host, one.device): run.tags.get("kernrig.device_name") for run, results in series for one in results[:1]
-    }
+    names = {(one.host, one.device): run.tags.get(DEVICE_NAME_TAG) for run, results in series for one in results[:1]}
     environment = Environment(
         versions={name.removeprefix("version."): value for name, value in tags.items() if name.startswith("version.")},
         devices=[DeviceInfo(host=host, device=device, name=name) for (host, device), name in names.items() if name],
@@ -89,7 +105,7 @@ def _environment_of(series: _Series) -> Environment:
     if len(hosts := {host for host, _ in names}) == 1:
         environment["host"] = hosts.pop()
     if COMMIT_TAG in tags:
-        environment |= Environment(git_commit=tags[COMMIT_TAG], git_dirty=tags.get("kernrig.git_dirty") == "true")
+        environment |= Environment(git_commit=tags[COMMIT_TAG], git_dirty=tags.get(DIRTY_TAG) == "true")
     return environment
 
 
@@ -113,7 +129,9 @@ def _status_of(active: list[LoggedRun], has_record: bool) -> RunStatus:
     statuses = {run.status for run in active}
     if has_record or "RUNNING" in statuses or any(AWAITS_RECORD_TAG in run.tags for run in active):
         return "running"
-    return "interrupted" if "KILLED" in statuses else "failed" if "FAILED" in statuses else "finished"
+    if "KILLED" in statuses:
+        return "interrupted"
+    return "failed" if "FAILED" in statuses else "finished"
 
 
 def _by_job(experiment: "Experiment", folder_id: str, active: list[LoggedRun]) -> dict[str, _Series]:
@@ -121,15 +139,15 @@ def _by_job(experiment: "Experiment", folder_id: str, active: list[LoggedRun]) -
     whole = {(run.tags[SERIES_TAG], run.tags.get(DIGEST_TAG)): run for run in active if run.status != "RUNNING"}
     if len(whole) > len({series for series, _ in whole}):
         raise ValueError("one of its series is there twice, with different results")
-    numbers = [int(job) for run in active if (job := run.tags[RUN_TAG].partition("/")[2])]
-    is_sweep = bool(numbers) or any("kernrig.sweep" in run.tags for run in active)
+    numbers = [int(run.job) for run in active if run.job]
+    is_sweep = bool(numbers) or any(SWEEP_TAG in run.tags for run in active)
     jobs: dict[str, _Series] = defaultdict(list)
-    for run in sorted(whole.values(), key=lambda run: (run.tags.get("kernrig.order", ""), run.tags[SERIES_TAG])):
-        job = run.tags[RUN_TAG].partition("/")[2]
+    for run in sorted(whole.values(), key=lambda run: (run.tags.get(ORDER_TAG, ""), run.tags[SERIES_TAG])):
+        job = run.job
         if is_sweep and run.tags[RUN_TAG] == folder_id:  # a curve of several jobs stands as one more
             numbers.append(max(numbers, default=-1) + 1)
             job = str(numbers[-1])
-        jobs[job and f"{job}/"].append((run, _results_of(experiment, run)))
+        jobs[f"{job}/" if job else ""].append((run, _results_of(experiment, run)))
     return jobs
 
 
@@ -151,7 +169,7 @@ def _from_series(experiment: "Experiment", folder_id: str, active: list[LoggedRu
             swept={**swept[job]},
         )
         files[job + RUN_FILE] = info.model_dump_json()
-        files[job + RESULTS_FILE] = _lines([result for _, results in series for result in results])
+        files[job + RESULTS_FILE] = as_lines([result for _, results in series for result in results])
         files[job + LACKS_FILE] = _LACKS_RECORD
     if "" not in jobs:
         is_paired = all(own.get("side") in ("A", "B") for own in swept.values())
@@ -160,7 +178,7 @@ def _from_series(experiment: "Experiment", folder_id: str, active: list[LoggedRu
 
 
 def files_of(experiment: "Experiment", folder_id: str, series: list[LoggedRun]) -> Files:
-    """The texts of a folder's files, by name. `series` has its runs that no other has replaced, and one is active."""
+    """The texts of a folder's files, by name. No run in `series` has been replaced, and at least one is active."""
     active = [run for run in series if run.is_active]
     stored = record.download(experiment, series)
     if stored is None or not {run.tags.get(DIGEST_TAG, "") for run in active} <= set(stored.digests):

@@ -7,14 +7,16 @@ from typing import Literal, NamedTuple
 
 from runner.metrics import RATES
 from runner.mlflow import layout, names
-from runner.mlflow.curves import curves_of, folder_id, jobs_beside, own_figures
+from runner.mlflow.curves import curves_of, jobs_beside, own_figures
 from runner.mlflow.figures import CHARTED, LAST_AT_TAG, MEAN_SPEEDUP, WORST_RATIOS, Figures, chart_key, section_of
 from runner.mlflow.mlflow_internals import RUNS_ON_A_PAGE, BarChart, Chart, Column, LineChart, view_state
 from runner.mlflow.places import places_of
 from runner.mlflow.schema import (
     AB_TAG,
     CAVEATS_TAG,
+    CODE_TAG,
     COMMIT_TAG,
+    DEVICE_NAME_TAG,
     MAX_VALUE,
     ORDER_TAG,
     PLACE_TAG,
@@ -58,7 +60,7 @@ class View:
         self._runs = runs
         by_folder = defaultdict(list)
         for run in runs:
-            by_folder[folder_id(run)].append(run)
+            by_folder[run.folder_id].append(run)
         self._has_several_folders = len(by_folder) > 1
         folders = [(jobs, _series_of(jobs)) for jobs in map(jobs_beside, by_folder.values())]
         self._hides_skipped = any(not _is_skipped(figures) for _, series in folders for figures in series)
@@ -106,7 +108,7 @@ class View:
         return [
             Label(
                 identity=layout.identity_of(figures),
-                folder=folder_id(figures.run),
+                folder=figures.run.folder_id,
                 words=words,
                 tags=tags | (safe_pairs({PLACE_TAG: order}) if self._is_crowded else {}),
                 metrics=figures.for_views(),
@@ -130,7 +132,7 @@ class View:
         if self.selects_by_key:
             return f"tags.`{VIEWS_TAG}` LIKE '%{self.key}%'"
         if len(self.run_ids) > 1:
-            search = f"tags.`{RUN_TAG}` LIKE '{folder_id(self._runs[0])}/%'"
+            search = f"tags.`{RUN_TAG}` LIKE '{self._runs[0].folder_id}/%'"
         else:
             search = f"tags.`{RUN_TAG}` = '{next(iter(self.run_ids), self._runs[0].id)}'"
         if self._hides_skipped:
@@ -147,7 +149,7 @@ class View:
         by_series = []
         for figures, differences in zip(self._shown, self._differences, strict=True):
             words = [field.word(value) for field, value in differences.items() if value is not None]
-            end_of_id = folder_id(figures.run).rpartition("-")[2]
+            end_of_id = figures.run.folder_id.rpartition("-")[2]
             by_series.append(words or [f"#{end_of_id}"])
         return by_series
 
@@ -155,9 +157,9 @@ class View:
         differing = dict.fromkeys(
             Column(field.part, safe_key(field.name)) for differences in self._differences for field in differences
         )
-        columns = [] if self.has_verdicts else list(differing)[:_MAX_COLUMNS]  # the sides' names say what they are
-        if self.has_verdicts:
-            columns += [Column("tags", VERDICT_TAG), Column("tags", WORST_CASE_TAG)]
+        columns = list(differing)[:_MAX_COLUMNS]
+        if self.has_verdicts:  # the sides' names say how they differ
+            columns = [Column("tags", VERDICT_TAG), Column("tags", WORST_CASE_TAG)]
             columns += [Column("metrics", name) for name in WORST_RATIOS]
             columns.append(Column("tags", AB_TAG))
         elif self.failed or not self._hides_skipped:
@@ -199,11 +201,8 @@ def _figure_columns(shown: list[Figures]) -> list[Column]:
         columns.append(Column("tags", LAST_AT_TAG))
     columns += [Column("metrics", safe_key(name)) for name in metrics if name not in ("speedup", "ab.ratio")]
     for name in metrics:
-        if (
-            name in ("time_us", *RATES)
-            and name != "speedup"
-            and any(len(figures.curves.get(name, ())) > 1 for figures in shown)
-        ):
+        is_curve = any(len(figures.curves.get(name, ())) > 1 for figures in shown)
+        if is_curve and name in ("time_us", *RATES) and name != "speedup":
             columns += [Column("metrics", f"best.{name}"), Column("tags", f"best.{name}.at")]
     fitted = {name for figures in shown for name in figures.fitted}
     return columns + [Column("metrics", name) for name in FIT_METRICS if name in fitted]
@@ -245,13 +244,13 @@ def _fields(figures: Figures) -> dict[_Field, str]:
     """A series' tags and settings, the most telling first. The code's hash tells least."""
     run, series = figures.run, figures.series
     tags = layout.baseline_tag(series) | layout.origin_tags(run)
-    code = tags.pop(layout.CODE_TAG, None)
+    code = tags.pop(CODE_TAG, None)
     fields = {_Field("tags", name): value for name, value in tags.items()}
     fields |= {_Field("params", name): value for name, value in layout.settings(figures).items()}
     if device_name := layout.device_name(run, series):
-        fields[_Field("tags", layout.DEVICE_NAME_TAG)] = device_name
+        fields[_Field("tags", DEVICE_NAME_TAG)] = device_name
     if code:
-        fields[_Field("tags", layout.CODE_TAG)] = code
+        fields[_Field("tags", CODE_TAG)] = code
     return fields
 
 

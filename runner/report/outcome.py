@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.results.folder import RUN_FILE, Run, open_runs
-from runner.results.records import OVER
 from runner.results.verdicts import FAILING, Verdict
 from runner.stats.verdict import fails
 from runner.units import abridged, counted
@@ -14,13 +13,8 @@ from runner.units import abridged, counted
 _NAMED = 3
 
 
-def _fail_on(run: Run) -> Collection[str]:
-    gates: Collection[str] = run.info.config.get("fail_on", ())
-    return gates
-
-
 def _count_cases(runs: Sequence[Run], statuses: Collection[str]) -> int:
-    return sum(len({result.key[:3] for result in run.results if result.status in statuses}) for run in runs)
+    return sum(len({result.case_key for result in run.results if result.status in statuses}) for run in runs)
 
 
 def _are(count: int, word: str) -> str:
@@ -32,32 +26,33 @@ def failed_cases(runs: Sequence[Run]) -> list[str]:
     counts: dict[str, int] = defaultdict(int)
     for run in runs:
         side = f" on side {run.info.swept.get('side')}" if run.verdicts is not None else ""
-        counts[side] += len({result.key[:3] for result in run.results if result.failed})
+        counts[side] += len({result.case_key for result in run.results if result.failed})
     return [f"{counted(count, 'case')} failed{side}" for side, count in counts.items() if count]
 
 
 def closed_gates(runs: Sequence[Run]) -> dict[str, str]:
-    """What `fail_on` holds against these runs, by its word."""
+    """The words of `fail_on` that fail these runs, each with what was seen."""
     gates = {}
-    if count := sum(len(run.info.suspects) for run in runs if "suspect" in _fail_on(run)):
+    if count := sum(len(run.info.suspects) for run in runs if "suspect" in run.fail_on):
         gates["suspect"] = f"there {'is' if count == 1 else 'are'} {counted(count, 'suspect')}"
-    if count := _count_cases([run for run in runs if "skipped" in _fail_on(run)], ["skipped"]):
+    if count := _count_cases([run for run in runs if "skipped" in run.fail_on], ["skipped"]):
         gates["skipped"] = _are(count, "skipped")
     return gates
 
 
 def reasons_in_results(runs: Sequence[Run]) -> list[str]:
-    """Say how the results fail a command. Having measured nothing does too."""
+    """Say how the results fail a command. One that has measured nothing fails too."""
     reasons = failed_cases(runs) + [f"{seen}, and fail_on has {gate}" for gate, seen in closed_gates(runs).items()]
     return reasons or ([] if _count_cases(runs, ["ok"]) else ["nothing was measured"])
 
 
 def reasons_in_verdicts(verdicts: list[Verdict], fail_on: Collection[str]) -> list[str]:
     """Say how the verdicts fail the gate, if they do."""
-    if not fails(verdicts, strict="inconclusive" in fail_on):
+    is_strict = "inconclusive" in fail_on
+    if not fails(verdicts, is_strict):
         return []
     reasons = []
-    for word in (*FAILING, *(gate for gate in ["inconclusive"] if gate in fail_on)):
+    for word in (*FAILING, "inconclusive") if is_strict else FAILING:
         if count := sum(verdict.verdict == word for verdict in verdicts):
             seen = f"{counted(count, 'comparison')} failed" if word == "failed" else _are(count, word)
             reasons.append(seen if word in FAILING else f"{seen}, and fail_on has {word}")
@@ -77,25 +72,22 @@ def failures_of_compare(exit_code: int, verdicts: list[Verdict], fail_on: Collec
 
 
 def _unfinished(runs: Sequence[Run]) -> list[str]:
-    if not (left := [run for run in runs if run.info.status not in OVER]):
+    if not (left := [run for run in runs if not run.is_over]):
         return []
     word = "Interrupted" if any(run.info.status == "interrupted" for run in left) else "Not finished"
-    jobs = (
-        f" from {'jobs' if left[1:] else 'job'} {abridged([run.path.name for run in left], _NAMED)}" if runs[1:] else ""
-    )
+    names = abridged([run.path.name for run in left], _NAMED)
+    jobs = f" from {'jobs' if len(left) > 1 else 'job'} {names}" if len(runs) > 1 else ""
     return [f"{word}, so cases may be missing{jobs}."]
 
 
 def is_whole(runs: Sequence[Run]) -> bool:
     """Whether the runs of one command stand for all of it, and are not one job of several."""
     own = runs[0].path
-    return (
-        len(runs) > 1 or "/" not in runs[0].id or all(file.parent == own for file in own.parent.glob(f"*/{RUN_FILE}"))
-    )
+    return len(runs) > 1 or not runs[0].is_job or all(file.parent == own for file in own.parent.glob(f"*/{RUN_FILE}"))
 
 
 def with_other_side(runs: Sequence[Run]) -> Sequence[Run]:
-    """The runs of one command, or all its runs where they are part of a comparison, which passes or fails as one."""
+    """Add the rest of a comparison to runs that are a part of one, since it passes or fails as a whole."""
     sweep = runs[0].sweep
     return open_runs(runs[0].path.parent) if sweep and sweep.paired and not is_whole(runs) else runs
 
@@ -104,7 +96,7 @@ def by_command(runs: Sequence[Run]) -> list[list[Run]]:
     """Group runs by the command that made them."""
     groups: dict[Path, list[Run]] = defaultdict(list)
     for run in runs:
-        groups[run.path.parent if "/" in run.id else run.path].append(run)
+        groups[run.path.parent if run.is_job else run.path].append(run)
     return list(groups.values())
 
 
@@ -118,6 +110,6 @@ def failures_of(runs: Sequence[Run]) -> list[str]:
     sentences = _unfinished(runs)
     reasons = reasons_in_results(runs) if not sentences or any(run.results for run in runs) else []
     if (verdicts := runs[0].verdicts) is not None:
-        reasons = reasons_in_verdicts(verdicts, [gate for run in runs for gate in _fail_on(run)]) + reasons
+        reasons = reasons_in_verdicts(verdicts, [gate for run in runs for gate in run.fail_on]) + reasons
     sweep = runs[0].sweep
     return sentences + _failed(reasons) + ([sweep.failure] if sweep and sweep.failure and is_whole(runs) else [])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.report.rows import subject_in
-from runner.report.tables import Column, describe_change, speedup_column
+from runner.report.tables import Column, describe_change, filled, speedup_column
 from runner.report.why import Panel
 from runner.results.credit import warns_of
 from runner.results.folder import Run
@@ -55,7 +55,7 @@ def _remarks(prediction: Prediction, gain: Gain) -> str:
         return gain.why_none
     remarks = []
     least, most = prediction.speedup_of(gain), prediction.speedup_by_shares(gain)
-    if abs(gain.old_us - gain.new_us) <= gain.noise_us:
+    if gain.is_within_noise:
         remarks.append("within noise")
     elif least and most and abs(most / least - 1) > _WORTH_A_RANGE:
         remarks.append(f"up to {describe_change(1 / most)}, if the parts take longer in the call")
@@ -87,8 +87,7 @@ def _gains_panel(prediction: Prediction, subject: str) -> Panel:
         "This is a prediction, from parts that were timed alone. To confirm it, put the variant into the model "
         f"without committing that, and run: {_confirming_command(prediction)}"
     )
-    shown = [column for column in columns if any(column.cells)]
-    return Panel(printable(f"{subject}: predicted speed-ups."), shown, [printable(note)])
+    return Panel(printable(f"{subject}: predicted speed-ups."), filled(columns), [printable(note)])
 
 
 def gain_lines(prediction: Prediction) -> Iterator[str]:
@@ -101,10 +100,12 @@ def gain_lines(prediction: Prediction) -> Iterator[str]:
 
 def prediction_data(prediction: Prediction) -> dict[str, Any]:
     """A prediction as JSON has it."""
+    host, device = prediction.place
     return {
         "run": prediction.run.id,
         "whole": prediction.whole,
-        **dict(zip(("host", "device"), prediction.place, strict=True)),
+        "host": host,
+        "device": device,
         "whole_us": prediction.whole_us,
         "sum_us": prediction.sum_us,
         "why_no_whole": prediction.why_no_whole,

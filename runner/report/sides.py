@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runner.report.outcome import by_command, with_other_side
 from runner.report.rows import run_numbers
-from runner.report.tables import Column
+from runner.report.tables import Column, filled
 from runner.results.definitions import changed_code, changed_definitions
 from runner.results.folder import Run
 
@@ -31,8 +31,7 @@ def _sides_of_ab(runs: Sequence[Run]) -> Sequence[Run]:
 
 def _stored_run(run: Run, numbers: dict[str, str]) -> str:
     """Name a side of `compare`. Its number is the one in the tables."""
-    folder_id = run.id.partition("/")[0]
-    name = f"run {numbers[folder_id]}, {folder_id}" if numbers else run.id
+    name = f"run {numbers[run.folder_id]}, {run.folder_id}" if numbers else run.id
     return f"{name}, at commit {commit}" if (commit := _commit(run)) else name
 
 
@@ -43,10 +42,11 @@ def sides_of(runs: list[Run], is_compare: bool) -> dict[str, str]:
             name: _stored_run(run, run_numbers(runs)) for name, run in zip(_SIDES, runs[:1] + runs[-1:], strict=False)
         }
     facts = {}
-    for run in _of_comparison(runs)[:1]:
-        facts["command"] = shlex.join(run.info.command)
+    if sides := _of_comparison(runs):
+        facts["command"] = shlex.join(sides[0].info.command)
     for name, run in zip(_SIDES, _sides_of_ab(runs), strict=False):
-        facts[name] = (commit := _commit(run)) and f"commit {commit}"
+        if commit := _commit(run):
+            facts[name] = f"commit {commit}"
     return {name: text for name, text in facts.items() if text}
 
 
@@ -68,4 +68,4 @@ def step_columns(runs: list[Run]) -> list[Column]:
         Column(_SIDES[0], list(map(_commit, old[: len(new)])), numeric=False),
         Column(_SIDES[1], list(map(_commit, new)), numeric=False),
     ]
-    return [column for column in columns if any(column.cells)]
+    return filled(columns)

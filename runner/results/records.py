@@ -1,7 +1,7 @@
 """The records that a run folder stores, in format 1. Readers ignore fields that they do not know."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,7 +23,6 @@ from runner.units import AxisValue, Scalar
 FORMAT = 1
 Status = Literal["ok", "skipped", "wrong", "missed", "error", "crashed", "timeout"]
 RunStatus = Literal["pending", "running", "finished", "failed", "interrupted"]
-OVER = ("finished", "failed")
 Metrics = dict[str, int | float]
 SafeKey = Annotated[str, AfterValidator(redact_text)]  # a key that the user's code has chosen
 
@@ -358,8 +357,13 @@ class Result(Record):
 
     @property
     def key(self) -> tuple[str, str, str, int]:
-        """What tells this result from a run's others. Its first three parts are the same for all rounds."""
+        """What tells this result from a run's others."""
         return (self.case, self.host, self.device, self.round)
+
+    @property
+    def case_key(self) -> tuple[str, str, str]:
+        """What all rounds of its case share."""
+        return (self.case, self.host, self.device)
 
     @property
     def failed(self) -> bool:
@@ -412,6 +416,11 @@ class SweepInfo(Record):
     command: list[str] = []
     paired: bool = False  # the two sides of `ab`
     failure: str | None = None  # why its command failed, where its jobs do not show that
+
+
+def as_lines(results: Iterable[Result]) -> str:
+    """The text of a results.jsonl."""
+    return "".join(result.model_dump_json() + "\n" for result in results)
 
 
 def case_name(bench: str, labels: dict[str, str]) -> str:
