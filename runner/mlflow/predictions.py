@@ -1,22 +1,16 @@
 """What the parts of a captured call predict for the whole, as the text of a tag."""
 
-from runner.metrics import format_speedup
+from runner.report.prediction import gain_lines
+from runner.results.credit import warns_of
 from runner.results.folder import Run
 from runner.results.prediction import Prediction, predictions_of
-from runner.units import abridged
-
-_NAMED_PARTS = 3
 
 
 def _in_words(prediction: Prediction, whole_us: float) -> str:
-    gains = []
-    for gain in sorted(prediction.gains, key=lambda gain: -(prediction.speedup_of(gain) or 0)):
-        if speedup := prediction.speedup_of(gain):
-            text = f"{format_speedup(speedup)} with {gain.variant} in {abridged(gain.benches, _NAMED_PARTS)}"
-            text += " (within noise)" if gain.is_within_noise else ""
-            gains.append(text if gain.is_checked else f"{text} (not checked)")
-    share = f"Its measured parts add up to {prediction.sum_us / whole_us:.0%} of it."
-    return f"Predicted: {'; '.join(gains)}. {share}" if gains else share
+    share = f"its measured parts add up to {prediction.sum_us / whole_us:.0%} of it"
+    if prediction.warning_codes:
+        share += f", by a time that {warns_of(prediction.warning_codes)}"
+    return " ".join(f"{line[0].upper()}{line[1:]}." for line in (share, *gain_lines(prediction)))
 
 
 def predictions_in_words(run: Run) -> dict[tuple[str, str, str], str]:

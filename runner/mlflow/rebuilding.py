@@ -19,6 +19,7 @@ from runner.mlflow.schema import (
     RESULTS_ARTIFACT,
     RUN_TAG,
     SERIES_TAG,
+    STATUS_TAG,
     SWEEP_TAG,
 )
 from runner.results.folder import LACKS_FILE, RESULTS_FILE, RUN_FILE, SWEEP_FILE
@@ -126,7 +127,7 @@ def _is_of_series(param: str, series: _Series) -> bool:
 
 def _status_of(active: list[LoggedRun], has_record: bool) -> RunStatus:
     """How a folder's runs have ended. One whose record is yet to come may still be going."""
-    statuses = {run.status for run in active}
+    statuses = {run.status for run in active if run.status == "RUNNING" or run.tags.get(STATUS_TAG) != "skipped"}
     if has_record or "RUNNING" in statuses or any(AWAITS_RECORD_TAG in run.tags for run in active):
         return "running"
     if "KILLED" in statuses:

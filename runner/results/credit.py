@@ -40,7 +40,8 @@ def has_credit(rounds: Iterable[Result]) -> bool:
 
 def in_words(codes: Iterable[str]) -> str:
     """Quote each of these warnings by its few words."""
-    return " and ".join(f'"{summary}"' for summary in dict.fromkeys(map(summary_of, codes)))
+    quoted = [f'"{summary}"' for summary in dict.fromkeys(map(summary_of, codes))]
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
 
 
 def warns_of(codes: Iterable[str]) -> str:

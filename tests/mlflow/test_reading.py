@@ -210,6 +210,14 @@ def test_after_resume_the_old_record_never_passes_for_the_current_one(team):
     assert (read.info, read.results, read.lacks) == (writer.info, open_run(run.path).results, None)
 
 
+def test_a_skipped_series_does_not_make_a_run_without_a_record_interrupted(team):
+    run = make_run(team.outputs, [result("a"), result("b", time_us=None, status="skipped", reason="no GPU")])
+    publish([run], team.outputs)  # the default store, which gets no record
+    store = {"uri": f"sqlite:///{team.outputs}/mlflow.db"}
+    (read,) = api.open_stored([run.id], output_dir=team.empty, mlflow=store)
+    assert read.lacks and read.info.status == "finished"
+
+
 def test_a_curve_of_several_jobs_is_found_by_the_sweeps_id(team):
     jobs = make_sweep(team.outputs, [({"seed": seed}, two(seed)) for seed in (1, 2)])
     sweep_id = jobs[0].path.parent.name

@@ -164,9 +164,10 @@ def test_a_metric_of_the_users_gets_a_chart_and_a_column(tmp_path):
 
 
 def test_a_captured_call_has_its_prediction_in_the_table(tmp_path):
-    run = run_of(tmp_path, part("mm", "mine", 50, 200))
+    run = run_of(tmp_path, part("mm", "mine", 50, 200, warnings=["noisy"], warning_codes=["high_noise"]))
     told = {label["words"][0]: label["tags"].get("kernrig.prediction") for label in View([run]).labels()}
-    assert told["model"] == "Predicted: 1.43x with mine in mm. Its measured parts add up to 80% of it."
+    assert told["model"].startswith("Its measured parts add up to 80% of it. Predicted with mine in mm: 1.43 times")
+    assert "the noise is over 25%" in told["model"]
     assert told["mm"] is None and "tags.`kernrig.prediction`" in state(run)["selectedColumns"]
 
 
