@@ -148,7 +148,10 @@ def _differences_of_runs(old: Sequence[Run], new: Sequence[Run]) -> list[str]:
 
 def differences(old: Sequence[Run], new: Sequence[Run], ignored: Collection[str]) -> list[str]:
     """List what differs in environment, definitions, code and method, any of which can change a time."""
-    lines = _differences_of_runs(old, new)
+    sides = {"old": old, "new": new}
+    unfinished = [name for name, runs in sides.items() if not all(run.is_over for run in runs)]
+    lines = [f"the {name} run has not finished, so it may lack cases" for name in unfinished]
+    lines += _differences_of_runs(old, new)
     for before, after in _match_points(old, new, ignored):
         if before and after and _timed(before) and _timed(after):
             old_method = {**before.result.method, "device": before.result.device}

@@ -193,6 +193,11 @@ class Publisher:
         return ui.directions(self.address, links) + note if links else None
 
     @property
+    def is_shared(self) -> bool:
+        """Whether the copy goes to a store that the user has named, which other machines may read."""
+        return self._enabled and self.address.uri is not None
+
+    @property
     def _is_active(self) -> bool:
         return self._enabled and self.problem is None and not self._is_postponed
 

@@ -104,6 +104,8 @@ def mean_speedups(sections: list[Section]) -> list[str]:
             variant, baseline = str(row.result.axes.get("variant")), row.result.baseline
             if baseline and variant != baseline and not row.result.candidate:
                 name = f"{section.name} (run {row.labels[RUN]})" if RUN in row.labels else section.name
+                if row.run.verdicts is not None:
+                    name += f" (side {row.run.info.swept.get('side')})"
                 variants[name, variant, baseline].append(row)
     lines = []
     for (name, variant, baseline), rows in variants.items():

@@ -310,7 +310,7 @@ def latest_tagged(tag: str, newest_first: Iterable[Path], place: str, other_than
             raise ConfigError(f"{error}. It may be the last run with the tag {tag}, so move it away") from None
         if runs and all(has_tags(run, [tag]) and run.is_over for run in runs):
             return folder.resolve()
-    raise ConfigError(f"no {'other ' if other_than else ''}run in {place} has ended with the tag {tag}")
+    raise ConfigError(f"no {'other ' if other_than else ''}run in {place} has ended with the tag {tag}. No `ab` counts")
 
 
 def _resolve_latest(path: Path) -> Path:

@@ -21,7 +21,7 @@ from runner.results.environment import git_state
 from runner.results.folder import open_runs
 from runner.results.verdicts import Bisection, Verdict
 from runner.results.writer import RunWriter, discard, lock_folder, mark_latest, new_folder, write_sweep
-from runner.runs.finished import Finished, Listener, write_stopped_report
+from runner.runs.finished import Finished, Listener, shown, write_stopped_report
 from runner.runs.hosts import Hosts, open_hosts
 from runner.runs.preflight import describe_environment
 from runner.runs.warm import warm_in_use
@@ -154,6 +154,8 @@ class Session:
             write_stopped_report(self.folder)
             if not isinstance(cause, StorageError | Cancelled):  # `--watch` has the next pass to get on with
                 self.publisher.complete_stopped(open_runs(self.folder))
+                if self.publisher.is_shared:
+                    self.listener.notice(f"For the unfinished series, run: kernrig sync {shown(self.folder)}")
             raise
         self.listener.idle()
 

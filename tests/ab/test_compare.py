@@ -25,6 +25,13 @@ def rounds(time_us, count, spread=0.002, **fields):
     return [result(time_us=time_us * generator.lognormvariate(0, spread), round=n, **fields) for n in range(count)]
 
 
+def test_a_run_that_has_not_finished_is_named_first(tmp_path, capsys):
+    old, new = make_run(tmp_path, [result("a")], status="interrupted"), make_run(tmp_path, [result("a"), result("b")])
+    main(["compare", str(old.path), str(new.path)])
+    printed = "".join(capsys.readouterr())
+    assert "the old run has not finished" in printed and "the new run has not" not in printed
+
+
 def test_one_round_is_judged_cautiously(compare):
     assert compare(rounds(10, 1), rounds(13, 1)) == ["inconclusive"]
     assert "weaker than `kernrig ab`" in compare.printed.err

@@ -138,6 +138,15 @@ def test_the_page_of_bisect_has_its_answer_and_no_winners(tmp_path, commit):
     assert all(text in top(page) for text in ["the reason", *expected]) and "Winners" not in page
 
 
+def test_each_side_has_its_own_mean_speed_up(tmp_path):
+    def variants(time_us):
+        pairing = {"baseline": "a", "baseline_case": "k[variant=a]"}
+        return [result("k", {"variant": name}, time, **pairing) for name, time in (("a", 8), ("b", time_us))]
+
+    text = render(paired(tmp_path, [Verdict("kernel", "cpu", "same")], variants(4), variants(2)), "table")
+    assert "k (side A): b is 2.00x" in text and "k (side B): b is 4.00x" in text
+
+
 def test_long_remarks_on_a_verdict_keep_their_end(tmp_path):
     verdict = Verdict("kernel", "cpu", "inconclusive", 0.5, reason="a warning; " * 50 + "so it is not called faster")
     assert "so it is not called faster" in render(paired(tmp_path, [verdict]), "md")

@@ -30,6 +30,7 @@ from runner.worker.check.updates import (
     fault_in,
     numbers_astray,
     pair_states,
+    would_show_half_an_update,
     would_show_no_update,
 )
 from runner.worker.inputs.bits import Tensors
@@ -251,11 +252,16 @@ class _Steps:
         state = [match for match in matches if match.theirs.name.startswith(STATE) and match.theirs.has_changed()]
         state = [match for match in state if not match.theirs.is_one_number]  # a step's count says nothing of its work
         can_fail = any(would_show_no_update(match.theirs, self._limits(match), others(match)) for match in state)
+        n_weights = {True: 0, False: 0}  # by whether their updates show. A bias before a norm has none that could.
+        for match in (match for match in state if match.theirs.is_weights and match.theirs.start):
+            shows = would_show_half_an_update(match.theirs, self._limits(match), others(match))
+            n_weights[shows] += math.prod(next(iter(match.theirs.shapes().values())))
+        is_lost = bool(state and not can_fail) or n_weights[False] > n_weights[True]
         doubts = {
             "the code has nothing that matches. Keep the same in the code": [track.name for track in unpaired],
             "the code's do not move alike, as when a scheduler is not stepped. Move them alike": astray,
             "the steps that could be made did not reach its updates. Update the weights more often": self._awaited,
-            "its updates are lost in rounding. Raise the learning rate": [STATE] if state and not can_fail else [],
+            "its updates are lost in rounding. Raise the learning rate": [STATE] if is_lost else [],
         }
         return _Verdict(None, next((_unchecked(names, why) for why, names in doubts.items() if names), None), can_fail)
 

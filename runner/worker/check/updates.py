@@ -403,3 +403,15 @@ def would_show_no_update(theirs: Track, limits: Limits, others: Sequence[Track])
         for step, end in theirs.steps.items()
     }
     return bool(fault_in(Match(Track(theirs.name, start=theirs.start, steps=steps), theirs), limits, others))
+
+
+def would_show_half_an_update(theirs: Track, limits: Limits, others: Sequence[Track]) -> bool:
+    """Whether code with half the learning rate would be found out. In 16 bits, an update may be a rounding's size."""
+    if not (start := theirs.start) or any(end.shape != start.shape for end in theirs.steps.values()):
+        return True
+    steps = {
+        step: Sample(end.shape, ((widen(start.values) + widen(end.values)) / 2).to(end.values.dtype))
+        for step, end in theirs.steps.items()
+    }
+    halved = Match(Track(theirs.name, start=start, steps=steps), theirs)
+    return bool(fault_in(halved, limits._replace(is_strict=False), others))

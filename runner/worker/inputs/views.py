@@ -235,7 +235,7 @@ def to_tensor(value: Any) -> torch.Tensor:
         return value
     if _is_masked(value):  # what lies under a mask is no part of the answer, but the mask is
         data = value.astype(np.int8) if value.dtype == bool else value
-        return to_tensor(data.filled(np.iinfo(data.dtype).max if data.dtype.kind in "iu" else np.nan))
+        return to_tensor(data.filled(np.iinfo(data.dtype).max if data.dtype.kind in "iu" else -np.inf))
     if isinstance(value, np.ndarray | np.generic | bool | int | float | complex):
         return _from_numpy(np.array(value, order="C"))  # a copy: torch takes no negative strides
     if str(getattr(value, "dtype", "")).startswith("key<"):  # a random key of JAX's

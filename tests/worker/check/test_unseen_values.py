@@ -68,3 +68,32 @@ def test_a_state_of_one_number_is_compared(kernrig):
         (True, False),
         (False, True),
     ]
+
+
+def test_a_step_whose_updates_are_a_roundings_size_is_not_checked(kernrig):
+    code = """
+        import torch
+
+        def step(x, variant):
+            layer = torch.nn.Linear(512, 512, bias=False).to(x.dtype)
+            optimizer = torch.optim.SGD(layer.parameters(), lr=0.1 if variant == "twice" else 0.05)
+
+            def call():
+                optimizer.zero_grad()
+                layer(x).float().square().mean().backward()
+                optimizer.step()
+
+            return call
+    """
+    kernrig.write("t.py", code)
+    config = "{kind: python, setup: 't.py:step', tensors: {x: {shape: [16, 512]}}, check: {variant: plain}, threads: 1,"
+    config += " axes: {dtype: [bfloat16, float32]}, variants: {plain: {}, twice: {}}}"
+    coarse, fine = kernrig.quick(kernrig.write("t.yaml", config), "variant=twice", code=1)
+    assert not coarse["checked"] and "lost in rounding" in str(coarse["warnings"])
+    assert fine["status"] == "wrong"
+
+
+def test_a_part_of_a_result_may_be_wholly_masked(kernrig):
+    kernrig.write("m.py", "import numpy as np\ndef both(x): return np.ma.array(x.numpy() + 1, mask=True), x * 2")
+    config = "{kind: python, call: 'm.py:both', args: [x], tensors: {x: {shape: [8]}}, check: {reference: 'm.py:both'}}"
+    assert kernrig.quick(kernrig.write("m.yaml", config))[0]["checked"]
