@@ -41,21 +41,31 @@ def _refuse_lazy(value: Any) -> None:
         raise BadValue(f"the call gives a {type(value).__name__}, and {NEVER_RUNS}")
 
 
-def _undone_work(result: Any) -> str | None:
-    """Say what a result is, if it is code that has yet to run. Data may be callable or iterable too."""
-    if isinstance(result, torch.nn.Module):
-        return "a module"
-    if isinstance(result, Sized | io.IOBase | type) or hasattr(type(result), "shape"):
-        return None
-    if isinstance(result, Iterator):
-        return None if hasattr(result, "__length_hint__") else "an iterator"  # which only a finished collection's has
+def _is_data(result: Any) -> bool:
+    """Whether a result is data, though it may be callable or iterable too."""
+    return isinstance(result, Sized | io.IOBase | type) or hasattr(type(result), "shape")
+
+
+def is_code_to_run(result: Any) -> bool:
+    """Whether a result is a function, or an object that is called without arguments."""
     if inspect.isroutine(result) or isinstance(result, partial):
-        return "a function"
+        return True
     try:
         inspect.signature(result).bind()
     except (TypeError, ValueError):  # it is not callable, or needs arguments as a fitted curve does
+        return False
+    return not (_is_data(result) or isinstance(result, torch.nn.Module))
+
+
+def _undone_work(result: Any) -> str | None:
+    """Say what a result is, if it is code that has yet to run."""
+    if isinstance(result, torch.nn.Module):
+        return "a module"
+    if _is_data(result):
         return None
-    return "a function"
+    if isinstance(result, Iterator):
+        return None if hasattr(result, "__length_hint__") else "an iterator"  # which only a finished collection's has
+    return "a function" if is_code_to_run(result) else None
 
 
 class Caller:

@@ -1,4 +1,4 @@
-"""A result that has only CUDA's array interface, and a module that repacks a weight, on the GPU."""
+"""On the GPU: a result with only CUDA's array interface, a module that repacks a weight, and a large state."""
 
 import pytest
 
@@ -43,3 +43,27 @@ def test_they_are_compared_as_what_they_hold(kernrig):
     right, wrong = kernrig.quick(kernrig.write("m.yaml", CONFIG), code=1)
     assert right["device"] != "cpu" and (right["status"], right["checked"]) == ("ok", True), right["reason"]
     assert wrong["status"] == "wrong" and "1.2 times" in wrong["reason"]
+
+
+STATE = """
+    import torch
+
+    def step(x, variant):
+        w = torch.zeros_like(x)
+
+        def call():
+            w.sub_(0.01 * x)
+            if variant == "wrong":
+                w[100, 101] += 5  # which is not among the sampled values
+
+        return call
+"""
+
+
+def test_every_value_of_a_large_state_counts(kernrig):
+    kernrig.write("s.py", STATE)
+    config = "{kind: python, setup: 's.py:step', tensors: {x: {shape: [512, 512]}}, check: {variant: plain},"
+    config += " measure: {timer: host}, variants: {plain: {}, right: {}, wrong: {}}}"
+    right, wrong = kernrig.quick(kernrig.write("s.yaml", config), "variant=[right,wrong]", code=1)
+    assert right["device"] != "cpu" and right["checked"], (right["reason"], right["warnings"])
+    assert wrong["status"] == "wrong" and "in a few of its values" in wrong["reason"]

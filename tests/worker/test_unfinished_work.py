@@ -35,7 +35,7 @@ KEPT = None
 def watched(call, deadline_s=math.inf):
     """Make a case's first calls, and give its caller and the call that would be timed."""
     groups = SimpleNamespace(meet=lambda: None)
-    context = SimpleNamespace(device=CpuDevice(), groups=groups, any_rank=bool, deadline_s=deadline_s)
+    context = SimpleNamespace(device=CpuDevice(), groups=groups, any_rank=bool, deadline_s=deadline_s, names={})
     caller = Caller(Timed(call), context)
     caller()
     caller.watch()

@@ -19,6 +19,7 @@ from runner.config.settings import Settings
 from runner.dtypes import is_dtype_axis, parse_dtype
 from runner.errors import BadValue, shorten
 from runner.units import as_lists
+from runner.worker.caller import is_code_to_run
 from runner.worker.check.answers import Question, SharedAnswers
 from runner.worker.check.isolation import Isolation, Stepper, perturb
 from runner.worker.check.outputs import (
@@ -195,7 +196,7 @@ class Reference:
             if self.keeps_state is None:
                 self._note_repacked(tensors, before)
         if self.keeps_state is None:
-            if self._may_be_setup and (inspect.isroutine(returned) or isinstance(returned, partial)):
+            if self._may_be_setup and is_code_to_run(returned):
                 self._bind = partial(_set_up, self._inputs.context, self._bind)
                 self._may_be_setup = self.can_widen = False
                 return self.answer(before, draw, change)

@@ -142,3 +142,23 @@ def test_all_ranks_join_the_reference_where_one_needs_other_answers(run):
     keys = {"axes": {"world_size": 2}, "check": {"reference": "@summed_gate"}}
     (result,) = run("call", "summed_gate_by_product", code=0, **keys)
     assert is_right(result) and result.metrics["error_max"] > 0.01
+
+
+def test_a_reference_may_set_up_an_object_that_is_called(kernrig):
+    code = """
+        class Step:
+            def __init__(self, x):
+                self.x = x
+
+            def __call__(self):
+                return 2 * self.x
+
+        def step(x):
+            return Step(x)
+
+        def plain(x):
+            return lambda: x + x
+    """
+    kernrig.write("o.py", code)
+    config = "{kind: python, setup: 'o.py:plain', tensors: {x: {shape: [8]}}, check: {reference: 'o.py:step'}}"
+    assert kernrig.quick(kernrig.write("o.yaml", config))[0]["checked"]
