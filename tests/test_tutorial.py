@@ -17,6 +17,7 @@ def outline(output):
     output = re.sub(r"(?m)^ *(-[- ]*|Results: .*)$| Results: .*", "", output)
     output = re.sub(r"(?m)^  (These explain|This explains) .*(\n +\S.*)+", "why", output)  # its smaller rows vary
     output = re.sub(r"(?m)^faster .*(\n +\S.*)+", lambda verdict: " ".join(verdict[0].split()), output)  # it is folded
+    output = re.sub(r"; [\d.]+ times faster", "", output)  # which only a large gain gets
     output = re.sub(r"(?m);\s+(warns\s+of|side\s+[AB]:).*", "", output)  # on a busy machine
     output = re.sub(rf"{TIME}|[\d.]+ [KM]iB|[\d.]+[%x×]|\d+ rounds", "#", output)
     lines = [" ".join(line.split()) for line in output.splitlines()]

@@ -70,7 +70,8 @@ def test_a_laptop_shows_the_speed_up_in_distinct_colours_and_a_failure_with_its_
     run = make_run(tmp_path, [*results, result("broken", status="error", reason="it <b>broke", files=["logs/a.log"])])
     (run.path / "logs").mkdir(exist_ok=True)
     (run.path / "logs/a.log").write_text("its last words")
-    failure, curves = (line.partition(": ")[2] for line in publish([run], tmp_path, uri=server).splitlines())
+    lines = publish([run], tmp_path, uri=server, experiment="laptop").splitlines()
+    failure, curves = (line.partition(": ")[2] for line in lines)
     with open_page(1280, 800) as page:
         (first,) = charts(page, curves, curves=8, count=1)
         assert sorted(first["curves"]) == [[[0, 1, 2], [pytest.approx(rank)] * 3] for rank in range(1, 9)]
@@ -121,7 +122,7 @@ def test_a_link_leads_into_the_workspace_on_a_server_that_has_them(kernrig, outp
         monkeypatch.delenv("MLFLOW_ENABLE_WORKSPACES")
         assert page.request.post(f"{url}/api/3.0/mlflow/workspaces", data={"name": "team"}).ok
         for workspace, env in (("team", {"MLFLOW_WORKSPACE": "team"}), ("default", {})):
-            link = kernrig("sync", f"mlflow.uri={url}", env=env).stdout.partition("Curves: ")[2].strip()
+            link = kernrig("sync", f"mlflow.uri={url}", env=env).stdout.partition("Curves: ")[2].split()[0]
             assert link.endswith(f"&workspace={workspace}")
             page.goto("about:blank")
             assert charts(page, link, curves=1)[1]["curves"] == [times(1)]
